@@ -7,11 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from numbers import Integral, Real
 
-import numpy as np
-
 from nox.errors import InputError
-from nox.memory.pack_heuristics import fit_in_order
-from nox.memory.pack_problem import Budget, Ints, Problem
+from nox.memory.pack_problem import Budget, Problem
+from nox.memory.pack_strategy import solve
 
 COMPILER_STEPS = 2000
 """The compiler's budget: about half a second when it is all spent, and nothing when a heuristic reaches the peak."""
@@ -36,7 +34,7 @@ def pack(buffers: Iterable[Sequence[int]], time_limit: float = 1.0, *, steps: in
     if live:
         sizes = [triples[index][2] for index in live]
         problem = Problem.from_lifetimes([triples[index][:2] for index in live], _in_units(sizes))
-        for index, offset in zip(live, _settle(problem, _solve(problem, budget), sizes), strict=True):
+        for index, offset in zip(live, problem.settle(solve(problem, budget), sizes), strict=True):
             offsets[index] = offset
     return offsets
 
@@ -47,28 +45,10 @@ def peak_bytes(buffers: Iterable[Sequence[int]]) -> int:
     return max(accumulate((size for _, size in sorted(changes)), initial=0))
 
 
-def _solve(problem: Problem, budget: Budget) -> Ints:
-    return fit_in_order(problem, np.argsort(-problem.size, kind="stable"), tightest=True)
-
-
 def _in_units(sizes: list[int]) -> list[int]:
     """Sizes small enough for machine arithmetic. They are rounded up only when no common divisor makes them so."""
     unit = max(math.gcd(*sizes), sum(sizes) // _MAX_TOTAL_UNITS + 1)
     return [-(-size // unit) for size in sizes]
-
-
-def _settle(problem: Problem, offsets: Ints, sizes: list[int]) -> list[int]:
-    """Drop the buffers, lowest first and at their true sizes, onto what lies below.
-
-    The result never overlaps, whatever `offsets` holds: a fault in a heuristic or the search can only cost space.
-    """
-    skyline = np.zeros(problem.sections, np.int64 if sum(sizes) < 2**63 else object)
-    settled = [0] * len(sizes)
-    for index in np.argsort(offsets, kind="stable").tolist():
-        below = skyline[problem.first[index] : problem.end[index]]
-        settled[index] = int(below.max())
-        below[:] = settled[index] + sizes[index]
-    return settled
 
 
 def _budget(time_limit: object, steps: object) -> Budget:
