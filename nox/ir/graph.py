@@ -1,0 +1,201 @@
+"""The graph IR: pure, typed SSA with nested regions. It knows nothing of strides or storage."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+import torch
+
+from nox.dtypes import DataType
+from nox.symbolic import Dim, Expr, Shape, Sym, product, symbols
+
+if TYPE_CHECKING:
+    from nox.symbolic.domain import Domain
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DataType
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" + (f" on {self.device}" * (self.device != "cpu"))
+
+    @property
+    def numel(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(dim, int) for dim in self.shape)
+
+    def with_shape(self, shape: Sequence[Dim]) -> TensorType:
+        return TensorType(tuple(shape), self.dtype, self.device)
+
+    def with_dtype(self, dtype: DataType) -> TensorType:
+        return TensorType(self.shape, dtype, self.device)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """A tensor: the result of a node, the parameter of a region, or a literal.
+
+    A literal needs no node and is visible in every region. It has a `constant`, which lies on the CPU whatever its
+    device, or `contents`: its elements in row-major order, as expressions that the host can compute.
+    """
+
+    type: TensorType
+    name: str = ""
+    producer: Node | None = None
+    constant: torch.Tensor | None = None
+    contents: Shape | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self.type}>"
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DataType:
+        return self.type.dtype
+
+    @property
+    def device(self) -> str:
+        return self.type.device
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def is_literal(self) -> bool:
+        return self.constant is not None or self.contents is not None
+
+    @property
+    def symbols(self) -> frozenset[Sym]:
+        return symbols(*self.shape, *(self.contents or ()))
+
+    def made_by(self, kind: type[T]) -> T | None:  # type: ignore[valid-type]
+        """The operation that produced this value, if it is of that kind."""
+        return self.producer.op if self.producer and isinstance(self.producer.op, kind) else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs of the node that produced this value."""
+        return self.producer.inputs if self.producer else ()
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a node does. Its fields are its attributes."""
+
+    has_effect: ClassVar[bool] = False
+    """Such a node is never merged, moved or dropped."""
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return ()
+
+    @property
+    def binds(self) -> tuple[Sym, ...]:
+        """The symbols that have a value once the node has run."""
+        return ()
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> Self:
+        """The operation with `change` applied to each symbolic attribute. Regions are left as they are."""
+        return map_dims(self, change)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation. For If and Loop, `inputs` ends with every outer value that the regions capture."""
+
+    op: Operation
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    origin: tuple[str, ...]  # the names of the model's nodes that this one stands for
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return self.op.has_effect or any(node.has_effect for region in self.op.regions for node in region.nodes)
+
+    @cached_property
+    def symbols(self) -> frozenset[Sym]:
+        """Every symbol that the node mentions, in its regions too."""
+        found: set[Sym] = set()
+
+        def note(dim: Dim) -> Dim:
+            found.update(symbols(dim))
+            return dim
+
+        self.op.map_dims(note)
+        values = [*self.inputs, *self.outputs, *(value for region in self.op.regions for value in region.results)]
+        inner = (node.symbols for region in self.op.regions for node in region.nodes)
+        return frozenset(found).union(*(value.symbols for value in values), *inner)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """Nodes in the order in which they run. A check guards, and a bound symbol serves, only what comes after it."""
+
+    params: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+
+    @cached_property
+    def captures(self) -> tuple[Value, ...]:
+        """The outer values that the region uses."""
+        own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
+        used = [*(value for node in self.nodes for value in node.inputs), *self.results]
+        return tuple(value for value in dict.fromkeys(used) if value not in own and not value.is_literal)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node at every depth, each before those of its regions."""
+        for node in self.nodes:
+            yield node
+            for region in node.op.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A whole model. The body takes the inputs and then the state, and gives the outputs and then the next state."""
+
+    name: str
+    domain: Domain
+    body: Region
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    state_names: tuple[str, ...] = ()
+    declared: tuple[Shape, ...] = field(default=())
+    """The parameters' shapes as the user wrote them: a dim that the domain fixes is still its symbol here."""
+
+
+def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:
+    """Applies `change` to the expressions in a nest of tuples and frozen dataclasses."""
+    result: Any = item
+    if isinstance(item, Expr):
+        result = change(item)
+    elif isinstance(item, tuple):
+        result = tuple(map_dims(part, change) for part in item)
+    elif dataclasses.is_dataclass(item) and not isinstance(item, Region | Value | type):
+        result = type(item)(*(map_dims(getattr(item, f.name), change) for f in dataclasses.fields(item)))
+    return result  # type: ignore[no-any-return]

@@ -1,0 +1,169 @@
+"""The kernel IR: one fused loop nest, as immutable data. Triton and C share its meaning and schedule it separately.
+
+Rows are independent of each other. Every `Reduce` runs over all the columns of one row, so its value depends on the
+row alone. A store happens once for each combination of the rows and, if it depends on them, the columns. A kernel
+without reductions has no columns. Kernels name slots and not buffers, so repeated layers give equal kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.graph import Operation, map_dims
+from nox.ir.scalar import Scalar
+from nox.symbolic import Dim, Shape, Sym
+
+
+def extent(axis: Sym) -> Dim:
+    """The number of values that an axis takes."""
+    return axis.limit + 1
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A buffer parameter. A slot that is written may be the same memory as one that is read at the same offsets."""
+
+    dtype: DataType
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` where `guard` holds. With `combine`, a scalar op, it is merged with what the element holds."""
+
+    slot: int
+    offset: Dim  # in elements
+    value: Scalar
+    guard: Scalar | None = None
+    combine: str | None = None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Names an integer that comes from data, so that offsets can use it. The value is always in the symbol's range."""
+
+    symbol: Sym
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Where the elements of a template's operand lie: `offset` is an expression over `axes`, one for each dim."""
+
+    slot: int
+    dtype: DataType
+    axes: tuple[Sym, ...]
+    offset: Dim
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(extent, self.axes))
+
+    @property
+    def strides(self) -> tuple[Dim | None, ...]:
+        return strides_of(self.offset, self.axes)
+
+    def at(self, *index: Dim) -> Dim:
+        """The offset of one element."""
+        return S.substitute(self.offset, dict(zip(self.axes, index, strict=True)))
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A computation that a template splices in, over its own axes and a `Hole`."""
+
+    axes: tuple[Sym, ...]
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Template:
+    """A hand-scheduled body. It computes the hole "result" for each point of the kernel's rows, which are the dims of
+    the operation's result, and hands it to the kernel's stores."""
+
+    op: Operation
+    operands: tuple[Operand, ...]
+    hook: Hook | None
+    scratch: int | None  # the slot of its workspace
+
+
+@dataclass(frozen=True)
+class Kernel:
+    rows: tuple[Sym, ...]  # outermost first
+    columns: tuple[Sym, ...]
+    stores: tuple[Store, ...]
+    lookups: tuple[Lookup, ...]  # each may use those before it
+    slots: tuple[Slot, ...]
+    dims: tuple[Sym, ...] = ()  # the integer parameters
+    template: Template | None = None
+    collides: bool = False  # two rows may store to one element, as in a scatter
+
+    def roots(self) -> Iterator[Scalar]:
+        yield from (lookup.value for lookup in self.lookups)
+        for store in self.stores:
+            yield from (store.value, store.guard) if store.guard else (store.value,)
+        if self.template and self.template.hook:
+            yield self.template.hook.value
+
+    @cached_property
+    def scalars(self) -> tuple[Scalar, ...]:
+        """Every node, each after its operands."""
+        return tuple(K.walk(self.roots()))
+
+    def index_expressions(self) -> list[Dim]:
+        """The offsets, masks and index values in the body."""
+        return [*(dim for scalar in self.scalars for dim in scalar.dims), *(store.offset for store in self.stores)]
+
+    def axes_of(self, item: Scalar | Store | Dim) -> frozenset[Sym]:
+        """The axes that a value, a store or an index depends on, also by way of lookups."""
+        if isinstance(item, Store):
+            parts: list[Scalar | Dim] = [item.offset, item.value, *([item.guard] if item.guard else [])]
+            return frozenset().union(*map(self.axes_of, parts))
+        if isinstance(item, Scalar):
+            return self._dependence[item]
+        return _axes_of_dims([item], self._dependence)
+
+    @cached_property
+    def _dependence(self) -> dict[Scalar | Sym, frozenset[Sym]]:
+        found: dict[Scalar | Sym, frozenset[Sym]] = {}
+        hook_axes = self.template.hook.axes if self.template and self.template.hook else ()
+        for scalar in self.scalars:
+            axes = _axes_of_dims(scalar.dims, found).union(*(found[operand] for operand in scalar.operands))
+            if isinstance(scalar, K.Hole):
+                axes = frozenset(self.rows if scalar.name == "result" else hook_axes)
+            found[scalar] = axes - set(self.columns) if isinstance(scalar, K.Reduce) else axes
+            found.update((lookup.symbol, found[scalar]) for lookup in self.lookups if lookup.value is scalar)
+        return found
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> Kernel:
+        """Applies `change` to the body. The lists of rows, columns and dims are the caller's to replace."""
+        rewrite = K.dim_rewriter(change)
+        stores = tuple(
+            Store(s.slot, change(s.offset), rewrite(s.value), s.guard and rewrite(s.guard), s.combine)
+            for s in self.stores
+        )
+        lookups = tuple(Lookup(map_dims(each.symbol, change), rewrite(each.value)) for each in self.lookups)
+        template = self.template
+        if template:
+            hook = template.hook and Hook(map_dims(template.hook.axes, change), rewrite(template.hook.value))
+            template = replace(map_dims(replace(template, hook=None), change), hook=hook)
+        return replace(self, stores=stores, lookups=lookups, template=template)
+
+
+def strides_of(offset: Dim, axes: Sequence[Sym]) -> tuple[Dim | None, ...]:
+    """How far `offset` moves for one step along each axis; None where the steps are not all alike."""
+    strides: list[Dim | None] = []
+    for axis in axes:
+        stride, rest = S.split(offset, axis)
+        uneven = axis in S.symbols(rest) or any(sym.kind == "axis" for sym in S.symbols(stride))
+        strides.append(None if uneven else stride)
+    return tuple(strides)
+
+
+def _axes_of_dims(dims: Sequence[Dim], found: dict[Scalar | Sym, frozenset[Sym]]) -> frozenset[Sym]:
+    return frozenset().union(*(found.get(sym, {sym}) for sym in S.symbols(*dims) if sym.kind == "axis"))

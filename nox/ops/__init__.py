@@ -1,0 +1,1 @@
+"""The primitives, a file per family, and the builder that emits them. Custom ops subclass `nox.ops.base.Op`."""

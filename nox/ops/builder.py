@@ -1,0 +1,159 @@
+"""The graph builder. Everything that is emitted is first simplified, folded and looked up among earlier nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.errors import DeviceError, DomainError, NoxError, ShapeError
+from nox.ir.control import Check, ReadDim
+from nox.ir.graph import Node, Operation, Region, TensorType, Value
+from nox.ops import folding
+from nox.ops.primitive import Primitive
+from nox.symbolic import Dim, Shape, Sym
+from nox.symbolic.domain import Domain
+
+_SHARED_CONSTANT_BYTES = 4096
+_NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
+
+
+@dataclass
+class Context:
+    """What the builders of all regions of one graph share."""
+
+    domain: Domain
+    max_data_dim: int | None = None
+    origin: tuple[str, ...] = ()  # the model's nodes on whose behalf nodes are being emitted
+    literals: dict[Any, Value] = field(default_factory=dict)
+    serials: Iterator[int] = field(default_factory=itertools.count)
+
+
+class Builder:
+    """Collects the nodes of one region. The functions that emit each primitive take a builder first."""
+
+    def __init__(self, context: Context, parent: Builder | None = None) -> None:
+        self.context = context
+        self.parent = parent
+        self.nodes: list[Node] = []
+        self._known: ChainMap[Any, Any] = parent._known.new_child() if parent else ChainMap()
+
+    def child(self) -> Builder:
+        """A builder for a nested region."""
+        return Builder(self.context, self)
+
+    def region(self, params: Sequence[Value], results: Sequence[Value]) -> Region:
+        return Region(tuple(params), tuple(self.nodes), tuple(results))
+
+    def emit(self, op: Primitive, *inputs: Value, result: TensorType | None = None) -> Value:
+        """The value of a primitive. `result` overrides the inferred type with another spelling of it."""
+        key = (op, inputs)
+        if key not in self._known:
+            if len({value.device for value in inputs}) > 1:
+                found = " and ".join(dict.fromkeys(f"{v.name or 'an operand'!r} on {v.device}" for v in inputs))
+                raise DeviceError(f"{self.where}operands lie on different devices: {found}; move one with copy_to")
+            result = result or op.infer(*(value.type for value in inputs))
+            value = op.simplify(self, *inputs)
+            if value is None or value.type != result:
+                value = folding.fold(self, op, inputs, result) or self.append(op, inputs, [result])[0]
+            self._known[key] = value
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def append(self, op: Operation, inputs: Sequence[Value], results: Sequence[TensorType]) -> tuple[Value, ...]:
+        """Adds a node exactly as it is given."""
+        name = self.context.origin[-1] if self.context.origin else op.label
+        outputs = tuple(Value(result, name) for result in results)
+        node = Node(op, tuple(inputs), outputs, self.context.origin)
+        for output in outputs:
+            output.producer = node
+        self.nodes.append(node)
+        return outputs
+
+    def constant(self, data: torch.Tensor, device: str, name: str = "") -> Value:
+        """A literal that holds `data`, which must not change afterwards."""
+        kind = TensorType(tuple(data.shape), DataType.of(data.dtype), device)
+        if data.numel() * data.itemsize > _SHARED_CONSTANT_BYTES:
+            return Value(kind, name or next(iter(self.context.origin), ""), constant=data)
+        flat = data.reshape(-1).clone(memory_format=torch.contiguous_format)
+        key = (kind, flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
+        if key not in self.context.literals:
+            known = not kind.dtype.is_float and len(flat) <= folding.MAX_CONTENTS
+            contents = tuple(map(int, flat.tolist())) if known else None
+            self.context.literals[key] = Value(kind, name, constant=flat.view(data.shape), contents=contents)
+        return self.context.literals[key]
+
+    def scalar(self, number: float | Dim, dtype: DataType, device: str) -> Value:
+        """A literal of rank 0."""
+        if isinstance(number, S.Expr):
+            return self.dims((number,), TensorType((), dtype, device))
+        wide = torch.float64 if dtype.is_float or isinstance(number, float) else dtype.torch
+        return self.constant(torch.tensor(number, dtype=wide).to(dtype.torch), device)
+
+    def dims(self, contents: Shape, kind: TensorType) -> Value:
+        """A literal whose elements, in row-major order, are host integers."""
+        if all(isinstance(dim, int) for dim in contents):
+            data = torch.tensor(contents, dtype=torch.uint64 if kind.dtype is DataType.UINT64 else torch.int64)
+            return self.constant(data.to(kind.dtype.torch).reshape(kind.shape), kind.device)  # type: ignore[arg-type]
+        return self.context.literals.setdefault((kind, contents), Value(kind, contents=contents))
+
+    def fresh(self, stem: str, lo: int, limit: Dim) -> Sym:
+        """A new symbol for the program to bind."""
+        return S.symbol(f"{stem}_{next(self.context.serials)}", lo, limit, "bound")
+
+    def settle(self, dim: Dim) -> Dim:
+        """The one value that the domain leaves `dim`, or else `dim`."""
+        if isinstance(dim, int):
+            return dim
+        low, high = self.context.domain.min_max(dim)
+        return low if low == high else dim
+
+    def require(self, condition: Dim, *message: str | Dim, error: type[NoxError] = ShapeError) -> None:
+        """Makes sure of a condition: now if the domain decides it, and otherwise when the program gets here."""
+        self.check(Check(condition, error, (self.where, *message)))
+
+    def check(self, check: Check) -> None:
+        condition = self.settle(check.condition)
+        if condition == 0:
+            raise check.error("".join(map(str, check.message)))
+        if condition != 1 and ("check", condition) not in self._known:
+            self._known["check", condition] = True
+            self.append(check, [], [])
+
+    def extent(self, dim: Dim, *message: str | Dim) -> Dim:
+        """`dim` as the extent of a result: checked not to be negative, and capped if only data bounds it."""
+        self.require(S.ge(dim, 0), *message)
+        dim, cap = S.maximum(dim, 0), self.context.max_data_dim
+        if cap is None or self.has_natural_bound(dim):
+            return dim
+        problem = ("data asks for an extent of ", dim, f", but max_data_dim is {cap}; compile with a larger one")
+        self.require(S.le(dim, cap), *problem, error=DomainError)
+        return S.minimum(dim, cap)
+
+    def has_natural_bound(self, dim: Dim) -> bool:
+        """Whether something other than the range of an integer type limits what data can make of `dim`."""
+        return S.bounds(S.ceiling(dim, lambda sym: sym.kind == "bound"))[0] < _NO_NATURAL_BOUND
+
+    def read_dim(self, value: Value, within: tuple[int, Dim] | None = None, stem: str = "value") -> Dim:
+        """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""
+        assert value.type.numel == 1 and not value.dtype.is_float
+        if value.contents is not None:
+            return value.contents[0]
+        if ("read", value) not in self._known:
+            self.bind(value, self.fresh(stem, *(within or value.dtype.limits)))
+        return self._known["read", value]  # type: ignore[no-any-return]
+
+    def bind(self, value: Value, symbol: Sym) -> None:
+        """Reads the one integer in `value` into a given symbol."""
+        self._known["read", value] = symbol
+        self.append(ReadDim(symbol), [value], [])
+
+    @property
+    def where(self) -> str:
+        """The start of an error message."""
+        return f"{self.context.origin[0]}: " if self.context.origin else ""

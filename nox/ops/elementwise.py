@@ -1,0 +1,175 @@
+"""Elementwise primitives, and those that make a tensor from nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.errors import ShapeError
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.ir.vocabulary import SCALAR_OPS
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
+from nox.symbolic import Dim, Shape
+
+# The operand that changes nothing, and on which sides. `x + 0` differs from `x` only in the sign of a zero.
+_NEUTRAL = {"add": (0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,)), "pow": (1, (1,))}
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """Applies a scalar op to operands of one shape."""
+
+    op: str
+
+    @property
+    def label(self) -> str:
+        return self.op
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[-1].with_dtype(DataType.BOOL) if SCALAR_OPS[self.op].compares else inputs[-1]
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.asarray(SCALAR_OPS[self.op].reference(*inputs))
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        return K.apply(self.op, *(at.read(i, index) for i in range(len(at.inputs))))
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        numbers = [uniform(value) for value in inputs]
+        neutral, sides = _NEUTRAL.get(self.op, (None, ()))
+        for side in sides:
+            if numbers[side] == neutral:
+                return inputs[1 - side]
+        if self.op == "where" and numbers[0] is not None:
+            return inputs[1 if numbers[0] else 2]
+        if self.op == "pow" and numbers[1] in (2, 3, 4):
+            square = apply(b, "mul", inputs[0], inputs[0])
+            return square if numbers[1] == 2 else apply(b, "mul", square, inputs[0] if numbers[1] == 3 else square)
+        return _before_broadcast(b, self, inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    """Converts to `dtype`. A float that does not fit an integer type gives an unspecified value."""
+
+    dtype: DataType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_dtype(self.dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].astype(self.dtype.compute.value)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        return K.cast(K.cast(at.read(0, index), self.dtype), self.dtype.compute)
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        return inputs[0] if inputs[0].dtype is self.dtype else _before_broadcast(b, self, inputs)
+
+
+@dataclass(frozen=True)
+class Bitcast(Primitive):
+    """Reads the same bits as another type of the same size."""
+
+    dtype: DataType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_dtype(self.dtype)
+
+    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return inputs[0].view(self.dtype.torch)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        bits = K.Apply(self.dtype, "bitcast", (K.cast(at.read(0, index), at.inputs[0].dtype),))
+        return K.cast(bits, self.dtype.compute)
+
+
+@dataclass(frozen=True)
+class Copy(Primitive):
+    """The operand, in row-major storage of its own."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return inputs[0].contiguous()
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        return at.read(0, index)
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return tuple(range(len(inputs[0].shape)))
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, ..., length - 1, as int64."""
+
+    length: Dim
+    device: str
+    stays_lazy = True
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType((self.length,), DataType.INT64, self.device)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.arange(*ints([self.length]), dtype=np.int64)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        return K.index(index[0])
+
+
+def apply(b: Builder, op: str, *operands: Value) -> Value:
+    """A scalar op on operands of one type, which are broadcast together."""
+    typed = operands[1:] if op == "where" else operands
+    if len({value.dtype for value in typed}) > 1 or not SCALAR_OPS[op].accepts(typed[0].dtype):
+        raise ShapeError(f"{b.where}{op} cannot take {' and '.join(str(v.dtype) for v in typed)}; cast them first")
+    shape = views.broadcast_shape(b, *(value.shape for value in operands))
+    return b.emit(Map(op), *(views.broadcast(b, value, shape) for value in operands))
+
+
+def cast(b: Builder, x: Value, dtype: DataType) -> Value:
+    return b.emit(Cast(dtype), x)
+
+
+def full(b: Builder, shape: Sequence[Dim], number: float | Dim, dtype: DataType, device: str) -> Value:
+    if isinstance(number, S.Expr) and not (dtype.is_integer and K.fits(number, dtype)):
+        return views.broadcast(b, cast(b, b.scalar(number, DataType.INT64, device), dtype), shape)
+    return views.broadcast(b, b.scalar(number, dtype, device), shape)
+
+
+def iota(b: Builder, shape: Sequence[Dim], axis: int, device: str) -> Value:
+    """Each element's own position along one axis."""
+    line = views.reshape(b, b.emit(Iota(shape[axis], device)), views.replaced((1,) * len(shape), axis, shape[axis]))
+    return views.broadcast(b, line, shape)
+
+
+def uniform(value: Value) -> float | None:
+    """The number in every element of a value that is one constant, repeated."""
+    source = unbroadcast(value)
+    if source.contents and len(set(source.contents)) == 1 and isinstance(source.contents[0], int):
+        return source.contents[0]
+    return source.constant.item() if source.constant is not None and source.type.numel == 1 else None
+
+
+def unbroadcast(value: Value) -> Value:
+    """The value before it was broadcast, if it was."""
+    return value.operands[0] if value.made_by(views.Broadcast) else value
+
+
+def _before_broadcast(b: Builder, op: Primitive, inputs: Sequence[Value]) -> Value | None:
+    """Computes on the small operands and repeats the result, where all operands repeat along an axis."""
+    sources, shape = [unbroadcast(value) for value in inputs], inputs[0].shape
+    small = tuple(1 if all(source.shape[i] == 1 for source in sources) else n for i, n in enumerate(shape))
+    if small == shape:
+        return None
+    return b.emit(views.Broadcast(shape), b.emit(op, *(b.emit(views.Broadcast(small), source) for source in sources)))

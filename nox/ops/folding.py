@@ -1,0 +1,132 @@
+"""Constant folding, and its extension to small integer tensors whose elements are symbolic.
+
+The second is what turns an exported model's shape arithmetic into host integers. It needs no rule of its own for any
+primitive: it runs the primitive's lowering once for each element.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.errors import InputError
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.ir.vocabulary import identity
+from nox.ops.primitive import Primitive, ints
+from nox.symbolic import Dim, Shape
+
+if TYPE_CHECKING:
+    from nox.ops.builder import Builder
+
+MAX_CONTENTS = 64
+"""The most elements that are tracked symbolically."""
+
+MAX_GROWTH_BYTES = 16 << 20
+"""A folded constant is at most this much larger than twice the constants that it is made from."""
+
+
+def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType) -> Value | None:
+    """The literal that the primitive gives, if it can be known now."""
+    if result.numel == 0 and result.is_static:
+        return b.constant(torch.empty(ints(result.shape), dtype=result.dtype.torch), result.device)
+    if not result.is_static or not _is_concrete(op):
+        return _fold_contents(b, op, inputs, result)
+    if not op.stays_lazy and all(map(_is_constant, inputs)):
+        stored_bytes = sum(v.constant.numel() * v.dtype.itemsize for v in inputs if v.constant is not None)
+        if math.prod(ints(result.shape)) * result.dtype.itemsize <= 2 * stored_bytes + MAX_GROWTH_BYTES:
+            try:
+                return b.constant(op.run(result, [_compute(value) for value in inputs]), result.device)
+            except InputError:  # an index out of range is an error only if the program gets there
+                return None
+    return _fold_contents(b, op, inputs, result)
+
+
+def constant_of(value: Value) -> torch.Tensor | None:
+    """The elements of a value that depends on neither an input nor a dim."""
+    return _compute(value) if _is_constant(value) else None
+
+
+def _is_constant(value: Value) -> bool:
+    op = value.made_by(Primitive)
+    if op is None:
+        return value.constant is not None
+    return op.stays_lazy and value.type.is_static and _is_concrete(op) and all(map(_is_constant, value.operands))
+
+
+def _compute(value: Value) -> torch.Tensor:
+    if value.constant is not None:
+        return value.constant
+    op = value.made_by(Primitive)
+    assert op is not None
+    return op.run(value.type, [_compute(operand) for operand in value.operands])
+
+
+def _is_concrete(op: Primitive) -> bool:
+    return op.map_dims(lambda _: 0) == op
+
+
+def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType) -> Value | None:
+    if result.dtype.is_float or not result.is_static or math.prod(ints(result.shape)) > MAX_CONTENTS:
+        return None
+    if any(value.contents is None for value in inputs):
+        return None
+    at = _Elements(inputs, result)
+    try:
+        contents = [K.as_dim(op.lower(at, index)) for index in itertools.product(*map(range, ints(result.shape)))]
+    except NotImplementedError:
+        return None
+    known = tuple(b.settle(dim) if result.dtype is DataType.BOOL else dim for dim in contents if dim is not None)
+    return b.dims(known, result) if len(known) == len(contents) else None
+
+
+@dataclass
+class _Elements:
+    """A `Lowering` that reads from contents. It raises NotImplementedError where the answer is not an expression."""
+
+    values: Sequence[Value]
+    result: TensorType
+
+    @property
+    def inputs(self) -> list[TensorType]:
+        return [value.type for value in self.values]
+
+    def read(self, operand: int, index: Shape, mask: Dim = 1) -> Scalar:
+        value = self.values[operand]
+        return K.const(0, value.dtype) if mask == 0 else element(value, index)
+
+    def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
+        known = known_position(position, extent)
+        if known is None:
+            raise NotImplementedError
+        return known, K.const(True, DataType.BOOL)
+
+    def reduce(self, op: str, axes: Sequence[int], body: Callable[[Shape], Scalar]) -> Scalar:
+        extents = ints([self.values[0].shape[axis] for axis in axes])
+        start = K.const(identity(op, self.result.dtype), self.result.dtype)
+        return functools.reduce(lambda a, i: K.apply(op, a, body(i)), itertools.product(*map(range, extents)), start)
+
+
+def element(value: Value, index: Shape) -> Scalar:
+    """One element of a value that has contents."""
+    assert value.contents is not None
+    position = S.flatten(index, value.shape)
+    chosen = S.total(S.eq(position, i) * dim for i, dim in enumerate(value.contents))
+    if len(value.contents) == 1:
+        chosen = value.contents[0]
+    return K.const(chosen, value.dtype) if isinstance(chosen, int) else K.Index(value.dtype, chosen)
+
+
+def known_position(position: Scalar, extent: Dim) -> Dim | None:
+    """The index that `position` stands for, if it is an expression that is proved to be in range."""
+    dim = K.as_dim(position)
+    return None if dim is None else next((i for i in (dim, dim + extent) if S.within(i, extent)), None)

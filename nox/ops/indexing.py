@@ -1,0 +1,201 @@
+"""Primitives that place elements: pad, concat, gather and scatter."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.errors import InputError, ShapeError
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.ir.vocabulary import SCALAR_OPS
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import full
+from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
+from nox.symbolic import Dim, Shape
+
+Sources = tuple[int | None, ...]
+"""For each axis of the indexed tensor: the axis of the moved elements that runs along it, or None where the next index
+operand gives the position. Every index operand has the shape of the moved elements."""
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """Surrounds the first operand with the second, of rank 0. No amount is negative."""
+
+    before: Shape
+    after: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape([n + low + high for n, low, high in zip(inputs[0].shape, self.before, self.after)])
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, fill = inputs
+        padded = np.full(ints([n + a + b for n, a, b in zip(x.shape, self.before, self.after)]), fill, x.dtype)
+        padded[tuple(slice(low, low + n) for low, n in zip(self.before, x.shape))] = x
+        return padded
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        moved = tuple(i - low for i, low in zip(index, self.before))
+        inside: Dim = 1
+        for i, n, low, high in zip(moved, at.inputs[0].shape, self.before, self.after):
+            inside = inside * (1 if low == 0 else S.ge(i, 0)) * (1 if high == 0 else S.lt(i, n))
+        return K.apply("where", K.index(inside, DataType.BOOL), at.read(0, moved, inside), at.read(1, ()))
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        return inputs[0] if set(self.before + self.after) <= {0} else None
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(views.replaced(inputs[0].shape, self.axis, self.starts(inputs)[-1]))
+
+    def starts(self, inputs: Sequence[TensorType]) -> list[Dim]:
+        """Where each operand begins along the axis, and last where they all end."""
+        return list(itertools.accumulate((kind.shape[self.axis] for kind in inputs), initial=0))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        starts, position = self.starts(at.inputs), index[self.axis]
+        result: Scalar | None = None
+        for operand in reversed(range(len(at.inputs))):
+            before_end = 1 if result is None else S.lt(position, starts[operand + 1])
+            inside = before_end * (S.ge(position, starts[operand]) if operand else 1)
+            part = at.read(operand, views.replaced(index, self.axis, position - starts[operand]), inside)
+            result = part if result is None else K.apply("where", K.index(before_end, DataType.BOOL), part, result)
+        assert result is not None
+        return result
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        kept = [value for value in inputs if value.shape[self.axis] != 0] or [inputs[0]]
+        if len(kept) == 1:
+            return kept[0]
+        return b.emit(self, *kept) if len(kept) < len(inputs) else None
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """Takes elements of the first operand. An index out of range fails the call."""
+
+    sources: Sources
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(inputs[1].shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], report=True)
+        return np.asarray(inputs[0][positions]) if valid.size else np.empty(valid.shape, inputs[0].dtype)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        position, _ = locate(at, self.sources, index, first=1, report=True)
+        looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
+        return at.read(0, position, S.product(S.ge(n, 1) for n in looked_up))
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return orders[0] if len(self.sources) == len(inputs[1].shape) else None
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """The first operand with the elements of the second put in, or merged in with the scalar op `combine`.
+
+    Where plain updates collide, one of them wins. An index out of range fails the call, or with `drop` is skipped.
+    """
+
+    sources: Sources
+    combine: str | None = None
+    drop: bool = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+    def evaluate(self, *inputs: Array) -> Array:
+        result = np.array(inputs[0])
+        positions, valid = _positions(self.sources, result.shape, inputs[2:], report=not self.drop)
+        kept = tuple(position[valid] for position in positions)
+        if self.combine is None:
+            result[kept] = inputs[1][valid]
+        else:
+            SCALAR_OPS[self.combine].reference.at(result, kept, inputs[1][valid])  # type: ignore[attr-defined]
+        return result
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return orders[0]
+
+
+def locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool) -> tuple[Shape, Scalar]:
+    """The position in the indexed tensor of the moved element at `index`, and whether it is in range."""
+    operands, valid = itertools.count(first), K.const(True, DataType.BOOL)
+    position: list[Dim] = []
+    for source, extent in zip(sources, at.inputs[0].shape):
+        if source is None:
+            found, in_range = at.lookup(at.read(next(operands), index), extent, report)
+            valid = in_range if K.as_dim(valid) == 1 else K.apply("and", valid, in_range)
+        position.append(found if source is None else index[source])
+    return tuple(position), valid
+
+
+def pad(b: Builder, x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: Value | float = 0) -> Value:
+    """Pads with a constant. A negative amount crops."""
+    if not isinstance(fill, Value):
+        fill = full(b, (), fill, x.dtype, x.device)
+    shape = [
+        b.extent(n + low + high, "padding by ", low, " and ", high, " crops more than the extent ", n)
+        for n, low, high in zip(x.shape, before, after, strict=True)
+    ]
+    grown = b.emit(Pad(*(tuple(S.maximum(n, 0) for n in side) for side in (before, after))), x, fill)
+    return b.emit(views.Slice(tuple(S.maximum(-low, 0) for low in before), (1,) * x.rank, tuple(shape)), grown)
+
+
+def concat(b: Builder, parts: Sequence[Value], axis: int) -> Value:
+    if len({(part.rank, part.dtype) for part in parts}) > 1:
+        raise ShapeError(f"{b.where}cannot concatenate {', '.join(str(part.type) for part in parts)}")
+    common = [min(extents, key=lambda n: not isinstance(n, int)) for extents in zip(*(part.shape for part in parts))]
+    problem = f"the parts to concatenate along axis {axis} differ on another axis"
+    alike = (views.conform(b, part, views.replaced(common, axis, part.shape[axis]), problem) for part in parts)
+    return b.emit(Concat(axis), *alike)
+
+
+def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+    """Replaces one axis of `x` by the axes of `indices`."""
+    if indices.contents is not None and len(indices.contents) == 1:  # the host knows it, so this is a view
+        (i,), n = indices.contents, x.shape[axis]
+        problem = ("index ", i, f" is out of range for axis {axis}, of size ", n)
+        b.require(S.ge(i, -n) * S.lt(i, n), *problem, error=InputError)
+        row = views.narrow(b, x, axis, i + n * S.lt(i, 0), 1)
+        return views.reshape(b, row, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    behind = x.rank - axis - 1
+    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    spread = views.broadcast(b, views.reshape(b, indices, indices.shape + (1,) * behind), shape)
+    return b.emit(Gather((*range(axis), None, *range(len(shape) - behind, len(shape)))), x, spread)
+
+
+def _positions(
+    sources: Sources, shape: Sequence[int], indices: Sequence[Array], report: bool
+) -> tuple[tuple[Array, ...], Array]:
+    moved = indices[0].shape
+    grids, given = np.indices(moved, sparse=True), iter(indices)
+    positions, valid = [], np.ones(moved, bool)
+    for source, extent in zip(sources, shape):
+        if source is not None:
+            positions.append(np.broadcast_to(grids[source], moved))
+            continue
+        position = next(given)
+        inside = (position >= -extent) & (position < extent)
+        if report and not inside.all():
+            raise InputError(f"index {position[~inside].flat[0]} is out of range for an axis of size {extent}")
+        valid &= inside
+        positions.append(position.astype(np.int64))
+    return tuple(positions), valid

@@ -1,0 +1,187 @@
+"""Matmul, conv and attention. Each back end rewrites them into its own templates or library calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import as_torch
+from nox.errors import ShapeError
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.ir.vocabulary import SCALAR_OPS
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import apply
+from nox.ops.indexing import pad
+from nox.ops.primitive import Array, Lowering, Templated, has_dense_rows, ints
+from nox.ops.reduction import reduce
+from nox.symbolic import Dim, Shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Matmul(Templated):
+    """`[..., M, K]` times `[..., K, N]`, with equal leading dims."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-1]))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        a, b = inputs
+        return (as_torch(a) @ as_torch(b)).numpy() if a.dtype.kind == "f" else np.asarray(a @ b)
+
+
+@dataclass(frozen=True)
+class Conv(Templated):
+    """`[N, C, *spatial]` correlated with `[O, C / groups, *taps]`, after zero padding that is not negative."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, w = inputs
+        return x.with_shape((x.shape[0], w.shape[0], *self.counts(x.shape[2:], w.shape[2:])))
+
+    def counts(self, spatial: Shape, taps: Shape) -> Shape:
+        """The spatial extents of the result."""
+        padded = [n + low + high for n, low, high in zip(spatial, self.before, self.after)]
+        return window_counts(padded, taps, self.strides, self.dilations)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, w = inputs
+        if x.size == 0 or w.size == 0:
+            return np.zeros(ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:]))), x.dtype)
+        x = np.pad(x, [(0, 0), (0, 0), *zip(ints(self.before), ints(self.after))])
+        wide = torch.float32 if x.dtype == np.float32 else torch.float64
+        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]
+        y = convolve(as_torch(x).to(wide), as_torch(w).to(wide), None, self.strides, 0, self.dilations, self.groups)
+        return y.numpy() if x.dtype.kind == "f" else y.numpy().astype(np.int64).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Templated):
+    """`softmax(adjust(q @ k.T)) @ v` for q `[..., M, D]`, k `[..., N, D]` and v `[..., N, E]`.
+
+    Each step of `adjust` is a scalar op, with the place of the running score among its operands. Its other operands
+    are the inputs after v, in order, each of shape `[..., M, N]`: scales, biases and masks are all such steps.
+    """
+
+    steps: tuple[tuple[str, int], ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[2].shape[-1]))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        q, k, v, *extras = inputs
+        scores = self.adjust(q @ k.swapaxes(-1, -2), extras, lambda op, *args: SCALAR_OPS[op].reference(*args))
+        return (torch.softmax(as_torch(scores), -1) @ as_torch(v)).numpy()
+
+    def adjust(self, score: T, extras: Sequence[T], do: Callable[..., T]) -> T:
+        """Applies the steps, with `do(op, *operands)` for each."""
+        left = list(extras)
+        for op, place in self.steps:
+            others = [left.pop(0) for _ in range(SCALAR_OPS[op].arity - 1)]
+            score = do(op, *others[:place], score, *others[place:])
+        return score
+
+    def addressed(self, count: int) -> int:
+        return 3
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return has_dense_rows(shape, strides)
+
+    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
+        def score(at: Lowering, index: Shape) -> Scalar:
+            extras = [at.read(operand, index) for operand in range(3, len(inputs))]
+            start: Scalar = K.Hole(inputs[0].dtype.compute, "score")
+            return self.adjust(start, extras, K.apply)
+
+        return (*inputs[0].shape[:-1], inputs[1].shape[-2]), score
+
+
+def window_counts(spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Shape:
+    """How many windows fit along each axis."""
+    spans = (dilation * (size - 1) + 1 for size, dilation in zip(sizes, dilations))
+    return tuple(S.maximum((n - span + step) // step, 0) for n, span, step in zip(spatial, spans, strides))
+
+
+def windows(b: Builder, x: Value, sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Value:
+    """Every window that fits in the last axes: `[..., *spatial]` becomes `[..., *counts, *sizes]`."""
+    spatial = x.shape[x.rank - len(sizes) :]
+    _require_fit(b, spatial, sizes, strides, dilations)
+    counts = window_counts(spatial, sizes, strides, dilations)
+    return b.emit(views.Window(counts, tuple(sizes), tuple(strides), tuple(dilations)), x)
+
+
+def matmul(b: Builder, x: Value, y: Value) -> Value:
+    """The product of two stacks of matrices, whose leading dims are broadcast together."""
+    if x.dtype is not y.dtype:
+        raise ShapeError(f"{b.where}cannot multiply {x.type} by {y.type}; cast one of them")
+    problem = ("cannot multiply ", *views.spell(x.shape), " by ", *views.spell(y.shape))
+    depth = y.shape[-2] if isinstance(y.shape[-2], int) else x.shape[-1]
+    x = views.conform(b, x, views.replaced(x.shape, -1, depth), *problem)
+    y = views.conform(b, y, views.replaced(y.shape, -2, depth), *problem)
+    batch = views.broadcast_shape(b, x.shape[:-2], y.shape[:-2])
+    if S.product(y.shape[:-2]) == 1:  # one matrix serves the whole stack, so the stack is just more rows
+        rows = views.reshape(b, x, (S.product(x.shape[:-1]), depth))
+        result = b.emit(Matmul(), rows, views.reshape(b, y, y.shape[-2:]))
+        return views.reshape(b, result, (*batch, x.shape[-2], y.shape[-1]))
+    return b.emit(Matmul(), *(views.broadcast(b, each, batch + each.shape[-2:]) for each in (x, y)))
+
+
+def conv(b: Builder, x: Value, w: Value, op: Conv) -> Value:
+    if not (x.rank == w.rank == len(op.strides) + 2 <= 5) or x.dtype is not w.dtype:
+        raise ShapeError(
+            f"{b.where}a conv in {len(op.strides)} dims (1 to 3) needs an input and a weight of rank "
+            f"{len(op.strides) + 2} and of one type, not {x.type} and {w.type}"
+        )
+    b.require(int(op.groups > 0), f"groups is {op.groups}, but must be positive")
+    b.require(S.eq(w.shape[0] % op.groups, 0), f"{op.groups} groups do not divide ", w.shape[0], " filters")
+    x = views.conform(b, x, views.replaced(x.shape, 1, w.shape[1] * op.groups), "the input's channels do not fit the weight")
+    if not all(map(S.nonnegative, op.before + op.after)):
+        x, none = pad(b, x, (0, 0, *op.before), (0, 0, *op.after)), (0,) * len(op.before)
+        op = Conv(op.strides, op.dilations, none, none, op.groups)
+    padded = [n + low + high for n, low, high in zip(x.shape[2:], op.before, op.after)]
+    _require_fit(b, padded, w.shape[2:], op.strides, op.dilations)
+    return b.emit(op, x, w)
+
+
+def matmul_as_reduction(b: Builder, x: Value, y: Value) -> Value:
+    """The default definition of `Matmul`, for what no template covers."""
+    left = views.reshape(b, x, (*x.shape, 1))
+    right = views.reshape(b, y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    sums = reduce(b, "add", apply(b, "mul", left, right), [x.rank - 1])
+    return views.reshape(b, sums, (*x.shape[:-1], y.shape[-1]))
+
+
+def conv_as_reduction(b: Builder, op: Conv, x: Value, w: Value) -> Value:
+    """The default definition of `Conv`, for what no template covers."""
+    n, taps = len(op.strides), w.shape[2:]
+    padded = pad(b, x, (0, 0, *op.before), (0, 0, *op.after))
+    counts = op.counts(x.shape[2:], taps)
+    patches = b.emit(views.Window(counts, taps, op.strides, op.dilations), padded)
+    patches = views.reshape(b, patches, (x.shape[0], op.groups, 1, w.shape[1], *counts, *taps))
+    filters = views.reshape(b, w, (op.groups, w.shape[0] // op.groups, w.shape[1], *(1,) * n, *taps))
+    sums = reduce(b, "add", apply(b, "mul", patches, filters), [3, *range(4 + n, 4 + 2 * n)])
+    return views.reshape(b, sums, (x.shape[0], w.shape[0], *counts))
+
+
+def _require_fit(
+    b: Builder, spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
+) -> None:
+    if min(*strides, *dilations) < 1:
+        raise ShapeError(f"{b.where}strides {list(strides)} and dilations {list(dilations)} must be positive")
+    for n, size, dilation in zip(spatial, sizes, dilations, strict=True):
+        span = dilation * (size - 1) + 1
+        b.require(S.ge(size, 1) * S.ge(n, span), "a window of span ", span, " does not fit in a padded extent of ", n)

@@ -1,0 +1,138 @@
+"""What a primitive defines: its type rule, its reference evaluation, and its lowering into a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+
+import numpy as np
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import as_torch
+from nox.ir.graph import Operation, TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.symbolic import Dim, Shape
+
+if TYPE_CHECKING:
+    from nox.ops.builder import Builder
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+class Lowering(Protocol):
+    """What a primitive may ask for while it says how one element of its result is computed."""
+
+    @property
+    def inputs(self) -> Sequence[TensorType]: ...
+
+    @property
+    def result(self) -> TensorType: ...
+
+    def read(self, operand: int, index: Shape, mask: Dim = 1) -> Scalar:
+        """An element of an operand, in its compute type. The index need only be in range where the mask holds."""
+
+    def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
+        """An index from data, made safe, and whether it was in range. A negative one counts from the end.
+
+        Unless `report` is off, one that is out of range fails the call.
+        """
+
+    def reduce(self, op: str, axes: Sequence[int], body: Callable[[Shape], Scalar]) -> Scalar:
+        """Combines `body` over these axes of the first operand."""
+
+
+@dataclass(frozen=True)
+class Primitive(Operation):
+    """A pure operation with one result."""
+
+    stays_lazy: ClassVar[bool] = False
+    """Cheaper to compute than to load, so never folded into a large constant."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        """The type of the result. The operands fit together: the function that emits the primitive sees to that."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Array) -> Array:
+        """The result, given that all attributes are constants. 16-bit floats arrive as float32."""
+        raise NotImplementedError
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        """The element of the result at `index`."""
+        raise NotImplementedError
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        """A simpler way to the same result, if there is one."""
+        return None
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        """The layout that suits the result, given those of the operands. None is no preference."""
+        rank = len(self.infer(*inputs).shape)
+        alike = [order for order in orders if order is not None and len(order) == rank]
+        return next((order for order in alike if order != tuple(range(rank))), alike[0] if alike else None)
+
+    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """`evaluate` on torch tensors that lie on the CPU."""
+        arrays = [(t.float() if t.is_floating_point() and t.itemsize == 2 else t).numpy() for t in inputs]
+        with np.errstate(all="ignore"):
+            return as_torch(self.evaluate(*arrays)).to(result.dtype.torch)
+
+
+Order: TypeAlias = tuple[int, ...]
+"""A layout: the axes from the outermost in memory to the innermost."""
+
+
+@dataclass(frozen=True)
+class ViewPrimitive(Primitive):
+    """Rearranges one operand. It becomes index arithmetic in its consumers, and never a kernel."""
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        """Which element of the operand, of shape `source`, appears at `index`."""
+        raise NotImplementedError
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        return at.read(0, self.source_index(index, at.inputs[0].shape))
+
+
+@dataclass(frozen=True)
+class Templated(Primitive):
+    """Has a hand-scheduled kernel or a library call. Its operands lie in memory, and its result is row-major."""
+
+    is_library: ClassVar[bool] = False
+    """A library call writes its result as it is. A template hands each element to a fused epilogue."""
+
+    def addressed(self, count: int) -> int:
+        """How many of its `count` operands the template addresses itself. Its hook reads the others."""
+        return count
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        """Whether an operand can be used where it lies. If not, it is copied into row-major order first."""
+        return is_dense(shape, strides)
+
+    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]] | None:
+        """The extents and the body of the computation that the template splices in."""
+        return None
+
+    def scratch_bytes(self, inputs: Sequence[TensorType]) -> Dim:
+        """The workspace that the kernel needs in the arena."""
+        return 0
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return tuple(range(len(self.infer(*inputs).shape)))
+
+
+def is_dense(shape: Shape, strides: Sequence[Dim | None]) -> bool:
+    """Whether the strides are those of row-major order."""
+    return all(n == 1 or stride == dense for n, stride, dense in zip(shape, strides, S.dense_strides(shape)))
+
+
+def has_dense_rows(shape: Shape, strides: Sequence[Dim | None]) -> bool:
+    """Whether the last axis is contiguous and the one before it evenly spaced. The others may be anything."""
+    return is_dense(shape[-1:], strides[-1:]) and None not in strides[-2:]
+
+
+def ints(dims: Sequence[Dim]) -> tuple[int, ...]:
+    """Dims that are known to be constants."""
+    assert all(isinstance(dim, int) for dim in dims), dims
+    return tuple(dims)  # type: ignore[arg-type]

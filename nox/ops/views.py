@@ -1,0 +1,244 @@
+"""Views: primitives that only rearrange elements, and the functions that emit them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.errors import ShapeError
+from nox.ir.graph import TensorType, Value
+from nox.ops.builder import Builder
+from nox.ops.primitive import Array, Order, ViewPrimitive, ints
+from nox.symbolic import Dim, Shape
+
+
+@dataclass(frozen=True)
+class Reshape(ViewPrimitive):
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(self.shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].reshape(ints(self.shape))
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        found: list[Dim] = [0] * len(source)
+        for old, new in _matching_runs(source, self.shape):
+            position = S.flatten([index[i] for i in new], [self.shape[i] for i in new])
+            for axis, digit in zip(old, S.unflatten(position, [source[i] for i in old])):
+                found[axis] = digit
+        return tuple(found)
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if x.shape == self.shape:
+            return x
+        if x.made_by(Broadcast) and x.operands[0].type.numel == 1:
+            return broadcast(b, reshape(b, x.operands[0], ()), self.shape)
+        return b.emit(self, x.operands[0]) if x.made_by(Reshape) else None
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        order = orders[0]
+        if order is None:
+            return None
+        runs = sorted(_matching_runs(inputs[0].shape, self.shape), key=lambda run: [order.index(i) for i in run[0]])
+        placed = [axis for _, new in runs for axis in new]
+        if placed == sorted(placed):
+            return tuple(range(len(self.shape)))
+        return (*(axis for axis in range(len(self.shape)) if axis not in placed), *placed)
+
+
+@dataclass(frozen=True)
+class Transpose(ViewPrimitive):
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape([inputs[0].shape[axis] for axis in self.axes])
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].transpose(self.axes)
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if inner := x.made_by(Transpose):
+            return transpose(b, x.operands[0], [inner.axes[axis] for axis in self.axes])
+        return x if list(self.axes) == sorted(self.axes) else None
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return None if orders[0] is None else tuple(map(self.axes.index, orders[0]))
+
+
+@dataclass(frozen=True)
+class Broadcast(ViewPrimitive):
+    """Repeats the operand, which has the same rank, along each axis on which its extent turns out to be 1."""
+
+    shape: Shape
+    stays_lazy = True
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(self.shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.broadcast_to(inputs[0], ints(self.shape))
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        return tuple(i if old == new else i * S.ge(old, 2) for i, old, new in zip(index, source, self.shape))
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if x.shape == self.shape:
+            return x
+        return b.emit(self, x.operands[0]) if x.made_by(Broadcast) else None
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Slice(ViewPrimitive):
+    """Takes `shape[k]` elements along each axis, from `starts[k]` in steps of `steps[k]`. All are in range."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(self.shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        ahead = inputs[0][tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps))]
+        return np.asarray(ahead[tuple(map(slice, self.shape))])
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        return tuple(start + i * step for i, start, step in zip(index, self.starts, self.steps))
+
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if inner := x.made_by(Slice):
+            steps = tuple(a * c for a, c in zip(self.steps, inner.steps))
+            return b.emit(Slice(inner.source_index(self.starts, ()), steps, self.shape), x.operands[0])
+        return x if x.shape == self.shape and set(self.starts) <= {0} and set(self.steps) <= {1} else None
+
+
+@dataclass(frozen=True)
+class Window(ViewPrimitive):
+    """Slides windows along the last axes: `[..., *spatial]` becomes `[..., *counts, *sizes]`."""
+
+    counts: Shape
+    sizes: Shape
+    strides: Shape
+    dilations: Shape
+    stays_lazy = True
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[: -len(self.sizes)], *self.counts, *self.sizes))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,), n = inputs, len(self.sizes)
+        moves = [step * factor for factors in (self.strides, self.dilations) for step, factor in zip(x.strides[-n:], factors)]
+        shape = ints((*x.shape[:-n], *self.counts, *self.sizes))
+        return np.lib.stride_tricks.as_strided(x, shape, ints((*x.strides[:-n], *moves)), writeable=False)
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        n = len(self.sizes)
+        moved = zip(index[-2 * n : -n], self.strides, index[-n:], self.dilations)
+        return (*index[: -2 * n], *(at * stride + tap * dilation for at, stride, tap, dilation in moved))
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        rank = len(inputs[0].shape)
+        return None if orders[0] is None else (*orders[0], *range(rank, rank + len(self.sizes)))
+
+
+def reshape(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    new = x.type.with_shape(shape)
+    b.require(S.eq(x.type.numel, new.numel), "cannot reshape ", *spell(x.shape), " to ", *spell(shape))
+    return b.emit(Reshape(new.shape), x)
+
+
+def transpose(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    if sorted(axes) != list(range(x.rank)):
+        raise ShapeError(f"{b.where}{list(axes)} is not an order of the {x.rank} axes of {x.type}")
+    return b.emit(Transpose(tuple(axes)), x)
+
+
+def move_axis(b: Builder, x: Value, source: int, target: int) -> Value:
+    axes = list(range(x.rank))
+    axes.insert(target % x.rank, axes.pop(source))
+    return transpose(b, x, axes)
+
+
+def broadcast(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    """Repeats `x` to `shape`, by NumPy's rules."""
+    problem = ("cannot broadcast ", *spell(x.shape), " to ", *spell(shape))
+    b.require(int(x.rank <= len(shape)), *problem)
+    missing = len(shape) - x.rank
+    if x.made_by(Broadcast):
+        inner = reshape(b, x.operands[0], (1,) * missing + x.operands[0].shape)
+    else:
+        inner = reshape(b, x, (1,) * missing + x.shape)
+    for old, new in zip(x.shape, shape[missing:]):
+        b.require(S.either(S.eq(old, new), S.eq(old, 1)), *problem)
+    return b.emit(Broadcast(tuple(shape)), inner)
+
+
+def broadcast_shape(b: Builder, *shapes: Shape) -> Shape:
+    """The shape to which all of these broadcast. `broadcast` checks that they do."""
+    rank = max(map(len, shapes))
+    result: list[Dim] = []
+    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
+        candidates = sorted(dict.fromkeys(n for n in extents if n != 1), key=lambda n: not isinstance(n, int))
+        extent: Dim = candidates[0] if candidates else 1
+        for other in candidates[1:]:
+            if b.settle(S.eq(extent, other)) == 1 or b.settle(S.eq(extent, 1)) == 0:
+                continue
+            if b.settle(S.eq(other, 1)) == 0:
+                extent = other
+            else:  # either may be 1, and 0 wins over 1
+                extent = S.maximum(extent, other) * S.ge(extent, 1) * S.ge(other, 1)
+        result.append(extent)
+    return tuple(result)
+
+
+def narrow(b: Builder, x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
+    """Slices one axis, within its range."""
+    starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
+    return b.emit(Slice(starts, steps, replaced(x.shape, axis, length)), x)
+
+
+def conform(b: Builder, x: Value, shape: Sequence[Dim], *message: str | Dim) -> Value:
+    """`x` with its shape spelt as `shape`, which it must equal."""
+    problem = (*message, ": found ", *spell(x.shape), ", expected ", *spell(shape))
+    b.require(int(x.rank == len(shape)) and S.product(map(S.eq, x.shape, shape)), *problem)
+    return b.emit(Slice((0,) * x.rank, (1,) * x.rank, tuple(shape)), x)
+
+
+def replaced(shape: Sequence[Dim], axis: int, dim: Dim) -> Shape:
+    changed = list(shape)
+    changed[axis] = dim
+    return tuple(changed)
+
+
+def spell(shape: Sequence[Dim]) -> list[str | Dim]:
+    """A shape as the parts of a message."""
+    return ["[", *[part for dim in shape for part in (", ", dim)][1:], "]"]
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """Pairs the shortest runs of axes, ones aside, that hold equally many elements."""
+    left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
+    runs = []
+    while left or right:
+        sizes = {S.product(new[a] for a in right[:j]): j for j in range(len(right), 0, -1)}
+        prefixes = ((i, S.product(old[a] for a in left[:i])) for i in range(1, len(left) + 1))
+        i, j = next(((i, sizes[size]) for i, size in prefixes if size in sizes), (len(left), len(right)))
+        # Equal runs leave equal remainders only if they are not empty, and an empty tensor is never indexed.
+        runs.append((left[:i], right[:j]))
+        left, right = left[i:], right[j:]
+    return runs

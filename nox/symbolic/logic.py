@@ -1,0 +1,80 @@
+"""Minimum, maximum and comparisons. A condition is an expression whose value is 0 or 1; "and" is a product."""
+
+from __future__ import annotations
+
+from nox.symbolic import prove
+from nox.symbolic.division import static_factor
+from nox.symbolic.expr import Call, Dim, Expr, bounds, call, polynomial, terms
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    """The smaller of the two."""
+    if prove.at_most(a, b):
+        return a
+    return b if prove.at_most(b, a) else call("min", *_sorted(a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    """The larger of the two."""
+    if prove.at_most(a, b):
+        return b
+    return a if prove.at_most(b, a) else call("max", *_sorted(a, b))
+
+
+def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
+    """`dim`, raised to `low` and then lowered to `high`."""
+    return minimum(maximum(dim, low), high)
+
+
+def ge(a: Dim, b: Dim) -> Dim:
+    """The condition `a >= b`."""
+    difference = a - b
+    if prove.nonnegative(difference):
+        return 1
+    if prove.nonnegative(-1 - difference):
+        return 0
+    scale = static_factor(polynomial(term for term in terms(difference) if term[0]))
+    return call("ge", polynomial((monomial, c // scale) for monomial, c in terms(difference)))
+
+
+def le(a: Dim, b: Dim) -> Dim:
+    """The condition `a <= b`."""
+    return ge(b, a)
+
+
+def lt(a: Dim, b: Dim) -> Dim:
+    """The condition `a < b`."""
+    return ge(b, a + 1)
+
+
+def eq(a: Dim, b: Dim) -> Dim:
+    """The condition `a == b`."""
+    difference = a - b
+    if prove.same(difference, 0):
+        return 1
+    if isinstance(difference, int) or prove.nonnegative(difference - 1) or prove.nonnegative(-1 - difference):
+        return 0
+    if bounds(difference) == (0, 1):
+        return 1 - difference
+    if bounds(difference) == (-1, 0):
+        return 1 + difference
+    return call("eq", difference if difference.terms[0][1] > 0 else -difference)
+
+
+def negate(condition: Dim) -> Dim:
+    """The condition "not"."""
+    return lt(condition.args[0], 0) if isinstance(condition, Call) and condition.kind == "ge" else 1 - condition
+
+
+def either(a: Dim, b: Dim) -> Dim:
+    """The condition "or"."""
+    return maximum(a, b)
+
+
+def select(condition: Dim, a: Dim, b: Dim) -> Dim:
+    """`a` where the condition holds, else `b`."""
+    return b + condition * (a - b)
+
+
+def _sorted(a: Dim, b: Dim) -> list[Dim]:
+    return sorted((a, b), key=lambda dim: dim.key if isinstance(dim, Expr) else "~")

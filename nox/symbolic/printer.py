@@ -1,0 +1,118 @@
+"""Prints expressions as a person would write them, in Python, C or Triton."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nox.symbolic import prove
+from nox.symbolic.division import static_factor
+from nox.symbolic.expr import Atom, Call, Dim, Expr, Sym, bounds, call, is_boolean, polynomial, split, terms
+
+# How tightly a piece of text binds, loosest first.
+LOGIC, COMPARISON, SUM, PRODUCT, PRIMARY = range(5)
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """The spellings of one language. A format takes its operands as `{0}` and `{1}`."""
+
+    quotient: str = "//"
+    floor_div: str | None = None  # for operands that may be negative, where the operator truncates
+    floor_mod: str | None = None
+    minimum: str = "min({0}, {1})"
+    maximum: str = "max({0}, {1})"
+    both: str = " and "
+    as_integer: str = "int({0})"
+    bracket_comparisons: bool = False  # for a `both` that binds tighter than they do
+
+
+@dataclass(frozen=True)
+class Printer:
+    """Prints in one syntax, with the given names for symbols."""
+
+    name: Callable[[Sym], str]
+    syntax: Syntax = Syntax()
+    guard_divisors: bool = True
+
+    def __call__(self, dim: Dim, binding: int = LOGIC) -> str:
+        """The integer value of `dim`, bracketed if it binds less tightly than `binding`."""
+        text, strength = self._value(dim)
+        return text if strength >= binding else f"({text})"
+
+    def condition(self, dim: Dim, binding: int = LOGIC) -> str:
+        """The truth of a condition, bracketed if it binds less tightly than `binding`."""
+        (monomial, coefficient), *others = terms(dim)
+        if monomial and not others and coefficient == 1:
+            parts = [self._test(atom) for atom in monomial]
+        elif isinstance(opposite := 1 - dim, Call) and opposite.kind == "eq":
+            parts = [self._compare(opposite.args[0], "!=", "!=")]
+        else:
+            parts = [f"{self(dim, SUM)} != 0"]
+        if len(parts) == 1:
+            return parts[0] if binding <= COMPARISON else f"({parts[0]})"
+        text = self.syntax.both.join(f"({part})" if self.syntax.bracket_comparisons else part for part in parts)
+        return text if binding == LOGIC else f"({text})"
+
+    def _test(self, atom: Atom) -> str:
+        if isinstance(atom, Call) and is_boolean(atom):
+            return self._compare(atom.args[0], *((">=", "<=") if atom.kind == "ge" else ("==", "==")))
+        return f"{self(atom, SUM)} != 0"
+
+    def _compare(self, difference: Dim, forward: str, backward: str) -> str:
+        if terms(difference)[0][1] < 0:
+            difference, forward = -difference, backward
+        left = polynomial((m, c) for m, c in terms(difference) if m and c > 0)
+        right = left - difference
+        if forward == "<=" and isinstance(right, Expr) and right.terms[-1] == ((), -1):
+            forward, right = "<", right + 1
+        return f"{self(left, SUM)} {forward} {self(right, SUM)}"
+
+    def _value(self, dim: Dim) -> tuple[str, int]:
+        if isinstance(dim, int):
+            return str(dim), PRIMARY if dim >= 0 else SUM
+        if isinstance(dim, Sym):
+            return self.name(dim), PRIMARY
+        if isinstance(dim, Call):
+            return self._call(dim)
+        summands = self._summands(dim)
+        summands.sort(key=lambda summand: summand[0])
+        text = "".join(f" {'-' if negative else '+'} {body}" for negative, body in summands)
+        negative = summands[0][0]
+        return "-" * negative + text[3:], SUM if negative or len(summands) > 1 else PRODUCT
+
+    def _summands(self, dim: Dim) -> list[tuple[bool, str]]:
+        """Signed products whose sum is `dim`. An atom that several terms share is factored out."""
+        counts = Counter(atom for monomial, _ in terms(dim) for atom in dict.fromkeys(monomial))
+        if counts and max(counts.values()) > 1:
+            atom = max(counts, key=counts.__getitem__)
+            factor, rest = split(dim, atom)
+            scale = static_factor(factor)
+            factor = polynomial((m, c // scale) for m, c in terms(factor))
+            parts = [self(factor, PRODUCT), self(atom, PRIMARY)] + [str(scale)] * (scale != 1)
+            return [(False, " * ".join(parts)), *(self._summands(rest) if rest != 0 else [])]
+        summands = []
+        for monomial, coefficient in terms(dim):
+            # Only a leading quotient can go without brackets, and a minus sign in front would bind to its dividend.
+            parts = [self(a, PRIMARY if i or coefficient < 0 else PRODUCT) for i, a in enumerate(monomial)]
+            parts += [str(abs(coefficient))] * (abs(coefficient) != 1 or not parts)
+            summands.append((coefficient < 0, " * ".join(parts)))
+        return summands
+
+    def _call(self, atom: Call) -> tuple[str, int]:
+        if is_boolean(atom):
+            return self.syntax.as_integer.format(self._test(atom)), PRIMARY
+        a, b = atom.args
+        if atom.kind in ("min", "max"):
+            return (self.syntax.minimum if atom.kind == "min" else self.syntax.maximum).format(self(a), self(b)), PRIMARY
+        if self.guard_divisors and bounds(b)[0] < 1:
+            b = call("max", b, 1)
+        corrected = self.syntax.floor_div if atom.kind == "div" else self.syntax.floor_mod
+        if corrected and not prove.nonnegative(a):
+            return corrected.format(self(a), self(b)), PRIMARY
+        return f"{self(a, PRODUCT)} {self.syntax.quotient if atom.kind == 'div' else '%'} {self(b, PRIMARY)}", PRODUCT
+
+
+show = Printer(lambda sym: sym.name, guard_divisors=False)
+"""For messages: the user's own names, whatever characters they hold."""
