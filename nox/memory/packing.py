@@ -11,7 +11,7 @@ from nox.errors import InputError
 from nox.memory.pack_problem import Budget, Problem
 from nox.memory.pack_strategy import solve
 
-COMPILER_STEPS = 2000
+COMPILER_STEPS = 3500
 """The compiler's budget: about half a second when it is all spent, and nothing when a heuristic reaches the peak."""
 
 # The search adds sizes as float64, which is exact below 2**53.

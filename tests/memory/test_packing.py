@@ -1,4 +1,5 @@
 import itertools
+import math
 import time
 from random import Random
 
@@ -6,6 +7,10 @@ import numpy as np
 import pytest
 
 from nox.errors import InputError
+from nox.memory.pack_heuristics import fit_in_order, sweep
+from nox.memory.pack_problem import Budget, Problem
+from nox.memory.pack_reduce import fuse
+from nox.memory.pack_search import Search
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
 
 
@@ -66,6 +71,35 @@ def test_buffers_that_meet_only_between_two_other_deaths_are_kept_apart():
     assert arena(buffers, pack(buffers)) == 10
 
 
+def searched(problem, capacity, random, budget):
+    return Search(problem, random, budget).run(capacity, dead_ends=100)
+
+
+def searched_fused(problem, capacity, random, budget):
+    fused = fuse(problem, random, 0.8, budget)
+    offsets = searched(fused.problem, capacity, random, budget)
+    return None if offsets is None else fused.expand(offsets)
+
+
+def fitted(problem, capacity, random, budget):
+    offsets = fit_in_order(problem, np.argsort(-problem.size), budget, tightest=random.random() < 0.5)
+    return offsets if problem.height(offsets) <= capacity else None
+
+
+@pytest.mark.parametrize("method", [searched, searched_fused, sweep, fitted])
+def test_each_method_is_sound_before_the_final_settling_could_hide_a_fault(method):
+    solved = 0
+    for seed in range(30):
+        buffers = [(lower, upper + 1, size + 1) for lower, upper, size in random_buffers(seed, 30, largest=6)]
+        problem = Problem.from_lifetimes([buffer[:2] for buffer in buffers], [buffer[2] for buffer in buffers])
+        capacity = peak_bytes(buffers) + seed % 3
+        offsets = method(problem, capacity, Random(seed), Budget(steps=1000, deadline=math.inf))
+        if offsets is not None:
+            solved += 1
+            assert arena(buffers, offsets.tolist()) <= capacity
+    assert solved >= 15
+
+
 def test_peak_is_the_largest_sum_of_live_sizes():
     for seed in range(30):
         buffers = random_buffers(seed, count=seed)
@@ -92,8 +126,8 @@ def test_search_reassembles_jigsaws_that_the_heuristic_cannot():
 
 def test_a_long_chain_needs_only_its_largest_pair():
     random = Random(0)
-    buffers = [(step, step + 2, random.randint(1, 1000)) for step in range(1200)]
-    assert arena(buffers, pack(buffers, steps=2 * COMPILER_STEPS)) == peak_bytes(buffers)
+    buffers = [(step, step + 2, random.randint(1, 1000)) for step in range(1600)]
+    assert arena(buffers, pack(buffers, steps=COMPILER_STEPS)) == peak_bytes(buffers)
 
 
 def test_search_never_does_worse_than_the_heuristic():
@@ -103,7 +137,7 @@ def test_search_never_does_worse_than_the_heuristic():
 
 
 def test_a_step_budget_gives_the_same_offsets_whatever_the_clock(monkeypatch):
-    buffers = random_buffers(1, 120)
+    buffers = jigsaw(1, 150)
     expected = pack(buffers, steps=400)
     assert expected != pack(buffers, steps=0)
     monkeypatch.setattr(time, "monotonic", itertools.count(step=1000).__next__)
@@ -113,9 +147,10 @@ def test_a_step_budget_gives_the_same_offsets_whatever_the_clock(monkeypatch):
 def test_search_stops_at_the_time_limit(monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(time, "monotonic", clock.__next__)
-    buffers = random_buffers(1, 200, largest=10**6)
-    assert arena(buffers, pack(buffers, time_limit=50)) > peak_bytes(buffers)
-    assert 50 <= next(clock) < 70
+    random = Random(0)
+    buffers = [(step, step + random.randint(1, 100), random.randint(1, 4096)) for step in range(200)]
+    assert arena(buffers, pack(buffers, time_limit=2500)) > peak_bytes(buffers)
+    assert 2500 <= next(clock) < 2520
 
 
 def test_offsets_are_sums_of_sizes():
