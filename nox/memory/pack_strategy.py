@@ -57,7 +57,7 @@ def _improve(problem: Problem, best: Ints, goal: int, random: Random, budget: Bu
     for attempt in count():
         # The goal may be out of reach, so every other attempt settles for a part of the way.
         excess = problem.height(best) - goal
-        capacity = goal + int(excess * random.uniform(0.2, 0.9)) if attempt % 2 else goal
+        capacity = goal + int(excess * random.uniform(0.6, 0.95)) if attempt % 2 else goal
         sweeps = is_narrow and (attempt < 2 or len(problem) > _LONG)
         found = sweep(problem, capacity, random, budget) if sweeps else None
         if found is None:
