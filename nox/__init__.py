@@ -1,0 +1,78 @@
+"""nox compiles a neural network once for a whole range of shapes, into a module that runs in one fixed arena.
+
+Exports load on first use, so that running a compiled module does not import the compiler.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nox.errors import (
+    CompileError,
+    DeviceError,
+    DomainError,
+    InputError,
+    ModelError,
+    NoxError,
+    ShapeError,
+    UnsupportedError,
+)
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "nox.dtypes": ["DataType"],
+    "nox.symbolic.domain": ["Domain", "expr_min_max"],
+    "nox.memory": ["BestFitAllocator"],
+    "nox.api.tensor": ["Tensor"],
+    "nox.api.graph": ["Graph"],
+    "nox.api.control": ["If", "Loop"],
+    "nox.api.compiler": ["compile", "execute_graph", "plan"],
+    "nox.api.module": ["Module"],
+    "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
+    "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
+    "nox.onnx": ["load_onnx"],
+}
+_PACKAGES = ("memory", "onnx", "ops", "utils")
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    from nox import onnx as onnx
+    from nox.api.compiler import compile as compile, execute_graph as execute_graph, plan as plan  # noqa: I001
+    from nox.api.control import If as If, Loop as Loop
+    from nox.api.factories import *  # noqa: F403
+    from nox.api.graph import Graph as Graph
+    from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager, MemoryManager as MemoryManager
+    from nox.api.module import Module as Module
+    from nox.api.tensor import Tensor as Tensor
+    from nox.api.visualize import GraphVisualizer as GraphVisualizer, visualize_graph as visualize_graph
+    from nox.dtypes import DataType as DataType
+    from nox.memory import BestFitAllocator as BestFitAllocator
+    from nox.onnx import load_onnx as load_onnx
+    from nox.symbolic.domain import Domain as Domain, expr_min_max as expr_min_max
+
+_ERRORS = [CompileError, DeviceError, DomainError, InputError, ModelError, NoxError, ShapeError, UnsupportedError]
+
+
+def _factories() -> dict[str, Any]:
+    members = vars(importlib.import_module("nox.api.factories"))
+    return {name: member for name, member in members.items() if hasattr(member, "is_factory")}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":  # without the factories that would hide Python's built-ins
+        names = [*(error.__name__ for error in _ERRORS), *_HOMES, *_factories()]
+        return [each for each in names if each not in vars(importlib.import_module("builtins"))]
+    if name in _PACKAGES:
+        return importlib.import_module(f"nox.{name}")
+    if name in _HOMES:
+        found = getattr(importlib.import_module(_HOMES[name]), name)
+    elif name.startswith("_") or (found := _factories().get(name)) is None:
+        raise AttributeError(f"module 'nox' has no attribute {name!r}")
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_PACKAGES, *_factories()})

@@ -187,6 +187,8 @@ class Function:
     state_names: tuple[str, ...] = ()
     declared: tuple[Shape, ...] = field(default=())
     """The parameters' shapes as the user wrote them: a dim that the domain fixes is still its symbol here."""
+    channels_last: frozenset[tuple[str, str]] = frozenset()
+    """The ("input", name) and ("output", name) whose axis 1 is the innermost in memory."""
 
 
 def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -56,8 +57,7 @@ class Builder:
         key = (op, inputs)
         if key not in self._known:
             if len({value.device for value in inputs}) > 1:
-                found = " and ".join(dict.fromkeys(f"{v.name or 'an operand'!r} on {v.device}" for v in inputs))
-                raise DeviceError(f"{self.where}operands lie on different devices: {found}; move one with copy_to")
+                return self.emit(op, *self.on_one_device(inputs), result=result)
             result = result or op.infer(*(value.type for value in inputs))
             value = op.simplify(self, *inputs)
             if value is None or value.type != result:
@@ -152,6 +152,31 @@ class Builder:
         """Reads the one integer in `value` into a given symbol."""
         self._known["read", value] = symbol
         self.append(ReadDim(symbol), [value], [])
+
+    @contextmanager
+    def on_behalf_of(self, origin: tuple[str, ...]) -> Iterator[None]:
+        """Attributes the nodes of a block to the model's nodes, and takes them back if the block fails."""
+        outer, nodes, known = self.context.origin, len(self.nodes), self._known.maps[0]
+        entries = len(known)
+        self.context.origin = origin
+        try:
+            yield
+        except BaseException:
+            del self.nodes[nodes:]
+            while len(known) > entries:
+                known.popitem()
+            raise
+        finally:
+            self.context.origin = outer
+
+    def on_one_device(self, inputs: Sequence[Value]) -> list[Value]:
+        """Numbers and dims lie nowhere, so they follow the other operands. Anything else must be moved by the user."""
+        placed = [v for v in inputs if v.contents is None and (v.constant is None or v.rank)] or [inputs[0]]
+        if len({value.device for value in placed}) > 1:
+            found = " and ".join(dict.fromkeys(f"{v.name or 'an operand'!r} on {v.device}" for v in placed))
+            raise DeviceError(f"{self.where}operands lie on different devices: {found}; move one with copy_to")
+        device = placed[0].device
+        return [v if v.device == device else replace(v, type=replace(v.type, device=device)) for v in inputs]
 
     @property
     def where(self) -> str:

@@ -90,7 +90,7 @@ class LoopBuilder:
         growth: Mapping[tuple[int, int], Dim] | None = None,
     ) -> None:
         self._outer, self._starts, self._enter = b, list(starts), enter
-        self._trips = None if trips is None else S.maximum(trips, 0)
+        self.trips = trips
         self.body = b.child()
         self.counter = b.fresh("trip", 0, S.UNBOUNDED if trips is None else S.minimum(trips, S.UNBOUNDED) - 1)
         self._extents = {place: b.fresh("length", 0, limit) for place, limit in (growth or {}).items()}
@@ -121,7 +121,7 @@ class LoopBuilder:
             if S.symbols(*value.shape) & varying:
                 raise ShapeError(f"{b.where}a collected value, {value.type}, changes its shape from trip to trip")
         stacks = [value.type.with_shape((length, *value.shape)) for value in collected]
-        op = Loop(self.counter, self._trips, condition, body, tuple(merges), length)
+        op = Loop(self.counter, self.trips, condition, body, tuple(merges), length)
         return list(append(b, op, self._starts, [*(carry.type for carry in self.carries), *stacks]))
 
     def _next(self, i: int, value: Value) -> Value:
@@ -144,14 +144,14 @@ class LoopBuilder:
                 b.require(S.le(n, limit), *problem, error=DomainError)
 
     def _stack_length(self, merges: list[Merge], condition: Dim, capacity: int | None) -> Dim:
-        most = S.UNBOUNDED if self._trips is None else self._trips
+        most = S.UNBOUNDED if self.trips is None else S.maximum(self.trips, 0)
         if capacity is None and not self._outer.has_natural_bound(most):
             capacity = self._outer.context.max_data_dim
         if capacity is not None:
             problem = f"the loop collects more than {capacity} values, which is its bound; raise the bound"
             self.body.require(S.lt(self.counter, capacity), problem, error=DomainError)
             most = S.minimum(most, capacity)
-        if condition == 1 and self._trips is not None:
+        if condition == 1 and self.trips is not None:
             return most
         merges.append(Merge(self._outer.fresh("count", 0, most), 0, self.counter + 1))
         return merges[-1].symbol

@@ -134,7 +134,7 @@ def apply(b: Builder, op: str, *operands: Value) -> Value:
     if len({value.dtype for value in typed}) > 1 or not SCALAR_OPS[op].accepts(typed[0].dtype):
         raise ShapeError(f"{b.where}{op} cannot take {' and '.join(str(v.dtype) for v in typed)}; cast them first")
     shape = views.broadcast_shape(b, *(value.shape for value in operands))
-    return b.emit(Map(op), *(views.broadcast(b, value, shape) for value in operands))
+    return b.emit(Map(op), *(views.broadcast(b, value, shape) for value in b.on_one_device(operands)))
 
 
 def cast(b: Builder, x: Value, dtype: DataType) -> Value:

@@ -1,0 +1,187 @@
+"""Elementwise arithmetic, comparisons and logic. Operands broadcast, and their types are promoted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nox.api.factories.support import as_float, builder, emit, factory, named, promote, tensor, value
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import ShapeError
+from nox.ops import elementwise
+
+__all__ = [
+    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitcast", "bitwise_and",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cast", "ceil",
+    "clamp", "clip", "cos", "cosh", "div", "divide", "eq", "erf", "exp", "expm1", "floor", "floor_divide", "fmod",
+    "ge", "greater", "greater_equal", "gt", "isfinite", "isinf", "isnan", "le", "less", "less_equal", "log",
+    "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "masked_fill",
+    "maximum", "minimum", "mul", "multiply", "ne", "neg", "negative", "not_equal", "pow", "reciprocal", "remainder",
+    "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tanh", "to", "trunc",
+    "where",
+]  # fmt: skip
+
+
+def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
+    """One row of the scalar vocabulary, on promoted operands."""
+    return emit(elementwise.apply, op, *promote(*operands, at_least=at_least))
+
+
+def _unary(name: str, op: str | None = None, at_least: DataType | None = DataType.FLOAT32) -> Callable[..., Tensor]:
+    return named(name, f"Elementwise {name}.", lambda input: scalar_op(op or name, input, at_least=at_least))
+
+
+def _binary(name: str, op: str | None = None, on_bools: str | None = None, swap: bool = False) -> Callable[..., Tensor]:
+    def function(a: Any, b: Any) -> Tensor:
+        a, b = promote(a, b)
+        return scalar_op(on_bools if on_bools and a.dtype is DataType.BOOL else op or name, *((b, a) if swap else (a, b)))
+
+    return named(name, f"Elementwise {name}.", function)
+
+
+def _rounding(name: str) -> Callable[..., Tensor]:
+    def function(input: Any) -> Tensor:
+        return scalar_op(name, input) if tensor(input).dtype.is_float else tensor(input)
+
+    return named(name, f"Elementwise {name}; integers stay as they are.", function)
+
+
+def _logical(name: str, op: str) -> Callable[..., Tensor]:
+    return named(name, f"Elementwise {op} of truth values.", lambda a, b: scalar_op(op, cast(a, "bool"), cast(b, "bool")))
+
+
+exp, expm1, log, log1p, sqrt, erf = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt", "erf"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+floor, ceil, round = map(_rounding, ("floor", "ceil", "round"))
+neg, abs, bitwise_not = _unary("neg", None, None), _unary("abs", None, None), _unary("bitwise_not", "not", None)
+add, sub, mul = _binary("add", on_bools="or"), _binary("sub"), _binary("mul", on_bools="and")
+minimum, maximum = _binary("minimum", "min", "and"), _binary("maximum", "max", "or")
+pow, fmod = _binary("pow"), _binary("fmod", "remainder")
+eq, ne, lt, le = map(_binary, ("eq", "ne", "lt", "le"))
+gt, ge = _binary("gt", "lt", swap=True), _binary("ge", "le", swap=True)
+greater, greater_equal = _binary("greater", "lt", swap=True), _binary("greater_equal", "le", swap=True)
+less, less_equal, not_equal = _binary("less", "lt"), _binary("less_equal", "le"), _binary("not_equal", "ne")
+bitwise_and, bitwise_or, bitwise_xor = (_binary(f"bitwise_{op}", op) for op in ("and", "or", "xor"))
+bitwise_left_shift, bitwise_right_shift = _binary("bitwise_left_shift", "shl"), _binary("bitwise_right_shift", "shr")
+logical_and, logical_or, logical_xor = (_logical(f"logical_{op}", op) for op in ("and", "or", "xor"))
+
+
+@factory
+def cast(input: Any, dtype: Any) -> Tensor:
+    """Converts to another element type. A float loses its fraction on the way to an integer."""
+    return emit(elementwise.cast, tensor(input), DataType.of(dtype))
+
+
+@factory
+def bitcast(input: Tensor, dtype: Any) -> Tensor:
+    """Reads the same bits as another type of the same size."""
+    dtype = DataType.of(dtype)
+    if dtype.itemsize != input.dtype.itemsize or (DataType.BOOL in (dtype, input.dtype) and dtype is not input.dtype):
+        raise ShapeError(f"{builder().where}cannot read {input.dtype} as {dtype}; both must be numbers of one size")
+    return input if dtype is input.dtype else Tensor.of(builder().emit(elementwise.Bitcast(dtype), value(input)))
+
+
+@factory
+def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    """True division, or with `rounding_mode` "trunc" or "floor" the rounded quotient. An integer over 0 gives 0."""
+    if rounding_mode is None:
+        return scalar_op("div", a, b, at_least=DataType.FLOAT32)
+    if rounding_mode not in ("trunc", "floor"):
+        raise ShapeError(f"{builder().where}rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
+    a, b = promote(a, b)
+    if rounding_mode == "trunc":
+        return trunc(div(a, b)) if a.dtype.is_float else scalar_op("quotient", a, b)
+    rest = fmod(a, b)
+    # Dividing what is left once the remainder is gone is exact, where flooring a rounded quotient is not.
+    whole = where(b == 0, a / b, round((a - rest) / b)) if a.dtype.is_float else scalar_op("quotient", a, b)
+    return whole - cast(_signs_differ(rest, b), a.dtype)
+
+
+@factory
+def floor_divide(a: Any, b: Any) -> Tensor:
+    """The quotient, rounded down."""
+    return div(a, b, "floor")
+
+
+@factory
+def remainder(a: Any, b: Any) -> Tensor:
+    """The remainder with the sign of the divisor, as Python's `%`."""
+    a, b = promote(a, b)
+    rest = fmod(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+
+
+@factory
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """`a` where the condition holds, else `b`."""
+    return emit(elementwise.apply, "where", cast(condition, DataType.BOOL), *promote(a, b))
+
+
+@factory
+def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
+    """`value` where the mask holds, else `input`."""
+    return where(mask, cast(value, input.dtype) if isinstance(value, Tensor) else value, input).cast(input.dtype)
+
+
+@factory
+def clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
+    """Raises to `min` and then lowers to `max`."""
+    raised = tensor(input) if min is None else maximum(input, min)
+    return raised if max is None else minimum(raised, max)
+
+
+@factory
+def atan2(a: Any, b: Any) -> Tensor:
+    """The angle of the point (b, a)."""
+    return scalar_op("atan2", a, b, at_least=DataType.FLOAT32)
+
+
+@factory
+def logical_not(input: Any) -> Tensor:
+    """Elementwise negation of truth values."""
+    return ~cast(input, DataType.BOOL)
+
+
+@factory
+def trunc(input: Tensor) -> Tensor:
+    """Rounds towards zero."""
+    return where(input < 0, ceil(input), floor(input)) if input.dtype.is_float else input
+
+
+@factory
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1; a NaN stays."""
+    return where(input > 0, 1, where(input < 0, -1, input)).cast(input.dtype)
+
+
+@factory
+def isnan(input: Tensor) -> Tensor:
+    """Whether each element is NaN."""
+    return ne(input, input)
+
+
+@factory
+def isinf(input: Tensor) -> Tensor:
+    """Whether each element is infinite."""
+    return abs(as_float(input)) == math.inf
+
+
+@factory
+def isfinite(input: Tensor) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(as_float(input)) < math.inf
+
+
+reciprocal = named("reciprocal", "1 / x.", lambda input: div(1, input))
+rsqrt = named("rsqrt", "1 / sqrt(x).", lambda input: div(1, sqrt(input)))
+square = named("square", "x * x.", lambda input: mul(input, input))
+log2 = named("log2", "The logarithm to base 2.", lambda input: log(input) / math.log(2))
+log10 = named("log10", "The logarithm to base 10.", lambda input: log(input) / math.log(10))
+to, clip, subtract, multiply, divide, negative = cast, clamp, sub, mul, div, neg

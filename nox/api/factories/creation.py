@@ -1,0 +1,116 @@
+"""Tensors from nothing, and copies between devices."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from nox import symbolic as S
+from nox.api import scope
+from nox.api.factories.support import as_dim, as_dims, builder, emit, factory, named, tensor, value
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import ShapeError
+from nox.ops import elementwise
+from nox.ops.external import Transfer
+from nox.symbolic import Dim, Shape
+from nox.utils.devices import device_name
+
+__all__ = [
+    "arange", "constant", "copy_to", "eye", "full", "full_like", "ones", "ones_like", "positions", "shape_of",
+    "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def extents(*size: Any) -> Shape:
+    """The shape of a new tensor."""
+    return tuple(builder().extent(n, "the extent ", n, " is negative") for n in as_dims(*size))
+
+
+def _device(device: Any) -> str:
+    return scope.current().default_device if device is None else device_name(device)
+
+
+@factory
+def constant(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A copy of a number, an array or a torch tensor."""
+    return Tensor.of(scope.current().value_of(data, dtype and DataType.of(dtype), _device(device)))
+
+
+@factory
+def full(size: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor with one number, dim or one-element tensor everywhere."""
+    if isinstance(fill_value, Tensor):
+        return fill_value.reshape(()).cast(dtype or fill_value.dtype).expand(extents(size))
+    if isinstance(fill_value, S.Expr) or hasattr(fill_value, "free_symbols"):
+        return emit(elementwise.full, extents(size), as_dim(fill_value), DataType.of(dtype or "int64"), _device(device))
+    return constant(fill_value, dtype, device).expand(extents(size))
+
+
+@factory
+def full_like(input: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    """`full` with the shape, device and by default the type of `input`."""
+    return full(input.dims, fill_value, dtype or input.dtype, input.device)
+
+
+zeros = named("zeros", "Zeros.", lambda *size, dtype="float32", device=None: full(as_dims(*size), 0, dtype, device))
+ones = named("ones", "Ones.", lambda *size, dtype="float32", device=None: full(as_dims(*size), 1, dtype, device))
+zeros_like = named("zeros_like", "Zeros in the shape of `input`.", lambda input, dtype=None: full_like(input, 0, dtype))
+ones_like = named("ones_like", "Ones in the shape of `input`.", lambda input, dtype=None: full_like(input, 1, dtype))
+
+
+@factory
+def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device: Any = None) -> Tensor:
+    """`start, start + step, ...` up to but without `end`. Each may be a number, a dim or a one-element tensor."""
+    limits = [0, start, step] if end is None else [start, end, step]
+    tensors = [x for x in limits if isinstance(x, Tensor)]
+    device = tensors[0].device if tensors and device is None else _device(device)
+    floats = [tensor(x).dtype for x in limits if tensor(x).dtype.is_float]
+    b = builder()
+    if not floats:
+        first, last, stride = map(as_dim, limits)
+        b.require(S.negate(S.eq(stride, 0)), "the step of a range is 0")
+        span = S.select(S.ge(stride, 0), last - first, first - last)
+        count = S.ceildiv(S.maximum(span, 0), S.maximum(S.maximum(stride, -stride), 1))
+        return (_iota(count, device) * stride + first).cast(dtype or (tensors[0].dtype if tensors else "int64"))
+    low, high, delta = (
+        x.reshape(()).cast("float64") if isinstance(x, Tensor) else full((), x, torch.float64, device) for x in limits
+    )
+    steps = ((high - low) / delta).ceil()
+    known = elementwise.uniform(value(steps))
+    if known is not None and not math.isfinite(known):
+        raise ShapeError(f"{b.where}a range from {limits[0]} to {limits[1]} in steps of {limits[2]} never ends")
+    count = S.maximum(as_dim(steps.clamp(0, S.UNBOUNDED).cast("int64")), 0)
+    return (_iota(count, device).cast("float64") * delta + low).cast(dtype or floats[0])
+
+
+def _iota(count: Dim, device: str) -> Tensor:
+    return emit(elementwise.iota, extents([count]), 0, device)
+
+
+@factory
+def positions(size: Any, dim: int, device: Any = None) -> Tensor:
+    """An int64 tensor of this size in which each element is its own position along `dim`."""
+    return emit(elementwise.iota, extents(size), dim, _device(device))
+
+
+@factory
+def eye(n: Any, m: Any = None, dtype: Any = "float32", device: Any = None) -> Tensor:
+    """Ones on the diagonal."""
+    size = (n, n if m is None else m)
+    return (positions(size, 0, device) == positions(size, 1, device)).cast(dtype)
+
+
+@factory
+def shape_of(input: Tensor) -> Tensor:
+    """The shape as an int64 vector. Arithmetic on it is done by the host and launches nothing."""
+    kind = value(input).type.with_shape([input.ndim]).with_dtype(DataType.INT64)
+    return Tensor.of(builder().dims(input.dims, kind))
+
+
+@factory
+def copy_to(input: Tensor, target_device: Any) -> Tensor:
+    """The same tensor on another device."""
+    return Tensor.of(builder().emit(Transfer(device_name(target_device)), value(input)))

@@ -1,0 +1,169 @@
+"""Reductions and scans. `dim` is one axis, several, or None for all."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from nox import symbolic as S
+from nox.api.factories.support import as_axes, as_axis, as_float, builder, emit, factory, named, tensor
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.ops import ordering, reduction
+
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "log_softmax", "logsumexp", "max",
+    "mean", "min", "norm", "prod", "softmax", "std", "sum", "var",
+]  # fmt: skip
+
+
+class Picked(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def reduce(op: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Combines along axes with a scalar op. With no elements it gives the op's identity."""
+    axes = as_axes(dim, x.ndim)
+    return _kept(emit(reduction.reduce, op, x, axes), axes, keepdim)
+
+
+def _kept(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    return x if keepdim else x.reshape([n for axis, n in enumerate(x.dims) if axis not in axes])
+
+
+def _widened(x: Any, dtype: Any) -> Tensor:
+    """Integers add up in 64 bits, as in torch."""
+    x = tensor(x)
+    return x.cast(dtype or (x.dtype if x.dtype.is_float or x.dtype is DataType.UINT64 else DataType.INT64))  # type: ignore[no-any-return]
+
+
+def _wide_float(x: Any) -> tuple[Tensor, DataType]:
+    x = as_float(x)
+    return x.cast(x.dtype.compute), x.dtype
+
+
+def _count(x: Tensor, dim: Any) -> S.Dim:
+    return S.product(x.dims[axis] for axis in as_axes(dim, x.ndim))
+
+
+@factory
+def sum(input: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    """The sum."""
+    return reduce("add", _widened(input, dtype), dim, keepdim)
+
+
+@factory
+def prod(input: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    """The product."""
+    return reduce("mul", _widened(input, dtype), dim, keepdim)
+
+
+amax = named("amax", "The maximum.", lambda input, dim=None, keepdim=False: reduce("max", input, dim, keepdim))
+amin = named("amin", "The minimum.", lambda input, dim=None, keepdim=False: reduce("min", input, dim, keepdim))
+any = named("any", "Whether any holds.", lambda input, dim=None, keepdim=False: amax(input.cast(bool), dim, keepdim))
+all = named("all", "Whether all hold.", lambda input, dim=None, keepdim=False: amin(input.cast(bool), dim, keepdim))
+
+
+@factory
+def mean(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The mean."""
+    x, dtype = _wide_float(input)
+    return (sum(x, dim, keepdim) / _count(x, dim)).cast(dtype)
+
+
+@factory
+def var(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
+    """The variance, from the deviations from the mean."""
+    x, dtype = _wide_float(input)
+    degrees = S.maximum(_count(x, dim) - int(unbiased if correction is None else correction), 0)
+    return (sum((x - mean(x, dim, True)).square(), dim, keepdim) / degrees).cast(dtype)
+
+
+@factory
+def std(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
+    """The standard deviation."""
+    x, dtype = _wide_float(input)
+    return var(x, dim, unbiased, keepdim, correction).sqrt().cast(dtype)
+
+
+@factory
+def norm(input: Any, p: float = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The p-norm, for a positive p."""
+    x, dtype = _wide_float(input)
+    if p == float("inf"):
+        return amax(x.abs(), dim, keepdim).cast(dtype)
+    total = sum((x if p == 2 else x.abs()) ** p, dim, keepdim)
+    return (total.sqrt() if p == 2 else total ** (1 / p)).cast(dtype)
+
+
+@factory
+def logsumexp(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    x, dtype = _wide_float(input)
+    peak = amax(x, dim, True)
+    peak = peak.masked_fill(peak.isinf(), 0)
+    return _kept(sum((x - peak).exp(), dim, True).log() + peak, as_axes(dim, x.ndim), keepdim).cast(dtype)
+
+
+@factory
+def softmax(input: Any, dim: int = -1) -> Tensor:
+    """Exponentials that add up to 1 along an axis."""
+    x = as_float(input)
+    return emit(reduction.softmax, x, as_axis(dim, x.ndim))
+
+
+@factory
+def log_softmax(input: Any, dim: int = -1) -> Tensor:
+    """The logarithm of `softmax`."""
+    x, dtype = _wide_float(input)
+    shifted = x - amax(x, dim, True)
+    return (shifted - sum(shifted.exp(), dim, True).log()).cast(dtype)
+
+
+def position_of_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool = False, last: bool = False) -> Tensor:
+    """Where the "min" or "max" first, or last, occurs."""
+    if dim is None:
+        return position_of_extreme(op, x.flatten(), 0, last=last).reshape([1] * x.ndim * keepdim)
+    axis = as_axis(dim, x.ndim)
+    builder().require(S.ge(x.dims[axis], 1), f"axis {axis} is empty, so it has no {op}")
+    return _kept(emit(reduction.position_of_extreme, op, x, axis, last), [axis], keepdim)
+
+
+@factory
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the maximum."""
+    return position_of_extreme("max", input, dim, keepdim)
+
+
+@factory
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the minimum."""
+    return position_of_extreme("min", input, dim, keepdim)
+
+
+@factory
+def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """The maximum of all elements; along an axis, also its position; or with a second tensor, the larger of each."""
+    if isinstance(dim, Tensor):
+        return input.maximum(dim)
+    return amax(input, None, keepdim) if dim is None else Picked(amax(input, dim, keepdim), argmax(input, dim, keepdim))
+
+
+@factory
+def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """The counterpart of `max`."""
+    if isinstance(dim, Tensor):
+        return input.minimum(dim)
+    return amin(input, None, keepdim) if dim is None else Picked(amin(input, dim, keepdim), argmin(input, dim, keepdim))
+
+
+@factory
+def cumsum(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """The running sum."""
+    return emit(ordering.along_rows, ordering.Scan("add"), _widened(input, dtype), as_axis(dim, input.ndim))
+
+
+@factory
+def cumprod(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """The running product."""
+    return emit(ordering.along_rows, ordering.Scan("mul"), _widened(input, dtype), as_axis(dim, input.ndim))

@@ -1,0 +1,159 @@
+"""What every factory shares: recording it as an op, and reading its arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from nox.api import scope
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType, as_torch
+from nox.errors import ShapeError
+from nox.ir.graph import Value
+from nox.ops import elementwise
+from nox.ops.base import Op
+from nox.ops.builder import Builder
+from nox.symbolic import Dim, Shape
+
+R = TypeVar("R")
+
+
+def factory(function: Callable[..., R]) -> Callable[..., R]:
+    """Gives a function the keyword `name`, and records a call as one op. The factories that it calls are not."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def build(*args: Any, name: str | None = None, **kwargs: Any) -> R:
+        graph = scope.innermost()
+        if graph and graph.is_recording:
+            return function(*args, **kwargs)
+        op = Op(list(_tensors([*args, *kwargs.values()])), name, 0)
+        op.type = build.__name__
+        arguments = signature.bind(*args, **kwargs).arguments
+        op.attributes = {key: x for key, x in arguments.items() if not list(_tensors([x])) and not hasattr(x, "shape")}
+        graph = graph or next((tensor.graph for tensor in op.inputs if tensor.graph), None) or scope.current()
+        with graph, graph.record(op):
+            result: Any = function(*args, **kwargs)
+            op.outputs = [Tensor.of(graph.value_of(tensor)) for tensor in _tensors([result])]
+        if isinstance(result, Tensor):
+            return op.outputs[0]  # type: ignore[return-value]
+        return getattr(result, "_make", type(result))(op.outputs)  # type: ignore[no-any-return]
+
+    keyword = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="str | None")
+    vars(build).update(__signature__=signature.replace(parameters=[*signature.parameters.values(), keyword]))
+    vars(build).update(is_factory=True)
+    return build
+
+
+def named(name: str, doc: str, function: Callable[..., R]) -> Callable[..., R]:
+    """A factory made from a table row."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return factory(function)
+
+
+def builder() -> Builder:
+    return scope.current().builder
+
+
+def value(x: Any) -> Value:
+    return scope.current().value_of(x)
+
+
+def tensor(x: Any) -> Tensor:
+    """A tensor as it is, or the constant for a number or an array."""
+    return x if isinstance(x, Tensor) else Tensor.of(value(x))
+
+
+def emit(function: Callable[..., Value], *args: Any) -> Tensor:
+    """Calls a function of `nox.ops` with the current builder, and with values in place of tensors."""
+    return Tensor.of(function(builder(), *(value(x) if isinstance(x, Tensor) else x for x in args)))
+
+
+def as_dim(x: Any) -> Dim:
+    """An int, a sympy expression or a tensor of one integer, which the host then reads."""
+    return scope.current().dim_of(x)
+
+
+def as_dims(*items: Any) -> Shape:
+    """Dims given one by one, as a sequence, or as an integer vector of known length."""
+    if len(items) == 1 and (items[0].ndim if isinstance(items[0], Tensor) else _is_sequence(items[0])):
+        items = tuple(items[0])
+    return tuple(map(as_dim, items))
+
+
+def as_axis(dim: Any, rank: int) -> int:
+    if not -rank <= operator.index(dim) < rank:
+        raise ShapeError(f"{builder().where}axis {dim} is out of range for a tensor of rank {rank}")
+    return operator.index(dim) % rank
+
+
+def as_axes(dims: Any, rank: int) -> list[int]:
+    """One axis, several, or for None all."""
+    axes = [as_axis(dim, rank) for dim in (range(rank) if dims is None else dims if _is_sequence(dims) else [dims])]
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{builder().where}the axes {list(dims)} name one axis twice")
+    return axes
+
+
+def per_axis(setting: Any, count: int) -> tuple[Any, ...]:
+    """A setting given once for all of `count` axes, or for each."""
+    settings = tuple(setting) if _is_sequence(setting) else (setting,)
+    if len(settings) not in (1, count):
+        raise ShapeError(f"{builder().where}expected 1 or {count} values, not {list(settings)}")
+    return settings * count if len(settings) == 1 else settings
+
+
+def promote(*operands: Any, at_least: DataType | None = None) -> list[Tensor]:
+    """The operands in one type, by torch's rules. Numbers and arrays only count for their kind: bool, int or float."""
+    graph = scope.current()
+    tensors = [x for x in operands if isinstance(x, Tensor)] or [tensor(operands[0])]
+    dtype = functools.reduce(_common_type, (x.dtype for x in tensors))
+    for weak in [*(_weak_type(x) for x in operands if not isinstance(x, Tensor)), *([at_least] if at_least else [])]:
+        dtype = weak if _kind(weak) > _kind(dtype) else dtype
+    values = (graph.value_of(x, dtype, tensors[0].device) for x in operands)
+    return [Tensor.of(elementwise.cast(graph.builder, each, dtype)) for each in values]
+
+
+def as_float(x: Any) -> Tensor:
+    return promote(x, at_least=DataType.FLOAT32)[0]
+
+
+def _common_type(a: DataType, b: DataType) -> DataType:
+    try:
+        return a if a is b else DataType.of(torch.promote_types(a.torch, b.torch))
+    except RuntimeError:
+        raise ShapeError(f"{builder().where}{a} and {b} have no common type; cast one of them") from None
+
+
+def _weak_type(x: Any) -> DataType:
+    if hasattr(x, "free_symbols") or hasattr(x, "terms"):
+        return DataType.INT64
+    try:
+        dtype = DataType.of(as_torch(x).dtype)
+    except (TypeError, ValueError, NotImplementedError):
+        dtype = value(x).dtype  # which says what is wrong
+    return (DataType.BOOL, DataType.INT64, DataType.FLOAT32)[_kind(dtype)]
+
+
+def _kind(dtype: DataType) -> int:
+    return 2 if dtype.is_float else int(dtype.is_integer)
+
+
+def _is_sequence(x: Any) -> bool:
+    return isinstance(x, Iterable) and not isinstance(x, str | Tensor) and getattr(x, "ndim", 1) > 0
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tensors(item)
+        elif isinstance(item, slice):
+            yield from _tensors((item.start, item.stop, item.step))

@@ -1,0 +1,60 @@
+"""Turns the user's `Graph` into the immutable `Function` that the compiler works on."""
+
+from __future__ import annotations
+
+from nox import symbolic as S
+from nox.api.graph import Graph
+from nox.api.tensor import FORMATS
+from nox.errors import DomainError, ModelError
+from nox.ir.graph import Function, Region, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.passes.control_edges import respect_edges
+from nox.symbolic import Sym
+
+
+def freeze(graph: Graph) -> Function:
+    if not isinstance(graph, Graph):
+        raise ModelError(f"expected a nox.Graph, not {type(graph).__name__}; import a model file with nox.load_onnx")
+    if graph.parent:
+        raise ModelError(f"{graph.name!r} is a subgraph; compile {graph.root.name!r}, which it is part of")
+    if not graph.outputs and not graph.state_tensors and not any(node.has_effect for node in graph.builder.nodes):
+        raise ModelError(f"the graph {graph.name!r} has no outputs; name its results with graph.add_output")
+    inputs, states = graph.inputs, graph.state_tensors
+    tensors = [*inputs, *states.values()]
+    params = [graph.declare(tensor) for tensor in tensors]
+    given = S.symbols(*(dim for value in params[: len(inputs)] for dim in value.shape))
+
+    tail = graph.builder.child()
+    results = list(graph.output_values)
+    results += [_next_state(tail, key, graph.declare(states[key]), graph.state_values[key], given) for key in states]
+    body = Region(tuple(params), (*graph.builder.nodes, *tail.nodes), tuple(results))
+
+    channels_last = set()
+    for role, tensor in [*(("input", t) for t in inputs), *(("output", t) for t in graph.outputs)]:
+        if tensor.format is not None and (tensor.format not in FORMATS or len(tensor.format) != tensor.ndim):
+            raise ModelError(f"{tensor!r} has the format {tensor.format!r}; use one of its rank from {list(FORMATS)}")
+        if tensor.format is not None and FORMATS[tensor.format]:
+            channels_last.add((role, tensor.name))
+    return Function(
+        graph.name,
+        graph.domain,
+        respect_edges(body, [(before.name, after.name) for before, after in graph.control_edges]),
+        tuple(inputs.keys()),
+        tuple(graph.outputs.keys()),
+        tuple(states),
+        tuple(tuple(map(graph.dims.declared, tensor.shape)) for tensor in tensors),
+        frozenset(channels_last),
+    )
+
+
+def _next_state(b: Builder, key: str, old: Value, new: Value, given: frozenset[Sym]) -> Value:
+    """The next state keeps its shape, except on an axis with a symbol of its own, which may move within its range."""
+    shape = list(old.shape)
+    for axis, (dim, extent) in enumerate(zip(old.shape, new.shape)):
+        if isinstance(dim, Sym) and dim not in given:
+            problem = (f"the state {key!r} reaches ", extent, f" on axis {axis}, but the domain allows {dim} only from ")
+            way_out = f"{dim.lo} to {dim.hi}; call reset_state, or compile with a wider domain"
+            b.require(S.ge(extent, dim.lo) * S.le(extent, dim.hi), *problem, way_out, error=DomainError)
+            shape[axis] = extent
+    return views.conform(b, new, shape, f"the next value of the state {key!r} has another shape")

@@ -1,0 +1,47 @@
+"""How an ONNX operator is defined: a short function over the factories, registered under the operator's name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nox.errors import ModelError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
+"""By (domain, name); the default domain is "". A function takes a `Node` and then its inputs, with None for one that is
+left out and a list for a sequence. It returns a tensor, or a tuple with an entry for each output."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """What an operator's function knows of the node, beyond its inputs."""
+
+    op_type: str
+    name: str
+    opset: int  # the version of the node's own domain that the model imports
+    attributes: dict[str, Any]  # text as str, tensors as torch tensors, with the schema's defaults filled in
+    wanted: tuple[bool, ...]  # for each output, whether it has a name
+    device: str
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute that the node must have."""
+        if name not in self.attributes:
+            raise ModelError(f"the {self.op_type} node {self.name!r} lacks its attribute {name!r}")
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute that the node may have."""
+        return self.attributes.get(name, default)
+
+
+def operator(*names: str, domain: str = "") -> Callable[[F], F]:
+    """Registers a function for operators of one domain."""
+
+    def register(function: F) -> F:
+        OPERATORS.update({(domain, name): function for name in names})
+        return function
+
+    return register
