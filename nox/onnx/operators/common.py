@@ -1,0 +1,135 @@
+"""What the operators share: element types, parameters that are attributes or inputs, and the geometry of windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import torch
+
+from nox import symbolic as S
+from nox.api.factories.support import as_dim, builder, value
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import ModelError, UnsupportedError
+from nox.onnx.operator import Node
+from nox.ops.folding import constant_of
+from nox.symbolic import Dim, Shape
+
+_SPELT_OTHERWISE = {DataType.FLOAT32: "FLOAT", DataType.FLOAT64: "DOUBLE"}
+ELEMENT_TYPES: dict[int, DataType] = {
+    getattr(onnx.TensorProto, _SPELT_OTHERWISE.get(dtype, dtype.name)): dtype for dtype in DataType
+}
+
+
+def element_type(code: int) -> DataType:
+    """The `DataType` for one of ONNX's numbered element types."""
+    if code not in ELEMENT_TYPES:
+        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
+        raise UnsupportedError(
+            f"{builder().where}the element type {names.get(code, code)} is not supported; "
+            f"nox has {', '.join(map(str, DataType))}"
+        )
+    return ELEMENT_TYPES[code]
+
+
+def choice(node: Node, name: str, options: Sequence[Any], default: Any = None) -> Any:
+    """An attribute that must be one of a few values."""
+    found = node.get(name, default)
+    if found not in options:
+        raise ModelError(f"the {node.op_type} node {node.name!r} has {name}={found!r}; expected one of {list(options)}")
+    return found
+
+
+def known(x: Tensor) -> torch.Tensor | None:
+    """The elements of a tensor, if they are known at import."""
+    return constant_of(value(x))
+
+
+def not_static(node: Node, what: str) -> UnsupportedError:
+    """The error for a parameter that must be known at import, and is not."""
+    return UnsupportedError(
+        f"the {node.op_type} node {node.name!r} needs its {what} at import, but that depends on the model's inputs; "
+        "pin the input that it comes from with load_onnx(..., constants={name: value})"
+    )
+
+
+def static_values(node: Node, name: str, given: Tensor | None = None) -> list[Any] | None:
+    """The numbers of a parameter that is the input `given` or, in older opsets, the attribute `name`, if it is either.
+
+    This is for what decides a rank or an axis. What only decides extents is read with `dim_values`.
+    """
+    if given is None:
+        found = node.get(name)
+        return None if found is None else list(found) if isinstance(found, Sequence) else [found]
+    contents = value(given).contents
+    if contents is not None and all(isinstance(builder().settle(n), int) for n in contents):
+        return [builder().settle(n) for n in contents]
+    data = known(given)
+    if data is None:
+        raise not_static(node, name)
+    return data.flatten().tolist()
+
+
+def dim_values(node: Node, name: str, given: Tensor | None = None) -> Shape | None:
+    """Like `static_values` for integers, but they may be symbolic or read at run time. Only their count is fixed."""
+    if given is None:
+        found = static_values(node, name)
+        return None if found is None else tuple(found)
+    contents, count = value(given).contents, builder().settle(S.product(given.dims))
+    if contents is not None:
+        return contents
+    if not isinstance(count, int):
+        raise not_static(node, f"number of {name} values")
+    return tuple(map(as_dim, given.reshape(count)))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How a conv or a pooling slides, with an entry for each spatial axis."""
+
+    sizes: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: tuple[tuple[Dim, Dim], ...]  # before and after
+
+
+def per_spatial_axis(node: Node, name: str, count: int, default: int) -> tuple[int, ...]:
+    """A list attribute that has `count` entries, if it is there."""
+    found = tuple(node.get(name) or [default] * count)
+    if len(found) != count:
+        raise ModelError(f"the {node.op_type} node {node.name!r} has {name}={list(found)}; expected {count} values")
+    return found
+
+
+def auto_pad(node: Node) -> str:
+    """NOTSET, VALID, SAME_UPPER or SAME_LOWER."""
+    return str(choice(node, "auto_pad", ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), "") or "NOTSET")
+
+
+def split_padding(total: Dim, mode: str) -> tuple[Dim, Dim]:
+    """Halves an amount. An odd element goes to the end under SAME_UPPER, and otherwise to the start."""
+    half = total // 2
+    return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
+
+
+def windows_of(node: Node, spatial: Shape, sizes: Sequence[Dim]) -> Windows:
+    """Reads `strides`, `dilations`, `pads` and `auto_pad`, for windows of `sizes` on an input of extents `spatial`."""
+    rank, mode = len(spatial), auto_pad(node)
+    if len(sizes) != rank or not rank:
+        raise ModelError(
+            f"the {node.op_type} node {node.name!r} has a kernel in {len(sizes)} dims, "
+            f"but its input has {rank} axes after the batch and the channels"
+        )
+    strides, dilations = per_spatial_axis(node, "strides", rank, 1), per_spatial_axis(node, "dilations", rank, 1)
+    if min(*strides, *dilations) < 1:
+        raise ModelError(f"the {node.op_type} node {node.name!r} needs positive strides and dilations")
+    pads = per_spatial_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
+    padding: list[tuple[Dim, Dim]] = list(zip(pads[:rank], pads[rank:]))
+    if mode.startswith("SAME"):
+        for i, (n, size, step, gap) in enumerate(zip(spatial, sizes, strides, dilations)):
+            covered = (n - 1) % step + 1  # the elements from the start of the last window on
+            padding[i] = split_padding(builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0)), mode)
+    return Windows(tuple(sizes), strides, dilations, tuple(padding))
