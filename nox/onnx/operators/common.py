@@ -43,6 +43,16 @@ def choice(node: Node, name: str, options: Sequence[Any], default: Any = None) -
     return found
 
 
+def of_one_type(node: Node, *operands: Tensor | None) -> None:
+    """ONNX never promotes, so operands that differ in type are a fault in the model."""
+    dtypes = dict.fromkeys(str(x.dtype) for x in operands if x is not None)
+    if len(dtypes) > 1:
+        raise ModelError(
+            f"the {node.op_type} node {node.name!r} has inputs of types {' and '.join(dtypes)}; "
+            "they must be of one type, so add a Cast"
+        )
+
+
 def known(x: Tensor) -> torch.Tensor | None:
     """The elements of a tensor, if they are known at import."""
     return constant_of(value(x))
@@ -64,7 +74,7 @@ def static_values(node: Node, name: str, given: Tensor | None = None) -> list[An
     if given is None:
         found = node.get(name)
         return None if found is None else list(found) if isinstance(found, Sequence) else [found]
-    contents = value(given).contents
+    contents = () if 0 in given.dims else value(given).contents
     if contents is not None and all(isinstance(builder().settle(n), int) for n in contents):
         return [builder().settle(n) for n in contents]
     data = known(given)
@@ -84,6 +94,12 @@ def dim_values(node: Node, name: str, given: Tensor | None = None) -> Shape | No
     if not isinstance(count, int):
         raise not_static(node, f"number of {name} values")
     return tuple(map(as_dim, given.reshape(count)))
+
+
+def required_dims(node: Node, name: str, given: Tensor | None = None) -> Shape:
+    """`dim_values` for a parameter that the node must have."""
+    found = dim_values(node, name, given)
+    return tuple(node[name]) if found is None else found
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,88 @@
+"""The gather and scatter family, and the operators that pick by value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import nox
+from nox.api.factories.support import as_axis, builder, emit
+from nox.api.tensor import Tensor
+from nox.errors import ModelError
+from nox.onnx.operator import Node, operator
+from nox.onnx.operators.common import choice, not_static, of_one_type
+from nox.ops import views
+
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+
+
+@operator("Gather")
+def gather(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+    return data.index_select(node["axis"], indices)
+
+
+@operator("GatherElements")
+def gather_elements(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+    return data.gather(node["axis"], indices)
+
+
+@operator("GatherND")
+def gather_nd(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+    batch = node.get("batch_dims", 0)
+    if not 0 <= batch < min(data.ndim, indices.ndim):
+        raise ModelError(f"the GatherND node {node.name!r} has batch_dims={batch}, for {data!r} and {indices!r}")
+    indices = emit(views.conform, indices, data.dims[:batch] + indices.dims[batch:], "the batch dims differ")
+    samples = [nox.positions(indices.dims[:-1], axis, data.device) for axis in range(batch)]
+    return data.index([*samples, *_coordinates(node, indices)])
+
+
+@operator("Scatter", "ScatterElements")
+def scatter_elements(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    updates = emit(views.conform, updates, indices.dims, "there must be one update for each index")
+    return _merged(node, data, updates, lambda x, new, how: x.scatter(node["axis"], indices, new, how))
+
+
+@operator("ScatterND")
+def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    coordinates = _coordinates(node, indices)
+    expected = indices.dims[:-1] + data.dims[len(coordinates) :]
+    updates = emit(views.conform, updates, expected, "there must be one update for each index")
+    # An index with no coordinates means the whole tensor, which is position 0 of a new axis.
+    target = data if coordinates else data.unsqueeze(0)
+    where = coordinates or [nox.zeros(indices.dims[:-1], dtype="int64", device=data.device)]
+    return _merged(node, target, updates, lambda x, new, how: x.index_put(where, new, how or False)).reshape(data.dims)
+
+
+def _coordinates(node: Node, indices: Tensor) -> list[Tensor]:
+    if not isinstance(builder().settle(indices.dims[as_axis(-1, indices.ndim)]), int):
+        raise not_static(node, "number of coordinates")
+    return list(nox.unbind(indices, -1))
+
+
+def _merged(node: Node, data: Tensor, updates: Tensor, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
+    of_one_type(node, data, updates)
+    return put(data, updates, _REDUCTIONS[choice(node, "reduction", list(_REDUCTIONS), "none")])
+
+
+@operator("TopK")
+def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
+    return tuple(nox.topk(x, node["k"] if k is None else k, node["axis"], bool(node.get("largest", 1))))
+
+
+@operator("NonZero")
+def non_zero(node: Node, x: Tensor) -> Tensor:
+    return x.nonzero().T
+
+
+@operator("Compress")
+def compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
+    return x.compress(condition, node.get("axis"))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+    time = choice(node, "time_axis", (0, 1))
+    batch = as_axis(choice(node, "batch_axis", [1 - time]), x.ndim)
+    lengths = emit(views.conform, lengths, [x.dims[batch]], "there must be one length for each sequence")
+    length = lengths.reshape(views.replaced((1,) * x.ndim, batch, x.dims[batch]))
+    step = nox.positions(x.dims, time, x.device)
+    return x.gather(time, nox.where(step < length, length - 1 - step, step))

@@ -1,0 +1,66 @@
+"""Reductions and running totals. Each keeps the type of its input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import nox
+from nox import symbolic as S
+from nox.api.factories.reductions import position_of_extreme
+from nox.api.factories.support import as_axis
+from nox.api.tensor import Tensor
+from nox.errors import ModelError
+from nox.onnx.operator import Node, operator
+from nox.onnx.operators.common import static_values
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else x.cast("float64")
+
+
+def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.dtype.is_float:
+        return x.mean(axes, keep)
+    return x.sum(axes, keep).div(S.product(x.dims[axis] for axis in axes), "trunc")
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, list[int], bool], Tensor]] = {
+    "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep, x.dtype),
+    "ReduceL2": lambda x, axes, keep: _real(x).norm(2, axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
+    "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+    "ReduceMax": nox.amax,
+    "ReduceMean": _mean,
+    "ReduceMin": nox.amin,
+    "ReduceProd": lambda x, axes, keep: x.prod(axes, keep, x.dtype),
+    "ReduceSum": lambda x, axes, keep: x.sum(axes, keep, x.dtype),
+    "ReduceSumSquare": lambda x, axes, keep: x.square().sum(axes, keep, x.dtype),
+}
+
+
+@operator(*_REDUCTIONS)
+def reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    """With `noop_with_empty_axes` nothing is combined, but a step such as the square or the logarithm still applies."""
+    named = static_values(node, "axes", axes) or range(0 if node.get("noop_with_empty_axes") else x.ndim)
+    along = sorted({as_axis(axis, x.ndim) for axis in named})
+    return _REDUCTIONS[node.op_type](x.cast(x.dtype.compute), along, bool(node["keepdims"])).cast(x.dtype)
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extreme(node: Node, x: Tensor) -> Tensor:
+    op = "max" if node.op_type == "ArgMax" else "min"
+    return position_of_extreme(op, x, node["axis"], bool(node["keepdims"]), bool(node.get("select_last_index")))
+
+
+@operator("CumSum", "CumProd")
+def running(node: Node, x: Tensor, axis: Tensor) -> Tensor:
+    named = static_values(node, "axis", axis) or []
+    if len(named) != 1:
+        raise ModelError(f"the {node.op_type} node {node.name!r} takes one axis, not {named}")
+    along = as_axis(named[0], x.ndim)
+    scan, neutral = (nox.cumsum, 0) if node.op_type == "CumSum" else (nox.cumprod, 1)
+    flipped = [along] if node["reverse"] else []
+    terms = x.flip(flipped)
+    if node["exclusive"]:
+        terms = terms.pad([0, 0] * (x.ndim - 1 - along) + [1, -1], value=neutral)
+    return scan(terms, along, x.dtype).flip(flipped)
