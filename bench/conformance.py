@@ -1,0 +1,138 @@
+"""Runs the ONNX standard's node test cases through nox: `python -m bench.conformance --backend c`.
+
+The cases are those that are deterministic, in the default domain, and have only the element types that nox has.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nox.errors import UnsupportedError
+from nox.onnx import backend as onnx_backend
+from nox.onnx.tensors import ELEMENT_CODES
+
+BACKENDS = ("reference", "c", "triton")
+VERDICTS = ("pass", "unsupported", "wrong", "crash")
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    operator: str  # the one that the case is about; an expanded case runs that operator's function body
+    model: onnx.ModelProto
+    inputs: list[Any]
+    outputs: list[Any]
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    verdict: str
+    detail: str = ""
+
+
+@functools.cache
+def cases() -> list[Case]:
+    """The selected cases. Generating them takes many seconds, so they are kept on disk."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nox-bench"
+    path = folder / f"onnx-{onnx.__version__}-node-cases.pickle"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(pickle.dumps(list(_generate())))
+        partial.replace(path)
+    return [Case(*fields) for fields in pickle.loads(path.read_bytes())]
+
+
+def _generate() -> Iterator[tuple[Any, ...]]:
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = {case.name: case for case in collect_testcases(None)}
+    for name, case in sorted(found.items()):
+        if _is_selected(name, case.model):
+            operator = found.get(name.partition("_expanded")[0], case).model.graph.node[-1].op_type
+            inputs, outputs = ([onnx_backend.as_array(x) for x in side] for side in case.data_sets[0])
+            yield name, operator, case.model, inputs, outputs, case.rtol, case.atol
+
+
+def _is_selected(name: str, model: onnx.ModelProto) -> bool:
+    graph = model.graph
+    ordinary = all(each.type.tensor_type.elem_type in ELEMENT_CODES.values() for each in (*graph.input, *graph.output))
+    standard = all(node.domain in ("", "ai.onnx") for node in graph.node)
+    random = any(node.op_type in _RANDOM for node in graph.node) or ("training_dropout" in name and "zero" not in name)
+    return ordinary and standard and not random
+
+
+def run_case(case: Case, backend: str) -> Outcome:
+    """Any error but an `UnsupportedError` is a crash, since each case is a valid model."""
+    try:
+        results = onnx_backend.prepare(case.model, "CPU", backend=backend).run(case.inputs)
+    except UnsupportedError as error:
+        return Outcome(case, "unsupported", str(error))
+    except Exception:
+        return Outcome(case, "crash", traceback.format_exc(limit=-6))
+    for i, (got, expected) in enumerate(zip(results, case.outputs, strict=True)):
+        if difference := _difference(got, expected, case):
+            return Outcome(case, "wrong", f"output {i}: {difference}")
+    return Outcome(case, "pass")
+
+
+def _difference(got: Any, expected: Any, case: Case) -> str | None:
+    """Compares as ONNX's own runner does, except that integers must be exact."""
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return f"{got.dtype}{list(got.shape)} instead of {expected.dtype}{list(expected.shape)}"
+    if expected.dtype.kind in "biu":
+        close = got == expected
+    else:
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        close = np.isclose(got.astype(np.float64), expected.astype(np.float64), rtol, case.atol, equal_nan=True)
+    if close.all():
+        return None
+    return f"{(~close).sum()} of {close.size} differ, such as {got[~close][:4]} instead of {expected[~close][:4]}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.conformance", description=__doc__)
+    parser.add_argument("--backend", choices=BACKENDS, default="reference")
+    parser.add_argument("--ops", help="only the cases of these operators, such as Conv,Pad")
+    parser.add_argument("-k", dest="substring", default="", help="only the cases with this in their name")
+    parser.add_argument("-v", dest="verbose", action="store_true", help="print whole errors")
+    args = parser.parse_args(argv)
+    if args.backend == "triton":
+        os.environ["TRITON_INTERPRET"] = "1"
+    chosen = [c for c in cases() if args.substring in c.name and (not args.ops or c.operator in args.ops.split(","))]
+    start, outcomes = time.perf_counter(), []
+    for case in chosen:
+        outcomes.append(outcome := run_case(case, args.backend))
+        if outcome.verdict != "pass":
+            lines = outcome.detail.strip().splitlines()
+            brief = lines[-1] if outcome.verdict == "crash" else " ".join(lines)
+            print(f"{outcome.verdict:11} {case.name}: {outcome.detail if args.verbose else brief[:200]}", flush=True)
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
+    print(f"{args.backend}: {len(chosen)} cases in {time.perf_counter() - start:.0f} s: {summary}")
+    return int(not chosen or counts["wrong"] + counts["crash"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+"""What defines each operator: the user's function, the model's own, one of nox's, or the standard's function body."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto
+from onnx.defs import OpSchema
+
+import nox.onnx.operators  # noqa: F401  (registers them)
+from nox.errors import UnsupportedError
+from nox.onnx.operator import OPERATORS
+from nox.onnx.structure import Body, Step, read_function, standard_domain
+
+OLDEST_OPSET = 7
+"""Older models are read too, as far as their operators had not changed by this opset."""
+
+Opsets = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Function:
+    """An operator that is defined by other operators."""
+
+    body: Body
+    opsets: Opsets
+    defaults: Mapping[str, AttributeProto]
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {standard_domain(each.domain): each.version for each in imports}
+
+
+@functools.cache
+def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    """The standard's definition. Optimisers use some operators before the opset that brings them: those get the first."""
+    if not onnx.defs.has(op_type, domain):
+        return None
+    while not onnx.defs.has(op_type, opset, domain):
+        opset += 1
+    return onnx.defs.get_schema(op_type, opset, domain)
+
+
+@functools.cache
+def default_attributes(schema: OpSchema | None) -> dict[str, AttributeProto]:
+    attributes = schema.attributes.items() if schema else ()
+    return {name: each.default_value for name, each in attributes if each.default_value.type}
+
+
+class Definitions:
+    """The operators that one model can use."""
+
+    def __init__(self, model: onnx.ModelProto, op_map: Mapping[str, Callable[[NodeProto], Any]]) -> None:
+        self.opsets = read_opsets(model.opset_import)
+        self._op_map = op_map
+        self._local = {(standard_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._functions: dict[Any, Function] = {}
+
+    def users(self, step: Step) -> Callable[[NodeProto], Any] | None:
+        """The entry of `op_map`."""
+        return self._op_map.get(f"{step.domain}.{step.proto.op_type}") or self._op_map.get(step.proto.op_type)
+
+    def local(self, step: Step) -> Function | None:
+        """The model's own function."""
+        key = step.domain, step.proto.op_type, step.proto.overload
+        if key in self._local and key not in self._functions:
+            proto = self._local[key]
+            opsets = self.opsets | read_opsets(proto.opset_import)
+            self._functions[key] = Function(read_function(proto), opsets, {a.name: a for a in proto.attribute_proto})
+        return self._functions.get(key)
+
+    def standard(self, schema: Any, node: NodeProto, opset: int, types: Sequence[TypeProto]) -> Function:
+        """The standard's function body, which may depend on the node's attributes and on its inputs' types."""
+        known = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+        version = max((each for each in known if each <= opset), default=min(known))
+        if schema.function_opset_versions:
+            data = schema.get_function_with_opset_version(version)
+        else:
+            context = node.SerializeToString(), [each.SerializeToString() for each in types]
+            data = schema.get_context_dependent_function_with_opset_version(version, *context)
+        if not data:
+            raise UnsupportedError(f"the standard does not define {node.op_type} for these attributes and types")
+        if data not in self._functions:
+            proto = FunctionProto.FromString(data)
+            opsets = {"": version} | read_opsets(proto.opset_import)
+            self._functions[data] = Function(read_function(proto), opsets, default_attributes(schema))
+        return self._functions[data]
+
+    def lack(self, step: Step, opsets: Opsets) -> str | None:
+        """What to call the step's operator if nothing defines it."""
+        if self.users(step) or self.local(step):
+            return None
+        return _lack(step.domain, step.proto.op_type, opsets.get(step.domain, 1))
+
+    def refusal(self, body: Body, first: Step, opsets: Opsets) -> UnsupportedError:
+        """The error for `first`, which also lists every other operator of the model that nothing defines."""
+        found = list(self._lacking(body, self.opsets, set()))
+        if all(step is not first for _, step in found):
+            found.append((str(self.lack(first, opsets)), first))
+        examples = dict(reversed(found))
+        lines = [
+            f"  {name}: {count} node{'s' * (count > 1)}, such as {examples[name].label!r}"
+            for name, count in Counter(name for name, _ in found).most_common()
+        ]
+        way_out = "define them in the op_map of an ONNXLoader, or stop before them with outputs=[...]"
+        return UnsupportedError("\n".join(["the model uses operators that nox lacks:", *lines, way_out]))
+
+    def _lacking(self, body: Body, opsets: Opsets, seen: set[Body]) -> Iterator[tuple[str, Step]]:
+        seen.add(body)
+        for step in body.walk():
+            if name := self.lack(step, opsets):
+                yield name, step
+            elif not self.users(step) and (function := self.local(step)) and function.body not in seen:
+                yield from self._lacking(function.body, function.opsets, seen)
+
+
+def _lack(domain: str, op_type: str, opset: int) -> str | None:
+    schema: Any = schema_of(domain, op_type, opset)
+    if schema and not domain and opset < OLDEST_OPSET:
+        later = schema_of(domain, op_type, OLDEST_OPSET)
+        if later and later.since_version != schema.since_version:
+            return f"{op_type} of opset {opset} (onnx.version_converter brings a model to opset {OLDEST_OPSET})"
+    if (domain, op_type) in OPERATORS or (schema and (schema.has_function or schema.has_context_dependent_function)):
+        return None
+    return f"{domain}.{op_type}" if domain else op_type

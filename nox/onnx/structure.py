@@ -1,0 +1,118 @@
+"""The structure of a graph or a function: which nodes its results need, and in which order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+
+from nox.errors import ModelError
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node."""
+
+    proto: NodeProto
+    domain: str
+    inputs: tuple[str, ...]  # "" for one that is left out
+    outputs: tuple[str, ...]
+    bodies: dict[str, Body]  # the subgraphs, by attribute
+    reads: tuple[str, ...]  # the inputs, and the outer names that the subgraphs use
+
+    def __str__(self) -> str:
+        return f"the {self.proto.op_type} node {self.label!r}"
+
+    @property
+    def label(self) -> str:
+        """The node's name, or failing that its first output's."""
+        return self.proto.name or next(filter(None, self.outputs), "")
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A graph or a function. Each step comes after those that it reads from, and contributes to an output."""
+
+    proto: GraphProto | FunctionProto
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    free: tuple[str, ...]  # the names that an enclosing graph must define
+    initializers: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Step]:
+        """Every step at every depth."""
+        for step in self.steps:
+            yield step
+            for body in step.bodies.values():
+                yield from body.walk()
+
+
+def standard_domain(domain: str) -> str:
+    """The default domain has two spellings."""
+    return "" if domain == "ai.onnx" else domain
+
+
+def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None) -> Body:
+    """The graph, or the part of it that computes `outputs`."""
+    initializers: dict[str, TensorProto | SparseTensorProto] = {each.name: each for each in graph.initializer}
+    initializers.update((each.values.name, each) for each in graph.sparse_initializer)
+    inputs = tuple(each.name for each in graph.input)
+    results = tuple(each.name for each in graph.output) if outputs is None else tuple(outputs)
+    return Body(graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results), initializers)
+
+
+def read_function(function: FunctionProto) -> Body:
+    inputs, outputs = tuple(function.input), tuple(function.output)
+    return Body(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs))
+
+
+def _step(node: NodeProto) -> Step:
+    bodies = {a.name: read_graph(a.g) for a in node.attribute if a.type == AttributeProto.GRAPH and a.HasField("g")}
+    reads = dict.fromkeys([*filter(None, node.input), *(name for body in bodies.values() for name in body.free)])
+    return Step(node, standard_domain(node.domain), tuple(node.input), tuple(node.output), bodies, tuple(reads))
+
+
+def _schedule(
+    nodes: Iterable[NodeProto], given: set[str], outputs: Sequence[str]
+) -> tuple[tuple[Step, ...], tuple[str, ...]]:
+    """The steps that `outputs` need, in the file's order where that is a valid one, and the names that none defines."""
+    steps = list(map(_step, nodes))
+    producers: dict[str, Step] = {}
+    for step in steps:
+        for name in filter(None, step.outputs):
+            if name in producers or name in given:
+                raise ModelError(f"{step} defines {name!r}, which is already defined; each value needs its own name")
+            producers[name] = step
+    needed: set[Step] = set()
+    free: dict[str, None] = {}
+    pending = list(outputs)
+    while pending:
+        producer = producers.get(name := pending.pop())
+        if producer is None and name not in given:
+            free[name] = None
+        elif producer and producer not in needed:
+            needed.add(producer)
+            pending += producer.reads
+    return _sorted([step for step in steps if step in needed], producers), tuple(free)
+
+
+def _sorted(steps: Sequence[Step], producers: dict[str, Step]) -> tuple[Step, ...]:
+    """A depth-first search with its own stack, since a chain may be longer than Python's."""
+    done: dict[Step, None] = {}
+    for first in steps:
+        path = {} if first in done else {first: iter(first.reads)}
+        while path:
+            step = next(reversed(path))
+            waiting = (producers[name] for name in path[step] if name in producers and producers[name] not in done)
+            before = next(waiting, None)
+            if before is None:
+                done[path.popitem()[0]] = None
+            elif before in path:
+                cycle = [each.label for each in list(path)[list(path).index(before) :]]
+                shown = ", ".join(map(repr, cycle[:8])) + ", ..." * (len(cycle) > 8)
+                raise ModelError(f"the graph has a cycle through the nodes {shown}; a repetition must be a Loop")
+            else:
+                path[before] = iter(before.reads)
+    return tuple(done)

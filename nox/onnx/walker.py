@@ -1,0 +1,227 @@
+"""Walks the nodes of a graph, a subgraph or a function, and builds each into the open `Graph`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from onnx import AttributeProto, NodeProto
+
+from nox.api import scope
+from nox.api.graph import Graph
+from nox.api.tensor import Tensor
+from nox.errors import ModelError, NoxError, UnsupportedError
+from nox.onnx import values
+from nox.onnx.definitions import Definitions, Function, Opsets, default_attributes, schema_of
+from nox.onnx.operator import OPERATORS, Node
+from nox.onnx.structure import Body, Step
+from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
+from nox.onnx.tensors import TensorReader
+from nox.ops.base import Op
+
+MAX_FORKS = 256
+"""How often an import may try to build the rest of a graph once for each branch of an If."""
+
+
+@dataclass
+class Frame:
+    """The names of one graph or function while it is being built."""
+
+    body: Body
+    opsets: Opsets
+    values: dict[str, Any]
+    parent: Frame | None = None  # the enclosing graph, whose names are visible
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function that this is part of
+    callers: tuple[Body, ...] = ()
+    constants: dict[str, Tensor] = field(default_factory=dict)  # the initializers that have been read
+
+
+class Walker:
+    """Builds one model into `graph`."""
+
+    def __init__(self, graph: Graph, device: str, body: Body, definitions: Definitions, reader: TensorReader) -> None:
+        self._graph, self._device, self._definitions, self._reader = graph, device, definitions, reader
+        self._root = self._frame = Frame(body, definitions.opsets, {})
+        self._forks = 0
+
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Any]:
+        """The values of the model's outputs."""
+        self._root.values.update(inputs)
+        return self._walk(self._root)
+
+    def find(self, name: str) -> Any:
+        """The value of a name, as the node that is being built sees it."""
+        return self._find(self._frame, name)
+
+    def constant(self, data: torch.Tensor, name: str) -> Tensor:
+        """A tensor that holds `data` itself, and that every subgraph can use."""
+        with self._graph:
+            return Tensor.of(self._graph.builder.constant(data, self._device, name), name)
+
+    def _find(self, frame: Frame | None, name: str) -> Any:
+        while frame:
+            if name in frame.values:
+                return frame.values[name]
+            if name in frame.body.initializers:
+                if name not in frame.constants:
+                    frame.constants[name] = self.constant(self._reader.tensor(frame.body.initializers[name]), name)
+                    if frame.body is self._root.body:
+                        self._graph.register(frame.constants[name])
+                return frame.constants[name]
+            frame = frame.parent
+        raise ModelError(f"the model uses {name!r}, which is no input, initializer or result of a node")
+
+    def _walk(self, frame: Frame, start: int = 0, then: Continuation | None = None) -> list[Any]:
+        """Builds the steps from `start` on. Returns the body's outputs, or what `then` makes of them."""
+        steps = frame.body.steps
+        for position in range(start, len(steps)):
+            try:
+                self._assign(frame, steps[position], self._build(frame, steps[position]))
+            except Divergence as divergence:
+                return self._fork(frame, position, then, divergence)
+        outputs = [self._find(frame, name) for name in frame.body.outputs]
+        return then(outputs) if then else outputs
+
+    def _fork(self, frame: Frame, position: int, then: Continuation | None, cause: Divergence) -> list[Any]:
+        """Builds a step again, this time with all that follows it inside each of its branches."""
+        self._forks += 1
+        if self._forks > MAX_FORKS:
+            raise UnsupportedError(f"the model has too many branches that nox must keep apart; the last is {cause}")
+        step = frame.body.steps[position]
+
+        def rest(results: list[Any]) -> list[Any]:
+            copy = replace(frame, values=dict(frame.values))
+            self._assign(copy, step, results)
+            return self._walk(copy, position + 1, then)
+
+        return self._build(frame, step, rest)
+
+    def _assign(self, frame: Frame, step: Step, results: Sequence[Any]) -> None:
+        for i, name in enumerate(step.outputs):
+            if name and (i >= len(results) or results[i] is None):
+                raise UnsupportedError(f"{step} asks for output {i}, {name!r}, which nox does not compute")
+            if name:
+                frame.values[name] = results[i]
+
+    def _build(self, frame: Frame, step: Step, rest: Continuation | None = None) -> list[Any]:
+        """Builds a step as one op. Returns its results, or what `rest` makes of them."""
+        if self._definitions.lack(step, frame.opsets):
+            raise self._definitions.refusal(self._root.body, step, frame.opsets)
+        graph = scope.current()
+        inputs = [self._find(frame, name) if name else None for name in step.inputs]
+        is_part = graph.is_recording  # of a function's body, which as a whole is the op
+        name = graph.builder.context.origin[0] if is_part else graph.unique_name(step.proto.name or step.proto.op_type)
+        op = Op(values.tensors_in(inputs), name, 0)
+        op.type = step.proto.op_type
+        with _blaming(step, name), graph.record(op):
+            results = self._apply(frame, step, op, inputs, rest)
+            named = step.outputs if rest is None and not is_part else ()
+            for i, result in enumerate(results):
+                if i < len(named) and isinstance(result, Tensor):
+                    results[i] = Tensor.of(graph.value_of(result), named[i])
+                elif named:
+                    results[i] = values.rebuilt(
+                        result, (Tensor.of(graph.value_of(t)) for t in values.tensors_in(result))
+                    )
+            op.outputs = values.tensors_in([result for result, name in zip(results, named) if name])
+        return results
+
+    def _apply(self, frame: Frame, step: Step, op: Op, inputs: list[Any], rest: Continuation | None) -> list[Any]:
+        proto = _with_arguments(step.proto, frame.arguments)
+        if custom := self._definitions.users(step):
+            self._frame = frame
+            made = custom(proto)
+            return _listed(tuple(made) if isinstance(made, list) and len(made) == len(step.outputs) else made)
+        if function := self._definitions.local(step):
+            return self._call(frame, function, proto, inputs, rest)
+        opset = frame.opsets.get(step.domain, 1)
+        schema = schema_of(step.domain, proto.op_type, opset)
+        if schema:
+            _check_inputs(step, schema)
+        operator = OPERATORS.get((step.domain, proto.op_type))
+        if operator is None:
+            function = self._definitions.standard(schema, proto, opset, list(map(values.type_proto, inputs)))
+            return self._call(frame, function, proto, inputs, rest)
+        given = default_attributes(schema) | {each.name: each for each in proto.attribute}
+        attributes = {name: self._reader.attribute(each) for name, each in given.items() if name not in step.bodies}
+        op.attributes = {name: each for name, each in attributes.items() if not isinstance(each, torch.Tensor)}
+        for name, body in step.bodies.items():
+            attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body), op, rest)
+        node = Node(proto.op_type, op.name, opset, attributes, tuple(map(bool, step.outputs)), self._device)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        return _listed(operator(node, *inputs, *[None] * (_arity(operator) - len(inputs))))
+
+    def _enter(self, outer: Frame, body: Body, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
+        frame = Frame(body, outer.opsets, dict(zip(body.inputs, inputs)), outer, outer.arguments, outer.callers)
+        return self._walk(frame, 0, then)
+
+    def _call(
+        self, caller: Frame, function: Function, proto: NodeProto, inputs: list[Any], then: Continuation | None
+    ) -> list[Any]:
+        body = function.body
+        if body in caller.callers:
+            raise ModelError(f"the function {proto.op_type!r} calls itself, which ONNX does not allow")
+        if len(inputs) > len(body.inputs):
+            raise ModelError(f"{proto.op_type} takes {len(body.inputs)} inputs, but {proto.name!r} gives {len(inputs)}")
+        given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
+        arguments = {**function.defaults, **{each.name: each for each in proto.attribute}}
+        return self._walk(Frame(body, function.opsets, given, None, arguments, (*caller.callers, body)), 0, then)
+
+
+@contextmanager
+def _blaming(step: Step, name: str) -> Iterator[None]:
+    """Makes every failure a NoxError that names a node."""
+    try:
+        yield
+    except NoxError as error:
+        if not hasattr(error, "node") and name not in str(error):
+            error.args = (f"{name}: {error}",)
+        vars(error)["node"] = name
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise MalformedNodeError(f"{name}: the inputs or attributes of {step} do not fit it ({problem})") from error
+
+
+def _check_inputs(step: Step, schema: Any) -> None:
+    if len(step.inputs) > schema.max_input:
+        raise ModelError(f"{step} has {len(step.inputs)} inputs, but takes at most {schema.max_input}")
+    for i, name in _required_inputs(schema):
+        if i >= len(step.inputs) or not step.inputs[i]:
+            raise ModelError(f"{step} lacks its input {i}, {name!r}")
+
+
+@functools.cache
+def _required_inputs(schema: Any) -> list[tuple[int, str]]:
+    single = schema.FormalParameterOption.Single
+    return [(i, each.name) for i, each in enumerate(schema.inputs) if each.option == single]
+
+
+def _with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
+    """The node, with the calling node's attributes in place of references to them."""
+    if not any(each.ref_attr_name for each in node.attribute):
+        return node
+    resolved = NodeProto(name=node.name, op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    for each in node.attribute:
+        source = arguments.get(each.ref_attr_name) if each.ref_attr_name else each
+        if source is not None:
+            resolved.attribute.append(source)
+            resolved.attribute[-1].name = each.name
+    return resolved
+
+
+@functools.cache
+def _arity(operator: Callable[..., Any]) -> int:
+    """How many inputs an operator's function must be given."""
+    parameters = inspect.signature(operator).parameters.values()
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) - 1
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple) else [results]
