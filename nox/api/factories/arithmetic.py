@@ -6,27 +6,133 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nox.api.factories.support import as_float, builder, emit, factory, named, promote, tensor, value
+import torch
+
+from nox.api.factories.support import (
+    as_float,
+    builder,
+    emit,
+    factory,
+    fits,
+    in_float32,
+    named,
+    one_of,
+    promote,
+    promoted_type,
+    tensor,
+    typed,
+    value,
+)
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.ir.vocabulary import SCALAR_OPS
 from nox.ops import elementwise
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitcast", "bitwise_and",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cast", "ceil",
-    "clamp", "clip", "cos", "cosh", "div", "divide", "eq", "erf", "exp", "expm1", "floor", "floor_divide", "fmod",
-    "ge", "greater", "greater_equal", "gt", "isfinite", "isinf", "isnan", "le", "less", "less_equal", "log",
-    "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "masked_fill",
-    "maximum", "minimum", "mul", "multiply", "ne", "neg", "negative", "not_equal", "pow", "reciprocal", "remainder",
-    "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tanh", "to", "trunc",
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitcast",
+    "bitwise_and",
+    "bitwise_left_shift",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "cast",
+    "ceil",
+    "clamp",
+    "clamp_max",
+    "clamp_min",
+    "clip",
+    "cos",
+    "cosh",
+    "div",
+    "divide",
+    "eq",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "fmod",
+    "ge",
+    "greater",
+    "greater_equal",
+    "gt",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "le",
+    "lerp",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "lt",
+    "masked_fill",
+    "maximum",
+    "minimum",
+    "mul",
+    "multiply",
+    "nan_to_num",
+    "ne",
+    "neg",
+    "negative",
+    "not_equal",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "round",
+    "rsqrt",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "sub",
+    "subtract",
+    "tan",
+    "tanh",
+    "trunc",
+    "type_as",
     "where",
 ]  # fmt: skip
 
 
+_HALF_RANGE = (2.0**-14, 65504.0)  # the normal numbers of float16
+
+
 def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
     """One row of the scalar vocabulary, on promoted operands."""
-    return emit(elementwise.apply, op, *promote(*operands, at_least=at_least))
+    dtype = promoted_type(*operands, at_least=at_least)
+    numbers = [x for x in operands if isinstance(x, int | float)]
+    device = next((x.device for x in operands if isinstance(x, Tensor)), None)
+    # A number that the tensors' type cannot hold is not rounded to it: `half / 1e5` is not `half / inf`.
+    compares, wide = SCALAR_OPS[op].compares, dtype
+    if dtype is DataType.FLOAT16 and any(
+        x != 0 and not _HALF_RANGE[0] <= math.fabs(x) <= _HALF_RANGE[1] for x in numbers
+    ):
+        wide = DataType.FLOAT32
+    elif compares and dtype.is_integer and not all(fits(x, dtype) for x in numbers):
+        wide = DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64
+    result = emit(elementwise.apply, op, *(typed(x, wide, device) for x in operands))
+    return result if compares else typed(result, dtype)
 
 
 def _unary(name: str, op: str | None = None, at_least: DataType | None = DataType.FLOAT32) -> Callable[..., Tensor]:
@@ -35,8 +141,8 @@ def _unary(name: str, op: str | None = None, at_least: DataType | None = DataTyp
 
 def _binary(name: str, op: str | None = None, on_bools: str | None = None, swap: bool = False) -> Callable[..., Tensor]:
     def function(a: Any, b: Any) -> Tensor:
-        a, b = promote(a, b)
-        return scalar_op(on_bools if on_bools and a.dtype is DataType.BOOL else op or name, *((b, a) if swap else (a, b)))
+        row = on_bools if on_bools and promoted_type(a, b) is DataType.BOOL else op or name
+        return scalar_op(row, b, a) if swap else scalar_op(row, a, b)
 
     return named(name, f"Elementwise {name}.", function)
 
@@ -49,7 +155,9 @@ def _rounding(name: str) -> Callable[..., Tensor]:
 
 
 def _logical(name: str, op: str) -> Callable[..., Tensor]:
-    return named(name, f"Elementwise {op} of truth values.", lambda a, b: scalar_op(op, cast(a, "bool"), cast(b, "bool")))
+    return named(
+        name, f"Elementwise {op} of truth values.", lambda a, b: scalar_op(op, cast(a, "bool"), cast(b, "bool"))
+    )
 
 
 exp, expm1, log, log1p, sqrt, erf = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt", "erf"))
@@ -72,7 +180,13 @@ logical_and, logical_or, logical_xor = (_logical(f"logical_{op}", op) for op in 
 @factory
 def cast(input: Any, dtype: Any) -> Tensor:
     """Converts to another element type. A float loses its fraction on the way to an integer."""
-    return emit(elementwise.cast, tensor(input), DataType.of(dtype))
+    return typed(input, DataType.of(dtype))
+
+
+@factory
+def type_as(input: Any, other: Tensor) -> Tensor:
+    """Converts to the element type of `other`."""
+    return cast(input, other.dtype)
 
 
 @factory
@@ -89,9 +203,12 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     """True division, or with `rounding_mode` "trunc" or "floor" the rounded quotient. An integer over 0 gives 0."""
     if rounding_mode is None:
         return scalar_op("div", a, b, at_least=DataType.FLOAT32)
-    if rounding_mode not in ("trunc", "floor"):
-        raise ShapeError(f"{builder().where}rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
+    one_of("rounding_mode", rounding_mode, (None, "trunc", "floor"))
     a, b = promote(a, b)
+    if a.dtype is not a.dtype.compute:
+        return cast(div(cast(a, a.dtype.compute), b, rounding_mode), a.dtype)
+    if a.dtype.is_integer and elementwise.uniform(value(b)) == 1:
+        return a * b
     if rounding_mode == "trunc":
         return trunc(div(a, b)) if a.dtype.is_float else scalar_op("quotient", a, b)
     rest = fmod(a, b)
@@ -127,7 +244,7 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
 @factory
 def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
     """`value` where the mask holds, else `input`."""
-    return where(mask, cast(value, input.dtype) if isinstance(value, Tensor) else value, input).cast(input.dtype)
+    return where(cast(mask, DataType.BOOL).expand(input.dims), typed(value, input.dtype, input.device), input)
 
 
 @factory
@@ -158,7 +275,9 @@ def trunc(input: Tensor) -> Tensor:
 @factory
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1; a NaN stays."""
-    return where(input > 0, 1, where(input < 0, -1, input)).cast(input.dtype)
+    if input.dtype is DataType.BOOL:
+        return input
+    return where(input > 0, 1, input if input.dtype.is_unsigned else where(input < 0, -1, input))
 
 
 @factory
@@ -179,9 +298,48 @@ def isfinite(input: Tensor) -> Tensor:
     return abs(as_float(input)) < math.inf
 
 
+@factory
+def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """Replaces NaN and the infinities, the latter by default with the extremes of the type."""
+    if not input.dtype.is_float:
+        return input
+    largest = torch.finfo(input.dtype.torch).max
+    result = masked_fill(input, input == math.inf, largest if posinf is None else posinf)
+    result = masked_fill(result, input == -math.inf, -largest if neginf is None else neginf)
+    return masked_fill(result, isnan(input), nan)
+
+
+@in_float32
+def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
+    """`input + weight * (end - input)`."""
+    return input + mul(sub(end, input), weight)
+
+
+@in_float32
+def logaddexp(input: Tensor, other: Any) -> Tensor:
+    """`log(exp(input) + exp(other))`, without overflow."""
+    gap = where(input == other, 0, abs(input - other))  # equal infinities are no distance apart
+    return maximum(input, other) + log1p(exp(-gap))
+
+
+@in_float32
+def rsqrt(input: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return div(1, sqrt(input))
+
+
+def _logarithm(base: int) -> Callable[..., Tensor]:
+    def function(input: Any) -> Tensor:
+        x = as_float(input)  # worked out in float64, so that a power of the base gives a whole number
+        return cast(log(cast(x, DataType.FLOAT64)) / math.log(base), x.dtype)
+
+    return named(f"log{base}", f"The logarithm to base {base}.", function)
+
+
+log2, log10 = _logarithm(2), _logarithm(10)
+exp2 = named("exp2", "2 to the power x.", lambda input: pow(2, as_float(input)))
+clamp_min = named("clamp_min", "Raises to `min`.", lambda input, min: maximum(input, min))
+clamp_max = named("clamp_max", "Lowers to `max`.", lambda input, max: minimum(input, max))
 reciprocal = named("reciprocal", "1 / x.", lambda input: div(1, input))
-rsqrt = named("rsqrt", "1 / sqrt(x).", lambda input: div(1, sqrt(input)))
 square = named("square", "x * x.", lambda input: mul(input, input))
-log2 = named("log2", "The logarithm to base 2.", lambda input: log(input) / math.log(2))
-log10 = named("log10", "The logarithm to base 10.", lambda input: log(input) / math.log(10))
-to, clip, subtract, multiply, divide, negative = cast, clamp, sub, mul, div, neg
+clip, subtract, multiply, divide, negative = clamp, sub, mul, div, neg

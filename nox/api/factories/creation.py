@@ -9,7 +9,20 @@ import torch
 
 from nox import symbolic as S
 from nox.api import scope
-from nox.api.factories.support import as_dim, as_dims, builder, emit, factory, named, tensor, value
+from nox.api.factories.support import (
+    as_axis,
+    as_dim,
+    as_dims,
+    builder,
+    emit,
+    factory,
+    named,
+    one_of,
+    promoted_type,
+    tensor,
+    typed,
+    value,
+)
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
@@ -19,8 +32,8 @@ from nox.symbolic import Dim, Shape
 from nox.utils.devices import device_name
 
 __all__ = [
-    "arange", "constant", "copy_to", "eye", "full", "full_like", "ones", "ones_like", "positions", "shape_of",
-    "zeros", "zeros_like",
+    "arange", "constant", "copy_to", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like",
+    "positions", "shape_of", "to", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -36,7 +49,9 @@ def _device(device: Any) -> str:
 @factory
 def constant(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A copy of a number, an array or a torch tensor."""
-    return Tensor.of(scope.current().value_of(data, dtype and DataType.of(dtype), _device(device)))
+    if dtype is None:
+        return Tensor.of(scope.current().value_of(data, None, _device(device)))
+    return typed(data, DataType.of(dtype), _device(device))
 
 
 @factory
@@ -55,8 +70,8 @@ def full_like(input: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
     return full(input.dims, fill_value, dtype or input.dtype, input.device)
 
 
-zeros = named("zeros", "Zeros.", lambda *size, dtype="float32", device=None: full(as_dims(*size), 0, dtype, device))
-ones = named("ones", "Ones.", lambda *size, dtype="float32", device=None: full(as_dims(*size), 1, dtype, device))
+zeros = named("zeros", "Zeros.", lambda *size, dtype=None, device=None: full(as_dims(*size), 0.0, dtype, device))
+ones = named("ones", "Ones.", lambda *size, dtype=None, device=None: full(as_dims(*size), 1.0, dtype, device))
 zeros_like = named("zeros_like", "Zeros in the shape of `input`.", lambda input, dtype=None: full_like(input, 0, dtype))
 ones_like = named("ones_like", "Ones in the shape of `input`.", lambda input, dtype=None: full_like(input, 1, dtype))
 
@@ -68,13 +83,14 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
     tensors = [x for x in limits if isinstance(x, Tensor)]
     device = tensors[0].device if tensors and device is None else _device(device)
     floats = [tensor(x).dtype for x in limits if tensor(x).dtype.is_float]
-    b = builder()
-    if not floats:
-        first, last, stride = map(as_dim, limits)
+    own = promoted_type(*limits) if floats or tensors else DataType.INT64
+    b, whole = builder(), [_whole_number(x) if floats else as_dim(x) for x in limits]
+    if None not in whole:
+        first, last, stride = (n for n in whole if n is not None)
         b.require(S.negate(S.eq(stride, 0)), "the step of a range is 0")
         span = S.select(S.ge(stride, 0), last - first, first - last)
         count = S.ceildiv(S.maximum(span, 0), S.maximum(S.maximum(stride, -stride), 1))
-        return (_iota(count, device) * stride + first).cast(dtype or (tensors[0].dtype if tensors else "int64"))
+        return (_iota(count, device) * stride + first).cast(dtype or own)
     low, high, delta = (
         x.reshape(()).cast("float64") if isinstance(x, Tensor) else full((), x, torch.float64, device) for x in limits
     )
@@ -83,7 +99,46 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
     if known is not None and not math.isfinite(known):
         raise ShapeError(f"{b.where}a range from {limits[0]} to {limits[1]} in steps of {limits[2]} never ends")
     count = S.maximum(as_dim(steps.clamp(0, S.UNBOUNDED).cast("int64")), 0)
-    return (_iota(count, device).cast("float64") * delta + low).cast(dtype or floats[0])
+    return (_iota(count, device).cast("float64") * delta + low).cast(dtype or own)
+
+
+def _whole_number(x: Any) -> Dim | None:
+    """The integer that a float is known to equal. Exporters cast a dim to float to make a range of floats."""
+    if not isinstance(x, Tensor):
+        return as_dim(x) if not tensor(x).dtype.is_float else int(x) if float(x).is_integer() else None
+    scalar = value(x.reshape(()))
+    if not x.dtype.is_float:
+        return as_dim(x)
+    if (number := elementwise.uniform(scalar)) is not None:
+        return _whole_number(number)
+    source = value(x).operands[0] if value(x).made_by(elementwise.Cast) else scalar
+    if source.contents is None:
+        return None
+    exact = max(map(abs, S.bounds(source.contents[0]))) * torch.finfo(x.dtype.torch).eps <= 2
+    return source.contents[0] if exact else None
+
+
+@factory
+def linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """`steps` evenly spaced numbers, with both ends among them."""
+    (count,) = extents([steps])
+    device = next((x.device for x in (start, end) if isinstance(x, Tensor) and device is None), _device(device))
+    low, high = (full((), x, "float64", device) for x in (start, end))
+    covered = _iota(count, device).cast("float64") * (high - low) / S.maximum(count - 1, 1)
+    return (low + covered).cast(dtype or "float32")
+
+
+@factory
+def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    """Each vector, spread along its own axis of a common grid. "xy" swaps the first two axes."""
+    one_of("indexing", indexing, ("ij", "xy"))
+    vectors = [
+        tensor(x).flatten()
+        for x in (tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
+    ]
+    shape = [x.dims[0] for x in vectors]
+    grids = [x.reshape(n, *[1] * (len(shape) - 1 - i)).expand(shape) for i, (x, n) in enumerate(zip(vectors, shape))]
+    return tuple(grid.transpose(0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)
 
 
 def _iota(count: Dim, device: str) -> Tensor:
@@ -93,7 +148,8 @@ def _iota(count: Dim, device: str) -> Tensor:
 @factory
 def positions(size: Any, dim: int, device: Any = None) -> Tensor:
     """An int64 tensor of this size in which each element is its own position along `dim`."""
-    return emit(elementwise.iota, extents(size), dim, _device(device))
+    shape = extents(size)
+    return emit(elementwise.iota, shape, as_axis(dim, len(shape)), _device(device))
 
 
 @factory
@@ -114,3 +170,17 @@ def shape_of(input: Tensor) -> Tensor:
 def copy_to(input: Tensor, target_device: Any) -> Tensor:
     """The same tensor on another device."""
     return Tensor.of(builder().emit(Transfer(device_name(target_device)), value(input)))
+
+
+@factory
+def to(input: Tensor, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
+    """Converts to an element type, moves to a device, or takes both from another tensor."""
+    for target in targets:
+        if isinstance(target, Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, torch.device) or (isinstance(target, str) and target.startswith(("cpu", "cuda"))):
+            device = target
+        else:
+            dtype = target
+    converted = input if dtype is None else input.cast(dtype)
+    return converted if device is None or device_name(device) == input.device else copy_to(converted, device)

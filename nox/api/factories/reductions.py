@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple
 
 from nox import symbolic as S
-from nox.api.factories.support import as_axes, as_axis, as_float, builder, emit, factory, named, tensor
+from nox.api.factories.support import as_axes, as_axis, as_count, as_float, builder, emit, factory, named, typed
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
+from nox.errors import ShapeError
 from nox.ops import ordering, reduction
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "log_softmax", "logsumexp", "max",
-    "mean", "min", "norm", "prod", "softmax", "std", "sum", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "diff", "log_softmax",
+    "logsumexp", "max", "mean", "min", "norm", "prod", "softmax", "std", "sum", "var",
 ]  # fmt: skip
 
 
@@ -31,10 +35,9 @@ def _kept(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     return x if keepdim else x.reshape([n for axis, n in enumerate(x.dims) if axis not in axes])
 
 
-def _widened(x: Any, dtype: Any) -> Tensor:
+def _widened(x: Tensor, dtype: Any) -> Tensor:
     """Integers add up in 64 bits, as in torch."""
-    x = tensor(x)
-    return x.cast(dtype or (x.dtype if x.dtype.is_float or x.dtype is DataType.UINT64 else DataType.INT64))  # type: ignore[no-any-return]
+    return x.cast(dtype or (x.dtype if x.dtype.is_float or x.dtype is DataType.UINT64 else DataType.INT64))
 
 
 def _wide_float(x: Any) -> tuple[Tensor, DataType]:
@@ -47,27 +50,39 @@ def _count(x: Tensor, dim: Any) -> S.Dim:
 
 
 @factory
-def sum(input: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def sum(input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     """The sum."""
     return reduce("add", _widened(input, dtype), dim, keepdim)
 
 
 @factory
-def prod(input: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def prod(input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     """The product."""
     return reduce("mul", _widened(input, dtype), dim, keepdim)
 
 
-amax = named("amax", "The maximum.", lambda input, dim=None, keepdim=False: reduce("max", input, dim, keepdim))
-amin = named("amin", "The minimum.", lambda input, dim=None, keepdim=False: reduce("min", input, dim, keepdim))
-any = named("any", "Whether any holds.", lambda input, dim=None, keepdim=False: amax(input.cast(bool), dim, keepdim))
-all = named("all", "Whether all hold.", lambda input, dim=None, keepdim=False: amin(input.cast(bool), dim, keepdim))
+def _extreme(name: str, doc: str, op: str, dtype: DataType | None = None) -> Callable[..., Tensor]:
+    def function(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return reduce(op, input.cast(dtype or input.dtype), dim, keepdim)
+
+    return named(name, doc, function)
+
+
+amax, amin = _extreme("amax", "The maximum.", "max"), _extreme("amin", "The minimum.", "min")
+any = _extreme("any", "Whether any holds.", "max", DataType.BOOL)
+all = _extreme("all", "Whether all hold.", "min", DataType.BOOL)
 
 
 @factory
-def mean(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    """How many elements are not zero."""
+    return sum(input.cast(bool), dim)
+
+
+@factory
+def mean(input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     """The mean."""
-    x, dtype = _wide_float(input)
+    x, dtype = _wide_float(input.cast(dtype or input.dtype))
     return (sum(x, dim, keepdim) / _count(x, dim)).cast(dtype)
 
 
@@ -75,7 +90,7 @@ def mean(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
 def var(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
     """The variance, from the deviations from the mean."""
     x, dtype = _wide_float(input)
-    degrees = S.maximum(_count(x, dim) - int(unbiased if correction is None else correction), 0)
+    degrees = (typed(_count(x, dim), x.dtype, x.device) - (unbiased if correction is None else correction)).maximum(0)
     return (sum((x - mean(x, dim, True)).square(), dim, keepdim) / degrees).cast(dtype)
 
 
@@ -87,11 +102,16 @@ def std(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = Fals
 
 
 @factory
-def norm(input: Any, p: float = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """The p-norm, for a positive p."""
+def norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The p-norm of the elements, taken as a vector."""
     x, dtype = _wide_float(input)
-    if p == float("inf"):
-        return amax(x.abs(), dim, keepdim).cast(dtype)
+    p = 2 if p == "fro" else p
+    if not isinstance(p, Real):
+        raise ShapeError(f"{builder().where}p is {p!r}; use a number or 'fro'")
+    if math.isinf(p):
+        return (amax if float(p) > 0 else amin)(x.abs(), dim, keepdim).cast(dtype)
+    if p == 0:
+        return sum(x != 0, dim, keepdim).cast(dtype)
     total = sum((x if p == 2 else x.abs()) ** p, dim, keepdim)
     return (total.sqrt() if p == 2 else total ** (1 / p)).cast(dtype)
 
@@ -160,10 +180,25 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
 @factory
 def cumsum(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The running sum."""
-    return emit(ordering.along_rows, ordering.Scan("add"), _widened(input, dtype), as_axis(dim, input.ndim))
+    return _running("add", _widened(input, dtype), as_axis(dim, input.ndim))
 
 
 @factory
 def cumprod(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The running product."""
-    return emit(ordering.along_rows, ordering.Scan("mul"), _widened(input, dtype), as_axis(dim, input.ndim))
+    return _running("mul", _widened(input, dtype), as_axis(dim, input.ndim))
+
+
+def _running(op: str, x: Tensor, axis: int) -> Tensor:
+    if x.dtype is DataType.BOOL:
+        raise ShapeError(f"{builder().where}a running total cannot be a bool; ask for an integer type")
+    return emit(ordering.along_rows, ordering.Scan(op), x, axis)
+
+
+@factory
+def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:
+    """The differences between neighbours, taken `n` times."""
+    for _ in range(n and as_count("n", n)):
+        later, earlier = input.slice_axis(dim, 1), input.slice_axis(dim, 0, -1)
+        input = later ^ earlier if input.dtype is DataType.BOOL else later - earlier
+    return input

@@ -9,31 +9,33 @@ from nox import symbolic as S
 from nox.api.factories.creation import full, positions
 from nox.api.factories.reductions import Picked
 from nox.api.factories.shaping import broadcast_tensors, stack
-from nox.api.factories.support import as_axis, as_dim, builder, emit, factory, tensor, value
+from nox.api.factories.support import as_axis, as_dim, builder, emit, factory, one_of, promote, tensor, typed, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.ops import indexing, ordering, views
 
 __all__ = [
-    "argsort", "compress", "embedding", "gather", "index", "index_put", "index_select", "masked_select", "nms",
-    "nonzero", "one_hot", "scatter", "scatter_add", "sort", "topk",
+    "argsort", "bucketize", "compress", "embedding", "gather", "index", "index_add", "index_copy", "index_put",
+    "index_select", "masked_scatter", "masked_select", "nms", "nonzero", "one_hot", "scatter", "scatter_add",
+    "scatter_reduce", "searchsorted", "sort", "take_along_dim", "topk",
 ]  # fmt: skip
 
 _COMBINERS = {None: None, "add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 def as_indices(index: Any) -> Tensor:
-    index = tensor(index)
-    if not index.dtype.is_integer:
-        raise ShapeError(f"{builder().where}indices are integers, not {index.dtype}")
-    return index  # type: ignore[no-any-return]
+    """An integer tensor."""
+    indices = typed(index, DataType.INT64) if isinstance(index, list) and not index else tensor(index)
+    if not indices.dtype.is_integer:
+        raise ShapeError(f"{builder().where}indices are integers, not {indices.dtype}")
+    return indices
 
 
 @factory
 def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
     """Replaces one axis by the axes of `index`. A negative index counts from the end; one out of range is an error."""
-    return emit(indexing.take, tensor(input), as_axis(dim, input.ndim), as_indices(index))
+    return emit(indexing.take, input, as_axis(dim, input.ndim), as_indices(index))
 
 
 @factory
@@ -59,8 +61,8 @@ def gather(input: Tensor, dim: int, index: Any) -> Tensor:
 
 @factory
 def scatter(input: Tensor, dim: int, index: Any, src: Any, reduce: str | None = None) -> Tensor:
-    """The inverse of `gather`. `reduce` (sum, prod, amax or amin) merges an update with what is there."""
-    index, src = as_indices(index), tensor(src)
+    """The inverse of `gather`. `reduce` (sum, prod, mean, amax or amin) merges updates with what is there."""
+    index, src = as_indices(index), typed(src, input.dtype, input.device)
     for axis, n in enumerate(index.dims if src.ndim == index.ndim else ()):
         src = src.narrow(axis, 0, n)
     return _scatter(input, _along(input, dim, index), [index], src, reduce)
@@ -72,21 +74,68 @@ def scatter_add(input: Tensor, dim: int, index: Any, src: Any) -> Tensor:
     return scatter(input, dim, index, src, "sum")
 
 
+@factory
+def scatter_reduce(input: Tensor, dim: int, index: Any, src: Any, reduce: str) -> Tensor:
+    """`scatter` that merges. What is there takes part."""
+    return scatter(input, dim, index, src, reduce)
+
+
+@factory
+def index_add(input: Tensor, dim: int, index: Any, source: Any) -> Tensor:
+    """Adds each slice of `source` at the position along `dim` that `index` gives it."""
+    return index_put(input, [*[None] * as_axis(dim, input.ndim), index], source, True)
+
+
+@factory
+def index_copy(input: Tensor, dim: int, index: Any, source: Any) -> Tensor:
+    """Puts each slice of `source` at the position along `dim` that `index` gives it."""
+    return index_put(input, [*[None] * as_axis(dim, input.ndim), index], source)
+
+
 def _scatter(input: Tensor, sources: indexing.Sources, indices: list[Tensor], src: Any, reduce: str | None) -> Tensor:
-    if reduce not in _COMBINERS:
-        raise ShapeError(f"{builder().where}reduce is {reduce!r}; use one of {list(_COMBINERS)}")
-    if reduce and input.dtype is DataType.BOOL:
-        merged = _scatter(input.cast("int32"), sources, indices, tensor(src).cast(bool), reduce)
-        return merged.cast(bool)
-    updates = emit(views.broadcast, tensor(src).cast(input.dtype), indices[0].dims)
+    one_of("reduce", reduce, [*_COMBINERS, "mean"])
+    updates = emit(views.broadcast, typed(src, input.dtype, input.device), indices[0].dims)
+    if reduce == "mean":
+        return _scattered_mean(input, sources, indices, updates)
+    wide = DataType.INT32 if input.dtype is DataType.BOOL else input.dtype.compute
+    if reduce and wide is not input.dtype:
+        return _scatter(input.cast(wide), sources, indices, updates, reduce).cast(input.dtype)
     op = indexing.Scatter(sources, _COMBINERS[reduce])
     return Tensor.of(builder().emit(op, value(input), value(updates), *map(value, indices)))
 
 
+def _scattered_mean(input: Tensor, sources: indexing.Sources, indices: list[Tensor], updates: Tensor) -> Tensor:
+    """An integer mean is rounded down. Quotients and remainders are added up apart, so no sum overflows."""
+    if input.dtype is DataType.BOOL:
+        raise ShapeError(f"{builder().where}bools have no mean; cast them to a number type")
+
+    def total(start: Tensor, terms: Any) -> Tensor:
+        return _scatter(start, sources, indices, terms, "sum")
+
+    wide = input.dtype.compute if input.dtype.is_float or input.dtype.itemsize == 8 else DataType.INT64
+    x, terms, counts = input.cast(wide), updates.cast(wide), total(input.ones_like(dtype="int64"), 1).cast(wide)
+    if wide.is_float:
+        return (total(x, terms) / counts).cast(input.dtype)
+    shares = Tensor.of(builder().emit(indexing.Gather(sources), value(counts), *map(value, indices)))
+    return (total(x // counts, terms // shares) + total(x % counts, terms % shares) // counts).cast(input.dtype)
+
+
+def mask_positions(input: Tensor, axis: int, mask: Tensor) -> list[Tensor]:
+    """The index vectors that a mask over the axes from `axis` on stands for."""
+    if not mask.ndim:
+        raise ShapeError(f"{builder().where}a mask has at least one axis")
+    fitted = emit(views.conform, mask, input.dims[axis : axis + mask.ndim], "the mask does not fit")
+    return list(nonzero(fitted, as_tuple=True))
+
+
 def _spread(input: Tensor, indices: Sequence[Any]) -> tuple[indexing.Sources, list[Tensor]]:
     """NumPy's advanced indexing: the index tensors' common axes stand where they were, or first if they are apart."""
-    given = {axis: as_indices(index) for axis, index in enumerate(indices) if index is not None}
-    if not given or len(indices) > input.ndim:
+    keys: list[Any] = []
+    for key in indices:
+        is_mask = key is not None and tensor(key).dtype is DataType.BOOL
+        keys += mask_positions(input, len(keys), tensor(key)) if is_mask else [key]
+    given = {axis: as_indices(key) for axis, key in enumerate(keys) if key is not None}
+    if not given or len(keys) > input.ndim:
         raise ShapeError(f"{builder().where}{len(given)} indices do not suit a tensor of rank {input.ndim}")
     tensors = broadcast_tensors(*given.values())
     kept = [axis for axis in range(input.ndim) if axis not in given]
@@ -100,7 +149,7 @@ def _spread(input: Tensor, indices: Sequence[Any]) -> tuple[indexing.Sources, li
 
 @factory
 def index(input: Tensor, indices: Sequence[Any]) -> Tensor:
-    """`input[indices]` for integer tensors, one for each leading axis; None keeps an axis whole."""
+    """`input[indices]` for integer tensors and masks, from the first axis on; None keeps an axis whole."""
     sources, spread = _spread(input, indices)
     return Tensor.of(builder().emit(indexing.Gather(sources), value(input), *map(value, spread)))
 
@@ -113,10 +162,42 @@ def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bo
 
 
 @factory
+def take_along_dim(input: Tensor, indices: Any, dim: int) -> Tensor:
+    """`gather` whose operands broadcast along the other axes."""
+    axis, chosen = as_axis(dim, input.ndim), as_indices(indices)
+    builder().require(int(chosen.ndim == input.ndim), f"the indices have rank {chosen.ndim}, the input {input.ndim}")
+    common = views.broadcast_shape(builder(), *(views.replaced(x.dims, axis, 1) for x in (input, chosen)))
+    x, index = (each.expand(views.replaced(common, axis, each.dims[axis])) for each in (input, chosen))
+    return gather(x, axis, index)
+
+
+@factory
+def masked_scatter(input: Tensor, mask: Any, source: Tensor) -> Tensor:
+    """Puts the elements of `source`, in order, where the mask holds."""
+    chosen = emit(ordering.true_positions, tensor(mask).cast(bool).expand(input.dims).flatten())
+    return index_put(input.flatten(), [chosen], source.flatten().narrow(0, 0, chosen.dims[0])).reshape(input.dims)
+
+
+@factory
+def searchsorted(sorted_sequence: Tensor, input: Any, *, right: bool = False) -> Tensor:
+    """Where each element would go in the sorted last axis: before its equals, or with `right` after them."""
+    edges, x = promote(sorted_sequence, input)
+    as_axis(-1, edges.ndim)
+    edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
+    return ((edges <= x if right else edges < x) | x.isnan()).sum(-1)
+
+
+@factory
+def bucketize(input: Any, boundaries: Any, *, right: bool = False) -> Tensor:
+    """`searchsorted` in a vector of boundaries."""
+    return searchsorted(promote(input, boundaries)[1], input, right=right)
+
+
+@factory
 def one_hot(input: Tensor, num_classes: Any) -> Tensor:
-    """A new last axis that is 1 at each index and 0 elsewhere."""
+    """A new last axis that is 1 at each index and 0 elsewhere. An index out of range gives only zeros."""
     classes = positions([num_classes], 0, input.device)
-    return (as_indices(input).unsqueeze(-1) == classes).cast("int64")
+    return (as_indices(input).cast("int64").unsqueeze(-1) == classes).cast("int64")
 
 
 @factory
@@ -175,7 +256,12 @@ def suppress(boxes: Tensor, labels: Tensor, iou_threshold: Any, limit: Any) -> T
 
 @factory
 def nms(
-    boxes: Any, scores: Any, iou_threshold: Any, score_threshold: Any = None, max_output: Any = None, classes: Any = None
+    boxes: Any,
+    scores: Any,
+    iou_threshold: Any,
+    score_threshold: Any = None,
+    max_output: Any = None,
+    classes: Any = None,
 ) -> Tensor:
     """Non-maximum suppression: the indices of the kept boxes (x1, y1, x2, y2), by falling score.
 

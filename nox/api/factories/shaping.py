@@ -11,11 +11,15 @@ from nox.api.factories.creation import arange, extents, full, positions
 from nox.api.factories.support import (
     as_axes,
     as_axis,
+    as_count,
     as_dim,
     as_dims,
     builder,
     emit,
     factory,
+    named,
+    one_of,
+    per_axis,
     promote,
     tensor,
     value,
@@ -26,10 +30,11 @@ from nox.ops import indexing, linear, views
 from nox.symbolic import Dim
 
 __all__ = [
-    "broadcast_tensors", "broadcast_to", "cat", "chunk", "clone", "concat", "concatenate", "contiguous", "expand",
-    "flatten", "flip", "movedim", "narrow", "pad", "permute", "repeat", "repeat_interleave", "reshape", "roll",
-    "select", "slice_axis", "split", "squeeze", "stack", "tile", "transpose", "tril", "triu", "unbind", "unflatten",
-    "unfold", "unsqueeze", "view",
+    "broadcast_tensors", "broadcast_to", "cat", "chunk", "clone", "concat", "concatenate", "contiguous", "detach",
+    "diagonal", "expand", "expand_as", "flatten", "flip", "moveaxis", "movedim", "narrow", "pad", "permute",
+    "pixel_shuffle", "pixel_unshuffle", "repeat", "repeat_interleave", "reshape", "reshape_as", "roll", "select",
+    "slice_axis", "split", "squeeze", "stack", "swapaxes", "t", "tile", "transpose", "tril", "triu", "unbind",
+    "unflatten", "unfold", "unsqueeze", "view", "view_as",
 ]  # fmt: skip
 
 
@@ -37,7 +42,7 @@ __all__ = [
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The same elements in another shape. One dim may be -1, for whatever is left."""
     b, new, numel = builder(), list(as_dims(*shape)), value(input).type.numel
-    problem = ("cannot reshape ", *views.spell(tensor(input).dims), " to ", *views.spell(new))
+    problem = ("cannot reshape ", *views.spell(input.dims), " to ", *views.spell(new))
     flags = [S.eq(n, -1) for n in new]  # symbolic where data decides the dim
     b.require(S.le(S.total(flags), 1) * S.product(S.ge(n, -1) for n in new), *problem)
     if any(flag != 0 for flag in flags):
@@ -49,7 +54,7 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
         new = [S.maximum(n, 0) + flag * rest for n, flag in zip(new, flags)]
     # No dim exceeds the element count unless that is 0, which bounds the dims that come from data.
     new = [n if b.has_natural_bound(n) or S.bounds(numel)[0] < 1 else _at_most(n, numel, problem) for n in new]
-    return emit(views.reshape, tensor(input), extents(new))
+    return emit(views.reshape, input, extents(new))
 
 
 def _at_most(n: Dim, limit: Dim, problem: Sequence[str | Dim]) -> Dim:
@@ -62,14 +67,21 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the axes from `start_dim` to `end_dim`, both included."""
     dims = input.dims or (1,)
     start, end = as_axis(start_dim, len(dims)), as_axis(end_dim, len(dims)) + 1
+    if start >= end:
+        raise ShapeError(f"{builder().where}start_dim is {start_dim}, which lies after the end_dim {end_dim}")
     return reshape(input, (*dims[:start], S.product(dims[start:end]), *dims[end:]))
 
 
 @factory
 def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
     """Splits one axis into several."""
-    axis = as_axis(dim, input.ndim)
-    return reshape(input, (*input.dims[:axis], *as_dims(sizes), *input.dims[axis + 1 :]))
+    axis, parts = as_axis(dim, input.ndim), as_dims(sizes)
+    n, known = input.dims[axis], S.product(size for size in parts if size != -1)
+    parts = tuple(n // S.maximum(known, 1) if size == -1 else size for size in parts) if parts.count(-1) == 1 else parts
+    builder().require(
+        S.eq(S.product(parts), n), "cannot split an extent of ", n, " into ", *views.spell(as_dims(sizes))
+    )
+    return reshape(input, extents(*input.dims[:axis], *parts, *input.dims[axis + 1 :]))
 
 
 @factory
@@ -77,7 +89,9 @@ def squeeze(input: Tensor, dim: Any = None) -> Tensor:
     """Drops axes of extent 1: those named, or all. A symbolic extent that may be 1 must be named, and is checked."""
     b, ones = builder(), [builder().settle(S.eq(n, 1)) for n in input.dims]
     if dim is None and not all(isinstance(one, int) for one in ones):
-        raise ShapeError(f"{b.where}the rank of {value(input).type} squeezed depends on its dims; name the axes to drop")
+        raise ShapeError(
+            f"{b.where}the rank of {value(input).type} squeezed depends on its dims; name the axes to drop"
+        )
     axes = [axis for axis in as_axes(dim, input.ndim) if ones[axis] != 0]
     for axis in axes:
         b.require(ones[axis], f"cannot squeeze axis {axis}, whose extent is ", input.dims[axis])
@@ -106,9 +120,20 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 
 
 @factory
-def movedim(input: Tensor, source: int, destination: int) -> Tensor:
-    """Moves one axis."""
-    return emit(views.move_axis, input, as_axis(source, input.ndim), as_axis(destination, input.ndim))
+def movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
+    """Moves one axis, or several. The others keep their order."""
+    moved = as_axes(source, input.ndim)
+    placed = dict(zip(as_axes(per_axis(destination, len(moved)), input.ndim), moved))
+    others = (axis for axis in range(input.ndim) if axis not in moved)
+    return permute(input, [placed[axis] if axis in placed else next(others) for axis in range(input.ndim)])
+
+
+@factory
+def t(input: Tensor) -> Tensor:
+    """Transposes a matrix."""
+    if input.ndim > 2:
+        raise ShapeError(f"{builder().where}t takes a matrix, not {input!r}; use transpose or permute")
+    return input.T
 
 
 @factory
@@ -138,10 +163,17 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
 
 @factory
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
-    """Repeats each element the same number of times."""
+    """Repeats each element, all equally often or each as often as a vector says."""
     x, axis = (flatten(input), 0) if dim is None else (input, as_axis(dim, input.ndim))
+    counts = tensor(repeats)
+    if S.product(counts.dims) != 1:
+        counts = emit(views.conform, counts, [x.dims[axis]], "there must be one count for each element")
+        builder().require(S.ge(as_dim(counts.amin()), 0), "a count of repeats is negative")
+        (total,) = extents(counts.sum())
+        steps = full([total + 1], 0, "int64", x.device).index_add(0, counts.cumsum(0), 1)
+        return x.index_select(axis, narrow(steps, 0, 0, total).cumsum(0))
     spread = unsqueeze(x, axis + 1)
-    return flatten(expand(spread, views.replaced(spread.dims, axis + 1, as_dim(repeats))), axis, axis + 1)
+    return flatten(expand(spread, views.replaced(spread.dims, axis + 1, extents(counts)[0])), axis, axis + 1)
 
 
 @factory
@@ -180,14 +212,13 @@ def slice_axis(input: Tensor, dim: int, start: Any = None, end: Any = None, step
 @factory
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """One position along an axis, which is dropped."""
-    where = index if isinstance(index, Tensor) else promote(as_dim(index))[0]
-    return emit(indexing.take, input, as_axis(dim, input.ndim), where.reshape(()))
+    return input.index_select(dim, reshape(index, ()))
 
 
 @factory
-def flip(input: Tensor, dims: Any) -> Tensor:
+def flip(input: Tensor, dims: Any, *more: int) -> Tensor:
     """Reverses along the given axes."""
-    for axis in as_axes(dims, input.ndim):
+    for axis in as_axes([dims, *more] if more else dims, input.ndim):
         input = emit(views.narrow, input, axis, input.dims[axis] - 1, input.dims[axis], -1)
     return input
 
@@ -197,7 +228,8 @@ def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
     """Shifts along the given axes, and brings round what falls off the end."""
     if dims is None:
         return reshape(roll(flatten(input), shifts, 0), input.dims)
-    for shift, axis in zip(as_dims(shifts), as_axes(dims, input.ndim), strict=True):
+    axes = as_axes(dims, input.ndim)
+    for shift, axis in zip(per_axis(as_dims(shifts), len(axes)), axes):
         n = input.dims[axis]
         moved = shift % S.maximum(n, 1)
         input = emit(views.narrow, cat([input, input], axis), axis, n - moved, n)
@@ -208,7 +240,9 @@ def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
 def unfold(input: Tensor, dimension: int, size: Any, step: int) -> Tensor:
     """Windows along one axis; each window's elements are a new last axis."""
     axis = as_axis(dimension, input.ndim)
-    return movedim(emit(linear.windows, movedim(input, axis, -1), [as_dim(size)], [step], [1]), -2, axis)
+    return movedim(
+        emit(linear.windows, movedim(input, axis, -1), [as_dim(size)], [as_count("step", step)], [1]), -2, axis
+    )
 
 
 @factory
@@ -242,10 +276,11 @@ def split(input: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Ten
 
 @factory
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """This many parts, all but the last of one size."""
+    """Up to this many parts of one size, the last maybe smaller. A symbolic extent gives them all, even if empty."""
     n = input.dims[as_axis(dim, input.ndim)]
-    size = S.ceildiv(n, chunks)
-    return split(input, size if isinstance(n, int) else [*[size] * (chunks - 1), n - size * (chunks - 1)], dim)
+    size = S.ceildiv(n, as_count("chunks", chunks))
+    ends = [S.minimum(size * i, n) for i in range(chunks)] + [n]
+    return split(input, size if isinstance(n, int) and n else [b - a for a, b in itertools.pairwise(ends)], dim)
 
 
 @factory
@@ -265,23 +300,66 @@ def _count(n: Dim) -> int:
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = 0) -> Tensor:
     """Pads by (before, after) pairs, from the last axis backwards. Modes: constant, reflect, replicate, circular."""
     amounts = as_dims(pad)
-    if len(amounts) % 2 or len(amounts) > 2 * input.ndim or mode not in ("constant", "reflect", "replicate", "circular"):
-        raise ShapeError(f"{builder().where}cannot pad a tensor of rank {input.ndim} by {list(amounts)} in mode {mode!r}")
+    one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
+    if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
+        raise ShapeError(f"{builder().where}expected up to {input.ndim} (before, after) pairs, not {list(amounts)}")
     amounts += (0,) * (2 * input.ndim - len(amounts))
     before, after = amounts[-2::-2], amounts[::-2]
     if mode == "constant":
-        fill = full((), value, input.dtype, input.device)
+        fill = full((), 0 if value is None else value, input.dtype, input.device)
         return emit(indexing.pad, input, before, after, fill)
     for axis, (low, high) in enumerate(zip(before, after)):
         if low != 0 or high != 0:
-            n = input.dims[axis]
-            i = arange(-low, n + high, device=input.device)
-            if mode == "reflect":
-                folded = i % S.maximum(2 * n - 2, 1)
-                i = folded.minimum(2 * n - 2 - folded)
-            i = i % S.maximum(n, 1) if mode == "circular" else i.clamp(0, S.maximum(n - 1, 0))
-            input = emit(indexing.take, input, axis, i)
+            input = _continued(input, axis, low, high, mode)
     return input
+
+
+def _continued(x: Tensor, axis: int, low: Dim, high: Dim, mode: str) -> Tensor:
+    """Pads one axis with its own elements: as views where one pass over them is enough, and otherwise by index."""
+    n, b = x.dims[axis], builder()
+    size = b.extent(low + n + high, "padding by ", low, " and ", high, " crops more than the extent ", n)
+    b.require(S.either(S.ge(n, 1), S.eq(size, 0)), f"axis {axis} is empty, so it has nothing to pad with")
+    if all(S.within(amount, n) for amount in (low, high)):
+        starts = {"reflect": (low, n - 2), "replicate": (0, n - 1), "circular": (n - low, 0)}[mode]
+        if mode == "replicate":
+            sides = [
+                expand(narrow(x, axis, at, 1), views.replaced(x.dims, axis, k)) for at, k in zip(starts, (low, high))
+            ]
+        else:
+            sides = [
+                emit(views.narrow, x, axis, at, k, -1 if mode == "reflect" else 1) for at, k in zip(starts, (low, high))
+            ]
+        return cat([sides[0], x, sides[1]], axis)
+    i = arange(size, device=x.device) - low
+    if mode == "reflect":
+        folded = i % S.maximum(2 * n - 2, 1)
+        i = folded.minimum(2 * n - 2 - folded)
+    return x.index_select(axis, i % S.maximum(n, 1) if mode == "circular" else i.clamp(0, S.maximum(n - 1, 0)))
+
+
+@factory
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """Spreads each run of `k * k` channels of `[..., C, H, W]` over a block of `k` by `k` pixels."""
+    k, axis = as_count("upscale_factor", upscale_factor), as_axis(-3, input.ndim)
+    blocks = movedim(unflatten(input, axis, (-1, k, k)), (-4, -3), (-3, -1))
+    return flatten(flatten(blocks, -2), -3, -2)
+
+
+@factory
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`."""
+    k, axis = as_count("downscale_factor", downscale_factor), as_axis(-3, input.ndim)
+    blocks = unflatten(unflatten(input, -1, (-1, k)), -3, (-1, k))
+    return flatten(movedim(blocks, (-3, -1), (-4, -3)), axis, axis + 2)
+
+
+@factory
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A diagonal of two axes, as the last axis. A positive offset is above the main one."""
+    planes = movedim(input, (dim1, dim2), (-2, -1))
+    corner = slice_axis(slice_axis(planes, -2, max(-offset, 0)), -1, max(offset, 0))
+    rows, columns = corner.dims[-2:]
+    return emit(views.narrow, flatten(corner, -2), input.ndim - 2, 0, S.minimum(rows, columns), columns + 1)
 
 
 @factory
@@ -304,7 +382,14 @@ def _diagonals(x: Tensor) -> Tensor:
 @factory
 def clone(input: Tensor) -> Tensor:
     """The same tensor under a new name. Tensors never change, so nothing is copied."""
-    return tensor(input)
+    return input
 
 
-view, broadcast_to, tile, concat, concatenate, contiguous = reshape, expand, repeat, cat, cat, clone
+expand_as = named(
+    "expand_as", "`expand` to the shape of `other`.", lambda input, other: expand(input, tensor(other).dims)
+)
+view_as = named(
+    "view_as", "`reshape` to the shape of `other`.", lambda input, other: reshape(input, tensor(other).dims)
+)
+view, broadcast_to, tile, concat, concatenate = reshape, expand, repeat, cat, cat
+contiguous, detach, reshape_as, moveaxis, swapaxes = clone, clone, view_as, movedim, transpose

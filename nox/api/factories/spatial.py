@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from nox import symbolic as S
-from nox.api.factories.creation import arange, full
+from nox.api.factories.creation import arange, extents, full
 from nox.api.factories.layers import per_channel
-from nox.api.factories.support import as_dim, builder, emit, factory, named, per_axis, promote
+from nox.api.factories.reductions import Picked, amax, mean
+from nox.api.factories.support import (
+    as_count,
+    as_dim,
+    builder,
+    emit,
+    factory,
+    in_float32,
+    named,
+    one_of,
+    per_axis,
+    promote,
+    tensor,
+)
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ir.vocabulary import identity
@@ -16,17 +29,24 @@ from nox.ops import indexing, linear
 from nox.symbolic import Dim, Shape
 
 __all__ = [
-    "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool",
-    "avg_pool1d", "avg_pool2d", "avg_pool3d", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "max_pool", "max_pool1d", "max_pool2d",
-    "max_pool3d",
+    "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool",
+    "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool", "avg_pool1d", "avg_pool2d",
+    "avg_pool3d", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "max_pool", "max_pool1d", "max_pool2d", "max_pool3d",
 ]  # fmt: skip
+
+
+R = TypeVar("R")
 
 
 def _sides(padding: Any, rank: int) -> tuple[Shape, Shape]:
     """Padding given once, for each axis, or for each axis as a (before, after) pair."""
     pairs = [per_axis(each, 2) for each in per_axis(padding, rank)]
     return tuple(as_dim(pair[0]) for pair in pairs), tuple(as_dim(pair[1]) for pair in pairs)
+
+
+def _steps(name: str, setting: Any, rank: int) -> tuple[int, ...]:
+    return tuple(as_count(name, each) for each in per_axis(setting, rank))
 
 
 def _spatial_rank(x: Tensor, expected: int | None = None) -> int:
@@ -42,11 +62,12 @@ def conv(
     """Convolution in 1 to 3 dims. `padding` is also "same", "valid", or a (before, after) pair for each axis."""
     x, w = promote(input, weight)
     rank = _spatial_rank(x, _spatial_rank(w))
-    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
-    if padding in ("same", "valid"):
+    strides, dilations = _steps("stride", stride, rank), _steps("dilation", dilation, rank)
+    if isinstance(padding, str):
+        one_of("padding at this stride", padding, ("same", "valid") if set(strides) == {1} else ("valid",))
         spans = [(k - 1) * d * (padding == "same") for k, d in zip(w.dims[2:], dilations)]
         padding = [(span // 2, span - span // 2) for span in spans]
-    y = emit(linear.conv, x, w, linear.Conv(strides, dilations, *_sides(padding, rank), groups))
+    y = emit(linear.conv, x, w, linear.Conv(strides, dilations, *_sides(padding, rank), as_count("groups", groups)))
     return y if bias is None else y + per_channel(y, bias)[0]
 
 
@@ -68,10 +89,10 @@ def conv_transpose(
     """
     x, w = promote(input, weight)
     rank = _spatial_rank(x, _spatial_rank(w))
-    strides, extra, (before, after) = per_axis(stride, rank), per_axis(output_padding, rank), _sides(padding, rank)
-    if min(*strides, *per_axis(dilation, rank), groups) < 1:
-        raise ShapeError(f"{builder().where}stride, dilation and groups must be positive")
-    for axis, gap in enumerate(per_axis(dilation, rank), 2):
+    strides, (before, after) = _steps("stride", stride, rank), _sides(padding, rank)
+    extra, groups = [as_dim(n) for n in per_axis(output_padding, rank)], as_count("groups", groups)
+    builder().require(S.eq(w.dims[0] % groups, 0), f"{groups} groups do not divide ", w.dims[0], " channels")
+    for axis, gap in enumerate(_steps("dilation", dilation, rank), 2):
         spaced = _padded(w.unsqueeze(axis + 1), {axis + 1: (0, gap - 1)})
         w = spaced.flatten(axis, axis + 1).narrow(axis, 0, (w.dims[axis] - 1) * gap + 1)
     channels, per_group, *spans = w.dims
@@ -102,27 +123,47 @@ def pooling_windows(
 ) -> Tensor:
     """`[N, C, *counts, *kernel_size]`: the window behind each element of a pooling, with `fill` outside the input."""
     rank = _spatial_rank(x)
-    sizes, dilations = per_axis(kernel_size, rank), per_axis(dilation, rank)
-    strides, amounts = per_axis(stride or kernel_size, rank), {}
+    sizes, strides, dilations = _geometry(rank, kernel_size, stride, dilation)
+    amounts = {}
     for axis, (low, high, size, step, gap) in enumerate(zip(*_sides(padding, rank), sizes, strides, dilations), 2):
-        if ceil_mode and step > 0:  # one more window may hang over the end, unless it would start in the padding
-            n, span = x.dims[axis], gap * (size - 1) + 1
-            last = S.minimum(S.ceildiv(n + low + high - span, step), (n + low - 1) // step)
-            high = last * step + span - n - low
-        amounts[axis] = (low, high)
+        # Under `ceil_mode` one more window may hang over the end, unless it would start in the padding.
+        amounts[axis] = (low, S.minimum(high + step - 1, gap * (size - 1)) if ceil_mode else high)
     return emit(linear.windows, _padded(x, amounts, fill), sizes, strides, dilations)
+
+
+def _geometry(
+    rank: int, kernel_size: Any, stride: Any, dilation: Any
+) -> tuple[Shape, tuple[int, ...], tuple[int, ...]]:
+    sizes = tuple(map(as_dim, per_axis(kernel_size, rank)))
+    if stride is None or (isinstance(stride, list | tuple) and not stride):
+        stride = sizes
+    return sizes, _steps("stride", stride, rank), _steps("dilation", dilation, rank)
 
 
 @factory
 def max_pool(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
-) -> Tensor:
-    """The maximum of each window."""
-    windows = pooling_windows(input, identity("max", input.dtype), kernel_size, stride, padding, dilation, ceil_mode)
-    return windows.amax(range(input.ndim, windows.ndim))
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window, and with `return_indices` its first position in the flattened plane."""
+    settings = (kernel_size, stride, padding, dilation, ceil_mode)
+    windows = pooling_windows(input, identity("max", input.dtype), *settings)
+    taps = range(input.ndim, windows.ndim)
+    if not return_indices:
+        return windows.amax(taps)
+    plane = arange(S.product(input.dims[2:]), device=input.device).reshape(1, 1, *input.dims[2:])
+    nowhere = identity("min", plane.dtype)
+    missed = (windows != windows.amax(taps, True)) & ~windows.isnan()
+    places = pooling_windows(plane, nowhere, *settings).expand(windows.dims)
+    return Picked(windows.amax(taps), places.masked_fill(missed, nowhere).amin(taps))
 
 
-@factory
+@in_float32
 def avg_pool(
     input: Tensor,
     kernel_size: Any,
@@ -130,46 +171,72 @@ def avg_pool(
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
     *,
     dilation: Any = 1,
 ) -> Tensor:
     """The mean of each window. What hangs over the padding under `ceil_mode` never counts."""
-    x, rank = input.cast(input.dtype.compute), _spatial_rank(input)
+    x, rank = input, _spatial_rank(input)
     windows = pooling_windows(x, 0, kernel_size, stride, padding, dilation, ceil_mode)
     total, count = windows.sum(range(x.ndim, windows.ndim)), full((), 1, "int64", x.device)
-    settings = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, dilation))
-    for axis, (low, high, size, step, gap) in enumerate(zip(*_sides(padding, rank), *settings), 2):
+    if divisor_override is not None:
+        return total / as_count("divisor_override", divisor_override)
+    settings = zip(*_sides(padding, rank), *_geometry(rank, kernel_size, stride, dilation))
+    for axis, (low, high, size, step, gap) in enumerate(settings, 2):
+        if not ceil_mode and (count_include_pad or low == high == 0):
+            count = count * size
+            continue
         first, end = (-low, x.dims[axis] + high) if count_include_pad else (0, x.dims[axis])
         start = arange(total.dims[axis], device=x.device) * step - low
         skipped, reached = (((edge - start + gap - 1) // gap).clamp(0, size) for edge in (first, end))
         count = count * (reached - skipped).reshape(total.dims[axis], *[1] * (x.ndim - 1 - axis))
-    return (total / count).cast(input.dtype)
+    return total / count
+
+
+def _adaptive_pool(x: Tensor, output_size: Any, op: str) -> Tensor:
+    """Combines windows that cover each axis in `output_size` steps: their mean for "add", or their "max"."""
+    sizes = per_axis(output_size, _spatial_rank(x))
+    combine = mean if op == "add" else amax
+    if all(type(size) is int and size == 1 for size in sizes):
+        return combine(x, range(2, x.ndim), True)
+    for axis, size in enumerate(sizes, 2):
+        if size is None:
+            continue
+        n, (count,) = x.dims[axis], extents([size])
+        builder().require(S.ge(n, 1) * S.ge(count, 1), "cannot pool ", n, " elements into ", count)
+        if (span := S.exact_quotient(n, count)) is not None:
+            x = combine(x.unflatten(axis, (count, span)), axis + 1)
+            continue
+        step = arange(count, device=x.device).unsqueeze(1)
+        start, end = step * n // count, ((step + 1) * n + count - 1) // count
+        at = start + arange(n // S.maximum(count, 1) + 2, device=x.device)
+        windows = x.movedim(axis, -1).index_select(-1, at.minimum(n - 1)).masked_fill(at >= end, identity(op, x.dtype))
+        x = (windows.sum(-1) / (end - start).flatten() if op == "add" else windows.amax(-1)).movedim(-1, axis)
+    return x
+
+
+@in_float32
+def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+    """Means over windows that cover the input in `output_size` steps. None keeps an extent."""
+    return _adaptive_pool(input, output_size, "add")
 
 
 @factory
-def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
-    """Means over windows that cover the input in `output_size` steps."""
-    x = input.cast(input.dtype.compute)
-    counts = per_axis(output_size, _spatial_rank(x))
-    if set(counts) == {1}:
-        return input.mean(range(2, x.ndim), True)
-    for axis, count in enumerate(counts, 2):
-        if count is not None:
-            n, step = x.dims[axis], arange(count, device=x.device).unsqueeze(1)
-            start, end = step * n // count, ((step + 1) * n + count - 1) // count
-            at = start + arange(n // count + 2, device=x.device)
-            windows = x.movedim(axis, -1).index_select(-1, at.minimum(n - 1)).masked_fill(at >= end, 0)
-            x = (windows.sum(-1) / (end - start).flatten()).movedim(-1, axis)
-    return x.cast(input.dtype)
+def adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
+    """Maxima over windows that cover the input in `output_size` steps. None keeps an extent."""
+    return _adaptive_pool(input, output_size, "max")
 
 
-def _in_dims(general: Callable[..., Tensor]) -> Sequence[Callable[..., Tensor]]:
-    """The forms of a factory for 1, 2 and 3 spatial dims."""
+def _in_dims(general: Callable[..., R]) -> Sequence[Callable[..., R]]:
+    """The forms of a factory for 1, 2 and 3 spatial dims, which also take one sample with no batch axis."""
 
-    def form(rank: int) -> Callable[..., Tensor]:
-        def function(input: Any, *args: Any, **kwargs: Any) -> Tensor:
-            _spatial_rank(input, rank)
-            return general(input, *args, **kwargs)
+    def form(rank: int) -> Callable[..., R]:
+        def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+            if tensor(input).ndim != rank + 1:
+                _spatial_rank(tensor(input), rank)
+                return general(input, *args, **kwargs)
+            result: Any = general(tensor(input).unsqueeze(0), *args, **kwargs)
+            return Picked(*(x.squeeze(0) for x in result)) if isinstance(result, Picked) else result.squeeze(0)
 
         vars(function).update(__wrapped__=vars(general)["__wrapped__"])
         return named(f"{general.__name__}{rank}d", f"`{general.__name__}` in {rank} dims.", function)
@@ -182,3 +249,4 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = _in_dims(conv_transpose)
 max_pool1d, max_pool2d, max_pool3d = _in_dims(max_pool)
 avg_pool1d, avg_pool2d, avg_pool3d = _in_dims(avg_pool)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _in_dims(adaptive_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _in_dims(adaptive_max_pool)

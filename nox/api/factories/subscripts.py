@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from nox.api.factories.selection import index
-from nox.api.factories.support import builder, emit, factory, tensor
+from nox.api.factories.selection import as_indices, index, mask_positions
+from nox.api.factories.support import builder, factory, tensor
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.ops import views
 
 __all__ = [
     "getitem",
@@ -20,7 +19,7 @@ __all__ = [
 def getitem(input: Tensor, key: Any) -> Tensor:
     """Indexes with ints, dims, slices, None, an ellipsis, integer tensors and bool masks."""
     written = key if isinstance(key, tuple) else (key,)
-    keys = [k if k is None or k is ... or isinstance(k, slice) else tensor(k) for k in written]
+    keys = [k if k is None or k is ... or isinstance(k, slice) else _as_key(k) for k in written]
     spans = [_span(k) for k in keys]
     if sum(spans) > input.ndim or sum(k is ... for k in keys) > 1:
         raise ShapeError(f"{builder().where}too many indices for a tensor of rank {input.ndim}")
@@ -34,15 +33,24 @@ def getitem(input: Tensor, key: Any) -> Tensor:
             result = result.unsqueeze(axis) if k is None else result.slice_axis(axis, k.start, k.stop, k.step)
             chosen.append(None)
         elif k.dtype is DataType.BOOL:
-            if not k.ndim:
-                raise ShapeError(f"{builder().where}a mask has at least one axis")
-            mask = emit(views.conform, k, result.dims[axis : axis + k.ndim], "the mask does not fit")
-            chosen += mask.nonzero(as_tuple=True)
+            chosen += mask_positions(result, axis, k)
         elif k.ndim == 0:
             result = result.index_select(axis, k)
         else:
             chosen.append(k)
-    return index(result, chosen) if any(k is not None for k in chosen) else result
+    indexed = {axis: k for axis, k in enumerate(chosen) if k is not None}
+    if not indexed:
+        return result
+    # The axes of the index tensors come first if anything parts two of them, and here an int counts as one of them.
+    places = [i for i, k in enumerate(keys) if isinstance(k, Tensor)]
+    if places[-1] - places[0] >= len(places):
+        return index(result.movedim(list(indexed), range(len(indexed))), list(indexed.values()))
+    return index(result, chosen)
+
+
+def _as_key(key: Any) -> Tensor:
+    given = tensor(key)
+    return given if given.dtype is DataType.BOOL else as_indices(key)
 
 
 def _span(key: Any) -> int:

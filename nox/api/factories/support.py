@@ -24,21 +24,33 @@ R = TypeVar("R")
 
 
 def factory(function: Callable[..., R]) -> Callable[..., R]:
-    """Gives a function the keyword `name`, and records a call as one op. The factories that it calls are not."""
+    """Gives a function the keyword `name`, and records a call as one op. The factories that it calls are not.
+
+    A number or an array that is passed for a parameter annotated `Tensor` arrives as a constant.
+    """
     signature = inspect.signature(function)
+    operands = {
+        key for i, (name, p) in enumerate(signature.parameters.items()) if p.annotation == "Tensor" for key in (i, name)
+    }
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        return function(
+            *(tensor(x) if i in operands else x for i, x in enumerate(args)),
+            **{name: tensor(x) if name in operands else x for name, x in kwargs.items()},
+        )
 
     @functools.wraps(function)
     def build(*args: Any, name: str | None = None, **kwargs: Any) -> R:
         graph = scope.innermost()
         if graph and graph.is_recording:
-            return function(*args, **kwargs)
+            return call(args, kwargs)
         op = Op(list(_tensors([*args, *kwargs.values()])), name, 0)
         op.type = build.__name__
         arguments = signature.bind(*args, **kwargs).arguments
         op.attributes = {key: x for key, x in arguments.items() if not list(_tensors([x])) and not hasattr(x, "shape")}
         graph = graph or next((tensor.graph for tensor in op.inputs if tensor.graph), None) or scope.current()
         with graph, graph.record(op):
-            result: Any = function(*args, **kwargs)
+            result: Any = call(args, kwargs)
             op.outputs = [Tensor.of(graph.value_of(tensor)) for tensor in _tensors([result])]
         if isinstance(result, Tensor):
             return op.outputs[0]  # type: ignore[return-value]
@@ -70,6 +82,32 @@ def tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else Tensor.of(value(x))
 
 
+def typed(x: Any, dtype: DataType, device: str | None = None) -> Tensor:
+    """A tensor cast to `dtype`, or the constant of that type for a number or an array, which is rounded only once."""
+    if dtype.is_integer and isinstance(x, int | float) and not fits(x, dtype):
+        raise ShapeError(f"{builder().where}the number {x} does not fit {dtype}; cast the tensor to a wider type")
+    graph = scope.current()
+    return Tensor.of(elementwise.cast(graph.builder, graph.value_of(x, dtype, device), dtype))
+
+
+def fits(number: float, dtype: DataType) -> bool:
+    """Whether a number lies in the range of an integer type."""
+    return dtype.limits[0] <= number <= dtype.limits[1]
+
+
+def one_of(name: str, given: Any, options: Iterable[Any]) -> None:
+    """Refuses an argument that is none of the options."""
+    if not any(given is option or (isinstance(given, str) and given == option) for option in options):
+        raise ShapeError(f"{builder().where}{name} is {given!r}; use one of {list(options)}")
+
+
+def as_count(name: str, given: Any) -> int:
+    """An argument that must be a positive int."""
+    if not hasattr(type(given), "__index__") or operator.index(given) < 1:
+        raise ShapeError(f"{builder().where}{name} is {given!r}, but must be a positive int")
+    return operator.index(given)
+
+
 def emit(function: Callable[..., Value], *args: Any) -> Tensor:
     """Calls a function of `nox.ops` with the current builder, and with values in place of tensors."""
     return Tensor.of(function(builder(), *(value(x) if isinstance(x, Tensor) else x for x in args)))
@@ -88,6 +126,9 @@ def as_dims(*items: Any) -> Shape:
 
 
 def as_axis(dim: Any, rank: int) -> int:
+    """The position of an axis, which a negative number counts from the end."""
+    if not hasattr(type(dim), "__index__"):
+        raise ShapeError(f"{builder().where}an axis is an int, not {dim!r}")
     if not -rank <= operator.index(dim) < rank:
         raise ShapeError(f"{builder().where}axis {dim} is out of range for a tensor of rank {rank}")
     return operator.index(dim) % rank
@@ -111,17 +152,33 @@ def per_axis(setting: Any, count: int) -> tuple[Any, ...]:
 
 def promote(*operands: Any, at_least: DataType | None = None) -> list[Tensor]:
     """The operands in one type, by torch's rules. Numbers and arrays only count for their kind: bool, int or float."""
-    graph = scope.current()
+    dtype = promoted_type(*operands, at_least=at_least)
+    device = next((x.device for x in operands if isinstance(x, Tensor)), None)
+    return [typed(x, dtype, device) for x in operands]
+
+
+def promoted_type(*operands: Any, at_least: DataType | None = None) -> DataType:
+    """The type that `promote` gives."""
     tensors = [x for x in operands if isinstance(x, Tensor)] or [tensor(operands[0])]
     dtype = functools.reduce(_common_type, (x.dtype for x in tensors))
     for weak in [*(_weak_type(x) for x in operands if not isinstance(x, Tensor)), *([at_least] if at_least else [])]:
         dtype = weak if _kind(weak) > _kind(dtype) else dtype
-    values = (graph.value_of(x, dtype, tensors[0].device) for x in operands)
-    return [Tensor.of(elementwise.cast(graph.builder, each, dtype)) for each in values]
+    return dtype
 
 
 def as_float(x: Any) -> Tensor:
     return promote(x, at_least=DataType.FLOAT32)[0]
+
+
+def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A factory that computes on its first argument in at least float32, and rounds once."""
+
+    @functools.wraps(function)
+    def widened(input: Any, *args: Any, **kwargs: Any) -> Tensor:
+        x = as_float(input)
+        return typed(function(typed(x, x.dtype.compute), *args, **kwargs), x.dtype)
+
+    return factory(widened)
 
 
 def _common_type(a: DataType, b: DataType) -> DataType:

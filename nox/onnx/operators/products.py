@@ -55,7 +55,7 @@ def conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None)
     of_one_type(node, x, w, bias)
     windows, spatial, mode = _windows(node, x, w), x.dims[2:], auto_pad(node)
     extra, padding = per_spatial_axis(node, "output_padding", len(spatial), 0), list(windows.padding)
-    wanted = node.get("output_shape") or mode.startswith("SAME") and [n * k for n, k in zip(spatial, windows.strides)]
+    wanted = node.get("output_shape") or (mode.startswith("SAME") and [n * k for n, k in zip(spatial, windows.strides)])
     if wanted:
         if len(wanted) not in (len(spatial), x.ndim):
             raise ModelError(f"the ConvTranspose node {node.name!r} has output_shape={wanted}, for the input {x!r}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import nox
 from nox import symbolic as S
 from nox.api.factories.support import as_axes, as_axis, builder
@@ -100,7 +102,7 @@ def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, .
     if not parts and node.opset >= 18:
         choice(node, "num_outputs", [count], count)
         ends = [S.minimum(S.ceildiv(n, count) * i, n) for i in range(count)] + [n]
-        parts = tuple(end - start for start, end in zip(ends, ends[1:]))
+        parts = tuple(end - start for start, end in itertools.pairwise(ends))
     parts = parts or (n // count,) * count
     _require_count(node, "split", parts, count)
     return nox.split(x, parts, node["axis"])
