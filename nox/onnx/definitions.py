@@ -99,7 +99,7 @@ class Definitions:
 
     def refusal(self, body: Body, first: Step, opsets: Opsets) -> UnsupportedError:
         """The error for `first`, which also lists every other operator of the model that nothing defines."""
-        found = list(self._lacking(body, self.opsets, set()))
+        found = [(name, step) for step, used in self.steps(body) if (name := self.lack(step, used))]
         if all(step is not first for _, step in found):
             found.append((str(self.lack(first, opsets)), first))
         examples = dict(reversed(found))
@@ -110,13 +110,16 @@ class Definitions:
         way_out = "define them in the op_map of an ONNXLoader, or stop before them with outputs=[...]"
         return UnsupportedError("\n".join(["the model uses operators that nox lacks:", *lines, way_out]))
 
-    def _lacking(self, body: Body, opsets: Opsets, seen: set[Body]) -> Iterator[tuple[str, Step]]:
-        seen.add(body)
-        for step in body.walk():
-            if name := self.lack(step, opsets):
-                yield name, step
-            elif not self.users(step) and (function := self.local(step)) and function.body not in seen:
-                yield from self._lacking(function.body, function.opsets, seen)
+    def steps(self, body: Body) -> Iterator[tuple[Step, Opsets]]:
+        """The steps of a model at every depth, with those of the functions that it calls once each."""
+        pending: list[tuple[Body, Opsets]] = [(body, self.opsets)]
+        seen = {body}
+        for current, opsets in pending:
+            for step in current.walk():
+                yield step, opsets
+                if not self.users(step) and (function := self.local(step)) and function.body not in seen:
+                    seen.add(function.body)
+                    pending.append((function.body, function.opsets))
 
 
 def _lack(domain: str, op_type: str, opset: int) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import torch
 
+import nox
 from nox import symbolic as S
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
@@ -22,6 +23,15 @@ from nox.onnx.walker import Walker
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 
+_DRAWING_OPS = {
+    "Bernoulli",
+    "Dropout",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 _NO_NAMES = {"", "?", "*", "-1", "none", "null", "unknown", "unk"}
 """What exporters write for a dim that they know nothing about. Two such dims need not be equal."""
 
@@ -92,9 +102,13 @@ class ONNXLoader:
         body = read_graph(proto, [*returned, *self._state.values()])
         _check_defined(body)
         self.graph = graph = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
-        self._walker = walker = Walker(graph, self.device, body, Definitions(self.model, self.op_map), self._reader)
+        definitions = Definitions(self.model, self.op_map)
+        self._walker = walker = Walker(graph, self.device, body, definitions, self._reader)
         with graph:
             inputs = self._declare_inputs(body, walker)
+            used = {step.proto.op_type for step, _ in definitions.steps(body)}
+            if used & set(_DRAWING_OPS) and used & {"If", "Loop", "Scan", "SequenceMap"}:
+                nox.generator(self.device)  # its state must exist before a subgraph opens
             results = dict(zip(body.outputs, walker.run(inputs)))
             for name, result in results.items():
                 if not isinstance(result, Tensor):

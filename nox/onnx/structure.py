@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
+from nox.dtypes import DataType
 from nox.errors import ModelError
+from nox.onnx.tensors import ELEMENT_TYPES
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,16 @@ class Body:
     steps: tuple[Step, ...]
     free: tuple[str, ...]  # the names that an enclosing graph must define
     initializers: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
+
+    def declared_types(self) -> list[DataType | None]:
+        """The element types of a graph's outputs, as far as the file gives them."""
+        assert isinstance(self.proto, GraphProto)
+        return [ELEMENT_TYPES.get(each.type.tensor_type.elem_type) for each in self.proto.output]
+
+    def declared_rank(self, position: int) -> int:
+        """The rank of one of a graph's inputs, or 0 if the file gives none."""
+        assert isinstance(self.proto, GraphProto)
+        return len(self.proto.input[position].type.tensor_type.shape.dim)
 
     def walk(self) -> Iterator[Step]:
         """Every step at every depth."""

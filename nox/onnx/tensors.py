@@ -18,13 +18,13 @@ from nox.errors import ModelError, UnsupportedError
 
 _SPELLINGS = {DataType.FLOAT32: "FLOAT", DataType.FLOAT64: "DOUBLE"}
 ELEMENT_CODES: dict[DataType, int] = {kind: getattr(TensorProto, _SPELLINGS.get(kind, kind.name)) for kind in DataType}
-_ELEMENT_TYPES = {code: kind for kind, code in ELEMENT_CODES.items()}
+ELEMENT_TYPES = {code: kind for kind, code in ELEMENT_CODES.items()}
 
 
 def element_type(code: int, owner: str) -> DataType:
     """The type that ONNX numbers `code`. `owner` says what has it, for an error."""
-    if code in _ELEMENT_TYPES:
-        return _ELEMENT_TYPES[code]
+    if code in ELEMENT_TYPES:
+        return ELEMENT_TYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{owner} has no valid element type (its code is {code})")
     found = TensorProto.DataType.Name(code).lower()  # type: ignore[arg-type]

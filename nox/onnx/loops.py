@@ -1,0 +1,211 @@
+"""Builds a Loop or a Scan whose carries may be sequences, or may change their shapes.
+
+ONNX does not say which carries change. So the body is built on trial until the carries that it is given are as general
+as those that it returns, and once more when the bounds of the growing axes are known.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import nox
+from nox import symbolic as S
+from nox.api import scope
+from nox.api.control import Loop
+from nox.api.tensor import Tensor
+from nox.errors import DomainError, ModelError, UnsupportedError
+from nox.onnx import values
+from nox.onnx.subgraph import Divergence
+from nox.ops.base import Op
+from nox.symbolic import Dim, Sym
+
+MAX_UNROLLED_TRIPS = 256
+
+_ANY_LENGTH = S.symbol("any length", 0, 2**24)
+"""The bound of a growing axis on trial. An estimate that mentions it is no bound."""
+
+Place = tuple[int, int]
+"""A carried tensor, counted through all carries, and one of its axes."""
+
+
+@dataclass(frozen=True)
+class Trip:
+    """What one run of the body gives."""
+
+    nexts: list[Any]
+    collected: list[Any]
+    proceed: Tensor | bool = True
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """A loop to build. `trip` builds its body from the counter and the carries."""
+
+    op: Op
+    trips: Dim | None
+    enter: Dim
+    trip: Callable[[Tensor, list[Any]], Trip]
+    device: str
+    append_only: Collection[int] = ()  # the carried sequences to which each trip adds one element, without reading any
+
+
+class _Irregular(UnsupportedError):
+    """The trips differ in a way that one body cannot express."""
+
+
+class _Again(Exception):
+    """Abandons a trial."""
+
+
+def repeat(loop: Repetition, starts: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+    """The last carries, and the stacks of collected values."""
+    b = scope.current().builder
+    try:
+        with b.on_behalf_of(b.context.origin):
+            return _Trials(loop, starts).run()
+    except UnsupportedError as error:
+        unrolled = _unrolled(loop, list(starts)) if isinstance(error, _Irregular | values.RaggedError) else None
+        if unrolled is not None:
+            return unrolled
+        # What follows a trip is the next trip, which cannot be built once for each branch.
+        raise (UnsupportedError(str(error)) if isinstance(error, Divergence) else error) from None
+
+
+def _unrolled(loop: Repetition, carries: list[Any]) -> tuple[list[Any], list[Tensor]] | None:
+    """Builds each trip on its own, if their number is known and small."""
+    graph, rows = scope.current(), []
+    if not isinstance(loop.trips, int) or loop.enter != 1:
+        return None
+    for i in range(loop.trips):
+        try:
+            trip = loop.trip(nox.full((), i, "int64", loop.device), carries)
+        except Divergence:
+            return None
+        carries, proceed = trip.nexts, graph.condition_of(trip.proceed)
+        rows.append(trip.collected)
+        if proceed == 0 or i + 1 == loop.trips:
+            return carries, [nox.stack(column) for column in zip(*rows)]
+        if proceed != 1 or i == MAX_UNROLLED_TRIPS:
+            break
+    return None
+
+
+class _Trials:
+    def __init__(self, loop: Repetition, starts: Sequence[Any]) -> None:
+        self._loop, self._starts = loop, list(starts)
+        self._carried = [i for i in range(len(starts)) if i not in loop.append_only]
+        self._limits: dict[Place, Dim] = {}
+        self._stacked: dict[int, values.Element] = {}  # the carried lists whose length turned out to change
+
+    def run(self) -> tuple[list[Any], list[Tensor]]:
+        b = scope.current().builder
+        while True:
+            try:
+                with b.on_behalf_of(b.context.origin):
+                    return self._attempt()
+            except _Again:
+                continue
+
+    def _attempt(self) -> tuple[list[Any], list[Tensor]]:
+        given = self._general(self._starts)
+        block = Loop(self._loop.trips, self._loop.op.name, cond=self._loop.enter)
+        block.init_inputs = starts = values.tensors_in(given)
+        for (i, axis), limit in self._limits.items():
+            block.grow(i, axis, limit)
+        with block, block.body() as body:
+            carries = dict(zip(self._carried, values.rebuilt(given, iter(body.inputs))))
+            trip = self._loop.trip(block.iteration, [carries.get(i, []) for i in range(len(self._starts))])
+            varying = values.bound_in(body) | S.symbols(body.dim_of(block.iteration))
+            varying |= {body.inputs[i].dims[axis] for i, axis in self._limits}
+            self._settle_forms(carries, trip.nexts, varying)
+            nexts = values.tensors_in(self._general(trip.nexts))
+            self._settle_shapes(starts, body.inputs, nexts)
+            for tensor in nexts:
+                body.add_output(tensor)
+            appended = [trip.nexts[i][0] for i in self._loop.append_only]
+            if any(S.symbols(*element.dims) & varying for element in appended):
+                raise self._irregular("the elements that it adds to a sequence change their shape")
+            stacks = [block.collect(tensor) for tensor in (*appended, *trip.collected)]
+            block.continue_if(trip.proceed)
+        self._loop.op.subgraphs = block.subgraphs  # type: ignore[attr-defined]
+        finals = dict(zip(self._carried, values.rebuilt(given, iter(block.outputs))))
+        for i, stack in zip(self._loop.append_only, stacks):
+            before = values.as_stacked(self._starts[i], (stack.dims[1:], stack))
+            finals[i] = values.Stacked(nox.cat([before.tensor, stack]))
+        return [finals[i] for i in range(len(self._starts))], stacks[len(appended) :]
+
+    def _general(self, carries: Sequence[Any]) -> list[Any]:
+        """The carries, with the lists whose length changes as stacks."""
+        return [
+            values.as_stacked(carries[i], self._stacked[i]) if i in self._stacked else carries[i] for i in self._carried
+        ]
+
+    def _settle_forms(self, carries: dict[int, Any], nexts: Sequence[Any], varying: set[Sym]) -> None:
+        for i, carry in carries.items():
+            types = [str(tensors[0].dtype) for x in (carry, nexts[i]) if (tensors := values.tensors_in(x))]
+            if len(set(types)) > 1:
+                change = f"enters the body as {types[0]} but leaves it as {types[1]}"
+                raise ModelError(f"{self._loop.op.name}: carry {i} {change}; it must keep its type")
+            if i in self._stacked or values.form(carry) == values.form(nexts[i]):
+                continue
+            element = values.common_element([carry, nexts[i]], varying)
+            if element is None:
+                raise self._irregular(f"carry {i} enters as {values.form(carry)} but leaves as {values.form(nexts[i])}")
+            self._stacked[i] = element
+            self._limits.clear()
+            raise _Again
+
+    def _settle_shapes(self, starts: Sequence[Tensor], carries: Sequence[Tensor], nexts: Sequence[Tensor]) -> None:
+        b = scope.current().builder
+        changing = {
+            (i, axis): _ANY_LENGTH
+            for i, (carry, following) in enumerate(zip(carries, nexts))
+            for axis, (n, m) in enumerate(zip(carry.dims, following.dims))
+            if (i, axis) not in self._limits and b.settle(S.eq(n, m)) != 1
+        }
+        if changing:
+            self._limits = dict.fromkeys([*self._limits, *changing], _ANY_LENGTH)
+            raise _Again
+        if _ANY_LENGTH in self._limits.values():
+            extents = {(i, a): (starts[i].dims[a], carries[i].dims[a], nexts[i].dims[a]) for i, a in self._limits}
+            self._limits = {place: self._limit(place, extents) for place in extents}
+            raise _Again
+
+    def _limit(self, place: Place, extents: dict[Place, tuple[Dim, Dim, Dim]]) -> Dim:
+        """A bound of one axis. `extents` has each growing axis at the start, and before and after a trip."""
+        b = scope.current().builder
+        trips = S.maximum(_ceiling(S.UNBOUNDED if self._loop.trips is None else self._loop.trips), 0)
+        limit: Dim = _ANY_LENGTH
+        for group in ([extents[place]], list(extents.values())):  # on its own, or else as one of several that swap
+            floors, steps = [_ceiling(start) for start, _, _ in group], [0]
+            for _, _, after in group:
+                rises = (0 if S.at_most(after, n) else _ceiling(after - n) for _, n, _ in group)
+                if _is_bound(top := _ceiling(after)):
+                    floors.append(top)
+                else:
+                    steps.append(next(filter(_is_bound, rises), _ANY_LENGTH))  # type: ignore[arg-type]
+            limit = functools.reduce(S.maximum, floors) + trips * functools.reduce(S.maximum, steps)  # type: ignore[arg-type]
+            if _is_bound(limit):
+                return limit
+        if b.context.max_data_dim is None:
+            raise DomainError(
+                f"{self._loop.op.name}: axis {place[1]} of a carry goes from {extents[place][1]} to {extents[place][2]} "
+                "in each trip, and nothing bounds it; give load_onnx a max_data_dim, or bound the number of trips"
+            )
+        start = _ceiling(extents[place][0])
+        return S.maximum(start if _is_bound(start) else 0, b.context.max_data_dim)
+
+    def _irregular(self, problem: str) -> _Irregular:
+        way_out = f"nox can only unroll such a loop, which needs a fixed count of at most {MAX_UNROLLED_TRIPS} trips"
+        return _Irregular(f"{self._loop.op.name}: {problem}; {way_out}")
+
+
+def _ceiling(dim: Dim) -> Dim:
+    return S.ceiling(dim, lambda sym: sym.kind == "bound")
+
+
+def _is_bound(dim: Dim) -> bool:
+    return _ANY_LENGTH not in S.symbols(dim) and scope.current().builder.has_natural_bound(dim)

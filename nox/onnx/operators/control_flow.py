@@ -1,0 +1,219 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import nox
+from nox import symbolic as S
+from nox.api import scope
+from nox.api.control import If
+from nox.api.factories.support import as_axis, as_dim, builder
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import InputError, ModelError, NoxError, ShapeError, UnsupportedError
+from nox.onnx import values
+from nox.onnx.loops import Repetition, Trip, repeat
+from nox.onnx.operator import Node, operator
+from nox.onnx.structure import Body
+from nox.onnx.subgraph import Divergence, MalformedNodeError, Subgraph
+from nox.symbolic import Dim
+
+
+class _IllShaped(Exception):
+    """One branch cannot be built for the shapes that reach it."""
+
+    def __init__(self, when: bool, error: NoxError) -> None:
+        self.when, self.error = when, error
+
+
+class _Restack(Exception):
+    """The branches give sequences of different lengths, which must be stacks to be merged."""
+
+    def __init__(self, elements: dict[int, values.Element]) -> None:
+        self.elements = elements
+
+
+@operator("If")
+def if_(node: Node, cond: Tensor) -> tuple[Any, ...]:
+    branches: dict[bool, Subgraph] = {True: node["then_branch"], False: node["else_branch"]}
+    _check_branches(node, branches[True].body, branches[False].body)
+    condition = scope.current().condition_of(_boolean(node, cond, "its condition"))
+    elements: dict[int, values.Element] = {}
+    failure: NoxError | None = None
+    while True:
+        try:
+            return _branch(node, condition, branches, elements)
+        except _Restack as found:
+            elements.update(found.elements)
+        except _IllShaped as found:
+            if isinstance(condition, int):
+                raise failure or found.error from (failure or found.error).__cause__
+            # The model is right as long as no call takes that branch.
+            failure, other = found.error, S.negate(condition) if found.when else condition
+            role = "then" if found.when else "else"
+            builder().require(other, f"these inputs take the {role} branch, which does not fit them: {failure}")
+            condition = int(not found.when)
+
+
+def _branch(
+    node: Node, condition: Dim, branches: dict[bool, Subgraph], elements: dict[int, values.Element]
+) -> tuple[Any, ...]:
+    block = If(condition, node.name)
+    rest = branches[True].rest
+    # Where what follows is built for each branch, it meets ranks that the model's author may never have meant.
+    misfits = (ShapeError, InputError, ModelError if rest else MalformedNodeError)
+    built: list[list[Any]] = []
+    local: set[S.Sym] = set()
+    for when in (True, False) if block.decided is None else (block.decided,):
+        with block.then() if when else block.else_() as graph:
+            try:
+                results = branches[when].build((), rest)
+            except misfits as error:
+                raise _IllShaped(when, error) from None
+            built.append([values.as_stacked(x, elements[i]) if i in elements else x for i, x in enumerate(results)])
+            local |= values.bound_in(graph)
+            if len(built) == 2:
+                _check_mergeable(node, built[0], built[1], local)
+            for tensor in values.tensors_in(built[-1]):
+                graph.add_output(tensor)
+    branches[True].op.subgraphs = block.subgraphs  # type: ignore[attr-defined]
+    return tuple(values.rebuilt(built[0], iter(block.outputs)))
+
+
+def _check_mergeable(node: Node, firsts: Sequence[Any], seconds: Sequence[Any], local: set[S.Sym]) -> None:
+    for i, pair in enumerate(zip(firsts, seconds)):
+        _check_types(node, i, [tensors[0].dtype for side in pair if (tensors := values.tensors_in(side))])
+    elements = {}
+    for i, (first, second) in enumerate(zip(firsts, seconds)):
+        if values.form(first) != values.form(second):
+            element = values.common_element([first, second], local)
+            if element is None:
+                raise Divergence(
+                    f"{node.name}: a result is {values.form(first)} after the then branch but {values.form(second)} "
+                    "after the else branch; decide the condition, with a narrower domain or with constants={...}"
+                )
+            elements[i] = element
+    if elements:
+        raise _Restack(elements)
+
+
+def _check_branches(node: Node, then: Body, otherwise: Body) -> None:
+    """What the file itself says must agree, even of a branch that is never built."""
+    if not len(then.outputs) == len(otherwise.outputs) == len(node.wanted):
+        raise ModelError(
+            f"{node.name}: the then branch gives {len(then.outputs)} outputs and the else branch "
+            f"{len(otherwise.outputs)}; both must give as many as the If has, which is {len(node.wanted)}"
+        )
+    for i, pair in enumerate(zip(then.declared_types(), otherwise.declared_types())):
+        _check_types(node, i, [dtype for dtype in pair if dtype])
+
+
+def _check_types(node: Node, position: int, types: Sequence[DataType]) -> None:
+    if len(set(types)) > 1:
+        found = f"{types[0]} in the then branch but {types[1]} in the else branch"
+        raise ModelError(f"{node.name}: output {position} is {found}; the branches must agree in type")
+
+
+def _boolean(node: Node, condition: Any, role: str) -> Tensor:
+    if not isinstance(condition, Tensor) or condition.dtype is not DataType.BOOL:
+        found = condition.dtype if isinstance(condition, Tensor) else values.form(condition)
+        raise ModelError(f"{node.name}: {role} is {found}, but must be bool; add a Cast or a comparison")
+    return condition
+
+
+@operator("Loop")
+def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *starts: Any) -> tuple[Any, ...]:
+    subgraph: Subgraph = node["body"]
+    _check_body(node, subgraph.body, len(starts) + 2, len(starts) + 1, len(subgraph.body.outputs) - 1)
+    trips = None if count is None else builder().settle(as_dim(count))
+    if isinstance(trips, int) and trips >= S.UNBOUNDED:  # how exporters write a while loop
+        trips = None
+    enter = 1 if cond is None else scope.current().condition_of(_boolean(node, cond, "its condition"))
+
+    def trip(counter: Tensor, carries: list[Any]) -> Trip:
+        counter = counter.reshape([1] * subgraph.body.declared_rank(0))
+        running = nox.full(
+            cond.dims if cond is not None else [1] * subgraph.body.declared_rank(1), True, "bool", node.device
+        )
+        proceed, *results = subgraph.build([counter, running, *carries])
+        proceed = _boolean(node, proceed, "the condition that its body gives")
+        is_counted = cond is None and count is not None  # the standard then ignores the body's condition
+        return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]), True if is_counted else proceed)
+
+    appended = [i for i in _append_only(subgraph.body, len(starts)) if isinstance(starts[i], list | values.Stacked)]
+    finals, stacks = repeat(Repetition(subgraph.op, trips, enter, trip, node.device, appended), starts)
+    return (*finals, *stacks)
+
+
+def _append_only(body: Body, carries: int) -> list[int]:
+    """The carries that are read by nothing but the SequenceInsert which gives their next value."""
+    reads = Counter([*(name for step in body.steps for name in step.reads), *body.outputs])
+    appends = {
+        (step.inputs[0], step.outputs[0])
+        for step in body.steps
+        if (step.domain, step.proto.op_type) == ("", "SequenceInsert") and len(step.reads) == 2
+    }
+    pairs = zip(body.inputs[2 : 2 + carries], body.outputs[1:])
+    return [i for i, (old, new) in enumerate(pairs) if (old, new) in appends and reads[old] == reads[new] == 1]
+
+
+def _check_body(node: Node, body: Body, inputs: int, least_outputs: int, results: int) -> None:
+    if len(body.inputs) < inputs or len(body.outputs) < least_outputs or results < len(node.wanted):
+        raise ModelError(
+            f"{node.name}: the body has {len(body.inputs)} inputs and {len(body.outputs)} outputs, but this "
+            f"{node.op_type} needs {inputs} and {max(least_outputs, len(body.outputs) - results + len(node.wanted))}"
+        )
+
+
+def _tensors(node: Node, collected: list[Any]) -> list[Tensor]:
+    if wrong := [value for value in collected if not isinstance(value, Tensor)]:
+        raise ModelError(f"{node.name}: a scan output is {values.form(wrong[0])}, but must be a tensor")
+    return collected
+
+
+@operator("Scan")
+def scan(node: Node, *operands: Any) -> tuple[Any, ...]:
+    if node.opset >= 9:
+        return _scan(node, operands, node.get("scan_input_directions"))
+    lengths, *batched = operands
+    if lengths is not None:
+        raise UnsupportedError(
+            f"{node.name}: Scan of opset 8 with sequence_lens is not supported; use opset 9 or later"
+        )
+
+    def trip(counter: Tensor, _: list[Any]) -> Trip:
+        return Trip([], list(_scan(node, [nox.select(x, 0, counter) for x in batched], node.get("directions"))))
+
+    return tuple(repeat(Repetition(node["body"].op, _length(batched), 1, trip, node.device), [])[1])
+
+
+def _scan(node: Node, operands: Sequence[Tensor], directions: Sequence[int] | None) -> tuple[Any, ...]:
+    subgraph: Subgraph = node["body"]
+    scanned = node["num_scan_inputs"]
+    if not 1 <= scanned <= len(operands):
+        raise ModelError(f"{node.name}: num_scan_inputs is {scanned}, but the node has {len(operands)} inputs")
+    starts, outputs = operands[:-scanned], len(subgraph.body.outputs)
+    _check_body(node, subgraph.body, len(operands), len(starts), outputs)
+    axes = node.get("scan_input_axes") or [0] * scanned
+    sources = [nox.movedim(x, axis, 0) for x, axis in zip(operands[-scanned:], axes, strict=True)]
+    sources = [nox.flip(x, 0) if back else x for x, back in zip(sources, directions or [0] * scanned, strict=True)]
+
+    def trip(counter: Tensor, carries: list[Any]) -> Trip:
+        results = subgraph.build([*carries, *(nox.select(x, 0, counter) for x in sources)])
+        return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]))
+
+    finals, stacks = repeat(Repetition(subgraph.op, _length(sources), 1, trip, node.device), starts)
+    settings = (node.get(f"scan_output_{name}") or [0] * len(stacks) for name in ("directions", "axes"))
+    for stack, back, axis in zip(stacks, *settings, strict=True):
+        finals.append(nox.movedim(nox.flip(stack, 0) if back else stack, 0, axis))
+    return tuple(finals)
+
+
+def _length(sources: Sequence[Tensor]) -> Dim:
+    first, *others = (x.dims[as_axis(0, x.ndim)] for x in sources)
+    for other in others:
+        builder().require(S.eq(first, other), "the scanned inputs have the lengths ", first, " and ", other)
+    return first
