@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +22,7 @@ from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.vocabulary import identity
+from nox.ops import float_dims
 from nox.ops.primitive import Primitive, ints
 from nox.symbolic import Dim, Shape
 
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 MAX_CONTENTS = 64
 """The most elements that are tracked symbolically."""
+
+_MAX_FLOAT_STEPS = 48
 
 MAX_GROWTH_BYTES = 16 << 20
 """A folded constant is at most this much larger than twice the constants that it is made from."""
@@ -78,15 +81,29 @@ def _is_concrete(op: Primitive) -> bool:
 def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType) -> Value | None:
     if result.dtype.is_float or not result.is_static or math.prod(ints(result.shape)) > MAX_CONTENTS:
         return None
-    if any(value.contents is None for value in inputs):
+    if not _follow_from_dims(inputs):
         return None
     at = _Elements(inputs, result)
     try:
-        contents = [K.as_dim(op.lower(at, index)) for index in itertools.product(*map(range, ints(result.shape)))]
+        contents = [float_dims.as_dim(op.lower(at, i)) for i in itertools.product(*map(range, ints(result.shape)))]
     except NotImplementedError:
         return None
     known = tuple(b.settle(dim) if result.dtype is DataType.BOOL else dim for dim in contents if dim is not None)
     return b.dims(known, result) if len(known) == len(contents) else None
+
+
+def _follow_from_dims(values: Sequence[Value]) -> bool:
+    """Whether each value has contents, or is a small float tensor that a few steps make from such values."""
+    floats = [value for value in values if value.contents is None]
+    for value in floats:
+        if value.dtype not in (DataType.FLOAT32, DataType.FLOAT64) or not value.type.is_static:
+            return False
+        if math.prod(ints(value.shape)) > MAX_CONTENTS:
+            return False
+        if len(floats) > _MAX_FLOAT_STEPS or (value.constant is None and value.made_by(Primitive) is None):
+            return False
+        floats += [operand for operand in value.operands if operand.contents is None and operand not in floats]
+    return True
 
 
 @dataclass
@@ -95,6 +112,7 @@ class _Elements:
 
     values: Sequence[Value]
     result: TensorType
+    floats: dict[tuple[Value, Shape], Scalar] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[TensorType]:
@@ -102,7 +120,17 @@ class _Elements:
 
     def read(self, operand: int, index: Shape, mask: Dim = 1) -> Scalar:
         value = self.values[operand]
-        return K.const(0, value.dtype) if mask == 0 else element(value, index)
+        if mask == 0 or value.contents is not None:
+            return K.const(0, value.dtype) if mask == 0 else element(value, index)
+        if not all(isinstance(i, int) and S.within(i, n) for i, n in zip(index, value.shape)):
+            raise NotImplementedError
+        if value.constant is not None:
+            return K.const(value.constant[ints(index)].item(), value.dtype)
+        if (value, index) not in self.floats:
+            op = value.made_by(Primitive)
+            assert op is not None
+            self.floats[value, index] = op.lower(_Elements(value.operands, value.type, self.floats), index)
+        return self.floats[value, index]
 
     def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
         known = known_position(position, extent)
