@@ -1,9 +1,14 @@
 """The functions that build graphs, under torch's names: a file per family. All are exported from `nox`."""
 
 from nox.api.factories.arithmetic import *  # noqa: F403
+from nox.api.factories.contraction import *  # noqa: F403
 from nox.api.factories.creation import *  # noqa: F403
+from nox.api.factories.distinct import *  # noqa: F403
 from nox.api.factories.layers import *  # noqa: F403
+from nox.api.factories.randomness import *  # noqa: F403
 from nox.api.factories.reductions import *  # noqa: F403
+from nox.api.factories.resampling import *  # noqa: F403
+from nox.api.factories.sampling import *  # noqa: F403
 from nox.api.factories.selection import *  # noqa: F403
 from nox.api.factories.shaping import *  # noqa: F403
 from nox.api.factories.spatial import *  # noqa: F403

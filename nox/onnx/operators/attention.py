@@ -1,0 +1,233 @@
+"""Attention, and the operators around it.
+
+The scores go from one matmul through elementwise steps and a softmax into another, and nothing else reads them unless
+the model asks for them. That is the form from which one fused kernel is recovered.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import nox
+from nox import symbolic as S
+from nox.api.factories.support import as_axis, builder, emit
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import ModelError
+from nox.onnx.operator import Node, operator
+from nox.onnx.operators.common import choice, element_type
+from nox.ops import views
+from nox.symbolic import Dim
+
+
+class Attended(NamedTuple):
+    """The result `[batch, heads, queries, depth]`, and each stage of the scores `[batch, heads, queries, keys]`."""
+
+    result: Tensor
+    scaled: Tensor
+    capped: Tensor
+    masked: Tensor
+    weights: Tensor
+
+
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
+    """`[batch, length, heads * depth]` as `[batch, heads, length, depth]`."""
+    builder().require(S.ge(heads, 1) * (x.ndim == 3), f"cannot split a tensor of rank {x.ndim} into ", heads, " heads")
+    return x.unflatten(2, (heads, x.dims[2] // heads)).transpose(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def lookahead(q: Tensor, k: Tensor, offset: Tensor | Dim) -> Tensor:
+    """How far each key lies after each query, where `offset` keys come before the first query."""
+    return nox.arange(k.dims[2], device=q.device) - nox.arange(q.dims[2], device=q.device).unsqueeze(1) - offset
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: Sequence[Tensor],
+    scale: float | None = None,
+    softcap: float = 0.0,
+    precision: DataType | None = None,
+) -> Attended:
+    """Attention over `[batch, heads, length, depth]`. A bool mask says what may be seen; any other is added."""
+    builder().require(int(q.ndim == k.ndim == v.ndim == 4), "queries, keys and values must be alike in rank")
+    (batch, heads, queries, depth), shared = q.dims, k.dims[1]
+    builder().require(S.eq(heads % S.maximum(shared, 1), 0), "cannot share ", shared, " key heads among ", heads)
+    shape = (batch, heads, queries, k.dims[2])
+
+    def grouped(x: Tensor) -> Tensor:
+        """With an axis for the heads that share one of the keys', along which the keys broadcast without a copy."""
+        return x if heads == shared else x.unflatten(1, (shared, x.dims[1] // S.maximum(shared, 1)))
+
+    factor = (
+        nox.full((), depth, "float64", q.device).rsqrt() if scale is None else nox.full((), scale, "float64", q.device)
+    )
+    if q.dtype is q.dtype.compute:
+        scaled = (grouped(q) @ grouped(k).transpose(-1, -2)) * factor.cast(q.dtype)
+    else:  # an unscaled product can overflow 16 bits
+        root = factor.abs().sqrt()
+        scaled = grouped(q * (root * factor.sign()).cast(q.dtype)) @ grouped(k * root.cast(q.dtype)).transpose(-1, -2)
+    masked = capped = (scaled / softcap).tanh() * softcap if softcap > 0 else scaled
+    for mask in masks:
+        spread = grouped(mask.expand(shape))
+        masked = nox.where(spread, masked, -math.inf) if mask.dtype is DataType.BOOL else masked + spread.cast(q.dtype)
+    weights = masked.cast(precision or q.dtype).softmax(-1).cast(q.dtype)
+    result = (weights.cast(v.dtype) @ grouped(v)).cast(q.dtype).reshape(*shape[:3], v.dims[3])
+    return Attended(result, *(stage.reshape(shape) for stage in (scaled, capped, masked, weights)))
+
+
+@operator("Attention")
+def attention(
+    node: Node,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    if (past_k is None) != (past_v is None) or (past_k is not None and lengths is not None):
+        raise ModelError(
+            f"the Attention node {node.name!r} takes past_key with past_value, and then no nonpad_kv_seqlen"
+        )
+    packed = q.ndim != 4
+    if packed:
+        q, k, v = split_heads(q, node["q_num_heads"]), *(split_heads(x, node["kv_num_heads"]) for x in (k, v))
+    offset: Tensor | Dim = 0
+    if past_k is not None:
+        k, v, offset = nox.cat([past_k, k], 2), nox.cat([past_v, v], 2), past_k.dims[2]
+    masks = [] if mask is None else [_widened(mask, k.dims[2], q.dtype)]
+    if lengths is not None:
+        lengths = lengths.reshape(q.dims[0], 1, 1, 1)
+        masks.append(nox.arange(k.dims[2], device=q.device) < lengths)
+        offset = lengths - q.dims[2]
+    before, after = node.get("left_window_size", -1), 0 if node["is_causal"] else node.get("right_window_size", -1)
+    may_be_blind = bool(masks) or before >= 0
+    masks += [lookahead(q, k, offset) >= -before] if before >= 0 else []
+    masks += [lookahead(q, k, offset) <= after] if after >= 0 else []
+
+    precision = element_type(node["softmax_precision"]) if node.get("softmax_precision") else None
+    found = attend(q, k, v, masks, node.get("scale"), node["softcap"], precision)
+    if may_be_blind:  # a query that may see nothing gives zeros; the masks alone tell which those are
+        seen = (each if each.dtype is DataType.BOOL else each != -math.inf for each in masks)
+        sees = functools.reduce(nox.logical_and, seen).any(-1, True)
+        found = found._replace(result=nox.where(sees, found.result, 0), weights=nox.where(sees, found.weights, 0))
+    stage = found[1 + choice(node, "qk_matmul_output_mode", range(4))]
+    return join_heads(found.result) if packed else found.result, k, v, stage
+
+
+def _widened(mask: Tensor, keys: Dim, dtype: DataType) -> Tensor:
+    """A mask may end early, and then hides the other keys."""
+    if not mask.ndim:
+        return mask.expand(keys)
+    builder().require(S.le(mask.dims[-1], keys), "the mask covers ", mask.dims[-1], " keys, but there are only ", keys)
+    if mask.dtype is DataType.BOOL:
+        return mask.pad((0, keys - mask.dims[-1]), value=False)
+    return mask.cast(dtype).pad((0, keys - mask.dims[-1]), value=-math.inf)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turns pairs of the first features of `[batch, heads, length, depth]`, by the angles `[batch, length, pairs]`."""
+    pairs, axis = cos.dims[-1], -1 if interleaved else -2
+    turning, resting = x.split([2 * pairs, x.dims[3] - 2 * pairs], -1)
+    a, b = turning.cast(x.dtype.compute).unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
+    turned = nox.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2).cast(x.dtype)
+    return nox.cat([turned, resting], -1)
+
+
+@operator("RotaryEmbedding")
+def rotary_embedding(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
+    heads = x if x.ndim == 4 else split_heads(x, node["num_heads"])
+    pairs = (node.get("rotary_embedding_dim") or heads.dims[3]) // 2
+    problem = "a cache needs an angle for each pair of features that turns"
+    tables = (emit(views.conform, table, (*table.dims[:-1], pairs), problem) for table in (cos, sin))
+    cos, sin = (table if positions is None else table[positions] for table in tables)
+    turned = rotated(heads, cos, sin, bool(node.get("interleaved")))
+    return turned if x.ndim == 4 else join_heads(turned)
+
+
+@operator("TensorScatter")
+def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+    axis = as_axis(node["axis"], cache.ndim)
+    if axis == 0:
+        raise ModelError(f"the TensorScatter node {node.name!r} cannot write along axis 0, which is the batch")
+    update = emit(views.conform, update, views.replaced(cache.dims, axis, update.dims[axis]), "the update does not fit")
+    places = nox.positions(update.dims, axis, cache.device)
+    if starts is not None:
+        places = places + starts.reshape(cache.dims[0], *[1] * (cache.ndim - 1))
+    if choice(node, "mode", ("linear", "circular")) == "circular":
+        places = places % S.maximum(cache.dims[axis], 1)
+    return cache.scatter(axis, places, update)
+
+
+@operator("CausalConvWithState")
+def causal_conv_with_state(
+    node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, past: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    builder().require(int(x.ndim == w.ndim == 3), f"the input and the weight have rank 3, not {x.ndim} and {w.ndim}")
+    gap, length = node.get("dilation", 1), x.dims[2]
+    history = (w.dims[2] - 1) * gap
+    if past is None:
+        past = nox.zeros(*x.dims[:2], history, dtype=x.dtype, device=x.device)
+    joined = nox.cat([emit(views.conform, past, (*x.dims[:2], history), "past_state does not fit"), x], 2)
+    # Each channel has its own few taps, so this is elementwise work, which also suits an input of no length.
+    taps = w.cast(x.dtype.compute).unbind(2)
+    y = functools.reduce(nox.add, (joined.narrow(2, i * gap, length) * tap for i, tap in enumerate(taps)))
+    y = y if bias is None else y + bias.unsqueeze(1)
+    y = y if choice(node, "activation", ("none", "silu", "swish")) == "none" else y.silu()
+    return y.cast(x.dtype), joined.narrow(2, length, history)
+
+
+@operator("LinearAttention")
+def linear_attention(
+    node: Node,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Tensor | None = None,
+    decay: Tensor | None = None,
+    rate: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """A Loop over the tokens, whose carry is a matrix `[key depth, value depth]` for each value head."""
+    rule = choice(node, "update_rule", ("linear", "gated", "delta", "gated_delta"))
+    if ("gated" in rule, "delta" in rule) != (decay is not None, rate is not None):
+        raise ModelError(
+            f"the LinearAttention node {node.name!r} takes decay for a gated rule, and beta for a delta rule"
+        )
+    dtype, kept = q.dtype, q.dtype if past is None else past.dtype
+    keys, heads = node["kv_num_heads"], node.get("v_num_heads") or node["kv_num_heads"]
+    q, k, v = (split_heads(x.cast("float32"), n) for x, n in ((q, node["q_num_heads"]), (k, keys), (v, heads)))
+    q, k = (x.repeat_interleave(heads // keys, 1) for x in (q, k))
+    q, shape = q.unflatten(1, (heads, q.dims[1] // heads)), (q.dims[0], heads, k.dims[3], v.dims[3])
+    start = (
+        nox.zeros(shape, device=q.device)
+        if past is None
+        else emit(views.conform, past, shape, "past_state does not fit")
+    )
+    fading = None if decay is None else split_heads(decay.cast("float32"), heads).exp()
+
+    loop, trajectory = nox.Loop(k.dims[2]), None
+    loop.init_inputs = [start.cast("float32")]
+    with loop.body() as body:
+        state, t = body.inputs[0], loop.iteration
+        key, update = k[:, :, t, :, None], v[:, :, t, None, :]
+        state = state if fading is None else state * fading[:, :, t, :, None]
+        if rate is not None:
+            update = rate[:, t, :, None, None] * (update - (state * key).sum(2, True))
+        state = body.add_output(state + key * update)
+        outputs = loop.collect(q[:, :, :, t] @ state)
+        if any(node.wanted[2:]):
+            trajectory = loop.collect(state.cast(kept))
+    scale = node["scale"] or nox.full((), k.dims[3], "float32", q.device).rsqrt()
+    y = (outputs.transpose(0, 1).flatten(2) * scale).cast(dtype)
+    return y, loop.output.cast(kept), None if trajectory is None else trajectory.transpose(0, 1)

@@ -1,0 +1,58 @@
+"""Operators that count what occurs in a tensor."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+import nox
+from nox import symbolic as S
+from nox.api.factories.distinct import groups
+from nox.api.factories.support import as_axis, builder
+from nox.api.tensor import Tensor
+from nox.errors import ModelError, UnsupportedError
+from nox.onnx.operator import Node, operator
+from nox.onnx.operators.common import choice
+
+
+@operator("Unique")
+def unique(node: Node, x: Tensor) -> tuple[Tensor, ...]:
+    x, axis = (x.flatten(), 0) if node.get("axis") is None else (x, as_axis(node["axis"], x.ndim))
+    found = groups(x, axis) if node["sorted"] else groups(x, axis).by_first_occurrence()
+    return x.index_select(axis, found.first), *found
+
+
+@operator("TfIdfVectorizer")
+def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
+    if node.get("pool_strings"):
+        raise UnsupportedError(f"the TfIdfVectorizer node {node.name!r} works on strings; nox has only numbers")
+    builder().require(int(x.ndim in (1, 2)), f"the tokens have rank 1 or 2, not {x.ndim}")
+    pool, columns = torch.tensor(node["pool_int64s"]), torch.tensor(node["ngram_indexes"])
+    tokens = (x if x.ndim == 2 else x.unsqueeze(0)).cast("int64")
+    counts = nox.zeros(tokens.dims[0], int(columns.max()) + 1, device=x.device)
+    for length, (start, end) in enumerate(itertools.pairwise([*node["ngram_counts"], len(pool)]), 1):
+        count, rest = divmod(end - start, length)
+        if rest or not 0 <= count <= len(columns):
+            raise ModelError(f"the TfIdfVectorizer node {node.name!r} has a pool that does not fit its ngram_counts")
+        own, columns = columns[:count], columns[count:]
+        if count and node["min_gram_length"] <= length <= node["max_gram_length"]:
+            grams = pool[start:end].reshape(count, length)
+            steps = range(1, node["max_skip_count"] + 2) if length > 1 else [1]
+            found = sum(_occurrences(tokens, grams, step) for step in steps)
+            counts = counts.index_put([None, nox.constant(own, device=x.device)], found, accumulate=True)
+    mode = choice(node, "mode", ("TF", "IDF", "TFIDF"))
+    counts = counts.minimum(1) if mode == "IDF" else counts
+    if mode != "TF" and node.get("weights"):  # converters and runtimes index the weights by column, not by the pool
+        counts = counts * nox.constant(node["weights"][: counts.dims[1]], device=x.device)
+    return counts if x.ndim == 2 else counts.flatten()
+
+
+def _occurrences(tokens: Tensor, grams: torch.Tensor, step: int) -> Tensor:
+    """How often each of the n-grams occurs in each row, with its items `step` apart."""
+    places = S.maximum(tokens.dims[1] - (grams.shape[1] - 1) * step, 0)
+    matches = nox.constant(True, device=tokens.device)
+    for i, items in enumerate(grams.T):
+        seen = tokens.narrow(1, S.minimum(i * step, tokens.dims[1] - places), places)
+        matches = matches & (seen.unsqueeze(1) == items.unsqueeze(1))
+    return matches.sum(-1, dtype="float32")
