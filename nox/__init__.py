@@ -39,18 +39,24 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
     from nox import onnx as onnx
-    from nox.api.compiler import compile as compile, execute_graph as execute_graph, plan as plan  # noqa: I001
-    from nox.api.control import If as If, Loop as Loop
+    from nox.api.compiler import compile as compile
+    from nox.api.compiler import execute_graph as execute_graph
+    from nox.api.compiler import plan as plan
+    from nox.api.control import If as If
+    from nox.api.control import Loop as Loop
     from nox.api.factories import *  # noqa: F403
     from nox.api.graph import Graph as Graph
-    from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager, MemoryManager as MemoryManager
+    from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager
+    from nox.api.manual import MemoryManager as MemoryManager
     from nox.api.module import Module as Module
     from nox.api.tensor import Tensor as Tensor
-    from nox.api.visualize import GraphVisualizer as GraphVisualizer, visualize_graph as visualize_graph
+    from nox.api.visualize import GraphVisualizer as GraphVisualizer
+    from nox.api.visualize import visualize_graph as visualize_graph
     from nox.dtypes import DataType as DataType
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
-    from nox.symbolic.domain import Domain as Domain, expr_min_max as expr_min_max
+    from nox.symbolic.domain import Domain as Domain
+    from nox.symbolic.domain import expr_min_max as expr_min_max
 
 _ERRORS = [CompileError, DeviceError, DomainError, InputError, ModelError, NoxError, ShapeError, UnsupportedError]
 

@@ -184,7 +184,9 @@ class Loop(_Block):
         """The number of trips made before this one, as an int64 scalar. The host counts it."""
         body, loop = self._open("iteration")
         with body:
-            return Tensor.of(body.builder.scalar(loop.counter, DataType.INT64, body.default_device), f"{self.name}_trip")
+            return Tensor.of(
+                body.builder.scalar(loop.counter, DataType.INT64, body.default_device), f"{self.name}_trip"
+            )
 
     def continue_if(self, condition: Any) -> None:
         """Makes this trip the last unless `condition` holds."""

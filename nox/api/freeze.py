@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from nox import symbolic as S
 from nox.api.graph import Graph
-from nox.api.tensor import FORMATS
+from nox.api.tensor import FORMATS, Tensor
 from nox.errors import DomainError, ModelError
-from nox.ir.graph import Function, Region, Value
+from nox.ir.graph import Function, Node, Region, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.passes.control_edges import respect_edges
+from nox.runtime.signature import channels_last_order
 from nox.symbolic import Sym
 
 
@@ -28,14 +29,18 @@ def freeze(graph: Graph) -> Function:
     tail = graph.builder.child()
     results = list(graph.output_values)
     results += [_next_state(tail, key, graph.declare(states[key]), graph.state_values[key], given) for key in states]
-    body = Region(tuple(params), (*graph.builder.nodes, *tail.nodes), tuple(results))
-
-    channels_last = set()
-    for role, tensor in [*(("input", t) for t in inputs), *(("output", t) for t in graph.outputs)]:
-        if tensor.format is not None and (tensor.format not in FORMATS or len(tensor.format) != tensor.ndim):
-            raise ModelError(f"{tensor!r} has the format {tensor.format!r}; use one of its rank from {list(FORMATS)}")
-        if tensor.format is not None and FORMATS[tensor.format]:
-            channels_last.add((role, tensor.name))
+    head, channels_last = Builder(graph.builder.context), set()
+    for i, tensor in enumerate(inputs):
+        if _is_channels_last(tensor):  # the parameter is the tensor as it lies in memory
+            channels_last.add(("input", tensor.name))
+            params[i], logical = Value(params[i].type.with_shape(channels_last_order(params[i].shape))), params[i]
+            back = views.Transpose((0, logical.rank - 1, *range(1, logical.rank - 1)))
+            head.nodes.append(Node(back, (params[i],), (logical,), ()))
+    for i, tensor in enumerate(graph.outputs):
+        if _is_channels_last(tensor):
+            channels_last.add(("output", tensor.name))
+            results[i] = views.move_axis(tail, results[i], 1, -1)
+    body = Region(tuple(params), (*head.nodes, *graph.builder.nodes, *tail.nodes), tuple(results))
     return Function(
         graph.name,
         graph.domain,
@@ -48,12 +53,22 @@ def freeze(graph: Graph) -> Function:
     )
 
 
+def _is_channels_last(tensor: Tensor) -> bool:
+    if tensor.format is not None and (tensor.format not in FORMATS or len(tensor.format) != tensor.ndim):
+        raise ModelError(f"{tensor!r} has the format {tensor.format!r}; use one of its rank from {list(FORMATS)}")
+    return tensor.format is not None and FORMATS[tensor.format]
+
+
 def _next_state(b: Builder, key: str, old: Value, new: Value, given: frozenset[Sym]) -> Value:
     """The next state keeps its shape, except on an axis with a symbol of its own, which may move within its range."""
     shape = list(old.shape)
     for axis, (dim, extent) in enumerate(zip(old.shape, new.shape)):
         if isinstance(dim, Sym) and dim not in given:
-            problem = (f"the state {key!r} reaches ", extent, f" on axis {axis}, but the domain allows {dim} only from ")
+            problem = (
+                f"the state {key!r} reaches ",
+                extent,
+                f" on axis {axis}, but the domain allows {dim} only from ",
+            )
             way_out = f"{dim.lo} to {dim.hi}; call reset_state, or compile with a wider domain"
             b.require(S.ge(extent, dim.lo) * S.le(extent, dim.hi), *problem, way_out, error=DomainError)
             shape[axis] = extent

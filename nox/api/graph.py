@@ -26,6 +26,7 @@ from nox.symbolic.domain import Domain, Point
 from nox.utils.named import Named, Namer
 
 if TYPE_CHECKING:
+    from nox.api.manual import MemoryManager
     from nox.api.module import Module
 
 
@@ -60,6 +61,7 @@ class Graph:
         self.modules: dict[Any, Module] = {}
         self.is_recording = False
         self.is_closed = False
+        self.memory_manager: MemoryManager | None = None  # the one that has adopted this graph's plan
         self._tensors: dict[str, Tensor] = {}
         self._declared: dict[Tensor, Value] = {}
         self._listed: Named[Tensor] = Named()

@@ -47,7 +47,12 @@ class Tensor:
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
     def __init__(
-        self, name: str, shape: Sequence[Any], dtype: Any = DataType.FLOAT32, device: Any = "cpu", format: str | None = None
+        self,
+        name: str,
+        shape: Sequence[Any],
+        dtype: Any = DataType.FLOAT32,
+        device: Any = "cpu",
+        format: str | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ModelError(f"a tensor's name is a string that is not empty, not {name!r}")

@@ -133,6 +133,27 @@ class Node:
         (only,) = self.outputs
         return only
 
+    @classmethod
+    def making(cls, outputs: Sequence[Value], op: Operation, inputs: Sequence[Value], origin: tuple[str, ...]) -> Node:
+        """The node that produces these values. The captures of the operation's regions are added to its inputs."""
+        captures = dict.fromkeys(value for region in op.regions for value in region.captures)
+        node = cls(op, (*inputs, *captures), tuple(outputs), origin)
+        for output in outputs:
+            output.producer = node
+        return node
+
+    def with_regions(self, op: Operation, starts: Sequence[Value], outputs: Sequence[Value]) -> Node:
+        """Another form of this If or Loop, which takes over some of its outputs."""
+        return Node.making(outputs, op, starts, self.origin)
+
+    def map_regions(self, change: Callable[[Region], Region]) -> Node:
+        """The node with `change` applied to each of its regions."""
+        fields = {name: change(part) for name, part in vars(self.op).items() if isinstance(part, Region)}
+        if not fields:
+            return self
+        starts = self.inputs[: len(self.op.regions[0].params)]
+        return self.with_regions(dataclasses.replace(self.op, **fields), starts, self.outputs)
+
     @cached_property
     def has_effect(self) -> bool:
         return self.op.has_effect or any(node.has_effect for region in self.op.regions for node in region.nodes)
@@ -167,6 +188,11 @@ class Region:
         used = [*(value for node in self.nodes for value in node.inputs), *self.results]
         return tuple(value for value in dict.fromkeys(used) if value not in own and not value.is_literal)
 
+    @property
+    def binds(self) -> set[Sym]:
+        """The symbols that the region's own nodes bind."""
+        return {sym for node in self.nodes for sym in node.op.binds}
+
     def walk(self) -> Iterator[Node]:
         """Every node at every depth, each before those of its regions."""
         for node in self.nodes:
@@ -188,7 +214,7 @@ class Function:
     declared: tuple[Shape, ...] = field(default=())
     """The parameters' shapes as the user wrote them: a dim that the domain fixes is still its symbol here."""
     channels_last: frozenset[tuple[str, str]] = frozenset()
-    """The ("input", name) and ("output", name) whose axis 1 is the innermost in memory."""
+    """The ("input", name) and ("output", name) whose channels are axis 1 to the caller, but last in the body."""
 
 
 def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:

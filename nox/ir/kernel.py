@@ -59,6 +59,7 @@ class Operand:
     dtype: DataType
     axes: tuple[Sym, ...]
     offset: Dim
+    mask: Dim = 1  # where it is 0 the element is zero padding; it never depends on the last axis
 
     @property
     def shape(self) -> Shape:
@@ -71,6 +72,10 @@ class Operand:
     def at(self, *index: Dim) -> Dim:
         """The offset of one element."""
         return S.substitute(self.offset, dict(zip(self.axes, index, strict=True)))
+
+    def exists_at(self, *index: Dim) -> Dim:
+        """The condition that an element is not padding."""
+        return S.substitute(self.mask, dict(zip(self.axes, index, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,30 @@ class Kernel:
             found[scalar] = axes - set(self.columns) if isinstance(scalar, K.Reduce) else axes
             found.update((lookup.symbol, found[scalar]) for lookup in self.lookups if lookup.value is scalar)
         return found
+
+    def may_overwrite(self, read: int, written: int) -> bool:
+        """Whether two slots may be the same memory: each element is then read only by the step that writes it."""
+        stores = [store for store in self.stores if store.slot == written]
+        if len(stores) != 1 or self.collides or self.slots[read].dtype is not self.slots[written].dtype:
+            return False
+        if self.template:
+            hooked = K.walk([self.template.hook.value] if self.template.hook else [])
+            slots = [*(operand.slot for operand in self.template.operands), *(getattr(s, "slot", None) for s in hooked)]
+            if read in slots:
+                return False
+        loads = [scalar for scalar in self.scalars if isinstance(scalar, K.Load) and scalar.slot == read]
+        everywhere = {axis for axis in (*self.rows, *self.columns) if axis.limit != 0} <= self.axes_of(stores[0].offset)
+        return everywhere and all(load.offset == stores[0].offset for load in loads)
+
+    @property
+    def copied(self) -> Dim | None:
+        """The number of elements, if all that the kernel does is to copy them from slot to slot in order."""
+        store = self.stores[0]
+        if len(self.stores) > 1 or len(self.rows) > 1 or self.template or store.guard or store.combine:
+            return None
+        position = self.rows[0] if self.rows else 0
+        same = isinstance(store.value, K.Load) and store.value.dims == (position, 1) and store.offset == position
+        return S.product(map(extent, self.rows)) if same else None
 
     def map_dims(self, change: Callable[[Dim], Dim]) -> Kernel:
         """Applies `change` to the body. The lists of rows, columns and dims are the caller's to replace."""

@@ -192,3 +192,8 @@ def rename(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step,
         return map_blocks(step, lambda block: rename(block, names))
 
     return tuple(map(one, steps))
+
+
+def binds(step: Step) -> tuple[Sym, ...]:
+    """The host integers that the step itself assigns."""
+    return step.symbols if isinstance(step, Bind) else (step.symbol,) if isinstance(step, Fetch) else ()

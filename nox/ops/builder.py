@@ -69,10 +69,7 @@ class Builder:
         """Adds a node exactly as it is given."""
         name = self.context.origin[-1] if self.context.origin else op.label
         outputs = tuple(Value(result, name) for result in results)
-        node = Node(op, tuple(inputs), outputs, self.context.origin)
-        for output in outputs:
-            output.producer = node
-        self.nodes.append(node)
+        self.nodes.append(Node.making(outputs, op, inputs, self.context.origin))
         return outputs
 
     def constant(self, data: torch.Tensor, device: str, name: str = "") -> Value:
@@ -142,11 +139,14 @@ class Builder:
     def read_dim(self, value: Value, within: tuple[int, Dim] | None = None, stem: str = "value") -> Dim:
         """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""
         assert value.type.numel == 1 and not value.dtype.is_float
-        if value.contents is not None:
-            return value.contents[0]
-        if ("read", value) not in self._known:
-            self.bind(value, self.fresh(stem, *(within or value.dtype.limits)))
-        return self._known["read", value]  # type: ignore[no-any-return]
+        known = self.known_dim(value)
+        if known is None:
+            self.bind(value, known := self.fresh(stem, *(within or value.dtype.limits)))
+        return known
+
+    def known_dim(self, value: Value) -> Dim | None:
+        """The one integer in `value`, if the host has it already."""
+        return self._known.get(("read", value)) if value.contents is None else value.contents[0]
 
     def bind(self, value: Value, symbol: Sym) -> None:
         """Reads the one integer in `value` into a given symbol."""

@@ -12,7 +12,7 @@ from nox.ir.graph import Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
-from nox.symbolic import Dim, Sym
+from nox.symbolic import Dim
 
 
 def truth(b: Builder, value: Value) -> Dim:
@@ -36,7 +36,7 @@ def branch(b: Builder, condition: Dim, then: Region, otherwise: Region) -> list[
     if len(then.results) != len(otherwise.results):
         counts = f"{len(then.results)} and {len(otherwise.results)}"
         raise ShapeError(f"{b.where}the branches give {counts} outputs; both must give the same number")
-    local = _bound_in(then) | _bound_in(otherwise)
+    local = then.binds | otherwise.binds
     merges: dict[tuple[Dim, Dim], Merge] = {}
 
     def merged(first: Dim, second: Dim) -> Dim:
@@ -64,14 +64,8 @@ def branch(b: Builder, condition: Dim, then: Region, otherwise: Region) -> list[
             computed[i] = x.type.with_shape(list(map(merged, x.shape, y.shape)))
     kept = [Region((), region.nodes, tuple(region.results[i] for i in computed)) for region in (then, otherwise)]
     op = If(condition, kept[0], kept[1], tuple(merges.values()))
-    results.update(zip(computed, append(b, op, [], list(computed.values()))))
+    results.update(zip(computed, b.append(op, [], list(computed.values()))))
     return [results[i] for i in range(len(then.results))]
-
-
-def append(b: Builder, op: If | Loop, starts: Sequence[Value], results: Sequence[TensorType]) -> tuple[Value, ...]:
-    """Adds a control-flow node, with the values that its regions capture as its last inputs."""
-    captures = dict.fromkeys(value for region in op.regions for value in region.captures)
-    return b.append(op, [*starts, *captures], results)
 
 
 class LoopBuilder:
@@ -116,13 +110,13 @@ class LoopBuilder:
             merges.append(Merge(condition, self._enter, proceed))
         length = self._stack_length(merges, condition, capacity) if collected else 0
         body = self.body.region(self.carries, [*nexts, *collected])
-        varying = _bound_in(body) | {self.counter, *self._extents.values()}
+        varying = body.binds | {self.counter, *self._extents.values()}
         for value in collected:
             if S.symbols(*value.shape) & varying:
                 raise ShapeError(f"{b.where}a collected value, {value.type}, changes its shape from trip to trip")
         stacks = [value.type.with_shape((length, *value.shape)) for value in collected]
         op = Loop(self.counter, self.trips, condition, body, tuple(merges), length)
-        return list(append(b, op, self._starts, [*(carry.type for carry in self.carries), *stacks]))
+        return list(b.append(op, self._starts, [*(carry.type for carry in self.carries), *stacks]))
 
     def _next(self, i: int, value: Value) -> Value:
         carry = self.carries[i]
@@ -155,7 +149,3 @@ class LoopBuilder:
             return most
         merges.append(Merge(self._outer.fresh("count", 0, most), 0, self.counter + 1))
         return merges[-1].symbol
-
-
-def _bound_in(region: Region) -> set[Sym]:
-    return {sym for node in region.nodes for sym in node.op.binds}

@@ -42,11 +42,16 @@ class Pad(Primitive):
         padded[tuple(slice(low, low + n) for low, n in zip(self.before, x.shape))] = x
         return padded
 
-    def lower(self, at: Lowering, index: Shape) -> Scalar:
+    def source_index(self, index: Shape, source: Shape) -> tuple[Shape, Dim]:
+        """Which element of the operand appears at `index`, and the condition that one does."""
         moved = tuple(i - low for i, low in zip(index, self.before))
         inside: Dim = 1
-        for i, n, low, high in zip(moved, at.inputs[0].shape, self.before, self.after):
+        for i, n, low, high in zip(moved, source, self.before, self.after):
             inside = inside * (1 if low == 0 else S.ge(i, 0)) * (1 if high == 0 else S.lt(i, n))
+        return moved, inside
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        moved, inside = self.source_index(index, at.inputs[0].shape)
         return K.apply("where", K.index(inside, DataType.BOOL), at.read(0, moved, inside), at.read(1, ()))
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:

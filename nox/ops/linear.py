@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -78,6 +78,8 @@ class Attention(Templated):
     """
 
     steps: tuple[tuple[str, int], ...]
+    zeroed: Literal["none", "masked", "nan"] = "none"
+    """Which rows give zeros in place of NaN: those whose scores are all -inf, or all whose softmax is NaN."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[2].shape[-1]))
@@ -85,7 +87,12 @@ class Attention(Templated):
     def evaluate(self, *inputs: Array) -> Array:
         q, k, v, *extras = inputs
         scores = self.adjust(q @ k.swapaxes(-1, -2), extras, lambda op, *args: SCALAR_OPS[op].reference(*args))
-        return (torch.softmax(as_torch(scores), -1) @ as_torch(v)).numpy()
+        weights = torch.softmax(as_torch(scores), -1).numpy()
+        if self.zeroed != "none":
+            weights = np.where(
+                np.isnan(weights) if self.zeroed == "nan" else np.isneginf(scores).all(-1, keepdims=True), 0, weights
+            )
+        return np.asarray(weights @ v)
 
     def adjust(self, score: T, extras: Sequence[T], do: Callable[..., T]) -> T:
         """Applies the steps, with `do(op, *operands)` for each."""
@@ -110,7 +117,9 @@ class Attention(Templated):
         return (*inputs[0].shape[:-1], inputs[1].shape[-2]), score
 
 
-def window_counts(spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Shape:
+def window_counts(
+    spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
+) -> Shape:
     """How many windows fit along each axis."""
     spans = (dilation * (size - 1) + 1 for size, dilation in zip(sizes, dilations))
     return tuple(S.maximum((n - span + step) // step, 0) for n, span, step in zip(spatial, spans, strides))
@@ -148,7 +157,9 @@ def conv(b: Builder, x: Value, w: Value, op: Conv) -> Value:
         )
     b.require(int(op.groups > 0), f"groups is {op.groups}, but must be positive")
     b.require(S.eq(w.shape[0] % op.groups, 0), f"{op.groups} groups do not divide ", w.shape[0], " filters")
-    x = views.conform(b, x, views.replaced(x.shape, 1, w.shape[1] * op.groups), "the input's channels do not fit the weight")
+    x = views.conform(
+        b, x, views.replaced(x.shape, 1, w.shape[1] * op.groups), "the input's channels do not fit the weight"
+    )
     if not all(map(S.nonnegative, op.before + op.after)):
         x, none = pad(b, x, (0, 0, *op.before), (0, 0, *op.after)), (0,) * len(op.before)
         op = Conv(op.strides, op.dilations, none, none, op.groups)

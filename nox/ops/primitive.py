@@ -102,6 +102,9 @@ class Templated(Primitive):
     is_library: ClassVar[bool] = False
     """A library call writes its result as it is. A template hands each element to a fused epilogue."""
 
+    reads_padding: ClassVar[bool] = False
+    """Whether the first operand may be a zero-padded view, whose `Operand.mask` then tells the elements that exist."""
+
     def addressed(self, count: int) -> int:
         """How many of its `count` operands the template addresses itself. Its hook reads the others."""
         return count

@@ -142,7 +142,9 @@ class Window(ViewPrimitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,), n = inputs, len(self.sizes)
-        moves = [step * factor for factors in (self.strides, self.dilations) for step, factor in zip(x.strides[-n:], factors)]
+        moves = [
+            step * factor for factors in (self.strides, self.dilations) for step, factor in zip(x.strides[-n:], factors)
+        ]
         shape = ints((*x.shape[:-n], *self.counts, *self.sizes))
         return np.lib.stride_tricks.as_strided(x, shape, ints((*x.strides[:-n], *moves)), writeable=False)
 

@@ -115,5 +115,7 @@ def _fraction(expr: Any, resolve: Resolver) -> tuple[Dim, Dim]:
 
 def _divisor(dim: Dim, expr: Any) -> Dim:
     if dim == 0 or not prove.nonnegative(dim):
-        raise DomainError(f"the divisor {dim} in {expr} may be negative or is zero; bound its symbols so that it is not")
+        raise DomainError(
+            f"the divisor {dim} in {expr} may be negative or is zero; bound its symbols so that it is not"
+        )
     return dim

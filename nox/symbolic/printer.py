@@ -105,7 +105,9 @@ class Printer:
             return self.syntax.as_integer.format(self._test(atom)), PRIMARY
         a, b = atom.args
         if atom.kind in ("min", "max"):
-            return (self.syntax.minimum if atom.kind == "min" else self.syntax.maximum).format(self(a), self(b)), PRIMARY
+            return (self.syntax.minimum if atom.kind == "min" else self.syntax.maximum).format(
+                self(a), self(b)
+            ), PRIMARY
         if self.guard_divisors and bounds(b)[0] < 1:
             b = call("max", b, 1)
         corrected = self.syntax.floor_div if atom.kind == "div" else self.syntax.floor_mod

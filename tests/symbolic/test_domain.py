@@ -24,7 +24,12 @@ def test_symbols_match_by_name_whatever_their_assumptions():
 
 @pytest.mark.parametrize(
     "expr",
-    [batch * (20 - batch) - seq, (batch * seq) % 7, sympy.ceiling(seq / 3) * batch, sympy.Max(batch, seq) - seq // batch],
+    [
+        batch * (20 - batch) - seq,
+        (batch * seq) % 7,
+        sympy.ceiling(seq / 3) * batch,
+        sympy.Max(batch, seq) - seq // batch,
+    ],
 )
 def test_extremes_are_exact_on_a_small_domain_even_away_from_its_corners(expr):
     domain = Domain({batch: (1, 16), seq: (1, 12)}, [batch + seq <= 20, sympy.Ne(seq, 5)])

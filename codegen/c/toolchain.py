@@ -1,0 +1,5 @@
+MISSING_COMPILER = ""
+
+
+def find_compiler():
+    return "cc"

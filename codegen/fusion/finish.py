@@ -1,0 +1,132 @@
+"""Turns a group into a launch: reads become loads from slots, and the loops are brought into normal form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+from nox import symbolic as S
+from nox.codegen.fusion.axes import normalise, parameterise
+from nox.codegen.fusion.group import Fault, Group
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.graph import Node, Value
+from nox.ir.kernel import Hook, Kernel, Lookup, Operand, Slot, Store, Template
+from nox.ir.program import Buffer, Launch, View
+from nox.ir.scalar import Scalar
+from nox.ir.verify import verify_kernel
+from nox.ops.elementwise import Copy
+from nox.ops.primitive import Templated, ViewPrimitive
+from nox.symbolic import Dim, Sym
+
+FIRST_FAULT = S.symbol("first_fault", 0, 2**20, "bound")
+"""The parameter that says where a launch's fault words begin, so that equal kernels stay equal."""
+
+
+class Storage(Protocol):
+    def view(self, value: Value) -> View:
+        """Where a value lies."""
+
+    def fault_words(self, device: str, faults: list[Fault]) -> tuple[Buffer, int]:
+        """Reserves a word for each fault, and returns the buffer and the first of them."""
+
+    def position(self, node: Node) -> int:
+        """The node's place in the program."""
+
+
+def finish(group: Group, storage: Storage) -> Launch:
+    device = group.root.output.device
+    slots: dict[tuple[Buffer, bool], int] = {}
+    resolved: dict[Scalar, Scalar] = {}
+
+    def slot(buffer: Buffer, written: bool = False) -> int:
+        return slots.setdefault((buffer, written), len(slots))
+
+    def leaf(scalar: Scalar) -> Scalar:
+        if not isinstance(scalar, K.Read):
+            return scalar
+        if scalar in resolved:
+            return resolved[scalar]
+        view = storage.view(scalar.value)
+        load = K.Load(view.dtype, slot(view.buffer), view.offset + S.dot(scalar.index, view.strides), scalar.mask)
+        return K.cast(load, scalar.dtype)
+
+    operands = []
+    for address in group.anchor.operands if group.anchor else ():
+        view = storage.view(address.base)
+        operands.append(
+            Operand(slot(view.buffer), view.dtype, address.axes, view.offset + address.offset, address.mask)
+        )
+    resolve = K.rewriter(leaf)
+    for read, definition in reversed(group.definitions.items()):
+        resolved[read] = resolve(definition)
+    lookups = _in_dependence_order({sym: resolve(value) for sym, value in group.lookups.items()})
+    hook = group.anchor and group.anchor.hook and Hook(group.anchor.hook.axes, resolve(group.anchor.hook.value))
+    values = [resolve(write.value) for write in group.writes]
+
+    stores = []
+    for write, value in zip(group.writes, values):
+        view, guard = storage.view(write.target), write.guard and resolve(write.guard)
+        offset = view.offset + S.dot(write.index, view.strides)
+        stores.append(Store(slot(view.buffer, True), offset, K.cast(value, view.dtype), guard, write.combine))
+    faults = [fault for fault in group.faults.values() if K.as_dim(resolve(fault.failed)) != 0]
+    words, first_fault = storage.fault_words(device, faults) if faults else (None, 0)
+    for i, fault in enumerate(faults):
+        assert words is not None
+        stores.append(Store(slot(words, True), FIRST_FAULT + i, _fault_word(fault, resolve), resolve(fault.failed)))
+
+    rows = tuple(axis for axis in group.axes if axis not in group.columns)
+    kernel = Kernel(rows, group.columns, tuple(stores), lookups, (), collides=group.collides)
+    if anchor := group.anchor:
+        assert isinstance(op := anchor.node.op, Templated)
+        size = op.scratch_bytes([value.type for value in anchor.node.inputs])
+        scratch = None if size == 0 else slot(Buffer("scratch", "temporary", DataType.UINT8, device, size), True)
+        kernel = kernel.map_dims(lambda dim: S.substitute(dim, anchor.renaming))
+        kernel = replace(kernel, rows=anchor.axes, template=Template(op, tuple(operands), hook, scratch))
+    kernel = replace(kernel, slots=tuple(Slot(buffer.dtype, written) for buffer, written in slots))
+    kernel, dims = parameterise(normalise(kernel))
+    verify_kernel(kernel)
+
+    nodes = sorted(group.nodes, key=storage.position)
+    origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+    dims = tuple(first_fault if dim is FIRST_FAULT else dim for dim in dims)
+    return Launch(kernel, tuple(buffer for buffer, _ in slots), dims, device, _label(group, nodes), origin)
+
+
+def copy_launch(source: Buffer, target: Buffer, numel: Dim, origin: tuple[str, ...]) -> Launch:
+    """Copies the first elements of one buffer to another."""
+    position = 0 if numel == 1 else S.axis("i0", numel)
+    store = Store(1, position, K.Load(source.dtype, 0, position, 1))
+    rows = (position,) if isinstance(position, Sym) else ()
+    kernel, dims = parameterise(Kernel(rows, (), (store,), (), (Slot(source.dtype), Slot(target.dtype, True))))
+    return Launch(kernel, (source, target), dims, target.device, "copy", origin)
+
+
+def _fault_word(fault: Fault, resolve: Callable[[Scalar], Scalar]) -> Scalar:
+    """The bad index, moved off zero: one that is not negative is stored plus one."""
+    position, zero = resolve(fault.position), K.index(0)
+    raised = K.apply("add", K.apply("min", position, K.index(DataType.INT64.limits[1] - 1)), K.index(1))
+    return K.apply("where", K.apply("lt", position, zero), position, raised)
+
+
+def _in_dependence_order(lookups: dict[Sym, Scalar]) -> tuple[Lookup, ...]:
+    done: dict[Sym, Lookup] = {}
+
+    def visit(sym: Sym) -> None:
+        if sym in lookups and sym not in done:
+            for needed in S.ordered(S.symbols(*(dim for scalar in K.walk([lookups[sym]]) for dim in scalar.dims))):
+                visit(needed)
+            done[sym] = Lookup(sym, lookups[sym])
+
+    for sym in lookups:
+        visit(sym)
+    return tuple(done.values())
+
+
+def _label(group: Group, nodes: list[Node]) -> str:
+    """The template, and then the first few distinct operations."""
+    doing = [node.op.label for node in nodes if not isinstance(node.op, ViewPrimitive | Copy)]
+    return (
+        "_".join(list(dict.fromkeys([*([group.anchor.node.op.label] if group.anchor else []), *doing]))[:4]) or "copy"
+    )

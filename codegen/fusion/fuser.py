@@ -1,0 +1,254 @@
+"""Fusion. Nodes are visited from last to first, so each sees all that its consumers demand of it.
+
+A node joins the kernels that read it if that repeats no work. Otherwise it gets storage and starts a kernel of its own,
+which its producers may join in turn. Work thus only ever moves later, past no check and no binding of a dim.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from nox import symbolic as S
+from nox.codegen.fusion.axes import invert
+from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, fresh_axes
+from nox.ir import scalar as K
+from nox.ir.control import ReadDim
+from nox.ir.graph import Node, Region, Value
+from nox.ir.kernel import Hook, extent
+from nox.ir.vocabulary import SCALAR_OPS
+from nox.ops import views
+from nox.ops.elementwise import Cast, Iota, Map, uniform
+from nox.ops.external import Custom
+from nox.ops.indexing import Concat, Gather, Pad, Scatter, locate
+from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
+from nox.ops.reduction import Reduce
+from nox.passes.layouts import Address, Layouts
+from nox.symbolic import Dim, Shape, Sym
+from nox.utils.logging import get_logger
+
+MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
+MAX_READS = 4  # at how many different indices a node is computed in place
+MAX_EAGER_COST = 12
+MAX_INLINE_PARTS = 4  # of a concat that is read through masks
+
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    groups: dict[Node, list[Group]]  # the kernels that run in each node's place
+    operands: dict[Node, list[Address]]  # of the nodes that the host runs
+
+
+def fuse(body: Region, layouts: Layouts, stored: Collection[Value]) -> Fusion:
+    """`stored` are values that must get a kernel of their own."""
+    fuser = _Fuser(body, layouts, stored)
+    fuser.visit(body)
+    return Fusion(fuser.groups, fuser.operands)
+
+
+class _Fuser:
+    def __init__(self, body: Region, layouts: Layouts, stored: Collection[Value]) -> None:
+        self.layouts, self.stored = layouts, stored
+        self.groups: dict[Node, list[Group]] = defaultdict(list)
+        self.operands: dict[Node, list[Address]] = {}
+        self._positions = {node: i for i, node in enumerate(body.walk())}
+        self._demands: dict[Value, dict[Demand, None]] = defaultdict(dict)
+        self._addressed_at: dict[Value, list[int]] = defaultdict(list)
+        self._free_cost: dict[Value, int] = {}  # of values that are computed from no tensor at all
+        self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
+        self._per_row: set[Value] = set()  # what is computed from the result of a reduction, once for each row
+        for node in self._positions:
+            self._classify(node)
+
+    def order(self, value: Value) -> Order:
+        return self.layouts.order(value)
+
+    def demand(self, demand: Demand) -> None:
+        self._demands[demand.read.value][demand] = None
+
+    def is_eager(self, value: Value) -> bool:
+        if value in self.stored:
+            return False
+        return value in self._free_cost or (value.made_by(Pad) is not None and self._pads[value] <= MAX_READS)
+
+    def visit(self, region: Region) -> None:
+        for node in reversed(region.nodes):
+            op = node.op
+            for inner in op.regions:
+                self.visit(inner)
+            if isinstance(op, ReadDim | Custom) or (isinstance(op, Templated) and op.is_library):
+                self.operands[node] = [self._address(value, self._positions[node]) for value in node.inputs]
+            elif isinstance(op, Primitive):
+                self._place(node, region)
+
+    def _classify(self, node: Node) -> None:
+        op, inputs = node.op, node.inputs
+        if not isinstance(op, Primitive):
+            return
+        if isinstance(op, Pad | ViewPrimitive):
+            self._pads[node.output] = self._pads.get(inputs[0], 0) + isinstance(op, Pad)
+        if isinstance(op, Map | Cast | Iota | ViewPrimitive):
+            costs = [0 if _is_number(value) else self._free_cost.get(value, MAX_EAGER_COST + 1) for value in inputs]
+            cost = sum(costs) + (SCALAR_OPS[op.op].cost if isinstance(op, Map) else isinstance(op, Cast))
+            if cost <= MAX_EAGER_COST:
+                self._free_cost[node.output] = cost
+        follows = isinstance(op, Map | Cast | views.Reshape) and not self._per_row.isdisjoint(inputs)
+        if follows or isinstance(op, Reduce):
+            self._per_row.add(node.output)
+
+    def _address(self, value: Value, position: int, through_padding: bool = False) -> Address:
+        address = self.layouts.address(value, through_padding)
+        self._addressed_at[address.base].append(position)
+        return address
+
+    def _place(self, node: Node, region: Region) -> None:
+        value = node.output
+        demands = list(self._demands.pop(value, ()))
+        if value in self.stored or value in self._addressed_at:
+            refusal: str | None = "it is needed in memory"
+        elif not demands:
+            return
+        else:
+            refusal = self._refusal(node, region, demands)
+        if refusal is None:
+            for demand in demands:
+                self._define(node, demand)
+        elif host := self._host(node, region, demands):
+            self._define(node, host)
+            host.group.writes.append(Write(value, host.read.index, host.read))
+        else:
+            log.debug("not fused", op=node.op.label, origin=node.origin, reason=refusal)
+            self._materialise(node, region)
+
+    def _refusal(self, node: Node, region: Region, demands: Sequence[Demand]) -> str | None:
+        """Why the node cannot be computed where it is read, if it cannot."""
+        op = node.op
+        if any(demand.group.region is not region for demand in demands):
+            return "it is read in a subgraph"
+        if len(demands) > MAX_READS or any(len(each.group.definitions) >= MAX_DEFINITIONS for each in demands):
+            return "the kernel would be too large"
+        if isinstance(op, Scatter) or (isinstance(op, Concat) and len(node.inputs) > MAX_INLINE_PARTS):
+            return "it is written part by part"
+        if isinstance(op, Gather | Reduce | Templated) and any(demand.hook_axes is not None for demand in demands):
+            return "a template's hook reads it"
+        if isinstance(op, Reduce | Templated):
+            demand, *others = demands
+            group, read = demand.group, demand.read
+            if (
+                others
+                or read.mask != 1
+                or group.collides
+                or group.anchor
+                or S.symbols(*read.index) & set(group.lookups)
+            ):
+                return "it is not read exactly once, plainly"
+            return self._row_refusal(node, op, demand) if isinstance(op, Reduce) else self._anchor_refusal(node, demand)
+        work: Dim = 0
+        for demand in demands:
+            axes = demand.group.axes_of(*demand.read.index, demand.read.mask)
+            loops = demand.group.loops if demand.hook_axes is None else demand.hook_axes
+            if axes != set(loops[: len(axes)]) and (node.output not in self._per_row or demand.hook_axes is not None):
+                return "it would be recomputed in an inner loop"
+            work += S.product(map(extent, axes))
+        slack = 2 if any(demand.read.mask != 1 for demand in demands) else 1
+        return None if S.at_most(work, slack * node.output.type.numel) else "it would be recomputed"
+
+    def _row_refusal(self, node: Node, op: Reduce, demand: Demand) -> str | None:
+        group, rows = demand.group, frozenset(demand.group.axes_of(*demand.read.index))
+        if not rows <= set(group.axes) or group.rows not in (None, rows):
+            return "the kernel has other rows"
+        columns = group.columns or [axis for axis in group.axes if axis not in rows]
+        if columns and S.product(map(extent, columns)) != S.product(node.inputs[0].shape[axis] for axis in op.axes):
+            return "the kernel has rows of another length"
+        return None if S.at_most(S.product(map(extent, rows)), node.output.type.numel) else "it would be recomputed"
+
+    def _anchor_refusal(self, node: Node, demand: Demand) -> str | None:
+        if demand.group.rows is not None:
+            return "the kernel has reductions"
+        return None if _renaming(node, demand) is not None else "the kernel does not read each element once"
+
+    def _host(self, node: Node, region: Region, demands: Sequence[Demand]) -> Demand | None:
+        """The first reader, if it visits each element once and can store the value for the others on its way."""
+        if not demands or node.output in self.stored or not isinstance(node.op, Map | Cast):
+            return None
+        first, *others = sorted(demands, key=lambda demand: demand.group.position)
+        group = first.group
+        later = [*(demand.group.position for demand in others), *self._addressed_at.get(node.output, ())]
+        if group.anchor or group.collides or first.read.mask != 1 or any(at <= group.position for at in later):
+            return None
+        if group.rows is None or self._refusal(node, region, [first]):  # without rows, a template may take it instead
+            return None
+        flat = S.flatten(first.read.index, node.output.shape)
+        return first if invert(flat, group.loops, node.output.type.numel, 0) is not None else None
+
+    def _define(self, node: Node, demand: Demand) -> None:
+        group, read = demand.group, demand.read
+        site = Site(self, group, node, read.mask, demand.hook_axes)
+        if isinstance(node.op, Templated):
+            group.anchor = self._anchor(site, node.op, demand)
+            group.definitions[read] = K.Hole(read.dtype, "result")
+            return
+        if isinstance(node.op, Reduce) and group.rows is None:
+            group.rows = frozenset(group.axes_of(*read.index))
+            group.columns = tuple(axis for axis in group.axes if axis not in group.rows)
+        group.definitions[read] = site.lower(read.index)
+
+    def _anchor(self, site: Site, op: Templated, demand: Demand) -> Anchor:
+        node, group = site.node, site.group
+        addressed = node.inputs[: op.addressed(len(node.inputs))]
+        operands = [self._address(x, group.position, op.reads_padding and i == 0) for i, x in enumerate(addressed)]
+        group.nodes.update([node], (view.producer for each in operands for view in each.views if view.producer))
+        hook = None
+        if spliced := op.hook(site.inputs):
+            axes, index = _all_axes("h", spliced[0])
+            loops = tuple(axis for axis in axes if axis.limit != 0)
+            hook = Hook(axes, spliced[1](Site(self, group, node, 1, loops), index))
+        renaming = _renaming(node, demand)
+        assert renaming is not None
+        return Anchor(node, _all_axes("m", node.output.shape)[0], renaming, tuple(operands), hook)
+
+    def _materialise(self, node: Node, region: Region) -> None:
+        op, value = node.op, node.output
+
+        def start(shape: Shape, order: Order, collides: bool = False) -> tuple[Site, Shape]:
+            axes, index = fresh_axes("i", shape, order)
+            self.groups[node].append(Group(node, region, self._positions[node], axes, collides, nodes={node}))
+            return Site(self, self.groups[node][-1], node), index
+
+        if isinstance(op, Concat):  # each part is written in place, by whatever computes it
+            for operand, begin in enumerate(op.starts([part.type for part in node.inputs])[:-1]):
+                site, index = start(node.inputs[operand].shape, self.order(value))
+                place = views.replaced(index, op.axis, index[op.axis] + begin)
+                site.group.writes.append(Write(value, place, site.read(operand, index)))
+            return
+        site, index = start(value.shape, self.order(value))
+        if isinstance(op, Scatter):
+            site.group.writes.append(Write(value, index, site.read(0, index)))
+            site, index = start(node.inputs[1].shape, range(node.inputs[1].rank), collides=True)  # type: ignore[arg-type]
+            place, valid = locate(site, op.sources, index, first=2, report=not op.drop)
+            guard = None if K.as_dim(valid) == 1 else valid
+            site.group.writes.append(Write(value, place, site.read(1, index), guard, op.combine))
+            return
+        whole = K.Read(value.dtype.compute, value, index, 1)
+        site.group.writes.append(Write(value, index, whole))
+        self._define(node, Demand(site.group, whole))
+
+
+def _is_number(value: Value) -> bool:
+    return uniform(value) is not None or (value.contents is not None and value.constant is None)
+
+
+def _all_axes(stem: str, shape: Shape) -> tuple[tuple[Sym, ...], Shape]:
+    """An axis for every dim, and the index that they make, in which an extent of 1 is plain 0."""
+    axes = tuple(S.axis(f"{stem}{i}", n) for i, n in enumerate(shape))
+    return axes, tuple(0 if n == 1 else axis for axis, n in zip(axes, shape))
+
+
+def _renaming(node: Node, demand: Demand) -> dict[Sym, Dim] | None:
+    """The axes of the reading kernel in terms of those of a template's result, if it reads each element once."""
+    shape = node.output.shape
+    target = S.flatten(_all_axes("m", shape)[1], shape)
+    return invert(S.flatten(demand.read.index, shape), demand.group.axes, S.product(shape), target)

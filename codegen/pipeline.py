@@ -1,0 +1,134 @@
+"""The stages from a function to an executable."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nox import symbolic as S
+from nox.codegen.backend import Backend
+from nox.codegen.coalesce import coalesce
+from nox.codegen.host import Host
+from nox.codegen.lower import lower, parameter_buffers
+from nox.codegen.reference import Interpreter
+from nox.codegen.render import render
+from nox.ir.graph import Function, Operation, Value
+from nox.ir.printing import print_function, print_steps
+from nox.ir.program import Buffer, Program
+from nox.ir.verify import verify_function, verify_program
+from nox.memory.plan import Plan
+from nox.memory.planner import Placement, place
+from nox.memory.validate import validate
+from nox.ops.builder import Builder
+from nox.passes.attention import recover_attention
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.hoist import hoist_invariants
+from nox.passes.layouts import choose_layouts
+from nox.passes.rebuild import rebuild
+from nox.passes.split_reductions import split_long_reduction
+from nox.runtime import storage
+from nox.runtime.executable import Executable, Slot
+from nox.runtime.listing import KernelInfo, LibraryCall
+from nox.runtime.signature import Signature
+from nox.utils.logging import get_logger, is_enabled
+from nox.utils.named import one_line
+
+Gear = Mapping[S.Sym, int]
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Executable
+    plan: Plan
+    kernels: Sequence[KernelInfo] = ()
+    library_calls: Sequence[LibraryCall] = ()
+    compilations: int = 0
+
+
+def schedule(
+    function: Function, backends: Mapping[str, Backend], gears: Sequence[Gear]
+) -> tuple[list[Program], Placement]:
+    """The general program and one for each gear, and their memory. Nothing is built or allocated."""
+
+    def for_its_device(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+        return backends[inputs[0].device].lower(b, op, inputs) if inputs else None
+
+    function = remove_dead_code(rebuild(function, recover_attention))
+    function = remove_dead_code(
+        rebuild(function, for_its_device)
+    )  # before the gears, so that they share packed weights
+    programs = [_program(rebuild(function, split_long_reduction, dims=gear)) for gear in ({}, *gears)]
+    placement = place(programs)
+    for program in programs:
+        validate(program, placement)
+    return programs, placement
+
+
+def _program(function: Function) -> Program:
+    function = hoist_invariants(remove_dead_code(choose_layouts(remove_dead_code(function))))
+    verify_function(function)
+    program = coalesce(lower(function))
+    verify_program(program)
+    if is_enabled("debug"):
+        log.debug(f"lowered\n{print_function(function)}\n{print_steps(program.steps)}")
+    return program
+
+
+def generate(
+    function: Function, signature: Signature, backends: Mapping[str, Backend], gears: Sequence[Gear]
+) -> Compiled:
+    """Schedules, prints and builds."""
+    programs, placement = schedule(function, backends, gears)
+    host = Host(signature, placement, backends)
+    for program, gear in zip(programs, (None, *gears)):
+        host.add_version(program, gear and tuple(gear[sym] for sym in signature.values))
+    source = host.source(function.name)
+    builds = {device: backend.build() for device, backend in backends.items()}
+    executable = Executable(
+        source,
+        signature,
+        placement.plan.arena_bytes,
+        _weight_blobs(placement),
+        {device: build.binary for device, build in builds.items()},
+        tuple(host.externals),
+        _slots(programs[0].params, "state", placement),
+        _slots([buffer for program in programs for buffer in program.faults], "faults", placement),
+    )
+    kernels = [kernel for build in builds.values() for kernel in build.kernels]
+    log.info("compiled", graph=function.name, kernels=len(kernels), arena_bytes=placement.plan.arena_bytes)
+    return Compiled(
+        executable, placement.plan, kernels, host.library_calls, sum(b.compilations for b in builds.values())
+    )
+
+
+def interpret(function: Function, signature: Signature) -> Compiled:
+    """The executable of the reference back end."""
+    function = remove_dead_code(function)
+    params = parameter_buffers(function)
+    placement = place([Program(function, params, (), (), {})])
+    slots = _slots(params, "state", placement)
+    listing = (one_line(line, 400).replace('"', "'") for line in print_function(function).splitlines())
+    source = render("templates/reference.py.j2", listing=listing)
+    interpreter = Interpreter(function, tuple(signature.values), slots)
+    return Compiled(
+        Executable(source, signature, placement.plan.arena_bytes, {}, {}, (interpreter,), slots, ()), placement.plan
+    )
+
+
+def _slots(buffers: Sequence[Buffer], kind: str, placement: Placement) -> tuple[Slot, ...]:
+    return tuple(Slot(b.device, placement.offsets[b], placement.sizes[b]) for b in buffers if b.kind == kind)
+
+
+def _weight_blobs(placement: Placement) -> dict[str, torch.Tensor]:
+    blobs = {
+        device: storage.allocate(size, "cpu", "the weights") for device, size in placement.plan.weight_bytes.items()
+    }
+    places = {
+        (b.device, offset): b.data for b, offset in placement.offsets.items() if b.data is not None and b.numel != 0
+    }
+    for (device, offset), data in places.items():
+        blobs[device][offset : offset + data.numel() * data.itemsize].view(data.dtype).view(data.shape).copy_(data)
+    return blobs

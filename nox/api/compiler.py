@@ -1,0 +1,113 @@
+"""`compile`, `plan` and `execute_graph`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nox.api.freeze import freeze
+from nox.api.graph import Graph
+from nox.api.interface import gears_of, signature_of
+from nox.api.module import Module
+from nox.api.targets import Options, backends_for, placed
+from nox.codegen import pipeline
+from nox.errors import InputError
+from nox.ir.verify import verify_function
+from nox.memory.plan import Plan
+from nox.runtime.results import Outputs
+
+_ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "hardtanh"}
+_ACTIVATIONS |= {"hardsigmoid", "hardswish"}
+
+
+def compile(
+    graph: Graph,
+    *,
+    backend: str = "auto",
+    device: Any = None,
+    arch: str | Sequence[str] | None = None,
+    gears: Sequence[Mapping[Any, int]] | None = None,
+    threads: int | None = None,
+    dtype: Any = None,
+    arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    debug: bool = False,
+) -> Module:
+    """Compiles a graph once for its whole domain.
+
+    Args:
+        backend: "triton", "c" or "reference". "auto" is Triton on CUDA and C on the CPU.
+        device: Places the whole graph there, wherever its tensors were declared.
+        arch: Hardware to build for, which need not be present: "sm_90", "x86-64-v3", or a list.
+        gears: Points of the domain that get a fully static version.
+        threads: CPU threads; by default torch's.
+        dtype: Runs a float32 model in "float16" or "bfloat16". Inputs and outputs keep their types.
+        arena: A uint8 buffer of yours to use as the arena, or one for each device.
+        debug: Checks every access against the plan, and poisons dead buffers.
+    """
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
+    options = Options(backend, device, arch, debug)
+    function = placed(freeze(graph), options)
+    verify_function(function)
+    signature = signature_of(function)
+    points = gears_of(gears, signature)
+    backends = backends_for(function, options)
+    if backends is None:
+        compiled = pipeline.interpret(function, signature)
+    else:
+        compiled = pipeline.generate(function, signature, backends, points)
+    return Module(compiled, function.domain, _aliases(graph), threads, arena, eager=arch is None)
+
+
+def plan(
+    graph: Graph,
+    *,
+    backend: str = "auto",
+    device: Any = None,
+    arch: str | Sequence[str] | None = None,
+    gears: Sequence[Mapping[Any, int]] | None = None,
+    threads: int | None = None,
+    dtype: Any = None,
+    debug: bool = False,
+) -> Plan:
+    """The plan that `compile` would make with the same options. It builds and allocates nothing, and needs no device."""
+    options = Options(backend, device, arch, debug)
+    function = placed(freeze(graph), options)
+    verify_function(function)
+    signature = signature_of(function)
+    backends = backends_for(function, options, to_build=False)
+    if backends is None:
+        return pipeline.interpret(function, signature).plan
+    return pipeline.schedule(function, backends, gears_of(gears, signature))[1].plan
+
+
+def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:
+    """Runs a graph. It is compiled on first use, and the module, with its state, is kept until the graph changes.
+
+    Inputs that are not given are those set in a `MemoryManager` that has adopted the graph's plan.
+    """
+    if isinstance(graph, Graph) and graph.memory_manager is not None and not compile_options:
+        return graph.memory_manager.execute(graph, input_tensors or {})
+    options = sorted((name, id(x) if name == "arena" else repr(x)) for name, x in compile_options.items())
+    key = (getattr(graph, "revision", None), *options)
+    if key not in getattr(graph, "modules", ()):
+        module = compile(graph, **compile_options)
+        graph.modules = {old: kept for old, kept in graph.modules.items() if old[0] == graph.revision} | {key: module}
+    return graph.modules[key].run(input_tensors or {})
+
+
+def _aliases(graph: Graph) -> dict[str, str]:
+    """An activation that is the only reader of its input counts as in place, so the input's name finds its result."""
+    readers = Counter(tensor.serial for op in graph.ops for tensor in op.inputs)
+    found = {}
+    for output in graph.outputs:
+        tensor = output
+        while (op := tensor.producer) and op.type in _ACTIVATIONS and len(op.inputs) == 1:
+            (tensor,) = op.inputs
+            if readers[tensor.serial] > 1 or tensor.name in graph.outputs or tensor.is_declared:
+                break
+            found[tensor.name] = output.name
+    return found

@@ -1,0 +1,199 @@
+"""`Module`: a compiled graph, as its user sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nox.dtypes import DataType
+from nox.errors import DeviceError, InputError
+from nox.memory.plan import Plan
+from nox.runtime.arguments import in_order
+from nox.runtime.instance import Instance
+from nox.runtime.listing import KernelInfo, LibraryCall
+from nox.runtime.results import Outputs
+from nox.runtime.signature import TensorSpec
+from nox.utils.devices import device_name
+from nox.utils.named import Named
+
+if TYPE_CHECKING:
+    from nox.codegen.pipeline import Compiled
+    from nox.symbolic.domain import Domain
+
+HIDDEN_STATE_PREFIX = "_nox"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    shape: tuple[Any, ...]  # ints and sympy expressions
+    dtype: DataType
+    device: str
+
+
+@dataclass(frozen=True)
+class Stats:
+    compilations: int  # kernel builds in this process for this module
+    launches: int  # kernels and library calls run in the last call
+
+
+class Module:
+    """A compiled graph. Call it with the inputs, by position or by name, to get a mapping from name to result.
+
+    Results belong to the caller. Calls from several threads take turns; `clone` gives an instance that runs beside it.
+    """
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        domain: Domain,
+        aliases: Mapping[str, str],
+        threads: int | None = None,
+        arena: Any = None,
+        eager: bool = True,
+    ) -> None:
+        self.compiled, self.domain = compiled, domain
+        self._aliases, self._threads, self._arena = aliases, threads, arena
+        self._signature = compiled.executable.signature
+        self._input_names = [spec.name for spec in self._signature.inputs]
+        self._output_names = [spec.name for spec in self._signature.outputs]
+        self._permuted = [spec.name for spec in self._signature.outputs if spec.channels_last]
+        self._instance: Instance | None = None
+        try:
+            self._load()
+        except DeviceError:
+            if eager:  # a module that was built for other hardware can still be inspected
+                raise
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
+        if kwargs or len(args) != len(self._input_names):
+            return self._run(self._ordered(args, kwargs), None)
+        return self._run(args, None)
+
+    def run(self, inputs: Mapping[Any, Any] | Sequence[Any], out: Any = None) -> Outputs:
+        """Calls the module with a dict or a list of inputs. `out` likewise gives tensors to fill."""
+        if isinstance(inputs, dict | Mapping):
+            return self._run(self._ordered((), inputs), out)
+        return self._run(self._ordered(inputs if isinstance(inputs, list | tuple) else [inputs], {}), out)
+
+    def _ordered(self, args: Sequence[Any], named: Mapping[Any, Any]) -> Sequence[Any]:
+        if not args and len(named) == len(self._input_names):
+            try:
+                return [named[name] for name in self._input_names]
+            except KeyError:
+                pass
+        return in_order(self._signature.inputs, args, named)
+
+    def _run(self, arguments: Sequence[Any], out: Any) -> Outputs:
+        outputs = Outputs(zip(self._output_names, (self._instance or self._load())(arguments, out)))
+        outputs.aliases = self._aliases
+        for name in self._permuted:
+            outputs[name] = outputs[name].movedim(-1, 1)
+        return outputs
+
+    @property
+    def instance(self) -> Instance:
+        """The arena, the state and the loaded code."""
+        return self._instance or self._load()
+
+    @property
+    def inputs(self) -> Named[Port]:
+        return self._ports(self._signature.inputs)
+
+    @property
+    def outputs(self) -> Named[Port]:
+        return self._ports(self._signature.outputs)
+
+    @property
+    def source(self) -> str:
+        """The generated Python module."""
+        return self.compiled.executable.source
+
+    @property
+    def kernels(self) -> Named[KernelInfo]:
+        return Named(self.compiled.kernels)
+
+    @property
+    def library_calls(self) -> Named[LibraryCall]:
+        return Named(self.compiled.library_calls)
+
+    @property
+    def plan(self) -> Plan:
+        return self.compiled.plan
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(self.compiled.compilations, self._instance.launches if self._instance else 0)
+
+    @property
+    def state(self) -> State:
+        """The state tensors by name. Reading one copies it out, and assigning copies in."""
+        return State(self.instance)
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self.state.update(values)
+
+    def reset_state(self, /, **dims: int) -> None:
+        """Zeroes the state, which then takes the dims of the next call. `dims` gives those that no input has."""
+        self.instance.reset_state(dims)
+
+    def clone(self) -> Module:
+        """Another instance, with its own arena and zero state, that shares this one's weights and code."""
+        return Module(self.compiled, self.domain, self._aliases, self._threads, eager=self._instance is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (replace(self.compiled, compilations=0), self.domain, self._aliases, self._threads, None, False)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self._signature.inputs, self._signature.outputs))
+        return f"<Module ({inputs}) -> ({outputs})>"
+
+    def _ports(self, specs: Sequence[TensorSpec]) -> Named[Port]:
+        return Named(Port(s.name, tuple(map(self.domain.spell, s.dims)), s.dtype, s.device) for s in specs)
+
+    def _load(self) -> Instance:
+        arenas, sizes = self._arena, self.compiled.executable.arena_bytes
+        if isinstance(arenas, Mapping):
+            arenas = {device_name(device): buffer for device, buffer in arenas.items()}
+        elif arenas is not None:
+            arenas = {max(sizes, key=lambda device: (sizes[device], device)): arenas}
+        if unused := set(arenas or ()) - set(sizes):
+            raise InputError(f"an arena was given for {sorted(unused)}, but the module uses {list(sizes)}")
+        with torch.inference_mode(False):
+            self._instance = Instance(self.compiled.executable, self._threads, arenas)
+        return self._instance
+
+
+class State(MutableMapping[str, torch.Tensor]):
+    """A module's state tensors."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        specs = enumerate(instance.signature.state)
+        self._places = {spec.name: i for i, spec in specs if not spec.name.startswith(HIDDEN_STATE_PREFIX)}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._instance.read_state(self._places[name])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._places:
+            raise InputError(f"there is no state named {name!r}; the module has {list(self)}")
+        self._instance.write_state(self._places[name], value)
+
+    def __delitem__(self, name: str) -> None:
+        raise InputError(f"the state {name!r} cannot be removed; reset_state() zeroes it")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

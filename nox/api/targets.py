@@ -1,0 +1,74 @@
+"""Chooses where a graph runs, and the back end for each of its devices."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nox.codegen.backend import Backend
+from nox.codegen.c.backend import CBackend
+from nox.codegen.c.toolchain import MISSING_COMPILER, find_compiler
+from nox.errors import CompileError, DeviceError, UnsupportedError
+from nox.ir.graph import Function
+from nox.passes.rebuild import rebuild
+from nox.utils.devices import device_name
+
+BACKENDS = ("auto", "triton", "c", "reference")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that reach a back end."""
+
+    backend: str = "auto"
+    device: str | None = None
+    arch: str | Sequence[str] | None = None
+    debug: bool = False
+
+    def architectures(self, cuda: bool) -> tuple[str, ...]:
+        names = [self.arch] if isinstance(self.arch, str) else list(self.arch or ())
+        return tuple(name for name in dict.fromkeys(map(str, names)) if name.startswith("sm_") == cuda)
+
+
+def devices_of(function: Function) -> list[str]:
+    values = [*function.body.params, *function.body.results]
+    values += [value for node in function.body.walk() for value in (*node.inputs, *node.outputs)]
+    return list(dict.fromkeys(value.device for value in values)) or ["cpu"]
+
+
+def placed(function: Function, options: Options) -> Function:
+    """The function on the device that was asked for. A CUDA architecture asks for CUDA."""
+    device = options.device and device_name(options.device)
+    if options.architectures(cuda=True) and devices_of(function) == ["cpu"]:
+        device = device or "cuda"
+    return rebuild(function, device=device) if device and devices_of(function) != [device] else function
+
+
+def backends_for(function: Function, options: Options, to_build: bool = True) -> dict[str, Backend] | None:
+    """A back end for each device, or None for the reference."""
+    if options.backend not in BACKENDS:
+        raise UnsupportedError(f"unknown backend {options.backend!r}; use one of {list(BACKENDS)}")
+    devices = devices_of(function)
+    if options.backend == "reference":
+        return None
+    if options.backend == "c" and devices != ["cpu"]:
+        raise DeviceError(f"the C back end runs on the CPU, but the graph uses {devices}; pass device='cpu'")
+    for cuda in (True, False):
+        if (names := options.architectures(cuda)) and all((device != "cpu") != cuda for device in devices):
+            raise DeviceError(f"arch asks for {list(names)}, but the graph runs on {devices}; change arch or device")
+    interpreted = options.backend == "triton" and devices == ["cpu"]
+    if to_build and "cpu" in devices and not interpreted and find_compiler() is None:
+        if options.backend != "auto" or options.arch or devices != ["cpu"]:
+            raise CompileError(MISSING_COMPILER)
+        warnings.warn(f"{MISSING_COMPILER}. The model will run on the slow reference back end.", stacklevel=3)
+        return None
+    return {device: _backend(device, interpreted, options) for device in devices}
+
+
+def _backend(device: str, interpreted: bool, options: Options) -> Backend:
+    if device == "cpu" and not interpreted:
+        return CBackend(options.architectures(cuda=False), options.debug)
+    from nox.codegen.triton.backend import TritonBackend
+
+    return TritonBackend(device, options.architectures(cuda=True), options.debug)

@@ -1,0 +1,90 @@
+"""`Plan`: where each buffer lies in its device's arena, and why the arena is as large as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+ALIGNMENT_BYTES = 256
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+def human(size_bytes: int) -> str:
+    """A size in the unit that suits it."""
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= scale:
+            return f"{size_bytes / scale:.1f} {unit}"
+    return f"{size_bytes} B"
+
+
+@dataclass(frozen=True)
+class PlannedBuffer:
+    name: str
+    device: str
+    offset: int  # in bytes
+    max_bytes: int  # over the whole domain, unpadded
+    size: str  # in bytes, as a formula of the dims
+    dims: tuple[str, ...]  # those in the formula
+    first_step: int
+    end_step: int  # it is live on `first_step <= step < end_step`
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The dicts are keyed by device, and always have "cpu"."""
+
+    arena_bytes: Mapping[str, int]
+    lower_bound_bytes: Mapping[str, int]  # the peak of live, aligned bytes
+    unshared_bytes: Mapping[str, int]  # if no two buffers shared storage
+    weight_bytes: Mapping[str, int]  # outside the arena
+    buffers: tuple[PlannedBuffer, ...]
+
+    def at_peak(self, device: str = "cpu") -> list[PlannedBuffer]:
+        """The buffers that are live when most bytes are, largest first."""
+        own = [buffer for buffer in self.buffers if buffer.device == device]
+        events = sorted(
+            event for b in own for event in ((b.first_step, aligned(b.max_bytes)), (b.end_step, -aligned(b.max_bytes)))
+        )
+        live = peak = peak_step = 0
+        for step, change in events:
+            live += change
+            if live > peak:
+                peak, peak_step = live, step
+        return sorted((b for b in own if b.first_step <= peak_step < b.end_step), key=lambda b: -b.max_bytes)
+
+    def drivers(self, device: str = "cpu") -> dict[str, float]:
+        """For each dim, the share of the peak that lies in buffers whose size depends on it, largest first."""
+        peak = self.at_peak(device)
+        total = sum(buffer.max_bytes for buffer in peak) or 1
+        shares = {dim: sum(b.max_bytes for b in peak if dim in b.dims) / total for b in peak for dim in b.dims}
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+    def svg(self, device: str | None = None) -> str:
+        """A picture of offset against time, by default for the device with the largest arena."""
+        from nox.memory.picture import draw
+
+        return draw(self, device or max(self.arena_bytes, key=self.arena_bytes.__getitem__))
+
+    def __repr__(self) -> str:
+        lines = []
+        for device, size in self.arena_bytes.items():
+            peak = self.at_peak(device)
+            if not peak and len(self.arena_bytes) > 1:
+                continue
+            lines += [
+                f"{device}: an arena of {human(size)} ({size} bytes) for {sum(b.device == device for b in self.buffers)} "
+                f"buffers, and {human(self.weight_bytes[device])} of weights",
+                f"  at most {human(self.lower_bound_bytes[device])} is live at once; "
+                f"without reuse it would take {human(self.unshared_bytes[device])}",
+            ]
+            if drivers := self.drivers(device):
+                lines.append(
+                    f"  the peak grows with {', '.join(f'{dim} ({share:.0%})' for dim, share in drivers.items())}"
+                )
+            lines += [f"  live at the peak:\n    {'offset':>12} {'max size':>11}  name = bytes"] * bool(peak)
+            lines += [f"    {b.offset:>12} {human(b.max_bytes):>11}  {b.name} = {b.size}" for b in peak[:12]]
+            lines += [f"    and {len(peak) - 12} smaller ones"] * (len(peak) > 12)
+        return "\n".join(lines)

@@ -1,0 +1,96 @@
+"""Sizes each buffer for the whole domain, and packs the buffers of each device into one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nox import symbolic as S
+from nox.errors import DomainError
+from nox.ir.program import Buffer, Program
+from nox.memory.liveness import lifetimes
+from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
+from nox.memory.plan import Plan, PlannedBuffer, aligned
+from nox.symbolic.domain import Domain
+
+_UNBOUNDED_ELEMENTS = 2**28
+
+
+@dataclass(frozen=True)
+class Placement:
+    plan: Plan
+    offsets: Mapping[Buffer, int]  # in bytes: of a weight in its device's blob, and of anything else in the arena
+    sizes: Mapping[Buffer, int]  # the largest, in bytes
+
+
+def place(programs: Sequence[Program]) -> Placement:
+    """Plans a general program and its specialised versions, which share its arena, state and weights."""
+    domain = programs[0].function.domain
+    buffers = [buffer for program in programs for buffer in program.buffers()]
+    devices = list(dict.fromkeys(["cpu", *(buffer.device for buffer in buffers)]))
+    sizes = {b: _max_bytes(b, domain) for b in buffers if b.kind not in ("input", "output")}
+    offsets: dict[Buffer, int] = {}
+
+    # What outlives a call comes first, in the same place for every version.
+    lasting = _lay_out_in_turn([b for b in buffers if b.kind in ("state", "faults")], sizes, offsets, devices)
+    weights = _lay_out_in_turn([b for b in buffers if b.kind == "weight"], sizes, offsets, devices)
+    arena, peak, unshared = dict(lasting), dict(lasting), dict(lasting)
+    planned: list[PlannedBuffer] = []
+    for program in programs:
+        spans = lifetimes(program)
+        for device in devices:
+            own = [buffer for buffer in spans if buffer.device == device and buffer.kind == "temporary"]
+            problem = [(*spans[buffer], aligned(sizes[buffer])) for buffer in own]
+            for buffer, offset in zip(own, pack(problem, steps=COMPILER_STEPS)):
+                offsets[buffer] = lasting[device] + offset
+                arena[device] = max(arena[device], offsets[buffer] + aligned(sizes[buffer]))
+            peak[device] = max(peak[device], lasting[device] + peak_bytes(problem))
+            unshared[device] = max(unshared[device], lasting[device] + sum(size for *_, size in problem))
+        for buffer, span in spans.items() if program is programs[0] else ():
+            dims = tuple(sym.name for sym in S.ordered(_input_dims(buffer.numel)))
+            planned.append(
+                PlannedBuffer(
+                    buffer.name, buffer.device, offsets[buffer], sizes[buffer], str(buffer.size_bytes), dims, *span
+                )
+            )
+    return Placement(Plan(arena, peak, unshared, weights, tuple(planned)), offsets, sizes)
+
+
+def _lay_out_in_turn(
+    buffers: Sequence[Buffer], sizes: Mapping[Buffer, int], offsets: dict[Buffer, int], devices: Sequence[str]
+) -> dict[str, int]:
+    """Places buffers one behind the other, those that stand for the same thing alike, and returns the totals."""
+    largest: dict[Any, int] = {}
+    keys = [(b.device, b.kind, b.name if b.data is None else _identity(b.data)) for b in buffers]
+    for key, buffer in zip(keys, buffers):
+        largest[key] = max(largest.get(key, 0), sizes[buffer])
+    ends, starts = dict.fromkeys(devices, 0), {}
+    for key, size in largest.items():
+        starts[key] = ends[key[0]]
+        ends[key[0]] += aligned(size)
+    offsets.update((buffer, starts[key]) for key, buffer in zip(keys, buffers))
+    return ends
+
+
+def _identity(data: torch.Tensor) -> Any:
+    if data.numel() * data.itemsize <= 4096 and data.numel():
+        return data.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+    return data.data_ptr(), data.dtype, data.shape, data.stride()
+
+
+def _input_dims(dim: S.Dim) -> set[S.Sym]:
+    return {sym for sym in getattr(dim, "context", ()) if sym.kind == "dim"}
+
+
+def _max_bytes(buffer: Buffer, domain: Domain) -> int:
+    numel = max(domain.maximum(buffer.numel), 0)
+    from_data = [sym for sym in S.symbols(buffer.numel) if sym.kind == "bound" and S.bounds(sym.limit)[0] >= 2**31 - 1]
+    if from_data and numel >= _UNBOUNDED_ELEMENTS:
+        raise DomainError(
+            f"data alone decides the size of {buffer.name!r}, {buffer.numel} elements, so it has no bound; "
+            "pass max_data_dim to the Graph or to the importer"
+        )
+    return numel * buffer.dtype.itemsize

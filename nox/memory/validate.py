@@ -1,0 +1,94 @@
+"""Checks a placement against the program, sharing nothing with the planner.
+
+The planner reasons with intervals on a line. This follows the paths of the program instead: it writes buffers into a
+model of the arena, and checks at each read that nothing else has been written over them since.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nox.errors import CompileError
+from nox.ir import program as P
+from nox.ir.program import Buffer, Program, Step
+from nox.memory.plan import ALIGNMENT_BYTES
+from nox.memory.planner import Placement
+
+_IN_ARENA = ("temporary", "state", "faults")
+
+
+def validate(program: Program, placement: Placement) -> None:
+    """Raises CompileError if a buffer is misaligned, leaves the arena, or can be overwritten while it is needed."""
+    ranges = {}
+    for buffer in program.buffers():
+        if buffer.kind in _IN_ARENA:
+            start = placement.offsets[buffer]
+            ranges[buffer] = start, start + placement.sizes[buffer]
+            if start % ALIGNMENT_BYTES or start < 0 or ranges[buffer][1] > placement.plan.arena_bytes[buffer.device]:
+                raise CompileError(f"the plan puts {buffer.name!r} at bytes {ranges[buffer]}, which is no place for it")
+    lasting = {buffer for buffer in ranges if buffer.kind != "temporary"}
+    arena = _Arena(ranges)
+    for buffer in lasting:
+        arena.write(buffer)
+    arena.run(program.steps)
+    arena.require_intact(list(lasting))
+
+
+class _Arena:
+    def __init__(self, ranges: Mapping[Buffer, tuple[int, int]]) -> None:
+        self.ranges = {buffer: span for buffer, span in ranges.items() if span[0] < span[1]}
+        self.intact: set[Buffer] = set()  # written on some path, and overwritten on none
+        self.spoiled: dict[Buffer, Buffer] = {}  # by what
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            for buffer in P.writes(step):
+                self.write(buffer)
+            self.require_intact([*P.reads(step), *P.writes(step)])
+            if isinstance(step, P.Branch):
+                self._either(step.then, step.otherwise)
+            elif isinstance(step, P.Repeat):
+                own = {b for inner in P.walk(step.body) for b in P.writes(inner)} - self.intact
+                self.run(step.body)
+                # A second trip shows what the first leaves it. What is written anew in each may have been spoiled.
+                for buffer in own - _used_in_parts(step):
+                    self.spoiled.pop(buffer, None)
+                self.run(step.body)
+
+    def write(self, buffer: Buffer) -> None:
+        """A spoiled buffer stays so: a write may fill just a part of it."""
+        if buffer in self.ranges:
+            start, end = self.ranges[buffer]
+            for other in list(self.intact):
+                low, high = self.ranges[other]
+                if other is not buffer and other.device == buffer.device and low < end and start < high:
+                    self.intact.remove(other)
+                    self.spoiled[other] = buffer
+            if buffer not in self.spoiled:
+                self.intact.add(buffer)
+
+    def require_intact(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer in self.spoiled:
+                raise CompileError(
+                    f"the plan lets {self.spoiled[buffer].name!r} overwrite {buffer.name!r} while it is live"
+                )
+
+    def _either(self, first: Sequence[Step], second: Sequence[Step]) -> None:
+        before = set(self.intact), dict(self.spoiled)
+        self.run(first)
+        (intact, spoiled), (self.intact, self.spoiled) = (self.intact, self.spoiled), before
+        self.run(second)
+        self.spoiled |= spoiled
+        self.intact = (self.intact | intact) - set(self.spoiled)
+
+
+def _used_in_parts(loop: P.Repeat) -> set[Buffer]:
+    """The buffers of which each trip writes another part."""
+    found = set()
+    for step in P.walk(loop.body):
+        if isinstance(step, P.Launch) and loop.counter in step.kernel.dims:
+            found |= {
+                step.buffers[s.slot] for s in step.kernel.stores if loop.counter in getattr(s.offset, "symbols", ())
+            }
+    return found

@@ -1,0 +1,104 @@
+"""Recovers attention from matmul, elementwise steps on the scores, softmax and matmul, however they were exported.
+
+The scores then never reach memory. It applies where the depths of the heads are fixed and small enough for registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.ir.graph import Operation, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Cast, Map, unbroadcast, uniform
+from nox.ops.linear import Attention, Matmul
+from nox.ops.reduction import Reduce
+
+MAX_DEPTH = 256
+_MAX_STEPS = 8
+
+Step = tuple[str, int, list[Value]]
+"""A scalar op, the place of the running score among its operands, and the other operands."""
+
+
+def recover_attention(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+    """A rule for `rebuild`."""
+    if not isinstance(op, Matmul) or inputs[0].dtype.compute is not DataType.FLOAT32:
+        return None
+    weights, v = inputs
+    plain, zeroed = _without_zeroing(_bare(weights))
+    scores = _softmax_operand(plain)
+    found = scores and _trace(scores, _MAX_STEPS)
+    if not found:
+        return None
+    product, steps = found
+    q, k = product.operands
+    batch = weights.shape[:-2]
+    fits = all(isinstance(n, int) and 1 <= n <= MAX_DEPTH for n in (q.shape[-1], v.shape[-1]))
+    if not fits or product.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(product.shape[:-2]):
+        return None
+    if q.dtype is not v.dtype or not S.at_most(1, v.shape[-2]):
+        return None
+    q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
+    extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
+    return b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+
+
+def _bare(value: Value) -> Value:
+    """Looks through changes of precision, and through reshapes that keep the rows."""
+    while value.made_by(Cast) or value.made_by(views.Reshape):
+        (source,) = value.operands
+        if source.dtype.compute is not value.dtype.compute or source.shape[-1:] != value.shape[-1:]:
+            break
+        value = source
+    return value
+
+
+def _operands(value: Value, op: str) -> tuple[Value, ...]:
+    return value.operands if value.made_by(Map) == Map(op) else ()
+
+
+def _row_reduction_of(value: Value, op: str) -> Value | None:
+    source = unbroadcast(value)
+    return source.operands[0] if source.made_by(Reduce) == Reduce(op, (value.rank - 1,)) else None
+
+
+def _without_zeroing(weights: Value) -> tuple[Value, Literal["none", "masked", "nan"]]:
+    match _operands(weights, "where"):
+        case (condition, zero, plain) if uniform(zero) == 0:
+            if _operands(condition, "ne") == (plain, plain):
+                return _bare(plain), "nan"
+            match _operands(unbroadcast(condition), "eq"):
+                case (peak, lowest) if uniform(lowest) == -math.inf:
+                    scores = _softmax_operand(_bare(plain))
+                    if scores and _row_reduction_of(peak, "max") is scores:
+                        return _bare(plain), "masked"
+    return weights, "none"
+
+
+def _softmax_operand(weights: Value) -> Value | None:
+    match _operands(weights, "div"):
+        case (powers, total) if _row_reduction_of(total, "add") is powers and _operands(powers, "exp"):
+            match _operands(powers.operands[0], "sub"):
+                case (scores, peak) if _row_reduction_of(peak, "max") is scores:
+                    return scores
+    return None
+
+
+def _trace(scores: Value, budget: int) -> tuple[Value, list[Step]] | None:
+    """The matmul behind the scores, and the steps from it to them."""
+    scores = _bare(scores)
+    if scores.made_by(Matmul):
+        return scores, []
+    op = scores.made_by(Map)
+    if op is None or budget == 0 or scores.dtype.compute is not DataType.FLOAT32:
+        return None
+    for place, operand in enumerate(scores.operands):
+        if operand.dtype is scores.dtype and (found := _trace(operand, budget - 1)):
+            others = [*scores.operands[:place], *scores.operands[place + 1 :]]
+            return None if operand in others else (found[0], [*found[1], (op.op, place, others)])
+    return None

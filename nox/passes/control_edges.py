@@ -1,0 +1,57 @@
+"""Reorders nodes so that the user's control edges hold. Later passes never reorder what has an effect."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nox.errors import ModelError
+from nox.ir.control import Check
+from nox.ir.graph import Node, Region, Value
+from nox.symbolic import Sym
+
+
+def respect_edges(region: Region, edges: Sequence[tuple[str, str]]) -> Region:
+    """An edge names two ops. One that lies in a subgraph stands, seen from outside, for its whole If or Loop."""
+    if not edges:
+        return region
+    nodes = [node.map_regions(lambda inner: respect_edges(inner, edges)) for node in region.nodes]
+    covering: dict[str, set[int]] = defaultdict(set)
+    for i, node in enumerate(nodes):
+        for each in (node, *(inner for part in node.op.regions for inner in part.walk())):
+            for name in each.origin:
+                covering[name].add(i)
+    waits_for = _dependences(nodes)
+    for before, after in edges:
+        for i in covering[after]:
+            waits_for[i] |= covering[before] - covering[after]
+
+    followers: dict[int, list[int]] = defaultdict(list)
+    for i, earlier in enumerate(waits_for):
+        for j in earlier:
+            followers[j].append(i)
+    ready, order = [i for i, earlier in enumerate(waits_for) if not earlier], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for i in followers[order[-1]]:
+            waits_for[i].remove(order[-1])
+            if not waits_for[i]:
+                heapq.heappush(ready, i)
+    if len(order) < len(nodes):
+        stuck = {name for name, places in covering.items() if any(waits_for[i] for i in places)}
+        culprits = ", ".join(f"{a!r} before {b!r}" for a, b in edges if a in stuck and b in stuck)
+        raise ModelError(f"the control edges ({culprits}) form a cycle with each other or with the flow of data")
+    return replace(region, nodes=tuple(nodes[i] for i in order))
+
+
+def _dependences(nodes: Sequence[Node]) -> list[set[int]]:
+    """For each node, those that make its operands, and those that bind or check its symbols."""
+    sources: dict[Value | Sym, set[int]] = defaultdict(set)
+    found = []
+    for i, node in enumerate(nodes):
+        found.append(set[int]().union(*(sources[item] for item in (*node.inputs, *node.symbols))))
+        for item in (*node.outputs, *node.op.binds, *(node.symbols if isinstance(node.op, Check) else ())):
+            sources[item].add(i)
+    return found

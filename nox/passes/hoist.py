@@ -1,0 +1,45 @@
+"""Moves the work that every trip of a Loop would repeat to just before the loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nox import symbolic as S
+from nox.ir.control import Check, Loop
+from nox.ir.graph import Function, Node, Region, Value
+from nox.ops.indexing import Gather, Scatter
+from nox.ops.primitive import Primitive
+from nox.symbolic import Sym
+
+
+def hoist_invariants(function: Function) -> Function:
+    return replace(function, body=_hoist(function.body))
+
+
+def _hoist(region: Region) -> Region:
+    nodes: list[Node] = []
+    for node in region.nodes:
+        node = node.map_regions(_hoist)
+        if isinstance(node.op, Loop):
+            moved, kept = _partition(node.op)
+            nodes += moved
+            node = node.map_regions(lambda body, kept=kept: replace(body, nodes=tuple(kept)))  # type: ignore[misc]
+        nodes.append(node)
+    return replace(region, nodes=tuple(nodes))
+
+
+def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
+    """What can fail moves only out of a loop that surely makes a trip, and nothing moves past a check on its dims."""
+    entered = S.substitute(loop.condition, {merge.symbol: merge.first for merge in loop.merges})
+    surely_runs = entered == 1 and (loop.trips is None or S.at_most(1, loop.trips))
+    pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds}
+    moved: list[Node] = []
+    kept: list[Node] = []
+    for node in loop.body.nodes:
+        movable = surely_runs if isinstance(node.op, Check | Gather | Scatter) else isinstance(node.op, Primitive)
+        if movable and pinned.isdisjoint(node.inputs) and pinned.isdisjoint(node.symbols):
+            moved.append(node)
+        else:
+            kept.append(node)
+            pinned.update(node.outputs, node.op.binds, node.symbols if isinstance(node.op, Check) else ())
+    return moved, kept

@@ -1,0 +1,112 @@
+"""Chooses how each value would lie in memory, and copies the operands that a template cannot use where they lie.
+
+A layout follows the data: what is computed from a channels-last tensor is channels-last, so nothing is transposed
+between two convs. `Copy` is the only way to force one, and fusion usually merges it into the producer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nox import symbolic as S
+from nox.ir.graph import Function, Operation, Value
+from nox.ir.kernel import strides_of
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Copy, uniform
+from nox.ops.external import Custom
+from nox.ops.indexing import Pad
+from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive, is_dense
+from nox.passes.rebuild import rebuild
+from nox.symbolic import Dim, Shape, Sym
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the elements of a view lie in the storage of `base`, as expressions over one axis for each dim."""
+
+    base: Value
+    axes: tuple[Sym, ...]
+    offset: Dim
+    mask: Dim
+    views: tuple[Value, ...]
+
+    @property
+    def strides(self) -> tuple[Dim | None, ...]:
+        return strides_of(self.offset, self.axes)
+
+
+def choose_layouts(function: Function) -> Function:
+    """The last pass that emits nodes: the copies that it makes of literals would be folded by another."""
+    layouts = Layouts()
+    return rebuild(function, layouts.drop_needless_copy, prepare=layouts.prepare)
+
+
+class Layouts:
+    """The layout of every value, worked out on demand."""
+
+    def __init__(self) -> None:
+        self._preferred: dict[Value, Order | None] = {}
+
+    def order(self, value: Value) -> Order:
+        """The axes of a value's storage, outermost first."""
+        pending = [value]
+        while pending:
+            top = pending[-1]
+            op = top.made_by(Primitive)
+            if op is None:
+                self._preferred.setdefault(top, None if top.is_literal else tuple(range(top.rank)))
+            elif top not in self._preferred:
+                if unknown := [operand for operand in top.operands if operand not in self._preferred]:
+                    pending += unknown
+                    continue
+                orders = [self._preferred[operand] for operand in top.operands]
+                self._preferred[top] = op.memory_order([operand.type for operand in top.operands], orders)
+            pending.pop()
+        return self._preferred[value] or tuple(range(value.rank))
+
+    def strides(self, value: Value) -> Shape:
+        return S.dense_strides(value.shape, self.order(value))
+
+    def address(self, value: Value, through_padding: bool = False) -> Address:
+        """Follows views down to a value that can have storage."""
+        axes = tuple(S.axis(f"o{i}", n) for i, n in enumerate(value.shape))
+        index: Shape = tuple(0 if n == 1 else axis for axis, n in zip(axes, value.shape))
+        mask: Dim = 1
+        passed = []
+        while True:
+            if view := value.made_by(ViewPrimitive):
+                index = view.source_index(index, value.operands[0].shape)
+            elif through_padding and (pad := value.made_by(Pad)) and uniform(value.operands[1]) == 0:
+                moved, inside = pad.source_index(index, value.operands[0].shape)
+                if axes[-1] in S.symbols(inside):
+                    break
+                index, mask = moved, mask * inside
+            else:
+                break
+            passed.append(value)
+            value = value.operands[0]
+        return Address(value, axes, S.dot(index, self.strides(value)), mask, tuple(passed))
+
+    def prepare(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The operands of a node, each copied if the node cannot use it where it lies."""
+        if not isinstance(op, Templated | Custom):
+            return inputs
+        template = op if isinstance(op, Templated) else None
+        count = template.addressed(len(inputs)) if template else len(inputs)
+        return [x if i >= count or self._suits(template, i, x) else _copy(b, x) for i, x in enumerate(inputs)]
+
+    def drop_needless_copy(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+        """A rule for `rebuild`."""
+        return inputs[0] if isinstance(op, Copy) and self._suits(None, 0, inputs[0]) else None
+
+    def _suits(self, op: Templated | None, operand: int, value: Value) -> bool:
+        address = self.address(value, op is not None and op.reads_padding and operand == 0)
+        if address.base.constant is None and address.base.contents is not None:
+            return False
+        return op.accepts(operand, value.shape, address.strides) if op else is_dense(value.shape, address.strides)
+
+
+def _copy(b: Builder, value: Value) -> Value:
+    copy = b.emit(Copy(), value)
+    return copy if copy.constant is not None or copy.producer else b.append(Copy(), [value], [value.type])[0]

@@ -1,0 +1,206 @@
+"""Emits a function afresh, which is how most passes work.
+
+The builder simplifies, folds and merges as it goes, so a plain rebuild is also constant folding and the removal of
+common subexpressions. Control flow that has become decided is inlined. Each new value has the type of the old one,
+with the substitutions applied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.errors import DomainError, InputError, ShapeError
+from nox.ir.control import Check, If, Loop, Merge, ReadDim
+from nox.ir.graph import Function, Node, Operation, Region, TensorType, Value
+from nox.ops import views
+from nox.ops.builder import Builder, Context
+from nox.ops.elementwise import Iota, full
+from nox.ops.external import Transfer
+from nox.ops.primitive import Primitive
+from nox.symbolic import Dim, Sym
+
+Rule = Callable[[Builder, Operation, Sequence[Value]], Value | None]
+"""Sees a node with its new operands. It returns what replaces the node, or None to keep it."""
+
+Preparation = Callable[[Builder, Operation, Sequence[Value]], Sequence[Value]]
+"""Replaces the operands of a node that is kept, by values of the same types."""
+
+_FAILS_WHEN_REACHED = (ShapeError, DomainError, InputError)
+_COUNTER_LIMIT = 2**62
+
+
+def rebuild(
+    function: Function,
+    rule: Rule | None = None,
+    *,
+    prepare: Preparation | None = None,
+    dims: Mapping[Sym, Dim] | None = None,
+    device: str | None = None,
+) -> Function:
+    """The function with `rule` applied to each node, `dims` replaced, and everything placed on `device`."""
+    b = Builder(Context(function.domain))
+    state = _Rebuild(rule, prepare, device, dict(dims or {}))
+    params = [state.parameter(param) for param in function.body.params]
+    return replace(function, body=b.region(params, state.region(b, function.body)))
+
+
+@dataclass
+class _Rebuild:
+    rule: Rule | None
+    prepare: Preparation | None
+    device: str | None
+    dims: dict[Sym, Dim]
+    values: dict[Value, Value] = field(default_factory=dict)
+
+    def dim(self, dim: Dim) -> Dim:
+        return S.substitute(dim, self.dims)
+
+    def type(self, old: TensorType) -> TensorType:
+        return TensorType(tuple(map(self.dim, old.shape)), old.dtype, self.device or old.device)
+
+    def parameter(self, old: Value) -> Value:
+        self.values[old] = Value(self.type(old.type), old.name)
+        return self.values[old]
+
+    def renewed(self, b: Builder, old: Sym) -> Sym:
+        self.dims[old] = new = b.fresh(old.name.rpartition("_")[0], old.lo, self.dim(old.limit))
+        return new
+
+    def value(self, b: Builder, old: Value) -> Value:
+        if old.constant is not None and old not in self.values:
+            self.values[old] = b.constant(old.constant, self.device or old.device, old.name)
+        elif old.constant is None and old.contents is not None:
+            return b.dims(tuple(map(self.dim, old.contents)), self.type(old.type))
+        return self.values[old]
+
+    def region(self, b: Builder, old: Region) -> list[Value]:
+        for node in old.nodes:
+            with b.on_behalf_of(node.origin):
+                for before, after in zip(node.outputs, self.node(b, node), strict=True):
+                    self.values[before] = _spelt(b, after, self.type(before.type))
+        return [self.value(b, result) for result in old.results]
+
+    def node(self, b: Builder, node: Node) -> Sequence[Value]:
+        op = node.op
+        if isinstance(op, If):
+            return self.branch(b, node, op)
+        if isinstance(op, Loop):
+            return self.loop(b, node, op)
+        inputs = [self.value(b, value) for value in node.inputs]
+        if isinstance(op, ReadDim):
+            known = b.known_dim(inputs[0])
+            if known is None:
+                b.bind(inputs[0], self.renewed(b, op.symbol))
+            else:
+                self.dims[op.symbol] = known
+            return []
+        op = op.map_dims(self.dim)
+        if isinstance(op, Check):
+            b.check(op)
+            return []
+        if self.device and isinstance(op, Iota | Transfer):
+            op = replace(op, device=self.device)
+        changed = self.rule(b, op, inputs) if self.rule else None
+        if changed is not None:
+            return [changed]
+        inputs = list(self.prepare(b, op, inputs)) if self.prepare else inputs
+        kinds = [self.type(output.type) for output in node.outputs]
+        return [b.emit(op, *inputs, result=kinds[0])] if isinstance(op, Primitive) else b.append(op, inputs, kinds)
+
+    def branch(self, b: Builder, node: Node, op: If) -> Sequence[Value]:
+        condition = b.settle(self.dim(op.condition))
+        regions: list[Region] = []
+        for taken, old in () if isinstance(condition, int) else ((condition, op.then), (1 - condition, op.otherwise)):
+            inner = b.child()
+            try:
+                regions.append(inner.region([], self.region(inner, old)))
+            except _FAILS_WHEN_REACHED as error:
+                b.check(Check(1 - taken, type(error), (str(error),)))
+                condition = int(old is op.otherwise)
+                break
+        if isinstance(condition, int):
+            results = self.region(b, op.then if condition else op.otherwise)
+            self.dims.update({each.symbol: self.dim(each.first if condition else each.second) for each in op.merges})
+            return results
+        merges = [
+            Merge(self.renewed(b, each.symbol), self.dim(each.first), self.dim(each.second)) for each in op.merges
+        ]
+        kinds = [self.type(output.type) for output in node.outputs]
+        return b.append(If(condition, regions[0], regions[1], tuple(merges)), [], kinds)
+
+    def loop(self, b: Builder, node: Node, op: Loop) -> Sequence[Value]:
+        starts = [self.value(b, value) for value in node.inputs[: len(op.body.params)]]
+        firsts = {merge.symbol: self.dim(merge.first) for merge in op.merges}
+        trips = None if op.trips is None else self.dim(op.trips)
+        entered = b.settle(
+            S.substitute(op.condition, {**self.dims, **firsts}) * (1 if trips is None else S.ge(trips, 1))
+        )
+        if entered != 0:
+            counters = [i for i, start in enumerate(starts) if _may_count(start, op.body.params[i])]
+            try:
+                while (outputs := self.loop_with_counters(b, node, op, starts, counters)) is None:
+                    pass
+                return outputs
+            except _FAILS_WHEN_REACHED as error:
+                b.check(Check(1 - entered, type(error), (str(error),)))
+        self.dims.update(firsts)
+        stacks = [self.type(output.type) for output in node.outputs[len(starts) :]]
+        return [*starts, *(full(b, stack.shape, 0, stack.dtype, stack.device) for stack in stacks)]
+
+    def loop_with_counters(
+        self, b: Builder, node: Node, op: Loop, starts: Sequence[Value], counters: list[int]
+    ) -> list[Value] | None:
+        """Rebuilds a loop with some integer carries kept on the host. If one cannot be, it is dropped from `counters`."""
+        old, inner = op.body, b.child()
+        firsts = [self.dim(merge.first) for merge in op.merges]
+        counter = self.renewed(b, op.counter)
+        symbols = [self.renewed(b, merge.symbol) for merge in op.merges]
+        outputs: dict[int, Value] = {}
+        hosted: dict[int, Sym] = {}
+        for i, (param, start) in enumerate(zip(old.params, starts)):
+            if old.results[i] is param and self.type(param.type) == start.type:
+                outputs[i] = self.values[param] = start
+            elif i in counters:
+                low, high = (0, 1) if start.dtype is DataType.BOOL else (-_COUNTER_LIMIT, _COUNTER_LIMIT)
+                hosted[i] = b.fresh("counter", low, high)
+                outputs[i] = self.values[param] = b.dims((hosted[i],), start.type)
+        carried = [i for i in range(len(starts)) if i not in outputs]
+        params = [self.parameter(old.params[i]) for i in carried]
+        results = self.region(inner, old)
+
+        if lost := [i for i, sym in hosted.items() if not _counts(sym, results[i])]:
+            counters[:] = [i for i in counters if i not in lost]
+            return None
+        merges = [Merge(sym, first, self.dim(each.second)) for sym, first, each in zip(symbols, firsts, op.merges)]
+        merges += [Merge(sym, b.read_dim(starts[i]), b.read_dim(results[i])) for i, sym in hosted.items()]
+        kept = [*carried, *range(len(starts), len(results))]
+        body = inner.region(params, [results[i] for i in kept])
+        trips = None if op.trips is None else self.dim(op.trips)
+        loop = Loop(counter, trips, self.dim(op.condition), body, tuple(merges), self.dim(op.length))
+        kinds = [self.type(node.outputs[i].type) for i in kept]
+        outputs.update(zip(kept, b.append(loop, [starts[i] for i in carried], kinds)))
+        return [outputs[i] for i in range(len(results))]
+
+
+def _may_count(start: Value, param: Value) -> bool:
+    if start.contents is None or param.type.numel != 1 or start.dtype not in (DataType.INT64, DataType.BOOL):
+        return False
+    return max(map(abs, S.bounds(start.contents[0]))) <= S.UNBOUNDED
+
+
+def _counts(sym: Sym, following: Value) -> bool:
+    """Whether the host knows the next value, and it moves too slowly ever to wrap round as a tensor would."""
+    if following.contents is None:
+        return False
+    sizes = (max(map(abs, S.bounds(dim))) for dim in (following.contents[0], following.contents[0] - sym))
+    return min(sizes) <= 2**20
+
+
+def _spelt(b: Builder, value: Value, kind: TensorType) -> Value:
+    """The value with its shape written as in `kind`. The two are known to be equal."""
+    if value.shape == kind.shape:
+        return value
+    return b.emit(views.Slice((0,) * value.rank, (1,) * value.rank, kind.shape), value)

@@ -1,0 +1,1 @@
+"""All that a generated module needs to run. Nothing here imports the compiler, sympy, onnx or jinja2."""

@@ -1,0 +1,25 @@
+"""Reports the indices that kernels found out of range. Kernels never trap: they mask the access and note the index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from nox.errors import InputError
+
+
+class Faults:
+    """The fault words of one device, with the op and the extent behind each."""
+
+    def __init__(self, words: torch.Tensor, sites: Sequence[tuple[str, str]]) -> None:
+        self._words, self._sites = words.view(torch.int64), sites
+        self._on_host = memoryview(self._words.numpy()) if words.is_cpu else None
+
+    def check(self) -> None:
+        """Raises for the earliest fault, if there was one. The instance clears the words after any error."""
+        words = self._words.tolist() if self._on_host is None else self._on_host
+        if any(words):
+            word, (origin, extent) = next(pair for pair in zip(words, self._sites) if pair[0])
+            index = word - 1 if word > 0 else word
+            raise InputError(f"{origin}{': ' * bool(origin)}index {index} is out of range for an axis of size {extent}")

@@ -1,0 +1,185 @@
+"""`Instance`: an executable with an arena and state of its own, and the path of one call."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nox import symbolic as S
+from nox.errors import DomainError, NoxError
+from nox.runtime import storage
+from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, torch_device
+from nox.runtime.executable import Executable, Slot
+from nox.runtime.results import Results
+from nox.symbolic import Sym
+
+_REMEMBERED_SHAPES = 1024
+_instances: weakref.WeakSet[Instance] = weakref.WeakSet()
+
+
+class Instance:
+    def __init__(
+        self, executable: Executable, threads: int | None = None, arenas: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        self.executable, self.signature = executable, executable.signature
+        self.launches = 0
+        self.lock = threading.RLock()
+        self.code = {device: binary.load(device, threads) for device, binary in executable.binaries.items()}
+        given = arenas or {}
+        self.arenas = {
+            device: storage.adopt(given[device], size, device)
+            if device in given
+            else storage.allocate(size, device, "the arena")
+            for device, size in executable.arena_bytes.items()
+        }
+        self._shares_arena = bool(given)
+        # Others may use a shared arena between calls, so state is then kept in memory of its own in the meantime.
+        self._state = [self._bytes(slot) for slot in executable.state_slots]
+        self._kept = [torch.empty_like(part) for part in self._state] if self._shares_arena else self._state
+        self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
+        self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
+        weights = {device: executable.weights_on(device) for device in executable.weights}
+        self._versions = executable.module.instantiate(self.arenas, weights, self.code, executable.externals)
+        self._results = Results(self.signature.outputs)
+        self._plain = [
+            (spec, None if spec.channels_last else spec.dtype.torch, torch_device(spec.device), alignment_bytes(spec))
+            for spec in self.signature.inputs
+        ]
+        self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
+        self.reset_state({})
+        _instances.add(self)
+
+    def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
+        tensors, shapes = [], []
+        for (spec, dtype, device, alignment), value in zip(self._plain, arguments):
+            if not (
+                type(value) is torch.Tensor
+                and value.dtype is dtype
+                and value.device == device
+                and value.layout is torch.strided
+                and value.is_contiguous()
+                and not (value.requires_grad or value.is_neg() or value.data_ptr() % alignment)
+            ):
+                value = as_tensor(spec, value)
+                shapes.append(value.shape)
+                tensors.append(as_dense(spec, value) if value.ndim == len(spec.dims) else value)
+            else:
+                shapes.append(value.shape)
+                tensors.append(value)
+        with self.lock:
+            key = (*shapes, *self._state_shapes)
+            forward, dims = self._bindings.get(key) or self._bind(key)
+            if out is None and not self._scopes and not self._shares_arena:
+                return self._run(forward, tensors, dims, self._results.new)
+            return self._run_with_care(forward, tensors, dims, out)
+
+    def _run(
+        self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], new: Callable[..., Any]
+    ) -> Sequence[torch.Tensor]:
+        try:
+            results, self._state_shapes, self.launches = forward(*tensors, *dims, new)
+        except BaseException:
+            for words in self._fault_words:
+                words.zero_()
+            raise
+        return results  # type: ignore[no-any-return]
+
+    def _run_with_care(
+        self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], out: Any
+    ) -> Sequence[torch.Tensor]:
+        destinations = Destinations(self.signature.outputs, () if out is None else out, tensors)
+
+        def new(index: int, shape: Sequence[int]) -> torch.Tensor:
+            direct = destinations.direct(index, shape)
+            return self._results.new(index, shape) if direct is None else direct
+
+        with self._on_devices():
+            if self._shares_arena:
+                for words in self._fault_words:
+                    words.zero_()
+                _copy_all(self._kept, self._state)
+            results = destinations.fill(self._run(forward, tensors, dims, new))
+            _copy_all(self._state, self._kept)
+        return results
+
+    def _bind(self, key: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[int, ...]]:
+        specs = (*self.signature.inputs, *self.signature.state)
+        bound = self.signature.bind(
+            [(spec, shape) for spec, shape in zip(specs, key) if shape is not None], self._preset
+        )
+        dims = tuple(bound[sym] for sym in self.signature.values)
+        if len(self._bindings) >= _REMEMBERED_SHAPES:
+            self._bindings.clear()
+        self._bindings[key] = self._versions.get(dims, self._versions[None]), dims
+        return self._bindings[key]
+
+    def reset_state(self, dims: Mapping[str, int]) -> None:
+        """Zeroes the state. It then takes the dims of the next call, and `dims` for those that no input has."""
+        known = {sym.name: sym for sym in self.signature.values}
+        for name, n in dims.items():
+            if name not in known:
+                raise DomainError(f"reset_state was given {name!r}, which is no dim; the module has {list(known)}")
+            self.signature.require_allowed(known[name], n, "given to reset_state")
+        with self.lock, self._on_devices():
+            for part in self._kept:
+                part.zero_()
+            self._preset: dict[Sym, int] = {known[name]: n for name, n in dims.items()}
+            self._state_shapes: Sequence[Sequence[int] | None] = [None] * len(self._state)
+            self._bindings.clear()
+
+    def read_state(self, index: int) -> torch.Tensor:
+        with self.lock, self._on_devices():
+            shape = self._state_shapes[index]
+            if shape is None:
+                known = [
+                    (spec, each) for spec, each in zip(self.signature.state, self._state_shapes) if each is not None
+                ]
+                bound = self.signature.bind(known, self._preset)
+                shape = [S.evaluate(dim, bound) for dim in self.signature.state[index].dims]
+            return self._state_view(index, shape).clone()
+
+    def write_state(self, index: int, value: Any) -> None:
+        spec = self.signature.state[index]
+        tensor = as_tensor(spec, value, "state")
+        self.signature.bind([(spec, tensor.shape)], {})
+        with self.lock, self._on_devices():
+            self._state_view(index, tensor.shape).copy_(tensor)
+            self._state_shapes = [tuple(tensor.shape) if i == index else s for i, s in enumerate(self._state_shapes)]
+
+    def _state_view(self, index: int, shape: Sequence[int]) -> torch.Tensor:
+        dtype = self.signature.state[index].dtype
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._kept[index]):
+            raise NoxError(f"the state {self.signature.state[index].name!r} has no room for the shape {list(shape)}")
+        return storage.typed(self._kept[index][:size], dtype.torch).view(tuple(shape))
+
+    def _bytes(self, slot: Slot) -> torch.Tensor:
+        return self.arenas[slot.device][slot.offset_bytes : slot.offset_bytes + slot.size_bytes]
+
+    def _on_devices(self) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            for scope in self._scopes:
+                stack.enter_context(scope)
+            return stack.pop_all()
+
+
+def _copy_all(sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
+    for source, target in zip(sources, targets):
+        if source is not target:
+            target.copy_(source)
+
+
+def _after_fork() -> None:
+    """The thread that held a lock does not exist in the child."""
+    for instance in _instances:
+        instance.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

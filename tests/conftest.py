@@ -1,0 +1,29 @@
+import os
+import tempfile
+
+# Test workers share the cores, so idle OpenMP threads must not spin for long.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+import pytest
+import torch
+
+# Interpretation is per process, and must be chosen before Triton is imported. Cubins are built in worker processes.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("NOX_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"nox-test-cache-{os.getuid()}"))
+
+
+@pytest.fixture(params=["reference", "c", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request):
+    """Options for `nox.compile`: each back end in turn, and Triton on a real card where there is one."""
+    return {"backend": "triton", "device": "cuda"} if request.param == "cuda" else {"backend": request.param}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
