@@ -208,7 +208,7 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if a.dtype is not a.dtype.compute:
         return cast(div(cast(a, a.dtype.compute), b, rounding_mode), a.dtype)
     if a.dtype.is_integer and elementwise.uniform(value(b)) == 1:
-        return a * b
+        return mul(a, b)
     if rounding_mode == "trunc":
         return trunc(div(a, b)) if a.dtype.is_float else scalar_op("quotient", a, b)
     rest = fmod(a, b)

@@ -82,11 +82,11 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
     limits = [0, start, step] if end is None else [start, end, step]
     tensors = [x for x in limits if isinstance(x, Tensor)]
     device = tensors[0].device if tensors and device is None else _device(device)
-    floats = [tensor(x).dtype for x in limits if tensor(x).dtype.is_float]
+    floats = any(tensor(x).dtype.is_float for x in limits)
     own = promoted_type(*limits) if floats or tensors else DataType.INT64
-    b, whole = builder(), [_whole_number(x) if floats else as_dim(x) for x in limits]
-    if None not in whole:
-        first, last, stride = (n for n in whole if n is not None)
+    b = builder()
+    if not floats:
+        first, last, stride = map(as_dim, limits)
         b.require(S.negate(S.eq(stride, 0)), "the step of a range is 0")
         span = S.select(S.ge(stride, 0), last - first, first - last)
         count = S.ceildiv(S.maximum(span, 0), S.maximum(S.maximum(stride, -stride), 1))
@@ -100,22 +100,6 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
         raise ShapeError(f"{b.where}a range from {limits[0]} to {limits[1]} in steps of {limits[2]} never ends")
     count = S.maximum(as_dim(steps.clamp(0, S.UNBOUNDED).cast("int64")), 0)
     return (_iota(count, device).cast("float64") * delta + low).cast(dtype or own)
-
-
-def _whole_number(x: Any) -> Dim | None:
-    """The integer that a float is known to equal. Exporters cast a dim to float to make a range of floats."""
-    if not isinstance(x, Tensor):
-        return as_dim(x) if not tensor(x).dtype.is_float else int(x) if float(x).is_integer() else None
-    scalar = value(x.reshape(()))
-    if not x.dtype.is_float:
-        return as_dim(x)
-    if (number := elementwise.uniform(scalar)) is not None:
-        return _whole_number(number)
-    source = value(x).operands[0] if value(x).made_by(elementwise.Cast) else scalar
-    if source.contents is None:
-        return None
-    exact = max(map(abs, S.bounds(source.contents[0]))) * torch.finfo(x.dtype.torch).eps <= 2
-    return source.contents[0] if exact else None
 
 
 @factory

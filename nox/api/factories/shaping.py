@@ -264,7 +264,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 def split(input: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Parts of one size, the last maybe smaller, or of the given sizes."""
     n, given = input.dims[as_axis(dim, input.ndim)], split_size_or_sections
-    if isinstance(given, Sequence) or getattr(given, "ndim", 0):
+    if isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0:
         sizes = as_dims(given)
     else:
         size = as_dim(given)

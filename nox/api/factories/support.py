@@ -136,6 +136,8 @@ def as_axis(dim: Any, rank: int) -> int:
 
 def as_axes(dims: Any, rank: int) -> list[int]:
     """One axis, several, or for None all."""
+    if rank == 0 and isinstance(dims, int) and dims in (0, -1):  # as in torch, these name all of a scalar
+        return []
     axes = [as_axis(dim, rank) for dim in (range(rank) if dims is None else dims if _is_sequence(dims) else [dims])]
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{builder().where}the axes {list(dims)} name one axis twice")

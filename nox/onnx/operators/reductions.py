@@ -7,9 +7,8 @@ from collections.abc import Callable
 import nox
 from nox import symbolic as S
 from nox.api.factories.reductions import position_of_extreme
-from nox.api.factories.support import as_axis
+from nox.api.factories.support import as_axis, as_dim, builder
 from nox.api.tensor import Tensor
-from nox.errors import ModelError
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import static_values
 
@@ -54,10 +53,19 @@ def arg_extreme(node: Node, x: Tensor) -> Tensor:
 
 @operator("CumSum", "CumProd")
 def running(node: Node, x: Tensor, axis: Tensor) -> Tensor:
-    named = static_values(node, "axis", axis) or []
-    if len(named) != 1:
-        raise ModelError(f"the {node.op_type} node {node.name!r} takes one axis, not {named}")
-    along = as_axis(named[0], x.ndim)
+    """An axis that only data tells picks among the results for every axis."""
+    along = as_dim(axis)
+    if isinstance(along, int):
+        return _running_along(node, x, as_axis(along, x.ndim))
+    problem = ("axis ", along, f" is out of range for a tensor of rank {x.ndim}")
+    builder().require(S.ge(along, -x.ndim) * S.lt(along, x.ndim), *problem)
+    result = _running_along(node, x, as_axis(0, x.ndim))
+    for candidate in range(1, x.ndim):
+        result = nox.where(S.eq(along % x.ndim, candidate), _running_along(node, x, candidate), result)
+    return result
+
+
+def _running_along(node: Node, x: Tensor, along: int) -> Tensor:
     scan, neutral = (nox.cumsum, 0) if node.op_type == "CumSum" else (nox.cumprod, 1)
     flipped = [along] if node["reverse"] else []
     terms = x.flip(flipped)
