@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from nox.errors import ModelError, UnsupportedError
 
@@ -36,19 +37,21 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
         return _checked(source, "the model"), None
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the model"), None
+        return _parse(memoryview(source), "the model"), None
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(source)
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            is_mappable = path.is_file() and path.stat().st_size
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_mappable else file.read())
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {str(path)!r}: {reason}; give the path of an .onnx file") from None
     return _parse(data, repr(str(path))), path.absolute()
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
+def _parse(data: memoryview, what: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{what} is empty; download or export it again")
     try:
@@ -56,11 +59,32 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
     except DecodeError:
         model = None
     if model is not None and model.HasField("graph"):
+        _repair_text(model)
         return _checked(model, what)
     for signature, description in _IMPOSTORS.items():
         if re.match(signature, data[: 1 << 16], re.DOTALL):
             raise ModelError(f"{what} is not an ONNX model: it is {description}")
+    if len(data) >= 2**31:
+        raise ModelError(f"{what} has {len(data)} bytes, but protobuf reads at most 2 GB; save it with external data")
     raise ModelError(f"{what} ({len(data)} bytes) is truncated, damaged or not ONNX; download or export it again")
+
+
+def _repair_text(message: Message) -> None:
+    """Escapes the text that is not UTF-8, which protobuf hands out as bytes. Old exporters write it in any encoding."""
+    if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+        fields = [
+            (message.DESCRIPTOR.fields_by_name[name], getattr(message, name)) for name in ("name", "external_data")
+        ]
+    else:
+        fields = message.ListFields()
+    for field, value in fields:
+        if field.type == field.TYPE_MESSAGE:
+            for part in [value] if isinstance(value, Message) else value:
+                _repair_text(part)
+        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+            setattr(message, field.name, value.decode(errors="backslashreplace"))
+        elif field.type == field.TYPE_STRING and not isinstance(value, str) and bytes in map(type, value):
+            value[:] = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else item for item in value]
 
 
 def _checked(model: onnx.ModelProto, what: str) -> onnx.ModelProto:

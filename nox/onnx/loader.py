@@ -10,6 +10,7 @@ import torch
 
 import nox
 from nox import symbolic as S
+from nox.api import scope
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
@@ -17,21 +18,13 @@ from nox.errors import DomainError, InputError, ModelError, ShapeError, Unsuppor
 from nox.onnx import values
 from nox.onnx.definitions import Definitions
 from nox.onnx.files import Source, read_model
+from nox.onnx.operators.randomness import DRAWING_OPS
 from nox.onnx.structure import Body, read_graph
 from nox.onnx.tensors import TensorReader, element_type
 from nox.onnx.walker import Walker
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 
-_DRAWING_OPS = {
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 _NO_NAMES = {"", "?", "*", "-1", "none", "null", "unknown", "unk"}
 """What exporters write for a dim that they know nothing about. Two such dims need not be equal."""
 
@@ -64,9 +57,6 @@ class ONNXLoader:
     function takes the `NodeProto`, gets operands with `tensor(name)`, and returns its result or a tuple of them.
     """
 
-    graph: Graph
-    """The graph that `load` is building, or has built."""
-
     def __init__(
         self,
         model_path: Source,
@@ -88,6 +78,7 @@ class ONNXLoader:
         self._state: dict[str, str] = _by_input("state", state, self.model.graph)
         self._outputs = [outputs] if isinstance(outputs, str) else outputs
         self._max_data_dim = max_data_dim
+        self._root: Graph | None = None
         self._walker: Walker | None = None
         if max_data_dim is not None and (not isinstance(max_data_dim, int) or max_data_dim < 0):
             raise DomainError(f"max_data_dim is {max_data_dim!r}; give an int that is not negative")
@@ -101,13 +92,13 @@ class ONNXLoader:
         returned = list(dict.fromkeys(returned if self._outputs is None else self._outputs))
         body = read_graph(proto, [*returned, *self._state.values()])
         _check_defined(body)
-        self.graph = graph = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
+        graph = self._root = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
         definitions = Definitions(self.model, self.op_map)
         self._walker = walker = Walker(graph, self.device, body, definitions, self._reader)
         with graph:
             inputs = self._declare_inputs(body, walker)
             used = {step.proto.op_type for step, _ in definitions.steps(body)}
-            if used & set(_DRAWING_OPS) and used & {"If", "Loop", "Scan", "SequenceMap"}:
+            if used & DRAWING_OPS and used & {"If", "Loop", "Scan", "SequenceMap"}:
                 nox.generator(self.device)  # its state must exist before a subgraph opens
             results = dict(zip(body.outputs, walker.run(inputs)))
             for name, result in results.items():
@@ -122,6 +113,14 @@ class ONNXLoader:
                 graph.add_state(key, inputs[key])
                 graph.set_state(key, result)
         return graph
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that `load` has built or, for a function in `op_map`, the subgraph that it is building."""
+        if self._root is None:
+            raise ModelError("the loader has no graph before load() is called")
+        graph = scope.innermost()
+        return graph if graph and graph.root is self._root else self._root
 
     def tensor(self, name: str) -> Any:
         """The value of a name in the model, for a function in `op_map`. None for "", which is an input left out."""

@@ -27,6 +27,9 @@ from nox.ops.base import Op
 MAX_FORKS = 256
 """How often an import may try to build the rest of a graph once for each branch of an If."""
 
+_AS_FLOAT = {AttributeProto.INT: AttributeProto.FLOAT, AttributeProto.INTS: AttributeProto.FLOATS}
+"""`onnx.helper` types an attribute by its Python value, so a model may have `alpha=2` where a float is meant."""
+
 
 @dataclass
 class Frame:
@@ -142,7 +145,7 @@ class Walker:
         opset = frame.opsets.get(step.domain, 1)
         schema = schema_of(step.domain, proto.op_type, opset)
         if schema:
-            _check_inputs(step, schema)
+            _check_signature(step, proto, schema)
         operator = OPERATORS.get((step.domain, proto.op_type))
         if operator is None:
             function = self._definitions.standard(schema, proto, opset, list(map(values.type_proto, inputs)))
@@ -189,12 +192,22 @@ def _blaming(step: Step, name: str) -> Iterator[None]:
         raise MalformedNodeError(f"{name}: the inputs or attributes of {step} do not fit it ({problem})") from error
 
 
-def _check_inputs(step: Step, schema: Any) -> None:
+def _check_signature(step: Step, proto: NodeProto, schema: Any) -> None:
+    for each in proto.attribute:
+        expected = _attribute_types(schema).get(each.name, each.type)
+        if each.type != expected and _AS_FLOAT.get(each.type) != expected:
+            found, wanted = (AttributeProto.AttributeType.Name(kind) for kind in (each.type, expected))
+            raise ModelError(f"the attribute {each.name!r} of {step} is of the type {found}, but must be {wanted}")
     if len(step.inputs) > schema.max_input:
         raise ModelError(f"{step} has {len(step.inputs)} inputs, but takes at most {schema.max_input}")
     for i, name in _required_inputs(schema):
         if i >= len(step.inputs) or not step.inputs[i]:
             raise ModelError(f"{step} lacks its input {i}, {name!r}")
+
+
+@functools.cache
+def _attribute_types(schema: Any) -> dict[str, Any]:
+    return {name: int(each.type) for name, each in schema.attributes.items()}
 
 
 @functools.cache

@@ -1,0 +1,38 @@
+"""Small models in ONNX's text syntax, and their comparison with ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import nox
+
+
+def parse(text, opset=18, domains=""):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{domains}]>\n{text}')
+
+
+def floats(*shape):
+    return np.random.default_rng([1, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def compiled(model, backend="reference", **options):
+    return nox.compile(nox.load_onnx(model, **options), backend=backend)
+
+
+def results(module, **feeds):
+    return [tensor.numpy() for tensor in module(**feeds).values()]
+
+
+def assert_same(found, expected):
+    for got, wanted in zip(found, map(np.asarray, expected), strict=True):
+        assert got.shape == wanted.shape
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
+
+
+def assert_matches_onnxruntime(model, module, **feeds):
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    feeds = {name: np.asarray(value) for name, value in feeds.items()}
+    assert_same(results(module, **feeds), session.run(None, feeds))
