@@ -1,0 +1,94 @@
+"""What the kernel printers are told, and what they hand to the host code and the build."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nox.symbolic import Dim
+from nox.symbolic.domain import Domain
+
+IMPORTS = ("import triton", "import triton.language as tl", "from nox.runtime import triton_math as nm")
+"""All that the source of a kernel needs."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """An architecture. `processors` is the count of a typical card, and only steers the choice of tiles."""
+
+    capability: int
+    shared_bytes: int  # the most that one program may have
+    processors: int
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}"
+
+
+CARDS = {
+    card.name: card
+    for card in (
+        Card(80, 163 * 1024, 108),
+        Card(86, 99 * 1024, 82),
+        Card(87, 163 * 1024, 16),
+        Card(89, 99 * 1024, 128),
+        Card(90, 227 * 1024, 132),
+        Card(100, 227 * 1024, 148),
+        Card(103, 227 * 1024, 148),
+        Card(120, 99 * 1024, 170),
+        Card(121, 99 * 1024, 48),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to schedule a kernel. Each schedule says what the sides of its tile mean."""
+
+    tile: tuple[int, ...]
+    num_warps: int = 4
+    num_stages: int = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    domain: Domain
+    cards: tuple[Card, ...] = (CARDS["sm_80"],)  # one source serves them all
+    tf32: bool = False
+    debug: bool = False
+    interpreted: bool = False  # nothing is built, and a program costs a millisecond, so tiles may be larger
+    variant: Variant | None = None  # one of `printer.candidates`; None for the first of them
+
+
+Role = Literal["base", "offset", "dim", "numel", "violation"]
+"""What the host passes for a parameter.
+
+- "base": the tensor `host.storage(launch.buffers[index])[0]`. All slots in the arena share one such parameter, as do
+  all in the weights (both are `uint8`). An input or an output is a tensor of its own type, and has no offset.
+- "offset": `host.storage(launch.buffers[index])[1]`, in bytes.
+- "dim": `launch.dims[index]`.
+- "numel", under `debug`: `launch.buffers[index].numel`.
+- "violation", under `debug`: a zeroed int64 tensor of two elements. An access outside its buffer is skipped, and
+  leaves its slot plus one in the first element and its offset in the second.
+"""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # as in a Triton signature: "*u8", "*fp32", "i32", "i64"
+    divisibility: int  # 16 if the value, or the address, is always a multiple of 16; else 1
+    role: Role
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class PrintedKernel:
+    """Launches with equal `printer.identity` share one of these. All variants of a kernel have the same parameters."""
+
+    name: str
+    source: str  # one decorated function, which needs `IMPORTS`
+    parameters: tuple[Parameter, ...]
+    grid: tuple[Dim, ...]  # over `kernel.dims`, within CUDA's limits; a launch of no programs must be skipped
+    num_warps: int
+    num_stages: int
