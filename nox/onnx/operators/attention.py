@@ -61,15 +61,16 @@ def attend(
     builder().require(int(q.ndim == k.ndim == v.ndim == 4), "queries, keys and values must be alike in rank")
     (batch, heads, queries, depth), shared = q.dims, k.dims[1]
     builder().require(S.eq(heads % S.maximum(shared, 1), 0), "cannot share ", shared, " key heads among ", heads)
-    shape = (batch, heads, queries, k.dims[2])
+    shape, dtype = (batch, heads, queries, k.dims[2]), q.dtype
+    if q.device == "cpu":  # with no tensor cores to feed, rounding each stage to 16 bits would only lose accuracy
+        q, k, v = (x.cast(x.dtype.compute) for x in (q, k, v))
 
     def grouped(x: Tensor) -> Tensor:
         """With an axis for the heads that share one of the keys', along which the keys broadcast without a copy."""
         return x if heads == shared else x.unflatten(1, (shared, x.dims[1] // S.maximum(shared, 1)))
 
-    factor = (
-        nox.full((), depth, "float64", q.device).rsqrt() if scale is None else nox.full((), scale, "float64", q.device)
-    )
+    usual = nox.full((), depth, "float64", q.device).rsqrt()
+    factor = usual if scale is None else usual.full_like(scale)
     if q.dtype is q.dtype.compute:
         scaled = (grouped(q) @ grouped(k).transpose(-1, -2)) * factor.cast(q.dtype)
     else:  # an unscaled product can overflow 16 bits
@@ -80,8 +81,8 @@ def attend(
         spread = grouped(mask.expand(shape))
         masked = nox.where(spread, masked, -math.inf) if mask.dtype is DataType.BOOL else masked + spread.cast(q.dtype)
     weights = masked.cast(precision or q.dtype).softmax(-1).cast(q.dtype)
-    result = (weights.cast(v.dtype) @ grouped(v)).cast(q.dtype).reshape(*shape[:3], v.dims[3])
-    return Attended(result, *(stage.reshape(shape) for stage in (scaled, capped, masked, weights)))
+    result = (weights.cast(v.dtype) @ grouped(v)).cast(dtype).reshape(*shape[:3], v.dims[3])
+    return Attended(result, *(stage.cast(dtype).reshape(shape) for stage in (scaled, capped, masked, weights)))
 
 
 @operator("Attention")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import torch
@@ -29,22 +30,23 @@ def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
         raise UnsupportedError(f"the TfIdfVectorizer node {node.name!r} works on strings; nox has only numbers")
     builder().require(int(x.ndim in (1, 2)), f"the tokens have rank 1 or 2, not {x.ndim}")
     pool, columns = torch.tensor(node["pool_int64s"]), torch.tensor(node["ngram_indexes"])
+    mode = choice(node, "mode", ("TF", "IDF", "TFIDF"))
+    weights = torch.tensor(node["weights"]) if mode != "TF" and node.get("weights") else torch.ones(len(columns))
     tokens = (x if x.ndim == 2 else x.unsqueeze(0)).cast("int64")
-    counts = nox.zeros(tokens.dims[0], int(columns.max()) + 1, device=x.device)
+    counts, done = nox.zeros(tokens.dims[0], int(columns.max()) + 1, device=x.device), 0
     for length, (start, end) in enumerate(itertools.pairwise([*node["ngram_counts"], len(pool)]), 1):
         count, rest = divmod(end - start, length)
-        if rest or not 0 <= count <= len(columns):
-            raise ModelError(f"the TfIdfVectorizer node {node.name!r} has a pool that does not fit its ngram_counts")
-        own, columns = columns[:count], columns[count:]
+        own, done = slice(done, done + count), done + count
+        if rest or count < 0 or done > min(len(columns), len(weights)):
+            raise ModelError(
+                f"the TfIdfVectorizer node {node.name!r} has a pool that does not fit its other attributes"
+            )
         if count and node["min_gram_length"] <= length <= node["max_gram_length"]:
             grams = pool[start:end].reshape(count, length)
             steps = range(1, node["max_skip_count"] + 2) if length > 1 else [1]
-            found = sum(_occurrences(tokens, grams, step) for step in steps)
-            counts = counts.index_put([None, nox.constant(own, device=x.device)], found, accumulate=True)
-    mode = choice(node, "mode", ("TF", "IDF", "TFIDF"))
-    counts = counts.minimum(1) if mode == "IDF" else counts
-    if mode != "TF" and node.get("weights"):  # converters and runtimes index the weights by column, not by the pool
-        counts = counts * nox.constant(node["weights"][: counts.dims[1]], device=x.device)
+            found = functools.reduce(nox.add, (_occurrences(tokens, grams, step) for step in steps))
+            scores = (found.minimum(1) if mode == "IDF" else found) * weights[own]
+            counts = counts.index_put([None, nox.constant(columns[own], device=x.device)], scores, accumulate=True)
     return counts if x.ndim == 2 else counts.flatten()
 
 

@@ -49,6 +49,11 @@ def _with_minima(blocks: Tensor, codes: Tensor) -> Tensor:
     return codes.unflatten(1, (8, 32)) * scales.unsqueeze(2) - minima.unsqueeze(2)
 
 
+def _two_bits(blocks: Tensor) -> Tensor:
+    scales, minima = (blocks[:, :16] & 15) * _half(blocks, 80), (blocks[:, :16] >> 4) * _half(blocks, 82)
+    return _fields(blocks[:, 16:80], 2, 32).unflatten(1, (16, 16)) * scales.unsqueeze(2) - minima.unsqueeze(2)
+
+
 def _six_bits(blocks: Tensor) -> Tensor:
     codes = (_fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)) - 32
     return codes.unflatten(1, (16, 16)) * (blocks[:, 192:208].bitcast("int8") * _half(blocks, 208)).unsqueeze(2)
@@ -67,6 +72,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
     "gguf:q5_1": (32, 24, lambda b: _five_bits(b) * _half(b, 0) + _half(b, 2)),
     "gguf:q8_0": (32, 34, lambda b: b[:, 2:].bitcast("int8") * _half(b, 0)),
     "gguf:q8_1": (32, 36, lambda b: b[:, 4:].bitcast("int8") * _half(b, 0)),
+    "gguf:q2_k": (256, 84, _two_bits),
     "gguf:q4_k": (256, 144, lambda b: _with_minima(b, _fields(b[:, 16:], 4, 32))),
     "gguf:q5_k": (256, 176, lambda b: _with_minima(b, _fields(b[:, 48:], 4, 32) | (_fields(b[:, 16:48], 1, 32) << 4))),
     "gguf:q6_k": (256, 210, _six_bits),

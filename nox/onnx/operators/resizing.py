@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import nox
 from nox import symbolic as S
 from nox.api.factories.resampling import Filter, Stretch, resize
-from nox.api.factories.support import as_axes
+from nox.api.factories.support import as_axes, value
 from nox.api.tensor import Tensor
 from nox.errors import ModelError
 from nox.onnx.operator import Node, operator
@@ -25,9 +25,7 @@ def resize_(node: Node, x: Tensor, *parameters: Tensor | None) -> Tensor:
     roi, scales, sizes = (None if p is None or 0 in p.dims else p for p in (*parameters, None, None, None)[:3])
     axes, alignment = as_axes(node.get("axes") or None, x.ndim), node["coordinate_transformation_mode"]
     if sizes is not None and scales is None:
-        stretches = _to_sizes(
-            node, x, axes, required_dims(node, "sizes", _one_for_each(node, "sizes", sizes, len(axes)))
-        )
+        stretches = _to_sizes(node, x, axes, _elements(node, "sizes", sizes, len(axes)))
     elif scales is not None and sizes is None:
         stretches = [
             Stretch.by(x, axis, factor) for axis, factor in zip(axes, _numbers(node, "scales", scales, len(axes)))
@@ -60,23 +58,20 @@ def upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
     return resize(x, [Stretch.by(x, axis, factor) for axis, factor in enumerate(factors)], how)
 
 
-def _one_for_each(node: Node, name: str, given: Tensor, count: int) -> Tensor:
-    if given.ndim != 1 or S.eq(given.dims[0], count) == 0:
-        raise ModelError(f"the {node.op_type} node {node.name!r} needs {count} {name} values, but has {given!r}")
-    return given.reshape(count)
+def _elements(node: Node, name: str, vector: Tensor, count: int) -> list[Tensor]:
+    """Exporters join what is known, for the batch and the channels, to what they compute; this keeps the two apart."""
+    if vector.ndim != 1 or S.eq(vector.dims[0], count) == 0:
+        raise ModelError(f"the {node.op_type} node {node.name!r} needs {count} {name} values, but has {vector!r}")
+    whole = value(vector.reshape(count))
+    return [element for part in (whole.operands if whole.made_by(Concat) else [whole]) for element in Tensor.of(part)]
 
 
-def _numbers(node: Node, name: str, given: Tensor, count: int) -> list[float | Tensor]:
+def _numbers(node: Node, name: str, vector: Tensor, count: int) -> list[float | Tensor]:
     """The elements of a float vector, each as a number if it is known at import."""
-    vector = _one_for_each(node, name, given, count)
-    # Exporters join the constant scales of the batch and the channels to those that they compute.
-    joined = vector.value.operands if vector.value and vector.value.made_by(Concat) else None
-    parts = [vector] if joined is None else [Tensor.of(part) for part in joined]
-    elements = [element for part in parts for element in part]
-    return [element if (number := known(element)) is None else number.item() for element in elements]
+    return [x if (number := known(x)) is None else number.item() for x in _elements(node, name, vector, count)]
 
 
-def _to_sizes(node: Node, x: Tensor, axes: Sequence[int], sizes: Sequence[Dim]) -> list[Stretch]:
+def _to_sizes(node: Node, x: Tensor, axes: Sequence[int], sizes: Sequence[Tensor]) -> list[Stretch]:
     policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
     stretches = [Stretch.to(x, axis, size) for axis, size in zip(axes, sizes)]
     if policy == "stretch":

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
+
+import nox
+from tests.onnx.operators.one_node import check, f32, fed, floats, i64, ints, load, model_of, onnx_runtime
+
+POINTS = [{"h": 4, "w": 5}, {"h": 10, "w": 7}, {"h": 9, "w": 16}]
+IMAGE = floats(1, 2, "h", "w")
+ALIGNMENTS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+
+
+def standard(inputs, **options):
+    """The standard's own evaluator, which works in float64, so that ties fall where the definition puts them."""
+    evaluator = ReferenceEvaluator(model_of("Resize", inputs, **options))
+    return lambda x: evaluator.run(None, {"x0": x})
+
+
+@pytest.mark.parametrize("alignment", ALIGNMENTS)
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_blending_follows_each_alignment(mode, alignment):
+    check("Resize", [IMAGE, None, f32([1, 1, 1.5, 0.75])], POINTS, mode=mode, coordinate_transformation_mode=alignment)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("alignment", ["half_pixel", "asymmetric"])
+def test_nearest_breaks_ties_as_asked(alignment, rounding):
+    options = {"coordinate_transformation_mode": alignment, "nearest_mode": rounding}
+    check("Resize", [IMAGE, None, f32([1, 1, 0.5, 2])], POINTS, **options)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("exclude_outside", [0, 1])
+def test_antialiasing_widens_with_a_symbolic_scale(mode, exclude_outside):
+    inputs, options = [IMAGE, None, None, i64([3, 8])], {"mode": mode, "exclude_outside": exclude_outside}
+    options |= {"antialias": 1, "axes": [2, 3]}
+    check("Resize", inputs, POINTS, oracle=standard(inputs, **options), **options)
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
+def test_the_aspect_ratio_is_kept_whichever_axis_decides(policy):
+    options = {"mode": "linear", "axes": [3, 2], "keep_aspect_ratio_policy": policy}
+    inputs = [IMAGE, None, None, i64([7, 6])]
+    check("Resize", inputs, POINTS, oracle=standard(inputs, **options), **options)
+
+
+@pytest.mark.parametrize("given", [f32, fed])
+def test_a_crop_fills_what_lies_outside(given):
+    inputs = [IMAGE, given([0, 0, 0.2, -0.3, 1, 1, 1.3, 0.9]), None, i64([1, 2, 5, 4])]
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.0}
+    check("Resize", inputs, POINTS, mode="linear", **options)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_older_opsets_keep_their_own_positions(mode):
+    check("Upsample", [IMAGE], POINTS, opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.5])
+    check("Upsample", [IMAGE, f32([1, 1, 3, 2.5])], POINTS, opset=9, mode=mode)
+    check("Resize", [IMAGE, f32([1, 1, 0.75, 1.5])], POINTS, opset=10, mode=mode)
+
+
+def test_opset_11_gives_empty_tensors_for_unused_inputs():
+    inputs = [IMAGE, f32([]), f32([]), i64([1, 2, 8, 4])]
+    check(
+        "Resize", inputs, POINTS, opset=11, coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor"
+    )
+
+
+def test_a_scale_means_the_fraction_that_it_was_rounded_from():
+    check("Resize", [IMAGE, None, f32([1, 1, 0.7, 1 / 3])], POINTS, mode="linear")
+
+
+def test_scales_and_sizes_may_come_from_data():
+    check("Resize", [IMAGE, None, fed([1.5, 0.5])], POINTS, axes=[2, 3], mode="linear", max_data_dim=32)
+    check("Resize", [IMAGE, None, fed([1.5, 0.5])], POINTS, axes=[2, 3], mode="linear", antialias=1, max_data_dim=32)
+    check("Resize", [IMAGE, None, None, fed([8, 4], np.int64)], POINTS, axes=[2, 3], mode="cubic", max_data_dim=32)
+
+
+def test_sizes_may_follow_the_shape_of_another_tensor():
+    nodes = [
+        helper.make_node("Shape", ["like"], ["sizes"]),
+        helper.make_node("Resize", ["x", "", "", "sizes"], ["y"], mode="linear"),
+    ]
+    declared = [
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, (1, 2, *s)) for n, s in (("x", "hw"), ("like", "pq"))
+    ]
+    graph = helper.make_graph(nodes, "pyramid", declared, [helper.make_empty_tensor_value_info("y")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=10)
+    module, rng = nox.compile(nox.load_onnx(model, domain=dict.fromkeys("hwpq", (1, 20)))), np.random.default_rng(0)
+    for source, target in [((3, 4), (7, 7)), ((20, 1), (6, 20)), ((5, 5), (5, 1))]:
+        feeds = {"x": rng.random((1, 2, *source), np.float32), "like": np.zeros((1, 2, *target), np.float32)}
+        np.testing.assert_allclose(module.run(feeds)["y"], onnx_runtime(model)(feeds)[0], atol=1e-5)
+
+
+def test_integers_are_rounded_and_saturated():
+    inputs = [ints(1, 1, "h", "w", high=255, dtype=np.uint8), None, f32([1, 1, 2, 1])]
+    check("Resize", inputs, POINTS, oracle=standard(inputs, mode="cubic"), mode="cubic")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "problem"),
+    [([], "either scales or sizes"), ([None, f32([2, 2])], "needs 4 scales"), ([None, f32([1, 1, 0, 1])], "positive")],
+)
+def test_bad_scales_are_refused(inputs, problem):
+    with pytest.raises(nox.NoxError, match=problem):
+        load(model_of("Resize", [IMAGE, *inputs]), POINTS)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample_of_opset_16(mode, padding):
+    inputs = [IMAGE, floats(1, "w", 3, 2, low=-1.6, high=1.6)]
+    check("GridSample", inputs, POINTS, opset=16, mode=mode, padding_mode=padding)
+
+
+def test_affine_grid_with_a_size_from_data():
+    check("AffineGrid", [floats(2, 2, 3), fed([2, 1, 4, 5], np.int64)], opset=20, max_data_dim=8)
