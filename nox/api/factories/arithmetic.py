@@ -193,9 +193,11 @@ def type_as(input: Any, other: Tensor) -> Tensor:
 def bitcast(input: Tensor, dtype: Any) -> Tensor:
     """Reads the same bits as another type of the same size."""
     dtype = DataType.of(dtype)
-    if dtype.itemsize != input.dtype.itemsize or (DataType.BOOL in (dtype, input.dtype) and dtype is not input.dtype):
-        raise ShapeError(f"{builder().where}cannot read {input.dtype} as {dtype}; both must be numbers of one size")
-    return input if dtype is input.dtype else Tensor.of(builder().emit(elementwise.Bitcast(dtype), value(input)))
+    if dtype.itemsize != input.dtype.itemsize:
+        raise ShapeError(f"{builder().where}cannot read {input.dtype} as {dtype}; both must be of one size")
+    if dtype is input.dtype or DataType.BOOL in (dtype, input.dtype):  # a bool is the byte 0 or 1
+        return cast(input, dtype)
+    return Tensor.of(builder().emit(elementwise.Bitcast(dtype), value(input)))
 
 
 @factory

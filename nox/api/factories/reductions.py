@@ -137,7 +137,18 @@ def log_softmax(input: Any, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`."""
     x, dtype = _wide_float(input)
     shifted = x - amax(x, dim, True)
-    return (shifted - sum(shifted.exp(), dim, True).log()).cast(dtype)
+    return (shifted - log_of_shifted_sum(shifted, as_axis(dim, x.ndim))).cast(dtype)
+
+
+def log_of_shifted_sum(shifted: Tensor, dim: Any) -> Tensor:
+    """`log(sum(exp(x)))` with the axes kept, for an `x` whose maximum along them is 0.
+
+    The maximum's own term, 1, is left out of the sum, where it would drown the small ones.
+    """
+    is_peak = shifted == 0
+    return (
+        sum(shifted.exp().masked_fill(is_peak, 0), dim, True) + (sum(is_peak, dim, True, shifted.dtype) - 1)
+    ).log1p()
 
 
 def position_of_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool = False, last: bool = False) -> Tensor:

@@ -65,7 +65,7 @@ def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
 def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
     wide, axes = x.cast(x.dtype.compute), node["axes"] or None
     deviation = wide.std(axes, unbiased=False, keepdim=True)
-    return ((wide - wide.mean(axes, True)) / (deviation + node.get("epsilon", 1e-9))).cast(x.dtype)
+    return ((wide - wide.mean(axes, True)) / (deviation + float(node.get("epsilon", 1e-9)))).cast(x.dtype)
 
 
 @operator("LpNormalization")
@@ -79,4 +79,4 @@ def lp_normalization(node: Node, x: Tensor) -> Tensor:
 def local_response_normalization(node: Node, x: Tensor) -> Tensor:
     wide, size = x.cast(x.dtype.compute), node["size"]
     squares = wide.square().pad([0, 0] * (x.ndim - 2) + [(size - 1) // 2, size // 2]).unfold(1, size, 1).sum(-1)
-    return (wide / (node["bias"] + node["alpha"] / size * squares) ** node["beta"]).cast(x.dtype)
+    return nox.div(wide, (node["bias"] + node["alpha"] / size * squares) ** node["beta"]).cast(x.dtype)

@@ -124,7 +124,7 @@ def slice_(
         _require_count(node, name, values, len(firsts))
     for axis, first, last, step in zip(along, firsts, lasts, strides):
         if not S.nonnegative(step):  # going backwards from before the start, ONNX takes element 0 and Python nothing
-            first = S.maximum(first, -x.dims[axis])
+            first = S.maximum(first, -S.maximum(x.dims[axis], 1))
         x = x.slice_axis(axis, first, last, step)
     return x
 

@@ -1,0 +1,81 @@
+"""The elementwise factories and the Python operators, against torch."""
+
+from tests.api.factories.twins import assert_like_torch, assert_refused, each
+
+UNARY = (
+    "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log log10 log1p "
+    "log2 logical_not nan_to_num neg negative reciprocal round rsqrt sin sinh sqrt square tan tanh trunc"
+)
+BINARY = (
+    "add div divide eq floor_divide fmod ge greater greater_equal gt le less less_equal logical_and logical_or "
+    "logical_xor lt maximum minimum mul multiply ne not_equal remainder sub subtract atan2"
+)
+NUMBERS = ["float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
+OPERATORS = ["+", "-", "*", "/", "//", "%", "<", "<=", ">", ">=", "==", "!="]
+
+CASES = [
+    *(f"T.{name}(special), T.{name}(x), T.{name}(i)" for name in UNARY.split()),
+    *(f"T.{name}(x, v), T.{name}(i, j), T.{name}(x, j)" for name in BINARY.split()),
+    *(f"i {op} j, i {op} 4, -7 {op} j, x {op} 0.75, 2 {op} x, i {op} 2.5, i {op} m" for op in OPERATORS),
+    *(f"i {op} j, b {op} c, 5 {op} i, b {op} True" for op in "&|^"),
+    *(f"T.bitwise_{op}(i, j)" for op in ("and", "or", "xor")),
+    *(
+        f"(p := (i + 9).to(torch.{t})) + (q := abs(j).to(torch.{t})), p * q, p / q, p // q, p % q, p < q, p.sign()"
+        for t in NUMBERS
+    ),
+    *(f"i.to(torch.{t}) + j.to(torch.int16), b * j.to(torch.{t}), j.to(torch.{t}) + 1.5" for t in NUMBERS),
+    *(
+        (f"(abs(i).to('{t}') * 3 + 1) // abs(j).to('{t}')", f"((abs(i) * 3 + 1) // abs(j)).to(torch.{t})")
+        for t in ("uint16", "uint32", "uint64")
+    ),
+    "-x, +x, abs(i), ~i, ~b, T.bitwise_not(i), b + c, b * c, T.maximum(b, c), b < c, T.sign(x), T.sign(b)",
+    "i << abs(j), i >> abs(j), 1 << abs(j), T.bitwise_left_shift(i, 2), T.bitwise_right_shift(i, 1)",
+    "x**2, x**3, abs(x) ** y, 2**x, i**2, i ** abs(j), x**-1, abs(x) ** 0.5, T.pow(x, j)",
+    "T.div(i, j, rounding_mode='trunc'), T.div(x, y, rounding_mode='trunc'), T.div(i, 1, rounding_mode='floor')",
+    "special // special[:, None], special % special[:, None], special / special[:, None]",
+    "T.maximum(special, special[:, None]), T.minimum(special, special[:, None])",
+    "T.logaddexp(special, special[:, None]), T.lerp(x, y, 0.3), T.lerp(x, y, v)",
+    "T.where(b, x, y), T.where(b, i, 0.5), T.where(b, 1, 2), T.where(b, c, b), T.where(v > 0, x, -inf)",
+    "x.masked_fill(b, -inf), i.masked_fill(v > 0, 7), b.masked_fill(c, 0), x.masked_fill(b, two)",
+    "(i + 2**53).masked_fill(b, 1.0), x.to(torch.float64).masked_fill(b, 0.1)",
+    "T.clamp(special, -1, 1), T.clamp(x, max=y), T.clip(i, 3, -3), T.clamp(i, 0.5), x.clamp_min(0), x.clamp_max(0)",
+    "T.nan_to_num(special, 1, 2, 3), x.type_as(i), (x * 9).to(torch.int8)",
+    "special.to(torch.bool), x.to('cpu'), i.to(x)",
+    "T.floor(T.log2(2.0 ** T.arange(100))), W(3, 1) * x, x + W(3, 1)",
+    "(x * 100).to(torch.float16) / 1e5 * 1e3, (x * 1e4).to(torch.float16) * 1e-8 * 1e4",
+    ("i.to(torch.int8) < 300, abs(i).to(torch.uint8) > -1", "i < 300, abs(i) > -1"),
+    ("T.cast(0.1, 'float64'), np.ones((3, 1)) + x", "torch.tensor(0.1, dtype=torch.float64), 1 + x"),
+    ("T.bitcast(x, 'int32'), T.bitcast(i, 'uint64')", "x.view(torch.int32), i.view(torch.uint64)"),
+    ("i // (j * 0), T.fmod(i, j * 0)", "i * 0, i * 0"),
+    "void + 1, void[:, None] * void",
+]
+REFUSALS = [
+    ("x + W(2, 1)", "cannot broadcast"),
+    ("v + line", "cannot broadcast"),
+    ("x & y", "cannot take float32"),
+    ("b - c", "cannot take bool"),
+    ("x + 'one'", "cannot use 'one' as a tensor"),
+    ("x + None", "cannot use None as a tensor"),
+    ("i.to('uint64') + j", "no common type"),
+    ("i.to('uint8').clamp(-1, 300)", "-1 does not fit uint8"),
+    ("i.masked_fill(b, -inf)", "-inf does not fit int64"),
+    ("v.masked_fill(b, 0)", "cannot broadcast"),
+    ("T.div(x, y, 'up')", "rounding_mode is 'up'"),
+    ("T.cast(x, 'complex64')", "unknown element type"),
+    ("T.bitcast(x, 'int64')", "cannot read float32 as int64"),
+    ("1 if x else 0", "nox.If"),
+]
+
+
+@each(CASES)
+def test_matches_torch(case):
+    assert_like_torch([case])
+
+
+def test_generated_c_matches_torch():
+    assert_like_torch(CASES, "c")
+
+
+@each(REFUSALS)
+def test_bad_arguments_are_refused(case):
+    assert_refused(*case)
