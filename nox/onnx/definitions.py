@@ -38,7 +38,7 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 @functools.cache
 def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
-    """The standard's definition. Optimisers use some operators before the opset that brings them: those get the first."""
+    """The standard's definition, or its first one: optimisers use some operators before the opset that brings them."""
     if not onnx.defs.has(op_type, domain):
         return None
     while not onnx.defs.has(op_type, opset, domain):
@@ -67,12 +67,12 @@ class Definitions:
 
     def local(self, step: Step) -> Function | None:
         """The model's own function."""
-        key = step.domain, step.proto.op_type, step.proto.overload
-        if key in self._local and key not in self._functions:
+        key, wanted = (step.domain, step.proto.op_type, step.proto.overload), tuple(map(bool, step.outputs))
+        if key in self._local and (key, wanted) not in self._functions:
             proto = self._local[key]
-            opsets = self.opsets | read_opsets(proto.opset_import)
-            self._functions[key] = Function(read_function(proto), opsets, {a.name: a for a in proto.attribute_proto})
-        return self._functions.get(key)
+            opsets, defaults = self.opsets | read_opsets(proto.opset_import), {a.name: a for a in proto.attribute_proto}
+            self._functions[key, wanted] = Function(read_function(proto, wanted), opsets, defaults)
+        return self._functions.get((key, wanted))
 
     def standard(self, schema: Any, node: NodeProto, opset: int, types: Sequence[TypeProto]) -> Function:
         """The standard's function body, which may depend on the node's attributes and on its inputs' types."""
@@ -85,11 +85,12 @@ class Definitions:
             data = schema.get_context_dependent_function_with_opset_version(version, *context)
         if not data:
             raise UnsupportedError(f"the standard does not define {node.op_type} for these attributes and types")
-        if data not in self._functions:
+        wanted = tuple(map(bool, node.output))
+        if (data, wanted) not in self._functions:
             proto = FunctionProto.FromString(data)
             opsets = {"": version} | read_opsets(proto.opset_import)
-            self._functions[data] = Function(read_function(proto), opsets, default_attributes(schema))
-        return self._functions[data]
+            self._functions[data, wanted] = Function(read_function(proto, wanted), opsets, default_attributes(schema))
+        return self._functions[data, wanted]
 
     def lack(self, step: Step, opsets: Opsets) -> str | None:
         """What to call the step's operator if nothing defines it."""

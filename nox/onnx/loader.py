@@ -90,7 +90,9 @@ class ONNXLoader:
         proto = self.model.graph
         returned = [each.name for each in proto.output if each.name not in self._state.values()]
         returned = list(dict.fromkeys(returned if self._outputs is None else self._outputs))
-        body = read_graph(proto, [*returned, *self._state.values()])
+        if "" in (wanted := [*returned, *self._state.values()]):
+            raise ModelError("an output of the model has no name")
+        body = read_graph(proto, wanted)
         _check_defined(body)
         graph = self._root = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
         definitions = Definitions(self.model, self.op_map)

@@ -190,12 +190,13 @@ class _Trials:
             limit = functools.reduce(S.maximum, floors) + trips * functools.reduce(S.maximum, steps)  # type: ignore[arg-type]
             if _is_bound(limit):
                 return limit
+        start, before, after = extents[place]
         if b.context.max_data_dim is None:
             raise DomainError(
-                f"{self._loop.op.name}: axis {place[1]} of a carry goes from {extents[place][1]} to {extents[place][2]} "
-                "in each trip, and nothing bounds it; give load_onnx a max_data_dim, or bound the number of trips"
+                f"{self._loop.op.name}: axis {place[1]} of a carry goes from {before} to {after} in each trip, "
+                "and nothing bounds it; give load_onnx a max_data_dim, or bound the number of trips"
             )
-        start = _ceiling(extents[place][0])
+        start = _ceiling(start)
         return S.maximum(start if _is_bound(start) else 0, b.context.max_data_dim)
 
     def _irregular(self, problem: str) -> _Irregular:

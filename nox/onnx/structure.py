@@ -75,8 +75,10 @@ def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None) -> Body:
     return Body(graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results), initializers)
 
 
-def read_function(function: FunctionProto) -> Body:
-    inputs, outputs = tuple(function.input), tuple(function.output)
+def read_function(function: FunctionProto, wanted: Sequence[bool]) -> Body:
+    """The part of a function that computes the wanted outputs. The others are named ""."""
+    inputs = tuple(function.input)
+    outputs = tuple(name if is_wanted else "" for name, is_wanted in zip(function.output, wanted))
     return Body(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs))
 
 
@@ -99,7 +101,7 @@ def _schedule(
             producers[name] = step
     needed: set[Step] = set()
     free: dict[str, None] = {}
-    pending = list(outputs)
+    pending = list(filter(None, outputs))
     while pending:
         producer = producers.get(name := pending.pop())
         if producer is None and name not in given:

@@ -87,7 +87,7 @@ class Walker:
                 self._assign(frame, steps[position], self._build(frame, steps[position]))
             except Divergence as divergence:
                 return self._fork(frame, position, then, divergence)
-        outputs = [self._find(frame, name) for name in frame.body.outputs]
+        outputs = [self._find(frame, name) if name else None for name in frame.body.outputs]
         return then(outputs) if then else outputs
 
     def _fork(self, frame: Frame, position: int, then: Continuation | None, cause: Divergence) -> list[Any]:

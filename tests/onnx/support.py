@@ -15,12 +15,12 @@ def floats(*shape):
     return np.random.default_rng([1, *shape]).standard_normal(shape).astype(np.float32)
 
 
-def compiled(model, backend="reference", **options):
-    return nox.compile(nox.load_onnx(model, **options), backend=backend)
+def compiled(model, target=None, **options):
+    return nox.compile(nox.load_onnx(model, **options), **(target or {"backend": "reference"}))
 
 
 def results(module, **feeds):
-    return [tensor.numpy() for tensor in module(**feeds).values()]
+    return [tensor.cpu().numpy() for tensor in module(**feeds).values()]
 
 
 def assert_same(found, expected):

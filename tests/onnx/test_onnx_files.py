@@ -148,7 +148,8 @@ def test_every_truncation_of_a_model_is_a_clear_error():
 
 def test_damaged_bytes_give_a_graph_or_a_clear_error():
     text = """g (float[n, 2] x, bool c) => (float[] y) <float[2] w = {1, 2}> { s = Softmax<axis=1>(x)
-        y = If(c) <then_branch = t () => (float[] a) { a = Add(s, w) }, else_branch = e () => (float[] b) { b = Neg(x) }> }"""
+        y = If(c) <then_branch = t () => (float[] a) { a = Add(s, w) },
+                   else_branch = e () => (float[] b) { b = Neg(x) }> }"""
     data, rng, refused = parse(text).SerializeToString(), np.random.default_rng(0), 0
     for _ in range(1500):
         damaged = bytearray(data)

@@ -4,57 +4,51 @@ import pytest
 import nox
 from tests.onnx.support import assert_matches_onnxruntime, assert_same, compiled, floats, parse, results
 
-on_backends = pytest.mark.parametrize("backend", ["reference", "c"])
-
 
 def branching(then, otherwise, after="y = Identity(r)"):
     """An If on the input `c`, whose branches compute `a` and `b`."""
     return parse(f"""
         g (bool c, float[n, 4] x) => (float[] y) <float[4] w = {{1, 2, 3, 4}}, int64[1] zero = {{0}}> {{
-            r = If(c) <then_branch = t () => (float[] a) {{ {then} }}, else_branch = e () => (float[] b) {{ {otherwise} }}>
+            r = If(c) <then_branch = t () => (float[] a) {{ {then} }},
+                       else_branch = e () => (float[] b) {{ {otherwise} }}>
             {after}
         }}""")
 
 
-def check_both_ways(model, backend):
-    module = compiled(model, backend, domain={"n": (1, 8)})
+def check_both_ways(model, target):
+    module = compiled(model, target, domain={"n": (1, 8)})
     for c in (True, False):
         for n in (1, 3, 8):
             assert_matches_onnxruntime(model, module, c=c, x=floats(n, 4))
 
 
-@on_backends
-def test_branches_read_outer_inputs_and_initializers(backend):
-    check_both_ways(branching("a = Add(x, w)", "b = Mul(x, w)"), backend)
+def test_branches_read_outer_inputs_and_initializers(target):
+    check_both_ways(branching("a = Add(x, w)", "b = Mul(x, w)"), target)
 
 
-@on_backends
-def test_branches_may_differ_in_length(backend):
-    check_both_ways(branching("a = Concat<axis=0>(x, x)", "b = Relu(x)", "y = Exp(r)"), backend)
+def test_branches_may_differ_in_length(target):
+    check_both_ways(branching("a = Concat<axis=0>(x, x)", "b = Relu(x)", "y = Exp(r)"), target)
 
 
-@on_backends
-def test_a_branch_may_return_an_outer_value_as_it_is(backend):
+def test_a_branch_may_return_an_outer_value_as_it_is(target):
     model = parse("""g (bool c, float[2] x) => (float[2] y) <float[2] w = {1, 2}> {
         y = If(c) <then_branch = t () => (float[2] x) {}, else_branch = e () => (float[2] w) {}> }""")
-    module, x = compiled(model, backend), floats(2)
+    module, x = compiled(model, target), floats(2)
     assert_same(results(module, c=True, x=x), [x])
     assert_same(results(module, c=False, x=x), [[1, 2]])
 
 
-@on_backends
-def test_branches_may_differ_in_rank_if_the_outputs_do_not(backend):
+def test_branches_may_differ_in_rank_if_the_outputs_do_not(target):
     after = "s = Exp(r)  y = Flatten<axis=0>(s)"
-    check_both_ways(branching("a = ReduceSum<keepdims=0>(x, zero)", "b = Add(x, w)", after), backend)
+    check_both_ways(branching("a = ReduceSum<keepdims=0>(x, zero)", "b = Add(x, w)", after), target)
 
 
-@on_backends
-def test_ranks_may_stay_apart_beyond_the_enclosing_branch(backend):
+def test_ranks_may_stay_apart_beyond_the_enclosing_branch(target):
     inner = """top = ReduceMax<keepdims=0>(x)  one = Constant<value_float=1.0>()  big = Greater(top, one)
         i = If(big) <then_branch = p () => (float[] u) { u = Unsqueeze(x, zero) },
                      else_branch = q () => (float[] v) { v = ReduceSum<keepdims=0>(x, zero) }>
         a = Neg(i)"""
-    check_both_ways(branching(inner, "b = Add(x, w)", "y = Flatten<axis=0>(r)"), backend)
+    check_both_ways(branching(inner, "b = Add(x, w)", "y = Flatten<axis=0>(r)"), target)
 
 
 def test_outputs_that_differ_in_rank_are_refused():
@@ -75,13 +69,12 @@ def test_too_many_rank_changing_branches_are_refused_instead_of_taking_forever()
         nox.load_onnx(model)
 
 
-@on_backends
 @pytest.mark.parametrize("broken", [True, False])
-def test_an_ill_shaped_branch_is_an_error_only_when_it_is_taken(backend, broken):
+def test_an_ill_shaped_branch_is_an_error_only_when_it_is_taken(target, broken):
     bad, good = "v = Constant<value_floats=[1.0, 2.0, 3.0]>()  {} = Add(x, v)", "{} = Relu(x)"
     then, otherwise = (bad, good) if broken else (good, bad)
     module, x = (
-        compiled(branching(then.format("a"), otherwise.format("b")), backend, domain={"n": (1, 8)}),
+        compiled(branching(then.format("a"), otherwise.format("b")), target, domain={"n": (1, 8)}),
         floats(2, 4),
     )
     with pytest.raises(nox.ShapeError, match=f"{'then' if broken else 'else'} branch.*cannot broadcast"):

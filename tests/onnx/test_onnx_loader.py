@@ -66,15 +66,14 @@ def test_dims_with_no_real_name_are_not_taken_as_equal(spelling):
     assert module(floats(2), floats(3))["y"].shape == (5,)
 
 
-@pytest.mark.parametrize("backend", ["reference", "c"])
 @pytest.mark.parametrize("name", ["N", "lambda", "batch size", "past + 1", "0", 'a"""\n*/ \\', "{x}%s", "\N{SNOWMAN}"])
-def test_a_name_is_only_ever_text(backend, name):
+def test_a_name_is_only_ever_text(target, name):
     model = parse("g (float[n] x) => (float[n] y) { y = Softmax(x) }")
     node, (source,), (result,) = model.graph.node[0], model.graph.input, model.graph.output
     model.graph.name = node.name = node.input[0] = source.name = source.type.tensor_type.shape.dim[0].dim_param = name
     node.output[0] = result.name = f"{name}'"
-    module = compiled(model, backend, domain={name: (1, 4)})
-    assert_same([module.run({name: floats(3)})[f"{name}'"].numpy()], [torch.softmax(torch.tensor(floats(3)), 0)])
+    module = compiled(model, target, domain={name: (1, 4)})
+    assert_same([module.run({name: floats(3)})[f"{name}'"].cpu().numpy()], [torch.softmax(torch.tensor(floats(3)), 0)])
     with pytest.raises(nox.DomainError) as caught:
         module.run({name: floats(5)})
     assert name in str(caught.value) or repr(name) in str(caught.value)
@@ -99,8 +98,9 @@ def test_shape_arithmetic_launches_nothing():
     model = parse("""g (float[n, 6] x) => (float[] y) <float half = {0.5}, int64[1] rest = {-1}> {
         shape = Shape<start=1>(x)  f = Cast<to=1>(shape)  h = Mul(f, half)  k = Cast<to=7>(h)
         rows = Shape<end=1>(x)  r = Cast<to=1>(rows)  s = Mul(r, half)  t = Ceil(s)  u = Cast<to=7>(t)
-        zero = Sub(u, u)  top = Slice(x, zero, u)  new = Concat<axis=0>(rest, k)  v = Reshape(top, new)  y = Exp(v) }""")
-    module = compiled(model, "c", domain={"n": (1, 9)})
+        zero = Sub(u, u)  top = Slice(x, zero, u)  new = Concat<axis=0>(rest, k)
+        v = Reshape(top, new)  y = Exp(v) }""")
+    module = compiled(model, {"backend": "c"}, domain={"n": (1, 9)})
     assert_matches_onnxruntime(model, module, x=floats(5, 6))
     assert module.stats.launches == 1
 
@@ -119,11 +119,10 @@ def test_outputs_picks_inner_values_and_drops_what_follows():
     assert_same(results(compiled(model, outputs=["s"]), x=floats(2)), [-floats(2)])
 
 
-@pytest.mark.parametrize("backend", ["reference", "c"])
-def test_state_joins_an_input_to_an_output(backend):
+def test_state_joins_an_input_to_an_output(target):
     model = parse("g (float[2] x, float[2] p, float[2] q) => (float[2] y, float[2] p2, float[2] q2) "
                   "{ p2 = Add(q, x)  q2 = Identity(p)  y = Neg(p2) }")  # fmt: skip
-    module, x = compiled(model, backend, state={"p": "p2", "q": "q2"}), floats(2)
+    module, x = compiled(model, target, state={"p": "p2", "q": "q2"}), floats(2)
     for times in (1, 1, 2, 2, 3):
         assert_same(results(module, x=x), [-times * x])
 
@@ -224,13 +223,12 @@ class ExtendedLoader(ONNXLoader):
         return x * self.attributes(node)["by"], nox.relu(x)
 
 
-@pytest.mark.parametrize("backend", ["reference", "c"])
-def test_op_map_adds_operators_at_any_depth(backend):
+def test_op_map_adds_operators_at_any_depth(target):
     text = """g (float[n] x, bool c) => (float[] y) { a, b = my.Scale<by=3.0>(x)
         y = If(c) <then_branch = t () => (float[] u) { s = Add(a, b)  u = my.Double(s) },
                    else_branch = e () => (float[] a) {}> }"""
     graph = ExtendedLoader(parse(text, domains=', "my": 1'), "cpu", {"n": (1, 4)}).load()
-    assert_same(results(nox.compile(graph, backend=backend), x=np.float32([-1, 2]), c=True), [[-6, 16]])
+    assert_same(results(nox.compile(graph, **target), x=np.float32([-1, 2]), c=True), [[-6, 16]])
 
 
 def test_an_imported_graph_can_be_extended():

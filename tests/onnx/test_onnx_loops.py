@@ -4,7 +4,6 @@ import pytest
 import nox
 from tests.onnx.support import assert_matches_onnxruntime, assert_same, compiled, floats, parse, results
 
-on_backends = pytest.mark.parametrize("backend", ["reference", "c"])
 DOMAIN = {"n": (0, 6)}
 
 
@@ -21,60 +20,53 @@ def over_rows(body, carries="float[] h", nexts="float[] h2", starts="h0", output
         }}""")
 
 
-def check(model, backend, lengths=(0, 1, 2, 5, 6), **options):
-    module = compiled(model, backend, domain=DOMAIN, **options)
+def check(model, target, lengths=(0, 1, 2, 5, 6), **options):
+    module = compiled(model, target, domain=DOMAIN, **options)
     for n in lengths:
         assert_matches_onnxruntime(model, module, x=floats(n, 3), h0=floats(3))
     return module
 
 
-@on_backends
-def test_a_loop_of_no_trips_returns_a_copy_of_its_input(backend):
-    module, h0 = check(over_rows("s = Add(h, row)  h2 = Tanh(s)"), backend), floats(3)
+def test_a_loop_of_no_trips_returns_a_copy_of_its_input(target):
+    module, h0 = check(over_rows("s = Add(h, row)  h2 = Tanh(s)"), target), floats(3)
     (y,) = results(module, x=floats(0, 3), h0=h0)
     assert not np.shares_memory(y, h0)
 
 
-@on_backends
-def test_carries_swap_simultaneously(backend):
+def test_carries_swap_simultaneously(target):
     body = "p2 = Add(q, row)  q2 = Identity(p)"
-    check(over_rows(body, "float[] p, float[] q", "float[] p2, float[] q2", "h0, h0", "y, z"), backend)
+    check(over_rows(body, "float[] p, float[] q", "float[] p2, float[] q2", "h0, h0", "y, z"), target)
 
 
-@on_backends
-def test_scan_outputs_have_one_row_for_each_trip_made(backend):
+def test_scan_outputs_have_one_row_for_each_trip_made(target):
     body = (
         "h2 = Add(h, row)  out = Neg(h)  top = ReduceMin<keepdims=0>(row)  low = Neg(top)  more = Greater(low, limit)"
     )
     model = over_rows(body, nexts="float[] h2, float[] out", outputs="y, all")
-    module = check(model, backend, lengths=(1, 2, 3, 4, 5, 6))
+    module = check(model, target, lengths=(1, 2, 3, 4, 5, 6))
     assert module(x=floats(0, 3), h0=floats(3))["all"].shape == (0, 3)
 
 
-@on_backends
-def test_a_growing_carry_is_bounded_by_its_trips(backend):
+def test_a_growing_carry_is_bounded_by_its_trips(target):
     model = over_rows("h2 = Concat<axis=0>(h, row)")
-    check(model, backend)
+    check(model, target)
     assert nox.load_onnx(model, domain=DOMAIN).outputs["y"].max_size == (3 + 6 * 3) * 4
 
 
-@on_backends
-def test_a_shrinking_carry_needs_no_bound(backend):
-    check(over_rows("end = Constant<value_ints=[99]>()  h2 = Slice(h, one, end)"), backend)
+def test_a_shrinking_carry_needs_no_bound(target):
+    check(over_rows("end = Constant<value_ints=[99]>()  h2 = Slice(h, one, end)"), target)
 
 
-@on_backends
-def test_growing_carries_may_swap(backend):
+def test_growing_carries_may_swap(target):
     body = "p2 = Concat<axis=0>(q, row)  q2 = Identity(p)"
-    check(over_rows(body, "float[] p, float[] q", "float[] p2, float[] q2", "h0, h0", "y, z"), backend)
+    check(over_rows(body, "float[] p, float[] q", "float[] p2, float[] q2", "h0, h0", "y, z"), target)
 
 
-@on_backends
-def test_a_carry_that_doubles_is_bounded_by_max_data_dim(backend):
+def test_a_carry_that_doubles_is_bounded_by_max_data_dim(target):
     model = over_rows("h2 = Concat<axis=0>(h, h)")
     with pytest.raises(nox.DomainError, match="max_data_dim"):
         nox.load_onnx(model, domain=DOMAIN)
-    module = check(model, backend, lengths=(0, 1, 4), max_data_dim=48)
+    module = check(model, target, lengths=(0, 1, 4), max_data_dim=48)
     with pytest.raises(nox.DomainError, match=r"reaches 96.*48"):
         module(x=floats(5, 3), h0=floats(3))
 
@@ -97,59 +89,53 @@ WHILE = """g (float x, int64 most) => (float y, float[] seen) <float two = {{2}}
         v2 = Mul(v, two)  more = Less(v2, end)  out = Identity(v) }}> }}"""
 
 
-@on_backends
 @pytest.mark.parametrize("limits", ["most, start", '"", start'])
-def test_a_while_loop_ends_by_data(backend, limits):
+def test_a_while_loop_ends_by_data(target, limits):
     model = parse(WHILE.format(limits))
-    module = compiled(model, backend, max_data_dim=10)
+    module = compiled(model, target, max_data_dim=10)
     for x, most in [(1, 3), (1, 50), (60, 50), (200, 50)]:
         assert_matches_onnxruntime(model, module, x=np.float32(x), most=most)
     with pytest.raises(nox.DomainError, match="more than 10"):
         module(x=np.float32(0), most=50)
 
 
-@on_backends
-def test_a_loop_with_no_condition_makes_all_its_trips(backend):
-    module = compiled(parse(WHILE.format('most, ""')), backend, max_data_dim=10)
+def test_a_loop_with_no_condition_makes_all_its_trips(target):
+    module = compiled(parse(WHILE.format('most, ""')), target, max_data_dim=10)
     assert_same(results(module, x=np.float32(60), most=3), [480, [60, 120, 240]])
     assert_same(results(module, x=np.float32(60), most=-1), [60, []])
 
 
-@on_backends
-def test_loops_and_branches_nest(backend):
+def test_loops_and_branches_nest(target):
     body = """h2 = Loop(i, yes, h) <body = c (int64 j, bool on, float[] u) => (bool again, float[] u2) {
         again = Identity(on)  top = ReduceMax<keepdims=0>(u)  big = Greater(top, limit)
         u2 = If(big) <then_branch = t () => (float[] a) { a = Sub(u, row) },
                       else_branch = e () => (float[] d) { old = Gather(x, j)  d = Add(u, old) }> }>"""
-    check(over_rows(body), backend)
+    check(over_rows(body), target)
 
 
 SEQUENCE = {"carries": "seq(float[]) s", "nexts": "seq(float[]) s2", "starts": "empty", "outputs": "all"}
 
 
-@on_backends
 @pytest.mark.parametrize("new_axis", [0, 1])
-def test_a_sequence_can_be_appended_to_in_a_loop(backend, new_axis):
+def test_a_sequence_can_be_appended_to_in_a_loop(target, new_axis):
     after = f"y = ConcatFromSequence<axis=-1, new_axis={new_axis}>(all)"
-    check(over_rows("s2 = SequenceInsert(s, row)", **SEQUENCE, after=after), backend, lengths=(1, 2, 6))
+    check(over_rows("s2 = SequenceInsert(s, row)", **SEQUENCE, after=after), target, lengths=(1, 2, 6))
 
 
-@on_backends
-def test_a_sequence_can_be_read_while_it_grows(backend):
+def test_a_sequence_can_be_read_while_it_grows(target):
     body = (
         "s1 = SequenceInsert(s, row, first)  old = SequenceAt(s1, i)  sum = Add(old, row)  s2 = SequenceInsert(s1, sum)"
     )
     after = "less = SequenceErase(all, first)  y = ConcatFromSequence<axis=0, new_axis=1>(less)"
-    check(over_rows(body, **SEQUENCE, after=after), backend, lengths=(1, 2, 6))
+    check(over_rows(body, **SEQUENCE, after=after), target, lengths=(1, 2, 6))
 
 
-@on_backends
-def test_a_sequence_can_be_appended_to_by_a_condition(backend):
+def test_a_sequence_can_be_appended_to_by_a_condition(target):
     body = """top = ReduceMax<keepdims=0>(row)  big = Greater(top, limit)
         s2 = If(big) <then_branch = t () => (seq(float[]) a) { a = SequenceInsert(s, row) },
                       else_branch = e () => (seq(float[]) d) { d = Identity(s) }>"""
     after = "more_rows = SequenceInsert(all, h0)  y = ConcatFromSequence<axis=0>(more_rows)"
-    check(over_rows(body, **SEQUENCE, after=after), backend)
+    check(over_rows(body, **SEQUENCE, after=after), target)
 
 
 RAGGED = "end = Unsqueeze(i, zero)  part = Slice(row, zero, end)  s2 = SequenceInsert(s, part)"
@@ -160,14 +146,13 @@ def test_a_loop_of_fixed_length_may_append_elements_of_different_shapes():
     assert_matches_onnxruntime(model, compiled(model, domain={"n": 4}), x=floats(4, 3), h0=floats(3))
 
 
-@on_backends
-def test_scan_walks_any_axis_in_either_direction(backend):
+def test_scan_walks_any_axis_in_either_direction(target):
     model = parse("""g (float[2] h0, float[2, n] a, float[n, 2] b) => (float[] h, float[] p, float[] q) {
         h, p, q = Scan(h0, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [0, 1],
             scan_output_axes = [1, 0], scan_output_directions = [1, 0],
             body = s (float[2] v, float[2] u, float[2] w) => (float[2] v2, float[2] o1, float[2] o2) {
                 m = Mul(v, u)  v2 = Add(m, w)  o1 = Identity(v2)  o2 = Sub(u, v) }> }""")
-    module = compiled(model, backend, domain=DOMAIN)
+    module = compiled(model, target, domain=DOMAIN)
     for n in (1, 4):
         assert_matches_onnxruntime(model, module, h0=floats(2), a=floats(2, n), b=floats(n, 2))
 

@@ -17,11 +17,14 @@ CASES = {
     "rows without their axis": "s = SplitToSequence<keepdims=0>(x)  y = ConcatFromSequence<axis=1, new_axis=1>(s)",
     "length": "s = SplitToSequence(x)  t = SequenceErase(s)  m = SequenceLength(t)  y = Cast<to=1>(m)",
     "position from data": "e = Exp(x)  s = SequenceConstruct(x, e)  t = SequenceInsert(s, e, k)  y = SequenceAt(t, k)",
-    "insert another shape": "s = SplitToSequence<axis=1>(x)  t = SequenceInsert(s, x, one) y = ConcatFromSequence<axis=1>(t)",
+    "insert another shape": """s = SplitToSequence<axis=1>(x)  t = SequenceInsert(s, x, one)
+        y = ConcatFromSequence<axis=1>(t)""",
     "map": """s = SplitToSequence<axis=1>(x, sizes)
-        t = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Softmax(a) }>  y = ConcatFromSequence<axis=1>(t)""",
+        t = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Softmax(a) }>
+        y = ConcatFromSequence<axis=1>(t)""",
     "map over rows": """s = SplitToSequence(x)
-        t = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Softmax(a) }>  y = ConcatFromSequence<axis=0>(t)""",
+        t = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Softmax(a) }>
+        y = ConcatFromSequence<axis=0>(t)""",
     "optional": "o = Optional(x)  v = OptionalGetElement(o)  h = OptionalHasElement(o)  y = Where(h, v, v)",
     "optional by data": """c = Less(k, one)
         o = If(c) <then_branch = t () => (optional(float[]) a) { a = Optional(x) },
@@ -32,11 +35,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["reference", "c"])
 @pytest.mark.parametrize("case", CASES)
-def test_sequences_and_optionals_match_onnxruntime(case, backend):
+def test_sequences_and_optionals_match_onnxruntime(case, target):
     model = model_of(CASES[case])
-    module = compiled(model, backend, domain={"n": (1, 5)})
+    module = compiled(model, target, domain={"n": (1, 5)})
     for n, k in [(1, 0), (3, 1), (5, -2)]:
         assert_matches_onnxruntime(model, module, x=floats(n, 6), k=k)
 
