@@ -30,6 +30,8 @@ CASES = [
         "MaxPool(line, kernel_shape=[2], dilations=[3], auto_pad='SAME_UPPER')",
         "F.max_pool1d(F.pad(line, (1, 2), value=-inf), 2, 1, 0, 3)",
     ),
+    # SAME never crops, although ONNX Runtime does when the stride exceeds the kernel.
+    (12, "MaxPool(line, kernel_shape=[1], strides=[4], auto_pad='SAME_LOWER')", "line[..., ::4]"),
     (7, "GlobalAveragePool(image), GlobalMaxPool(volume), GlobalLpPool(line), GlobalLpPool(image, p=1)"),
     (7, f"MaxRoiPool(image, {REGIONS}, pooled_shape=[2, 3])"),
     (7, f"MaxRoiPool(image, {REGIONS}, pooled_shape=[1, 2], spatial_scale=0.5)"),

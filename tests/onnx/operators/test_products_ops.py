@@ -30,6 +30,12 @@ CASES = [
         (11, f"ConvTranspose(Slice(line, [0], [6], [2]), W(4, 2, 3), strides=[3], output_shape=[{n}])")
         for n in (15, 18, 20)
     ),
+    # SAME multiplies the extent by the stride, also where the kernel is smaller. ONNX Runtime stops short there.
+    (
+        11,
+        "ConvTranspose(line, W(4, 2, 1), strides=[2], auto_pad='SAME_UPPER')",
+        "F.conv_transpose1d(line, W(4, 2, 1), stride=2, output_padding=1)",
+    ),
 ]
 REFUSALS = [
     (13, "MatMul(x, i)", nox.ModelError, "float32 and int64"),

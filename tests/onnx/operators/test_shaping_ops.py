@@ -34,6 +34,8 @@ CASES = [
         13,
         "Slice(v, Mul([2], two), Mul([-9], two), [0], Mul([-1], two)), Slice(v, np.int32([1]), np.int32([2**31 - 1]))",
     ),
+    # ONNX Runtime reads this end as "to the start", where the specification clamps it to the last element.
+    (13, "Slice(v, [-1], [MAX], [0], [-1])", "v[:0]"),
     (7, "Pad(x, pads=[0, 1, 2, 0, 0, 1], value=1.5), Pad(line, pads=[0, 0, 2, 0, 0, 3], mode='reflect')"),
     (11, "Pad(x, [0, -1, 2, 1, 0, -1]), Pad(v, Concat(n, z, axis=0), 3.0)"),
     (11, "Pad(v, Mul([1, 2], two)), Pad(void, [1, 0, 1, 0])"),
