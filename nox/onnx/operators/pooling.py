@@ -43,7 +43,14 @@ def max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...] | Tensor:
 
 @operator("AveragePool")
 def average_pool(node: Node, x: Tensor) -> Tensor:
-    return x.avg_pool(**_settings(node, x), count_include_pad=bool(node["count_include_pad"]))
+    """Whether what hangs over the padding under `ceil_mode` counts as padding is not specified.
+
+    The standard's own test of a dilated pooling counts it. torch has no dilation here and does not count it, and the
+    models that it exports rely on that. Each is followed where it speaks.
+    """
+    settings, counts_padding = _settings(node, x), bool(node["count_include_pad"])
+    whole = math.prod(node["kernel_shape"]) if counts_padding and max(settings["dilation"]) > 1 else None
+    return x.avg_pool(**settings, count_include_pad=counts_padding, divisor_override=whole)
 
 
 @operator("LpPool")

@@ -13,7 +13,7 @@ CASES = [
     (13, "LpNormalization(Mul(x, 0.0)), LpNormalization(x), MeanVarianceNormalization(image)"),
     (9, "MeanVarianceNormalization(image, axes=[1, 3])"),
     (17, "LayerNormalization(line, Gather(Gather(line, 0), 0))"),
-    (17, "*LayerNormalization(x, Gather(y, 0), Gather(x, 0), axis=1, outputs=3)"),
+    (17, "LayerNormalization(x, Gather(y, 0), Gather(x, 0), axis=1, outputs=3)"),
     (21, "GroupNormalization(image, W(4), -W(4), num_groups=2)"),
     (
         18,

@@ -15,9 +15,13 @@ CASES = [
     (7, "MaxPool(line, kernel_shape=[2]), AveragePool(volume, kernel_shape=[2, 3, 2])"),
     (7, "LpPool(line, kernel_shape=[3], p=3)"),
     *((19, f"MaxPool(image, {settings}), LpPool(image, {settings})") for settings in OVERHANGING + SAME),
-    *(
-        (19, f"AveragePool(image, {settings}), AveragePool(image, {settings}, count_include_pad=1)")
-        for settings in OVERHANGING + SAME
+    *((19, f"AveragePool(image, {settings})") for settings in OVERHANGING + SAME),
+    *((19, f"AveragePool(image, {settings}, count_include_pad=1)") for settings in OVERHANGING[:2] + SAME),
+    # With dilation the standard's own test counts what hangs over the end, and ONNX Runtime does not.
+    (
+        19,
+        "AveragePool(line, kernel_shape=[2], strides=[2], dilations=[2], ceil_mode=1, count_include_pad=1)",
+        "F.pad(line, (0, 1)).unfold(2, 3, 2)[..., ::2].mean(-1)",
     ),
     *(
         (12, f"MaxPool(Round({x}), {settings}, storage_order={order}, outputs=2)")
