@@ -25,7 +25,7 @@ from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer, one_line
 
-_RESERVED = "arenas weights code externals instantiate new_output launches torch itertools storage errors Faults ctypes triton tl"
+_RESERVED = "arenas weights code externals instantiate new_output launches torch itertools storage errors Faults Frame ctypes triton tl"
 
 
 @dataclass(frozen=True)

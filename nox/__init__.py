@@ -34,7 +34,7 @@ _EXPORTS = {
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.onnx": ["load_onnx"],
 }
-_PACKAGES = ("memory", "onnx", "ops", "utils")
+_PACKAGES = ("api", "codegen", "ir", "memory", "onnx", "ops", "passes", "runtime", "symbolic", "utils")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:

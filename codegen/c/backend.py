@@ -1,1 +1,149 @@
-class CBackend: ...
+"""The C back end: one shared library for a module, and one native call for each straight run of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nox import symbolic as S
+from nox.codegen.backend import Backend, Build
+from nox.codegen.c import spelling, toolchain
+from nox.codegen.c.body import Body
+from nox.codegen.c.loops import print_loops
+from nox.codegen.c.products import Products
+from nox.codegen.c.schedule import cycles
+from nox.codegen.c.templates import print_template, template_cycles
+from nox.codegen.host import Host, comment
+from nox.codegen.render import indented, render
+from nox.ir import program as P
+from nox.ir.graph import Operation, Value
+from nox.ir.kernel import Kernel
+from nox.ir.program import Buffer, Launch
+from nox.ops.builder import Builder
+from nox.runtime.listing import KernelInfo
+from nox.runtime.native import NativeBinary
+from nox.symbolic import Dim, Sym
+from nox.symbolic.printer import Printer
+from nox.utils.named import Namer
+
+_GRAIN_CYCLES = 6000  # NOX_GRAIN
+
+
+@dataclass
+class _Printed:
+    name: str
+    prototype: str
+    source: str
+    ops: dict[str, None]
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    lines: Sequence[str]
+    cycles: str
+
+
+class CBackend(Backend):
+    def __init__(self, architectures: Sequence[str] = (), debug: bool = False) -> None:
+        super().__init__("cpu")
+        self._architectures, self._debug = toolchain.architectures(architectures), debug
+        self._products = Products(self._architectures[0].lanes, self._architectures[0].vectors)
+        self._kernels: dict[Kernel, _Printed] = {}
+        self._runs: list[_Run] = []
+        self._launches = 0
+        self._fields: dict[str, str] = {}  # of the frame, with their C declarations
+        self._at_entry: dict[str, None] = {}  # the fields that stay the same throughout a call, as assignments
+        self._namer = Namer()
+
+    def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+        return self._products(b, op, inputs)
+
+    def print_run(self, host: Host, steps: Sequence[P.Step]) -> list[str]:
+        launches = [step for step in steps if isinstance(step, Launch)]
+        if self._debug and len(launches) > 1:
+            return [line for launch in launches for line in self.print_run(host, [launch])]
+        native = host.at_load("native", "code['cpu']")
+        memory = "arena=arenas['cpu'], weights=weights['cpu']"
+        frame = host.at_load("frame", f"{native}.make_frame(Frame, {memory})")
+        self._at_entry[f"{frame}.threads = {native}.threads()"] = None
+        updates: dict[str, None] = {}
+
+        def field(item: Sym | Buffer) -> str:
+            is_dim = isinstance(item, Sym)
+            name = f"{'dim' if is_dim else 'at'}_{host.name(item)}"
+            self._fields[name] = f"int64_t {name}" if is_dim else f"char *{name}"
+            assignment = f"{frame}.{name} = {host.name(item)}{'' if is_dim else '.data_ptr()'}"
+            (self._at_entry if item.kind in ("dim", "input") else updates)[assignment] = None
+            return f"frame->{name}"
+
+        def address(buffer: Buffer) -> str:
+            if buffer.kind in ("input", "output"):
+                return f"(void *){field(buffer)}"
+            return f"(void *)(frame->{'weights' if buffer.kind == 'weight' else 'arena'} + {host.placement.offsets[buffer]})"
+
+        dim = Printer(field, spelling.SYNTAX)
+        lines, notes, work = [], [], []
+        for launch in launches:
+            printed = self._printed(launch)
+            pointers = [address(b) + f", {self._size(host, b, dim)}" * self._debug for b in launch.buffers]
+            lines.append(f"{printed.name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});")
+            lines.append(f"nox_step(team, frame->clock, &since, {self._launches});")
+            notes += comment(launch.origin, printed.name)
+            work.append(_cycles(launch))
+            self._launches += 1
+        # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
+        shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * _GRAIN_CYCLES)
+        self._runs.append(_Run(f"run_{len(self._runs)}", lines, dim(0 if self._debug else shared)))
+        call = host.at_load(self._runs[-1].name, f"{native}.run({self._runs[-1].name!r})")
+        return [*notes, *updates, f"{call}()"]
+
+    def print_entry(self, host: Host) -> list[str]:
+        lines, self._at_entry = list(self._at_entry), {}
+        return lines
+
+    def print_imports(self) -> list[str]:
+        return ["import ctypes"] * bool(self._runs)
+
+    def print_definitions(self) -> str:
+        names = ["threads", "clock", "arena", "weights", *self._fields]
+        return render("templates/c/frame.py.j2", fields=names) if self._runs else ""
+
+    def build(self) -> Build:
+        printed = list(self._kernels.values())
+        fields = ["char *arena", "char *weights", *self._fields.values()]
+        runs = render(
+            "templates/c/runs.c.j2", fields=fields, prototypes=[k.prototype for k in printed], runs=self._runs
+        )
+        libraries, compilations = {}, 0
+        for each in self._architectures:
+            image, built = toolchain.build_library([kernel.source for kernel in printed], runs, each)
+            libraries[each.name] = each.features, image
+            compilations += built * len(printed)
+        kernels = [KernelInfo(kernel.name, kernel.source, tuple(kernel.ops)) for kernel in printed]
+        return Build(NativeBinary(libraries), kernels, compilations)
+
+    def _size(self, host: Host, buffer: Buffer, dim: Printer) -> str:
+        if not self._debug or buffer.kind in ("input", "output"):
+            return dim(buffer.numel) if self._debug else ""
+        return str(host.placement.sizes[buffer] // buffer.dtype.itemsize)
+
+    def _printed(self, launch: Launch) -> _Printed:
+        kernel = launch.kernel
+        if kernel not in self._kernels:
+            name, body = self._namer.identifier(f"{launch.label}_kernel"), Body(kernel, self._debug)
+            if kernel.template:
+                print_template(body, self._architectures[0])
+            else:
+                print_loops(body)
+            prototype = f"NOX_KERNEL void {name}({', '.join(body.parameters())})"
+            source = "\n".join([f"{prototype} {{", *indented(body.scopes[0].lines), "}\n"])
+            self._kernels[kernel] = _Printed(name, prototype, source, {})
+        self._kernels[kernel].ops.update(dict.fromkeys(launch.origin))
+        return self._kernels[kernel]
+
+
+def _cycles(launch: Launch) -> Dim:
+    kernel = launch.kernel
+    own = template_cycles(kernel) if kernel.template else 0 if kernel.collides else cycles(kernel)
+    return S.substitute(own, dict(zip(kernel.dims, launch.dims)))

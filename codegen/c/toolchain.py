@@ -1,5 +1,154 @@
-MISSING_COMPILER = ""
+"""The CPU architectures, and building a shared library with the system's C compiler."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache as remembered
+from pathlib import Path
+
+from nox.codegen.render import read
+from nox.errors import CompileError, UnsupportedError
+from nox.runtime import cache
+from nox.runtime.native import cpu_features
+
+MISSING_COMPILER = (
+    "found no C compiler; install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
+)
 
 
-def find_compiler():
-    return "cc"
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    features: frozenset[str]
+    flags: tuple[str, ...]
+    lanes: int  # floats in a vector
+    vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
+
+
+def _x86(name: str, features: str, lanes: int, vectors: int) -> Architecture:
+    flags = [f"-m{flag.replace('sse4_', 'sse4.')}" for flag in features.split()]
+    # Masked and gathering loads only vectorise when tuned for a core that has fast ones.
+    tuning = {16: ["-mtune=icelake-server", "-mprefer-vector-width=512"], 8: ["-mtune=skylake"], 4: []}[lanes]
+    return Architecture(
+        name, frozenset(["x86_64", *features.split()]), ("-march=x86-64", *flags, *tuning), lanes, vectors
+    )
+
+
+_V2 = "ssse3 sse4_1 sse4_2 popcnt"
+_V3 = f"{_V2} avx avx2 fma f16c bmi2"
+ARCHITECTURES = (  # best first
+    _x86("x86-64-v4", f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl", 16, 4),
+    _x86("x86-64-v3", _V3, 8, 2),
+    _x86("x86-64-v2", _V2, 4, 2),
+    _x86("x86-64", "", 4, 2),
+    Architecture("armv8-a", frozenset(["aarch64"]), ("-march=armv8-a",), 4, 4),
+    Architecture("portable", frozenset(), (), 4, 2),
+)
+
+# No fast-math. Multiplies and adds fuse only where the source says so, so equal expressions give equal results.
+_FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_KERNEL_BYTES_PER_JOB = 4000
+
+
+def architectures(names: Sequence[str]) -> list[Architecture]:
+    """Those with these names, best first; with no names, the best that this machine has."""
+    known = [each.name for each in ARCHITECTURES]
+    if unknown := [name for name in names if name not in (*known, "native")]:
+        raise UnsupportedError(f"unknown arch {unknown[0]!r}; use one of {known}, or a CUDA one such as 'sm_90'")
+    native = next(each for each in ARCHITECTURES if each.features <= cpu_features())
+    return [
+        each for each in ARCHITECTURES if each.name in names or (each is native and (not names or "native" in names))
+    ]
+
+
+def find_compiler() -> tuple[str, ...] | None:
+    """The command in `CC`, or else the first usual compiler on the path."""
+    commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
+    return next(((path, *command[1:]) for command in commands if (path := shutil.which(command[0]))), None)
+
+
+def prelude(architecture: Architecture) -> str:
+    """The text in front of all generated C."""
+    sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
+    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in ("nox", "math", "tile", "sort"))])
+
+
+def build_library(kernels: Sequence[str], runs: str, architecture: Architecture) -> tuple[bytes, bool]:
+    """The shared library, and whether it had to be built."""
+    compiler = find_compiler()
+    if compiler is None:
+        raise CompileError(MISSING_COMPILER)
+    identity, threading = _probe(compiler)
+    command = [*compiler, *_FLAGS, *architecture.flags, threading]
+    head, tiles = prelude(architecture), read("kernels/c/tile_body.h")
+    name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
+    if (image := cache.read(name)) is not None:
+        return image, False
+
+    jobs = max(1, min(_cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
+    by_size = sorted(kernels, key=len)
+    units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
+    try:
+        with tempfile.TemporaryDirectory(prefix="nox-build-") as scratch, ThreadPoolExecutor(jobs + 1) as pool:
+            folder = Path(scratch)
+            objects = [pool.submit(_compile, command, unit, folder / f"unit{i}.o") for i, unit in enumerate(units)]
+            if any("nox_multiply" in kernel for kernel in kernels):
+                fused = [*command, "-ffp-contract=fast"]
+                objects.append(pool.submit(_compile_once, identity, fused, f"{head}\n{tiles}", folder / "tiles.o"))
+            paths = [str(each.result()) for each in objects]
+            _call([*compiler, "-shared", threading, *paths, "-lm", "-o", str(folder / "module.so")])
+            image = (folder / "module.so").read_bytes()
+    except OSError as error:
+        raise CompileError(f"cannot build the kernels in the temporary folder: {error}") from error
+    cache.write(name, image)
+    cache.trim()
+    return image, True
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _compile(command: Sequence[str], source: str, target: Path) -> Path:
+    _call([*command, "-pipe", "-c", "-x", "c", "-", "-o", str(target)], source)
+    return target
+
+
+def _compile_once(identity: str, command: Sequence[str], source: str, target: Path) -> Path:
+    name = f"nox_{cache.key_of(identity, *command, source)}.object"
+    if (image := cache.read(name)) is not None:
+        target.write_bytes(image)
+    else:
+        cache.write(name, _compile(command, source, target).read_bytes())
+    return target
+
+
+def _call(command: Sequence[str], source: str = "") -> str:
+    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise CompileError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[:3000]}")
+    return done.stdout
+
+
+@remembered
+def _probe(compiler: tuple[str, ...]) -> tuple[str, str]:
+    """What tells this compiler from others, and the flag for as much of OpenMP as it can link."""
+    identity = _call([*compiler, "--version"]) + _call([*compiler, "-dumpmachine"])
+    if "clang" not in identity:
+        return identity, "-fopenmp"
+    try:
+        _call([*compiler, "-fopenmp", "-shared", "-x", "c", "-", "-o", os.devnull], "int nothing;")
+    except CompileError:
+        warnings.warn(
+            f"{compiler[0]} has no OpenMP library, so kernels will run on one thread; install libomp", stacklevel=2
+        )
+        return identity, "-fopenmp-simd"
+    return identity, "-fopenmp"

@@ -24,7 +24,7 @@ class _Block(Op):
         self.graph = scope.current()
         self.name, self.type = name or self.graph.unique_name(type(self).__name__.lower()), type(self).__name__
         self.attributes, self.inputs = {}, []
-        self.subgraphs: dict[str, Graph] = {}
+        self.subgraphs = {}
         self._results: list[Tensor] | None = None
         self._entered = False
 
@@ -100,6 +100,7 @@ class If(_Block):
     @contextmanager
     def _branch(self, role: str, when: bool) -> Iterator[Graph]:
         graph = self._subgraph(role)
+        graph.builder.is_reachable &= self.decided in (None, when)
         self._state_before[role] = dict(graph.state_values)
         try:
             with graph:

@@ -174,7 +174,9 @@ class Graph:
             negative = "a result's extent is negative"
             shapes = [[self.builder.extent(self.dims.read(n), negative) for n in out.shape] for out in op.outputs]
             kinds = [TensorType(tuple(shape), out.dtype, device) for shape, out in zip(shapes, op.outputs)]
-            for output, value in zip(op.outputs, self.builder.append(Custom(op.name, op.execute_), operands, kinds)):
+            for output, value in zip(
+                op.outputs, self.builder.append(Custom(op.name or op.type, op.execute_), operands, kinds)
+            ):
                 output.graph, output.value = self, value
         return op
 

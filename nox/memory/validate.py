@@ -6,6 +6,7 @@ model of the arena, and checks at each read that nothing else has been written o
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nox.errors import CompileError
@@ -27,7 +28,7 @@ def validate(program: Program, placement: Placement) -> None:
             if start % ALIGNMENT_BYTES or start < 0 or ranges[buffer][1] > placement.plan.arena_bytes[buffer.device]:
                 raise CompileError(f"the plan puts {buffer.name!r} at bytes {ranges[buffer]}, which is no place for it")
     lasting = {buffer for buffer in ranges if buffer.kind != "temporary"}
-    arena = _Arena(ranges)
+    arena = _Arena(ranges, _mentions(program.steps))
     for buffer in lasting:
         arena.write(buffer)
     arena.run(program.steps)
@@ -35,7 +36,8 @@ def validate(program: Program, placement: Placement) -> None:
 
 
 class _Arena:
-    def __init__(self, ranges: Mapping[Buffer, tuple[int, int]]) -> None:
+    def __init__(self, ranges: Mapping[Buffer, tuple[int, int]], mentions: Counter[Buffer]) -> None:
+        self.mentions = mentions
         self.ranges = {buffer: span for buffer, span in ranges.items() if span[0] < span[1]}
         self.intact: set[Buffer] = set()  # written on some path, and overwritten on none
         self.spoiled: dict[Buffer, Buffer] = {}  # by what
@@ -48,12 +50,15 @@ class _Arena:
             if isinstance(step, P.Branch):
                 self._either(step.then, step.otherwise)
             elif isinstance(step, P.Repeat):
-                own = {b for inner in P.walk(step.body) for b in P.writes(inner)} - self.intact
-                self.run(step.body)
-                # A second trip shows what the first leaves it. What is written anew in each may have been spoiled.
-                for buffer in own - _used_in_parts(step):
-                    self.spoiled.pop(buffer, None)
-                self.run(step.body)
+                # A second trip shows what the first leaves it. Only what no step outside mentions starts afresh.
+                own = {b for b, n in _mentions(step.body).items() if n == self.mentions[b] and b.kind == "temporary"}
+                for _ in range(2):
+                    before = set(self.intact), dict(self.spoiled)
+                    self.run(step.body)
+                    self.intact -= own
+                    self.spoiled = {buffer: by for buffer, by in self.spoiled.items() if buffer not in own}
+                    if before == (self.intact, self.spoiled):
+                        break
 
     def write(self, buffer: Buffer) -> None:
         """A spoiled buffer stays so: a write may fill just a part of it."""
@@ -83,12 +88,5 @@ class _Arena:
         self.intact = (self.intact | intact) - set(self.spoiled)
 
 
-def _used_in_parts(loop: P.Repeat) -> set[Buffer]:
-    """The buffers of which each trip writes another part."""
-    found = set()
-    for step in P.walk(loop.body):
-        if isinstance(step, P.Launch) and loop.counter in step.kernel.dims:
-            found |= {
-                step.buffers[s.slot] for s in step.kernel.stores if loop.counter in getattr(s.offset, "symbols", ())
-            }
-    return found
+def _mentions(steps: Sequence[Step]) -> Counter[Buffer]:
+    return Counter(buffer for step in P.walk(steps) for buffer in (*P.reads(step), *P.writes(step)))

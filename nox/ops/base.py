@@ -11,6 +11,7 @@ import nox
 from nox.errors import ModelError
 
 if TYPE_CHECKING:
+    from nox.api.graph import Graph
     from nox.api.tensor import Tensor
 
 
@@ -24,6 +25,7 @@ class Op:
         self.name = name or ""
         self.type = type(self).__name__
         self.attributes: dict[str, Any] = {}
+        self.subgraphs: dict[str, Graph] = {}  # of an If or a Loop
         self.inputs = [inputs] if isinstance(inputs, nox.Tensor) else list(inputs)
         self.outputs = [nox.Tensor.pending() for _ in range(num_outputs)]
 

@@ -43,6 +43,7 @@ class Builder:
         self.context = context
         self.parent = parent
         self.nodes: list[Node] = []
+        self.is_reachable: bool = parent.is_reachable if parent else True  # nothing fails where the program never gets
         self._known: ChainMap[Any, Any] = parent._known.new_child() if parent else ChainMap()
 
     def child(self) -> Builder:
@@ -116,7 +117,7 @@ class Builder:
 
     def check(self, check: Check) -> None:
         condition = self.settle(check.condition)
-        if condition == 0:
+        if condition == 0 and self.is_reachable:
             raise check.error("".join(map(str, check.message)))
         if condition != 1 and ("check", condition) not in self._known:
             self._known["check", condition] = True

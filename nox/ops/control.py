@@ -86,6 +86,7 @@ class LoopBuilder:
         self._outer, self._starts, self._enter = b, list(starts), enter
         self.trips = trips
         self.body = b.child()
+        self.body.is_reachable &= b.settle(enter * (1 if trips is None else S.ge(trips, 1))) != 0
         self.counter = b.fresh("trip", 0, S.UNBOUNDED if trips is None else S.minimum(trips, S.UNBOUNDED) - 1)
         self._extents = {place: b.fresh("length", 0, limit) for place, limit in (growth or {}).items()}
         self.carries: list[Value] = []

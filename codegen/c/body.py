@@ -1,0 +1,186 @@
+"""Prints the scalars of a kernel into nested C scopes. Each value lands in the outermost scope that has its axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from nox import symbolic as S
+from nox.codegen.c import spelling
+from nox.codegen.render import indented
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.kernel import Kernel, Store
+from nox.ir.scalar import Scalar
+from nox.symbolic import Dim, Sym
+from nox.symbolic.printer import PRIMARY, Printer
+from nox.utils.named import Namer
+
+_LONGEST_INLINE = 56
+
+
+@dataclass(eq=False)
+class Scope:
+    axes: frozenset[Sym]  # those that have a value here
+    lines: list[str] = field(default_factory=list)
+    names: dict[Scalar | Sym, str] = field(default_factory=dict)
+
+
+class Body:
+    def __init__(self, kernel: Kernel, debug: bool = False) -> None:
+        self.kernel, self.debug = kernel, debug
+        reads, writes = itertools.count(), itertools.count()
+        self.slots = [f"out{next(writes)}" if slot.written else f"in{next(reads)}" for slot in kernel.slots]
+        # A dim keeps its user's name behind a prefix, which keeps it apart from everything that C or a template names.
+        namer = Namer()
+        self._dims = {sym: namer.identifier(f"dim_{sym.name}"[:44]) for sym in kernel.dims}
+        self.dim = Printer(lambda sym: self._dims.get(sym, sym.name), spelling.SYNTAX)
+        self.scopes = [Scope(frozenset())]
+        self._lookups = {lookup.symbol: lookup.value for lookup in kernel.lookups}
+        self._serials = itertools.count()
+        self._uses = Counter([*kernel.roots(), *(operand for scalar in kernel.scalars for operand in scalar.operands)])
+
+    def parameters(self) -> list[str]:
+        pointers = [
+            f"{'const ' * (not slot.written)}{spelling.storage_type(slot.dtype)} *{name}"
+            + f", int64_t {name}_size" * self.debug
+            for slot, name in zip(self.kernel.slots, self.slots)
+        ]
+        return ["nox_team team", *pointers, *(f"int64_t {name}" for name in self._dims.values())]
+
+    def line(self, *lines: str) -> None:
+        self.scopes[-1].lines += lines
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._serials)}"
+
+    @contextmanager
+    def scope(self, header: Sequence[str], axes: Iterable[Sym] = ()) -> Iterator[Scope]:
+        """A block, such as a loop, in which more axes have values. What it hoists ends up in front of it."""
+        scope = Scope(self.scopes[-1].axes.union(axes))
+        self.scopes.append(scope)
+        yield scope
+        self.scopes.pop()
+        self.line(*header[:-1], f"{header[-1]} {{", *indented(scope.lines), "}")
+
+    def loop(
+        self, axis: Sym, begin: str = "0", end: str | None = None, pragma: str | None = None
+    ) -> AbstractContextManager[Scope]:
+        header = f"for (int64_t {axis.name} = {begin}; {axis.name} < {end or self.dim(axis.limit + 1)}; {axis.name}++)"
+        return self.scope([f"#pragma {pragma}", header] if pragma else [header], [axis])
+
+    def known(self, item: Scalar | Sym) -> str | None:
+        return next((scope.names[item] for scope in self.scopes if item in scope.names), None)
+
+    def value(self, scalar: Scalar) -> str:
+        """Text for the scalar that needs no brackets. Statements that it depends on are printed first."""
+        text, primary = self._value(scalar)
+        return text if primary else f"({text})"
+
+    def bare(self, scalar: Scalar) -> str:
+        """Like `value`, for a place where brackets would be noise."""
+        return self._value(scalar)[0]
+
+    def named(self, scalar: Scalar) -> str:
+        """A variable or a constant that holds the scalar."""
+        return self._value(scalar, force=True)[0]
+
+    def index(self, dim: Dim) -> str:
+        self._define_lookups(dim)
+        return self.dim(dim)
+
+    def element(self, slot: int, offset: Dim) -> str:
+        name = self.slots[slot]
+        return (
+            f"{name}[nox_checked({self.index(offset)}, {name}_size)]" if self.debug else f"{name}[{self.index(offset)}]"
+        )
+
+    def stores(self, stores: Sequence[Store]) -> None:
+        """All values come before the first store, because a written slot may be one that is read."""
+        many = len(stores) > 1
+        parts = [
+            (self.named(s.value) if many or s.combine else self.bare(s.value), s.guard and self.named(s.guard))
+            for s in stores
+        ]
+        for store, (value, guard) in zip(stores, parts):
+            target = self.element(store.slot, store.offset)
+            if store.combine:
+                value = self._combined(store, target)
+            scope = self._home(self.kernel.axes_of(store)) if guard and not self.kernel.collides else self.scopes[-1]
+            scope.lines.append(f"{f'if ({guard}) ' if guard else ''}{target} = {value};")
+
+    def _combined(self, store: Store, target: str) -> str:
+        assert store.combine is not None
+        dtype = store.value.dtype
+        old = K.Hole(dtype, "old")
+        self.scopes[-1].names[old] = target
+        merged = K.cast(K.apply(store.combine, K.cast(old, dtype.compute), K.cast(store.value, dtype.compute)), dtype)
+
+        def inline(scalar: Scalar) -> str:  # the old value may only be read under the store's guard
+            if self.known(scalar) or not isinstance(scalar, K.Apply):
+                return self.known(scalar) or self.value(scalar)
+            return f"({spelling.application(scalar, [inline(arg) for arg in scalar.args])[0]})"
+
+        return inline(merged)
+
+    def _home(self, axes: frozenset[Sym]) -> Scope:
+        return next(scope for scope in self.scopes if axes <= scope.axes)
+
+    def _value(self, scalar: Scalar, force: bool = False) -> tuple[str, bool]:
+        if (name := self.known(scalar)) is not None:
+            return name, True
+        if isinstance(scalar, K.Const):
+            text = spelling.constant(scalar.value, scalar.dtype)
+            return (f"({text})" if text.startswith("-") else text), True
+        home = self._home(self.kernel.axes_of(scalar))
+        inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
+        text, primary = self._spell(scalar)
+        self.scopes = inner
+        is_short = self._uses[scalar] <= 1 and len(text) <= _LONGEST_INLINE and not isinstance(scalar, K.Load)
+        if text.isidentifier() or (is_short and home is inner[-1] and not force):
+            return text, primary
+        home.names[scalar] = name = self.fresh("v")
+        home.lines.append(f"const {spelling.value_type(scalar.dtype)} {name} = {text};")
+        return name, True
+
+    def _spell(self, scalar: Scalar) -> tuple[str, bool]:
+        self._define_lookups(*scalar.dims)
+        if isinstance(scalar, K.Index):
+            if scalar.dtype is DataType.BOOL:
+                return self.dim.condition(scalar.dim), False
+            if scalar.dtype is DataType.INT64:
+                return self.dim(scalar.dim), isinstance(scalar.dim, Sym)
+            return spelling.conversion(self.dim(scalar.dim, PRIMARY), DataType.INT64, scalar.dtype), True
+        if isinstance(scalar, K.Load):
+            if scalar.mask == 0:
+                return "0", True
+            element = self.element(scalar.slot, scalar.offset)
+            if scalar.mask == 1:
+                return element, True
+            return f"{self._condition(scalar.mask)} ? {element} : 0", False
+        assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
+        # Both sides of a selection are computed before it, so that the compiler makes no branch of it.
+        repeated = scalar.op == "where" or (scalar.op in ("min", "max", "abs") and not scalar.dtype.is_float)
+        return spelling.application(scalar, [(self.named if repeated else self.value)(arg) for arg in scalar.args])
+
+    def _condition(self, mask: Dim) -> str:
+        shared = K.index(mask, DataType.BOOL)
+        return self.named(shared) if shared in self._uses else self.dim.condition(mask, PRIMARY)
+
+    def _define_lookups(self, *dims: Dim) -> None:
+        for sym in S.ordered(S.symbols(*dims)):
+            if sym in self._lookups and self.known(sym) is None:
+                home = self._home(self.kernel.axes_of(sym))
+                inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
+                self.line(f"const int64_t {sym.name} = {self.bare(self._lookups[sym])};")
+                home.names[sym], self.scopes = sym.name, inner
+
+    def needs(self, scalar: Scalar) -> list[Scalar]:
+        """The operands of a scalar, and the values of the lookups in its indices."""
+        return [*scalar.operands, *self.looked_up(*scalar.dims)]
+
+    def looked_up(self, *dims: Dim) -> list[Scalar]:
+        return [self._lookups[sym] for sym in S.ordered(S.symbols(*dims)) if sym in self._lookups]

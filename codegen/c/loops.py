@@ -1,0 +1,226 @@
+"""Prints a generic kernel in C: a thread's share of the rows, one pass for each round of reductions, and the stores."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+from nox import symbolic as S
+from nox.codegen.c import spelling
+from nox.codegen.c.body import Body
+from nox.codegen.c.schedule import Schedule, cycles, schedule
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.kernel import extent
+from nox.ir.scalar import Scalar
+from nox.ir.vocabulary import SCALAR_OPS, identity
+from nox.symbolic import Dim, Sym
+from nox.symbolic.printer import PRIMARY
+
+_LONGEST_KEPT_ROW = 8192
+_MOST_KEPT_ROWS = 4
+_CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
+
+
+def print_loops(body: Body) -> None:
+    kernel = body.kernel
+    plan = schedule(kernel)
+    with _share_of_rows(body, plan) as lanes:
+        if kernel.columns:
+            _Passes(body, plan, lanes).print()
+            return
+        with contextlib.ExitStack() as stack:
+            if plan.lane is not None:
+                stack.enter_context(body.loop(plan.lane, *lanes, pragma=None if kernel.collides else "omp simd"))
+            for axis in plan.unrolled:
+                stack.enter_context(body.loop(axis, pragma=f"GCC unroll {axis.hi + 1}"))
+            body.stores(kernel.stores)
+
+
+@contextlib.contextmanager
+def _share_of_rows(body: Body, plan: Schedule) -> Iterator[tuple[str, str]]:
+    """Opens the loop over this thread's rows, and yields where the lanes begin and end."""
+    kernel, dim = body.kernel, body.dim
+    width = 0 if plan.lane is None else extent(plan.lane)
+    names = ["block" if axis is None else axis.name for axis in plan.outer]
+    extents = [S.ceildiv(width, plan.block) if axis is None else extent(axis) for axis in plan.outer]
+    if (nonempty := S.product(S.ge(extent(axis), 1) for axis in kernel.rows)) != 1:
+        body.line(f"if (!{dim.condition(nonempty, PRIMARY)}) return;")
+    if not names:
+        body.line("if (team.id > 0) return;")
+        yield "0", dim(width)
+        return
+    # Rows that may collide run in order, on one thread.
+    body.line(
+        f"const nox_range share = nox_share(team, {dim(S.product(extents))}, {dim(0 if kernel.collides else cycles(kernel))});"
+    )
+    if len(names) == 1:
+        header = [f"for (int64_t {names[0]} = share.begin; {names[0]} < share.end; {names[0]}++)"]
+    else:
+        start = S.symbol("share.begin", 0, S.product(extents) - 1, "axis")
+        digits = ", ".join(f"{name} = {dim(digit)}" for name, digit in zip(names, S.unflatten(start, extents)))
+        header = [f"int64_t {digits};", "for (int64_t row = share.begin; row < share.end; row++)"]
+    with body.scope(header, (axis for axis in plan.outer if axis is not None)):
+        if None in plan.outer:
+            whole = S.exact_quotient(width, plan.block) is not None
+            end = f"begin + {plan.block}" if whole else f"nox_min(begin + {plan.block}, {dim(width)})"
+            body.line(f"const int64_t begin = block * {plan.block}, end = {end};")
+        yield ("begin", "end") if None in plan.outer else ("0", dim(width))
+        if len(names) > 1:
+            body.line(*_next_row(names, [dim(n) for n in extents]))
+
+
+def _next_row(names: Sequence[str], extents: Sequence[str]) -> list[str]:
+    """Counts on like an odometer, which spares each row its divisions."""
+    lines = [f"if (++{name} < {n}) continue; else {name} = 0;" for name, n in zip(names[:0:-1], extents[:0:-1])]
+    return [*lines, f"{names[0]}++;"]
+
+
+class _Passes:
+    """The sweeps over one row's columns, or over those of a block of rows that lie side by side in the lanes."""
+
+    def __init__(self, body: Body, plan: Schedule, lanes: tuple[str, str]) -> None:
+        self.body, self.kernel, self.plan, self.lanes = body, body.kernel, plan, lanes
+        self.columns = frozenset(self.kernel.columns)
+        self.in_arrays: dict[Scalar, str] = {}  # what earlier passes left for each lane or column
+        self.slot = "" if plan.lane is None else plan.lane.name if lanes[0] == "0" else f"{plan.lane.name} - {lanes[0]}"
+        self.round_of = functools.cache(self._round_of)
+
+    def print(self) -> None:
+        body, kernel = self.body, self.kernel
+        reductions = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Reduce)]
+        rounds = [[r for r in reductions if self.round_of(r) == n] for n in sorted(set(map(self.round_of, reductions)))]
+        swept = [store for store in kernel.stores if kernel.axes_of(store) & self.columns]
+        roots = [[each.body for each in members] for members in rounds]
+        roots.append([part for s in swept for part in (s.value, *filter(None, [s.guard]), *body.looked_up(s.offset))])
+        for i, members in enumerate(rounds):
+            self._prepare_lanes(roots[i])
+            self._reduce(members, self._worth_keeping(roots[i], [root for later in roots[i + 1 :] for root in later]))
+        if per_row := [store for store in kernel.stores if store not in swept]:
+            with self._lane_loop():
+                body.stores(per_row)
+        if swept:
+            self._prepare_lanes(roots[-1])
+            with self._sweep():
+                body.stores(swept)
+
+    def _round_of(self, scalar: Scalar) -> int:
+        return max(map(self.round_of, self.body.needs(scalar)), default=0) + isinstance(scalar, K.Reduce)
+
+    @contextlib.contextmanager
+    def _lane_loop(self) -> Iterator[None]:
+        if self.plan.lane is None:
+            yield
+            return
+        with self.body.loop(self.plan.lane, *self.lanes, pragma="omp simd") as scope:
+            scope.names.update(self.in_arrays.items())
+            yield
+
+    @contextlib.contextmanager
+    def _sweep(self, clauses: str = "") -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for axis in self.kernel.columns:
+                vectorised = self.plan.lane is None and axis is self.kernel.columns[-1]
+                pragma = f"omp simd{clauses}" if vectorised else None
+                if self.plan.lane is not None and isinstance(axis.limit, int) and axis.limit < 3:
+                    pragma = f"GCC unroll {axis.limit + 1}"
+                scope = stack.enter_context(self.body.loop(axis, pragma=pragma))
+            if self.plan.lane is None:
+                scope.names.update(self.in_arrays.items())
+            stack.enter_context(self._lane_loop())
+            yield
+
+    def _reduce(self, members: Sequence[K.Reduce], kept: Sequence[Scalar]) -> None:
+        body, in_lanes = self.body, self.plan.lane is not None
+        totals = [body.fresh("total") for _ in members]
+        starts = [spelling.constant(identity(each.op, each.dtype), each.dtype) for each in members]
+        # Vector code for a float minimum or maximum skips NaN, so whether there was one is reduced beside it.
+        watched = [t for t, r in zip(totals, members) if not in_lanes and r.dtype.is_float and r.op in ("min", "max")]
+        for total, start, member in zip(totals, starts, members):
+            kind = "int" if member.dtype is DataType.BOOL else spelling.value_type(member.dtype)
+            body.line(f"{kind} {total}[{self.plan.block}] NOX_ALIGNED;" if in_lanes else f"{kind} {total} = {start};")
+        body.line(*(f"int {total}_nan = 0;" for total in watched))
+        if in_lanes:
+            totals = [f"{total}[{self.slot}]" for total in totals]
+            with self._lane_loop():
+                body.line(*(f"{total} = {start};" for total, start in zip(totals, starts)))
+        column = body.dim(S.flatten(self.kernel.columns, [extent(axis) for axis in self.kernel.columns]))
+        arrays = {scalar: f"{self._array(scalar, self._row_length())}[{column}]" for scalar in kept}
+
+        clauses = [f" reduction({_CLAUSES[r.op]}:{total})" for total, r in zip(totals, members)]
+        with self._sweep("".join([*clauses, *(f" reduction(|:{total}_nan)" for total in watched)])):
+            for scalar, element in arrays.items():
+                body.line(f"{element} = {body.named(scalar)};")
+            for total, member in zip(totals, members):
+                body.line(*self._accumulate(total, member, total in watched))
+        body.line(*(f"if ({total}_nan) {total} = NOX_NAN;" for total in watched))
+        self.in_arrays.update(arrays)
+        (self.in_arrays if in_lanes else body.scopes[-1].names).update(zip(members, totals))
+
+    def _accumulate(self, total: str, member: K.Reduce, is_watched: bool) -> list[str]:
+        body, element = self.body, member.body
+        if member.op == "add" and member.dtype is DataType.FLOAT32 and getattr(element, "op", None) == "mul":
+            if not isinstance(element, K.Reduce) and body.known(element) is None and self.plan.lane is not None:
+                return [f"{total} = nox_fma({', '.join(map(body.bare, element.operands))}, {total});"]
+        if member.op not in ("min", "max"):
+            return [f"{total} {_CLAUSES[member.op]}= {body.bare(element)};"]
+        value = body.named(element)
+        if member.dtype.is_float and not is_watched:
+            return [
+                f"{total} = {spelling.application(K.Apply(member.dtype, member.op, (element, element)), [total, value])[0]};"
+            ]
+        lines = [f"{total} = {value} {'<' if member.op == 'min' else '>'} {total} ? {value} : {total};"]
+        return lines + [f"{total}_nan |= {value} != {value};"] * is_watched
+
+    def _array(self, scalar: Scalar, length: int) -> str:
+        name = self.body.fresh("kept")
+        self.body.line(f"{spelling.value_type(scalar.dtype)} {name}[{max(length, 1)}] NOX_ALIGNED;")
+        return name
+
+    def _row_length(self) -> int:
+        length: Dim = S.product(axis.hi + 1 for axis in self.kernel.columns)
+        return S.bounds(length)[1]
+
+    def _varies(self, scalar: Scalar) -> bool:
+        return bool(self.kernel.axes_of(scalar) & self.columns)
+
+    def _frontier(self, roots: Sequence[Scalar], stops: set[Scalar] | None = None) -> tuple[list[Scalar], list[Scalar]]:
+        """What a sweep over these roots computes for each column, and what it takes from elsewhere."""
+        computed: dict[Scalar, None] = {}
+        taken: dict[Scalar, None] = {}
+        pending = list(roots)
+        while pending:
+            scalar = pending.pop()
+            if not self._varies(scalar) or scalar in self.in_arrays or scalar in (stops or ()):
+                taken[scalar] = None
+            elif scalar not in computed:
+                computed[scalar] = None
+                pending += self.body.needs(scalar)
+        return list(computed), list(taken)
+
+    def _worth_keeping(self, roots: Sequence[Scalar], later: Sequence[Scalar]) -> list[Scalar]:
+        """The values of this pass that later ones need, and that cost more to compute again than to load."""
+        if self.plan.lane is not None or self._row_length() > _LONGEST_KEPT_ROW:
+            return []
+        now = set(self._frontier(roots)[0])
+
+        def cost(scalar: Scalar) -> int:
+            parts = self._frontier([scalar])[0]
+            return sum(SCALAR_OPS[p.op].cost if isinstance(p, K.Apply) and p.op in SCALAR_OPS else 1 for p in parts)
+
+        shared = [scalar for scalar in self._frontier(later, now)[1] if scalar in now and cost(scalar) > 2]
+        return shared[: _MOST_KEPT_ROWS - len(self.in_arrays)]
+
+    def _prepare_lanes(self, roots: Sequence[Scalar]) -> None:
+        """Computes once for each lane what a sweep would otherwise compute again for each column."""
+        lane: Sym | None = self.plan.lane
+        taken = [] if lane is None else self._frontier(roots)[1]
+        wanted = [
+            s for s in taken if isinstance(s, K.Apply) and lane in self.kernel.axes_of(s) and s not in self.in_arrays
+        ]
+        arrays = {scalar: f"{self._array(scalar, self.plan.block)}[{self.slot}]" for scalar in wanted}
+        if arrays:
+            with self._lane_loop():
+                self.body.line(*[f"{element} = {self.body.bare(scalar)};" for scalar, element in arrays.items()])
+        self.in_arrays.update(arrays)

@@ -1,0 +1,105 @@
+"""How types, constants and the scalar vocabulary are written in C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.symbolic.printer import Syntax
+
+SYNTAX = Syntax(
+    quotient="/",
+    floor_div="nox_floor_div({0}, {1})",
+    floor_mod="nox_floor_mod({0}, {1})",
+    minimum="nox_min({0}, {1})",
+    maximum="nox_max({0}, {1})",
+    both=" & ",
+    as_integer="(int64_t)({0})",
+    bracket_comparisons=True,
+)
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+}  # fmt: skip
+_VECTORISED = ("exp", "expm1", "log", "log1p", "erf", "tanh")  # in math.h, for float32
+_LIBM = {"abs": "fabs", "remainder": "fmod", "round": "rint"}  # the others have libm's own names
+
+
+def storage_type(dtype: DataType) -> str:
+    """The type of an element in memory."""
+    if dtype.is_float:
+        return {2: "uint16_t", 4: "float", 8: "double"}[dtype.itemsize]
+    return "uint8_t" if dtype is DataType.BOOL else f"{dtype}_t"
+
+
+def value_type(dtype: DataType) -> str:
+    return "bool" if dtype is DataType.BOOL else storage_type(dtype)
+
+
+def constant(value: float, dtype: DataType) -> str:
+    if dtype is DataType.BOOL:
+        return "true" if value else "false"
+    if dtype.is_integer:
+        if value == -(2**63):
+            return "INT64_MIN"
+        return f"{value}{'u' if dtype.is_unsigned and dtype.itemsize >= 4 else ''}{'ll' * (dtype.itemsize == 8 and abs(value) >= 2**31)}"
+    with np.errstate(over="ignore"):
+        number = np.dtype(dtype.value).type(value)
+    if not math.isfinite(number):
+        return "NOX_NAN" if math.isnan(number) else "NOX_INF" if number > 0 else "-NOX_INF"
+    return f"{number!s}{'f' * (dtype is DataType.FLOAT32)}"
+
+
+def application(node: K.Apply, args: Sequence[str]) -> tuple[str, bool]:
+    """The text of an operation on operands that need no brackets, and whether it needs none itself."""
+    op, source, target = node.op, node.args[-1].dtype, value_type(node.dtype)
+    if op == "cast":
+        return conversion(args[0], source, node.dtype), True
+    if op == "bitcast":
+        return f"NOX_BITCAST({value_type(source)}, {target}, {args[0]})", True
+    if op == "where":
+        return f"{args[0]} ? {args[1]} : {args[2]}", False
+    if source.is_float and op not in (*_INFIX, "neg"):
+        return _float_function(node, args), True
+    if op in _INFIX:
+        # An int64 constant may be written as a plain int, so a product of two could overflow in 32 bits.
+        wide = node.dtype.is_integer and all(isinstance(arg, K.Const) for arg in node.args)
+        text, primary = f"{f'({target})' * wide}{args[0]} {_INFIX[op]} {args[1]}", False
+    elif op in ("neg", "not"):
+        text, primary = f"{'-' if op == 'neg' else '!' if source is DataType.BOOL else '~'}{args[0]}", False
+    elif op == "abs":
+        text, primary = f"{args[0]} < 0 ? -{args[0]} : {args[0]}", False
+    elif op in ("min", "max"):
+        return f"{args[0]} {'<' if op == 'min' else '>'} {args[1]} ? {args[0]} : {args[1]}", False
+    elif op in ("quotient", "remainder") and isinstance(divisor := node.args[1], K.Const) and divisor.value > 0:
+        text, primary = f"{args[0]} {'/' if op == 'quotient' else '%'} {args[1]}", False
+    else:
+        return f"({target})nox_{op}{'_unsigned' * (source.is_unsigned and op != 'shl')}({', '.join(args)})", True
+    # C computes on narrow integers as int, so the result is wrapped round by hand.
+    return (f"({target})({text})", True) if node.dtype.is_integer and node.dtype.itemsize < 4 else (text, primary)
+
+
+def conversion(text: str, source: DataType, target: DataType) -> str:
+    if source is not source.compute:
+        return f"nox_from_{source}({text})"
+    if target is not target.compute:
+        return f"nox_to_{target}({text})"
+    if target is DataType.BOOL:
+        return f"({text} != 0)"
+    if source.is_float and target.is_integer and target.itemsize < 4:
+        return f"({value_type(target)})(int32_t){text}"
+    return f"({value_type(target)}){text}"
+
+
+def _float_function(node: K.Apply, args: Sequence[str]) -> str:
+    op, single = node.op, node.dtype is DataType.FLOAT32
+    if op in ("min", "max"):
+        return f"nox_{op}{'f' if single else 'd'}({', '.join(args)})"
+    if single and op in _VECTORISED:
+        return f"nox_{op}f({args[0]})"
+    return f"__builtin_{_LIBM.get(op, op)}{'f' * single}({', '.join(args)})"

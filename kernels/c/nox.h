@@ -1,0 +1,56 @@
+/* What every generated C file starts with: the sharing of work among threads, and integer arithmetic that never traps. */
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define NOX_INLINE static inline __attribute__((always_inline, unused))
+#define NOX_ALIGNED __attribute__((aligned(64)))
+#define NOX_KERNEL __attribute__((visibility("hidden")))
+
+/* The work, in rough cycles, below which another thread costs more than it saves. */
+#define NOX_GRAIN 6000
+
+typedef struct { int id, size; } nox_team;
+typedef struct { int64_t begin, end; } nox_range;
+
+NOX_INLINE int64_t nox_min(int64_t a, int64_t b) { return a < b ? a : b; }
+NOX_INLINE int64_t nox_max(int64_t a, int64_t b) { return a > b ? a : b; }
+NOX_INLINE int64_t nox_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+NOX_INLINE int64_t nox_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }
+NOX_INLINE int64_t nox_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* How many threads are worth using for this much work. */
+NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }
+
+/* This thread's part of `count` equal items that take `cycles` in all. */
+NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
+    const int workers = nox_workers(team, cycles);
+    if (team.id >= workers) return (nox_range){0, 0};
+    if (workers == 1) return (nox_range){0, count};
+    return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
+}
+
+/* Dividing by 0 gives 0, and the least integer over -1 wraps round. */
+NOX_INLINE int64_t nox_quotient(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? (int64_t)(0 - (uint64_t)a) : a / b; }
+NOX_INLINE int64_t nox_remainder(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+NOX_INLINE uint64_t nox_quotient_unsigned(uint64_t a, uint64_t b) { return b == 0 ? 0 : a / b; }
+NOX_INLINE uint64_t nox_remainder_unsigned(uint64_t a, uint64_t b) { return b == 0 ? 0 : a % b; }
+
+/* A shift by a negative amount, or by the width or more, shifts everything out. */
+NOX_INLINE uint64_t nox_shl(uint64_t a, uint64_t by) { return by < 64 ? a << (by & 63) : 0; }
+NOX_INLINE int64_t nox_shr(int64_t a, uint64_t by) { return a >> (by < 64 ? by : 63); }
+NOX_INLINE uint64_t nox_shr_unsigned(uint64_t a, uint64_t by) { return by < 64 ? a >> (by & 63) : 0; }
+
+NOX_INLINE uint64_t nox_pow_unsigned(uint64_t base, uint64_t exponent) {
+    uint64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+NOX_INLINE int64_t nox_pow(int64_t base, int64_t exponent) {
+    if (exponent >= 0) return (int64_t)nox_pow_unsigned((uint64_t)base, (uint64_t)exponent);
+    return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+}
+
+#define NOX_BITCAST(from, to, x) (((union { from source; to target; }){.source = (x)}).target)

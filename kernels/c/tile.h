@@ -1,0 +1,40 @@
+/* The register-tiled product behind matmul, conv and attention. NOX_LANES and NOX_VECTORS come from the target. */
+
+#define NOX_TILE_ROWS 6
+#define NOX_TILE_COLUMNS (NOX_LANES * NOX_VECTORS)
+
+/* sums[r][c] = the sum over t < taps and k < depth of rows[t * row_count + r][k * step] * panel[t * depth + k][c].
+ *
+ * Rows are reached through pointers, so a conv needs no copy of its windows: each tap points into the input, or at
+ * zeros. `panel` and `sums` have `width` floats to a line; `columns` is rounded up to whole vectors, which must fit. */
+typedef struct {
+    const float *const *rows;
+    int64_t row_count, taps, depth, step;
+    const float *panel;
+    int64_t width, columns;
+    float *sums;
+    bool resume;   /* add to what `sums` holds */
+    bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
+} nox_product;
+
+NOX_KERNEL void nox_multiply(const nox_product *product);
+
+/* target[c * target_stride + r] = source[r * source_stride + c] */
+NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,
+                              int64_t target_stride);
+
+/* Into how many blocks to cut the rows: none longer than `most_rows`, and so that the threads get equal shares. */
+NOX_INLINE int64_t nox_row_blocks(int64_t rows, int64_t most_rows, int64_t tasks_per_block, int workers) {
+    const int64_t tiles = nox_ceil_div(rows, NOX_TILE_ROWS);
+    int64_t blocks = nox_ceil_div(tiles, most_rows / NOX_TILE_ROWS);
+    while (blocks * tasks_per_block % workers && blocks * tasks_per_block < 16 * workers && blocks * 2 < tiles) blocks++;
+    return blocks;
+}
+
+NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) {
+    return nox_min(rows, nox_ceil_div(rows, NOX_TILE_ROWS) * block / blocks * NOX_TILE_ROWS);
+}
+
+/* One block of a running softmax, for NOX_LANES queries side by side. The scores become their exponentials, relative
+ * to the new `peak`. `decay` is what the earlier blocks' results must be scaled by; `total` already is. */
+NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, float *total, float *decay);

@@ -1,0 +1,167 @@
+/* The definitions behind tile.h. They are built once for each target, and linked into every module. */
+
+typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
+
+/* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
+#ifndef CHUNK_FLOATS
+#define CHUNK_FLOATS 32768
+#endif
+
+typedef struct {
+    const nox_product *product;
+    const float *const *rows;
+    int64_t taps, first, depth;
+    const float *panel;
+    float *sums;
+    bool resume;
+    const char *ahead; /* the next address to prefetch, and how far it moves for each k */
+    int64_t ahead_step;
+} tile;
+
+NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors) {
+    const int64_t width = t->product->width, step = t->product->step, ahead_step = t->ahead_step;
+    vector sums[NOX_TILE_ROWS][NOX_VECTORS];
+#pragma GCC unroll 8
+    for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) sums[r][v] = t->resume ? ((const vector *)(t->sums + r * width))[v] : (vector){0};
+
+    const float *line = t->panel;
+    const char *ahead = t->ahead;
+    for (int64_t tap = 0; tap < t->taps; tap++) {
+        const float *rows[NOX_TILE_ROWS];
+#pragma GCC unroll 8
+        for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->product->row_count + r];
+        for (int64_t k = t->first * step, left = t->depth; left; left--, k += step) {
+            vector weights[NOX_VECTORS];
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
+            __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 8
+            for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+                for (int v = 0; v < vectors; v++) sums[r][v] += weights[v] * rows[r][k];
+            line += width, ahead += ahead_step;
+        }
+    }
+
+    float *const target = t->sums;
+#pragma GCC unroll 8
+    for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) ((vector *)(target + r * width))[v] = sums[r][v];
+}
+
+#define EACH_HEIGHT(F, vectors) F(1, vectors) F(2, vectors) F(3, vectors) F(4, vectors) F(5, vectors) F(6, vectors)
+#if NOX_VECTORS == 4
+#define EACH_SHAPE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2) EACH_HEIGHT(F, 3) EACH_HEIGHT(F, 4)
+#else
+#define EACH_SHAPE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2)
+#endif
+#define DEFINE(height, vectors) static void tile_##height##_##vectors(const tile *t) { multiply_tile(t, height, vectors); }
+#define MENTION(height, vectors) tile_##height##_##vectors,
+EACH_SHAPE(DEFINE)
+static void (*const tiles[])(const tile *) = {EACH_SHAPE(MENTION)};
+
+/* Every tile, over `taps` taps from `first_tap` and `depth` steps from `first`. */
+static void multiply_chunk(const nox_product *p, int64_t first_tap, int64_t taps, int64_t first, int64_t depth) {
+    const float *const panel = p->panel + (first_tap * p->depth + first) * p->width;
+    const int64_t count = nox_ceil_div(p->row_count, NOX_TILE_ROWS), passes = nox_ceil_div(p->columns, NOX_TILE_COLUMNS);
+    /* Between them the tiles fetch the chunk that comes next. */
+    tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = p->resume || first_tap || first,
+              .ahead = (const char *)(p->prefetch ? panel + taps * depth * p->width : panel),
+              .ahead_step = p->prefetch ? nox_min(64, nox_ceil_div(p->width * 4, count * passes)) : 0};
+    for (int64_t column = 0; column < p->columns; column += NOX_TILE_COLUMNS) {
+        const int64_t vectors = nox_min(NOX_VECTORS, nox_ceil_div(p->columns - column, NOX_LANES));
+        for (int64_t i = 0, row = 0; i < count; i++) {
+            /* The last two tiles share what is left, because a flat tile is bound by latency. */
+            const int64_t left = p->row_count - row, height = i == count - 2 ? (left + 1) / 2 : nox_min(left, NOX_TILE_ROWS);
+            t.rows = p->rows + first_tap * p->row_count + row;
+            t.panel = panel + column;
+            t.sums = p->sums + row * p->width + column;
+            tiles[(vectors - 1) * NOX_TILE_ROWS + height - 1](&t);
+            t.ahead += t.ahead_step * taps * depth;
+            row += height;
+        }
+    }
+}
+
+void nox_multiply(const nox_product *p) {
+    const int64_t most = CHUNK_FLOATS * NOX_LANES / 16 / p->width;
+    if (p->taps * p->depth <= most) {
+        multiply_chunk(p, 0, p->taps, 0, p->depth);
+    } else if (p->depth <= most) {
+        const int64_t taps = nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->depth));
+        for (int64_t tap = 0; tap < p->taps; tap += taps) multiply_chunk(p, tap, nox_min(taps, p->taps - tap), 0, p->depth);
+    } else {
+        const int64_t depth = nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
+        for (int64_t tap = 0; tap < p->taps; tap++)
+            for (int64_t k = 0; k < p->depth; k += depth) multiply_chunk(p, tap, 1, k, nox_min(depth, p->depth - k));
+    }
+}
+
+void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, float *restrict total,
+                      float *restrict decay) {
+    float top[NOX_LANES], sum[NOX_LANES];
+    __builtin_memcpy(top, peak, sizeof top);
+    for (int64_t key = 0; key < keys; key++)
+#pragma omp simd
+        for (int lane = 0; lane < NOX_LANES; lane++)
+            top[lane] = scores[key * stride + lane] > top[lane] ? scores[key * stride + lane] : top[lane];
+#pragma omp simd
+    for (int lane = 0; lane < NOX_LANES; lane++) {
+        const float old = peak[lane];
+        peak[lane] = top[lane];
+        top[lane] = top[lane] == -NOX_INF ? 0.0f : top[lane]; /* a query that has seen nothing yet gets weights of 0 */
+        decay[lane] = nox_expf(old - top[lane]);
+        sum[lane] = total[lane] * decay[lane];
+    }
+    for (int64_t key = 0; key < keys; key++)
+#pragma omp simd
+        for (int lane = 0; lane < NOX_LANES; lane++)
+            sum[lane] += scores[key * stride + lane] = nox_expf(scores[key * stride + lane] - top[lane]);
+    __builtin_memcpy(total, sum, sizeof sum);
+}
+
+#if NOX_LANES == 16
+#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 16, from + 1, from + 17, from + 2, from + 18, from + 3, \
+    from + 19, from + 4, from + 20, from + 5, from + 21, from + 6, from + 22, from + 7, from + 23)
+#elif NOX_LANES == 8
+#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 8, from + 1, from + 9, from + 2, from + 10, from + 3, from + 11)
+#else
+#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 4, from + 1, from + 5)
+#endif
+#if !defined(__clang__) && __GNUC__ < 12
+typedef int32_t picks __attribute__((vector_size(NOX_LANES * 4)));
+#define __builtin_shufflevector(a, b, ...) __builtin_shuffle(a, b, (picks){__VA_ARGS__})
+#endif
+
+/* Interleaving each line with the one half a square below, log2(lanes) times over, transposes the square. */
+static void transpose_square(const float *source, int64_t source_stride, float *target, int64_t target_stride) {
+    vector lines[NOX_LANES], zipped[NOX_LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < NOX_LANES; r++) lines[r] = *(const vector *)(source + r * source_stride);
+#pragma GCC unroll 4
+    for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) {
+#pragma GCC unroll 8
+        for (int r = 0; r < NOX_LANES / 2; r++) {
+            zipped[2 * r] = ZIP(lines[r], lines[r + NOX_LANES / 2], 0);
+            zipped[2 * r + 1] = ZIP(lines[r], lines[r + NOX_LANES / 2], NOX_LANES / 2);
+        }
+#pragma GCC unroll 16
+        for (int r = 0; r < NOX_LANES; r++) lines[r] = zipped[r];
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < NOX_LANES; r++) *(vector *)(target + r * target_stride) = lines[r];
+}
+
+void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,
+                   int64_t target_stride) {
+    const int64_t whole_rows = rows - rows % NOX_LANES, whole_columns = columns - columns % NOX_LANES;
+    for (int64_t r = 0; r < whole_rows; r += NOX_LANES)
+        for (int64_t c = 0; c < whole_columns; c += NOX_LANES)
+            transpose_square(source + r * source_stride + c, source_stride, target + c * target_stride + r, target_stride);
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
+            target[c * target_stride + r] = source[r * source_stride + c];
+}

@@ -1,0 +1,83 @@
+"""Loads a module's C library, and holds the frame through which Python hands it addresses and dims."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch  # before any of our libraries, so that they share its OpenMP runtime and so its threads
+
+from nox.errors import CompileError, DeviceError
+from nox.runtime import cache
+
+_in_forked_child = False
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The machine's kind, and its instruction sets as Linux names them."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    flags = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(
+        [{"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine()), *flags.split()]
+    )
+
+
+@dataclass(frozen=True)
+class NativeBinary:
+    """The shared library for each architecture, best first, with the CPU features that it needs."""
+
+    libraries: Mapping[str, tuple[frozenset[str], bytes]]
+
+    def load(self, device: str, threads: int | None) -> Native:
+        for features, image in self.libraries.values():
+            if features <= cpu_features():
+                path = cache.as_file(f"nox_{cache.key_of(image)}.so", image)
+                try:
+                    return Native(ctypes.CDLL(str(path)), threads)
+                except OSError as error:
+                    raise CompileError(
+                        f"cannot load the kernels ({error}); NOX_CACHE_DIR must allow execution"
+                    ) from None
+        lacking = {name: sorted(features - cpu_features()) for name, (features, _) in self.libraries.items()}
+        raise DeviceError(f"this CPU lacks what the module was built for: {lacking}; compile it for this machine")
+
+
+class Native:
+    """The library of one instance. ctypes releases the GIL during each run."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int | None) -> None:
+        self._library, self._threads = library, threads
+        self.frame: Any = None
+
+    def make_frame(self, layout: type[ctypes.Structure], **addresses: torch.Tensor) -> Any:
+        self.frame = layout(**{name: tensor.data_ptr() for name, tensor in addresses.items()})
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self.frame))
+        return self.frame
+
+    def run(self, name: str) -> Callable[[], None]:
+        """One straight run of kernels, as a function without arguments."""
+        function = self._library[name]
+        function.restype = None
+        return functools.partial(function, self._pointer)
+
+    def threads(self) -> int:
+        """OpenMP's threads do not survive a fork, and waiting for them would hang."""
+        return 1 if _in_forked_child else self._threads or torch.get_num_threads()
+
+
+def _after_fork() -> None:
+    global _in_forked_child
+    _in_forked_child = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
