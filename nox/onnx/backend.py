@@ -42,7 +42,7 @@ class PreparedModel(base.BackendRep):
         signature = [(n, x.shape, x.dtype, x.tobytes() if n in self.pinned else None) for n, x in arrays.items()]
         results = self._module(*signature).run({name: x for name, x in arrays.items() if name not in self.pinned})
         names = [each.name for each in self._model.graph.output]
-        return base.namedtupledict("Outputs", names)(*(as_array(results[name]) for name in names))  # type: ignore[no-any-return]
+        return base.namedtupledict("Outputs", names)(*(as_array(results[name]) for name in names))
 
     def _compile(self, *signature: tuple[str, tuple[int, ...], Any, bytes | None]) -> Any:
         shapes = {name: shape for name, shape, _, _ in signature}

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 
 from nox.errors import ModelError, UnsupportedError
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,42 +64,42 @@ class _Again(Exception):
 def repeat(loop: Repetition, starts: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """The last carries, and the stacks of collected values."""
     b = scope.current().builder
-    try:
-        with b.on_behalf_of(b.context.origin):
-            return _Trials(loop, starts).run()
-    except UnsupportedError as error:
-        unrolled = _unrolled(loop, list(starts)) if isinstance(error, _Irregular | values.RaggedError) else None
-        if unrolled is not None:
-            return unrolled
-        # What follows a trip is the next trip, which cannot be built once for each branch.
-        raise (UnsupportedError(str(error)) if isinstance(error, Divergence) else error) from None
+    # A sequence whose elements differ is simplest as a list, so unrolling comes before a loop that can carry one.
+    for allows_ragged in (False, True):
+        try:
+            with b.on_behalf_of(b.context.origin):
+                return _Trials(loop, starts, allows_ragged).run()
+        except (_Irregular, values.RaggedError, Divergence) as error:
+            problem = str(error)
+        with suppress(_Again, Divergence), b.on_behalf_of(b.context.origin):
+            if not allows_ragged:
+                return _unrolled(loop, list(starts))
+    way_out = f"nox can only unroll such a loop, which needs a fixed count of at most {MAX_UNROLLED_TRIPS} trips"
+    raise UnsupportedError(f"{problem}; {way_out}")
 
 
-def _unrolled(loop: Repetition, carries: list[Any]) -> tuple[list[Any], list[Tensor]] | None:
+def _unrolled(loop: Repetition, carries: list[Any]) -> tuple[list[Any], list[Tensor]]:
     """Builds each trip on its own, if their number is known and small."""
     graph, rows = scope.current(), []
-    if not isinstance(loop.trips, int) or loop.enter != 1:
-        return None
-    for i in range(loop.trips):
-        try:
+    if isinstance(loop.trips, int) and loop.enter == 1:
+        for i in range(min(loop.trips, MAX_UNROLLED_TRIPS)):
             trip = loop.trip(nox.full((), i, "int64", loop.device), carries)
-        except Divergence:
-            return None
-        carries, proceed = trip.nexts, graph.condition_of(trip.proceed)
-        rows.append(trip.collected)
-        if proceed == 0 or i + 1 == loop.trips:
-            return carries, [nox.stack(column) for column in zip(*rows)]
-        if proceed != 1 or i == MAX_UNROLLED_TRIPS:
-            break
-    return None
+            carries, proceed = trip.nexts, graph.condition_of(trip.proceed)
+            rows.append(trip.collected)
+            if proceed == 0 or i + 1 == loop.trips:
+                return carries, [nox.stack(column) for column in zip(*rows)]
+            if proceed != 1:
+                break
+    raise _Again
 
 
 class _Trials:
-    def __init__(self, loop: Repetition, starts: Sequence[Any]) -> None:
-        self._loop, self._starts = loop, list(starts)
-        self._carried = [i for i in range(len(starts)) if i not in loop.append_only]
+    def __init__(self, loop: Repetition, starts: Sequence[Any], allows_ragged: bool) -> None:
+        self._loop, self._starts, self._allows_ragged = loop, list(starts), allows_ragged
+        self._appended = () if allows_ragged else loop.append_only
+        self._carried = [i for i in range(len(starts)) if i not in self._appended]
         self._limits: dict[Place, Dim] = {}
-        self._stacked: dict[int, values.Element] = {}  # the carried lists whose length turned out to change
+        self._elements: dict[int, values.Element] = {}  # of the sequences whose form turned out to change
 
     def run(self) -> tuple[list[Any], list[Tensor]]:
         b = scope.current().builder
@@ -125,22 +126,24 @@ class _Trials:
             self._settle_shapes(starts, body.inputs, nexts)
             for tensor in nexts:
                 body.add_output(tensor)
-            appended = [trip.nexts[i][0] for i in self._loop.append_only]
+            appended = [trip.nexts[i][0] for i in self._appended]
             if any(S.symbols(*element.dims) & varying for element in appended):
                 raise self._irregular("the elements that it adds to a sequence change their shape")
             stacks = [block.collect(tensor) for tensor in (*appended, *trip.collected)]
             block.continue_if(trip.proceed)
-        self._loop.op.subgraphs = block.subgraphs  # type: ignore[attr-defined]
+        self._loop.op.subgraphs = block.subgraphs
         finals = dict(zip(self._carried, values.rebuilt(given, iter(block.outputs))))
-        for i, stack in zip(self._loop.append_only, stacks):
-            before = values.as_stacked(self._starts[i], (stack.dims[1:], stack))
-            finals[i] = values.Stacked(nox.cat([before.tensor, stack]))
+        for i, stack in zip(self._appended, stacks):
+            element = values.common_element([self._starts[i], values.Stacked(stack)])
+            if element is None or element.ragged_axis is not None:
+                raise self._irregular("the elements that it adds to a sequence are unlike the earlier ones")
+            finals[i] = values.Stacked(nox.cat([values.packed(self._starts[i], element).tensor, stack]))
         return [finals[i] for i in range(len(self._starts))], stacks[len(appended) :]
 
     def _general(self, carries: Sequence[Any]) -> list[Any]:
-        """The carries, with the lists whose length changes as stacks."""
+        """The carries, in the forms that the body takes."""
         return [
-            values.as_stacked(carries[i], self._stacked[i]) if i in self._stacked else carries[i] for i in self._carried
+            values.packed(carries[i], self._elements[i]) if i in self._elements else carries[i] for i in self._carried
         ]
 
     def _settle_forms(self, carries: dict[int, Any], nexts: Sequence[Any], varying: set[Sym]) -> None:
@@ -149,12 +152,14 @@ class _Trials:
             if len(set(types)) > 1:
                 change = f"enters the body as {types[0]} but leaves it as {types[1]}"
                 raise ModelError(f"{self._loop.op.name}: carry {i} {change}; it must keep its type")
-            if i in self._stacked or values.form(carry) == values.form(nexts[i]):
+            if values.form(carry) == values.form(nexts[i]):
                 continue
             element = values.common_element([carry, nexts[i]], varying)
-            if element is None:
+            if element is None or (element.ragged_axis is not None and not self._allows_ragged):
                 raise self._irregular(f"carry {i} enters as {values.form(carry)} but leaves as {values.form(nexts[i])}")
-            self._stacked[i] = element
+            if i in self._elements and self._elements[i].ragged_axis == element.ragged_axis:
+                continue
+            self._elements[i] = element
             self._limits.clear()
             raise _Again
 
@@ -180,14 +185,15 @@ class _Trials:
         trips = S.maximum(_ceiling(S.UNBOUNDED if self._loop.trips is None else self._loop.trips), 0)
         limit: Dim = _ANY_LENGTH
         for group in ([extents[place]], list(extents.values())):  # on its own, or else as one of several that swap
-            floors, steps = [_ceiling(start) for start, _, _ in group], [0]
+            floors = [_ceiling(start) for start, _, _ in group]
+            steps: list[Dim] = [0]
             for _, _, after in group:
-                rises = (0 if S.at_most(after, n) else _ceiling(after - n) for _, n, _ in group)
+                rises = (_rise(n, after) for _, n, _ in group)
                 if _is_bound(top := _ceiling(after)):
                     floors.append(top)
                 else:
-                    steps.append(next(filter(_is_bound, rises), _ANY_LENGTH))  # type: ignore[arg-type]
-            limit = functools.reduce(S.maximum, floors) + trips * functools.reduce(S.maximum, steps)  # type: ignore[arg-type]
+                    steps.append(next(filter(_is_bound, rises), _ANY_LENGTH))
+            limit = functools.reduce(S.maximum, floors) + trips * functools.reduce(S.maximum, steps)
             if _is_bound(limit):
                 return limit
         start, before, after = extents[place]
@@ -200,8 +206,14 @@ class _Trials:
         return S.maximum(start if _is_bound(start) else 0, b.context.max_data_dim)
 
     def _irregular(self, problem: str) -> _Irregular:
-        way_out = f"nox can only unroll such a loop, which needs a fixed count of at most {MAX_UNROLLED_TRIPS} trips"
-        return _Irregular(f"{self._loop.op.name}: {problem}; {way_out}")
+        return _Irregular(f"{self._loop.op.name}: {problem}")
+
+
+def _rise(before: Dim, after: Dim) -> Dim:
+    """The most that an extent gains in a trip. The gain at a large extent is a good guess, if it can be proved."""
+    assert isinstance(before, Sym)
+    guess = S.maximum(_ceiling(S.substitute(after - before, {before: _ANY_LENGTH.hi // 2})), 0)
+    return guess if S.at_most(after, before + guess) else _ceiling(after - before)
 
 
 def _ceiling(dim: Dim) -> Dim:

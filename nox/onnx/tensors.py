@@ -27,7 +27,7 @@ def element_type(code: int, owner: str) -> DataType:
         return ELEMENT_TYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{owner} has no valid element type (its code is {code})")
-    found = TensorProto.DataType.Name(code).lower()  # type: ignore[arg-type]
+    found = TensorProto.DataType.Name(code).lower()
     raise UnsupportedError(f"{owner} has the element type {found}; nox has {', '.join(map(str, DataType))}")
 
 
@@ -73,7 +73,10 @@ class TensorReader:
         values, indices = self.tensor(proto.values), self.tensor(proto.indices)
         dense = torch.zeros(tuple(proto.dims), dtype=values.dtype)
         try:
-            (dense.view(-1) if indices.ndim == 1 else dense).index_put_(tuple(torch.atleast_2d(indices.t())), values)
+            if indices.ndim == 1:
+                dense.view(-1)[indices] = values
+            else:
+                dense[tuple(indices.t())] = values
         except (IndexError, RuntimeError) as error:
             raise ModelError(f"the sparse tensor {proto.values.name!r} is malformed: {error}") from None
         return dense

@@ -1,11 +1,12 @@
 """What a name in a model can stand for, besides a tensor.
 
-A sequence whose length is known is a Python list. An optional is its element, or `Nothing`.
+A sequence whose length is known is a Python list. One whose length only the run decides is `Stacked` or `Joined`.
+An optional is its element, or `Nothing`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +18,24 @@ from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.onnx.tensors import ELEMENT_CODES
-from nox.symbolic import Shape, Sym
-
-Element = tuple[Shape, Tensor]
-"""The shape of a sequence's elements, and a tensor of their type."""
+from nox.ops.views import replaced
+from nox.symbolic import Dim, Sym
 
 
 @dataclass(frozen=True, eq=False)
 class Stacked:
-    """A sequence whose length only the run decides. Its elements have one shape, and lie along the first axis."""
+    """A sequence whose elements have one shape, and lie along the first axis."""
 
     tensor: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A sequence whose elements differ on one axis, along which element `i` lies from `edges[i]` to `edges[i + 1]`."""
+
+    tensor: Tensor
+    edges: Tensor
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,23 @@ class Nothing:
     """An optional with no element."""
 
 
+Series = list[Tensor] | Stacked | Joined
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """What the elements of a sequence have in common."""
+
+    shape: tuple[Dim | None, ...]  # None where they differ
+    like: Tensor  # has their type and device
+
+    @property
+    def ragged_axis(self) -> int | None:
+        return self.shape.index(None) if None in self.shape else None
+
+
 class RaggedError(UnsupportedError):
-    """A sequence would have to be a stack, but its elements differ in shape."""
+    """The elements of a sequence differ too much for what is asked of it."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -45,6 +68,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
+    if isinstance(value, Joined):
+        return [value.tensor, value.edges]
     return [value.tensor] if isinstance(value, Stacked) else []
 
 
@@ -54,6 +79,8 @@ def rebuilt(value: Any, tensors: Iterator[Tensor]) -> Any:
         return next(tensors)
     if isinstance(value, list | tuple):
         return [rebuilt(item, tensors) for item in value]
+    if isinstance(value, Joined):
+        return Joined(next(tensors), next(tensors), value.axis)
     return Stacked(next(tensors)) if isinstance(value, Stacked) else value
 
 
@@ -63,6 +90,8 @@ def form(value: Any) -> str:
         return f"a tensor of rank {value.ndim}"
     if isinstance(value, list):
         return f"a sequence with elements of ranks {[item.ndim for item in value]}" if value else "an empty sequence"
+    if isinstance(value, Joined):
+        return f"a sequence of rank {value.tensor.ndim} tensors that differ on axis {value.axis}"
     return f"a sequence of rank {value.tensor.ndim - 1} tensors" if isinstance(value, Stacked) else "an empty optional"
 
 
@@ -77,30 +106,43 @@ def type_proto(value: Any) -> onnx.TypeProto:
     return onnx.TypeProto()
 
 
-def as_stacked(sequence: Any, element: Element | None = None) -> Stacked:
-    """A sequence as a stack. `element` says what its elements must be like, and is needed if it has none."""
-    shape, like = element or _elements(sequence)[0]
-    if any(found != shape for found, _ in _elements(sequence)):
-        shapes = " and ".join(
-            dict.fromkeys(str(list(found)) for found in (shape, *(s for s, _ in _elements(sequence))))
-        )
+def common_element(sequences: Sequence[Any], hidden: Set[Sym] = frozenset()) -> Element | None:
+    """What the elements of some sequences share, if they differ on at most one axis. `hidden` symbols vary."""
+    if not all(isinstance(sequence, list | Stacked | Joined) for sequence in sequences):
+        return None
+    shapes = [shape for sequence in sequences for shape in _element_shapes(sequence)]
+    if len(set(map(len, shapes))) != 1:
+        return None
+    shape = tuple(
+        None if n is None or any(m != n for m in others) or S.symbols(n) & hidden else n for n, *others in zip(*shapes)
+    )
+    return Element(shape, tensors_in(sequences)[0]) if shape.count(None) <= 1 else None
+
+
+def packed(sequence: Series, element: Element | None) -> Stacked | Joined:
+    """A sequence in a form whose length and positions may be symbolic. `element` comes from `common_element`."""
+    if element is None:
         raise RaggedError(
-            f"a sequence has elements of the shapes {shapes}; "
-            "they must be alike where the run decides its length or a position in it"
+            f"the elements of {form(sequence)} differ in rank or on several axes; where the run decides the length of "
+            "a sequence or a position in it, they may differ on one axis only"
         )
-    if isinstance(sequence, Stacked):
+    axis, like = element.ragged_axis, element.like
+    shape = tuple(0 if n is None else n for n in element.shape)
+    if isinstance(sequence, Joined) or (isinstance(sequence, Stacked) and axis is None):
         return sequence
-    return Stacked(nox.stack(sequence) if sequence else nox.zeros((0, *shape), dtype=like.dtype, device=like.device))
-
-
-def common_element(sequences: Sequence[Any], hidden: set[Sym]) -> Element | None:
-    """What all elements of some sequences are like, if they are alike and their shape has no `hidden` symbol."""
-    if not all(isinstance(sequence, list | Stacked) for sequence in sequences):
-        return None
-    elements = [element for sequence in sequences for element in _elements(sequence)]
-    if len({shape for shape, _ in elements}) != 1 or S.symbols(*elements[0][0]) & hidden:
-        return None
-    return elements[0]
+    if isinstance(sequence, Stacked):
+        assert axis is not None
+        count, step = sequence.tensor.dims[0], sequence.tensor.dims[axis + 1]
+        joined = nox.movedim(sequence.tensor, 0, axis).flatten(axis, axis + 1)
+        return Joined(joined, nox.arange(count + 1, device=like.device) * step, axis)
+    if axis is None:
+        return Stacked(
+            nox.stack(sequence) if sequence else nox.zeros((0, *shape), dtype=like.dtype, device=like.device)
+        )
+    ends = [S.total(part.dims[axis] for part in sequence[:i]) for i in range(len(sequence) + 1)]
+    edges = nox.stack([nox.full((), end, "int64", like.device) for end in ends])
+    parts = sequence or [nox.zeros(replaced(shape, axis, 0), dtype=like.dtype, device=like.device)]
+    return Joined(nox.cat(parts, axis), edges, axis)
 
 
 def bound_in(graph: Graph) -> set[Sym]:
@@ -108,7 +150,7 @@ def bound_in(graph: Graph) -> set[Sym]:
     return {sym for node in graph.builder.nodes for sym in node.op.binds}
 
 
-def _elements(sequence: list[Tensor] | Stacked) -> list[Element]:
-    if isinstance(sequence, Stacked):
-        return [(sequence.tensor.dims[1:], sequence.tensor)]
-    return [(tensor.dims, tensor) for tensor in sequence]
+def _element_shapes(sequence: Series) -> list[tuple[Dim | None, ...]]:
+    if isinstance(sequence, Joined):
+        return [tuple(None if axis == sequence.axis else n for axis, n in enumerate(sequence.tensor.dims))]
+    return [sequence.tensor.dims[1:]] if isinstance(sequence, Stacked) else [tensor.dims for tensor in sequence]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 MAX_CONTENTS = 64
 """The most elements that are tracked symbolically."""
 
-_MAX_FLOAT_STEPS = 48
+_MAX_STEPS_BACK = 24
 
 MAX_GROWTH_BYTES = 16 << 20
 """A folded constant is at most this much larger than twice the constants that it is made from."""
@@ -81,7 +81,7 @@ def _is_concrete(op: Primitive) -> bool:
 def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType) -> Value | None:
     if result.dtype.is_float or not result.is_static or math.prod(ints(result.shape)) > MAX_CONTENTS:
         return None
-    if not _follow_from_dims(inputs):
+    if not all(map(_is_small, inputs)):
         return None
     at = _Elements(inputs, result)
     try:
@@ -92,27 +92,25 @@ def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: T
     return b.dims(known, result) if len(known) == len(contents) else None
 
 
-def _follow_from_dims(values: Sequence[Value]) -> bool:
-    """Whether each value has contents, or is a small float tensor that a few steps make from such values."""
-    floats = [value for value in values if value.contents is None]
-    for value in floats:
-        if value.dtype not in (DataType.FLOAT32, DataType.FLOAT64) or not value.type.is_static:
-            return False
-        if math.prod(ints(value.shape)) > MAX_CONTENTS:
-            return False
-        if len(floats) > _MAX_FLOAT_STEPS or (value.constant is None and value.made_by(Primitive) is None):
-            return False
-        floats += [operand for operand in value.operands if operand.contents is None and operand not in floats]
-    return True
+def _is_small(value: Value) -> bool:
+    if value.contents is not None:
+        return True
+    is_rounded = value.dtype is not value.dtype.compute
+    return not is_rounded and value.type.is_static and math.prod(ints(value.shape)) <= MAX_CONTENTS
 
 
 @dataclass
 class _Elements:
-    """A `Lowering` that reads from contents. It raises NotImplementedError where the answer is not an expression."""
+    """A `Lowering` that reads from contents. It raises NotImplementedError where the answer is not an expression.
+
+    A small tensor without contents is followed back, element by element: it may hold floats that come from dims, or
+    data in its other elements only, as the shape `[batch, count, 4]` does.
+    """
 
     values: Sequence[Value]
     result: TensorType
-    floats: dict[tuple[Value, Shape], Scalar] = field(default_factory=dict)
+    followed: dict[tuple[Value, Shape], Scalar] = field(default_factory=dict)
+    steps_back: int = 0
 
     @property
     def inputs(self) -> list[TensorType]:
@@ -126,11 +124,13 @@ class _Elements:
             raise NotImplementedError
         if value.constant is not None:
             return K.const(value.constant[ints(index)].item(), value.dtype)
-        if (value, index) not in self.floats:
+        if (value, index) not in self.followed:
             op = value.made_by(Primitive)
-            assert op is not None
-            self.floats[value, index] = op.lower(_Elements(value.operands, value.type, self.floats), index)
-        return self.floats[value, index]
+            if op is None or self.steps_back == _MAX_STEPS_BACK or not all(map(_is_small, value.operands)):
+                raise NotImplementedError
+            earlier = _Elements(value.operands, value.type, self.followed, self.steps_back + 1)
+            self.followed[value, index] = op.lower(earlier, index)
+        return self.followed[value, index]
 
     def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
         known = known_position(position, extent)

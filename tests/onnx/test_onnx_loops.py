@@ -138,12 +138,11 @@ def test_a_sequence_can_be_appended_to_by_a_condition(target):
     check(over_rows(body, **SEQUENCE, after=after), target)
 
 
-RAGGED = "end = Unsqueeze(i, zero)  part = Slice(row, zero, end)  s2 = SequenceInsert(s, part)"
-
-
-def test_a_loop_of_fixed_length_may_append_elements_of_different_shapes():
-    model = over_rows(RAGGED, **SEQUENCE, after="y = ConcatFromSequence<axis=0>(all)")
-    assert_matches_onnxruntime(model, compiled(model, domain={"n": 4}), x=floats(4, 3), h0=floats(3))
+def test_a_loop_may_append_elements_of_different_lengths(target):
+    body = "end = Unsqueeze(i, zero)  part = Slice(row, zero, end)  s2 = SequenceInsert(s, part)"
+    model = over_rows(body, **SEQUENCE, after="y = ConcatFromSequence<axis=0>(all)")
+    check(model, target, lengths=(1, 2, 6))
+    assert_matches_onnxruntime(model, compiled(model, target, domain={"n": 4}), x=floats(4, 3), h0=floats(3))
 
 
 def test_scan_walks_any_axis_in_either_direction(target):

@@ -6,7 +6,8 @@ from tests.onnx.support import assert_matches_onnxruntime, compiled, floats, par
 
 def model_of(nodes):
     return parse(f"""g (float[n, 6] x, int64 k) => (float[] y)
-        <int64 one = {{1}}, int64 four = {{4}}, int64 back = {{-1}}, int64[3] sizes = {{1, 2, 3}}> {{ {nodes} }}""")
+        <int64 one = {{1}}, int64 two = {{2}}, int64 four = {{4}},
+         int64[1] axes = {{1}}, int64 back = {{-1}}, int64[3] sizes = {{1, 2, 3}}> {{ {nodes} }}""")
 
 
 CASES = {
@@ -19,6 +20,15 @@ CASES = {
     "position from data": "e = Exp(x)  s = SequenceConstruct(x, e)  t = SequenceInsert(s, e, k)  y = SequenceAt(t, k)",
     "insert another shape": """s = SplitToSequence<axis=1>(x)  t = SequenceInsert(s, x, one)
         y = ConcatFromSequence<axis=1>(t)""",
+    "uneven rows": "s = SplitToSequence(x, two)  y = SequenceAt(s, back)",
+    "uneven parts by position": "s = SplitToSequence<axis=1>(x, sizes)  y = SequenceAt(s, k)",
+    "erase among uneven parts": """s = SplitToSequence<axis=1>(x, sizes)  t = SequenceErase(s, k)
+        u = SequenceInsert(t, x, k)  v = SequenceAt(u, one)  w = SequenceInsert(u, v)
+        y = ConcatFromSequence<axis=1>(w)""",
+    "parts that turn out alike": """s = SplitToSequence<axis=1>(x, sizes)  p = SequenceAt(s, k)
+        t = SequenceConstruct(x, p)  u = SequenceErase(t, k)  y = ConcatFromSequence<axis=0, new_axis=1>(u)""",
+    "sizes from data": """top = ReduceMax<keepdims=0>(x, axes)  e = Equal(top, top)  ones = Cast<to=7>(e)
+        s = SplitToSequence(x, ones)  y = SequenceAt(s, k)""",
     "map": """s = SplitToSequence<axis=1>(x, sizes)
         t = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Softmax(a) }>
         y = ConcatFromSequence<axis=1>(t)""",
@@ -49,9 +59,17 @@ def test_a_position_out_of_range_is_an_error_of_the_call():
         module(x=floats(3, 6), k=3)
 
 
-def test_a_position_from_data_needs_elements_of_one_shape():
-    with pytest.raises(nox.UnsupportedError, match="must be alike"):
-        nox.load_onnx(model_of("s = SplitToSequence<axis=1>(x, sizes)  y = SequenceAt(s, k)"))
+def test_a_position_from_data_needs_elements_that_differ_on_one_axis_at_most():
+    with pytest.raises(nox.UnsupportedError, match="may differ on one axis only"):
+        nox.load_onnx(model_of("t = Transpose(x)  s = SequenceConstruct(x, t)  y = SequenceAt(s, k)"))
+
+
+def test_uneven_parts_cannot_be_stacked():
+    nodes = "s = SplitToSequence(x, two)  y = ConcatFromSequence<axis=0, new_axis=1>(s)"
+    module = compiled(model_of(nodes), domain={"n": (1, 5)})
+    assert module(x=floats(4, 6), k=0)["y"].shape == (2, 2, 6)
+    with pytest.raises(nox.ShapeError, match="differ on axis 0"):
+        module(x=floats(5, 6), k=0)
 
 
 @pytest.mark.parametrize(

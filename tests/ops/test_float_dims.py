@@ -62,3 +62,11 @@ def test_random_formulas_fold_only_to_their_float32_value():
             hits += 1
             assert [S.evaluate(dim, {n: i}) for i in range(1, 301)] == formula(counts, np).astype(int).tolist(), steps
     assert hits > 30
+
+
+def test_a_shape_keeps_its_known_elements_beside_one_from_data():
+    with nox.Graph("sizes", domain={"n": (1, 9)}) as graph:
+        x, count = nox.Tensor("x", ("n",)), nox.Tensor("count", (1,), "int64")
+        shape = nox.cat([nox.shape_of(x), count, nox.constant([-1])])
+        shape = nox.where(shape == -1, 1, shape)
+        assert [graph.value_of(shape[i]).contents for i in range(3)] == [x.dims, None, (1,)]

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.control import If
 from nox.api.factories.support import as_axis, as_dim, builder
+from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import InputError, ModelError, NoxError, ShapeError, UnsupportedError
@@ -18,8 +20,11 @@ from nox.onnx import values
 from nox.onnx.loops import Repetition, Trip, repeat
 from nox.onnx.operator import Node, operator
 from nox.onnx.structure import Body
-from nox.onnx.subgraph import Divergence, MalformedNodeError, Subgraph
+from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
 from nox.symbolic import Dim
+
+_FACTS: WeakKeyDictionary[Graph, Dim] = WeakKeyDictionary()
+"""The condition that holds in each branch."""
 
 
 class _IllShaped(Exception):
@@ -29,8 +34,8 @@ class _IllShaped(Exception):
         self.when, self.error = when, error
 
 
-class _Restack(Exception):
-    """The branches give sequences of different lengths, which must be stacks to be merged."""
+class _Repack(Exception):
+    """The branches give sequences of different lengths, which must be packed to be merged."""
 
     def __init__(self, elements: dict[int, values.Element]) -> None:
         self.elements = elements
@@ -40,13 +45,13 @@ class _Restack(Exception):
 def if_(node: Node, cond: Tensor) -> tuple[Any, ...]:
     branches: dict[bool, Subgraph] = {True: node["then_branch"], False: node["else_branch"]}
     _check_branches(node, branches[True].body, branches[False].body)
-    condition = scope.current().condition_of(_boolean(node, cond, "its condition"))
+    condition = _given_the_path(scope.current().condition_of(_boolean(node, cond, "its condition")))
     elements: dict[int, values.Element] = {}
     failure: NoxError | None = None
     while True:
         try:
             return _branch(node, condition, branches, elements)
-        except _Restack as found:
+        except _Repack as found:
             elements.update(found.elements)
         except _IllShaped as found:
             if isinstance(condition, int):
@@ -56,6 +61,15 @@ def if_(node: Node, cond: Tensor) -> tuple[Any, ...]:
             role = "then" if found.when else "else"
             builder().require(other, f"these inputs take the {role} branch, which does not fit them: {failure}")
             condition = int(not found.when)
+
+
+def _given_the_path(condition: Dim) -> Dim:
+    """The condition, simplified by those of the branches around it. Exporters test one flag again and again."""
+    for graph in scope.current().ancestry():
+        fact = _FACTS.get(graph, 1)
+        known = {atom: truth for atom, truth in ((fact, 1), (S.negate(fact), 0)) if isinstance(atom, S.Atom)}
+        condition = 1 if condition == fact else 0 if condition == S.negate(fact) else S.substitute(condition, known)
+    return condition
 
 
 def _branch(
@@ -69,17 +83,18 @@ def _branch(
     local: set[S.Sym] = set()
     for when in (True, False) if block.decided is None else (block.decided,):
         with block.then() if when else block.else_() as graph:
+            _FACTS[graph] = condition if when else S.negate(condition)
             try:
                 results = branches[when].build((), rest)
             except misfits as error:
                 raise _IllShaped(when, error) from None
-            built.append([values.as_stacked(x, elements[i]) if i in elements else x for i, x in enumerate(results)])
+            built.append([values.packed(x, elements[i]) if i in elements else x for i, x in enumerate(results)])
             local |= values.bound_in(graph)
             if len(built) == 2:
                 _check_mergeable(node, built[0], built[1], local)
             for tensor in values.tensors_in(built[-1]):
                 graph.add_output(tensor)
-    branches[True].op.subgraphs = block.subgraphs  # type: ignore[attr-defined]
+    branches[True].op.subgraphs = block.subgraphs
     return tuple(values.rebuilt(built[0], iter(block.outputs)))
 
 
@@ -97,7 +112,7 @@ def _check_mergeable(node: Node, firsts: Sequence[Any], seconds: Sequence[Any], 
                 )
             elements[i] = element
     if elements:
-        raise _Restack(elements)
+        raise _Repack(elements)
 
 
 def _check_branches(node: Node, then: Body, otherwise: Body) -> None:
@@ -138,7 +153,7 @@ def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *s
         running = nox.full(
             cond.dims if cond is not None else [1] * subgraph.body.declared_rank(1), True, "bool", node.device
         )
-        proceed, *results = subgraph.build([counter, running, *carries])
+        proceed, *results = subgraph.build([counter, running, *carries], _keeping_ranks([None, *carries]))
         proceed = _boolean(node, proceed, "the condition that its body gives")
         is_counted = cond is None and count is not None  # the standard then ignores the body's condition
         return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]), True if is_counted else proceed)
@@ -146,6 +161,19 @@ def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *s
     appended = [i for i in _append_only(subgraph.body, len(starts)) if isinstance(starts[i], list | values.Stacked)]
     finals, stacks = repeat(Repetition(subgraph.op, trips, enter, trip, node.device, appended), starts)
     return (*finals, *stacks)
+
+
+def _keeping_ranks(carries: Sequence[Any]) -> Continuation:
+    """Ends a body. Where that is built once for each branch, a branch that changes a carry's rank is ill-shaped."""
+    body = scope.current()
+
+    def end(results: list[Any]) -> list[Any]:
+        for old, new in zip(carries, results) if scope.current() is not body else ():
+            if isinstance(old, Tensor) and values.form(old) != values.form(new):
+                raise ShapeError(f"a carry enters as {values.form(old)} but leaves as {values.form(new)}")
+        return results
+
+    return end
 
 
 def _append_only(body: Body, carries: int) -> list[int]:
@@ -202,7 +230,7 @@ def _scan(node: Node, operands: Sequence[Tensor], directions: Sequence[int] | No
     sources = [nox.flip(x, 0) if back else x for x, back in zip(sources, directions or [0] * scanned, strict=True)]
 
     def trip(counter: Tensor, carries: list[Any]) -> Trip:
-        results = subgraph.build([*carries, *(nox.select(x, 0, counter) for x in sources)])
+        results = subgraph.build([*carries, *(nox.select(x, 0, counter) for x in sources)], _keeping_ranks(carries))
         return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]))
 
     finals, stacks = repeat(Repetition(subgraph.op, _length(sources), 1, trip, node.device), starts)

@@ -6,20 +6,21 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axis, as_dim, as_dims, builder
+from nox.api.factories.support import as_axis, as_dim, as_dims, builder, value
 from nox.api.tensor import Tensor
-from nox.errors import InputError, ModelError, UnsupportedError
+from nox.errors import InputError, ModelError
 from nox.onnx.operator import Node, operator
-from nox.onnx.values import Nothing, Stacked, as_stacked, form, tensors_in
+from nox.onnx.values import Joined, Nothing, Series, Stacked, common_element, form, packed, tensors_in
+from nox.ops.elementwise import uniform
 from nox.symbolic import Dim
-
-Series = list[Tensor] | Stacked
 
 
 def _length(node: Node, sequence: Any) -> Dim:
-    if not isinstance(sequence, list | Stacked):
+    if not isinstance(sequence, list | Stacked | Joined):
         raise ModelError(f"the {node.op_type} node {node.name!r} takes a sequence, not {form(sequence)}")
-    return len(sequence) if isinstance(sequence, list) else builder().settle(sequence.tensor.dims[0])
+    if isinstance(sequence, list):
+        return len(sequence)
+    return builder().settle(sequence.edges.dims[0] - 1 if isinstance(sequence, Joined) else sequence.tensor.dims[0])
 
 
 def _position(given: Tensor | None, length: Dim, last: Dim) -> Dim:
@@ -28,11 +29,38 @@ def _position(given: Tensor | None, length: Dim, last: Dim) -> Dim:
     position = written + length * S.lt(written, 0)
     problem = ("position ", written, " is out of range for a sequence of length ", length)
     builder().require(S.ge(position, 0) * S.le(position, last), *problem, error=InputError)
-    return S.clamp(position, 0, S.maximum(last, 0))
+    return last if given is None else S.clamp(position, 0, S.maximum(last, 0))
 
 
-def _as_list(sequence: Series) -> list[Tensor]:
-    return sequence if isinstance(sequence, list) else list(nox.unbind(sequence.tensor))
+def _edge(sequence: Joined, position: Dim) -> Dim:
+    edge = value(nox.narrow(sequence.edges, 0, position, 1).reshape(()))
+    return builder().read_dim(edge, (0, sequence.tensor.dims[sequence.axis]), "edge")
+
+
+def _spliced(sequence: Series, count: Dim, position: Dim, dropped: int, added: list[Tensor]) -> Series:
+    """The sequence with `added` in place of `dropped` elements from `position` on."""
+    if isinstance(sequence, Stacked) and isinstance(count, int) and isinstance(position, int):
+        sequence = list(nox.unbind(sequence.tensor))
+    if isinstance(sequence, list) and isinstance(position, int):
+        return [*sequence[:position], *added, *sequence[position + dropped :]]
+    whole, resume = packed(sequence, common_element([sequence, added])), position + dropped
+    if isinstance(whole, Stacked):
+        return Stacked(_with_part(whole.tensor, 0, position, resume, [element.unsqueeze(0) for element in added]))
+    size = whole.tensor.dims[whole.axis]
+    end = size if resume == count else _edge(whole, resume)
+    start = _edge(whole, position) if dropped else end
+    shift = S.total(element.dims[whole.axis] for element in added) - (end - start)
+    # Each element keeps the edge at which it starts, and the last edge stays the end.
+    edges = [nox.slice_axis(whole.edges, 0, 0, position + len(added)), nox.slice_axis(whole.edges, 0, resume) + shift]
+    return Joined(_with_part(whole.tensor, whole.axis, start, end, added), nox.cat(edges), whole.axis)
+
+
+def _with_part(x: Tensor, axis: int, start: Dim, end: Dim, parts: list[Tensor]) -> Tensor:
+    """`x` with `parts` in place of `start:end`."""
+    n = x.dims[axis]
+    after = S.maximum(n - end, 0)
+    before = n - after if start == end else S.clamp(start, 0, n - after)  # so that the result is provably no longer
+    return nox.cat([nox.narrow(x, axis, 0, before), *parts, nox.narrow(x, axis, n - after, after)], axis)
 
 
 def _of_one_type(node: Node, tensors: list[Tensor]) -> None:
@@ -57,31 +85,24 @@ def at(node: Node, sequence: Series, given: Tensor) -> Tensor:
     position = _position(given, count, count - 1)
     if isinstance(sequence, list) and isinstance(position, int):
         return sequence[position]
-    return nox.narrow(as_stacked(sequence).tensor, 0, position, 1).squeeze(0)
+    whole = packed(sequence, common_element([sequence]))
+    if isinstance(whole, Stacked):
+        return nox.narrow(whole.tensor, 0, position, 1).squeeze(0)
+    start = _edge(whole, position)
+    return nox.narrow(whole.tensor, whole.axis, start, _edge(whole, position + 1) - start)
 
 
 @operator("SequenceInsert")
 def insert(node: Node, sequence: Series, element: Tensor, given: Tensor | None = None) -> Series:
     count = _length(node, sequence)
     _of_one_type(node, [*tensors_in(sequence)[:1], element])
-    position = _position(given, count, count)
-    if isinstance(count, int) and isinstance(position, int):
-        items = _as_list(sequence)
-        return [*items[:position], element, *items[position:]]
-    stack = as_stacked(sequence, (element.dims, element)).tensor
-    before, after = nox.narrow(stack, 0, 0, position), nox.narrow(stack, 0, position, count - position)
-    return Stacked(nox.cat([before, element.unsqueeze(0), after]))
+    return _spliced(sequence, count, _position(given, count, count), 0, [element])
 
 
 @operator("SequenceErase")
 def erase(node: Node, sequence: Series, given: Tensor | None = None) -> Series:
     count = _length(node, sequence)
-    position = _position(given, count, count - 1)
-    if isinstance(sequence, list) and isinstance(position, int):
-        return [*sequence[:position], *sequence[position + 1 :]]
-    stack = as_stacked(sequence).tensor
-    after = nox.narrow(stack, 0, position + 1, S.maximum(count - position - 1, 0))
-    return Stacked(nox.cat([nox.narrow(stack, 0, 0, position), after]))
+    return _spliced(sequence, count, _position(given, count, count - 1), 1, [])
 
 
 @operator("ConcatFromSequence")
@@ -89,30 +110,48 @@ def concat(node: Node, sequence: Series) -> Tensor:
     builder().require(S.ge(_length(node, sequence), 1), "the sequence to concatenate is empty")
     if isinstance(sequence, list):
         return (nox.stack if node["new_axis"] else nox.cat)(sequence, node["axis"])
-    stack = sequence.tensor
+    if isinstance(sequence, Joined):
+        if not node["new_axis"] and as_axis(node["axis"], sequence.tensor.ndim) == sequence.axis:
+            return sequence.tensor
+        sequence = _evened(sequence, _length(node, sequence))
     if node["new_axis"]:
-        return nox.movedim(stack, 0, node["axis"])
-    axis = as_axis(node["axis"], stack.ndim - 1)
-    return nox.movedim(stack, 0, axis).flatten(axis, axis + 1)
+        return nox.movedim(sequence.tensor, 0, node["axis"])
+    axis = as_axis(node["axis"], sequence.tensor.ndim - 1)
+    return nox.movedim(sequence.tensor, 0, axis).flatten(axis, axis + 1)
+
+
+def _evened(sequence: Joined, count: Dim) -> Stacked:
+    """The elements as a stack, with a check that they turn out alike."""
+    size = _edge(sequence, 1)
+    alike = (sequence.edges == nox.arange(count + 1, device=sequence.edges.device) * size).all()
+    builder().require(as_dim(alike), f"the elements to concatenate differ on axis {sequence.axis}")
+    return Stacked(nox.movedim(nox.unflatten(sequence.tensor, sequence.axis, (count, size)), sequence.axis, 0))
 
 
 @operator("SplitToSequence")
 def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> Series:
     b, axis = builder(), as_axis(node["axis"], x.ndim)
-    if sizes is None and not node["keepdims"]:
-        return Stacked(nox.movedim(x, axis, 0))
-    if sizes is not None and sizes.ndim:
-        if not isinstance(b.settle(sizes.dims[0]), int):
-            raise UnsupportedError(f"{node.name}: the number of sizes to split into, {sizes.dims[0]}, must be fixed")
+    # The standard ignores `keepdims` beside a size, but ONNX Runtime does not, and torch exports `unbind` that way.
+    if sizes is None or (sizes.ndim == 0 and uniform(value(sizes)) == 1):
+        return Stacked(nox.movedim(x.unsqueeze(axis + 1) if node["keepdims"] else x, axis, 0))
+    n = x.dims[axis]
+    if sizes.ndim == 0:
+        size = b.settle(as_dim(sizes))
+        b.require(S.ge(size, 1), "cannot split into parts of size ", size)
+        size = S.maximum(size, 1)
+        count = S.minimum(b.settle(S.ceildiv(n, size)), n)
+        if b.settle(n % size) == 0:
+            return Stacked(nox.movedim(nox.unflatten(x, axis, (count, size)), axis, 0))
+        if isinstance(count, int):
+            return list(nox.split(x, size, axis))
+        return Joined(x, (nox.arange(count + 1, device=x.device) * size).minimum(n), axis)
+    if isinstance(b.settle(sizes.dims[0]), int):
         return list(nox.split(x, as_dims(sizes), axis))
-    n, size = x.dims[axis], 1 if sizes is None else b.settle(as_dim(sizes))
-    b.require(S.ge(size, 1), "cannot split into parts of size ", size)
-    size = S.maximum(size, 1)
-    if b.settle(n % size) != 0 and isinstance(b.settle(S.ceildiv(n, size)), int):
-        return list(nox.split(x, size, axis))
-    problem = ("where the run decides the number of parts they must be alike, but ", n, " is no multiple of ", size)
-    b.require(S.eq(n % size, 0), *problem, error=UnsupportedError)
-    return Stacked(nox.movedim(nox.unflatten(x, axis, (n // size, size)), axis, 0))
+    if (repeated := uniform(value(sizes))) is not None:
+        return Stacked(nox.movedim(nox.unflatten(x, axis, (sizes.dims[0], int(repeated))), axis, 0))
+    fits = (sizes >= 0).all() & (sizes.sum() == n)
+    b.require(as_dim(fits), "the sizes to split into are negative, or do not add up to ", n)
+    return Joined(x, nox.pad(sizes.cast("int64").cumsum(0), (1, 0)), axis)
 
 
 @operator("Optional")
@@ -121,12 +160,12 @@ def optional(node: Node, element: Any = None) -> Any:
 
 
 @operator("OptionalHasElement")
-def has_element(node: Node, value: Any = None) -> Tensor:
-    return nox.full((), not isinstance(value, Nothing | None), "bool", node.device)
+def has_element(node: Node, given: Any = None) -> Tensor:
+    return nox.full((), not isinstance(given, Nothing | None), "bool", node.device)
 
 
 @operator("OptionalGetElement")
-def get_element(node: Node, value: Any) -> Any:
-    if isinstance(value, Nothing):
+def get_element(node: Node, given: Any) -> Any:
+    if isinstance(given, Nothing):
         raise InputError(f"{node.name}: the optional has no element")
-    return value
+    return given
