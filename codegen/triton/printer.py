@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
+from nox.codegen.triton import attention, generic, matmul, ordering, schedule
+from nox.codegen.triton.frame import home
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.ir.kernel import Kernel
 from nox.ir.program import Launch
+from nox.ops.linear import Attention
+from nox.ops.ordering import Argsort, Scan, Suppress
+
+
+class _Kind(NamedTuple):
+    variants: Callable[[Kernel, Settings], list[Variant]]
+    print: Callable[[Launch, str, Settings, Variant], PrintedKernel]
+
+
+_GENERIC = _Kind(schedule.variants, generic.print_generic)
+_TEMPLATES: dict[type, _Kind] = {
+    matmul.TiledMatmul: _Kind(matmul.variants, matmul.print_matmul),
+    Attention: _Kind(attention.variants, attention.print_attention),
+    Scan: _Kind(ordering.variants, ordering.print_scan),
+    Argsort: _Kind(ordering.variants, ordering.print_argsort),
+    Suppress: _Kind(ordering.variants, ordering.print_suppress),
+}
 
 
 def identity(launch: Launch) -> Hashable:
     """Equal for launches that can share one printed kernel."""
-    homes = {"weight": "weights", "input": "tensor", "output": "tensor"}
-    return launch.kernel, tuple(homes.get(buffer.kind, "arena") for buffer in launch.buffers)
+    return launch.kernel, tuple(map(home, launch.buffers))
 
 
 def candidates(launch: Launch, settings: Settings) -> list[Variant]:
     """The variants that are worth timing on a card. The first is the default."""
-    raise NotImplementedError
+    return _kind(launch.kernel).variants(launch.kernel, settings)
 
 
 def print_kernel(launch: Launch, name: str, settings: Settings) -> PrintedKernel:
     """The kernel of a launch, as a function called `name`."""
-    raise NotImplementedError
+    return _kind(launch.kernel).print(launch, name, settings, settings.variant or candidates(launch, settings)[0])
+
+
+def _kind(kernel: Kernel) -> _Kind:
+    return _TEMPLATES[type(kernel.template.op)] if kernel.template else _GENERIC

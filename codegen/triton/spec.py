@@ -24,6 +24,11 @@ class Card:
     def name(self) -> str:
         return f"sm_{self.capability}"
 
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether its tensor cores multiply TF32 more than three times as fast as its other cores do float32."""
+        return self.capability in (80, 90, 100, 103)
+
 
 CARDS = {
     card.name: card

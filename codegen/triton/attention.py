@@ -1,0 +1,140 @@
+"""Flash attention: a program takes a block of queries past all the keys, and no score reaches memory."""
+
+from __future__ import annotations
+
+import math
+
+from nox import symbolic as S
+from nox.codegen.triton import spelling, template
+from nox.codegen.triton.body import Body
+from nox.codegen.triton.frame import Frame, defined
+from nox.codegen.triton.matmul import SMALLEST_SIDE
+from nox.codegen.triton.schedule import coarsening, longest
+from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.kernel import Hook, Kernel
+from nox.ir.program import Launch
+from nox.ir.scalar import Scalar
+from nox.ops.linear import Attention
+from nox.symbolic import Dim
+
+# Queries and keys of a step, by the bytes of an element and the padded depth up to which the registers suffice.
+_TILES = {
+    (2, 64): [Variant((64, 64), 4, 2), Variant((128, 64), 8, 3), Variant((64, 32), 4, 3)],
+    (2, 128): [Variant((64, 32), 4, 2), Variant((128, 32), 8, 2), Variant((128, 64), 8, 2)],
+    (2, 256): [Variant((32, 32), 4, 1), Variant((32, 16), 4, 2)],
+    (4, 32): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
+    (4, 64): [Variant((32, 32), 4, 2), Variant((64, 32), 4, 2)],
+    (4, 128): [Variant((16, 32), 4, 1), Variant((16, 16), 4, 2)],
+    (4, 256): [Variant((16, 16), 8, 1)],
+}
+
+
+def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
+    assert kernel.template
+    q, k, v = kernel.template.operands
+    depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
+    options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
+    sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
+
+    def fitted(variant: Variant) -> Variant:
+        programs = longest(kernel.rows[:-2], settings) * -(-sizes[0] // variant.tile[0])
+        scale = coarsening(programs, 4) if settings.interpreted else 1
+        tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
+        return Variant(tile, variant.num_warps, variant.num_stages)
+
+    return list(dict.fromkeys(map(fitted, options)))
+
+
+def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
+    kernel, (height, step) = launch.kernel, variant.tile
+    assert kernel.template and (hook := kernel.template.hook) and isinstance(op := kernel.template.op, Attention)
+    q, k, v = kernel.template.operands
+    variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
+    frame = Frame(launch, settings, variables.split())
+
+    def whole(stem: str, depth: Dim, lie: str) -> Side:
+        size = max(power_of_two(settings.domain.maximum(depth)), SMALLEST_SIDE)
+        return template.side(frame, stem, S.axis(stem, depth), size, lie)
+
+    batch = template.batch_sides(frame, kernel.rows[:-2])
+    m = template.side(frame, "m", kernel.rows[-2], height, DOWN)
+    n = template.side(frame, "n", hook.axes[-1], step, ACROSS)
+    n_down = template.side(frame, "n_down", S.axis("n_down", n.extent), step, DOWN)
+    d, d_down = whole("d", q.shape[-1], ACROSS), whole("d_down", q.shape[-1], DOWN)
+    e = template.side(frame, "e", kernel.rows[-1], whole("padded", v.shape[-1], "").size, ACROSS)
+    for axis, each in zip(hook.axes, (*batch, m)):
+        frame.alias(axis, each.name)
+    queries = Side(frame, "m", [hook.axes[-2]], height, DOWN)  # the hook's own name for `m`
+    queries.inside = m.inside
+
+    scores = Body(Tile(frame, queries, n), {"score": "scores"})
+    adjusted = scores.text(hook.value)
+    if n.inside:
+        adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
+    adjusting = [*scores.lines, *[f"scores = {adjusted.code}"] * (adjusted.code != "scores")]
+    keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
+    start = frame.widened("start")
+    programs, definitions = spread(frame, [*batch, m])
+    visible = visible_keys(hook)
+    lines = template.lines_of(
+        "attention",
+        queries=height,
+        depth=e.size,
+        step=step,
+        length=frame.dim(n.extent),
+        visible=None if visible is None else frame.dim(visible),
+        is_per_query=visible is not None and hook.axes[-2] in S.symbols(visible),
+        indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
+        q=template.load(q, *batch, m, d),
+        k=keys,
+        v=values,
+        adjusting=adjusting,
+        weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, v.dtype).code,
+        options=template.dot_options(q.dtype, settings),
+        zeroed=op.zeroed,
+        epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),
+    )
+    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
+    summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
+    return frame.finish(name, summary, lines, programs, variant)
+
+
+def visible_keys(hook: Hook) -> Dim | None:
+    """How many keys a query can see, if the scores of all later ones are -inf whatever the data, as in a causal mask."""
+    key = hook.axes[-1]
+    for test in S.ordered(S.calls(*(dim for scalar in K.walk([hook.value]) for dim in scalar.dims))):
+        step, rest = S.split(test.args[0], key)
+        if test.kind == "ge" and step in (1, -1) and key not in S.symbols(rest):
+            beyond = K.dim_rewriter(lambda dim, late={test: int(step == 1)}: S.substitute(dim, late))  # type: ignore[misc]
+            if _settled(beyond(hook.value)) == -math.inf:
+                return -rest if step == 1 else rest + 1
+    return None
+
+
+def _settled(scalar: Scalar) -> float | None:
+    """The value, if it is the same for all finite scores and biases."""
+    if isinstance(scalar, K.Const):
+        return scalar.value
+    if not isinstance(scalar, K.Apply):
+        return None
+    match scalar.op, *map(_settled, scalar.args):
+        case "where", condition, a, b:
+            return (a if a == b else None) if condition is None else a if condition else b
+        case "and", a, b if 0 in (a, b):
+            return 0
+        case "or", a, b if scalar.dtype is DataType.BOOL and 1 in (a, b):
+            return 1
+        case "not", a if scalar.dtype is DataType.BOOL and a is not None:
+            return 1 - a
+        case "cast", a if a == -math.inf and scalar.dtype.is_float:
+            return a
+        case "add" | "min", a, b if -math.inf in (a, b) and all(x is None or x < math.inf for x in (a, b)):
+            return -math.inf
+        case "mul", a, b if a is not None and b is not None and a * b == -math.inf:
+            return -math.inf
+        case "div", a, b if a == -math.inf and b is not None and 0 < b < math.inf:
+            return -math.inf
+    return None

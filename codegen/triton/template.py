@@ -1,0 +1,73 @@
+"""What the printers of templates share: the sides of the result, the operands and the fused epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nox.codegen.render import render
+from nox.codegen.triton import spelling
+from nox.codegen.triton.body import Body, loaded
+from nox.codegen.triton.frame import Definition, Frame, defined
+from nox.codegen.triton.spec import Settings
+from nox.codegen.triton.tile import Side, Tile
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.kernel import Operand, extent
+from nox.symbolic import Dim, Sym
+
+
+def side(frame: Frame, name: str, axis: Sym, size: int, lie: str = "") -> Side:
+    """A side along one axis, which the template calls `name`."""
+    return Side(frame, name, [frame.alias(axis, name)], size, lie)
+
+
+def batch_sides(frame: Frame, axes: Sequence[Sym]) -> list[Side]:
+    """A program takes one point of each of these axes."""
+    return [side(frame, frame.fresh(f"b{i}"), axis, 1) for i, axis in enumerate(axes)]
+
+
+def index_of(sides: Sequence[Side]) -> list[Dim]:
+    return [0 if extent(each.position) == 1 and each.size == 1 else each.position for each in sides]
+
+
+def load(operand: Operand, *sides: Side, padded: bool = True) -> str:
+    """A tile of an operand, with a side for each of its dims. If `padded`, it is zero past the ends."""
+    tile = Tile(sides[0].frame, *sorted(sides, key=lambda each: each.lie))
+    access = tile.access(operand.slot, operand.at(*index_of(sides)), along=[each.position for each in sides])
+    return loaded(access.load("0" if padded else None), operand.dtype).code
+
+
+def computed(operand: Operand, load: str) -> str:
+    """A loaded tile in the type that arithmetic uses."""
+    return spelling.convert(spelling.Text(load), operand.dtype, operand.dtype.compute).code
+
+
+def epilogue(tile: Tile, result: str, dtype: DataType) -> list[str]:
+    """The kernel's stores, given the variable that holds a tile of the result, and its type."""
+    kernel = tile.frame.kernel
+    holes = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Hole) and scalar.name == "result"]
+    body = Body(tile)
+    body.known.update((hole, spelling.convert(spelling.Text(result), dtype, hole.dtype)) for hole in holes)
+    for hole in holes:
+        body.publish(hole)
+    body.store(kernel.stores)
+    return body.lines
+
+
+def lines_of(file: str, definitions: Sequence[Definition] = (), **values: Any) -> list[str]:
+    """The body that a file in kernels/triton prints, after the definitions that it needs."""
+    return defined(definitions, render(f"kernels/triton/{file}.py.j2", **values).rstrip().split("\n"))
+
+
+def assignments(definitions: Sequence[Definition], *uses: str) -> list[str]:
+    """The lines of those definitions that the given code needs."""
+    return defined(definitions, uses)[: -len(uses)]
+
+
+def dot_options(dtype: DataType, settings: Settings) -> str:
+    """The last argument of `nm.dot`. Three TF32 products have the accuracy of float32, and pay on the large cards."""
+    if dtype is not DataType.FLOAT32:
+        return ""
+    exact = "tf32x3" if all(card.has_fast_tf32 for card in settings.cards) else "ieee"
+    return f', input_precision="{"tf32" if settings.tf32 else exact}"'

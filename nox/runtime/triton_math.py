@@ -1,0 +1,246 @@
+"""What generated Triton kernels call beyond `triton.language`, under the name `nm`.
+
+The first part is all that differs between a card and Triton's interpreter, which has no libdevice, gets bfloat16 wrong
+and reduces element by element. The second part is the same code in both.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import libdevice
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _device(function: F) -> F:
+    """Makes a function callable from kernels. The interpreter runs plain Python far faster than a jitted function."""
+    return function if INTERPRETED else triton.jit(function)  # type: ignore[no-any-return]
+
+
+def _interpreted(data: Any, like: tl.tensor, dtype: tl.dtype, shape: tuple[int, ...]) -> tl.tensor:
+    handle = dataclasses.replace(like.handle, data=np.array(data).reshape(shape or (1,)), dtype=dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
+
+
+def _elementwise(on_card: Any, on_host: Callable[..., Any], dtype: tl.dtype | None = None) -> Any:
+    def interpret(*args: tl.tensor) -> tl.tensor:
+        data = on_host(*(arg.handle.data for arg in args))
+        return _interpreted(data, args[0], dtype or args[0].dtype, data.shape if any(a.shape for a in args) else ())
+
+    return interpret if INTERPRETED else on_card
+
+
+def _reduction(on_card: Any, on_host: np.ufunc) -> Any:
+    def interpret(x: tl.tensor, axis: int, keep_dims: bool = False) -> tl.tensor:
+        data = on_host.reduce(x.handle.data, axis, x.handle.data.dtype, keepdims=keep_dims)
+        return _interpreted(data, x, x.dtype, data.shape)
+
+    return interpret if INTERPRETED else on_card
+
+
+@_device
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Passes a NaN on, and keeps the type."""
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@_device
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@_device
+def _add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@_device
+def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@_device
+def _reduce_add(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, _add, keep_dims)
+
+
+@_device
+def _reduce_mul(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, _multiply, keep_dims)
+
+
+@_device
+def _reduce_min(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, minimum, keep_dims)
+
+
+@_device
+def _reduce_max(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, maximum, keep_dims)
+
+
+@_device
+def _to_bfloat16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.bfloat16)
+
+
+@_device
+def _from_bfloat16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32)
+
+
+def _rounded_bits(x: Any) -> Any:
+    return torch.tensor(x).bfloat16().view(torch.uint16).numpy()
+
+
+def _widened_bits(x: Any) -> Any:
+    return (x.astype(np.uint32) << 16).view(np.float32)
+
+
+def _interpreted_dot(a: tl.tensor, b: tl.tensor, *sums: tl.tensor, **options: str) -> tl.tensor:
+    return tl.dot(*(from_bfloat16(x) if x.dtype == tl.bfloat16 else x for x in (a, b)), *sums, **options)
+
+
+exp = _elementwise(libdevice.exp, np.exp)
+expm1 = _elementwise(libdevice.expm1, np.expm1)
+log = _elementwise(libdevice.log, np.log)
+log1p = _elementwise(libdevice.log1p, np.log1p)
+tanh = _elementwise(libdevice.tanh, np.tanh)
+erf = _elementwise(libdevice.erf, lambda x: torch.tensor(x).erf().numpy())
+sin = _elementwise(libdevice.sin, np.sin)
+cos = _elementwise(libdevice.cos, np.cos)
+tan = _elementwise(libdevice.tan, np.tan)
+asin = _elementwise(libdevice.asin, np.arcsin)
+acos = _elementwise(libdevice.acos, np.arccos)
+atan = _elementwise(libdevice.atan, np.arctan)
+atan2 = _elementwise(libdevice.atan2, np.arctan2)
+sinh = _elementwise(libdevice.sinh, np.sinh)
+cosh = _elementwise(libdevice.cosh, np.cosh)
+asinh = _elementwise(libdevice.asinh, np.arcsinh)
+acosh = _elementwise(libdevice.acosh, np.arccosh)
+atanh = _elementwise(libdevice.atanh, np.arctanh)
+pow = _elementwise(libdevice.pow, np.power)
+fmod = _elementwise(libdevice.fmod, np.fmod)
+round = _elementwise(libdevice.rint, np.rint)
+to_bfloat16 = _elementwise(_to_bfloat16, _rounded_bits, tl.bfloat16)
+from_bfloat16 = _elementwise(_from_bfloat16, _widened_bits, tl.float32)
+reduce_add = _reduction(_reduce_add, np.add)
+reduce_mul = _reduction(_reduce_mul, np.multiply)
+reduce_min = _reduction(_reduce_min, np.minimum)
+reduce_max = _reduction(_reduce_max, np.maximum)
+dot = _interpreted_dot if INTERPRETED else tl.dot
+
+
+# From here on, a card and the interpreter run the same code.
+
+
+@_device
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounds down, for a positive divisor. Triton's `//` rounds towards zero."""
+    return (a - floor_mod(a, b)) // b
+
+
+@_device
+def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = a % b
+    return tl.where(rest < 0, rest + b, rest)
+
+
+@_device
+def _safe_divisor(b: tl.tensor) -> tl.tensor:
+    """1 in place of 0, and in place of -1, by which the least integer cannot be divided."""
+    unsafe = b == 0
+    if b.dtype.is_int_signed():
+        unsafe = unsafe | (b == -1)
+    return tl.where(unsafe, 1, b)
+
+
+@_device
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounds towards zero, and gives 0 for a divisor of 0."""
+    divisor = _safe_divisor(b)
+    return tl.where(divisor == b, a // divisor, a * b)
+
+
+@_device
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a % _safe_divisor(b)
+
+
+@_device
+def integer_power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Wraps. A negative exponent leaves 0, unless the base is 1 or -1."""
+    square, bits = tl.broadcast(a, b)
+    power = tl.full(square.shape, 1, a.dtype)
+    for _ in range(a.dtype.primitive_bitwidth):
+        power = tl.where((bits & 1) != 0, power * square, power)
+        square, bits = square * square, bits >> 1
+    return tl.where((b < 0) & (tl.abs(a) != 1), 0, power)
+
+
+@_device
+def shift_left(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A shift by the width or more shifts everything out."""
+    count = b & (a.dtype.primitive_bitwidth - 1)
+    return tl.where(count == b, a << count, 0)
+
+
+@_device
+def shift_right(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    count = b & (a.dtype.primitive_bitwidth - 1)
+    return tl.where(count == b, a >> count, a >> (a.dtype.primitive_bitwidth - 1) >> 1)
+
+
+@_device
+def load(pointer: tl.tensor, mask: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """`tl.load`, 16 bytes at a time where `whole` says that the mask holds for all of them."""
+    return tl.load(pointer, mask & ~whole, tl.load(pointer, whole))
+
+
+@_device
+def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, whole: tl.tensor) -> None:
+    """`tl.store`, 16 bytes at a time where `whole` says that the mask holds for all of them."""
+    tl.store(pointer, value, whole)
+    tl.store(pointer, value, mask & ~whole)
+
+
+@_device
+def checked(
+    offset: tl.tensor, mask: tl.tensor, numel: tl.tensor, violation: tl.tensor, slot: tl.constexpr
+) -> tl.tensor:
+    """The mask without the accesses that miss their buffer, one of which is reported."""
+    position, active = tl.broadcast(tl.cast(offset, tl.int64), tl.cast(mask, tl.int1))
+    outside = active & ((position < 0) | (position >= numel))
+    tl.atomic_xchg(violation + position * 0, position * 0 + slot + 1, outside)
+    tl.atomic_xchg(violation + position * 0 + 1, position, outside)
+    return active & ~outside
+
+
+@_device
+def sort_key(x: tl.tensor) -> tl.tensor:
+    """An int64 that orders as `x` does. Both zeros are equal, and so are all NaNs, which are the greatest."""
+    if x.dtype.is_floating():
+        bits = tl.abs(x).to(tl.float64).to(tl.int64, bitcast=True)
+        key = tl.where(x != x, 0x7FFFFFFFFFFFFFFF, tl.where(x < 0, -bits, bits))
+    elif x.dtype == tl.uint64:
+        key = (x ^ 0x8000000000000000).to(tl.int64, bitcast=True)
+    else:
+        key = x.to(tl.int64)
+    return key
+
+
+@_device
+def overlap(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """The intersection over union of boxes that are given as (x1, y1, x2, y2)."""
+    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
+    height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
+    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    return tl.div_rn(width * height, areas - width * height)
