@@ -91,7 +91,7 @@ class Host:
         function = program.function
         inputs = [self.name(buffer) for buffer in program.params if buffer.kind == "input"]
         parameters = [*inputs, *map(self.name, self.signature.values), "new_output"]
-        self._program, self._is_general = program, key is None
+        self.program, self._is_general = program, key is None
         counted = any(P.blocks(step) for step in program.steps)
         body = self._block(program.steps, counted)
         entry = [line for backend in self.backends.values() for line in backend.print_entry(self)]
@@ -133,7 +133,7 @@ class Host:
     def _step(self, step: Step) -> list[str]:
         if isinstance(step, P.Allocate):
             return [
-                f"{self.name(step.buffer)} = new_output({self._program.outputs.index(step.buffer)}, {self.shape(step.shape)})"
+                f"{self.name(step.buffer)} = new_output({self.program.outputs.index(step.buffer)}, {self.shape(step.shape)})"
             ]
         if isinstance(step, P.Bind):
             return [f"{', '.join(map(self.name, step.symbols))} = {', '.join(map(self.dim, step.values))}"]
@@ -172,7 +172,7 @@ class Host:
 
     def _faults(self) -> list[str]:
         names = []
-        for buffer, sites in self._program.faults.items():
+        for buffer, sites in self.program.faults.items():
             self.imports.add("from nox.runtime.faults import Faults")
             base, start = self.storage(buffer)
             table = ascii([(site.origin, site.extent) for site in sites])
@@ -191,8 +191,8 @@ class Host:
     def _call(self, call: P.Call) -> list[str]:
         inputs, outputs = ([self.view(view) for view in views] for views in (call.inputs, call.outputs))
         if isinstance(call.op, Transfer):
-            domain = self._program.function.domain
-            copies = [s for s in P.walk(self._program.steps) if isinstance(s, P.Call) and isinstance(s.op, Transfer)]
+            domain = self.program.function.domain
+            copies = [s for s in P.walk(self.program.steps) if isinstance(s, P.Call) and isinstance(s.op, Transfer)]
             largest = max(domain.maximum(copy.outputs[0].buffer.size_bytes) for copy in copies)
             transfer = self.at_load("transfer", f"storage.Transfers({largest})")
             return [*comment(call.origin), f"{transfer}({inputs[0]}, {outputs[0]})"]

@@ -12,7 +12,7 @@ from nox.api.freeze import freeze
 from nox.api.graph import Graph
 from nox.api.interface import gears_of, signature_of
 from nox.api.module import Module
-from nox.api.targets import Options, backends_for, placed
+from nox.api.targets import Options, backends_for, placed, prepared
 from nox.codegen import pipeline
 from nox.errors import InputError
 from nox.ir.verify import verify_function
@@ -34,6 +34,8 @@ def compile(
     dtype: Any = None,
     arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
     debug: bool = False,
+    tf32: bool = False,
+    tune: bool = False,
 ) -> Module:
     """Compiles a graph once for its whole domain.
 
@@ -46,15 +48,18 @@ def compile(
         dtype: Runs a float32 model in "float16" or "bfloat16". Inputs and outputs keep their types.
         arena: A uint8 buffer of yours to use as the arena, or one for each device.
         debug: Checks every access against the plan, and poisons dead buffers.
+        tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
+        tune: Times each CUDA kernel's schedules on the card that is present, and caches the choice.
     """
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
-    options = Options(backend, device, arch, debug)
+    options = Options(backend, device, arch, debug, dtype, tf32, tune)
     function = placed(freeze(graph), options)
     verify_function(function)
     signature = signature_of(function)
     points = gears_of(gears, signature)
     backends = backends_for(function, options)
+    function = prepared(function, options, backends)
     if backends is None:
         compiled = pipeline.interpret(function, signature)
     else:
@@ -72,13 +77,16 @@ def plan(
     threads: int | None = None,
     dtype: Any = None,
     debug: bool = False,
+    tf32: bool = False,
+    tune: bool = False,
 ) -> Plan:
     """The plan that `compile` would make with the same options. It builds and allocates nothing, and needs no device."""
-    options = Options(backend, device, arch, debug)
+    options = Options(backend, device, arch, debug, dtype, tf32, tune)
     function = placed(freeze(graph), options)
     verify_function(function)
     signature = signature_of(function)
     backends = backends_for(function, options, to_build=False)
+    function = prepared(function, options, backends)
     if backends is None:
         return pipeline.interpret(function, signature).plan
     return pipeline.schedule(function, backends, gears_of(gears, signature))[1].plan

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nox.api.interface import gears_of
 from nox.dtypes import DataType
 from nox.errors import DeviceError, InputError
 from nox.memory.plan import Plan
@@ -16,6 +17,7 @@ from nox.runtime.instance import Instance
 from nox.runtime.listing import KernelInfo, LibraryCall
 from nox.runtime.results import Outputs
 from nox.runtime.signature import TensorSpec
+from nox.runtime.warm_up import LibraryWorkspace, library_workspace, warm_up
 from nox.utils.devices import device_name
 from nox.utils.named import Named
 
@@ -142,6 +144,19 @@ class Module:
     def reset_state(self, /, **dims: int) -> None:
         """Zeroes the state, which then takes the dims of the next call. `dims` gives those that no input has."""
         self.instance.reset_state(dims)
+
+    def warm_up(self, shapes: Sequence[Mapping[Any, int]] | None = None) -> None:
+        """Takes the first-call costs of cuDNN, cuBLAS and CUDA graphs now, for calls from this thread.
+
+        `shapes` lists points of the domain, as `gears` does; by default they are its top and the gears. The module
+        runs on zeros at each. Its state is kept, and its custom ops are not called. On the CPU there is nothing to do.
+        """
+        warm_up(self.instance, gears_of(shapes, self._signature) or None)
+
+    @property
+    def library_workspace(self) -> dict[str, LibraryWorkspace]:
+        """For each card, the memory that cuDNN and cuBLAS use outside the arena."""
+        return library_workspace(self.instance)
 
     def clone(self) -> Module:
         """Another instance, with its own arena and zero state, that shares this one's weights and code."""

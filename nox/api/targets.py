@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nox.codegen.backend import Backend
 from nox.codegen.c.backend import CBackend
 from nox.codegen.c.toolchain import MISSING_COMPILER, find_compiler
 from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.ir.graph import Function
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.fold_scales import fold_scales
+from nox.passes.precision import lower_precision
 from nox.passes.rebuild import rebuild
+from nox.passes.sibling_matmuls import merge_sibling_matmuls
 from nox.utils.devices import device_name
 
 BACKENDS = ("auto", "triton", "c", "reference")
@@ -25,6 +30,9 @@ class Options:
     device: str | None = None
     arch: str | Sequence[str] | None = None
     debug: bool = False
+    dtype: Any = None
+    tf32: bool = False
+    tune: bool = False
 
     def architectures(self, cuda: bool) -> tuple[str, ...]:
         names = [self.arch] if isinstance(self.arch, str) else list(self.arch or ())
@@ -66,9 +74,17 @@ def backends_for(function: Function, options: Options, to_build: bool = True) ->
     return {device: _backend(device, interpreted, options) for device in devices}
 
 
+def prepared(function: Function, options: Options, backends: Mapping[str, Backend] | None) -> Function:
+    """The function after the passes that change how it rounds. The reference, as the oracle, takes only `dtype`."""
+    if backends is not None:
+        on_triton = [device for device, backend in backends.items() if not isinstance(backend, CBackend)]
+        function = merge_sibling_matmuls(fold_scales(remove_dead_code(function)), on_triton)
+    return lower_precision(function, options.dtype)
+
+
 def _backend(device: str, interpreted: bool, options: Options) -> Backend:
     if device == "cpu" and not interpreted:
         return CBackend(options.architectures(cuda=False), options.debug)
     from nox.codegen.triton.backend import TritonBackend
 
-    return TritonBackend(device, options.architectures(cuda=True), options.debug)
+    return TritonBackend(device, options.architectures(cuda=True), options.debug, options.tf32, options.tune)

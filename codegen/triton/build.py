@@ -1,0 +1,130 @@
+"""Builds printed kernels to cubins. It needs no GPU, uses worker processes, and keeps what it builds in the cache."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import nox
+from nox.codegen.render import read
+from nox.codegen.triton.spec import IMPORTS, Card, PrintedKernel
+from nox.errors import CompileError
+from nox.runtime import cache
+from nox.runtime.cuda_launch import Cubin
+from nox.runtime.interpreted import FUSE_MULTIPLY_ADD
+
+_MAX_WORKERS = 16
+_KEPT_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH")
+"""Of Triton's environment variables, these say where tools are. The others would change the code behind our back."""
+
+
+@dataclass(frozen=True)
+class Built:
+    cubin: Cubin
+    ptx: str = field(repr=False)
+    registers: int
+    spill_bytes: int
+    is_new: bool  # it was not in the cache
+
+
+def build_cubins(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
+    """Builds each kernel for its card."""
+    toolchain = toolchain_key()
+    texts = [json.dumps(_describe(kernel, card)) for kernel, card in jobs]
+    names = [f"nox_cubin_{cache.key_of(toolchain, text)}" for text in texts]
+    results = {name: json.loads(zlib.decompress(kept)) for name in names if (kept := cache.read(name))}
+    missing = {name: text for name, text in zip(names, texts) if name not in results}
+    for name, result in _run_workers(missing).items():
+        results[name] = result
+        if "error" not in result:
+            cache.write(name, zlib.compress(json.dumps(result).encode(), 1))
+    if missing:
+        cache.trim()
+    return [_built(kernel, card, results[name], name in missing) for (kernel, card), name in zip(jobs, names)]
+
+
+def toolchain_key() -> str:
+    """Stands for all that decides a cubin, apart from the kernel itself."""
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        raise CompileError("building for CUDA needs the triton package, which exists for Linux; install it") from None
+    tools = (os.environ.get(name, "") for name in _KEPT_VARIABLES)
+    return cache.key_of(version, read("runtime/triton_math.py"), read("codegen/triton/worker.py"), *tools)
+
+
+def entry_parameters(ptx: str) -> list[str]:
+    """The PTX type of each parameter of the kernel, such as "u64"."""
+    head = ptx[ptx.index(".entry") :].partition(")")[0]
+    return re.findall(r"\.param \.(\w+)", head)
+
+
+def _describe(kernel: PrintedKernel, card: Card) -> dict[str, Any]:
+    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "enable_fp_fusion": FUSE_MULTIPLY_ADD}
+    return {
+        "name": kernel.name,
+        "source": "\n".join([*IMPORTS, "", "", kernel.source]),
+        "parameters": [(each.name, each.type, each.divisibility) for each in kernel.parameters],
+        "capability": card.capability,
+        "options": options,
+    }
+
+
+def _built(kernel: PrintedKernel, card: Card, result: Mapping[str, Any], is_new: bool) -> Built:
+    if "error" in result:
+        raise CompileError(f"Triton could not build {kernel.name} for {card.name}:\n{result['error']}\n{kernel.source}")
+    types = tuple(parameter.type for parameter in kernel.parameters)
+    widths = [found[1:] for found in entry_parameters(result["ptx"])]
+    hidden = len(widths) - len(types)
+    if widths != [*("64" if kind[0] == "*" else kind[1:] for kind in types), *["64"] * hidden]:
+        raise CompileError(
+            f"Triton {metadata.version('triton')} gave {kernel.name} parameters of {widths} bits, but nox would pass "
+            f"{list(types)} and then null pointers; install the Triton that came with your torch"
+        )
+    image = base64.b64decode(result["cubin"])
+    cubin = Cubin(kernel.name, image, types, hidden, result["threads"], result["shared_bytes"])
+    return Built(cubin, result["ptx"], result["registers"], result["spill_bytes"], is_new)
+
+
+def _run_workers(jobs: Mapping[str, str]) -> dict[str, Any]:
+    """Plain subprocesses, unlike those of `multiprocessing`, neither fork torch nor import the user's script again."""
+    if not jobs:
+        return {}
+    with tempfile.TemporaryDirectory(prefix="nox-build-") as temporary:
+        folder = Path(temporary)
+        longest_first = sorted(jobs, key=lambda name: -len(jobs[name]))
+        paths = {name: folder / f"{i:05}.job" for i, name in enumerate(longest_first)}
+        for name, path in paths.items():
+            path.write_text(jobs[name])
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_") or k in _KEPT_VARIABLES}
+        environment["TRITON_CACHE_DIR"] = str(folder / "triton")
+        environment["PYTHONPATH"] = os.pathsep.join(
+            [*map(os.path.abspath, sys.path), str(Path(nox.__file__).parents[1])]
+        )
+        command = [sys.executable, "-P", "-m", "nox.codegen.triton.worker", temporary]
+        workers: list[subprocess.Popen[bytes]] = []
+        with open(folder / "log", "wb") as log:
+            try:
+                for _ in range(min(len(os.sched_getaffinity(0)), _MAX_WORKERS, (len(jobs) + 1) // 2)):
+                    workers.append(
+                        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                    )
+                statuses = [worker.wait() for worker in workers]
+            finally:
+                for worker in workers:
+                    worker.kill()
+                    worker.wait()
+        crash = {"error": f"its workers ended with {statuses}: {(folder / 'log').read_text(errors='replace')[-2000:]}"}
+        answers = {name: path.with_suffix(".result") for name, path in paths.items()}
+        return {name: json.loads(path.read_text()) if path.exists() else crash for name, path in answers.items()}

@@ -1,0 +1,140 @@
+"""Times the variants of each kernel on the card that is present, and keeps the winners in the cache.
+
+It happens while compiling, on memory of its own, so no kernel is ever repeated on an arena, state or input.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from nox import symbolic as S
+from nox.codegen.host import Host
+from nox.codegen.triton import printer
+from nox.codegen.triton.build import Built, build_cubins, toolchain_key
+from nox.codegen.triton.cards import own_card
+from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
+from nox.errors import DeviceError
+from nox.ir import program as P
+from nox.ir.control import Check
+from nox.runtime import cache, cuda, storage
+from nox.runtime.cuda_graphs import Graphs
+from nox.runtime.cuda_launch import Kernel
+
+_ROUNDS, _LAUNCHES = 5, 20
+_WORTHWHILE = 0.97  # the default stays unless another takes less than this share of its time
+Point = Mapping[S.Sym, int]
+
+
+@dataclass(frozen=True)
+class _Contest:
+    launch: P.Launch
+    variants: Sequence[Variant]
+    kernels: Sequence[PrintedKernel]
+    entry: str  # its name in the cache
+
+
+def tune(host: Host, device: str, settings: Settings) -> dict[Hashable, Variant]:
+    """The best variant by `printer.identity`.
+
+    Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
+    do not come from data. The others keep their default.
+    """
+    card = own_card(device)
+    if card is None or [each.capability for each in settings.cards] != [card.capability] or settings.debug:
+        raise DeviceError(
+            f"tune=True times kernels on the card that they are built for, so {device!r} must be a CUDA device that "
+            "is present, with no other arch and without debug; drop tune to get the default schedules"
+        )
+    point = _typical_point(host)
+    if point is None:
+        return {}
+    machine = toolchain_key(), torch.cuda.get_device_name(cuda.index_of(device))
+    launches = {
+        printer.identity(step): step
+        for step in host.program.steps
+        if isinstance(step, P.Launch)
+        and step.device == device
+        and S.symbols(*step.dims, *(buffer.numel for buffer in step.buffers)) <= point.keys()
+    }
+    winners: dict[Hashable, Variant] = {}
+    contests: dict[Hashable, _Contest] = {}
+    for key, launch in launches.items():
+        if len(variants := printer.candidates(launch, settings)) > 1:
+            kernels = [printer.print_kernel(launch, "candidate", replace(settings, variant=v)) for v in variants]
+            dims = [S.evaluate(dim, point) for dim in launch.dims]
+            entry = f"nox_tuned_{cache.key_of(*machine, repr((variants, dims)), *(k.source for k in kernels))}"
+            if kept := cache.read(entry):
+                winners[key] = variants[int(kept)]
+            else:
+                contests[key] = _Contest(launch, variants, kernels, entry)
+    built = iter(build_cubins([(kernel, card) for contest in contests.values() for kernel in contest.kernels]))
+    for key, contest in contests.items():
+        usable = {i: x for i, _ in enumerate(contest.kernels) if _is_usable(x := next(built), card.shared_bytes, i)}
+        best = _fastest(contest, usable, device, point)
+        cache.write(contest.entry, str(best).encode())
+        winners[key] = contest.variants[best]
+    return winners
+
+
+def _is_usable(built: Built, shared_bytes: int, place: int) -> bool:
+    return built.cubin.shared_bytes <= shared_bytes and (place == 0 or not built.spill_bytes)
+
+
+def _typical_point(host: Host) -> Point | None:
+    """The middle of the domain, or else the first point below it that meets the constraints and the checks."""
+    conditions = [condition for condition, _ in host.signature.constraints]
+    conditions += [step.condition for step in host.program.steps if isinstance(step, Check)]
+    for share in (1 / 2, 1 / 4, 1 / 8, 1 / 16, 0):
+        point = {sym: values[int(len(values) * share)] for sym, values in host.signature.values.items()}
+        if all(S.evaluate(condition, point) for condition in conditions if S.symbols(condition) <= point.keys()):
+            return point
+    return None
+
+
+def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point: Point) -> int:
+    launch, times = contest.launch, dict.fromkeys(range(len(contest.kernels)), math.inf)
+    values = {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
+    sizes = {buffer: -(-S.evaluate(buffer.size_bytes, point) // 256) * 256 for buffer in launch.buffers}
+    offsets = {buffer: sum(list(sizes.values())[:i]) for i, buffer in enumerate(sizes)}
+    with cuda.Card(device, {}, [], debug=False) as card:
+        memory = storage.allocate(sum(sizes.values()), device, "tuning").zero_()  # zero is a valid index
+
+        def argument(parameter: Parameter) -> Any:
+            if parameter.role == "dim":
+                return values[launch.kernel.dims[parameter.index]]
+            buffer = launch.buffers[parameter.index]
+            if parameter.role == "offset":
+                return offsets[buffer]
+            return memory[offsets[buffer] :] if buffer.kind in ("input", "output") else memory
+
+        for place, built in usable.items():
+            printed = contest.kernels[place]
+            grid = tuple(S.evaluate(dim, values) for dim in printed.grid)
+            kernel = Kernel(built.cubin, card.index, card.queue)
+            times[place] = _milliseconds(card, partial(kernel, grid, *map(argument, printed.parameters)))
+    best = min(times, key=times.__getitem__)
+    return best if times[best] < _WORTHWHILE * times[0] else 0
+
+
+def _milliseconds(card: cuda.Card, launch: Callable[[], None]) -> float:
+    """The best of several rounds. A round is one graph, or the host's time to launch would hide a short kernel's."""
+    graphs = Graphs(card.index, card.queue)
+
+    def steps() -> None:
+        for _ in range(_LAUNCHES):
+            launch()
+
+    graphs.run(steps, (), (), at_once=True)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]  # type: ignore[no-untyped-call]
+    for event in events:
+        graphs.run(steps, (), (), at_once=True)
+        event.record(torch.cuda.current_stream(card.index))
+    events[-1].synchronize()
+    return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))

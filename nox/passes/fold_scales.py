@@ -1,0 +1,96 @@
+"""Folds constant scales of each channel, such as batch norm's, into the weights of the conv or matmul before them.
+
+What is left is at most one addition. It applies where the weights are constant, and nothing else reads them or any
+value on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nox.ir.graph import Function, Node, Operation, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Cast, Map, apply
+from nox.ops.linear import Conv, Matmul
+from nox.passes.node_rules import Readers, passing_on, per_channel, rewrite
+from nox.passes.rebuild import Rule
+
+_HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A node that combines the running value, its operand at `place`, with one number for each channel."""
+
+    node: Node
+    op: str
+    place: int
+    numbers: torch.Tensor
+
+
+def fold_scales(function: Function) -> Function:
+    readers = Readers(function)
+    rules: dict[Node, Rule] = {}
+    for node in function.body.walk():
+        if isinstance(node.op, Conv) or (isinstance(node.op, Matmul) and node.output.rank == 2):
+            weight = node.inputs[1]
+            if weight.constant is not None and weight.constant.numel() and weight.dtype.is_float:
+                rules |= _fold(node, readers) if readers.only(weight) else {}
+    return rewrite(function, rules)
+
+
+def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
+    data = node.inputs[1].constant
+    assert data is not None
+    axis, weight_axis = (1, 0) if isinstance(node.op, Conv) else (-1, 1)
+    steps = list(_steps(node.output, axis, readers))
+    if not any(step.op in ("mul", "div") for step in steps):
+        return {}
+    scale, shift = torch.ones_like(steps[0].numbers), torch.zeros_like(steps[0].numbers)
+    for step in steps:
+        combine = getattr(torch, step.op)
+        scale, shift = (
+            combine(scale, step.numbers) if step.op in ("mul", "div") else scale,
+            combine(shift, step.numbers),
+        )
+    exact = data.double().movedim(weight_axis, -1) * scale
+    last = steps[-1]
+    weights, bias = exact.to(data.dtype).movedim(-1, weight_axis), shift.to(last.node.output.dtype.torch)
+    peaks = exact.abs().reshape(-1, len(scale)).amax(0)
+    underflows = ((peaks > 0) & (peaks < _HEADROOM * torch.finfo(data.dtype).tiny)).any()
+    if underflows or not (weights.isfinite().all() and bias.isfinite().all()):
+        return {}
+
+    def scaled(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+        assert isinstance(op, Conv | Matmul)
+        return b.emit(op, inputs[0], b.constant(weights, inputs[1].device, inputs[1].name))
+
+    def shifted(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+        x = inputs[last.place]
+        lined_up = bias.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)])
+        return apply(b, "add", x, b.constant(lined_up, x.device)) if bias.any() else x
+
+    return {node: scaled, **{step.node: passing_on(step.place) for step in steps}, last.node: shifted}
+
+
+def _steps(value: Value, axis: int, readers: Readers) -> Iterator[_Step]:
+    """The affine steps that follow a value. They may lie behind a widening, or reshapes that keep the channels."""
+    while node := readers.only(value):
+        op, result = node.op, node.outputs[0] if node.outputs else value
+        if isinstance(op, Map) and op.op in ("add", "sub", "mul", "div"):
+            place = node.inputs.index(value)
+            numbers = per_channel(node.inputs[1 - place], axis)
+            if numbers is None or (place == 1 and op.op in ("sub", "div")):
+                return
+            yield _Step(node, op.op, place, numbers)
+        elif isinstance(op, views.Reshape):
+            kept = slice(2) if axis == 1 else slice(-1, None)
+            if result.shape[kept] != value.shape[kept]:
+                return
+        elif op != Cast(value.dtype.compute):
+            return
+        value = result

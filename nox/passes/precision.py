@@ -1,0 +1,111 @@
+"""Runs a float32 function in float16 or bfloat16.
+
+Narrow values begin at matmuls, convs, attention and embedding tables, and stay narrow through what only moves, adds or
+selects them. All else reads them widened, which fusion makes free: so statistics, powers and exponentials are float32,
+and so are floats that stand for positions or sizes. A constant that the narrow type cannot hold, such as a mask of
+-3.4e38, keeps its operation in float32. Inputs, outputs, state and the values that cross control flow keep their types.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nox.dtypes import DataType
+from nox.errors import UnsupportedError
+from nox.ir.graph import Function, Operation, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Cast, Copy, Map, cast, unbroadcast
+from nox.ops.external import Transfer
+from nox.ops.indexing import Concat, Gather, Pad
+from nox.ops.linear import Attention, Conv, Matmul
+from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.passes.attention import recover_attention
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.rebuild import rebuild
+
+_WIDE = DataType.FLOAT32
+_STAYING_NARROW = {"add", "sub", "neg", "abs", "min", "max", "where"}
+_LEAST_TABLE_ELEMENTS = 4096
+_HEADROOM = 4  # a constant must leave room for what is added to it
+
+
+def lower_precision(function: Function, dtype: Any) -> Function:
+    narrow = _WIDE if dtype is None else DataType.of(dtype)
+    if narrow.compute is not _WIDE:
+        raise UnsupportedError(f"dtype is {narrow}, but a float32 model can run only in 'float16' or 'bfloat16'")
+    if narrow is _WIDE:
+        return function
+    function = remove_dead_code(rebuild(function, recover_attention))  # first, so that scores are never rounded
+    return remove_dead_code(rebuild(function, _Narrower(narrow).rule))
+
+
+class _Narrower:
+    """Every replaced value is a narrow one, widened again. Readers look behind the widening, which then dies."""
+
+    def __init__(self, dtype: DataType) -> None:
+        self._dtype = dtype
+        self._constants: dict[Value, Value] = {}
+        self._stored: dict[tuple[Builder, Value], Value] = {}  # the narrow copies that matmuls and convs asked for
+        self._from_shapes: set[Value] = set()  # computed from dims and constants alone
+
+    def rule(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+        if not isinstance(op, Primitive):
+            return None
+        if all(x.is_literal or x in self._from_shapes for x in inputs):
+            self._from_shapes.add(b.emit(op, *inputs))
+            return None
+        data = [x for x in (inputs[:3] if isinstance(op, Attention) else inputs) if x.dtype is _WIDE]
+        if not data or not self._applies(b, op, data) or not all(map(self._fits, data)):
+            return None
+        count = 3 if isinstance(op, Attention) else len(inputs)
+        operands = [self._narrowed(b, x) if i < count and x in data else x for i, x in enumerate(inputs)]
+        return cast(b, b.emit(op, *operands), _WIDE)
+
+    def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
+        if isinstance(op, Matmul | Conv | Attention):
+            # An outer product gains nothing, and is how models multiply positions by frequencies.
+            return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
+        if isinstance(op, Gather) and (table := data[0].constant) is not None:
+            return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and not table.equal(table.round())
+        moves = isinstance(op, ViewPrimitive | Copy | Concat | Pad | Gather | Transfer)
+        if not moves and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
+            return False
+        known = all(unbroadcast(x).constant is not None or self._existing(b, x) for x in data)
+        return known and any(map(self._behind_widening, data))
+
+    def _fits(self, value: Value) -> bool:
+        """False for a constant whose magnitude is out of the narrow type's range. Infinities are in range."""
+        data, limits = unbroadcast(value).constant, torch.finfo(self._dtype.torch)
+        if data is None or not data.numel():
+            return True
+        peak = data.nan_to_num(0, 0, 0).abs().max().item()
+        return peak == 0 or limits.tiny <= peak <= limits.max / _HEADROOM
+
+    def _behind_widening(self, value: Value) -> Value | None:
+        """The builder moves a cast before a broadcast, so the widening may lie behind one."""
+        source = unbroadcast(value)
+        return source.operands[0] if source.made_by(Cast) and source.operands[0].dtype is self._dtype else None
+
+    def _existing(self, b: Builder, value: Value) -> Value | None:
+        """A narrow form of the value that is there anyway. Reading that one saves storing the wide one too."""
+        found, scope = self._behind_widening(value), b
+        while (found := found or self._stored.get((scope, value))) is None and scope.parent:
+            scope = scope.parent
+        return found
+
+    def _narrowed(self, b: Builder, value: Value) -> Value:
+        op = value.made_by(ViewPrimitive)
+        if isinstance(op, views.Reshape | views.Transpose | views.Broadcast):
+            return b.emit(op, self._narrowed(b, value.operands[0]))
+        if value.constant is not None:
+            if value not in self._constants:
+                self._constants[value] = b.constant(value.constant.to(self._dtype.torch), value.device, value.name)
+            return self._constants[value]
+        narrow = self._existing(b, value) or cast(b, value, self._dtype)
+        if value.producer and value not in self._from_shapes:
+            self._stored[b, value] = narrow
+        return narrow

@@ -1,0 +1,80 @@
+"""Launches cubins through the driver. Nothing is specialised, so no shape or address can cause a build."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nox.runtime import cuda_driver
+
+_SLOT_BYTES = 8
+_FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q"}
+
+
+@dataclass(frozen=True)
+class Cubin:
+    """A kernel, built for one architecture."""
+
+    name: str
+    image: bytes = field(repr=False)
+    types: tuple[str, ...]  # of the declared parameters, as in a Triton signature
+    hidden_pointers: int  # Triton appends these for scratch memory, which nox's kernels never use
+    threads: int
+    shared_bytes: int
+
+
+class Block:
+    """A kernel's parameters, laid out once. The driver takes a table with a pointer to each, and copies the values."""
+
+    def __init__(self, cubin: Cubin) -> None:
+        count = len(cubin.types) + cubin.hidden_pointers
+        self._values = (ctypes.c_uint64 * count)()  # the hidden ones stay null
+        first = ctypes.addressof(self._values)
+        self._table = (ctypes.c_void_p * count)(*range(first, first + count * _SLOT_BYTES, _SLOT_BYTES))
+        self._pack = struct.Struct("<" + "".join("Q" if t[0] == "*" else _FORMATS[t] for t in cubin.types)).pack_into
+        self._pointers = [i for i, kind in enumerate(cubin.types) if kind[0] == "*"]
+        self.address = ctypes.addressof(self._table)
+
+    def fill(self, arguments: Sequence[Any]) -> None:
+        values = list(arguments)
+        for i in self._pointers:
+            values[i] = values[i].data_ptr()
+        self._pack(self._values, 0, *values)
+
+    def set_pointer(self, index: int, address: int) -> None:
+        self._values[index] = address
+
+
+class Queue:
+    """Where the launches of one instance go at the moment."""
+
+    def __init__(self) -> None:
+        self.stream: Any = None  # a driver handle
+        self.issued = 0
+        self.observer: Any = None  # hears of each launch: (kernel, grid, arguments)
+
+
+class Kernel:
+    """A loaded cubin. Call it with the grid and the arguments, while its card is current."""
+
+    def __init__(self, cubin: Cubin, index: int, queue: Queue) -> None:
+        self.cubin, self._queue, self._block = cubin, queue, Block(cubin)
+        self.function = cuda_driver.function(index, cubin.image, cubin.name, cubin.shared_bytes)
+        self._launch = cuda_driver.api().cuLaunchKernel
+
+    def __call__(self, grid: tuple[int, ...], *arguments: Any) -> None:
+        x, y, z = (*grid, 1, 1)[:3]
+        if x > 0 and y > 0 and z > 0:
+            cubin, queue, block = self.cubin, self._queue, self._block
+            block.fill(arguments)
+            (status,) = self._launch(
+                self.function, x, y, z, cubin.threads, 1, 1, cubin.shared_bytes, queue.stream, block.address, 0
+            )
+            if status:
+                raise cuda_driver.failure(f"the launch of {cubin.name}", status)
+            queue.issued += 1
+            if queue.observer is not None:
+                queue.observer(self, (x, y, z), arguments)
