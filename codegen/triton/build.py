@@ -22,7 +22,7 @@ from nox.codegen.triton.spec import IMPORTS, Card, PrintedKernel
 from nox.errors import CompileError
 from nox.runtime import cache
 from nox.runtime.cuda_launch import Cubin
-from nox.runtime.interpreted import FUSE_MULTIPLY_ADD
+from nox.runtime.interpreted import ARITHMETIC
 
 _MAX_WORKERS = 16
 _KEPT_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH")
@@ -71,7 +71,7 @@ def entry_parameters(ptx: str) -> list[str]:
 
 
 def _describe(kernel: PrintedKernel, card: Card) -> dict[str, Any]:
-    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "enable_fp_fusion": FUSE_MULTIPLY_ADD}
+    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, **ARITHMETIC}
     return {
         "name": kernel.name,
         "source": "\n".join([*IMPORTS, "", "", kernel.source]),

@@ -21,7 +21,9 @@ from nox.runtime.arguments import torch_device
 Launcher = Callable[..., None]
 """Takes the grid, and then the kernel's arguments: a tensor for each pointer and an int for each integer."""
 
-FUSE_MULTIPLY_ADD = True  # stated, because Triton's default differs between its releases
+ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+"""Triton's defaults differ between releases. A fused `x * scale - peak` is not 0 where `x * scale` is the peak, which
+turns a masked row of a softmax into NaN; `tl.dot` and libdevice keep their own fused operations. Denormals are kept."""
 
 _triton_lock = threading.RLock()  # the interpreter keeps the running program in globals
 _BYTE_TYPES = {"*u8": torch.uint8, "*i8": torch.int8, "*i1": torch.bool, "*u1": torch.bool}
@@ -74,7 +76,7 @@ class Device:
 
     def launcher(self, kernel: Any) -> Launcher:
         entry = self.entries[kernel.fn.__name__]
-        options = {"num_warps": entry.num_warps, "num_stages": entry.num_stages, "enable_fp_fusion": FUSE_MULTIPLY_ADD}
+        options = {"num_warps": entry.num_warps, "num_stages": entry.num_stages, **ARITHMETIC}
 
         def launch(grid: tuple[int, ...], *arguments: Any) -> None:
             if min(grid) > 0:
