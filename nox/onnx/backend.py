@@ -17,8 +17,8 @@ from onnx.backend import base
 
 import nox
 from nox.errors import InputError
-from nox.onnx.files import read_model
-from nox.onnx.loader import load_onnx
+from nox.onnx.files import Source, read_model
+from nox.onnx.loader import input_type, load_onnx
 from nox.onnx.pinning import shaping_inputs
 
 Array = np.ndarray[Any, Any]
@@ -28,11 +28,13 @@ MAX_KEPT_MODULES = 16
 class PreparedModel(base.BackendRep):
     """A model that is compiled when it is run. `options` are those of `nox.compile`."""
 
-    def __init__(self, model: onnx.ModelProto, device: str, max_data_dim: int | None, options: dict[str, Any]) -> None:
-        self._model, self._device, self._max_data_dim, self._options = model, device, max_data_dim, options
-        self._inputs = [each.name for each in model.graph.input]
+    def __init__(self, source: Source, device: str, max_data_dim: int | None, options: dict[str, Any]) -> None:
+        self._source, self._device, self._max_data_dim, self._options = source, device, max_data_dim, options
+        model, _ = read_model(source)
+        self._types = {each.name: input_type(each) for each in model.graph.input}
+        self._outputs = [each.name for each in model.graph.output]
         initialized = {each.name for each in model.graph.initializer}
-        self._required = [name for name in self._inputs if name not in initialized]
+        self._required = [name for name in self._types if name not in initialized]
         self.pinned = shaping_inputs(model)
         self._module: Callable[..., Any] = functools.lru_cache(MAX_KEPT_MODULES)(self._compile)
 
@@ -41,23 +43,22 @@ class PreparedModel(base.BackendRep):
         arrays = self._named(inputs)
         signature = [(n, x.shape, x.dtype, x.tobytes() if n in self.pinned else None) for n, x in arrays.items()]
         results = self._module(*signature).run({name: x for name, x in arrays.items() if name not in self.pinned})
-        names = [each.name for each in self._model.graph.output]
-        return base.namedtupledict("Outputs", names)(*(as_array(results[name]) for name in names))
+        return base.namedtupledict("Outputs", self._outputs)(*(as_array(results[name]) for name in self._outputs))
 
     def _compile(self, *signature: tuple[str, tuple[int, ...], Any, bytes | None]) -> Any:
         shapes = {name: shape for name, shape, _, _ in signature}
         pins = {n: np.frombuffer(data, dtype).reshape(shape) for n, shape, dtype, data in signature if data is not None}
-        graph = load_onnx(self._model, self._device, shapes=shapes, constants=pins, max_data_dim=self._max_data_dim)
+        graph = load_onnx(self._source, self._device, shapes=shapes, constants=pins, max_data_dim=self._max_data_dim)
         return nox.compile(graph, **self._options)
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-            names = self._inputs if len(given) == len(self._inputs) else self._required
+            names = list(self._types) if len(given) == len(self._types) else self._required
             if len(given) != len(names):
                 raise InputError(f"the model takes the inputs {self._required}, but got {len(given)} values")
             inputs = dict(zip(names, given))
-        if not set(self._required) <= set(inputs) <= set(self._inputs):
+        if not set(self._required) <= set(inputs) <= set(self._types):
             raise InputError(f"the model takes the inputs {self._required}, but got {list(inputs)}")
         return {name: as_array(value) for name, value in inputs.items()}
 
@@ -80,12 +81,9 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", backend: str = "auto", **options: Any) -> PreparedModel:
         """`options` are those of `nox.compile`, and `max_data_dim`."""
-        proto, path = read_model(model)
-        if path:
-            onnx.load_external_data_for_model(proto, str(path.parent))
         max_data_dim = options.pop("max_data_dim", None)
         options = {key: value for key, value in options.items() if key not in ("rtol", "atol")}  # the runner's own
-        return PreparedModel(proto, device.lower(), max_data_dim, {"backend": backend, **options})
+        return PreparedModel(model, device.lower(), max_data_dim, {"backend": backend, **options})
 
     @classmethod
     def run_node(

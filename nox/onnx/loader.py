@@ -144,7 +144,7 @@ class ONNXLoader:
                 raise ModelError(f"the model has two inputs named {name!r}")
             if name in body.initializers and not any(name in o for o in (self._shapes, self._constants, self._state)):
                 continue
-            dtype = _input_type(info)
+            dtype = input_type(info)
             shape = self._shapes[name] if name in self._shapes else _declared_shape(info)
             if name in self._constants:
                 inputs[name] = walker.constant(_pinned(name, self._constants[name], dtype, shape), name)
@@ -178,7 +178,8 @@ def _check_defined(body: Body) -> None:
         raise ModelError(f"nothing in the model computes the output {name!r}; it declares {_some(declared)}")
 
 
-def _input_type(info: onnx.ValueInfoProto) -> DataType:
+def input_type(info: onnx.ValueInfoProto) -> DataType:
+    """The element type of an input, which must be a tensor."""
     kind = info.type.WhichOneof("value")
     if kind not in ("tensor_type", None):
         found = str(kind).removesuffix("_type").replace("_", " ")

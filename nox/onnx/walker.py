@@ -51,6 +51,7 @@ class Walker:
         self._graph, self._device, self._definitions, self._reader = graph, device, definitions, reader
         self._root = self._frame = Frame(body, definitions.opsets, {})
         self._forks = 0
+        self._names: dict[Step, str] = {}  # a step that is built again, on trial or for each branch, keeps its name
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Any]:
         """The values of the model's outputs."""
@@ -118,7 +119,9 @@ class Walker:
         graph = scope.current()
         inputs = [self._find(frame, name) if name else None for name in step.inputs]
         is_part = graph.is_recording  # of a function's body, which as a whole is the op
-        name = graph.builder.context.origin[0] if is_part else graph.unique_name(step.proto.name or step.proto.op_type)
+        if not is_part and step not in self._names:
+            self._names[step] = graph.unique_name(step.proto.name or step.proto.op_type)
+        name = graph.builder.context.origin[0] if is_part else self._names[step]
         op = Op(values.tensors_in(inputs), name, 0)
         op.type = step.proto.op_type
         with _blaming(step, name), graph.record(op):
@@ -187,6 +190,10 @@ def _blaming(step: Step, name: str) -> Iterator[None]:
             error.args = (f"{name}: {error}",)
         vars(error)["node"] = name
         raise
+    except MemoryError:
+        raise
+    except RecursionError:
+        raise UnsupportedError(f"{name}: the model's branches and functions nest too deeply") from None
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise MalformedNodeError(f"{name}: the inputs or attributes of {step} do not fit it ({problem})") from error

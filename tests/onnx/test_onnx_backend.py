@@ -33,3 +33,8 @@ def test_one_node_runs_on_its_own():
     node = onnx.helper.make_node("Sub", ["a", "b"], ["y"])
     assert_same(backend.run_node(node, [floats(2, 3), floats(3)], backend="reference"), [floats(2, 3) - floats(3)])
     assert backend.supports_device("CPU")
+
+
+def test_a_model_that_takes_a_sequence_is_refused_when_it_is_prepared():
+    with pytest.raises(nox.UnsupportedError, match="takes only tensors"):
+        backend.prepare(parse("g (seq(float[]) s) => (int64 y) { y = SequenceLength(s) }"))

@@ -82,6 +82,19 @@ def test_an_ill_shaped_branch_is_an_error_only_when_it_is_taken(target, broken):
     assert_same(results(module, c=not broken, x=x), [np.maximum(x, 0)])
 
 
+def test_a_chain_of_branches_of_which_only_one_fits_what_follows_is_built_once():
+    nodes = "\n".join(
+        f"""r{i} = If(c{i}) <then_branch = t () => (float[] a) {{ a = Relu(x{i}) }},
+                             else_branch = e () => (float[] b) {{ b = Unsqueeze(x{i}, zero) }}>
+            x{i + 1} = Transpose<perm=[1, 0]>(r{i})"""
+        for i in range(20)
+    )
+    conditions = {f"c{i}": True for i in range(20)}
+    inputs = ", ".join(f"bool {name}" for name in conditions)
+    model = parse(f"g (float[2, 3] x0, {inputs}) => (float[] x20) <int64[1] zero = {{0}}> {{ {nodes} }}")
+    assert_matches_onnxruntime(model, compiled(model), x0=floats(2, 3), **conditions)
+
+
 def test_two_ill_shaped_branches_fail_the_import():
     bad = "v = Constant<value_floats=[1.0, 2.0, 3.0]>()  {} = Add(x, v)"
     with pytest.raises(nox.ShapeError, match="cannot broadcast"):
@@ -114,7 +127,7 @@ def test_validation_finds_a_branch_that_was_changed_afterwards():
     assert not report.ok and "int32[n, 4] in the else branch" in report.errors[0]
 
 
-NESTED = """g (bool c, float[2] x) => (float[] y) {{
+NESTED = """g (bool c, bool d, float[2] x) => (float[] y) {{
     y = If(c) <else_branch = e () => (float[] b) {{ b = Neg(x) }}, then_branch = t () => (float[] a) {{
         a = If({}) <then_branch = p () => (float[] u) {{ u = Relu(x) }}, else_branch = q () => {}> }}> }}"""
 
@@ -123,10 +136,10 @@ NESTED = """g (bool c, float[2] x) => (float[] y) {{
     ("condition", "branch", "message"),
     [
         ("x", "(float[] v) { v = Abs(x) }", "its condition is float32, but must be bool"),
-        ("c", "(float[] v, float[] z) { v = Abs(x)  z = Exp(x) }", "gives 1 outputs and the else branch 2"),
-        ("c", "(int64[] v) { v = Cast<to=7>(x) }", "float32 in the then branch but int64 in the else"),
-        ("c", "(float[] v) { v = Cast<to=7>(x) }", "float32 in the then branch but int64 in the else"),
-        ("c", "(float[] v) { v = Abs(b) }", "reads 'b', which is no input"),
+        ("d", "(float[] v, float[] z) { v = Abs(x)  z = Exp(x) }", "gives 1 outputs and the else branch 2"),
+        ("d", "(int64[] v) { v = Cast<to=7>(x) }", "float32 in the then branch but int64 in the else"),
+        ("d", "(float[] v) { v = Cast<to=7>(x) }", "float32 in the then branch but int64 in the else"),
+        ("d", "(float[] v) { v = Abs(b) }", "reads 'b', which is no input"),
     ],
 )
 def test_malformed_control_flow_is_refused_at_any_depth(condition, branch, message):

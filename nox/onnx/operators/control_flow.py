@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from nox.onnx.loops import Repetition, Trip, repeat
 from nox.onnx.operator import Node, operator
 from nox.onnx.structure import Body
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
+from nox.ops import control
 from nox.symbolic import Dim
 
 _FACTS: WeakKeyDictionary[Graph, Dim] = WeakKeyDictionary()
@@ -28,10 +30,7 @@ _FACTS: WeakKeyDictionary[Graph, Dim] = WeakKeyDictionary()
 
 
 class _IllShaped(Exception):
-    """One branch cannot be built for the shapes that reach it."""
-
-    def __init__(self, when: bool, error: NoxError) -> None:
-        self.when, self.error = when, error
+    """Abandons a branch that cannot be built for the shapes that reach it."""
 
 
 class _Repack(Exception):
@@ -47,20 +46,11 @@ def if_(node: Node, cond: Tensor) -> tuple[Any, ...]:
     _check_branches(node, branches[True].body, branches[False].body)
     condition = _given_the_path(scope.current().condition_of(_boolean(node, cond, "its condition")))
     elements: dict[int, values.Element] = {}
-    failure: NoxError | None = None
     while True:
         try:
             return _branch(node, condition, branches, elements)
         except _Repack as found:
             elements.update(found.elements)
-        except _IllShaped as found:
-            if isinstance(condition, int):
-                raise failure or found.error from (failure or found.error).__cause__
-            # The model is right as long as no call takes that branch.
-            failure, other = found.error, S.negate(condition) if found.when else condition
-            role = "then" if found.when else "else"
-            builder().require(other, f"these inputs take the {role} branch, which does not fit them: {failure}")
-            condition = int(not found.when)
 
 
 def _given_the_path(condition: Dim) -> Dim:
@@ -79,23 +69,38 @@ def _branch(
     rest = branches[True].rest
     # Where what follows is built for each branch, it meets ranks that the model's author may never have meant.
     misfits = (ShapeError, InputError, ModelError if rest else MalformedNodeError)
-    built: list[list[Any]] = []
+    built: dict[bool, list[Any]] = {}
+    failures: dict[bool, NoxError] = {}
     local: set[S.Sym] = set()
     for when in (True, False) if block.decided is None else (block.decided,):
-        with block.then() if when else block.else_() as graph:
+        with suppress(_IllShaped), block.then() if when else block.else_() as graph:
             _FACTS[graph] = condition if when else S.negate(condition)
             try:
                 results = branches[when].build((), rest)
             except misfits as error:
-                raise _IllShaped(when, error) from None
-            built.append([values.packed(x, elements[i]) if i in elements else x for i, x in enumerate(results)])
+                failures[when] = error
+                raise _IllShaped from None
+            built[when] = [values.packed(x, elements[i]) if i in elements else x for i, x in enumerate(results)]
             local |= values.bound_in(graph)
             if len(built) == 2:
-                _check_mergeable(node, built[0], built[1], local)
-            for tensor in values.tensors_in(built[-1]):
+                _check_mergeable(node, built[True], built[False], local)
+            for tensor in values.tensors_in(built[when]):
                 graph.add_output(tensor)
+    if not built:
+        raise next(iter(failures.values()))
     branches[True].op.subgraphs = block.subgraphs
-    return tuple(values.rebuilt(built[0], iter(block.outputs)))
+    outputs = _sole_branch(block, *failures.popitem()) if failures else block.outputs
+    return tuple(values.rebuilt(next(iter(built.values())), iter(outputs)))
+
+
+def _sole_branch(block: If, failed: bool, error: NoxError) -> list[Tensor]:
+    """The results of the branch that could be built. The model is right as long as no call takes the other."""
+    (graph,), b = block.subgraphs.values(), builder()
+    b.require(
+        _FACTS[graph], f"these inputs take the {'then' if failed else 'else'} branch, which does not fit: {error}"
+    )
+    block.graph.state_values.update(graph.state_values)
+    return list(map(Tensor.of, control.inline(b, graph.builder.region([], graph.output_values))))
 
 
 def _check_mergeable(node: Node, firsts: Sequence[Any], seconds: Sequence[Any], local: set[S.Sym]) -> None:
