@@ -30,7 +30,7 @@ _FACTS: WeakKeyDictionary[Graph, Dim] = WeakKeyDictionary()
 
 
 class _IllShaped(Exception):
-    """Abandons a branch that cannot be built for the shapes that reach it."""
+    """Abandons a branch that cannot be built for the shapes that reach it, and then the If that it is part of."""
 
 
 class _Repack(Exception):
@@ -72,20 +72,23 @@ def _branch(
     built: dict[bool, list[Any]] = {}
     failures: dict[bool, NoxError] = {}
     local: set[S.Sym] = set()
-    for when in (True, False) if block.decided is None else (block.decided,):
-        with suppress(_IllShaped), block.then() if when else block.else_() as graph:
-            _FACTS[graph] = condition if when else S.negate(condition)
-            try:
-                results = branches[when].build((), rest)
-            except misfits as error:
-                failures[when] = error
-                raise _IllShaped from None
-            built[when] = [values.packed(x, elements[i]) if i in elements else x for i, x in enumerate(results)]
-            local |= values.bound_in(graph)
-            if len(built) == 2:
-                _check_mergeable(node, built[True], built[False], local)
-            for tensor in values.tensors_in(built[when]):
-                graph.add_output(tensor)
+    with suppress(_IllShaped), block:
+        for when in (True, False) if block.decided is None else (block.decided,):
+            with suppress(_IllShaped), block.then() if when else block.else_() as graph:
+                _FACTS[graph] = condition if when else S.negate(condition)
+                try:
+                    results = branches[when].build((), rest)
+                except misfits as error:
+                    failures[when] = error
+                    raise _IllShaped from None
+                built[when] = [values.packed(x, elements[i]) if i in elements else x for i, x in enumerate(results)]
+                local |= values.bound_in(graph)
+                if len(built) == 2:
+                    _check_mergeable(node, built[True], built[False], local)
+                for tensor in values.tensors_in(built[when]):
+                    graph.add_output(tensor)
+        if failures:
+            raise _IllShaped
     if not built:
         raise next(iter(failures.values()))
     branches[True].op.subgraphs = block.subgraphs
