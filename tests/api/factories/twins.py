@@ -76,7 +76,7 @@ def flat(result):
 
 def build(expressions):
     """A graph with an output named `<position>.<part>` for each result of each expression."""
-    with nox.Graph("twin", domain=DOMAIN) as graph:
+    with nox.Graph("twin", domain=DOMAIN, max_data_dim=64) as graph:
         dims = {name: graph.domain.spell(graph.domain.symbol(name)) for name in DOMAIN}
         names = _Names(nox, dims, lambda name, shape, _: nox.Tensor(name, shape, sample(POINTS[1], name).dtype))
         for name, symbol in dims.items():  # so that every dim is bound, whichever inputs are used
