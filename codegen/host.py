@@ -6,12 +6,14 @@ import builtins
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import nox
 from nox import symbolic as S
 from nox.codegen.backend import Backend
+from nox.codegen.cost import bytes_moved, operations
+from nox.codegen.poison import Poison
 from nox.codegen.render import indented, render
 from nox.ir import program as P
 from nox.ir.control import Check
@@ -19,13 +21,15 @@ from nox.ir.program import Buffer, Program, Step, View
 from nox.memory.plan import human
 from nox.memory.planner import Placement
 from nox.ops.external import Custom, Transfer
-from nox.runtime.listing import LibraryCall
+from nox.runtime.listing import Cost, LibraryCall, Site
 from nox.runtime.signature import Signature
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer, one_line
 
-_RESERVED = "arenas weights code externals instantiate new_output launches torch itertools storage errors Faults Frame ctypes triton tl"
+_RESERVED = """arenas weights code externals instantiate new_output launches
+torch itertools storage errors Faults Frame ctypes triton tl"""
+_MARK = "\0"  # ties a line to its site until the line's number is known
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Host:
         self.library_calls: list[LibraryCall] = []
         self.versions: list[Version] = []
         self._at_load: dict[str, str] = {}
+        self.sites: list[Site] = []
         self._names: dict[Any, str] = {}
 
     def name(self, item: Sym | Buffer) -> str:
@@ -86,6 +91,14 @@ class Host:
     def shape(self, dims: Sequence[Dim]) -> str:
         return as_tuple([self.dim(dim) for dim in dims])
 
+    def site(
+        self, lines: Sequence[str], steps: Sequence[tuple[str, P.Launch | P.Call]], native: bool = False
+    ) -> list[str]:
+        """Notes, for the profile, that one statement carries out these named steps. Print the lines that it returns."""
+        costs = (Cost(name, s.origin, self.dim(bytes_moved(s)), self.dim(operations(s))) for name, s in steps)
+        self.sites.append(Site(range(len(lines)), tuple(costs), native))
+        return [f"{lines[0]}{_MARK}{len(self.sites) - 1}", *lines[1:]]
+
     def add_version(self, program: Program, key: tuple[int, ...] | None) -> None:
         """Prints the `forward` of a program."""
         function = program.function
@@ -112,7 +125,7 @@ class Host:
         summary += [f"arena  {device}: {human(size)}" for device, size in plan.arena_bytes.items() if size]
         definitions = dict.fromkeys(backend.print_definitions() for backend in self.backends.values())
         imports = self.imports.union(*(backend.print_imports() for backend in self.backends.values()))
-        return render(
+        marked = render(
             "templates/module.py.j2",
             name=_in_docstring(name),
             version=nox.__version__,
@@ -122,19 +135,25 @@ class Host:
             at_load=[f"{variable} = {expression}" for expression, variable in self._at_load.items()],
             versions=self.versions,
         )
+        lines = [line.partition(_MARK) for line in marked.split("\n")]
+        for number, (_, mark, index) in enumerate(lines, 1):
+            if mark:
+                site = self.sites[int(index)]
+                self.sites[int(index)] = replace(site, lines=range(number, number + len(site.lines)))
+        return "\n".join(text for text, *_ in lines)
 
     def _block(self, steps: Sequence[Step], counted: bool) -> list[str]:
         lines = [f"launches += {_launches(steps)}"] if counted and _launches(steps) else []
         takers = list(self.backends.values())
         for backend, run in itertools.groupby(steps, lambda step: next((b for b in takers if b.takes(step)), None)):
-            lines += backend.print_run(self, list(run)) if backend else [line for s in run for line in self._step(s)]
+            taken = list(run)
+            lines += backend.print_run(self, taken) if backend else [line for s in taken for line in self._step(s)]
         return lines
 
     def _step(self, step: Step) -> list[str]:
         if isinstance(step, P.Allocate):
-            return [
-                f"{self.name(step.buffer)} = new_output({self.program.outputs.index(step.buffer)}, {self.shape(step.shape)})"
-            ]
+            index = self.program.outputs.index(step.buffer)
+            return [f"{self.name(step.buffer)} = new_output({index}, {self.shape(step.shape)})"]
         if isinstance(step, P.Bind):
             return [f"{', '.join(map(self.name, step.symbols))} = {', '.join(map(self.dim, step.values))}"]
         if isinstance(step, P.Fetch):
@@ -190,19 +209,22 @@ class Host:
 
     def _call(self, call: P.Call) -> list[str]:
         inputs, outputs = ([self.view(view) for view in views] for views in (call.inputs, call.outputs))
+        if isinstance(call.op, Poison):
+            return [f"{outputs[0]}.fill_(255)"]
         if isinstance(call.op, Transfer):
             domain = self.program.function.domain
             copies = [s for s in P.walk(self.program.steps) if isinstance(s, P.Call) and isinstance(s.op, Transfer)]
             largest = max(domain.maximum(copy.outputs[0].buffer.size_bytes) for copy in copies)
             transfer = self.at_load("transfer", f"storage.Transfers({largest})")
-            return [*comment(call.origin), f"{transfer}({inputs[0]}, {outputs[0]})"]
+            return [*comment(call.origin), *self.site([f"{transfer}({inputs[0]}, {outputs[0]})"], [("copy_to", call)])]
         assert isinstance(call.op, Custom), f"no back end takes {call.op}"
         if call.op.execute not in self.externals:
             self.externals.append(call.op.execute)
         self.note_library_call(call)
         execute = self.at_load(call.op.name, f"externals[{self.externals.index(call.op.execute)}]")
         checks = [f"{faults}.check()" for faults in self._faults()]
-        return [*checks, *comment(call.origin), f"{execute}([{', '.join(inputs)}], [{', '.join(outputs)}])"]
+        line = f"{execute}([{', '.join(inputs)}], [{', '.join(outputs)}])"
+        return [*checks, *comment(call.origin), *self.site([line], [(call.op.name, call)])]
 
     def note_library_call(self, call: P.Call) -> None:
         """Lists a call in `module.library_calls`."""
@@ -222,7 +244,7 @@ def as_tuple(items: Sequence[str]) -> str:
 
 
 def _launches(steps: Sequence[Step]) -> int:
-    return sum(isinstance(step, P.Launch | P.Call) for step in steps)
+    return sum(isinstance(s, P.Launch) or (isinstance(s, P.Call) and not isinstance(s.op, Poison)) for s in steps)
 
 
 def _literal(text: str) -> str:

@@ -12,6 +12,7 @@ from nox.codegen.backend import Backend
 from nox.codegen.coalesce import coalesce
 from nox.codegen.host import Host
 from nox.codegen.lower import lower, parameter_buffers
+from nox.codegen.poison import with_poison
 from nox.codegen.reference import Interpreter
 from nox.codegen.render import render
 from nox.ir.graph import Function, Operation, Value
@@ -78,12 +79,13 @@ def _program(function: Function) -> Program:
 
 
 def generate(
-    function: Function, signature: Signature, backends: Mapping[str, Backend], gears: Sequence[Gear]
+    function: Function, signature: Signature, backends: Mapping[str, Backend], gears: Sequence[Gear], debug: bool
 ) -> Compiled:
     """Schedules, prints and builds."""
     programs, placement = schedule(function, backends, gears)
     host = Host(signature, placement, backends)
     for program, gear in zip(programs, (None, *gears)):
+        program = with_poison(program, placement) if debug else program
         host.add_version(program, gear and tuple(gear[sym] for sym in signature.values))
     source = host.source(function.name)
     builds = {device: backend.build() for device, backend in backends.items()}
@@ -96,6 +98,7 @@ def generate(
         tuple(host.externals),
         _slots(programs[0].params, "state", placement),
         _slots([buffer for program in programs for buffer in program.faults], "faults", placement),
+        tuple(host.sites),
     )
     kernels = [kernel for build in builds.values() for kernel in build.kernels]
     log.info("compiled", graph=function.name, kernels=len(kernels), arena_bytes=placement.plan.arena_bytes)

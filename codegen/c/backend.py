@@ -51,7 +51,6 @@ class CBackend(Backend):
         self._products = Products(self._architectures[0].lanes, self._architectures[0].vectors)
         self._kernels: dict[Kernel, _Printed] = {}
         self._runs: list[_Run] = []
-        self._launches = 0
         self._fields: dict[str, str] = {}  # of the frame, with their C declarations
         self._at_entry: dict[str, None] = {}  # the fields that stay the same throughout a call, as assignments
         self._namer = Namer()
@@ -80,7 +79,8 @@ class CBackend(Backend):
         def address(buffer: Buffer) -> str:
             if buffer.kind in ("input", "output"):
                 return f"(void *){field(buffer)}"
-            return f"(void *)(frame->{'weights' if buffer.kind == 'weight' else 'arena'} + {host.placement.offsets[buffer]})"
+            base = "weights" if buffer.kind == "weight" else "arena"
+            return f"(void *)(frame->{base} + {host.placement.offsets[buffer]})"
 
         dim = Printer(field, spelling.SYNTAX)
         lines, notes, work = [], [], []
@@ -88,15 +88,16 @@ class CBackend(Backend):
             printed = self._printed(launch)
             pointers = [address(b) + f", {self._size(host, b, dim)}" * self._debug for b in launch.buffers]
             lines.append(f"{printed.name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});")
-            lines.append(f"nox_step(team, frame->clock, &since, {self._launches});")
+            lines.append(f"nox_step(team, frame->clock, &since, {len(work)});")
             notes += comment(launch.origin, printed.name)
             work.append(_cycles(launch))
-            self._launches += 1
         # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
         shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * _GRAIN_CYCLES)
         self._runs.append(_Run(f"run_{len(self._runs)}", lines, dim(0 if self._debug else shared)))
         call = host.at_load(self._runs[-1].name, f"{native}.run({self._runs[-1].name!r})")
-        return [*notes, *updates, f"{call}()"]
+        named = [(self._kernels[launch.kernel].name, launch) for launch in launches]
+        checks = [f"{native}.check_accesses({named[0][0]!r})"] * self._debug
+        return [*notes, *updates, *host.site([f"{call}()"], named, native=True), *checks]
 
     def print_entry(self, host: Host) -> list[str]:
         lines, self._at_entry = list(self._at_entry), {}
@@ -106,14 +107,18 @@ class CBackend(Backend):
         return ["import ctypes"] * bool(self._runs)
 
     def print_definitions(self) -> str:
-        names = ["threads", "clock", "arena", "weights", *self._fields]
+        names = ["threads", "clock", "strayed", "stray_offset", "arena", "weights", *self._fields]
         return render("templates/c/frame.py.j2", fields=names) if self._runs else ""
 
     def build(self) -> Build:
         printed = list(self._kernels.values())
         fields = ["char *arena", "char *weights", *self._fields.values()]
         runs = render(
-            "templates/c/runs.c.j2", fields=fields, prototypes=[k.prototype for k in printed], runs=self._runs
+            "templates/c/runs.c.j2",
+            fields=fields,
+            prototypes=[k.prototype for k in printed],
+            runs=self._runs,
+            debug=self._debug,
         )
         libraries, compilations = {}, 0
         for each in self._architectures:

@@ -49,6 +49,9 @@ class Gemm(Templated):
         weights = packed.swapaxes(-3, -2).reshape(*batch, depth, panels * width)[..., : self.columns]  # type: ignore[misc]
         return np.asarray(rows.reshape(*rows.shape[:-2], depth) @ weights)
 
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[0]) * self.columns
+
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         inner = 2 if operand else 1
         return is_dense(shape[-inner:], strides[-inner:])

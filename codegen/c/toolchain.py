@@ -55,6 +55,7 @@ ARCHITECTURES = (  # best first
 
 # No fast-math. Multiplies and adds fuse only where the source says so, so equal expressions give equal results.
 _FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_CONTRACT = "-ffp-contract=fast"
 _KERNEL_BYTES_PER_JOB = 4000
 
 
@@ -78,16 +79,18 @@ def find_compiler() -> tuple[str, ...] | None:
 def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
     sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
-    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in ("nox", "math", "tile", "sort"))])
+    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in ("nox", "math", "tile", "sort", "debug"))])
 
 
-def build_library(kernels: Sequence[str], runs: str, architecture: Architecture) -> tuple[bytes, bool]:
-    """The shared library, and whether it had to be built."""
+def build_library(
+    kernels: Sequence[str], runs: str, architecture: Architecture, contract: bool = False
+) -> tuple[bytes, bool]:
+    """The shared library, and whether it had to be built. `contract` lets the compiler fuse multiplies and adds."""
     compiler = find_compiler()
     if compiler is None:
         raise CompileError(MISSING_COMPILER)
     identity, threading = _probe(compiler)
-    command = [*compiler, *_FLAGS, *architecture.flags, threading]
+    command = [*compiler, *_FLAGS, *architecture.flags, threading, *[_CONTRACT] * contract]
     head, tiles = prelude(architecture), read("kernels/c/tile_body.h")
     name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
@@ -101,7 +104,7 @@ def build_library(kernels: Sequence[str], runs: str, architecture: Architecture)
             folder = Path(scratch)
             objects = [pool.submit(_compile, command, unit, folder / f"unit{i}.o") for i, unit in enumerate(units)]
             if any("nox_multiply" in kernel for kernel in kernels):
-                fused = [*command, "-ffp-contract=fast"]
+                fused = [*command, _CONTRACT]
                 objects.append(pool.submit(_compile_once, identity, fused, f"{head}\n{tiles}", folder / "tiles.o"))
             paths = [str(each.result()) for each in objects]
             _call([*compiler, "-shared", threading, *paths, "-lm", "-o", str(folder / "module.so")])

@@ -149,7 +149,10 @@ class TritonBackend(Backend):
             options = f"padding={host.shape(conv.before)}, stride={conv.strides}, dilation={conv.dilations}"
             arguments.append(options + f", groups={conv.groups}" * (conv.groups != 1))
         arguments += ["tf32=True"] * self._tf32
-        return [*comment(step.origin), *_call(f"{self._handle(host)}.{op.label}", arguments, one_per_line=True)]
+        return [
+            *comment(step.origin),
+            *host.site(_call(f"{self._handle(host)}.{op.label}", arguments, one_per_line=True), [(op.label, step)]),
+        ]
 
     def _launch(self, host: Host, launch: P.Launch) -> list[str]:
         known = self._kernel(host, launch)
@@ -157,7 +160,10 @@ class TritonBackend(Backend):
         kernel, values = known.printed, dict(zip(launch.kernel.dims, launch.dims))
         grid = host.shape([S.substitute(dim, values) for dim in kernel.grid])
         arguments = [self._argument(host, launch, parameter) for parameter in kernel.parameters]
-        lines = [*comment(launch.origin), *_call(known.launcher, [grid, *arguments], one_per_line=False)]
+        lines = [
+            *comment(launch.origin),
+            *host.site(_call(known.launcher, [grid, *arguments], one_per_line=False), [(kernel.name, launch)]),
+        ]
         if any(parameter.role == "violation" for parameter in kernel.parameters):
             names = ascii([buffer.name for buffer in launch.buffers])
             lines.append(f"{self._handle(host)}.check_accesses({kernel.name!r}, {names})")

@@ -39,6 +39,9 @@ class LibraryConv(Templated):
         result = self.conv.evaluate(*(np.moveaxis(x, self.channel_axis, 1) for x in inputs))
         return np.moveaxis(result, 1, self.channel_axis)
 
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(result) * S.product(operands[1][1:])
+
     def for_torch(self, view: View) -> View:
         """With the channels on axis 1. torch reads the memory format from the strides, of axes of extent 1 too."""
         shape, strides = (_moved(dims, self.channel_axis, 1) for dims in (view.shape, S.dense_strides(view.shape)))

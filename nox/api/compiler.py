@@ -63,7 +63,7 @@ def compile(
     if backends is None:
         compiled = pipeline.interpret(function, signature)
     else:
-        compiled = pipeline.generate(function, signature, backends, points)
+        compiled = pipeline.generate(function, signature, backends, points, debug)
     return Module(compiled, function.domain, _aliases(graph), threads, arena, eager=arch is None)
 
 

@@ -10,11 +10,12 @@ import torch
 
 from nox.api.interface import gears_of
 from nox.dtypes import DataType
-from nox.errors import DeviceError, InputError
+from nox.errors import DeviceError, InputError, UnsupportedError
 from nox.memory.plan import Plan
 from nox.runtime.arguments import in_order
 from nox.runtime.instance import Instance
 from nox.runtime.listing import KernelInfo, LibraryCall
+from nox.runtime.profile import Profile, measure
 from nox.runtime.results import Outputs
 from nox.runtime.signature import TensorSpec
 from nox.runtime.warm_up import LibraryWorkspace, library_workspace, warm_up
@@ -157,6 +158,24 @@ class Module:
     def library_workspace(self) -> dict[str, LibraryWorkspace]:
         """For each card, the memory that cuDNN and cuBLAS use outside the arena."""
         return library_workspace(self.instance)
+
+    def profile(self, inputs: Mapping[Any, Any] | Sequence[Any], repeats: int = 5) -> Profile:
+        """The time, bytes and arithmetic of each kernel, and on a CPU its share of what the machine can do.
+
+        It runs a clone several times over, so the state stays as it is, but custom ops are called each time.
+        """
+        if not self.compiled.executable.binaries:
+            raise UnsupportedError("the reference back end has no kernels to profile; compile with another")
+        from nox.codegen.c import limits, toolchain
+
+        twin, threads = self.clone(), self._threads or torch.get_num_threads()
+        on_cpu = list(self.instance.code) == ["cpu"] and toolchain.find_compiler() is not None
+
+        def call() -> None:
+            twin.instance.copy_state_from(self.instance)
+            twin.run(inputs)
+
+        return measure(twin.instance, call, max(repeats, 1), limits.cpu_limits(threads) if on_cpu else None)
 
     def clone(self) -> Module:
         """Another instance, with its own arena and zero state, that shares this one's weights and code."""

@@ -34,6 +34,9 @@ class Matmul(Templated):
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-1]))
 
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(result) * operands[0][-1]
+
     def evaluate(self, *inputs: Array) -> Array:
         a, b = inputs
         return (as_torch(a) @ as_torch(b)).numpy() if a.dtype.kind == "f" else np.asarray(a @ b)
@@ -101,6 +104,9 @@ class Attention(Templated):
             others = [left.pop(0) for _ in range(SCALAR_OPS[op].arity - 1)]
             score = do(op, *others[:place], score, *others[place:])
         return score
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[1][:-1]) * result[-2] * (operands[0][-1] + result[-1])
 
     def addressed(self, count: int) -> int:
         return 3

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from nox.runtime import cache, storage
+from nox.runtime.listing import Site
 from nox.runtime.signature import Signature
 
 
@@ -44,6 +45,7 @@ class Executable:
     externals: Sequence[Any]  # the custom ops that the source calls
     state_slots: Sequence[Slot]
     fault_slots: Sequence[Slot]
+    sites: Sequence[Site] = ()
     _placed: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @cached_property

@@ -134,6 +134,12 @@ class Instance:
             self._state_shapes: Sequence[Sequence[int] | None] = [None] * len(self._state)
             self._bindings.clear()
 
+    def copy_state_from(self, other: Instance) -> None:
+        """Takes over the state of another instance of the same executable."""
+        with other.lock, other._on_devices(), self.lock, self._on_devices():
+            _copy_all(other._kept, self._kept)
+            self._state_shapes, self._preset = other._state_shapes, other._preset
+
     def read_state(self, index: int) -> torch.Tensor:
         with self.lock, self._on_devices():
             shape = self._state_shapes[index]

@@ -70,6 +70,14 @@ class Native:
         function.restype = None
         return functools.partial(function, self._pointer)
 
+    def check_accesses(self, kernel: str) -> None:
+        """Raises if the run that has just ended, built for `debug`, left a buffer."""
+        if self.frame.strayed:
+            raise CompileError(
+                f"the kernel {kernel} tried to reach element {self.frame.stray_offset} of a buffer, outside its planned "
+                "storage; this is a fault in nox, so please report it with the model"
+            )
+
     def threads(self) -> int:
         """OpenMP's threads do not survive a fork, and waiting for them would hang."""
         return 1 if _in_forked_child else self._threads or torch.get_num_threads()

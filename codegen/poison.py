@@ -1,0 +1,47 @@
+"""For `debug=True`: fills a buffer with ones before its first use and after its last.
+
+Such bytes read as NaN or -1, so a kernel that reads what it should not gives a result that cannot be overlooked.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nox.dtypes import DataType
+from nox.ir import program as P
+from nox.ir.graph import Operation
+from nox.ir.program import Buffer, Program, Step
+from nox.memory.planner import Placement
+
+
+@dataclass(frozen=True)
+class Poison(Operation):
+    """Fills its output."""
+
+
+def with_poison(program: Program, placement: Placement) -> Program:
+    total = _mentions(program.steps)
+
+    def fill(buffers: list[Buffer]) -> list[Step]:
+        views = (P.View(buffer, DataType.UINT8, (placement.sizes[buffer],), (1,)) for buffer in buffers)
+        return [P.Call(Poison(), (), (view,), ()) for view in views]
+
+    def block(steps: Sequence[Step]) -> tuple[Step, ...]:
+        """Only a plain step of the block that has all of a buffer's uses is sure to be its first or its last."""
+        own = {buffer for buffer, count in _mentions(steps).items() if count == total[buffer]}
+        left, result = Counter({buffer: total[buffer] for buffer in own if buffer.kind == "temporary"}), []
+        for step in steps:
+            used = _mentions([step])
+            plain = [] if P.blocks(step) else [buffer for buffer in used if buffer in left]
+            result += fill([buffer for buffer in plain if left[buffer] == total[buffer]])
+            left.subtract({buffer: count for buffer, count in used.items() if buffer in left})
+            result += [P.map_blocks(step, block), *fill([buffer for buffer in plain if not left[buffer]])]
+        return tuple(result)
+
+    return replace(program, steps=block(program.steps))
+
+
+def _mentions(steps: Sequence[Step]) -> Counter[Buffer]:
+    return Counter(buffer for step in P.walk(steps) for buffer in (*P.reads(step), *P.writes(step)))
