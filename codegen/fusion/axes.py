@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -51,10 +51,10 @@ def parameterise(kernel: Kernel) -> tuple[Kernel, tuple[Dim, ...]]:
     """Declares the kernel's integer parameters, and returns their values. The host does all arithmetic on dims alone."""
     found = _host_atoms(_all_dims(kernel))
     calls = [atom for atom in found if isinstance(atom, S.Call)]
-    names = {call: S.symbol(f"d{i}", call.lo, call.hi, "bound") for i, call in enumerate(calls)}
-    if names:
-        kernel = _everywhere(kernel, names)
-    values = {name: call for call, name in names.items()}
+    names: dict[S.Atom, Dim] = {call: S.symbol(f"d{i}", call.lo, call.hi, "bound") for i, call in enumerate(calls)}
+    if names:  # a symbol that the host binds must stay itself, even if its limit holds one of the calls
+        kernel = _everywhere(kernel, {**{atom: atom for atom in found}, **names})
+    values: dict[Dim, Dim] = {name: call for call, name in names.items()}
     dims = tuple(S.ordered(sym for sym in S.symbols(*_all_dims(kernel)) if sym.kind != "axis"))
     return replace(kernel, dims=dims), tuple(values.get(sym, sym) for sym in dims)
 
@@ -84,11 +84,11 @@ def _substitute(kernel: Kernel, mapping: dict[Sym, Dim]) -> Kernel:
     return kernel.map_dims(lambda dim: S.substitute(dim, mapping))
 
 
-def _everywhere(kernel: Kernel, mapping: dict[Sym, Sym] | dict[S.Call, Sym]) -> Kernel:
+def _everywhere(kernel: Kernel, mapping: Mapping[S.Atom, Dim] | Mapping[Sym, Dim]) -> Kernel:
     """Substitutes in the lists of axes too."""
 
     def change(dim: Dim) -> Dim:
-        return S.substitute(dim, mapping)  # type: ignore[arg-type]
+        return S.substitute(dim, mapping)
 
     return replace(
         kernel.map_dims(change), rows=map_dims(kernel.rows, change), columns=map_dims(kernel.columns, change)
@@ -100,7 +100,7 @@ def _split(axes: tuple[Sym, ...], dims: Sequence[Dim]) -> Change | None:
         if call.kind in ("div", "mod") and isinstance(axis := call.args[0], Sym) and axis in axes:
             divisor = call.args[1]
             count = S.exact_quotient(extent(axis), divisor)
-            if count is not None and not any(sym.kind == "axis" for sym in S.symbols(divisor)):
+            if count is not None and count != 1 and not any(sym.kind == "axis" for sym in S.symbols(divisor)):
                 outer, inner, at = S.axis(f"{axis.name}a", count), S.axis(f"{axis.name}b", divisor), axes.index(axis)
                 return (*axes[:at], outer, inner, *axes[at + 1 :]), {axis: outer * divisor + inner}
     return None

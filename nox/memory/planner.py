@@ -50,7 +50,7 @@ def place(programs: Sequence[Program]) -> Placement:
             peak[device] = max(peak[device], lasting[device] + peak_bytes(problem))
             unshared[device] = max(unshared[device], lasting[device] + sum(size for *_, size in problem))
         for buffer, span in spans.items() if program is programs[0] else ():
-            dims = tuple(sym.name for sym in S.ordered(_input_dims(buffer.numel)))
+            dims = tuple(sym.name for sym in _context(buffer.numel, "dim"))
             planned.append(
                 PlannedBuffer(
                     buffer.name, buffer.device, offsets[buffer], sizes[buffer], str(buffer.size_bytes), dims, *span
@@ -81,13 +81,14 @@ def _identity(data: torch.Tensor) -> Any:
     return data.data_ptr(), data.dtype, data.shape, data.stride()
 
 
-def _input_dims(dim: S.Dim) -> set[S.Sym]:
-    return {sym for sym in getattr(dim, "context", ()) if sym.kind == "dim"}
+def _context(dim: S.Dim, kind: str) -> list[S.Sym]:
+    """The symbols of one kind that `dim` mentions or is limited by."""
+    return S.ordered(sym for sym in dim.context if sym.kind == kind) if isinstance(dim, S.Expr) else []
 
 
 def _max_bytes(buffer: Buffer, domain: Domain) -> int:
     numel = max(domain.maximum(buffer.numel), 0)
-    from_data = [sym for sym in S.symbols(buffer.numel) if sym.kind == "bound" and S.bounds(sym.limit)[0] >= 2**31 - 1]
+    from_data = any(S.bounds(sym.limit)[0] >= 2**31 - 1 for sym in _context(buffer.numel, "bound"))
     if from_data and numel >= _UNBOUNDED_ELEMENTS:
         raise DomainError(
             f"data alone decides the size of {buffer.name!r}, {buffer.numel} elements, so it has no bound; "

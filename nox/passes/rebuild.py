@@ -66,7 +66,9 @@ class _Rebuild:
         return self.values[old]
 
     def renewed(self, b: Builder, old: Sym) -> Sym:
-        self.dims[old] = new = b.fresh(old.name.rpartition("_")[0], old.lo, self.dim(old.limit))
+        # The limit may mention a symbol that nothing binds any more, and whose name is about to be given again.
+        limit = S.ceiling(old.limit, lambda sym: sym.kind == "bound" and sym not in self.dims)
+        self.dims[old] = new = b.fresh(old.name.rpartition("_")[0], old.lo, self.dim(limit))
         return new
 
     def value(self, b: Builder, old: Value) -> Value:

@@ -92,10 +92,13 @@ def _has_counterexample(dim: Expr) -> bool:
     for axes_at_top in (True, False):
         box: dict[Sym, tuple[int, int]] = {}
         for sym in sorted(dim.context, key=_elimination_order):
-            value = max(sym.lo, interval(sym.limit, box)[1]) if axes_at_top or sym.kind == "dim" else sym.lo
-            box[sym] = value, value
-        if interval(dim, box)[1] < 0:
-            return True
+            top = interval(sym.limit, box)[1]
+            if top < sym.lo:  # an axis over nothing has no value, so this is no point
+                break
+            box[sym] = (top, top) if axes_at_top or sym.kind == "dim" else (sym.lo, sym.lo)
+        else:
+            if interval(dim, box)[1] < 0:
+                return True
     return False
 
 

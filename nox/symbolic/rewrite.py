@@ -19,13 +19,13 @@ _BUILD: dict[str, Callable[..., Dim]] = {
 
 
 def substitute(dim: Dim, mapping: Mapping[Atom, Dim] | Mapping[Sym, Dim]) -> Dim:
-    """Replaces symbols, or else calls, all at once, and simplifies. A symbol whose limit changes becomes one with the new limit."""
+    """Replaces atoms, all at once, and simplifies. A symbol whose limit changes becomes one with the new limit."""
     if isinstance(dim, int) or not mapping:
         return dim
     replacements: Mapping[Expr, Dim] = mapping  # type: ignore[assignment]
     if dim in replacements:
         return replacements[dim]
-    if not any(sym in replacements for sym in dim.context) and isinstance(next(iter(replacements)), Sym):
+    if not any(sym in replacements for sym in dim.context) and all(isinstance(key, Sym) for key in replacements):
         return dim
     if isinstance(dim, Sym):
         return symbol(dim.name, dim.lo, substitute(dim.limit, mapping), dim.kind)

@@ -1,0 +1,116 @@
+"""A random graph as data. Its expressions are Python text, which means the same with `F` as nox or as torch."""
+
+import re
+from dataclasses import dataclass, field
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input, a constant or a piece of state. Its extents are ints, or text over the dims."""
+
+    name: str
+    shape: tuple
+    dtype: str
+    role: str = "input"
+    flavour: str = "small"  # or "special", with NaN and infinities; or "wide", over the whole range of an integer type
+
+
+@dataclass(frozen=True)
+class Let:
+    """`nature` says how the op treats rounding errors.
+
+    A "plain" one makes none on small dyadic numbers and passes on those it gets. A "smooth" one makes some. A "sharp"
+    one would magnify them without limit, so its operands must be exact.
+    """
+
+    name: str
+    text: str
+    dtype: str
+    nature: str = "plain"
+
+    @property
+    def names(self):
+        return (self.name,)
+
+    def lines(self):
+        return [f"{self.name} = {self.text}"]
+
+
+@dataclass(frozen=True)
+class Block:
+    statements: tuple
+    results: tuple
+
+    def lines(self):
+        return [*(line for each in self.statements for line in each.lines()), f"return {', '.join(self.results)}"]
+
+
+@dataclass(frozen=True)
+class Branch:
+    names: tuple
+    condition: str
+    then: Block
+    otherwise: Block
+
+    def lines(self):
+        head = f"{', '.join(self.names)} = if {self.condition}:"
+        return [head, *_indented(self.then), "else:", *_indented(self.otherwise)]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The body gives the next carries, then the values to collect, and then, if `ends_by_data`, whether to go on."""
+
+    names: tuple
+    trips: str
+    counter: str
+    carries: tuple
+    starts: tuple
+    body: Block
+    ends_by_data: bool = False
+    growth: tuple = ()  # (carry, axis, largest extent)
+
+    def lines(self):
+        carried = ", ".join(f"{carry}={start}" for carry, start in zip(self.carries, self.starts))
+        notes = " while the last result holds" * self.ends_by_data + f" growing {self.growth}" * bool(self.growth)
+        head = f"{', '.join(self.names)} = for {self.counter} in range({self.trips}) with {carried}{notes}:"
+        return [head, *_indented(self.body)]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One compilation, which is called at each point in turn."""
+
+    seed: int
+    ranges: dict
+    points: tuple
+    joint_limit: int | None = None  # on N * M
+    options: dict = field(default_factory=dict)
+    inputs: tuple = ()
+    body: Block = Block((), ())
+
+    def __str__(self):
+        limit = f" with N * M <= {self.joint_limit}" * (self.joint_limit is not None)
+        head = [f"seed {self.seed}: {self.ranges}{limit}, options {self.options}", f"called at {list(self.points)}"]
+        inputs = [f"{each.name} = {each.role} {each.dtype}{list(each.shape)} ({each.flavour})" for each in self.inputs]
+        return "\n".join([*head, *inputs, *self.body.lines()])
+
+
+def variables(text):
+    """The variables that a piece of text mentions."""
+    return list(dict.fromkeys(_VARIABLE.findall(text)))
+
+
+def run(block, scope, machine):
+    """The results of a block. The machine gives each kind of statement its meaning."""
+    scope = dict(scope)
+    for statement in block.statements:
+        step = {Let: machine.let, Branch: machine.branch, Loop: machine.loop}[type(statement)]
+        scope.update(zip(statement.names, step(statement, scope), strict=True))
+    return [scope[name] for name in block.results]
+
+
+def _indented(block):
+    return [f"    {line}" for line in block.lines()]
