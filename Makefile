@@ -1,17 +1,27 @@
-# Each target first makes the virtual environment, or adopts the one that is there.
+# Each target but gpu-check first makes the virtual environment, or adopts the one that is there.
 # ARGS goes to the command: `make test ARGS="-k domain"`, `make bench ARGS="--models minilm"`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-oldest-triton fuzz lint bench gpu-check install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Builds kernels, and launches them above the stand-in driver, with the oldest Triton that nox supports.
+test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
+		tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py
+
+fuzz: $(INSTALLED)
+	$(BIN)/python -m tests.fuzz --backend c --graphs 5000
+	$(BIN)/python -m tests.fuzz --backend triton --graphs 1000
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,7 +32,14 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m bench $(ARGS)
 
+# Installs nothing, so that it needs no network: without the virtual environment it takes the machine's own torch.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu $(ARGS)
+
 install: $(INSTALLED)
+
+$(OLDEST_TRITON): | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
 $(INSTALLED): pyproject.toml setup.py requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -85,7 +85,8 @@ def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     shape = op.infer(x.type, w.type).shape
     if op.before != op.after:  # the pad merges into the kernel that produces x
         alike = tuple(low if low == high else 0 for low, high in zip(op.before, op.after))
-        x = pad(b, x, *((0, 0, *(n - both for n, both in zip(side, alike))) for side in (op.before, op.after)))
+        before, after = ((0, 0, *(n - both for n, both in zip(side, alike))) for side in (op.before, op.after))
+        x = pad(b, x, before, after)
         op = replace(op, before=alike, after=alike)
     axis = 1 if x.dtype is DataType.FLOAT64 else -1  # torch keeps float64 away from cuDNN's channels-last kernels
     operands = (views.move_axis(b, each, 1, axis) for each in (x, w))

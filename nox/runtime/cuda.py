@@ -81,7 +81,7 @@ class Card(Device):
 
     def __enter__(self) -> Card:
         guard, outer = torch.cuda.device(self.index), self.queue.stream
-        guard.__enter__()
+        guard.__enter__()  # type: ignore[no-untyped-call]
         try:
             cuda_driver.call("cuCtxSetCurrent", self._context)  # a new thread has no context until torch needs one
             stream = torch.cuda.current_stream(self.index)
@@ -128,5 +128,5 @@ class Card(Device):
     def _adopt(self, stream: torch.cuda.Stream) -> Any:
         for tensor in self._memory:  # once freed, torch must not hand it out while this stream still works on it
             tensor.record_stream(stream)
-        self._streams[stream.cuda_stream] = handle = cuda_driver.api().CUstream(stream.cuda_stream)
+        self._streams[stream.cuda_stream] = handle = cuda_driver.stream_handle(stream.cuda_stream)
         return handle

@@ -27,7 +27,7 @@ def call(name: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(api(), name)(*arguments)
     if status:
         raise failure(name, status)
-    return results
+    return list(results)
 
 
 def failure(what: str, status: Any) -> DeviceError:
@@ -65,6 +65,11 @@ def function(index: int, cubin: bytes, name: str, shared_bytes: int) -> Any:
         attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", loaded, attribute, shared_bytes)
     return loaded
+
+
+def stream_handle(stream: int) -> Any:
+    """torch's 0 is the legacy default stream, but to the bindings it can be another, so that one is named outright."""
+    return api().CUstream(stream or api().CU_STREAM_LEGACY)
 
 
 def new_stream() -> int:

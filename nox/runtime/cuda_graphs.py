@@ -7,8 +7,10 @@ kernels that use them are given the new addresses. A run holds no library call t
 from __future__ import annotations
 
 import contextlib
+import gc
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ CAPACITY = 64  # graphs of runs that depend on dims; the others are few, and are
 SIGHTINGS = 3  # how often such a run must come with the same dims before it is captured
 REMEMBERED = 1024  # the runs whose sightings are counted
 IDLE_RUNS = 2048  # a graph makes way only when it has gone unused so long, or a long cycle of shapes would churn them
+
+_capture_lock = threading.Lock()
 
 
 class _Movable:
@@ -130,10 +134,10 @@ class Graphs:
 
         graph = torch.cuda.CUDAGraph(keep_graph=True)  # node handles last only as long as the captured graph
         outer = queue.stream, queue.observer
-        with torch.cuda.stream(self._stream):
+        with _undisturbed(), torch.cuda.stream(self._stream):
             graph.capture_begin(pool=self._pool(), capture_error_mode="thread_local")
             try:
-                queue.stream, queue.observer = cuda_driver.api().CUstream(self._stream.cuda_stream), note
+                queue.stream, queue.observer = cuda_driver.stream_handle(self._stream.cuda_stream), note
                 steps(*(_Movable(position, tensor) for position, tensor in enumerate(tensors)))
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # the stream must leave capture; the first error is the cause
@@ -144,3 +148,17 @@ class Graphs:
             graph.capture_end()
         graph.instantiate()
         return _Graph(graph, nodes, self._clock)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """torch allows one capture at a time. Collecting an old graph would abort it, and the generator state that torch
+    makes for it must be ordinary tensors, or no later capture outside inference mode could update them."""
+    with _capture_lock, torch.inference_mode(False):
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()

@@ -81,7 +81,7 @@ def _set_flags(dtype: torch.dtype, tf32: bool) -> list[tuple[Any, tuple[Any, ...
         if allowed:
             setter = getattr(torch._C, f"_set_cublas_allow_{flag}")
             changed.append((setter, (allowed, *others)))
-            setter(False, *others)  # type: ignore[arg-type]
+            setter(False, *others)
     return changed
 
 

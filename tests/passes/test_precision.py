@@ -141,5 +141,5 @@ def test_matmuls_inside_control_flow_are_narrowed(target):
 
 
 def test_other_types_are_refused():
-    with pytest.raises(nox.UnsupportedError, match="int8.*float16"):
+    with pytest.raises(nox.UnsupportedError, match=r"int8.*float16"):
         nox.compile(trace(lambda x: x + 1, (2,)), dtype="int8")

@@ -1,0 +1,123 @@
+"""Measures one runtime on the GPU benchmark's cases. Each runtime has a process of its own, which may be cut short."""
+
+import copy
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import nox
+from bench.gpu_models import Case, Network
+
+Call = Callable[[torch.Tensor], torch.Tensor]
+Figures = dict[str, Any]
+
+RUNTIMES = ("nox", "eager", "compile")
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2}  # in relative L2 norm, from torch in float32 on the CPU
+ROUNDS = 7
+
+
+def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figures]:
+    """Yields figures as they come. A result is checked before it is timed."""
+    on_card, calls = device != "cpu", 100 if device != "cpu" else 2
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # float32 means float32, for all
+    network, x = Network(case), case.sample(case.timed)
+    shapes = random.Random(0)
+    stream = [
+        case.sample({dim: shapes.randint(*ends) for dim, ends in case.domain.items()})
+        for _ in range(calls * (not case.is_bandwidth))
+    ]
+    checked = [(each, network(each)) for each in (x, *stream[:1])]
+    x, *stream = (_for_runtime(each, runtime, dtype, device) for each in (x, *stream))
+    idle_bytes = _reset_memory(on_card)
+
+    def error(call: Call, place: int) -> float:
+        given, expected = checked[place]
+        found = call(_for_runtime(given, runtime, dtype, device)).double().cpu()
+        distance = float((found - expected).norm() / expected.double().norm())
+        if not distance < TOLERANCES[dtype]:
+            raise ValueError(f"the result is off by {distance:.1e} at shape {list(given.shape)}")
+        return distance
+
+    start = time.perf_counter()
+    call, facts = _open(runtime, network, dtype, device)
+    yield {"error": error(call, 0), "ready_s": time.perf_counter() - start}
+    if case.is_bandwidth:
+        target = torch.empty_like(x)
+        own, copying = (_milliseconds(each, [x] * (calls // 2), on_card) for each in (call, target.copy_))
+        yield {"gigabytes_per_s": 2 * x.nbytes / own / 1e6, "share_of_copy": copying / own}
+        return
+    yield {"latency_ms": _milliseconds(call, [x] * calls, on_card, waits=True)}
+    first_ms = _pass_ms(call, stream, on_card)  # with whatever each new shape costs: builds, plans, captures
+    yield {
+        "stream_first_ms": first_ms,
+        "stream_error": error(call, 1),
+        "stream_ms": _milliseconds(call, stream, on_card),
+    }
+    yield {"peak_bytes": torch.cuda.max_memory_reserved() - idle_bytes if on_card else None, **facts()}
+
+
+def _for_runtime(x: torch.Tensor, runtime: str, dtype: str, device: str) -> torch.Tensor:
+    """nox's `dtype=` keeps float32 inputs. torch is given what suits it best."""
+    if runtime == "nox" or not x.is_floating_point():
+        return x.to(device)
+    layout = torch.channels_last if x.ndim == 4 and dtype == "float16" else torch.contiguous_format
+    return x.to(device, getattr(torch, dtype), memory_format=layout)
+
+
+def _open(runtime: str, network: Network, dtype: str, device: str) -> tuple[Call, Callable[[], Figures]]:
+    if runtime == "nox":
+        gears = None if network.case.is_bandwidth else [network.case.timed]
+        module = nox.compile(network.graph(), device=device, dtype=dtype, gears=gears)
+
+        def facts() -> Figures:
+            workspace = {name: vars(each) for name, each in module.library_workspace.items()}
+            return {
+                "launches": module.stats.launches,
+                "arena_bytes": module.plan.arena_bytes[device],
+                "workspace": workspace,
+            }
+
+        return lambda x: module(x)["y"], facts
+    placed = copy.deepcopy(network)
+    for weight in placed.parameters():
+        weight.data = _for_runtime(weight.data, runtime, dtype, device)
+    if runtime == "eager":
+        return placed, dict
+    # The first shape gets static code, as nox's gear does, and the stream then makes it compile for dynamic shapes.
+    options: Figures = {"mode": "max-autotune"} if device != "cpu" else {"backend": "eager"}
+    torch.compiler.reset()
+    return torch.compile(placed, **options), dict
+
+
+def _milliseconds(call: Call, inputs: Sequence[torch.Tensor], on_card: bool, waits: bool = False) -> float:
+    """For one call: the median over rounds, after as many that are not counted."""
+    rounds = ROUNDS if on_card else 1
+    return statistics.median([_pass_ms(call, inputs, on_card, waits) for _ in range(2 * rounds)][rounds:])
+
+
+def _pass_ms(call: Call, inputs: Sequence[torch.Tensor], on_card: bool, waits: bool = False) -> float:
+    """The wall time of one call, as the mean of a pass. With `waits`, each result is awaited before the next call."""
+    wait = torch.cuda.synchronize if on_card else lambda: None
+    wait()
+    start = time.perf_counter()
+    for x in inputs:
+        call(x)
+        if waits:
+            wait()
+    wait()
+    return (time.perf_counter() - start) * 1e3 / len(inputs)
+
+
+def _reset_memory(on_card: bool) -> int:
+    if not on_card:
+        return 0
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()

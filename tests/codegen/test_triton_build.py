@@ -1,0 +1,65 @@
+"""Building cubins with no GPU, from a process that interprets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import nox
+from nox.codegen.triton.build import build_cubins, entry_parameters
+from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
+from tests.support import N, trace
+
+no_card = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
+POINTER = (Parameter("x", "*fp32", 16, "base"),)
+
+
+def graph():
+    return trace(lambda x, y: x * y + y, (N, 64), (N, 64), domain={N: (1, 1000)})
+
+
+def test_kernels_are_built_once_for_each_architecture(monkeypatch, tmp_path):
+    monkeypatch.setenv("NOX_CACHE_DIR", str(tmp_path))
+    first, second = (nox.compile(graph(), arch=["sm_90", "sm_80"]) for _ in range(2))
+    assert (first.stats.compilations, second.stats.compilations) == (2, 0)
+    (kernel,) = first.kernels
+    assert kernel == second.kernels[0] and kernel.cubin.startswith(b"\x7fELF") and ".target sm_90" in kernel.ptx
+    assert 0 < kernel.registers <= 255 and kernel.spill_bytes == kernel.shared_bytes == 0
+    assert "ld.global.v4" in kernel.ptx and "fma." not in kernel.ptx
+    (cubin,) = first.compiled.executable.binaries["cuda"].builds[90]
+    assert len(entry_parameters(kernel.ptx)) == len(cubin.types) + cubin.hidden_pointers
+
+
+def test_spills_are_reported_and_a_bad_kernel_is_named():
+    body = "i = tl.arange(0, 16384)\n    v = tl.load(x + i)\n    tl.store(x + i, v - tl.max(v))"
+    hungry = PrintedKernel("hungry", f"@triton.jit\ndef hungry(x):\n    {body}\n", POINTER, (1,), 1, 1)
+    broken = replace(hungry, source=hungry.source.replace("16384", "3"))
+    with pytest.raises(nox.CompileError, match=r"(?s)hungry for sm_80.*power of 2"):
+        build_cubins([(broken, CARDS["sm_80"]), (hungry, CARDS["sm_80"])])
+    (built,) = build_cubins([(hungry, CARDS["sm_80"])])
+    assert built.spill_bytes > 0 and not built.is_new
+
+
+@no_card
+def test_a_module_for_an_absent_card_says_so_when_called():
+    module = nox.compile(graph(), arch="sm_90")
+    with pytest.raises(nox.DeviceError, match=r"built for sm_90.*0 CUDA devices"):
+        module(torch.zeros(1, 64), torch.zeros(1, 64))
+
+
+@no_card
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda"}, "arch='sm_90'"),
+        ({"arch": "sm_61"}, "sm_61.*sm_80"),
+        ({"arch": "sm_90", "tune": True}, "tune=True.*present"),
+    ],
+)
+def test_what_needs_a_card_is_refused_without_one(options, message):
+    with pytest.raises(nox.DeviceError, match=message):
+        nox.compile(graph(), **options)
+
+
+def test_planning_needs_no_card():
+    assert nox.plan(graph(), device="cuda", tune=True, tf32=True).arena_bytes["cuda"] == 0
