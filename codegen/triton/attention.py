@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
@@ -18,7 +19,7 @@ from nox.ir.kernel import Hook, Kernel
 from nox.ir.program import Launch
 from nox.ir.scalar import Scalar
 from nox.ops.linear import Attention
-from nox.symbolic import Dim
+from nox.symbolic import Dim, Sym
 
 # Queries and keys of a step, by the bytes of an element and the padded depth up to which the registers suffice.
 _TILES = {
@@ -26,7 +27,7 @@ _TILES = {
     (2, 128): [Variant((64, 32), 4, 2), Variant((128, 32), 8, 2), Variant((128, 64), 8, 2)],
     (2, 256): [Variant((32, 32), 4, 1), Variant((32, 16), 4, 2)],
     (4, 32): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
-    (4, 64): [Variant((32, 32), 4, 2), Variant((64, 32), 4, 2)],
+    (4, 64): [Variant((64, 16), 4, 2), Variant((32, 32), 4, 2)],
     (4, 128): [Variant((16, 32), 4, 1), Variant((16, 16), 4, 2)],
     (4, 256): [Variant((16, 16), 8, 1)],
 }
@@ -37,6 +38,8 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v = kernel.template.operands
     depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
     options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
+    if q.dtype is DataType.FLOAT32 and not all(card.has_fast_tf32 for card in settings.cards):
+        options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
 
     def fitted(variant: Variant) -> Variant:
@@ -50,27 +53,27 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 
 def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
     kernel, (height, step) = launch.kernel, variant.tile
-    assert kernel.template and (hook := kernel.template.hook) and isinstance(op := kernel.template.op, Attention)
-    q, k, v = kernel.template.operands
+    assert kernel.template and kernel.template.hook and isinstance(kernel.template.op, Attention)
+    (q, k, v), hook = kernel.template.operands, kernel.template.hook
     variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
     frame = Frame(launch, settings, variables.split())
 
-    def whole(stem: str, depth: Dim, lie: str) -> Side:
-        size = max(power_of_two(settings.domain.maximum(depth)), SMALLEST_SIDE)
-        return template.side(frame, stem, S.axis(stem, depth), size, lie)
+    def whole(variable: str, axis: Sym, lie: str) -> Side:
+        return template.side(frame, variable, axis, max(power_of_two(longest([axis], settings)), SMALLEST_SIDE), lie)
 
     batch = template.batch_sides(frame, kernel.rows[:-2])
     m = template.side(frame, "m", kernel.rows[-2], height, DOWN)
     n = template.side(frame, "n", hook.axes[-1], step, ACROSS)
     n_down = template.side(frame, "n_down", S.axis("n_down", n.extent), step, DOWN)
-    d, d_down = whole("d", q.shape[-1], ACROSS), whole("d_down", q.shape[-1], DOWN)
-    e = template.side(frame, "e", kernel.rows[-1], whole("padded", v.shape[-1], "").size, ACROSS)
+    d, d_down = (whole(stem, S.axis(stem, q.shape[-1]), lie) for stem, lie in (("d", ACROSS), ("d_down", DOWN)))
+    e = whole("e", kernel.rows[-1], ACROSS)
     for axis, each in zip(hook.axes, (*batch, m)):
         frame.alias(axis, each.name)
     queries = Side(frame, "m", [hook.axes[-2]], height, DOWN)  # the hook's own name for `m`
     queries.inside = m.inside
 
-    scores = Body(Tile(frame, queries, n), {"score": "scores"})
+    scores = Body(Tile(frame, queries, n))
+    scores.fill("score", "scores", DataType.FLOAT32)
     adjusted = scores.text(hook.value)
     if n.inside:
         adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
@@ -93,8 +96,8 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         v=values,
         adjusting=adjusting,
         weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, v.dtype).code,
-        options=template.dot_options(q.dtype, settings),
-        zeroed=op.zeroed,
+        options=template.dot_options(q.dtype, settings, may_split=max(d.size, e.size) <= 128),
+        zeroed=kernel.template.op.zeroed,
         epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),
     )
     lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
@@ -103,12 +106,13 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
 
 
 def visible_keys(hook: Hook) -> Dim | None:
-    """How many keys a query can see, if the scores of all later ones are -inf whatever the data, as in a causal mask."""
+    """How many keys a query sees, if the scores of all later ones are -inf whatever the data, as in a causal mask."""
     key = hook.axes[-1]
     for test in S.ordered(S.calls(*(dim for scalar in K.walk([hook.value]) for dim in scalar.dims))):
         step, rest = S.split(test.args[0], key)
         if test.kind == "ge" and step in (1, -1) and key not in S.symbols(rest):
-            beyond = K.dim_rewriter(lambda dim, late={test: int(step == 1)}: S.substitute(dim, late))  # type: ignore[misc]
+            late: dict[S.Atom, Dim] = {test: int(step == 1)}
+            beyond = K.dim_rewriter(partial(S.substitute, mapping=late))
             if _settled(beyond(hook.value)) == -math.inf:
                 return -rest if step == 1 else rest + 1
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from nox import symbolic as S
 from nox.codegen.triton import spelling
@@ -14,7 +14,6 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Store
 from nox.ir.scalar import Scalar
-from nox.symbolic.printer import PRIMARY
 
 _LONGEST_INLINED = 44  # characters
 _WORDS = {DataType.INT32, DataType.INT64, DataType.UINT32, DataType.UINT64}
@@ -47,8 +46,8 @@ def store_roots(kernel: Kernel, stores: Sequence[Store]) -> list[Scalar]:
 class Body:
     """One scope of a kernel. It knows what the scopes around it have computed."""
 
-    def __init__(self, tile: Tile, holes: Mapping[str, str] | None = None, outer: Body | None = None) -> None:
-        self.tile, self.frame, self.kernel, self.holes = tile, tile.frame, tile.frame.kernel, holes or {}
+    def __init__(self, tile: Tile, outer: Body | None = None) -> None:
+        self.tile, self.frame, self.kernel = tile, tile.frame, tile.frame.kernel
         self.known: dict[Scalar, Argument] = dict(outer.known) if outer else {}
         self.lines: list[str] = []
         operands = (operand for scalar in self.kernel.scalars for operand in scalar.operands)
@@ -62,7 +61,19 @@ class Body:
                 is_short = self._uses[scalar] == 1 and len(value.code) <= _LONGEST_INLINED
                 if not is_short or isinstance(scalar, K.Load | K.Reduce):
                     self.keep(scalar)
-            self.publish(scalar)
+            self._publish(scalar)
+
+    def supply(self, scalar: Scalar, value: Text) -> None:
+        """Gives the value of a reduction or a hole, which the schedule or the template has computed."""
+        self.known[scalar] = value
+        self.keep(scalar)
+        self._publish(scalar)
+
+    def fill(self, hole: str, variable: str, dtype: DataType) -> None:
+        """Supplies the hole of this name from a variable of the given type."""
+        for scalar in self.kernel.scalars:
+            if isinstance(scalar, K.Hole) and scalar.name == hole:
+                self.supply(scalar, spelling.convert(Text(variable), dtype, scalar.dtype))
 
     def keep(self, scalar: Scalar) -> None:
         """Puts a value that has been computed into a variable."""
@@ -71,7 +82,7 @@ class Body:
             self.known[scalar] = Text(self.variable(scalar))
             self.lines.append(f"{self.variable(scalar)} = {value.code}")
 
-    def publish(self, scalar: Scalar) -> None:
+    def _publish(self, scalar: Scalar) -> None:
         """Defines the lookups that a value is."""
         for lookup in self.kernel.lookups:
             if lookup.value is scalar:
@@ -111,21 +122,14 @@ class Body:
     def _spell(self, scalar: Scalar) -> Argument:
         if isinstance(scalar, K.Const):
             return scalar.value
-        if isinstance(scalar, K.Hole):
-            return Text(self.holes[scalar.name])
         if isinstance(scalar, K.Index):
             return self._index(scalar.dim, scalar.dtype)
         if isinstance(scalar, K.Load):
             return loaded(self.tile.access(scalar.slot, scalar.offset, scalar.mask).load(), scalar.dtype)
         assert isinstance(scalar, K.Apply), f"the schedule must compute {scalar}"
         first = scalar.args[0]
-        if (
-            scalar.op == "cast"
-            and isinstance(first, K.Index)
-            and scalar.dtype is scalar.dtype.compute is not first.dtype
-        ):
-            if DataType.BOOL not in (first.dtype, scalar.dtype):
-                return self._index(first.dim, scalar.dtype)
+        if scalar.op == "cast" and isinstance(first, K.Index) and DataType.BOOL not in (first.dtype, scalar.dtype):
+            return self._index(first.dim, scalar.dtype)
         if scalar.op in ("cast", "bitcast"):
             return spelling.convert(self.known[first], first.dtype, scalar.dtype, scalar.op == "bitcast")
         return spelling.apply(scalar.op, scalar.args[-1].dtype, [self.known[arg] for arg in scalar.args])
@@ -135,7 +139,7 @@ class Body:
         if isinstance(dim, int):
             return dim
         if dtype is not DataType.BOOL:
-            return Text(f"tl.cast({self.frame.dim(self.tile.flattened(dim))}, {spelling.type_name(dtype)})", PRIMARY)
+            return Text(f"tl.cast({self.frame.dim(self.tile.flattened(dim))}, {spelling.type_name(dtype)})")
         return truth(self.frame.conditions(self.tile.flattened(dim)))
 
 

@@ -34,11 +34,11 @@ def print_generic(launch: Launch, name: str, settings: Settings, variant: Varian
         alignment = (group, schedule.row_origin(kernel, settings)) if inner is None else (1, 0)
         reduction = _Reduction(sides[0], Side(frame, "j", kernel.columns, variant.tile[1], lies[1], *alignment))
         lines, summary = reduction.lines(), reduction.summary()
-    elif (count := schedule.transposed_at(kernel, settings)) is not None:
+    elif (count := schedule.divided_at(kernel, settings)) is not None:
         parts = zip("ij", (kernel.rows[:count], kernel.rows[count:]), variant.tile, lies)
         sides = [Side(frame, *part) for part in parts]
         lines = _stores(Tile(frame, *sides))
-        summary = f"A program takes {size} by {variant.tile[1]} elements, so reads and writes both run along memory."
+        summary = f"A program takes {size} by {variant.tile[1]} elements."
     else:
         sides = [Side(frame, "i", kernel.rows, size, group=schedule.group_of(kernel))]
         lines, summary = _stores(Tile(frame, *sides)), f"A program takes {_counted(size, 'element')}."
@@ -84,7 +84,7 @@ class _Reduction:
         pending = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Reduce)]
         if self.is_held:
             for reduce in pending:
-                self._define(reduce, self._across(reduce, self._term(body, reduce)))
+                body.supply(reduce, self._across(reduce, self._term(body, reduce)))
             body.store(kernel.stores)
             return defined(self.columns.enter(), body.lines)
         while pending:
@@ -115,14 +115,14 @@ class _Reduction:
             self._softmax_step(inner, partials[total], peak)
         body.lines += self._loop(inner.lines)
         for each in reductions:
-            self._define(each, self._across(each, Text(partials[each])))
+            body.supply(each, self._across(each, Text(partials[each])))
         for total, peak in softmaxes.items():
-            self._define(peak, Text(body.variable(peak)))
+            body.supply(peak, Text(body.variable(peak)))
             # A row that is all -inf has exp(-inf - -inf) for its terms.
             tests = [f'{body.variable(peak)} == float("-inf")', *self.frame.conditions(S.ge(self.columns.extent, 1))]
             undefined = " & ".join(f"({test})" for test in tests) if len(tests) > 1 else tests[0]
             sums = self._across(total, Text(partials[total])).code
-            self._define(total, Text(f'tl.where({undefined}, float("nan"), {sums})'))
+            body.supply(total, Text(f'tl.where({undefined}, float("nan"), {sums})'))
 
     def _softmax_step(self, inner: Body, total: str, peak: K.Reduce) -> None:
         """The sum of `exp(x - peak)` is taken while the peak still rises, and is rescaled whenever it does."""
@@ -174,11 +174,6 @@ class _Reduction:
         if self.columns.size == 1:
             return lanes
         return spelling.reduce(reduce.op, reduce.dtype, lanes, len(self.tile.vectors))
-
-    def _define(self, reduce: K.Reduce, value: Text) -> None:
-        self.body.known[reduce] = value
-        self.body.keep(reduce)
-        self.body.publish(reduce)
 
     def _varies(self, axes: frozenset[Sym]) -> bool:
         return not axes.isdisjoint(self.kernel.columns)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.frame import Frame, conjunction
-from nox.codegen.triton.schedule import coarsening, longest
+from nox.codegen.triton.schedule import coarsening, group_of, longest, row_origin
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Access, Tile, power_of_two, spread
@@ -25,12 +27,12 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     rows, length = (longest([axis], settings) for axis in kernel.rows)
     if isinstance(kernel.template.op, Suppress):
         return [Variant((1, max(min(power_of_two(length), most), 32)), 4) for most in (256, 128)]
-    options = []
+    options, each = [], max(group_of(kernel), 4) if isinstance(kernel.template.op, Scan) else 4
     for points in (1024, 512, 2048):
         across = max(min(power_of_two(length), points), 2)
         down = points // across * (coarsening(rows * across // points) if settings.interpreted else 1)
         down = min(down, power_of_two(rows))
-        options.append(Variant((down, across), min(max(down * across // 128, 1), 16)))
+        options.append(Variant((down, across), min(max(down * across // (32 * each), 1), 16)))
     return list(dict.fromkeys(options))
 
 
@@ -42,24 +44,29 @@ class _Rows:
         self.template, (down, across) = launch.kernel.template, variant.tile
         self.frame = frame = Frame(launch, settings, ["row", "i", "start", *variables.split()])
         self.row = template.side(frame, "row", launch.kernel.rows[0], down, DOWN)
-        self.column = template.side(frame, "i", launch.kernel.rows[1], across, ACROSS if down > 1 else "")
+        is_stream = isinstance(self.template.op, Scan)
+        alignment = (group_of(launch.kernel), row_origin(launch.kernel, settings)) if is_stream else (1, 0)
+        self.column = template.side(frame, "i", launch.kernel.rows[1], across, ACROSS if down > 1 else "", *alignment)
         self.tile = Tile(frame, self.row, self.column)
         self.programs, self.definitions = spread(frame, [self.row])
         self.inside = [side.inside for side in self.tile.vectors if side.inside]
 
-    def lines(self, file: str, **values: object) -> list[str]:
+    def lines(self, file: str, uses: Sequence[str] = (), **values: object) -> list[str]:
+        """`uses` is the code of the loop along the row, where it may need more than the position and its mask."""
+        uses = [*uses, self.column.name, self.column.inside or ""]
         return template.lines_of(
             file,
             self.definitions,
-            length=self.frame.dim(self.column.extent, SUM),
+            length=self.frame.dim(self.column.reach, SUM),
             step=self.column.size,
-            indices=[f"{name} = {value}" for name, value in self.column.enter(self.frame.widened("start"))],
+            indices=template.assignments(self.column.enter(self.frame.widened("start")), *uses),
             **values,
         )
 
     def scratch(self, offset: str, *conditions: str) -> Access:
         """Words of the workspace."""
-        assert (slot := self.template.scratch) is not None
+        slot = self.template.scratch
+        assert slot is not None
         return Access(self.frame.address(slot, offset), self.frame.mask(slot, offset, conditions))
 
 
@@ -69,18 +76,23 @@ def print_scan(launch: Launch, name: str, settings: Settings, variant: Variant) 
     assert isinstance(op, Scan)
     # Floats run in float64, so that a long row loses no digits.
     wide = DataType.FLOAT64 if x.dtype.is_float else x.dtype if x.dtype.itemsize >= 4 else DataType.INT32
-    terms = template.computed(x, template.load(x, rows.row, column, padded=False))
+    load = template.computed(x, template.load(x, rows.row, column, padded=False))
+    terms = spelling.convert(Text(load), x.dtype.compute, wide)
+    if column.origin != 0 and column.inside:  # the first lanes lie before the row
+        terms = spelling.apply("where", wide, [Text(column.inside), terms, identity(op.op, wide)])
+    epilogue = template.epilogue(rows.tile, "running", wide)
     rank = len(rows.tile.vectors)
-    last = Text(f"tl.where(i == start + {column.size - 1}, running, 0)")
+    last = Text(f"tl.where({rows.frame.name(column.lane)} == start + {column.size - 1}, running, 0)")
     lines = rows.lines(
         "scan",
-        is_looped=settings.domain.maximum(column.extent) > column.size,
+        [terms.code, *epilogue],
+        is_looped=settings.domain.maximum(column.reach) > column.size,
         start=f"tl.full({[rows.row.size, 1] if rank > 1 else ()}, {identity(op.op, wide)}, {spelling.type_name(wide)})",
-        terms=spelling.convert(Text(terms), x.dtype.compute, wide).code,
+        terms=terms.code,
         op=op.op,
         axis=rank - 1,
         last=spelling.reduce("add", wide, last, rank).code,
-        epilogue=template.epilogue(rows.tile, "running", wide),
+        epilogue=epilogue,
     )
     summary = f"A program runs along its rows, {column.size} elements at a time."
     return rows.frame.finish(name, summary, lines, rows.programs, variant)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nox import symbolic as S
 from nox.codegen.triton.body import ATOMICS
 from nox.codegen.triton.spec import Settings, Variant
-from nox.codegen.triton.tile import power_of_two
+from nox.codegen.triton.tile import is_multiple, power_of_two
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, extent, strides_of
 from nox.symbolic import Dim, Sym
@@ -17,6 +17,7 @@ VECTOR_BYTES = 16
 LONGEST_HELD = 8192  # a row of fixed length that still lies in registers
 LONGEST_STEP = 1024  # of a loop over a row
 SHORTEST_RUN = 8  # fewer consecutive elements than this do not deserve a side of their own
+SHORTEST_ALIGNED = 64  # in a shorter row, little would be left between the ragged ends
 MOST_INTERPRETED = 256  # programs, beyond which the interpreter gets larger tiles
 
 
@@ -54,9 +55,13 @@ def ordered_axes(kernel: Kernel) -> tuple[Sym, ...] | None:
     return tuple(axis for axis, *steps in zip(kernel.rows, *strides) if None in steps or 0 in steps)
 
 
-def transposed_at(kernel: Kernel, settings: Settings) -> int | None:
-    """How many rows lie on the first side of the tile, if some stream is contiguous along another axis than the last."""
-    if kernel.collides:
+def divided_at(kernel: Kernel, settings: Settings) -> int | None:
+    """How many axes lie on the first side, if the tile of a kernel without reductions should have two.
+
+    That is so if a stream is contiguous along another axis than the last, as in a transpose, or if one loaded value
+    serves a whole run along the last.
+    """
+    if len(kernel.rows) < 2:
         return None
     for stream in streams(kernel):
         strides = strides_of(stream.offset, kernel.rows)
@@ -64,7 +69,9 @@ def transposed_at(kernel: Kernel, settings: Settings) -> int | None:
             count = strides.index(1) + 1
             if longest(kernel.rows[count:], settings) >= SHORTEST_RUN:
                 return count
-    return None
+    loaded = (kernel.axes_of(scalar) for scalar in kernel.scalars if isinstance(scalar, K.Load))
+    is_shared = any(axes and kernel.rows[-1] not in axes for axes in loaded)
+    return len(kernel.rows) - 1 if is_shared and is_multiple(extent(kernel.rows[-1]), 64) else None
 
 
 def contiguous_row(kernel: Kernel, settings: Settings) -> Sym | None:
@@ -89,10 +96,10 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
         return [Variant(tile, max(1, tile[0] // 32)) for tile in tiles]
     if kernel.columns:
         tiles, sizes = _reduction_tiles(kernel, settings, each), [longest(kernel.rows, settings)]
-    elif (count := transposed_at(kernel, settings)) is not None:
+    elif (count := divided_at(kernel, settings)) is not None:
         sizes = [longest(kernel.rows[:count], settings), longest(kernel.rows[count:], settings)]
         run = power_of_two(longest(kernel.rows[count - 1 : count], settings))
-        tiles = [(min(down, run), down * across // min(down, run)) for down, across in ((32, 64), (64, 64), (32, 32))]
+        tiles = [(min(down, run), down * across // min(down, run)) for down, across in ((32, 64), (16, 64), (64, 64))]
     else:
         tiles, sizes = [(128 * each,), (64 * each,), (256 * each,)], [longest(kernel.rows, settings)]
     tiles = _fitted(tiles, sizes)
@@ -124,11 +131,12 @@ def _reduction_tiles(kernel: Kernel, settings: Settings, each: int) -> list[tupl
 
 def row_origin(kernel: Kernel, settings: Settings) -> Dim:
     """Where the rows of the first stream begin, if they are contiguous, worth aligning, and not aligned already."""
-    if longest(kernel.columns, settings) < 64 or settings.debug:
+    rows, columns = (kernel.rows[:-1], kernel.rows[-1:]) if kernel.template else (kernel.rows, kernel.columns)
+    if longest(columns, settings) < SHORTEST_ALIGNED:
         return 0
-    origin = streams(kernel)[0].offset - S.flatten(kernel.columns, [extent(axis) for axis in kernel.columns])
-    is_plain = {sym for sym in S.symbols(origin) if sym.kind == "axis"} <= set(kernel.rows)
-    return origin if is_plain and S.nonnegative(origin) and S.static_factor(origin) % group_of(kernel) else 0
+    origin = streams(kernel)[0].offset - S.flatten(columns, [extent(axis) for axis in columns])
+    is_plain = {sym for sym in S.symbols(origin) if sym.kind == "axis"} <= set(rows)
+    return origin if is_plain and S.nonnegative(origin) and not is_multiple(origin, group_of(kernel)) else 0
 
 
 def _fitted(tiles: Sequence[tuple[int, ...]], sizes: Sequence[int]) -> list[tuple[int, ...]]:

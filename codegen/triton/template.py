@@ -12,14 +12,13 @@ from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.spec import Settings
 from nox.codegen.triton.tile import Side, Tile
 from nox.dtypes import DataType
-from nox.ir import scalar as K
 from nox.ir.kernel import Operand, extent
 from nox.symbolic import Dim, Sym
 
 
-def side(frame: Frame, name: str, axis: Sym, size: int, lie: str = "") -> Side:
+def side(frame: Frame, name: str, axis: Sym, size: int, lie: str = "", group: int = 1, origin: Dim = 0) -> Side:
     """A side along one axis, which the template calls `name`."""
-    return Side(frame, name, [frame.alias(axis, name)], size, lie)
+    return Side(frame, name, [frame.alias(axis, name)], size, lie, group, origin)
 
 
 def batch_sides(frame: Frame, axes: Sequence[Sym]) -> list[Side]:
@@ -45,13 +44,9 @@ def computed(operand: Operand, load: str) -> str:
 
 def epilogue(tile: Tile, result: str, dtype: DataType) -> list[str]:
     """The kernel's stores, given the variable that holds a tile of the result, and its type."""
-    kernel = tile.frame.kernel
-    holes = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Hole) and scalar.name == "result"]
     body = Body(tile)
-    body.known.update((hole, spelling.convert(spelling.Text(result), dtype, hole.dtype)) for hole in holes)
-    for hole in holes:
-        body.publish(hole)
-    body.store(kernel.stores)
+    body.fill("result", result, dtype)
+    body.store(body.kernel.stores)
     return body.lines
 
 
@@ -65,9 +60,13 @@ def assignments(definitions: Sequence[Definition], *uses: str) -> list[str]:
     return defined(definitions, uses)[: -len(uses)]
 
 
-def dot_options(dtype: DataType, settings: Settings) -> str:
-    """The last argument of `nm.dot`. Three TF32 products have the accuracy of float32, and pay on the large cards."""
+def dot_options(dtype: DataType, settings: Settings, may_split: bool = True) -> str:
+    """The last argument of `nm.dot`.
+
+    Splitting float32 operands into two TF32 halves, for three products, keeps their accuracy. It pays on the large
+    cards, but takes more registers.
+    """
     if dtype is not DataType.FLOAT32:
         return ""
-    exact = "tf32x3" if all(card.has_fast_tf32 for card in settings.cards) else "ieee"
+    exact = "tf32x3" if may_split and all(card.has_fast_tf32 for card in settings.cards) else "ieee"
     return f', input_precision="{"tf32" if settings.tf32 else exact}"'

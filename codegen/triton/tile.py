@@ -136,9 +136,11 @@ class Tile:
         conditions = [side.inside for side in sides if side.inside]
         conditions += [*frame.conditions(self.flattened(mask)), *[guard] * bool(guard)]  # type: ignore[list-item]
         is_spread = sides != self.sides_of(axes_of(offset))
-        grouped = self._grouped(sides, offset, mask) if not (guard or is_spread or frame.settings.debug) else None
-        if grouped:
-            return Access(frame.address(slot, grouped[0]), conjunction(conditions), conjunction(grouped[1]))
+        if not (guard or is_spread) and (grouped := self._grouped(sides, offset, mask)):
+            offset, whole = grouped
+            return Access(
+                frame.address(slot, offset), *(frame.mask(slot, offset, each) for each in (conditions, whole))
+            )
         offset = self.flattened(offset)
         pointer = frame.address(slot, offset)
         pointer = f"tl.broadcast_to({pointer}, {self.shape(sides)})" if is_spread else pointer

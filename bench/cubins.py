@@ -1,0 +1,199 @@
+"""Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
+
+A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
+or multiplies 16-bit floats without tensor cores. Launches and bytes are counted from the program.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import nox
+from bench import cli
+from bench.model import Point, label
+from bench.runtimes import Job
+from nox import symbolic as S
+from nox.api.freeze import freeze
+from nox.api.targets import Options, backends_for, placed, prepared
+from nox.codegen import pipeline
+from nox.codegen.triton import printer
+from nox.codegen.triton.build import Built, build_cubins
+from nox.codegen.triton.matmul import TiledMatmul
+from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
+from nox.ir import program as P
+from nox.ir import scalar as K
+from nox.ir.graph import Function, Value
+from nox.ir.kernel import Kernel, extent, strides_of
+from nox.ops.indexing import Gather
+from nox.ops.linear import Attention
+from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.precision import lower_precision
+
+ARCHITECTURES = ("sm_80", "sm_90")
+DTYPES = ("float32", "float16")
+LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
+
+_WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
+WIDE_LOAD = re.compile(rf"ld\.global[\w.:]*{_WIDE}|cp\.async\.c[ag]\.shared\.global.*, (?:0x10|16)\b")
+WIDE_STORE = re.compile(rf"st\.global[\w.:]*{_WIDE}")
+TENSOR_CORES = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)")
+
+
+@dataclass(frozen=True)
+class Checked:
+    launch: P.Launch
+    printed: PrintedKernel
+    card: Card
+    built: Built
+    problems: Sequence[str]
+
+
+def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> P.Program:
+    """What `nox.compile` would launch on such cards."""
+    options = Options(arch=architectures, dtype=None if dtype == "float32" else dtype)
+    function = placed(freeze(graph), options)
+    backends = backends_for(function, options, to_build=False)
+    assert backends is not None
+    return pipeline.schedule(prepared(function, options, backends), backends, [])[0][0]
+
+
+def check(programs: Sequence[P.Program], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
+    """Builds each distinct kernel for each card."""
+    cards, kernels = tuple(CARDS[name] for name in architectures), {}
+    for program in programs:
+        settings = Settings(program.function.domain, cards)
+        for launch in (step for step in P.walk(program.steps) if isinstance(step, P.Launch)):
+            printed = printer.print_kernel(launch, f"{launch.label}_kernel", settings)
+            kernels.setdefault(printed, (launch, settings))
+    jobs = [(printed, card) for printed in kernels for card in cards]
+    return [
+        Checked(kernels[printed][0], printed, card, built, list(_problems(*kernels[printed], card, built)))
+        for (printed, card), built in zip(jobs, build_cubins(jobs))
+    ]
+
+
+def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) -> Iterator[str]:
+    kernel = launch.kernel
+    if built.spill_bytes:
+        yield f"spills {built.spill_bytes} bytes"
+    if built.cubin.shared_bytes > card.shared_bytes:
+        yield f"needs {built.cubin.shared_bytes} bytes of shared memory"
+    loads = [(scalar.offset, scalar.dtype.itemsize) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
+    stores = [(s.offset, s.value.dtype.itemsize) for s in kernel.stores if not (s.guard or s.combine)]
+    multiplies = kernel.template and isinstance(kernel.template.op, TiledMatmul | Attention)
+    if (multiplies or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
+        yield "has no 16-byte load"
+    if any(_streams(kernel, settings, *each) for each in stores) and not WIDE_STORE.search(built.ptx):
+        yield "has no 16-byte store"
+    is_half = kernel.template and kernel.template.operands[0].dtype.itemsize == 2
+    if multiplies and is_half and not TENSOR_CORES.search(built.ptx):
+        yield "uses no tensor cores"
+
+
+def _streams(kernel: Kernel, settings: Settings, offset: S.Dim, itemsize: int) -> bool:
+    """Whether an access runs through a buffer in order, or through rows that each begin at a multiple of 16 bytes."""
+    axes = (*kernel.rows, *kernel.columns)
+    extents = [extent(axis) for axis in axes]
+    if not kernel.axes_of(offset) >= set(kernel.rows[-1:]) or len(kernel.axes_of(offset)) < len(axes) - 1:
+        return False
+    size = settings.domain.maximum(S.product(map(extent, kernel.axes_of(offset)))) * itemsize
+    runs = (
+        axis for axis, step in zip(axes, strides_of(offset, axes)) if step == 1 and axis in kernel.rows[-1:] + axes[-1:]
+    )
+    is_aligned = any(S.static_factor(offset - axis + extent(axis)) * itemsize % 16 == 0 for axis in runs)
+    return size >= LEAST_STREAM_BYTES and (is_aligned or offset == S.flatten(axes, extents))
+
+
+def traffic(program: P.Program, point: Point) -> tuple[int, int]:
+    """The launches, library calls included, and the bytes that they read and write, each element once."""
+    steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
+    values = _values(program.function, point)
+    return len(steps), sum(size for step in steps for size in _moved(step, values))
+
+
+def _moved(step: P.Launch | P.Call, values: Mapping[S.Sym, int]) -> Iterator[int]:
+    if isinstance(step, P.Call):
+        for view in (*step.inputs, *step.outputs):
+            yield min(S.evaluate(n, values) for n in (S.product(view.shape), view.buffer.numel)) * view.dtype.itemsize
+        return
+    kernel = step.kernel
+    own = {sym: S.evaluate(dim, values) for sym, dim in zip(kernel.dims, step.dims)}
+    accesses = [(scalar.slot, scalar.offset) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
+    accesses += [(store.slot, store.offset) for store in kernel.stores if not store.guard]
+    accesses += [(operand.slot, operand.offset) for operand in kernel.template.operands] if kernel.template else []
+    for slot, buffer in enumerate(step.buffers):
+        counts = (S.product(map(extent, kernel.axes_of(offset))) for each, offset in accesses if each == slot)
+        touched = sum(S.evaluate(count, own) for count in counts)
+        yield min(touched, S.evaluate(buffer.numel, values)) * buffer.dtype.itemsize
+
+
+def unfused_traffic(graph: nox.Graph, dtype: str, point: Point) -> tuple[int, int]:
+    """The same with a launch for each primitive of the imported graph. Views and shape arithmetic cost nothing."""
+    function = remove_dead_code(lower_precision(freeze(graph), None if dtype == "float32" else dtype))
+    values = _values(function, point)
+
+    def numel(value: Value) -> int:
+        own = S.evaluate(value.type.numel, values)
+        return min(own, numel(value.operands[0])) if value.made_by(ViewPrimitive) else own
+
+    nodes = [n for n in function.body.nodes if isinstance(n.op, Primitive) and not isinstance(n.op, ViewPrimitive)]
+    total = 0
+    for node in nodes:
+        most = numel(node.output) if isinstance(node.op, Gather) else sys.maxsize
+        total += sum(min(numel(value), most) * value.dtype.itemsize for value in (*node.inputs, node.output))
+    return len(nodes), total
+
+
+def _values(function: Function, point: Point) -> dict[S.Sym, int]:
+    return {function.domain.symbol(name): value for name, value in point.items()}
+
+
+def measure(job: Job, options: argparse.Namespace, result: cli.Result) -> None:
+    graph, point = job.graph(), job.model.points(job.model.timed)[-1]
+    result["shape"] = label(point)
+    for dtype in DTYPES:
+        with cli.recording_failure(result, dtype, options):
+            program = program_of(graph, dtype)
+            checked = check([program])
+            for each in (each for each in checked if each.problems):
+                result["failures"][f"{dtype} {each.card.name} {each.printed.name}"] = ", ".join(each.problems)
+            result[dtype] = {
+                "kernels": len(checked) // len(ARCHITECTURES),
+                "most_registers": max(each.built.registers for each in checked),
+                "most_shared_bytes": max(each.built.cubin.shared_bytes for each in checked),
+                **dict(zip(("launches", "bytes"), traffic(program, point))),
+                **dict(zip(("unfused_launches", "unfused_bytes"), unfused_traffic(graph, dtype, point))),
+            }
+
+
+def main() -> int:
+    parser = cli.parser("python -m bench.cubins", __doc__)
+    parser.set_defaults(models=["resnet50", "minilm", "distilgpt2"])
+    options = parser.parse_args()
+    results = cli.measure_models(options, measure)
+    rows = [
+        {
+            "model": result["model"],
+            "shape": result["shape"],
+            "type": dtype,
+            "kernels": str(facts["kernels"]),
+            "most registers": str(facts["most_registers"]),
+            "most shared KiB": str(facts["most_shared_bytes"] // 1024),
+            "launches": str(facts["launches"]),
+            "unfused": str(facts["unfused_launches"]),
+            "MiB moved": cli.mebibytes(facts["bytes"]),
+            "unfused MiB": cli.mebibytes(facts["unfused_bytes"]),
+        }
+        for result in results
+        for dtype in DTYPES
+        if (facts := result.get(dtype))
+    ]
+    cli.print_table(f"Kernels built for {' and '.join(ARCHITECTURES)}", rows)
+    return cli.finish(options, results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
