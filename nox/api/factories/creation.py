@@ -89,7 +89,8 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
         first, last, stride = map(as_dim, limits)
         b.require(S.negate(S.eq(stride, 0)), "the step of a range is 0")
         span = S.select(S.ge(stride, 0), last - first, first - last)
-        count = S.ceildiv(S.maximum(span, 0), S.maximum(S.maximum(stride, -stride), 1))
+        reach = max(S.bounds(span)[1], 1)  # a longer step gives the same count, and could overflow on the way
+        count = S.ceildiv(S.maximum(span, 0), S.clamp(S.maximum(stride, -stride), 1, reach))
         return (_iota(count, device) * stride + first).cast(dtype or own)
     low, high, delta = (
         x.reshape(()).cast("float64") if isinstance(x, Tensor) else full((), x, torch.float64, device) for x in limits

@@ -193,7 +193,8 @@ def slice_axis(input: Tensor, dim: int, start: Any = None, end: Any = None, step
     b, axis = builder(), as_axis(dim, input.ndim)
     n, stride = input.dims[axis], 1 if step is None else as_dim(step)
     b.require(S.negate(S.eq(stride, 0)), "the step of a slice is 0")
-    backward = S.lt(stride, 0)
+    backward, reach = S.lt(stride, 0), max(S.bounds(n)[1], 1)
+    stride = S.clamp(stride, -reach, reach)  # a longer step takes the same one element, and could overflow an index
 
     def position(given: Any, default: Dim) -> Dim:
         if given is None:
