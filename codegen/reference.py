@@ -1,6 +1,6 @@
 """The reference back end: evaluates the graph op by op, with no pass, no fusion and no generated code.
 
-It is the oracle for the other back ends, so it shares only the primitives' definitions and the argument checks with them.
+It is the oracle for the other back ends, and shares only the primitives' definitions and the argument checks.
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 
 from nox import symbolic as S
 from nox.ir.graph import map_dims
@@ -48,7 +49,7 @@ def normalise(kernel: Kernel) -> Kernel:
 
 @lru_cache(maxsize=1024)
 def parameterise(kernel: Kernel) -> tuple[Kernel, tuple[Dim, ...]]:
-    """Declares the kernel's integer parameters, and returns their values. The host does all arithmetic on dims alone."""
+    """Declares the kernel's integer parameters, and returns their values. The host computes what needs no axis."""
     found = _host_atoms(_all_dims(kernel))
     calls = [atom for atom in found if isinstance(atom, S.Call)]
     names: dict[S.Atom, Dim] = {call: S.symbol(f"d{i}", call.lo, call.hi, "bound") for i, call in enumerate(calls)}
@@ -107,7 +108,7 @@ def _split(axes: tuple[Sym, ...], dims: Sequence[Dim]) -> Change | None:
 
 
 def _merge(axes: tuple[Sym, ...], dims: Sequence[Dim]) -> Change | None:
-    for at, (outer, inner) in enumerate(zip(axes, axes[1:])):
+    for at, (outer, inner) in enumerate(pairwise(axes)):
         if all(_only_together(dim, outer, inner) for dim in dims):
             both = S.axis(f"{outer.name}{inner.name}", extent(outer) * extent(inner))
             return (*axes[:at], both, *axes[at + 2 :]), {outer: 0, inner: both}

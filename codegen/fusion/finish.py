@@ -49,7 +49,8 @@ def finish(group: Group, storage: Storage) -> Launch:
         if scalar in resolved:
             return resolved[scalar]
         view = storage.view(scalar.value)
-        load = K.Load(view.dtype, slot(view.buffer), view.offset + S.dot(scalar.index, view.strides), scalar.mask)
+        offset = view.offset + S.dot(scalar.index, view.strides)
+        load = K.Load(view.dtype, slot(view.buffer), offset, scalar.mask * _exists(group, scalar, offset))
         return K.cast(load, scalar.dtype)
 
     operands = []
@@ -62,7 +63,8 @@ def finish(group: Group, storage: Storage) -> Launch:
     for read, definition in reversed(group.definitions.items()):
         resolved[read] = resolve(definition)
     lookups = _in_dependence_order({sym: resolve(value) for sym, value in group.lookups.items()})
-    hook = group.anchor and group.anchor.hook and Hook(group.anchor.hook.axes, resolve(group.anchor.hook.value))
+    hook = group.anchor.hook if group.anchor else None
+    hook = hook and Hook(hook.axes, resolve(hook.value))
     values = [resolve(write.value) for write in group.writes]
 
     stores = []
@@ -74,12 +76,16 @@ def finish(group: Group, storage: Storage) -> Launch:
     words, first_fault = storage.fault_words(device, faults) if faults else (None, 0)
     for i, fault in enumerate(faults):
         assert words is not None
-        stores.append(Store(slot(words, True), FIRST_FAULT + i, _fault_word(fault, resolve), resolve(fault.failed)))
+        failed = resolve(fault.failed)
+        if _sweeps_that_may_be_empty(group):  # an index counts only if some element is taken with it
+            failed = K.apply("and", failed, K.index(S.ge(fault.node.output.type.numel, 1), DataType.BOOL))
+        stores.append(Store(slot(words, True), FIRST_FAULT + i, _fault_word(fault, resolve), failed))
 
     rows = tuple(axis for axis in group.axes if axis not in group.columns)
     kernel = Kernel(rows, group.columns, tuple(stores), lookups, (), collides=group.collides)
     if anchor := group.anchor:
-        assert isinstance(op := anchor.node.op, Templated)
+        op = anchor.node.op
+        assert isinstance(op, Templated)
         size = op.scratch_bytes([value.type for value in anchor.node.inputs])
         scratch = None if size == 0 else slot(Buffer("scratch", "temporary", DataType.UINT8, device, size), True)
         kernel = kernel.map_dims(lambda dim: S.substitute(dim, anchor.renaming))
@@ -101,6 +107,18 @@ def copy_launch(source: Buffer, target: Buffer, numel: Dim, origin: tuple[str, .
     rows = (position,) if isinstance(position, Sym) else ()
     kernel, dims = parameterise(Kernel(rows, (), (store,), (), (Slot(source.dtype), Slot(target.dtype, True))))
     return Launch(kernel, (source, target), dims, target.device, "copy", origin)
+
+
+def _sweeps_that_may_be_empty(group: Group) -> set[Sym]:
+    return {axis for axis in group.columns if not S.nonnegative(axis.limit)}
+
+
+def _exists(group: Group, read: K.Read, offset: Dim) -> Dim:
+    """The bounds check of a load that can be moved out of its sweep, and so runs even if the sweep is empty."""
+    sweeps = _sweeps_that_may_be_empty(group)
+    if not sweeps or sweeps <= group.axes_of(offset):
+        return 1
+    return S.product(S.ge(i, 0) * S.lt(i, n) for i, n in zip(read.index, read.value.shape))
 
 
 def _fault_word(fault: Fault, resolve: Callable[[Scalar], Scalar]) -> Scalar:

@@ -60,6 +60,7 @@ class _Fuser:
         self._free_cost: dict[Value, int] = {}  # of values that are computed from no tensor at all
         self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
         self._per_row: set[Value] = set()  # what is computed from the result of a reduction, once for each row
+        self._epilogues: set[Value] = set()  # what a template could compute and store in any place
         for node in self._positions:
             self._classify(node)
 
@@ -98,6 +99,11 @@ class _Fuser:
         follows = isinstance(op, Map | Cast | views.Reshape) and not self._per_row.isdisjoint(inputs)
         if follows or isinstance(op, Reduce):
             self._per_row.add(node.output)
+        follows = isinstance(op, Map | Cast | views.Reshape | views.Transpose) and not self._epilogues.isdisjoint(
+            inputs
+        )
+        if follows or (isinstance(op, Templated) and not op.is_library):
+            self._epilogues.add(node.output)
 
     def _address(self, value: Value, position: int, through_padding: bool = False) -> Address:
         address = self.layouts.address(value, through_padding)
@@ -132,6 +138,8 @@ class _Fuser:
             return "the kernel would be too large"
         if isinstance(op, Scatter) or (isinstance(op, Concat) and len(node.inputs) > MAX_INLINE_PARTS):
             return "it is written part by part"
+        if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):
+            return "templates can write its parts in place"
         if isinstance(op, Gather | Reduce | Templated) and any(demand.hook_axes is not None for demand in demands):
             return "a template's hook reads it"
         if isinstance(op, Reduce | Templated):

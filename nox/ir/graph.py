@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,9 +85,10 @@ class Value:
     def symbols(self) -> frozenset[Sym]:
         return symbols(*self.shape, *(self.contents or ()))
 
-    def made_by(self, kind: type[T]) -> T | None:  # type: ignore[valid-type]
+    def made_by(self, kind: builtins.type[T]) -> T | None:
         """The operation that produced this value, if it is of that kind."""
-        return self.producer.op if self.producer and isinstance(self.producer.op, kind) else None
+        op = self.producer.op if self.producer else None
+        return op if isinstance(op, kind) else None
 
     @property
     def operands(self) -> tuple[Value, ...]:

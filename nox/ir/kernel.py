@@ -140,7 +140,7 @@ class Kernel:
         for scalar in self.scalars:
             axes = _axes_of_dims(scalar.dims, found).union(*(found[operand] for operand in scalar.operands))
             if isinstance(scalar, K.Hole):
-                axes = frozenset(self.rows if scalar.name == "result" else hook_axes)
+                axes = S.symbols(*(self.rows if scalar.name == "result" else hook_axes))
             found[scalar] = axes - set(self.columns) if isinstance(scalar, K.Reduce) else axes
             found.update((lookup.symbol, found[scalar]) for lookup in self.lookups if lookup.value is scalar)
         return found
@@ -161,9 +161,11 @@ class Kernel:
 
     @property
     def copied(self) -> Dim | None:
-        """The number of elements, if all that the kernel does is to copy them from slot to slot in order."""
+        """The number of elements, if all that the kernel does is to copy them from one slot to the other in order."""
         store = self.stores[0]
-        if len(self.stores) > 1 or len(self.rows) > 1 or self.template or store.guard or store.combine:
+        if len(self.slots) != 2 or len(self.stores) > 1 or len(self.rows) > 1:
+            return None
+        if self.template or store.guard or store.combine:
             return None
         position = self.rows[0] if self.rows else 0
         same = isinstance(store.value, K.Load) and store.value.dims == (position, 1) and store.offset == position

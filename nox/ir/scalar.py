@@ -165,9 +165,9 @@ def cast(scalar: Scalar, dtype: DataType) -> Scalar:
             return apply("ne", scalar, const(0, scalar.dtype))
         if fits(dim, dtype):
             return index(dim, dtype)
-    if dtype is not dtype.compute or scalar.dtype is not scalar.dtype.compute:  # 16-bit floats convert through float32
-        if DataType.FLOAT32 not in (dtype, scalar.dtype):
-            scalar = cast(scalar, DataType.FLOAT32)
+    ends = dtype, scalar.dtype
+    if DataType.FLOAT32 not in ends and any(end is not end.compute for end in ends):
+        scalar = cast(scalar, DataType.FLOAT32)  # 16-bit floats convert through float32
     return Apply(dtype, "cast", (scalar,))
 
 

@@ -74,8 +74,9 @@ class Plan:
             peak = self.at_peak(device)
             if not peak and len(self.arena_bytes) > 1:
                 continue
+            count = sum(buffer.device == device for buffer in self.buffers)
             lines += [
-                f"{device}: an arena of {human(size)} ({size} bytes) for {sum(b.device == device for b in self.buffers)} "
+                f"{device}: an arena of {human(size)} ({size} bytes) for {count} "
                 f"buffers, and {human(self.weight_bytes[device])} of weights",
                 f"  at most {human(self.lower_bound_bytes[device])} is live at once; "
                 f"without reuse it would take {human(self.unshared_bytes[device])}",

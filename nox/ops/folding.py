@@ -33,6 +33,8 @@ MAX_CONTENTS = 64
 """The most elements that are tracked symbolically."""
 
 _MAX_STEPS_BACK = 24
+_MAX_FORMULA_DEPTH = 8
+_FORMULA_OPS = {"iota", "reshape", "broadcast", "add", "sub", "lt", "le", "not", "and", "where"}
 
 MAX_GROWTH_BYTES = 16 << 20
 """A folded constant is at most this much larger than twice the constants that it is made from."""
@@ -44,7 +46,7 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
         return b.constant(torch.empty(ints(result.shape), dtype=result.dtype.torch), result.device)
     if not result.is_static or not _is_concrete(op):
         return _fold_contents(b, op, inputs, result)
-    if not op.stays_lazy and all(map(_is_constant, inputs)):
+    if not _stays_lazy(op, inputs, result) and all(map(_is_constant, inputs)):
         stored_bytes = sum(v.constant.numel() * v.dtype.itemsize for v in inputs if v.constant is not None)
         if math.prod(ints(result.shape)) * result.dtype.itemsize <= 2 * stored_bytes + MAX_GROWTH_BYTES:
             try:
@@ -63,7 +65,23 @@ def _is_constant(value: Value) -> bool:
     op = value.made_by(Primitive)
     if op is None:
         return value.constant is not None
-    return op.stays_lazy and value.type.is_static and _is_concrete(op) and all(map(_is_constant, value.operands))
+    if not value.type.is_static or not _is_concrete(op):
+        return False
+    return _stays_lazy(op, value.operands, value.type) and all(map(_is_constant, value.operands))
+
+
+def _stays_lazy(op: Primitive, inputs: Sequence[Value], result: TensorType) -> bool:
+    """A large mask made from positions stays a formula, from which a kernel can tell what to skip."""
+    if op.stays_lazy:
+        return True
+    return math.prod(ints(result.shape)) > MAX_CONTENTS and _is_formula(op, inputs, result, _MAX_FORMULA_DEPTH)
+
+
+def _is_formula(op: Primitive, inputs: Sequence[Value], result: TensorType, depth: int) -> bool:
+    if depth == 0 or result.dtype.is_float or op.label not in _FORMULA_OPS:
+        return False
+    makers = ((x, x.made_by(Primitive)) for x in inputs)
+    return all(_is_formula(by, x.operands, x.type, depth - 1) if by else x.type.numel == 1 for x, by in makers)
 
 
 def _compute(value: Value) -> torch.Tensor:

@@ -192,7 +192,8 @@ def _positions(
 ) -> tuple[tuple[Array, ...], Array]:
     moved = indices[0].shape
     grids, given = np.indices(moved, sparse=True), iter(indices)
-    positions, valid = [], np.ones(moved, bool)
+    positions: list[Array] = []
+    valid = np.ones(moved, bool)
     for source, extent in zip(sources, shape):
         if source is not None:
             positions.append(np.broadcast_to(grids[source], moved))

@@ -51,7 +51,7 @@ class Argsort(Templated):
         (x,) = inputs
         if not self.descending:
             return np.argsort(x, axis=1, kind="stable")
-        return x.shape[1] - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1]
+        return np.asarray(x.shape[1] - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1])
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True

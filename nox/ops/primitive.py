@@ -117,6 +117,10 @@ class Templated(Primitive):
         """The extents and the body of the computation that the template splices in."""
         return None
 
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        """How many the textbook algorithm does, for the profile."""
+        return 0
+
     def scratch_bytes(self, inputs: Sequence[TensorType]) -> Dim:
         """The workspace that the kernel needs in the arena."""
         return 0

@@ -73,7 +73,7 @@ class Layouts:
         axes = tuple(S.axis(f"o{i}", n) for i, n in enumerate(value.shape))
         index: Shape = tuple(0 if n == 1 else axis for axis, n in zip(axes, value.shape))
         mask: Dim = 1
-        passed = []
+        passed: list[Value] = []
         while True:
             if view := value.made_by(ViewPrimitive):
                 index = view.source_index(index, value.operands[0].shape)

@@ -155,7 +155,7 @@ class _Rebuild:
     def loop_with_counters(
         self, b: Builder, node: Node, op: Loop, starts: Sequence[Value], counters: list[int]
     ) -> list[Value] | None:
-        """Rebuilds a loop with some integer carries kept on the host. If one cannot be, it is dropped from `counters`."""
+        """Rebuilds a loop with some integer carries kept on the host. Any that cannot be leave `counters`."""
         old, inner = op.body, b.child()
         firsts = [self.dim(merge.first) for merge in op.merges]
         counter = self.renewed(b, op.counter)

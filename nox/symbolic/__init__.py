@@ -26,8 +26,8 @@ from nox.symbolic.prove import at_most, ceiling, nonnegative, same, within
 from nox.symbolic.rewrite import dense_strides, dot, flatten, substitute, unflatten
 
 __all__ = [
-    "UNBOUNDED", "Atom", "Call", "Dim", "Expr", "Shape", "Sym", "at_most", "atoms", "axis", "bounds", "calls", "ceildiv",
-    "ceiling", "clamp", "dense_strides", "dot", "either", "eq", "evaluate", "exact_quotient", "flatten", "ge", "le", "lt",
-    "maximum", "minimum", "negate", "nonnegative", "ordered", "product", "same", "select", "split", "static_factor",
-    "substitute", "symbol", "symbols", "total", "unflatten", "within",
+    "UNBOUNDED", "Atom", "Call", "Dim", "Expr", "Shape", "Sym", "at_most", "atoms", "axis", "bounds", "calls",
+    "ceildiv", "ceiling", "clamp", "dense_strides", "dot", "either", "eq", "evaluate", "exact_quotient", "flatten",
+    "ge", "le", "lt", "maximum", "minimum", "negate", "nonnegative", "ordered", "product", "same", "select", "split",
+    "static_factor", "substitute", "symbol", "symbols", "total", "unflatten", "within",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypeVar
 
 Dim: TypeAlias = "int | Expr"
@@ -175,6 +176,11 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 def product(dims: Iterable[Dim]) -> Dim:
     """The product; 1 for no factors."""
+    return _product(tuple(dims))
+
+
+@lru_cache(maxsize=1 << 12)
+def _product(dims: Shape) -> Dim:
     result: Dim = 1
     for dim in dims:
         result = result * dim

@@ -40,8 +40,8 @@ class Variable:
 
 
 class Draft:
-    def __init__(self, rng, case, serials):
-        self.rng, self.case, self.serials = rng, case, serials
+    def __init__(self, rng, case, serials, repertoire):
+        self.rng, self.case, self.serials, self.repertoire = rng, case, serials, repertoire
         self.inputs, self.statements, self.pool = [], [], []
         self.scopes = [dict(point) for point in case.points]  # of the points that reach the open block
         self.points = list(case.points)

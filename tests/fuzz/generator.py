@@ -22,7 +22,9 @@ def generate(seed, graphs=4, large=True):
     rng, serials = random.Random(seed), itertools.count(3)
     case = _domain(seed, rng, large)
     while graphs:
-        draft = Draft(rng, case, serials)
+        # A graph of only a few kinds of op meets their interactions far more often than one of all kinds.
+        repertoire = rng.sample(moves.MOVES, rng.choice([4, 6, 10, len(moves.MOVES)]))
+        draft = Draft(rng, case, serials, repertoire + rng.choice([[], [], [_branch], [_loop], [_branch, _loop]]))
         if rng.random() < 0.12:
             _declare_state(draft)
         _grow(draft, rng.randint(3, 10))
@@ -67,7 +69,9 @@ def _domain(seed, rng, large):
 
 def _grow(d, count):
     for _ in range(count * 6):
-        kinds = [_branch, _loop] if d.pool and d.depth < MAX_DEPTH and d.chance(0.08) else moves.MOVES
+        kinds = [_branch, _loop] if d.chance(0.04) else d.repertoire
+        if d.depth >= MAX_DEPTH or d.chance(d.depth / MAX_DEPTH):
+            kinds = [move for move in d.repertoire if move in moves.MOVES]
         count -= d.attempt(_use_state if d.state and d.chance(0.2) else d.rng.choice(kinds))
         if not count:
             return

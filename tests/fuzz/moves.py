@@ -262,7 +262,9 @@ def scatter(d):
     moved = [*shape[:axis], d.any_extent(), *shape[axis + 1 :]]
     # A 16-bit float is rounded after each update, so that the order of a sum would matter.
     how = d.rng.choice(["amax", "amin", *["sum"] * 2 * (not x.dtype.endswith("float16"))])
-    d.let(f"F.scatter_reduce({x}, {axis}, {indices(d, moved, shape[axis])}, {d.like(moved, x.dtype)}, {how!r})", x.dtype)
+    d.let(
+        f"F.scatter_reduce({x}, {axis}, {indices(d, moved, shape[axis])}, {d.like(moved, x.dtype)}, {how!r})", x.dtype
+    )
 
 
 @move(2)

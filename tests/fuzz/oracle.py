@@ -18,7 +18,7 @@ MAX_ROUNDED = 32
 MAX_ROUNDED_TERMS = 512
 
 
-class Unfit(Exception):  # noqa: N818
+class Unfit(Exception):
     """The case is not valid, or has no single right result."""
 
 

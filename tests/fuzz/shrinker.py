@@ -75,7 +75,9 @@ def _dtypes(case):
         statement = pending.pop()
         if isinstance(statement, Let):
             found[statement.name] = statement.dtype
-        pending += [inner for block in vars(statement).values() if isinstance(block, Block) for inner in block.statements]
+        pending += [
+            inner for block in vars(statement).values() if isinstance(block, Block) for inner in block.statements
+        ]
     return found
 
 
