@@ -126,15 +126,10 @@ class Walker:
         op.type = step.proto.op_type
         with _blaming(step, name), graph.record(op):
             results = self._apply(frame, step, op, inputs, rest)
-            named = step.outputs if rest is None and not is_part else ()
-            for i, result in enumerate(results):
-                if i < len(named) and isinstance(result, Tensor):
-                    results[i] = Tensor.of(graph.value_of(result), named[i])
-                elif named:
-                    results[i] = values.rebuilt(
-                        result, (Tensor.of(graph.value_of(t)) for t in values.tensors_in(result))
-                    )
-            op.outputs = values.tensors_in([result for result, name in zip(results, named) if name])
+            if not is_part:
+                names = [None] * len(results) if rest else step.outputs
+                results = [_own(result, name) for result, name in zip(results, names)]
+                op.outputs = values.tensors_in([result for result, name in zip(results, names) if name != ""])
         return results
 
     def _apply(self, frame: Frame, step: Step, op: Op, inputs: list[Any], rest: Continuation | None) -> list[Any]:
@@ -178,6 +173,12 @@ class Walker:
         given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
         arguments = {**function.defaults, **{each.name: each for each in proto.attribute}}
         return self._walk(Frame(body, function.opsets, given, None, arguments, (*caller.callers, body)), 0, then)
+
+
+def _own(result: Any, name: str | None) -> Any:
+    """New handles on a result, which may be one of the node's own inputs. Only a tensor takes the model's name."""
+    graph, name = scope.current(), name if isinstance(result, Tensor) else None
+    return values.rebuilt(result, (Tensor.of(graph.value_of(each), name or "") for each in values.tensors_in(result)))
 
 
 @contextmanager
