@@ -38,8 +38,9 @@ gpu-check:
 
 install: $(INSTALLED)
 
+# That Triton's interpreter cannot run loops under a later NumPy.
 $(OLDEST_TRITON): | $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*'
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
 
 $(INSTALLED): pyproject.toml setup.py requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -70,7 +70,7 @@ class _Narrower:
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
         if isinstance(op, Gather) and (table := data[0].constant) is not None:
-            return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and not table.equal(table.round())
+            return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and bool(table.frac().any())
         moves = isinstance(op, ViewPrimitive | Copy | Concat | Pad | Gather | Transfer)
         if not moves and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
             return False
@@ -82,7 +82,8 @@ class _Narrower:
         data, limits = unbroadcast(value).constant, torch.finfo(self._dtype.torch)
         if data is None or not data.numel():
             return True
-        peak = data.nan_to_num(0, 0, 0).abs().max().item()
+        ends = torch.stack((data.min(), data.max()))
+        peak = (ends if ends.isfinite().all() else data.nan_to_num(0, 0, 0)).abs().max().item()
         return peak == 0 or limits.tiny <= peak <= limits.max / _HEADROOM
 
     def _behind_widening(self, value: Value) -> Value | None:

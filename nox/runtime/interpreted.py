@@ -26,6 +26,7 @@ ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 turns a masked row of a softmax into NaN; `tl.dot` and libdevice keep their own fused operations. Denormals are kept."""
 
 _triton_lock = threading.RLock()  # the interpreter keeps the running program in globals
+_NUMPY_TOO_NEW = "this Triton's interpreter cannot run loops under NumPy 2.4 or later; upgrade triton, or use numpy<2.4"
 _BYTE_TYPES = {"*u8": torch.uint8, "*i8": torch.int8, "*i1": torch.bool, "*u1": torch.bool}
 
 
@@ -62,6 +63,17 @@ def require_interpreter() -> None:
         )
 
 
+def with_fixed_types(kernel: Any, types: Sequence[str]) -> Any:
+    """Left alone, Triton's JIT would take an integer's width from its value, and make a constant of a 1."""
+    import triton
+
+    if not isinstance(kernel, triton.JITFunction):
+        return kernel
+    integers = {name: kind for name, kind in zip(kernel.arg_names, types) if kind[0] != "*"}
+    kernel.fn.__annotations__ = integers
+    return triton.JITFunction(kernel.fn, do_not_specialize=list(integers))
+
+
 class Device:
     """What a generated module calls `code[device]`."""
 
@@ -77,13 +89,19 @@ class Device:
     def launcher(self, kernel: Any) -> Launcher:
         entry = self.entries[kernel.fn.__name__]
         options = {"num_warps": entry.num_warps, "num_stages": entry.num_stages, **ARITHMETIC}
+        kernel = with_fixed_types(kernel, entry.types)
 
         def launch(grid: tuple[int, ...], *arguments: Any) -> None:
             if min(grid) > 0:
                 # Triton takes a pointer's type from the tensor, and kernels read bools as bytes.
                 typed = [x.view(_BYTE_TYPES[t]) if t in _BYTE_TYPES else x for x, t in zip(arguments, entry.types)]
                 with _triton_lock, np.errstate(all="ignore"):
-                    kernel[grid](*typed, **options)
+                    try:
+                        kernel[grid](*typed, **options)
+                    except Exception as error:
+                        if "only 0-dimensional arrays" in str(error):
+                            raise DeviceError(_NUMPY_TOO_NEW) from error
+                        raise
 
         return launch
 

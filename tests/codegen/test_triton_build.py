@@ -4,10 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 import nox
 from nox.codegen.triton.build import build_cubins, entry_parameters
 from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
+from nox.runtime.interpreted import ARITHMETIC, with_fixed_types
 from tests.support import N, trace
 
 no_card = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
@@ -38,6 +43,21 @@ def test_spills_are_reported_and_a_bad_kernel_is_named():
         build_cubins([(broken, CARDS["sm_80"]), (hungry, CARDS["sm_80"])])
     (built,) = build_cubins([(hungry, CARDS["sm_80"])])
     assert built.spill_bytes > 0 and not built.is_new
+
+
+def test_the_jit_of_debug_mode_sees_the_declared_types_and_knows_the_options():
+    def function(x, narrow, wide):
+        pass
+
+    kernel = with_fixed_types(triton.JITFunction(function), ("*fp32", "i32", "i64"))
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    for n in (1, 7, 16):
+        assert [(kind, bool(known)) for kind, known in bind(torch.zeros(4), n, n)[1][1:]] == [
+            ("i32", False),
+            ("i64", False),
+        ]
+    assert ARITHMETIC.items() <= vars(backend.parse_options(ARITHMETIC)).items()
 
 
 @no_card
