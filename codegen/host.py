@@ -91,6 +91,10 @@ class Host:
     def shape(self, dims: Sequence[Dim]) -> str:
         return as_tuple([self.dim(dim) for dim in dims])
 
+    def allocation(self, step: P.Allocate) -> str:
+        index = self.program.outputs.index(step.buffer)
+        return f"{self.name(step.buffer)} = new_output({index}, {self.shape(step.shape)})"
+
     def site(
         self, lines: Sequence[str], steps: Sequence[tuple[str, P.Launch | P.Call]], native: bool = False
     ) -> list[str]:
@@ -111,7 +115,9 @@ class Host:
         outputs = as_tuple([self.name(buffer) for buffer in program.outputs])
         state = as_tuple([self.shape(value.shape) for value in function.body.results[len(program.outputs) :]])
         launches = "launches" if counted else _launches(program.steps)
-        lines = [*entry, *["launches = 0"] * counted, *body, f"return {outputs}, {state}, {launches}"]
+        if counted:  # the first increment starts the count
+            body = [body[0].replace("+=", "="), *body[1:]] if _launches(program.steps) else ["launches = 0", *body]
+        lines = [*entry, *body, f"return {outputs}, {state}, {launches}"]
         self.versions.append(Version(self.namer.unique("forward" if key is None else "gear"), key, parameters, lines))
 
     def source(self, name: str) -> str:
@@ -152,8 +158,7 @@ class Host:
 
     def _step(self, step: Step) -> list[str]:
         if isinstance(step, P.Allocate):
-            index = self.program.outputs.index(step.buffer)
-            return [f"{self.name(step.buffer)} = new_output({index}, {self.shape(step.shape)})"]
+            return [self.allocation(step)]
         if isinstance(step, P.Bind):
             return [f"{', '.join(map(self.name, step.symbols))} = {', '.join(map(self.dim, step.values))}"]
         if isinstance(step, P.Fetch):

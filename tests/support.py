@@ -28,7 +28,7 @@ def sample(spec, point=None):
 
 
 def check(function, expected, *specs, domain=None, points=({},), rtol=1e-5, atol=1e-5, **options):
-    """Compiles `function` once, compares it with the torch function `expected` at each point, and returns the module."""
+    """Compiles `function` once, compares it with the torch function `expected` at each point, and returns it."""
     module = nox.compile(trace(function, *specs, domain=domain), **options)
     for point in points:
         inputs = [sample(spec, point) for spec in specs]

@@ -13,6 +13,7 @@ from nox.codegen.c.loops import print_loops
 from nox.codegen.c.products import Products
 from nox.codegen.c.schedule import cycles
 from nox.codegen.c.templates import print_template, template_cycles
+from nox.codegen.c.unroll import unrolled
 from nox.codegen.host import Host, comment
 from nox.codegen.render import indented, render
 from nox.ir import program as P
@@ -58,22 +59,41 @@ class CBackend(Backend):
     def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
         return self._products(b, op, inputs)
 
+    def takes(self, step: P.Step) -> bool:
+        return step.buffer.device == self.device if isinstance(step, P.Allocate) else super().takes(step)
+
     def print_run(self, host: Host, steps: Sequence[P.Step]) -> list[str]:
+        lines = []
+        for step in steps:
+            if isinstance(step, P.Allocate):
+                lines += [host.allocation(step), self._field(host, step.buffer)[1]]
         launches = [step for step in steps if isinstance(step, Launch)]
-        if self._debug and len(launches) > 1:
-            return [line for launch in launches for line in self.print_run(host, [launch])]
+        for run in [[launch] for launch in launches] if self._debug or not launches else [launches]:
+            lines += self._run(host, run)
+        return lines
+
+    def _handles(self, host: Host) -> tuple[str, str]:
+        """The variables of the loaded library and of the frame."""
         native = host.at_load("native", "code['cpu']")
         memory = "arena=arenas['cpu'], weights=weights['cpu']"
-        frame = host.at_load("frame", f"{native}.make_frame(Frame, {memory})")
+        return native, host.at_load("frame", f"{native}.make_frame(Frame, {memory})")
+
+    def _field(self, host: Host, item: Sym | Buffer) -> tuple[str, str]:
+        """The frame's field for a dim or a tensor, and the statement that fills it."""
+        is_dim = isinstance(item, Sym)
+        name = f"{'dim' if is_dim else 'at'}_{host.name(item)}"
+        self._fields[name] = f"int64_t {name}" if is_dim else f"char *{name}"
+        return name, f"{self._handles(host)[1]}.{name} = {host.name(item)}{'' if is_dim else '.data_ptr()'}"
+
+    def _run(self, host: Host, launches: Sequence[Launch]) -> list[str]:
+        native, frame = self._handles(host)
         self._at_entry[f"{frame}.threads = {native}.threads()"] = None
         updates: dict[str, None] = {}
 
         def field(item: Sym | Buffer) -> str:
-            is_dim = isinstance(item, Sym)
-            name = f"{'dim' if is_dim else 'at'}_{host.name(item)}"
-            self._fields[name] = f"int64_t {name}" if is_dim else f"char *{name}"
-            assignment = f"{frame}.{name} = {host.name(item)}{'' if is_dim else '.data_ptr()'}"
-            (self._at_entry if item.kind in ("dim", "input") else updates)[assignment] = None
+            name, assignment = self._field(host, item)
+            if item.kind != "output":  # which is filled when it is allocated
+                (updates if item.kind == "bound" else self._at_entry)[assignment] = None
             return f"frame->{name}"
 
         def address(buffer: Buffer) -> str:
@@ -104,11 +124,11 @@ class CBackend(Backend):
         return lines
 
     def print_imports(self) -> list[str]:
-        return ["import ctypes"] * bool(self._runs)
+        return ["import ctypes"] * bool(self._runs or self._fields)
 
     def print_definitions(self) -> str:
         names = ["threads", "clock", "strayed", "stray_offset", "arena", "weights", *self._fields]
-        return render("templates/c/frame.py.j2", fields=names) if self._runs else ""
+        return render("templates/c/frame.py.j2", fields=names) if self._runs or self._fields else ""
 
     def build(self) -> Build:
         printed = list(self._kernels.values())
@@ -136,7 +156,7 @@ class CBackend(Backend):
     def _printed(self, launch: Launch) -> _Printed:
         kernel = launch.kernel
         if kernel not in self._kernels:
-            name, body = self._namer.identifier(f"{launch.label}_kernel"), Body(kernel, self._debug)
+            name, body = self._namer.identifier(f"{launch.label}_kernel"), Body(unrolled(kernel), self._debug)
             if kernel.template:
                 print_template(body, self._architectures[0])
             else:

@@ -16,7 +16,7 @@ from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Store
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import PRIMARY, Printer
+from nox.symbolic.printer import PRIMARY, PRODUCT, Printer
 from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
@@ -40,8 +40,22 @@ class Body:
         self.dim = Printer(lambda sym: self._dims.get(sym, sym.name), spelling.SYNTAX)
         self.scopes = [Scope(frozenset())]
         self._lookups = {lookup.symbol: lookup.value for lookup in kernel.lookups}
+        self.lanes: tuple[Sym, str, int] | None = None  # the vectorised axis, its block's start and longest length
+        self._fills: dict[tuple[DataType, Scalar | None], str] = {}
         self._serials = itertools.count()
+        self._reduced: set[Scalar] = set()  # what depends on a reduction
+        for scalar in kernel.scalars:
+            if isinstance(scalar, K.Reduce) or not self._reduced.isdisjoint(self.needs(scalar)):
+                self._reduced.add(scalar)
         self._uses = Counter([*kernel.roots(), *(operand for scalar in kernel.scalars for operand in scalar.operands)])
+
+    def axes_of(self, item: Scalar | Store | Dim) -> frozenset[Sym]:
+        """The axes that must have values first. A reduction is done for each row, even if it is the same for all."""
+        if isinstance(item, Store):
+            parts = [item.value, *filter(None, [item.guard]), *self.looked_up(item.offset)]
+        else:
+            parts = [item] if isinstance(item, Scalar) else self.looked_up(item)
+        return self.kernel.axes_of(item).union(() if self._reduced.isdisjoint(parts) else self.kernel.rows)
 
     def parameters(self) -> list[str]:
         pointers = [
@@ -109,7 +123,7 @@ class Body:
             target = self.element(store.slot, store.offset)
             if store.combine:
                 value = self._combined(store, target)
-            scope = self._home(self.kernel.axes_of(store)) if guard and not self.kernel.collides else self.scopes[-1]
+            scope = self._home(self.axes_of(store)) if guard and not self.kernel.collides else self.scopes[-1]
             scope.lines.append(f"{f'if ({guard}) ' if guard else ''}{target} = {value};")
 
     def _combined(self, store: Store, target: str) -> str:
@@ -130,12 +144,14 @@ class Body:
         return next(scope for scope in self.scopes if axes <= scope.axes)
 
     def _value(self, scalar: Scalar, force: bool = False) -> tuple[str, bool]:
+        if self.known(scalar) is None and (padded := _padded(scalar)) and padded[1] is K.const(0, scalar.dtype):
+            return self._value(padded[0], force)  # a masked load gives 0 anyway
         if (name := self.known(scalar)) is not None:
             return name, True
         if isinstance(scalar, K.Const):
             text = spelling.constant(scalar.value, scalar.dtype)
             return (f"({text})" if text.startswith("-") else text), True
-        home = self._home(self.kernel.axes_of(scalar))
+        home = self._home(self.axes_of(scalar))
         inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
         text, primary = self._spell(scalar)
         self.scopes = inner
@@ -157,14 +173,36 @@ class Body:
         if isinstance(scalar, K.Load):
             if scalar.mask == 0:
                 return "0", True
+            if row := self._row_or_fill(scalar, None):
+                return row, True
             element = self.element(scalar.slot, scalar.offset)
             if scalar.mask == 1:
                 return element, True
             return f"{self._condition(scalar.mask)} ? {element} : 0", False
         assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
+        if (padded := _padded(scalar)) and (row := self._row_or_fill(*padded)):
+            return row, True
         # Both sides of a selection are computed before it, so that the compiler makes no branch of it.
         repeated = scalar.op == "where" or (scalar.op in ("min", "max", "abs") and not scalar.dtype.is_float)
         return spelling.application(scalar, [(self.named if repeated else self.value)(arg) for arg in scalar.args])
+
+    def _row_or_fill(self, load: K.Load, fill: K.Const | None) -> str | None:
+        """A contiguous load whose mask is the same in all lanes, as one that needs no mask."""
+        if self.lanes is None or load.mask == 1 or self.debug:
+            return None
+        lane, first, most = self.lanes
+        start, outside = load.offset - lane, next(scope for scope in reversed(self.scopes) if lane not in scope.axes)
+        if not self.axes_of(start) | self.axes_of(load.mask) <= outside.axes:
+            return None
+        name, kind, skip = self.fresh("row"), spelling.storage_type(load.dtype), f" + {first}" * (first != "0")
+        row = f"{self.slots[load.slot]} + {self.dim(start, PRODUCT)}{skip}"
+        if (key := (load.dtype, fill)) not in self._fills:
+            self._fills[key] = self.fresh("padding")
+            content = "" if fill is None else f" = {{[0 ... {most - 1}] = {self.value(fill)}}}"
+            self.scopes[0].lines.append(f"static {kind} {self._fills[key]}[{most}] NOX_ALIGNED{content};")
+        choice = f"{self._condition(load.mask)} ? {row} : {self._fills[key]}"
+        outside.lines.append(f"const {kind} *const {name} = {choice};")
+        return f"{name}[{lane.name}{skip.replace('+', '-')}]"
 
     def _condition(self, mask: Dim) -> str:
         shared = K.index(mask, DataType.BOOL)
@@ -173,7 +211,7 @@ class Body:
     def _define_lookups(self, *dims: Dim) -> None:
         for sym in S.ordered(S.symbols(*dims)):
             if sym in self._lookups and self.known(sym) is None:
-                home = self._home(self.kernel.axes_of(sym))
+                home = self._home(self.axes_of(sym))
                 inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
                 self.line(f"const int64_t {sym.name} = {self.bare(self._lookups[sym])};")
                 home.names[sym], self.scopes = sym.name, inner
@@ -184,3 +222,11 @@ class Body:
 
     def looked_up(self, *dims: Dim) -> list[Scalar]:
         return [self._lookups[sym] for sym in S.ordered(S.symbols(*dims)) if sym in self._lookups]
+
+
+def _padded(scalar: Scalar) -> tuple[K.Load, K.Const] | None:
+    """The load and the constant, if the scalar is a load with a constant where it is masked."""
+    match scalar:
+        case K.Apply(op="where", args=(K.Index(dim=mask), K.Load() as load, K.Const() as fill)) if load.mask == mask:
+            return load, fill
+    return None

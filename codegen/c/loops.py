@@ -32,6 +32,7 @@ def print_loops(body: Body) -> None:
             return
         with contextlib.ExitStack() as stack:
             if plan.lane is not None:
+                body.lanes = plan.lane, lanes[0], min(plan.block, plan.lane.hi + 1)
                 stack.enter_context(body.loop(plan.lane, *lanes, pragma=None if kernel.collides else "omp simd"))
             for axis in plan.unrolled:
                 stack.enter_context(body.loop(axis, pragma=f"GCC unroll {axis.hi + 1}"))
@@ -52,9 +53,8 @@ def _share_of_rows(body: Body, plan: Schedule) -> Iterator[tuple[str, str]]:
         yield "0", dim(width)
         return
     # Rows that may collide run in order, on one thread.
-    body.line(
-        f"const nox_range share = nox_share(team, {dim(S.product(extents))}, {dim(0 if kernel.collides else cycles(kernel))});"
-    )
+    work = 0 if kernel.collides else cycles(kernel)
+    body.line(f"const nox_range share = nox_share(team, {dim(S.product(extents))}, {dim(work)});")
     if len(names) == 1:
         header = [f"for (int64_t {names[0]} = share.begin; {names[0]} < share.end; {names[0]}++)"]
     else:
@@ -160,16 +160,11 @@ class _Passes:
 
     def _accumulate(self, total: str, member: K.Reduce, is_watched: bool) -> list[str]:
         body, element = self.body, member.body
-        if member.op == "add" and member.dtype is DataType.FLOAT32 and getattr(element, "op", None) == "mul":
-            if not isinstance(element, K.Reduce) and body.known(element) is None and self.plan.lane is not None:
-                return [f"{total} = nox_fma({', '.join(map(body.bare, element.operands))}, {total});"]
         if member.op not in ("min", "max"):
             return [f"{total} {_CLAUSES[member.op]}= {body.bare(element)};"]
         value = body.named(element)
         if member.dtype.is_float and not is_watched:
-            return [
-                f"{total} = {spelling.application(K.Apply(member.dtype, member.op, (element, element)), [total, value])[0]};"
-            ]
+            return [f"{total} = nox_{member.op}{'f' if member.dtype is DataType.FLOAT32 else 'd'}({total}, {value});"]
         lines = [f"{total} = {value} {'<' if member.op == 'min' else '>'} {total} ? {value} : {total};"]
         return lines + [f"{total}_nan |= {value} != {value};"] * is_watched
 
@@ -217,7 +212,7 @@ class _Passes:
         lane: Sym | None = self.plan.lane
         taken = [] if lane is None else self._frontier(roots)[1]
         wanted = [
-            s for s in taken if isinstance(s, K.Apply) and lane in self.kernel.axes_of(s) and s not in self.in_arrays
+            s for s in taken if isinstance(s, K.Apply) and lane in self.body.axes_of(s) and s not in self.in_arrays
         ]
         arrays = {scalar: f"{self._array(scalar, self.plan.block)}[{self.slot}]" for scalar in wanted}
         if arrays:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nox import symbolic as S
+from nox.codegen.c import winograd
 from nox.dtypes import DataType
 from nox.ir.graph import Operation, TensorType, Value
 from nox.ops import views
@@ -26,11 +27,12 @@ from nox.symbolic import Dim, Shape
 MOST_TAPS = 1024  # whose row pointers still fit on the stack
 _FEW_CHANNELS = 16
 _FEW_COLUMNS = 3
+_FEW_ROWS = 2
 
 
 @dataclass(frozen=True)
 class Gemm(Templated):
-    """`[..., M, taps, depth]` times packed float32 weights `[..., panels, taps * depth, width]`, to `[..., M, columns]`."""
+    """`[..., M, taps, depth]` times packed weights `[..., panels, taps * depth, width]`, to `[..., M, columns]`."""
 
     columns: Dim
     name: str
@@ -78,6 +80,8 @@ class Products:
     def _matmul(self, b: Builder, x: Value, y: Value) -> Value:
         if x.dtype is not DataType.FLOAT32 or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1):
             return matmul_as_reduction(b, x, y)
+        if not y.is_literal and S.at_most(x.shape[-2], _FEW_ROWS):  # packing would cost more than the product
+            return matmul_as_reduction(b, x, y)
         rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
         return b.emit(Gemm(y.shape[-1], "matmul"), rows, self._packed(b, y))
 
@@ -105,6 +109,8 @@ class Products:
         taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
         if x.dtype is not DataType.FLOAT32 or not S.at_most(S.product(taps), MOST_TAPS) or not S.at_most(1, channels):
             return conv_as_reduction(b, op, x, w)
+        if outputs := winograd.best_tile(op, x, w):
+            return self._winograd(b, op, x, w, outputs)
         n, batch, counts = len(taps), x.shape[0], op.counts(x.shape[2:], taps)
         # With few channels the taps along a line are merged into the depth, which needs the padding in memory.
         merged = op.groups == 1 and S.at_most(channels, _FEW_CHANNELS - 1) and op.dilations[-1] == 1 and taps[-1] != 1
@@ -124,6 +130,14 @@ class Products:
         packed = self._packed(b, views.reshape(b, weights, (op.groups, S.product(taps) * channels, filters)))
         result = views.move_axis(b, b.emit(Gemm(filters, "conv"), rows, packed), 0, 1)
         return views.move_axis(b, b.emit(Copy(), views.reshape(b, result, (batch, *counts, w.shape[0]))), -1, 1)
+
+    def _winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:
+        assert w.constant is not None
+        counts = op.counts(x.shape[2:], (3, 3))
+        after = [high + S.maximum(S.ceildiv(n, outputs) * outputs - n, 0) for n, high in zip(counts, op.after)]
+        padded = views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
+        filters = self._packed(b, b.constant(winograd.transformed(w.constant, outputs), w.device, w.name))
+        return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, filters), -1, 1)
 
 
 def _channels_last(b: Builder, x: Value) -> Value:

@@ -47,7 +47,8 @@ def constant(value: float, dtype: DataType) -> str:
     if dtype.is_integer:
         if value == -(2**63):
             return "INT64_MIN"
-        return f"{value}{'u' if dtype.is_unsigned and dtype.itemsize >= 4 else ''}{'ll' * (dtype.itemsize == 8 and abs(value) >= 2**31)}"
+        unsigned, long = dtype.is_unsigned and dtype.itemsize >= 4, dtype.itemsize == 8 and abs(value) >= 2**31
+        return f"{value}{'u' * unsigned}{'ll' * long}"
     with np.errstate(over="ignore"):
         number = np.dtype(dtype.value).type(value)
     if not math.isfinite(number):
@@ -98,7 +99,13 @@ def conversion(text: str, source: DataType, target: DataType) -> str:
 
 def _float_function(node: K.Apply, args: Sequence[str]) -> str:
     op, single = node.op, node.dtype is DataType.FLOAT32
+    if op == "fma":  # only the C back end makes it
+        return f"nox_fma({', '.join(args)})"
     if op in ("min", "max"):
+        # Against a number, one comparison passes a NaN on, and it is the processor's own minimum or maximum.
+        for bound, other, known in ((args[1], args[0], node.args[1]), (args[0], args[1], node.args[0])):
+            if isinstance(known, K.Const) and not math.isnan(known.value):
+                return f"nox_{'at_least' if op == 'max' else 'at_most'}{'f' if single else 'd'}({other}, {bound})"
         return f"nox_{op}{'f' if single else 'd'}({', '.join(args)})"
     if single and op in _VECTORISED:
         return f"nox_{op}f({args[0]})"

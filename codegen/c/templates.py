@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nox import symbolic as S
-from nox.codegen.c import spelling
+from nox.codegen.c import spelling, winograd
 from nox.codegen.c.body import Body, Scope
 from nox.codegen.c.products import Gemm
 from nox.codegen.c.schedule import cost_per_element
@@ -20,11 +20,13 @@ from nox.ir.vocabulary import identity
 from nox.ops.linear import Attention
 from nox.ops.ordering import Argsort, Scan, Suppress
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import PRODUCT
+from nox.symbolic.printer import PRIMARY, PRODUCT
 
 _TILE_ROWS = 6
 _MOST_BLOCK_ROWS = 252
 _ROW_BLOCK_FLOATS = 1 << 17  # the rows of a block stay in the second-level cache while the panels pass
+_NEAR_WEIGHT_FLOATS = 1 << 16  # weights that stay in the cache are better served by short blocks, whose sums do too
+_NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
 _KEY_BLOCK = 96
 
@@ -43,6 +45,8 @@ def template_cycles(kernel: Kernel) -> Dim:
             * (taps * depth + cost_per_element(kernel))
             // 24
         )
+    if isinstance(op, winograd.Winograd):
+        return results * operands[0].shape[-1] // 8
     if isinstance(op, Attention):
         return S.product(operands[1].shape) * (operands[0].shape[-2] + 16) // 8
     return results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]  # type: ignore[index]
@@ -92,6 +96,14 @@ class _Filler:
             return f"{name} + nox_checked_span({self.body.dim(offset)}, {self.body.dim(reach)}, {name}_size)"
         return name if offset == 0 else f"{name} + {self.body.dim(offset, PRODUCT)}"
 
+    def row_or_zeros(self, operand: Operand, *index: Dim) -> str:
+        """The address of a row along the last axis, which may be padding."""
+        exists, row = operand.exists_at(*index), self.pointer(operand, *index, reach=operand.shape[-1])
+        if exists == 1:
+            return row
+        self.body.line(f"static float zeros[{max(S.bounds(operand.shape[-1])[1], 1)}];")
+        return f"{self.body.dim.condition(exists, PRIMARY)} ? {row} : zeros"
+
     def element(self, operand: Operand, *index: Dim) -> str:
         """An element in its compute type."""
         text = self.body.element(operand.slot, operand.at(*index))
@@ -138,6 +150,8 @@ def _gemm(f: _Filler) -> dict[str, Any]:
     block_rows = min(
         _MOST_BLOCK_ROWS, max(_ROW_BLOCK_FLOATS // most_depth, 48), _MOST_POINTERS // most_taps, row.hi + _TILE_ROWS
     )
+    if S.at_most(S.product(w.shape[-3:]), _NEAR_WEIGHT_FLOATS):
+        block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     return {
         "taps": dim(taps),
@@ -146,11 +160,32 @@ def _gemm(f: _Filler) -> dict[str, Any]:
         "width": width,
         "whole_panels": S.exact_quotient(columns, width) is not None,
         "most_taps": most_taps,
-        "most_depth": most_depth,
         "block_rows": block_rows - block_rows % _TILE_ROWS,
-        "exists": "1" if (exists := a.exists_at(*at)) == 1 else dim.condition(exists),
-        "row_start": f.pointer(a, *at, reach=depth),
+        "row_start": f.row_or_zeros(a, *at),
         "panel_start": f.pointer(w, *f.stack, S.axis("panel", w.shape[-3]), 0, 0, reach=w.shape[-2] * width),
+    }
+
+
+def _winograd(f: _Filler) -> dict[str, Any]:
+    op, (x, w), dim = f.template.op, f.template.operands, f.body.dim
+    assert isinstance(op, winograd.Winograd)
+    image, line = f.body.kernel.rows[:2]
+    channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
+    at = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
+    point = S.axis("point", (op.outputs + 2) ** 2)
+    return {
+        "outputs": op.outputs,
+        "channels": channels,
+        "width": width,
+        "whole_panels": op.filters % width == 0,
+        "block_tiles": winograd.BLOCK_TILES,
+        "gap": winograd.PLANE_GAP,
+        "image": image.name,
+        "line": line.name,
+        "images": dim(extent(image), PRODUCT),
+        "height": dim(extent(line)),
+        "pixel_start": f.row_or_zeros(x, *at),
+        "panel_start": f.pointer(w, S.axis("panel", w.shape[0]), point * channels, 0, reach=channels * width),
     }
 
 
@@ -234,6 +269,7 @@ def _suppress(f: _Filler) -> dict[str, Any]:
 
 _TEMPLATES: dict[type, tuple[str, Callable[[_Filler], dict[str, Any]]]] = {
     Gemm: ("gemm", _gemm),
+    winograd.Winograd: ("winograd", _winograd),
     Attention: ("attention", _attention),
     Scan: ("scan", _scan),
     Argsort: ("argsort", _argsort),

@@ -17,7 +17,8 @@ from pathlib import Path
 from nox.codegen.render import read
 from nox.errors import CompileError, UnsupportedError
 from nox.runtime import cache
-from nox.runtime.native import cpu_features
+from nox.runtime.native import cpu_features, machine
+from nox.utils.progress import wait_with_progress
 
 MISSING_COMPILER = (
     "found no C compiler; install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
@@ -50,13 +51,13 @@ ARCHITECTURES = (  # best first
     _x86("x86-64-v2", _V2, 4, 2),
     _x86("x86-64", "", 4, 2),
     Architecture("armv8-a", frozenset(["aarch64"]), ("-march=armv8-a",), 4, 4),
-    Architecture("portable", frozenset(), (), 4, 2),
+    Architecture("portable", frozenset([machine()]), (), 4, 2),
 )
 
 # No fast-math. Multiplies and adds fuse only where the source says so, so equal expressions give equal results.
 _FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _CONTRACT = "-ffp-contract=fast"
-_KERNEL_BYTES_PER_JOB = 4000
+_KERNEL_BYTES_PER_JOB = 8000
 
 
 def architectures(names: Sequence[str]) -> list[Architecture]:
@@ -91,21 +92,22 @@ def build_library(
         raise CompileError(MISSING_COMPILER)
     identity, threading = _probe(compiler)
     command = [*compiler, *_FLAGS, *architecture.flags, threading, *[_CONTRACT] * contract]
-    head, tiles = prelude(architecture), read("kernels/c/tile_body.h")
+    head, tiles = prelude(architecture), read("kernels/c/tile_body.h") + read("kernels/c/winograd_body.h")
     name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
         return image, False
 
-    jobs = max(1, min(_cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
+    jobs = max(1, min(3 * _cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
     by_size = sorted(kernels, key=len)
     units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
     try:
-        with tempfile.TemporaryDirectory(prefix="nox-build-") as scratch, ThreadPoolExecutor(jobs + 1) as pool:
+        with tempfile.TemporaryDirectory(prefix="nox-build-") as scratch, ThreadPoolExecutor(_cores()) as pool:
             folder = Path(scratch)
             objects = [pool.submit(_compile, command, unit, folder / f"unit{i}.o") for i, unit in enumerate(units)]
             if any("nox_multiply" in kernel for kernel in kernels):
                 fused = [*command, _CONTRACT]
                 objects.append(pool.submit(_compile_once, identity, fused, f"{head}\n{tiles}", folder / "tiles.o"))
+            wait_with_progress(objects, f"building {len(kernels)} kernels")
             paths = [str(each.result()) for each in objects]
             _call([*compiler, "-shared", threading, *paths, "-lm", "-o", str(folder / "module.so")])
             image = (folder / "module.so").read_bytes()

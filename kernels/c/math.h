@@ -16,10 +16,14 @@ NOX_INLINE uint32_t nox_bits(float x) { return NOX_BITCAST(float, uint32_t, x); 
 NOX_INLINE float nox_float(uint32_t bits) { return NOX_BITCAST(uint32_t, float, bits); }
 
 /* These pass a NaN on, unlike fmax and fmin. */
-NOX_INLINE float nox_maxf(float a, float b) { return (a > b) | (a != a) ? a : b; }
-NOX_INLINE float nox_minf(float a, float b) { return (a < b) | (a != a) ? a : b; }
+NOX_INLINE float nox_maxf(float a, float b) { return nox_float(nox_bits(a > b ? a : b) | -(uint32_t)(a != a)); }
+NOX_INLINE float nox_minf(float a, float b) { return nox_float(nox_bits(a < b ? a : b) | -(uint32_t)(a != a)); }
 NOX_INLINE double nox_maxd(double a, double b) { return (a > b) | (a != a) ? a : b; }
 NOX_INLINE double nox_mind(double a, double b) { return (a < b) | (a != a) ? a : b; }
+NOX_INLINE float nox_at_leastf(float x, float bound) { return bound > x ? bound : x; }
+NOX_INLINE float nox_at_mostf(float x, float bound) { return bound < x ? bound : x; }
+NOX_INLINE double nox_at_leastd(double x, double bound) { return bound > x ? bound : x; }
+NOX_INLINE double nox_at_mostd(double x, double bound) { return bound < x ? bound : x; }
 
 /* exp(r) - 1 for |r| <= ln(2) / 2. */
 NOX_INLINE float nox_expm1_near_zero(float r) {

@@ -38,3 +38,8 @@ NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) 
 /* One block of a running softmax, for NOX_LANES queries side by side. The scores become their exponentials, relative
  * to the new `peak`. `decay` is what the earlier blocks' results must be scaled by; `total` already is. */
 NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, float *total, float *decay);
+
+/* Winograd's two transforms of one tile: from its (outputs + 2)^2 input pixels to as many planes, and from the planes
+ * of products to its outputs^2 pixels, which lie `width` floats apart. `channels` is a multiple of NOX_LANES. */
+NOX_KERNEL void nox_winograd_spread(int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride);
+NOX_KERNEL void nox_winograd_gather(int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width);

@@ -37,6 +37,7 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
 #pragma GCC unroll 4
             for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
             __builtin_prefetch(ahead, 0, 2);
+            if (vectors > 2) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
 #pragma GCC unroll 8
             for (int r = 0; r < height; r++)
 #pragma GCC unroll 4
@@ -70,7 +71,7 @@ static void multiply_chunk(const nox_product *p, int64_t first_tap, int64_t taps
     /* Between them the tiles fetch the chunk that comes next. */
     tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = p->resume || first_tap || first,
               .ahead = (const char *)(p->prefetch ? panel + taps * depth * p->width : panel),
-              .ahead_step = p->prefetch ? nox_min(64, nox_ceil_div(p->width * 4, count * passes)) : 0};
+              .ahead_step = p->prefetch ? nox_min(p->width > 2 * NOX_LANES ? 128 : 64, nox_ceil_div(p->width * 4, count * passes)) : 0};
     for (int64_t column = 0; column < p->columns; column += NOX_TILE_COLUMNS) {
         const int64_t vectors = nox_min(NOX_VECTORS, nox_ceil_div(p->columns - column, NOX_LANES));
         for (int64_t i = 0, row = 0; i < count; i++) {

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nox.api.collector import collector_paused
 from nox.api.freeze import freeze
 from nox.api.graph import Graph
 from nox.api.interface import gears_of, signature_of
@@ -23,6 +24,7 @@ _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "s
 _ACTIVATIONS |= {"hardsigmoid", "hardswish"}
 
 
+@collector_paused()
 def compile(
     graph: Graph,
     *,
@@ -64,9 +66,10 @@ def compile(
         compiled = pipeline.interpret(function, signature)
     else:
         compiled = pipeline.generate(function, signature, backends, points, debug)
-    return Module(compiled, function.domain, _aliases(graph), threads, arena, eager=arch is None)
+    return Module(compiled, function.domain, aliases(graph), threads, arena, eager=arch is None)
 
 
+@collector_paused()
 def plan(
     graph: Graph,
     *,
@@ -80,7 +83,7 @@ def plan(
     tf32: bool = False,
     tune: bool = False,
 ) -> Plan:
-    """The plan that `compile` would make with the same options. It builds and allocates nothing, and needs no device."""
+    """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
     options = Options(backend, device, arch, debug, dtype, tf32, tune)
     function = placed(freeze(graph), options)
     verify_function(function)
@@ -97,8 +100,8 @@ def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, 
 
     Inputs that are not given are those set in a `MemoryManager` that has adopted the graph's plan.
     """
-    if isinstance(graph, Graph) and graph.memory_manager is not None and not compile_options:
-        return graph.memory_manager.execute(graph, input_tensors or {})
+    if isinstance(graph, Graph) and graph.memory_manager is not None:
+        return graph.memory_manager.execute(graph, input_tensors, **compile_options)
     options = sorted((name, id(x) if name == "arena" else repr(x)) for name, x in compile_options.items())
     key = (getattr(graph, "revision", None), *options)
     if key not in getattr(graph, "modules", ()):
@@ -107,7 +110,7 @@ def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, 
     return graph.modules[key].run(input_tensors or {})
 
 
-def _aliases(graph: Graph) -> dict[str, str]:
+def aliases(graph: Graph) -> dict[str, str]:
     """An activation that is the only reader of its input counts as in place, so the input's name finds its result."""
     readers = Counter(tensor.serial for op in graph.ops for tensor in op.inputs)
     found = {}

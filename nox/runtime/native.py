@@ -27,9 +27,11 @@ def cpu_features() -> frozenset[str]:
     except OSError:
         lines = []
     flags = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(
-        [{"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine()), *flags.split()]
-    )
+    return frozenset([machine(), *flags.split()])
+
+
+def machine() -> str:
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ class Native:
         """Raises if the run that has just ended, built for `debug`, left a buffer."""
         if self.frame.strayed:
             raise CompileError(
-                f"the kernel {kernel} tried to reach element {self.frame.stray_offset} of a buffer, outside its planned "
-                "storage; this is a fault in nox, so please report it with the model"
+                f"the kernel {kernel} tried to reach element {self.frame.stray_offset} of a buffer, outside its "
+                "planned storage; this is a fault in nox, so please report it with the model"
             )
 
     def threads(self) -> int:

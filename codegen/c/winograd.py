@@ -1,0 +1,83 @@
+"""Winograd's algorithm for 3 by 3 convs with constant weights: up to four times fewer multiplications.
+
+Its rounding error is a few times that of the direct sum, and a NaN or an infinity reaches the whole of its tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nox import symbolic as S
+from nox.ir.graph import TensorType, Value
+from nox.ops.linear import Conv
+from nox.ops.primitive import Templated, ints, is_dense
+from nox.symbolic import Dim, Shape
+
+BLOCK_TILES = 30
+PLANE_GAP = 16  # floats
+
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in kernels/c/winograd_body.h
+_LEAST_CHANNELS = 48
+_ROWS_PER_FETCH = 24  # fetching a weight from memory takes about as long as using it for this many rows
+
+
+@dataclass(frozen=True)
+class Winograd(Templated):
+    """Padded `[N, H, W, C]` with packed, transformed filters `[panels, points * C, width]`, to `[N, *counts, filters]`.
+
+    The padding reaches to the end of the last tile of `outputs` by `outputs`.
+    """
+
+    outputs: int
+    counts: Shape
+    filters: int
+    reads_padding = True
+
+    @property
+    def label(self) -> str:
+        return "conv"
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((inputs[0].shape[0], *self.counts, self.filters))
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return is_dense(shape, strides) if operand else is_dense(shape[-1:], strides[-1:])
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(result) * 9 * operands[0][-1]
+
+    def scratch_bytes(self, inputs: Sequence[TensorType]) -> Dim:
+        batch, *_, channels = inputs[0].shape
+        tiles = batch * S.product(S.ceildiv(n, self.outputs) for n in self.counts)
+        return S.ceildiv(tiles, BLOCK_TILES) * (self.outputs + 2) ** 2 * (BLOCK_TILES * channels + PLANE_GAP) * 4
+
+
+def best_tile(op: Conv, x: Value, w: Value) -> int | None:
+    """The side of the output tile that makes the conv fastest for one image of the largest size, if any gains enough."""
+    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
+    if not plain or w.constant is None or x.constant is not None or not bool(w.constant.isfinite().all()):
+        return None
+    filters, channels = ints(w.shape[:2])
+    if min(filters, channels) < _LEAST_CHANNELS or channels % 16:
+        return None
+    sizes = [S.bounds(n)[1] for n in op.counts(x.shape[2:], (3, 3))]
+
+    def cost(outputs: int) -> float:
+        tiles, transforms = math.prod(-(-n // outputs) for n in sizes), 16 / filters + 16 / channels
+        return (outputs + 2) ** 2 * (max(tiles, _ROWS_PER_FETCH) + tiles * transforms)
+
+    best = min(_POINTS, key=cost)
+    return best if cost(best) < 0.7 * 9 * max(math.prod(sizes), _ROWS_PER_FETCH) else None
+
+
+def transformed(weights: torch.Tensor, outputs: int) -> torch.Tensor:
+    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. NumPy multiplies, as it has no setting that lowers precision."""
+    points = _POINTS[outputs]
+    rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
+    line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64)
+    taps = weights.permute(2, 3, 1, 0).reshape(9, -1)
+    return torch.from_numpy(torch.kron(line, line).float().numpy() @ taps.numpy()).view(-1, len(weights))

@@ -1,0 +1,79 @@
+/* Winograd's transforms for a 3 by 3 filter and square tiles of 2 or 4 outputs.
+ *
+ * The points are 0, 1, -1 and infinity for 2, and 0, P, -P, Q, -Q and infinity for 4. These P and Q lose fewer digits
+ * than the usual 1 and 2. codegen/c/winograd.py transforms the filters with the same points, in the same order. */
+
+#define P 0.625f
+#define Q 1.5f
+
+NOX_INLINE void spread_line(const int outputs, const vector *d, vector *r, const int step) {
+    if (outputs == 2) {
+        r[0] = d[2] - d[0], r[step] = d[2] + d[1], r[2 * step] = d[2] - d[1], r[3 * step] = d[3] - d[1];
+        return;
+    }
+    const vector even_p = d[4] - Q * Q * d[2], odd_p = d[3] - Q * Q * d[1];
+    const vector even_q = d[4] - P * P * d[2], odd_q = d[3] - P * P * d[1];
+    r[0] = d[4] - (P * P + Q * Q) * d[2] + P * P * Q * Q * d[0];
+    r[step] = even_p + P * odd_p, r[2 * step] = even_p - P * odd_p;
+    r[3 * step] = even_q + Q * odd_q, r[4 * step] = even_q - Q * odd_q;
+    r[5 * step] = d[5] - (P * P + Q * Q) * d[3] + P * P * Q * Q * d[1];
+}
+
+NOX_INLINE void gather_line(const int outputs, const vector *m, vector *y, const int step) {
+    const vector sum_p = m[1] + m[2], difference_p = m[1] - m[2];
+    if (outputs == 2) {
+        y[0] = m[0] + sum_p, y[step] = difference_p + m[3];
+        return;
+    }
+    const vector sum_q = m[3] + m[4], difference_q = m[3] - m[4];
+    y[0] = m[0] + sum_p + sum_q;
+    y[step] = P * difference_p + Q * difference_q;
+    y[2 * step] = P * P * sum_p + Q * Q * sum_q;
+    y[3 * step] = m[5] + P * P * P * difference_p + Q * Q * Q * difference_q;
+}
+
+NOX_INLINE void spread(const int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride) {
+    const int side = outputs + 2;
+    for (int64_t c = 0; c < channels; c += NOX_LANES) {
+        vector line[6], turned[36];
+#pragma GCC unroll 6
+        for (int y = 0; y < side; y++) {
+#pragma GCC unroll 6
+            for (int x = 0; x < side; x++) line[x] = *(const vector *)(pixels[y * side + x] + c);
+            spread_line(outputs, line, turned + y, side);
+        }
+#pragma GCC unroll 6
+        for (int x = 0; x < side; x++) {
+            spread_line(outputs, turned + x * side, line, 1);
+#pragma GCC unroll 6
+            for (int y = 0; y < side; y++) *(vector *)(planes + (y * side + x) * plane_stride + c) = line[y];
+        }
+    }
+}
+
+NOX_INLINE void gather(const int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width) {
+    const int side = outputs + 2;
+    for (int64_t c = 0; c < columns; c += NOX_LANES) {
+        vector line[6], turned[24];
+#pragma GCC unroll 6
+        for (int y = 0; y < side; y++) {
+#pragma GCC unroll 6
+            for (int x = 0; x < side; x++) line[x] = *(const vector *)(planes + (y * side + x) * plane_stride + c);
+            gather_line(outputs, line, turned + y, side);
+        }
+#pragma GCC unroll 4
+        for (int x = 0; x < outputs; x++) {
+            gather_line(outputs, turned + x * side, line, 1);
+#pragma GCC unroll 4
+            for (int y = 0; y < outputs; y++) *(vector *)(pixels + (y * outputs + x) * width + c) = line[y];
+        }
+    }
+}
+
+void nox_winograd_spread(int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride) {
+    outputs == 2 ? spread(2, pixels, channels, planes, plane_stride) : spread(4, pixels, channels, planes, plane_stride);
+}
+
+void nox_winograd_gather(int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width) {
+    outputs == 2 ? gather(2, planes, plane_stride, columns, pixels, width) : gather(4, planes, plane_stride, columns, pixels, width);
+}

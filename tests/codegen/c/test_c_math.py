@@ -1,0 +1,54 @@
+import math
+
+import pytest
+import torch
+
+import nox
+from tests.support import N, trace
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 1e-30, 88.7, 88.8, -87.0, 3.4e38, -3.4e38]
+FUNCTIONS = ["exp", "expm1", "log", "log1p", "erf", "tanh"]
+
+
+def compiled(function, *dtypes):
+    return nox.compile(trace(function, *[((N,), dtype) for dtype in dtypes], domain={N: (1, 1 << 20)}), backend="c")
+
+
+def test_the_vectorised_functions_keep_their_stated_error():
+    sizes = torch.logspace(-12, 2, 200_000)
+    x = torch.cat(
+        [sizes, -sizes, torch.linspace(-10, 10, 200_001), torch.logspace(-38, 38, 999), torch.tensor(SPECIAL)]
+    )
+    results = compiled(lambda x: [getattr(nox, name)(x) for name in FUNCTIONS], "float32")(x)
+    for name, found in zip(FUNCTIONS, results.values()):
+        expected = getattr(torch, name)(x.double()).float()
+        torch.testing.assert_close(
+            found, expected, rtol=6e-7, atol=1.3e-38, equal_nan=True, msg=lambda m, n=name: n + m
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_floats_convert_exactly_as_in_torch(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    wide = compiled(lambda x: x.cast("float32"), dtype)(every)["y0"]
+    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
+    halfway = (wide[1:].double() + wide[:-1].double()).div(2).float()
+    x = torch.cat([wide, halfway, halfway.nextafter(wide[1:]), halfway.nextafter(wide[:-1]), torch.tensor(SPECIAL)])
+    narrow = compiled(lambda x: x.cast(dtype), "float32")(x)["y0"]
+    torch.testing.assert_close(narrow, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integer_division_never_traps(dtype):
+    least = torch.iinfo(dtype).min
+    module = compiled(lambda a, b: (a.div(b, "trunc"), a.fmod(b)), dtype, dtype)
+    quotient, rest = module(torch.tensor([7, least, -7], dtype=dtype), torch.tensor([0, -1, 2], dtype=dtype)).values()
+    assert (quotient.tolist(), rest.tolist()) == ([0, least, -3], [0, 0, -1])
+
+
+def test_minimum_and_maximum_pass_a_nan_on_wherever_it_lies():
+    module = compiled(lambda x: (x.amax(), x.amin(), x.relu(), x.minimum(-x), x.argmax()), "float32")
+    for place in (0, 17, 99):
+        x = torch.randn(100).index_fill(0, torch.tensor(place), math.nan)
+        expected = [x.amax(), x.amin(), x.relu(), x.minimum(-x), x.argmax()]
+        torch.testing.assert_close(list(module(x).values()), expected, equal_nan=True)

@@ -1,0 +1,95 @@
+import multiprocessing
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import nox
+from nox.codegen.c import body
+from nox.runtime import native
+from tests.support import N, trace
+
+
+def doubling():
+    return trace(lambda x: x * 2, (N,), domain={N: (1, 1 << 20)})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NOX_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_second_compilation_builds_nothing_and_no_shape_ever_does(cache):
+    assert nox.compile(doubling()).stats.compilations == 1
+    module = nox.compile(doubling())
+    for n in (1, 16, 999):
+        assert module(torch.ones(n))["y0"].sum() == 2 * n
+    assert module.stats.compilations == 0
+    assert cache.stat().st_mode & 0o077 == 0
+
+
+def test_a_damaged_cache_is_rebuilt(cache):
+    nox.compile(doubling())
+    for path in cache.iterdir():
+        content = path.read_bytes()
+        path.unlink()  # the library is mapped, so it is replaced and not written over
+        path.write_bytes(content[: len(content) // 2])
+    module = nox.compile(doubling())
+    assert module.stats.compilations == 1 and module(torch.ones(3))["y0"].tolist() == [2, 2, 2]
+
+
+def test_a_cache_that_cannot_be_used_gives_a_warning_and_a_working_module(cache):
+    cache.write_text("a file, not a folder")
+    with pytest.warns(UserWarning, match="NOX_CACHE_DIR"):
+        assert nox.compile(doubling())(torch.ones(1))["y0"].item() == 2
+
+
+def test_without_a_compiler_auto_warns_and_c_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.warns(UserWarning, match="install gcc or clang"):
+        assert nox.compile(doubling())(torch.ones(1))["y0"].item() == 2
+    with pytest.raises(nox.CompileError, match="install gcc or clang"):
+        nox.compile(doubling(), backend="c")
+
+
+def test_code_for_instructions_that_the_cpu_lacks_is_refused_when_called(monkeypatch):
+    module = nox.compile(doubling(), arch="native")
+    monkeypatch.setattr(native, "cpu_features", frozenset)
+    with pytest.raises(nox.DeviceError, match="lacks"):
+        module.clone()
+    with pytest.raises(nox.UnsupportedError, match="x86-64-v3"):
+        nox.compile(doubling(), arch="pentium")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_runs_instead_of_waiting_for_threads_that_it_lacks():
+    module, x = nox.compile(doubling(), threads=2), torch.ones(1 << 20)
+    module(x)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(module(x)["y0"].numpy().min())))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 2
+
+
+def test_debug_catches_an_access_outside_its_buffer(monkeypatch):
+    assert nox.compile(doubling(), debug=True)(torch.ones(5))["y0"].tolist() == [2] * 5
+    element = body.Body.element
+    monkeypatch.setattr(body.Body, "element", lambda self, slot, offset: element(self, slot, offset + 1))
+    with pytest.raises(nox.CompileError, match="element 5 of a buffer"):
+        nox.compile(doubling(), debug=True)(torch.ones(5))
+
+
+def test_debug_poisons_dead_buffers_and_keeps_the_result():
+    w, x = torch.randn(8, 8), torch.randn(4, 8)
+    module = nox.compile(trace(lambda x: (x @ w).relu() @ w, (4, 8)), debug=True)
+    torch.testing.assert_close(module(x)["y0"], (x @ w).relu() @ w)
+    (hidden,) = module.plan.buffers
+    assert module.instance.arenas["cpu"][hidden.offset :][: hidden.max_bytes].view(torch.float32).isnan().all()
+
+
+def test_importing_nox_loads_none_of_the_compiler():
+    code = "import sys, nox; assert not {'torch', 'sympy', 'onnx', 'jinja2'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
