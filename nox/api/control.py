@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 from nox.api import scope
@@ -27,6 +27,7 @@ class _Block(Op):
         self.subgraphs = {}
         self._results: list[Tensor] | None = None
         self._entered = False
+        self._state_before: dict[str, Value] | None = None
 
     def __enter__(self) -> Self:
         self._entered = True
@@ -50,6 +51,8 @@ class _Block(Op):
 
     def _complete(self) -> list[Tensor]:
         if self._results is None:
+            self.graph.unfinished[:] = [op for op in self.graph.unfinished if op is not self]
+            self._require_same_state()
             with self.graph, self.graph.record(self):
                 self._results = self._finish()
             for subgraph in self.subgraphs.values():
@@ -62,7 +65,18 @@ class _Block(Op):
     def _subgraph(self, role: str) -> Graph:
         if role in self.subgraphs or self._results is not None:
             raise ModelError(f"{self.name!r} already has its {role} subgraph, or is complete")
+        if self._state_before is None:
+            self._state_before = dict(self.graph.state_values)
+        self._require_same_state()
         return Graph(f"{self.name}.{role}", self.graph)
+
+    def _require_same_state(self) -> None:
+        """The subgraphs read the state as it was when the first opened, so a write beside them has no place in time."""
+        for key, value in (self._state_before or {}).items():
+            if self.graph.state_values[key] is not value:
+                raise ModelError(
+                    f"the state {key!r} was set while {self.name!r} was unfinished; set it before or after"
+                )
 
     def _commit(self, values: Sequence[Value], keys: Sequence[str]) -> list[Tensor]:
         """Takes the new state from the end of `values`, and returns the rest as tensors."""
@@ -82,18 +96,19 @@ class If(_Block):
         self.inputs = [cond] if isinstance(cond, Tensor) else []
         with self.graph.builder.on_behalf_of((self.name,)):
             self._condition = self.graph.condition_of(cond)
-        self._state_before: dict[str, dict[str, Value]] = {}
+        if not isinstance(cond, Tensor):
+            self.attributes["cond"] = cond
 
     @property
     def decided(self) -> bool | None:
         """The value of the condition, if it is the same over the whole domain."""
         return bool(self._condition) if isinstance(self._condition, int) else None
 
-    def then(self) -> Any:
+    def then(self) -> AbstractContextManager[Graph]:
         """Opens the subgraph that runs if the condition holds."""
         return self._branch("then", True)
 
-    def else_(self) -> Any:
+    def else_(self) -> AbstractContextManager[Graph]:
         """Opens the subgraph that runs otherwise. It can be left out if the other has no outputs."""
         return self._branch("else", False)
 
@@ -101,7 +116,6 @@ class If(_Block):
     def _branch(self, role: str, when: bool) -> Iterator[Graph]:
         graph = self._subgraph(role)
         graph.builder.is_reachable &= self.decided in (None, when)
-        self._state_before[role] = dict(graph.state_values)
         try:
             with graph:
                 yield graph
@@ -111,13 +125,15 @@ class If(_Block):
         self.subgraphs[role] = graph
         if len(self.subgraphs) == 2:
             self._complete()
+        elif not self._entered and not self.graph.is_recording:  # an importer finishes its Ifs in its own way
+            self.graph.unfinished.append(self)
 
     def _finish(self) -> list[Tensor]:
         live = [role for role, when in (("then", True), ("else", False)) if self.decided in (None, when)]
         if any(role not in self.subgraphs for role in live) and any(g.outputs for g in self.subgraphs.values()):
             raise ModelError(f"{self.name!r} has outputs, so it needs both branches: fill then() and else_()")
         changes = {
-            role: {k: v for k, v in graph.state_values.items() if v is not self._state_before[role].get(k)}
+            role: {k: v for k, v in graph.state_values.items() if v is not self.graph.state_values[k]}
             for role, graph in self.subgraphs.items()
         }
         keys = list(dict.fromkeys(key for changed in changes.values() for key in changed))
@@ -170,6 +186,8 @@ class Loop(_Block):
             growth = {self._place(carry, axis, starts): limit for (carry, axis), limit in self._growth.items()}
             self._loop = control.LoopBuilder(outer.builder, starts, trips, outer.condition_of(self.cond), growth)
         self.inputs = [x for x in (self.max_iter, self.cond, *self.init_inputs) if isinstance(x, Tensor)]
+        if self.max_iter is not None and not isinstance(self.max_iter, Tensor):
+            self.attributes["max_iter"] = self.max_iter
         body.builder, self._body = self._loop.body, body
         with body:
             for i, carry in enumerate(self._loop.carries[: len(self.init_inputs)]):
@@ -194,6 +212,7 @@ class Loop(_Block):
         body, _ = self._open("continue_if")
         with body, body.builder.on_behalf_of((self.name,)):
             self._proceed = body.condition_of(condition) * (1 if self._proceed is None else self._proceed)
+        body.other_uses += [("continue if", condition)] if isinstance(condition, Tensor) else []
 
     def collect(self, tensor: Any, max_length: int | None = None) -> Tensor:
         """Stacks `tensor` along a new first axis, once a trip, and returns the stack for use after the loop.
@@ -203,6 +222,7 @@ class Loop(_Block):
         body, _ = self._open("collect")
         with body:
             self._collected.append((body.value_of(tensor), Tensor.pending()))
+        body.other_uses += [("collect", tensor)] if isinstance(tensor, Tensor) else []
         if max_length is not None:
             self._capacity = min(max_length, self._capacity or max_length)
         return self._collected[-1][1]
@@ -223,6 +243,8 @@ class Loop(_Block):
             raise ModelError(f"{self.name!r} has no complete body; fill `with loop.body() as body:`")
         body, loop = self._open("outputs")
         given, count = body.output_values, len(self.init_inputs)
+        if count != len(body.inputs):
+            raise ModelError(f"{self.name!r}: set init_inputs before body(), and add no inputs to the body")
         if len(given) > count:
             raise ShapeError(
                 f"{self.name}: the body gives {len(given)} outputs for {count} carries; "
@@ -231,7 +253,7 @@ class Loop(_Block):
         if any(key not in self._keys for key in body.state_values):
             raise ModelError(f"{self.name!r}: declare state before the loop that uses it")
         if self.max_iter is None and self._proceed is None:
-            if not self.init_inputs:
+            if count == 0:
                 raise ModelError(f"{self.name!r} never ends; give it max_iter, or call continue_if in its body")
             loop.trips = self.graph.dim_of(self.init_inputs[0])
         nexts = [*given, *loop.carries[len(given) : count], *(body.state_values[key] for key in self._keys)]

@@ -35,6 +35,10 @@ class Dims:
         """`dim` as an int or a sympy expression."""
         return to_sympy(dim, self._spell)
 
+    def key(self, sym: Sym) -> Any:
+        """A dim of the domain as the user wrote it: a sympy symbol, or a name."""
+        return self._own.get(sym.name, next(iter(self.domain.point({sym: 0}))))
+
     def _symbol(self, key: Any) -> Sym:
         if key in self._shown:
             return self._shown[key]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from nox import symbolic as S
 from nox.api.graph import Graph
 from nox.api.tensor import FORMATS, Tensor
+from nox.dtypes import DataType
 from nox.errors import DomainError, ModelError
-from nox.ir.graph import Function, Node, Region, Value
+from nox.ir.control import Loop, ReadDim
+from nox.ir.graph import Function, Node, Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.passes.control_edges import respect_edges
@@ -19,6 +21,8 @@ def freeze(graph: Graph) -> Function:
         raise ModelError(f"expected a nox.Graph, not {type(graph).__name__}; import a model file with nox.load_onnx")
     if graph.parent:
         raise ModelError(f"{graph.name!r} is a subgraph; compile {graph.root.name!r}, which it is part of")
+    if graph.unfinished:
+        raise ModelError(f"the If {graph.unfinished[0].name!r} is unfinished; fill its branches inside `with branch:`")
     if not graph.outputs and not graph.state_tensors and not any(node.has_effect for node in graph.builder.nodes):
         raise ModelError(f"the graph {graph.name!r} has no outputs; name its results with graph.add_output")
     inputs, states = graph.inputs, graph.state_tensors
@@ -50,6 +54,28 @@ def freeze(graph: Graph) -> Function:
         tuple(states),
         tuple(tuple(map(graph.dims.declared, tensor.shape)) for tensor in tensors),
         frozenset(channels_last),
+    )
+
+
+def freeze_subgraph(graph: Graph) -> Function:
+    """A subgraph as a model of its own. The tensors and host integers that it takes from outside become inputs."""
+    state = [value for value in graph.state_values.values() if value.producer in graph.builder.nodes]
+    collected = [tensor.value for _, tensor in graph.other_uses if tensor.value]
+    inner = graph.builder.region([], [*graph.output_values, *collected, *state])
+    used = frozenset[Sym]().union(*(node.symbols for node in inner.nodes), *(value.symbols for value in inner.results))
+    own = {sym for node in inner.walk() for sym in node.op.binds}
+    own |= {node.op.counter for node in inner.walk() if isinstance(node.op, Loop)}
+    integer = TensorType((), DataType.INT64, graph.default_device)
+    outer = {sym: Value(integer, sym.name) for sym in S.ordered(used - own) if sym.kind == "bound"}
+    reads = [Node(ReadDim(sym), (value,), (), ()) for sym, value in outer.items()]
+    body = Region((*outer.values(), *inner.captures), (*reads, *inner.nodes), inner.results)
+    return Function(
+        graph.name,
+        graph.domain,
+        body,
+        tuple(f"input{i}" for i in range(len(body.params))),
+        tuple(f"output{i}" for i in range(len(body.results))),
+        declared=tuple(value.shape for value in body.params),
     )
 
 

@@ -20,13 +20,13 @@ from nox.ops import control, views
 from nox.ops.base import Op
 from nox.ops.builder import Builder, Context
 from nox.ops.external import Custom
-from nox.symbolic import Dim
+from nox.symbolic import Dim, Sym
 from nox.symbolic.bridge import condition_from_sympy
 from nox.symbolic.domain import Domain, Point
 from nox.utils.named import Named, Namer
 
 if TYPE_CHECKING:
-    from nox.api.manual import MemoryManager
+    from nox.api.manual import MemoryManager, Residence
     from nox.api.module import Module
 
 
@@ -56,12 +56,15 @@ class Graph:
         self.state_tensors: dict[str, Tensor] = parent.state_tensors if parent else {}
         self.state_values: dict[str, Value] = dict(parent.state_values) if parent else {}
         self.control_edges: list[tuple[Op, Op]] = parent.control_edges if parent else []
-        self.symbol_map = Point()
+        self.other_uses: list[tuple[str, Tensor]] = []  # of a Loop's body: what it collects and what ends it
+        self.unfinished: list[Op] = parent.unfinished if parent else []  # Ifs that wait for their other branch
+        self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
         self.revision = 0  # of the root: changes with every edit, so that kept modules know when they are stale
         self.modules: dict[Any, Module] = {}
         self.is_recording = False
         self.is_closed = False
-        self.memory_manager: MemoryManager | None = None  # the one that has adopted this graph's plan
+        self.memory_manager: MemoryManager | None = None  # the last to adopt a plan of this graph
+        self.residences: dict[MemoryManager, Residence] = {}
         self._tensors: dict[str, Tensor] = {}
         self._declared: dict[Tensor, Value] = {}
         self._listed: Named[Tensor] = Named()
@@ -114,6 +117,11 @@ class Graph:
         """Every tensor that has a name."""
         return Named(self._tensors.values())
 
+    @property
+    def symbol_map(self) -> Point:
+        """The values that `resolve_symbols` and the manual memory API have found for the dims."""
+        return Point((self.dims.key(sym), n) for sym, n in self.dim_values.items())
+
     def add_input(self, tensor: Tensor) -> Tensor:
         """Makes `tensor` the next positional input, even if nothing uses it."""
         if self.parent is None and not tensor.is_declared:
@@ -162,7 +170,10 @@ class Graph:
         return tensor
 
     def add_op(self, op: Op) -> Op:
-        """Adds a custom op. Its `outputs` are then tensors of this graph."""
+        """Adds a custom op, inside any If or Loop that is open in this graph. Its `outputs` are then usable."""
+        graph = self._innermost()
+        if graph is not self and self in graph.ancestry():
+            return graph.add_op(op)
         if op in self.ops:
             return op
         with self, self.record(op):
@@ -174,9 +185,8 @@ class Graph:
             negative = "a result's extent is negative"
             shapes = [[self.builder.extent(self.dims.read(n), negative) for n in out.shape] for out in op.outputs]
             kinds = [TensorType(tuple(shape), out.dtype, device) for shape, out in zip(shapes, op.outputs)]
-            for output, value in zip(
-                op.outputs, self.builder.append(Custom(op.name or op.type, op.execute_), operands, kinds)
-            ):
+            values = self.builder.append(Custom(op.name or op.type, op.execute_), operands, kinds)
+            for output, value in zip(op.outputs, values):
                 output.graph, output.value = self, value
         return op
 
@@ -207,19 +217,27 @@ class Graph:
         old = graph._state(key)
         with graph:
             new = graph.value_of(value, old.dtype, old.device)
-        differs = any(S.eq(a, b) == 0 for a, b in zip(self.root.declare(self.state_tensors[key]).shape, new.shape))
+        declared = self.root.declare(self.state_tensors[key]).shape  # an axis with a symbol of its own may move
+        differs = any(S.eq(a, b) == 0 for a, b in zip(declared, new.shape) if not isinstance(a, Sym))
         if (new.rank, new.dtype, new.device) != (old.rank, old.dtype, old.device) or differs:
             raise ShapeError(f"the state {key!r} is {old.type}, so it cannot be set to {new.type}")
         graph.state_values[key] = new
         self.root.revision += 1
 
     def plan_memory(self, **options: Any) -> Any:
-        """`(buffers, offsets)` for `MemoryManager.initialize`; on a subgraph, its workspace in bytes."""
-        return nox.MemoryManager.plan(self, **options)
+        """`(buffers, offsets)` for `MemoryManager.initialize`; on a subgraph, its workspace in bytes.
+
+        The options are those of `nox.compile`.
+        """
+        from nox.api import sizing
+
+        return sizing.workspace_bytes(self, options) if self.parent else sizing.plan_memory(self, options)
 
     def resolve_symbols(self, shapes: Mapping[Any, Sequence[int]]) -> Point:
         """Fills `symbol_map`, and each tensor's `concrete_shape` and `size`, from the shapes of some inputs."""
-        return nox.MemoryManager.resolve(self, shapes)
+        from nox.api import sizing
+
+        return sizing.resolve(self.root, shapes)
 
     def validate_onnx_control_flow(self) -> Any:
         """Checks every If and Loop at every depth. The result has `ok` and `errors`."""
@@ -238,6 +256,13 @@ class Graph:
         while graph:
             yield graph
             graph = graph.parent
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and those inside it, at every depth."""
+        yield self
+        for op in self.ops:
+            for subgraph in op.subgraphs.values():
+                yield from subgraph.walk()
 
     def declare(self, tensor: Tensor) -> Value:
         """The root's value for a tensor that the user constructed."""
@@ -337,9 +362,10 @@ class Graph:
             raise ModelError("a result is used before its op is complete; finish its Loop, or call graph.add_op first")
         if tensor.graph not in self.ancestry():
             way_out = "pass it out with add_output" if tensor.graph.root is self.root else "build it in this one"
+            owner = f"{'subgraph' if tensor.graph.parent else 'graph'} {tensor.graph.name!r}"
             raise ModelError(
-                f"{self.builder.where}{tensor.name or 'a tensor'!r} belongs to the {'sub' * bool(tensor.graph.parent)}graph "
-                f"{tensor.graph.name!r} and cannot be used outside it, in {self.name!r}; {way_out}"
+                f"{self.builder.where}{tensor.name or 'a tensor'!r} belongs to the {owner} "
+                f"and cannot be used outside it, in {self.name!r}; {way_out}"
             )
         return tensor.value
 

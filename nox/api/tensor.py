@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import nox
+from nox import symbolic as S
 from nox.api import scope
 from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError
@@ -68,18 +70,17 @@ class Tensor:
         self.serial = next(_serials)
         self.producer: Op | None = None
         self.is_declared = value is None
-        self.format = None
+        self.format: str | None = None
         self._shape: tuple[Any, ...] | None = None
         self._dtype, self._device = DataType.FLOAT32, "cpu"
-        self.concrete_shape: tuple[int, ...] | None = None
-        self.offset: int | None = None  # in bytes; set by `Graph.plan_memory`
+        self._found_shape: tuple[int, ...] | None = None
+        self.offset: int | None = None  # in bytes; `Graph.plan_memory` sets it if the tensor has storage of its own
 
     @classmethod
     def of(cls, value: Value, name: str = "") -> Tensor:
         """The handle on a value of the graph that is being built."""
         tensor = cls.__new__(cls)
         tensor._start(name, scope.current(), value)
-        tensor.concrete_shape = value.shape if value.type.is_static else None  # type: ignore[assignment]
         return tensor
 
     @classmethod
@@ -101,7 +102,6 @@ class Tensor:
         if isinstance(shape, str) or not hasattr(shape, "__iter__"):
             raise ShapeError(f"the shape of {self.name!r} is {shape!r}; give a tuple of dims, such as (3,) or (N, 3)")
         self._shape = tuple(shape)
-        self.concrete_shape = self._shape if all(isinstance(dim, int) for dim in self._shape) else None
 
     def set_dtype(self, dtype: Any) -> None:
         """Declares the element type of a custom op's result."""
@@ -124,6 +124,20 @@ class Tensor:
     symbolic_shape = shape
 
     @property
+    def concrete_shape(self) -> tuple[int, ...] | None:
+        """The shape as ints, once it is known: see `Graph.resolve_symbols`."""
+        if self._found_shape is not None:
+            return self._found_shape
+        if self.graph is None:
+            return self._shape if all(isinstance(dim, int) for dim in self._shape or ()) else None
+        dims, known = (self.value or self.graph.declare(self)).shape, self.graph.dim_values
+        return tuple(S.evaluate(dim, known) for dim in dims) if S.symbols(*dims) <= known.keys() else None
+
+    @concrete_shape.setter
+    def concrete_shape(self, shape: tuple[int, ...] | None) -> None:
+        self._found_shape = shape
+
+    @property
     def dims(self) -> Shape:
         """The shape in nox's own expressions, which factories also take, and which are far quicker than sympy's."""
         return (self.value or scope.current().value_of(self)).shape
@@ -143,9 +157,8 @@ class Tensor:
     @property
     def size(self) -> int | None:
         """The bytes of `concrete_shape`, unpadded, if that is known."""
-        if self.concrete_shape is None:
-            return None
-        return functools.reduce(int.__mul__, self.concrete_shape, self.dtype.itemsize)
+        shape = self.concrete_shape
+        return None if shape is None else math.prod(shape) * self.dtype.itemsize
 
     @property
     def max_size(self) -> int | None:
