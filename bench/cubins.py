@@ -1,10 +1,12 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
 A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
-or multiplies 16-bit floats without tensor cores. Launches and bytes are counted from the program.
+or multiplies 16-bit floats without tensor cores. A transformer layer fails if it takes more than 8 launches.
+Launches and bytes are counted from the program.
 """
 
 import argparse
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +36,7 @@ from nox.passes.precision import lower_precision
 
 ARCHITECTURES = ("sm_80", "sm_90")
 DTYPES = ("float32", "float16")
+MOST_PER_LAYER = 8
 LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
 
 _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
@@ -97,9 +100,9 @@ def _streams(kernel: Kernel, settings: Settings, offset: S.Dim, itemsize: int) -
     """Whether an access runs through a buffer in order, or through rows that each begin at a multiple of 16 bytes."""
     axes = (*kernel.rows, *kernel.columns)
     extents = [extent(axis) for axis in axes]
-    if not kernel.axes_of(offset) >= set(kernel.rows[-1:]) or len(kernel.axes_of(offset)) < len(axes) - 1:
+    if not kernel.axes_of(offset) >= set(axes):  # a broadcast operand or a reduced result is little of the traffic
         return False
-    size = settings.domain.maximum(S.product(map(extent, kernel.axes_of(offset)))) * itemsize
+    size = settings.domain.maximum(S.product(extents)) * itemsize
     runs = (
         axis for axis, step in zip(axes, strides_of(offset, axes)) if step == 1 and axis in kernel.rows[-1:] + axes[-1:]
     )
@@ -112,6 +115,14 @@ def traffic(program: P.Program, point: Point) -> tuple[int, int]:
     steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
     values = _values(program.function, point)
     return len(steps), sum(size for step in steps for size in _moved(step, values))
+
+
+def launches_per_layer(program: P.Program) -> int | None:
+    """The most launches from one attention to the next, in a transformer."""
+    steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
+    templates = [step.kernel.template if isinstance(step, P.Launch) else None for step in steps]
+    places = [i for i, template in enumerate(templates) if template and isinstance(template.op, Attention)]
+    return max((later - earlier for earlier, later in itertools.pairwise(places)), default=None)
 
 
 def _moved(step: P.Launch | P.Call, values: Mapping[S.Sym, int]) -> Iterator[int]:
@@ -160,7 +171,10 @@ def measure(job: Job, options: argparse.Namespace, result: cli.Result) -> None:
             checked = check([program])
             for each in (each for each in checked if each.problems):
                 result["failures"][f"{dtype} {each.card.name} {each.printed.name}"] = ", ".join(each.problems)
+            if ((per_layer := launches_per_layer(program)) or 0) > MOST_PER_LAYER:
+                result["failures"][f"{dtype} layer"] = f"takes {per_layer} launches, expected at most {MOST_PER_LAYER}"
             result[dtype] = {
+                "launches_per_layer": per_layer,
                 "kernels": len(checked) // len(ARCHITECTURES),
                 "most_registers": max(each.built.registers for each in checked),
                 "most_shared_bytes": max(each.built.cubin.shared_bytes for each in checked),
@@ -184,6 +198,7 @@ def main() -> int:
             "most shared KiB": str(facts["most_shared_bytes"] // 1024),
             "launches": str(facts["launches"]),
             "unfused": str(facts["unfused_launches"]),
+            "per layer": str(facts["launches_per_layer"] or "-"),
             "MiB moved": cli.mebibytes(facts["bytes"]),
             "unfused MiB": cli.mebibytes(facts["unfused_bytes"]),
         }

@@ -76,7 +76,7 @@ class _Reduction:
         self.is_held = 1 < columns.size >= self.frame.settings.domain.maximum(columns.reach)
 
     def summary(self) -> str:
-        way = "and holds them in registers" if self.is_held else f"{_counted(self.columns.size, 'column')} at a time"
+        way = "whole and in registers" if self.is_held else f"{_counted(self.columns.size, 'column')} at a time"
         return f"A program takes {_counted(self.rows.size, 'row')}, {way}."
 
     def lines(self) -> list[str]:

@@ -133,9 +133,10 @@ def print_suppress(launch: Launch, name: str, settings: Settings, variant: Varia
     row, length = rows.row.position, rows.column.extent
 
     def element(operand: Operand, variable: str, mask: str | None, *corner: int) -> str:
-        offset = operand.at(row, frame.alias(S.axis(variable, length), variable), *corner)
+        place = frame.alias(S.axis(variable, length), variable)
+        offset = operand.at(row, place, *corner)
         pointer = frame.address(operand.slot, offset)
-        if length == 1:  # the offset no longer mentions the variable
+        if place not in S.symbols(offset):  # there is one box, or the operand is broadcast
             pointer = f"{pointer} + tl.zeros_like({variable})"
         return Access(pointer, frame.mask(operand.slot, offset, [mask] if mask else [])).load()
 

@@ -71,7 +71,9 @@ class Side:
             )
         if len(self.axes) > 1:
             digits = S.unflatten(self.position, [extent(axis) for axis in self.axes])
-            definitions += [(frame.name(axis), frame.dim(digit)) for axis, digit in zip(self.axes, digits)]
+            for axis, digit in zip(self.axes, digits):  # an axis of at most one point has the digit 0
+                value = f"tl.zeros_like({self.name})" if digit == 0 and self.size > 1 else frame.dim(digit)
+                definitions.append((frame.name(axis), value))
         return definitions
 
     def flattened(self, dim: Dim) -> Dim:

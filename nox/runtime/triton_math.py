@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
@@ -97,8 +96,16 @@ def _from_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32)
 
 
+def _erf(x: Any) -> Any:
+    import torch  # not at the top, where it would be most of a build worker's start
+
+    return torch.tensor(x).erf().numpy()
+
+
 def _rounded_bits(x: Any) -> Any:
-    return torch.tensor(x).bfloat16().view(torch.uint16).numpy()
+    bits = x.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(np.isnan(x), 0x7FFF, nearest_even).astype(np.uint16)
 
 
 def _widened_bits(x: Any) -> Any:
@@ -109,12 +116,28 @@ def _interpreted_dot(a: tl.tensor, b: tl.tensor, *sums: tl.tensor, **options: st
     return tl.dot(*(from_bfloat16(x) if x.dtype == tl.bfloat16 else x for x in (a, b)), *sums, **options)
 
 
+def _type_comparisons_as_bool() -> None:
+    """The interpreter gives a comparison the type of its operands, which shows once a scalar one is broadcast."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    binary_op = interpreter_builder.binary_op
+
+    def typed_binary_op(*arguments: Any) -> Any:
+        result = binary_op(*arguments)
+        return dataclasses.replace(result, dtype=tl.int1) if result.data.dtype == np.bool_ else result
+
+    interpreter_builder.binary_op = typed_binary_op
+
+
+if INTERPRETED:
+    _type_comparisons_as_bool()
+
 exp = _elementwise(libdevice.exp, np.exp)
 expm1 = _elementwise(libdevice.expm1, np.expm1)
 log = _elementwise(libdevice.log, np.log)
 log1p = _elementwise(libdevice.log1p, np.log1p)
 tanh = _elementwise(libdevice.tanh, np.tanh)
-erf = _elementwise(libdevice.erf, lambda x: torch.tensor(x).erf().numpy())
+erf = _elementwise(libdevice.erf, _erf)
 sin = _elementwise(libdevice.sin, np.sin)
 cos = _elementwise(libdevice.cos, np.cos)
 tan = _elementwise(libdevice.tan, np.tan)

@@ -85,6 +85,12 @@ GENERIC = {
     "map of bytes": Case(
         lambda x, y: (x > 4) ^ y, [((N,), "uint8"), ((N,), "bool")], at((4101,), (1,)), "i_group + 16"
     ),
+    "scalar conditions": Case(
+        lambda x, s, i: nox.where((s > 0) & (x > 0), x, x.gather(0, i.expand(2, N))),
+        [(2, N), (), ((1, 1), I64)],
+        at((700,), (1,)),
+        prepare=lambda x, s, i: (x, s.abs(), i % 2),
+    ),
     "map with indices": Case(lambda x: x.tril(1) + nox.arange(M), [(N, M)], at((40, 61), (1, 1))),
     "concat": Case(rotate_half, [(N, 64), (N, 64)], at((37,), (1,)), "< 32"),
     "pad": Case(lambda x: nox.pad(x, (8, 3), value=2.0), [(N,)], at((2501,), (0,)), "nm.load"),
@@ -92,6 +98,7 @@ GENERIC = {
     "transpose": Case(lambda x, y: x.transpose(1, 2) + y, [(2, 68, 44), (2, 44, 68)], shows="32 by 64"),
     "ragged transpose": Case(lambda x: x.t().cast(BF16), [(N, M)], at((70, 45), (1, 1), (0, 3)), "32 by 64"),
     "gather of rows": Case(lambda x, i: x[i - 5], [(10, 192), ((N,), I64)], at((45,), (0,)), "by 64"),
+    "gather of at most one row": Case(lambda x, i: x[i], [(10, M), ((N,), I64)], at((1, 1100), (0, 1100))),
     "gather of a gather": Case(lambda x, i, j: x[i[j]], [(10,), ((10,), I64), ((N,), "int32")], at((1500,), (1,))),
     "gather at a reduction": Case(lambda x, y: y[x.argmax(1)], [(N, 10), (10,)], at((150,), (1,))),
     "layer norm": Case(
@@ -200,6 +207,12 @@ TEMPLATES = {
         at((2, 300), (1, 1), (1, 0)),
         "nm.overlap",
         crowded,
+    ),
+    "suppress with one label": Case(
+        lambda boxes, labels: suppress(boxes, labels.expand(2, N), 0.1, 9),
+        [(2, N, 4), ((2, 1), I64)],
+        at((40,), (0,)),
+        prepare=lambda boxes, labels: (crowded(boxes, labels)[0], labels),
     ),
     "suppress one": Case(
         lambda boxes, labels: suppress(boxes, labels, 0.1, 1), [(3, 1, 4), ((3, 1), I64)], prepare=crowded
