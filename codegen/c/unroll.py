@@ -1,4 +1,4 @@
-"""Writes out a short reduction as plain arithmetic, so that a pooling or a depthwise conv keeps its sums in registers."""
+"""Writes a short reduction as plain arithmetic, so that pooling and depthwise convs keep their sums in registers."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Winograd(Templated):
 
 
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
-    """The side of the output tile that makes the conv fastest for one image of the largest size, if any gains enough."""
+    """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
     plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
     if not plain or w.constant is None or x.constant is not None or not bool(w.constant.isfinite().all()):
         return None
@@ -75,7 +75,7 @@ def best_tile(op: Conv, x: Value, w: Value) -> int | None:
 
 
 def transformed(weights: torch.Tensor, outputs: int) -> torch.Tensor:
-    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. NumPy multiplies, as it has no setting that lowers precision."""
+    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. Unlike torch, NumPy never lowers a product's precision."""
     points = _POINTS[outputs]
     rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
     line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64)

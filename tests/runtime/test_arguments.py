@@ -55,7 +55,7 @@ def test_an_unbounded_dim_is_refused_with_a_domain_to_paste():
 def test_an_arena_too_large_for_the_device_is_refused_but_can_be_planned():
     graph = trace(lambda x: (x @ x.T) @ x, (N, 8), domain={N: (1, 10**7)})
     assert nox.plan(graph).arena_bytes["cpu"] >= 4 * 10**14
-    with pytest.raises(nox.DeviceError, match="the arena needs .* narrow the domain"):
+    with pytest.raises(nox.DeviceError, match=r"the arena needs .* narrow the domain"):
         nox.compile(graph)
 
 
