@@ -68,7 +68,7 @@ def _reduced(result: Value, op: str) -> tuple[Value, tuple[int, ...]] | None:
     if reduction is None or reduction.op != op or wide.dtype is not result.dtype.compute:
         return None
     operand = wide.operands[0]
-    operand = operand.operands[0] if wide is not result and operand.made_by(Cast) else operand
+    operand = operand.operands[0] if wide is not result and operand.made_by(Cast) is not None else operand
     return (operand, reduction.axes) if operand.dtype is result.dtype else None
 
 
