@@ -196,7 +196,7 @@ def _attention(f: _Filler) -> dict[str, Any]:
     (queries, depth), (keys, value_depth) = q.shape[-2:], v.shape[-2:]
     key, query = S.axis("key", keys), S.axis("query", queries)
     # The hook's own axes take the names that the template's loops give them.
-    renamed = dict(zip(hook.axes, (*f.stack, query, key)))
+    renamed = dict(zip(hook.axes, (*body.kernel.rows[:-2], query, key)))
     scoring = Kernel((), (), (), (), body.kernel.slots, body.kernel.dims, f.template).map_dims(
         lambda d: S.substitute(d, renamed)
     )

@@ -75,7 +75,7 @@ def best_tile(op: Conv, x: Value, w: Value) -> int | None:
 
 
 def transformed(weights: torch.Tensor, outputs: int) -> torch.Tensor:
-    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. Unlike torch, NumPy never lowers a product's precision."""
+    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. Unlike torch, NumPy never lowers the precision."""
     points = _POINTS[outputs]
     rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
     line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64)

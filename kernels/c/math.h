@@ -34,18 +34,32 @@ NOX_INLINE float nox_expm1_near_zero(float r) {
     return nox_fma(p * r, r, r);
 }
 
-NOX_INLINE float nox_expf(float x) {
+/* exp(x) = (1 + fraction) * 2^n. `exponent` is n where a float has its exponent. */
+typedef struct { float fraction; uint32_t exponent; } nox_power;
+
+NOX_INLINE nox_power nox_split_exp(float x) {
     const float shifter = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
     const float shifted = nox_fma(x, 1.442695041f, shifter), n = shifted - shifter;
     const float r = nox_fma(n, -1.428606820e-6f, nox_fma(n, -6.931457520e-1f, x));
-    const float y = nox_float(nox_bits(nox_expm1_near_zero(r) + 1.0f) + (nox_bits(shifted) << 23));
+    return (nox_power){nox_expm1_near_zero(r), nox_bits(shifted) << 23};
+}
+
+NOX_INLINE float nox_expf(float x) {
+    const nox_power power = nox_split_exp(x);
+    const float y = nox_float(nox_bits(power.fraction + 1.0f) + power.exponent);
     const float saturated = x < 0.0f ? 0.0f : x + NOX_INF;
     return (x > -87.3f) & (x <= 88.72283f) ? y : saturated;
 }
 
+/* exp(x) + offset, for |x| < 87 and an offset of 0 or -1, with no cancellation. */
+NOX_INLINE float nox_exp_plus(nox_power power, float offset) {
+    const float scale = nox_float(nox_bits(1.0f) + power.exponent);
+    return nox_fma(power.fraction, scale, scale + offset);
+}
+
 NOX_INLINE float nox_expm1f(float x) {
-    const float near = nox_expm1_near_zero(x), far = nox_expf(x) - 1.0f;
-    return __builtin_fabsf(x) < 0.3466f ? near : far;
+    const float near = nox_exp_plus(nox_split_exp(x), -1.0f), far = nox_expf(x) - 1.0f;
+    return __builtin_fabsf(x) < 17.0f ? near : far;
 }
 
 NOX_INLINE float nox_logf(float x) {
@@ -64,28 +78,27 @@ NOX_INLINE float nox_log1pf(float x) {
     return (sum == 1.0f) | (x == NOX_INF) ? x : y;
 }
 
-/* erf and tanh are x * P(x^2) / Q(x^2) up to where they round to 1. */
-NOX_INLINE float nox_saturate(float y, float x, float end) {
-    return (__builtin_fabsf(x) > end) | (__builtin_fabsf(y) > 1.0f) ? __builtin_copysignf(1.0f, x) : y;
-}
-
+/* erf and tanh are computed as 1 minus a small tail, because GELU adds 1 to them where they are near -1. */
 NOX_INLINE float nox_erff(float x) {
-    const float u = x * x;
-    float p = nox_fma(2.050084987e-6f, u, 2.848834231e-4f), q = nox_fma(3.809172783e-5f, u, 1.162541706e-3f);
-    p = nox_fma(p, u, 3.765641359e-3f), q = nox_fma(q, u, 1.496926536e-2f);
-    p = nox_fma(p, u, 5.274879896e-2f), q = nox_fma(q, u, 1.141093413e-1f);
-    p = nox_fma(p, u, 1.904070147e-1f), q = nox_fma(q, u, 5.020765641e-1f);
-    p = nox_fma(p, u, 1.128379146f), q = nox_fma(q, u, 1.0f);
-    return nox_saturate(x * p / q, x, 3.92f);
+    const float a = nox_at_mostf(__builtin_fabsf(x), 3.93f); /* from here on it rounds to 1 */
+    float p = nox_fma(7.756214005e-6f, a, -1.041731875e-4f); /* log(erfc(a)) / a */
+    p = nox_fma(p, a, 5.849241991e-4f);
+    p = nox_fma(p, a, -1.580589843e-3f);
+    p = nox_fma(p, a, 7.642522443e-5f);
+    p = nox_fma(p, a, 1.919600590e-2f);
+    p = nox_fma(p, a, -1.027882397e-1f);
+    p = nox_fma(p, a, -6.366184613e-1f);
+    p = nox_fma(p, a, -1.128379184f);
+    return __builtin_copysignf(nox_exp_plus(nox_split_exp(p * a), -1.0f), x);
 }
 
 NOX_INLINE float nox_tanhf(float x) {
-    const float u = x * x;
-    float p = nox_fma(1.335468416e-8f, u, 2.060910112e-5f), q = nox_fma(7.776568306e-7f, u, 3.285636782e-4f);
-    p = nox_fma(p, u, 3.495589370e-3f), q = nox_fma(q, u, 2.587698703e-2f);
-    p = nox_fma(p, u, 1.338102672e-1f), q = nox_fma(q, u, 4.671434231e-1f);
-    p = nox_fma(p, u, 1.0f), q = nox_fma(q, u, 1.0f);
-    return nox_saturate(x * p / q, x, 9.0f);
+    const float a = nox_at_mostf(__builtin_fabsf(x), 10.0f);
+    const nox_power power = nox_split_exp(-2.0f * a);
+    const float tail = nox_exp_plus(power, 0.0f), small = nox_exp_plus(power, -1.0f);
+    const bool is_large = a > 0.55f;
+    const float ratio = (is_large ? tail + tail : small) / (1.0f + tail);
+    return __builtin_copysignf((is_large ? 1.0f : 0.0f) - ratio, x);
 }
 
 /* 16-bit floats are stored as their bits. Narrowing rounds to the nearest, ties to even. */

@@ -52,3 +52,9 @@ def test_minimum_and_maximum_pass_a_nan_on_wherever_it_lies():
         x = torch.randn(100).index_fill(0, torch.tensor(place), math.nan)
         expected = [x.amax(), x.amin(), x.relu(), x.minimum(-x), x.argmax()]
         torch.testing.assert_close(list(module(x).values()), expected, equal_nan=True)
+
+
+def test_erf_and_tanh_are_right_to_the_last_place_near_their_limits():
+    x = torch.linspace(-12, -2, 100_000)
+    erf, tanh = compiled(lambda x: (x.erf(), x.tanh()), "float32")(x).values()
+    assert (erf - x.double().erf()).abs().max() < 4e-8 and (tanh - x.double().tanh()).abs().max() < 4e-8

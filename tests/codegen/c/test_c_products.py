@@ -123,6 +123,13 @@ def test_attention_handles_masks_rows_that_see_nothing_and_shared_heads():
     assert module.stats.launches == 1
 
 
+def test_attention_over_one_sequence_takes_a_bias():
+    def model(x, bias):
+        return (x @ x.transpose(2, 3) * 0.3 + bias).softmax(-1) @ x
+
+    check(model, model, (1, 2, N, 8), (1, 1, 1, N), domain={N: (1, 50)}, points=[{N: 21}], backend="c")
+
+
 def test_one_row_reads_run_time_weights_where_they_lie():
     module = check(lambda x, w: x @ w.T, lambda x, w: x @ w.T, (1, 40), (N, 40), domain={N: (1, 99)}, points=[{N: 77}])
     assert module.stats.launches == 1 and module.plan.arena_bytes["cpu"] == 0
