@@ -25,6 +25,7 @@ _SHAPING: dict[str, tuple[int, ...]] = {
     "STFT": (1, 3),
     "SequenceInsert": (2,),
     "Slice": (1, 2, 3, 4),
+    "Unpack": (1,),
 }
 """The positions of the operands that decide the shape of a result."""
 
