@@ -106,7 +106,7 @@ def test_values_are_copied_in_and_out_unless_they_are_shared():
 
 
 def test_given_inputs_mix_with_set_ones_and_count_only_once_the_run_succeeds():
-    graph, x, w, y = two_layers()
+    graph, x, _, y = two_layers()
     manager = adopted(graph)
     manager.set_tensor("w", torch.eye(4))
     with pytest.raises(nox.InputError, match=r"\['x'\] are not set"):

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+import nox
+from nox.ops.base import Op
+from tests.api.flow import lists, repeat
+from tests.support import N
+
+
+class Twice(Op):
+    def infer_shape(self):
+        self.outputs[0].set_shape((2 * self.inputs[0].shape[0],))
+        self.outputs[1].set_shape(())
+
+    def infer_dtype(self):
+        self.outputs[0].set_dtype(self.inputs[0].dtype)
+        self.outputs[1].set_dtype(nox.DataType.INT64)
+
+    def execute_(self, input_tensors, output_tensors):
+        output_tensors[0].copy_(input_tensors[0].repeat(2))
+        output_tensors[1].fill_(len(input_tensors[0]))
+
+
+class Note(Op):
+    def __init__(self, inputs, name, log):
+        super().__init__(inputs, name, num_outputs=0)
+        self.log = log
+
+    def execute_(self, input_tensors, output_tensors):
+        self.log.append((self.name, input_tensors[0].item()))
+
+
+def test_a_custom_op_runs_between_kernels_at_symbolic_shapes(target):
+    with nox.Graph(domain={N: (1, 8)}) as graph:
+        op = graph.add_op(Twice([nox.Tensor("x", (N,)).flip(0) + 1], name="twice", num_outputs=2))
+        graph.add_output(op.outputs[0] * op.outputs[1])
+    assert (op.type, op.outputs[0].name, op.outputs[0].shape) == ("Twice", "twice_out", (2 * N,))
+    module = nox.compile(graph, **target)
+    assert [lists(module(torch.arange(float(n)))) for n in (2, 1)] == [[[4, 2, 4, 2]], [[1, 1]]]
+
+
+def test_effects_run_on_every_trip_and_in_the_order_of_control_edges(target):
+    log = []
+    with nox.Graph() as graph:
+        x = nox.Tensor("x", ())
+        repeat(2, [], lambda loop: graph.add_op(Note([x + loop.iteration], "trip", log)).outputs)
+        first, second = (graph.add_op(Note([x * k], name, log)) for k, name in ((2, "first"), (3, "second")))
+        graph.add_control_edge(second, first)
+    nox.compile(graph, **target)(5.0)
+    assert log == [("trip", 5), ("trip", 6), ("second", 15), ("first", 10)]
+
+
+def test_a_control_edge_against_the_flow_of_data_is_refused():
+    with nox.Graph() as graph:
+        graph.add_output(nox.Tensor("x", (3,)).exp(name="early").sin(name="late"))
+        graph.add_control_edge("late", "early")
+    with pytest.raises(nox.ModelError, match=r"'late' before 'early'.*cycle"):
+        nox.plan(graph)

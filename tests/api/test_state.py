@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import nox
+from tests.api.flow import cond, lists, repeat
+from tests.support import M, N
+
+
+def running_total():
+    with nox.Graph(domain={N: (1, 8)}, state_tensors={"sum": nox.Tensor("total", (N,))}) as graph:
+        x, index = nox.Tensor("x", (N,)), nox.Tensor("index", (1,), "int64")
+        graph.add_output(graph.get_state("sum"), "before")
+        graph.set_state("sum", graph.get_state("sum") + x)
+        graph.add_output(graph.get_state("sum")[index], "picked")
+    return graph
+
+
+def test_state_starts_at_zero_lasts_and_survives_a_failed_call(target):
+    module, x, first = nox.compile(running_total(), **target), torch.ones(2), torch.tensor([0])
+    assert lists(module(x, first)) == [[0, 0], [1]]
+    with pytest.raises(nox.InputError, match="out of range"):
+        module(x, torch.tensor([5]))
+    with pytest.raises(nox.ShapeError, match="reset_state"):
+        module(torch.ones(3), first)
+    assert lists(module(x, first)) == [[1, 1], [2]]
+
+
+def test_state_is_assigned_and_reset_and_a_clone_has_its_own(target):
+    module, first = nox.compile(running_total(), **target), torch.tensor([0])
+    module.state["sum"] = torch.tensor([5.0])
+    assert lists(module.clone()(torch.ones(1), first)) == [[0], [1]]
+    assert lists(module(torch.ones(1), first)) == [[5], [6]]
+    module.reset_state()
+    module(torch.ones(3), first)
+    assert module.state["sum"].tolist() == [1, 1, 1]
+
+
+def test_state_grows_up_to_its_bound(target):
+    with nox.Graph(domain={M: (0, 4)}, state_tensors={"cache": nox.Tensor("cache", (M,))}) as graph:
+        graph.set_state("cache", nox.cat([graph.get_state("cache"), nox.Tensor("x", (2,))]))
+        graph.add_output(graph.get_state("cache").sum())
+    module = nox.compile(graph, **target)
+    assert [lists(module(torch.full((2,), n))) for n in (1.0, 2.0)] == [[2], [6]]
+    with pytest.raises(nox.DomainError, match="'cache' reaches 6"):
+        module(torch.ones(2))
+    assert module.state["cache"].tolist() == [1, 1, 2, 2]
+
+
+def test_state_is_written_at_any_depth_in_program_order(target):
+    with nox.Graph(state_tensors={"s": nox.Tensor("s", (), "int64")}) as graph:
+
+        def append(digit):
+            graph.set_state("s", graph.get_state("s") * 10 + digit)
+            return ()
+
+        append(9)
+        repeat(4, [], lambda loop: cond(loop.iteration != 2, lambda: append(loop.iteration), tuple))
+        graph.add_output(graph.get_state("s"))
+    module = nox.compile(graph, **target)
+    assert [lists(module()) for _ in range(2)] == [[9013], [90139013]]
+
+
+def test_misused_state_is_refused():
+    with nox.Graph(state_tensors={"s": nox.Tensor("s", (3,))}) as graph:
+        with pytest.raises(nox.ModelError, match="no state named 't'"):
+            graph.get_state("t")
+        with pytest.raises(nox.ShapeError, match=r"cannot be set to float32\[4\]"):
+            graph.set_state("s", torch.ones(4))
+        with pytest.raises(nox.ModelError, match="set it before or after"), nox.If(nox.Tensor("c", (), "bool")) as b:
+            with b.then():
+                pass
+            graph.set_state("s", torch.ones(3))

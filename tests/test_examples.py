@@ -1,0 +1,27 @@
+"""The examples, and the snippets of some pages, check their own results."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name != "scripted.py")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:no signature found")
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_and_matches_torch(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["graphs.md", "control-flow.md"])
+def test_the_snippets_of_a_page_run_as_they_stand(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert snippets
+    exec("\n".join(snippets), {"__name__": "snippets"})
