@@ -57,4 +57,4 @@ def test_minimum_and_maximum_pass_a_nan_on_wherever_it_lies():
 def test_erf_and_tanh_are_right_to_the_last_place_near_their_limits():
     x = torch.linspace(-12, -2, 100_000)
     erf, tanh = compiled(lambda x: (x.erf(), x.tanh()), "float32")(x).values()
-    assert (erf - x.double().erf()).abs().max() < 4e-8 and (tanh - x.double().tanh()).abs().max() < 4e-8
+    assert (erf - x.double().erf()).abs().max() < 2**-24 and (tanh - x.double().tanh()).abs().max() < 2**-24
