@@ -382,7 +382,7 @@ class Graph:
     def _find_op(self, item: Op | Tensor | str) -> Op:
         op = item.producer if isinstance(item, Tensor) else item
         if isinstance(op, str):
-            op = next((graph.ops[op] for graph in self.ancestry() if op in graph.ops), None)
+            op = next((each for graph in self.ancestry() for each in graph.ops if each.name == op), None)
         if op is None or op.name not in self._namer.taken:
             raise ModelError(f"a control edge joins ops of the graph, or their results; {item!r} is neither")
         return op

@@ -47,6 +47,7 @@ class Tensor:
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
+    format: str | None
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class Tensor:
         self.serial = next(_serials)
         self.producer: Op | None = None
         self.is_declared = value is None
-        self.format: str | None = None
+        self.format = None
         self._shape: tuple[Any, ...] | None = None
         self._dtype, self._device = DataType.FLOAT32, "cpu"
         self._found_shape: tuple[int, ...] | None = None
@@ -177,10 +178,10 @@ class Tensor:
         return f"<Tensor {self.name!r}: {kind}>"
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        function = None if name.startswith("_") else getattr(nox, name, None)
+        function: Any = None if name.startswith("_") else getattr(nox, name, None)
         if not hasattr(function, "is_factory"):
             raise AttributeError(f"a Tensor has no attribute {name!r}")
-        return functools.partial(function, self)  # type: ignore[arg-type]
+        return functools.partial(function, self)
 
     def __bool__(self) -> bool:
         raise ModelError(f"{self!r} has no value while the graph is being built; branch with nox.If or nox.where")

@@ -15,6 +15,7 @@ from nox.api.tensor import Tensor
 from nox.errors import InputError, ModelError, UnsupportedError
 from nox.ir.graph import Value
 from nox.ops.base import Op
+from nox.runtime.listing import KernelInfo, LibraryCall
 
 if TYPE_CHECKING:
     from nox.api.module import Module
@@ -93,7 +94,8 @@ class _Drawing:
         self._nodes: dict[Tensor | Value | Op, str] = {}
         self._writes: set[tuple[str, str]] = set()
         self._kernels: dict[str, dict[str, None]] = {}
-        for part in (*module.kernels, *module.library_calls) if module else ():
+        parts: list[KernelInfo | LibraryCall] = [*module.kernels, *module.library_calls] if module else []
+        for part in parts:
             for name in part.ops:
                 self._kernels.setdefault(name, {})[part.name] = None
         self._colours: dict[str, str] = {}

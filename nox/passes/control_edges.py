@@ -51,7 +51,9 @@ def _dependences(nodes: Sequence[Node]) -> list[set[int]]:
     sources: dict[Value | Sym, set[int]] = defaultdict(set)
     found = []
     for i, node in enumerate(nodes):
-        found.append(set[int]().union(*(sources[item] for item in (*node.inputs, *node.symbols))))
-        for item in (*node.outputs, *node.op.binds, *(node.symbols if isinstance(node.op, Check) else ())):
+        needs: list[Value | Sym] = [*node.inputs, *node.symbols]
+        gives: list[Value | Sym] = [*node.outputs, *node.op.binds]
+        found.append(set[int]().union(*(sources[item] for item in needs)))
+        for item in [*gives, *node.symbols] if isinstance(node.op, Check) else gives:
             sources[item].add(i)
     return found

@@ -70,3 +70,16 @@ def test_misused_state_is_refused():
             with b.then():
                 pass
             graph.set_state("s", torch.ones(3))
+
+
+def test_state_grows_inside_a_loop_from_a_preset_length(target):
+    with nox.Graph(domain={M: (0, 6)}, state_tensors={"log": nox.Tensor("log", (M,), "int64")}) as graph:
+        loop = nox.Loop(nox.Tensor("n", (), "int64"))
+        loop.grow("log", 0, 6)
+        with loop.body():
+            graph.set_state("log", nox.cat([graph.get_state("log"), loop.iteration.reshape(1)]))
+    module = nox.compile(graph, **target)
+    module.reset_state(M=1)
+    for n in (2, 0, 3):
+        module(n)
+    assert module.state["log"].tolist() == [0, 0, 1, 0, 1, 2]
