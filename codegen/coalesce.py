@@ -1,4 +1,4 @@
-"""Lets buffers share storage where that saves a copy or memory, and moves host steps out of the way of launches."""
+"""Lets buffers share storage where that saves a copy or memory, and then settles the order of the steps."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from nox import symbolic as S
 from nox.ir import program as P
 from nox.ir.control import Check
 from nox.ir.program import Buffer, Launch, Program, Step
+from nox.memory.step_order import order_for_memory
 from nox.ops.external import Custom
 
 
@@ -18,7 +19,7 @@ def coalesce(program: Program, in_place: bool = True) -> Program:
     merger = _Merger(program.steps, in_place)
     steps = merger.block(program.steps)
     merged = {buffer: merger.find(buffer) for buffer in list(merger.merged)}
-    return replace(program, steps=_host_steps_first(P.rename(steps, merged)))
+    return order_for_memory(replace(program, steps=_host_steps_first(P.rename(steps, merged))))
 
 
 class _Merger:

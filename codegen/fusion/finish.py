@@ -94,10 +94,11 @@ def finish(group: Group, storage: Storage) -> Launch:
     kernel, dims = parameterise(normalise(kernel))
     verify_kernel(kernel)
 
-    nodes = sorted(group.nodes, key=storage.position)
+    first = group.anchor.node if group.anchor else None
+    nodes = sorted(group.nodes, key=lambda node: (node is not first, storage.position(node)))
     origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
     dims = tuple(first_fault if dim is FIRST_FAULT else dim for dim in dims)
-    return Launch(kernel, tuple(buffer for buffer, _ in slots), dims, device, _label(group, nodes), origin)
+    return Launch(kernel, tuple(buffer for buffer, _ in slots), dims, device, _label(nodes), origin)
 
 
 def copy_launch(source: Buffer, target: Buffer, numel: Dim, origin: tuple[str, ...]) -> Launch:
@@ -142,9 +143,7 @@ def _in_dependence_order(lookups: dict[Sym, Scalar]) -> tuple[Lookup, ...]:
     return tuple(done.values())
 
 
-def _label(group: Group, nodes: list[Node]) -> str:
-    """The template, and then the first few distinct operations."""
-    doing = [node.op.label for node in nodes if not isinstance(node.op, ViewPrimitive | Copy)]
-    return (
-        "_".join(list(dict.fromkeys([*([group.anchor.node.op.label] if group.anchor else []), *doing]))[:4]) or "copy"
-    )
+def _label(nodes: list[Node]) -> str:
+    """The first few distinct operations."""
+    doing = dict.fromkeys(node.op.label for node in nodes if not isinstance(node.op, ViewPrimitive | Copy))
+    return "_".join(list(doing)[:4]) or "copy"

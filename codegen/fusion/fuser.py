@@ -208,7 +208,7 @@ class _Fuser:
         node, group = site.node, site.group
         addressed = node.inputs[: op.addressed(len(node.inputs))]
         operands = [self._address(x, group.position, op.reads_padding and i == 0) for i, x in enumerate(addressed)]
-        group.nodes.update([node], (view.producer for each in operands for view in each.views if view.producer))
+        group.nodes.add(node)
         hook = None
         if spliced := op.hook(site.inputs):
             axes, index = _all_axes("h", spliced[0])

@@ -101,7 +101,7 @@ class Copy(Primitive):
         return inputs[0]
 
     def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        return inputs[0].contiguous()
+        return inputs[0]  # a constant is laid out when it is copied into the weights
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         return at.read(0, index)

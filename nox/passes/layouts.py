@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from nox import symbolic as S
 from nox.ir.graph import Function, Operation, Value
@@ -29,7 +30,6 @@ class Address:
     axes: tuple[Sym, ...]
     offset: Dim
     mask: Dim
-    views: tuple[Value, ...]
 
     @property
     def strides(self) -> tuple[Dim | None, ...]:
@@ -47,6 +47,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._preferred: dict[Value, Order | None] = {}
+        self.address = cache(self._address)
 
     def order(self, value: Value) -> Order:
         """The axes of a value's storage, outermost first."""
@@ -68,12 +69,11 @@ class Layouts:
     def strides(self, value: Value) -> Shape:
         return S.dense_strides(value.shape, self.order(value))
 
-    def address(self, value: Value, through_padding: bool = False) -> Address:
+    def _address(self, value: Value, through_padding: bool = False) -> Address:
         """Follows views down to a value that can have storage."""
         axes = tuple(S.axis(f"o{i}", n) for i, n in enumerate(value.shape))
         index: Shape = tuple(0 if n == 1 else axis for axis, n in zip(axes, value.shape))
         mask: Dim = 1
-        passed: list[Value] = []
         while True:
             if view := value.made_by(ViewPrimitive):
                 index = view.source_index(index, value.operands[0].shape)
@@ -84,9 +84,8 @@ class Layouts:
                 index, mask = moved, mask * inside
             else:
                 break
-            passed.append(value)
             value = value.operands[0]
-        return Address(value, axes, S.dot(index, self.strides(value)), mask, tuple(passed))
+        return Address(value, axes, S.dot(index, self.strides(value)), mask)
 
     def prepare(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         """The operands of a node, each copied if the node cannot use it where it lies."""

@@ -25,6 +25,7 @@ SymKind = Literal["dim", "bound", "axis"]
 UNBOUNDED = 2**48
 """The upper limit of a symbol that was given none. No tensor has that many elements."""
 
+_REMEMBERED = 1 << 14  # the table below forgets an expression as soon as nothing uses it, so recent ones are cached
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 E = TypeVar("E", bound="Expr")
@@ -42,14 +43,10 @@ class Expr:
     key: str  # orders expressions alike in every process, so that generated code is reproducible
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        if other == 1:
-            return self
-        return polynomial((_times(m, n), c * d) for m, c in self.terms for n, d in terms(other))
+        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -119,6 +116,7 @@ class Call(Atom):
         return call, (self.kind, *self.args)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def symbol(name: str, lo: int = 0, limit: Dim = UNBOUNDED, kind: SymKind = "dim") -> Sym:
     """The symbol with this name, range and kind."""
     sym = Sym()
@@ -135,6 +133,7 @@ def axis(name: str, extent: Dim) -> Sym:
     return symbol(name, 0, extent - 1, "axis")
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def call(kind: CallKind, *args: Dim) -> Call:
     """A call exactly as given. The functions in `division` and `logic` simplify first."""
     atom = Call()
@@ -176,11 +175,6 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 def product(dims: Iterable[Dim]) -> Dim:
     """The product; 1 for no factors."""
-    return _product(tuple(dims))
-
-
-@lru_cache(maxsize=1 << 12)
-def _product(dims: Shape) -> Dim:
     result: Dim = 1
     for dim in dims:
         result = result * dim
@@ -279,6 +273,16 @@ def call_interval(kind: CallKind, args: Sequence[Interval]) -> Interval:
 def is_boolean(dim: Dim) -> bool:
     """Whether the expression is a comparison."""
     return isinstance(dim, Call) and dim.kind in ("ge", "eq")
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _add(a: Expr, b: Dim) -> Dim:
+    return total((a, b))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _multiply(a: Expr, b: Dim) -> Dim:
+    return polynomial((_times(m, n), c * d) for m, c in a.terms for n, d in terms(b))
 
 
 def _times(left: Monomial, right: Monomial) -> Monomial:

@@ -105,6 +105,8 @@ class Draft:
         return self.cast(self.let(f"(F.arange({numel}) * 7 % 5).reshape({spell(shape)})", "int64"), dtype)
 
     def declare(self, declared):
+        if any(math.prod(oracle.extents(declared, point)) > oracle.MAX_ELEMENTS for point in self.case.points):
+            raise Unfit
         self.inputs.append(declared)
         self.pool.append(Variable(declared.name, declared.dtype, len(declared.shape)))
         self._supply_inputs()

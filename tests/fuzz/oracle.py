@@ -4,10 +4,12 @@ Every tensor is held as float64, int64 or bool. Floats start as small dyadic num
 every type and every order. A tensor that may carry a rounding error is marked `rounded`.
 """
 
+import contextlib
 import math
 import zlib
 
 import torch
+from torch.utils._pytree import tree_map
 
 from tests.fuzz.case import run, variables
 
@@ -73,8 +75,10 @@ class Oracle:
 
     def evaluate(self, text, scope):
         try:
-            return eval(text, {"F": self.functions}, scope)
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError, TypeError) as error:
+            is_large = any(scope[name].numel() > 2000 for name in variables(text))
+            with _Thrifty() if is_large else contextlib.nullcontext():
+                return eval(text, {"F": self.functions}, scope)
+        except (RuntimeError, AssertionError, IndexError, ValueError, ZeroDivisionError, TypeError) as error:
             raise Unfit(f"{text}: {error}") from error
 
     def let(self, statement, scope):
@@ -125,6 +129,18 @@ class Oracle:
         # What is collected has the type and shape of the first carry, which tells those of an empty stack.
         empty = carries[0].new_zeros((0, *carries[0].shape))
         return [*carries, *(torch.stack(stack) if stack else empty for stack in stacks)]
+
+
+class _Thrifty(torch.overrides.TorchFunctionMode):
+    """Refuses a call on large tensors before it fills the machine's memory with its result."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def hollow(item):
+            return item.to("meta") if isinstance(item, torch.Tensor) else item
+
+        with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # no tensor, or one that data sizes
+            _require(function(*tree_map(hollow, args), **(kwargs or {})).numel() <= 10 * MAX_ELEMENTS)
+        return function(*args, **(kwargs or {}))
 
 
 class _Functions:
