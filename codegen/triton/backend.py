@@ -184,8 +184,11 @@ class TritonBackend(Backend):
         if parameter.role == "dim":
             return host.dim(launch.dims[parameter.index])
         buffer = launch.buffers[parameter.index]
-        if parameter.role == "numel":
-            return host.dim(buffer.numel)
+        if parameter.role == "numel":  # not `buffer.numel`, whose symbols a branch or a trip binds only at its end
+            planned_bytes = host.placement.sizes.get(buffer)
+            return (
+                f"{host.name(buffer)}.numel()" if planned_bytes is None else str(planned_bytes // buffer.dtype.itemsize)
+            )
         base, offset_bytes = host.storage(buffer)
         return base if parameter.role == "base" else str(offset_bytes)
 

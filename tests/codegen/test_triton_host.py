@@ -108,6 +108,23 @@ def test_autocast_changes_nothing(triton):
     torch.testing.assert_close(found, net(F)(x))
 
 
+def test_debug_allows_a_branch_and_a_carry_their_whole_planned_storage(triton):
+    def net(x):
+        branch, loop = nox.If(x.abs().sum() > 0), nox.Loop(max_iter=2)
+        with branch:
+            with branch.then() as g:
+                g.add_output(x + 1)
+            with branch.else_() as g:
+                g.add_output(x[:1])
+        loop.init_inputs = [branch.output]
+        loop.grow(0, 0, 9)
+        with loop, loop.body() as body:
+            body.add_output(nox.cat([body.inputs[0], x]))
+        return loop.outputs[0]
+
+    check(net, lambda x: torch.cat([x + 1, x, x]), (3, N), domain={N: (1, 4)}, points=[{N: 2}], debug=True, **triton)
+
+
 def test_the_host_code_differs_between_devices_only_in_the_name():
     weight = torch.randn(4, 4, 1, 1)
     graph = trace(lambda x: nox.conv2d(x, weight).softmax(1).softmax(2), (N, 4, 2, 2), domain={N: (1, 2)})
