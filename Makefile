@@ -29,7 +29,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Without its dependencies OpenVINO comes without its telemetry package.
 bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m bench $(ARGS)
 
 # Installs nothing, so that it needs no network: without the virtual environment it takes the machine's own torch.

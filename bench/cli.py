@@ -54,7 +54,7 @@ def runtime_names(options: argparse.Namespace, job: Job) -> list[str]:
 
 @contextmanager
 def recording_failure(result: Result, step: str, options: argparse.Namespace) -> Iterator[None]:
-    """One failure must not cost a long run its other rows. It is reported, and decides the exit status."""
+    """One failure must not cost a long run its other rows. It is reported at the end."""
     try:
         yield
     except Exception as error:
@@ -79,24 +79,29 @@ def measure_models(
     return results
 
 
-def finish(options: argparse.Namespace, results: list[Result]) -> int:
+def own_failures(result: Result) -> list[str]:
+    """The steps that failed, apart from peers that could not run the model."""
+    return [step for step in result["failures"] if step not in PEERS]
+
+
+def finish(options: argparse.Namespace, results: list[Result], **measured: Any) -> int:
     """Prints the machine and the failures, writes the JSON report, and returns the exit status."""
     machine = _hardware()
     print(f"\n{machine['cpu']}, {options.threads} of {machine['logical_cpus']} threads")
     failures = [f"{r['model']}, {step}: {why}" for r in results for step, why in r["failures"].items()]
     for failure in failures:
-        print(f"FAILED {failure}")
+        print(f"FAILED {failure.splitlines()[0]}")
     if options.json:
         report = {
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "options": {key: value for key, value in vars(options).items() if key != "json"},
-            "hardware": machine,
+            "hardware": machine | measured,
             "versions": _versions(),
             "results": results,
         }
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return 1 if failures else 0
+    return int(any(map(own_failures, results)))
 
 
 def print_table(title: str, rows: Sequence[dict[str, str]]) -> None:

@@ -46,6 +46,8 @@ class Model:
     # Makes the same model in torch. It takes the inputs in order, and returns a tuple of the outputs.
     network: Callable[[], torch.nn.Module] | None = None
     load_options: Mapping[str, Any] = field(default_factory=dict)
+    # The targets that its rows count for, if any: "arithmetic" or "overhead" (which includes memory-bound rows).
+    bound_by: str | None = None
 
     def points(self, values: Sequence[tuple[int, ...]]) -> list[Point]:
         return [dict(zip(self.domain, point, strict=True)) for point in values]

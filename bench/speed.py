@@ -10,8 +10,10 @@ from bench import cli
 from bench.check import CheckError, compare
 from bench.cli import Result, mebibytes
 from bench.model import Point, label
+from bench.models import MODELS
 from bench.runtimes import NOX, ORACLE, RUNTIMES, Job, Nox, Session
 from bench.timing import alternate, compile_seconds, in_fresh_process
+from nox.codegen.c.limits import cpu_limits
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +24,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     results = cli.measure_models(options, _measure)
     _print(results)
-    return cli.finish(options, results)
+    if options.check_only:
+        return cli.finish(options, results)
+    limits = cpu_limits(options.threads)
+    print(
+        f"\nMeasured limits: {limits.operations_per_second / 1e9:.0f} GFLOP/s, {limits.bytes_per_second / 1e9:.0f} GB/s"
+    )
+    return cli.finish(options, results, limits=asdict(limits))
 
 
 def _measure(job: Job, options: argparse.Namespace, result: Result) -> None:
@@ -98,13 +106,17 @@ def _print(results: list[Result]) -> None:
         "Median ms a call, with the rounds' interquartile range (vs: the peer's time over nox's, so above 1 nox wins)",
         [_timing_row(name, timing) for name, timing in timed],
     )
-    if against_best := [min(timing["speedups"].values()) for _, timing in timed if timing["speedups"]]:
-        mean = statistics.geometric_mean(against_best)
-        print(f"\nAgainst each row's fastest peer: geometric mean {mean:.2f}, worst row {min(against_best):.2f}")
+    for kind in ("arithmetic", "overhead"):
+        rows = [timing["speedups"] for name, timing in timed if MODELS[name].bound_by == kind]
+        if against_best := [min(speedups.values()) for speedups in rows if speedups]:
+            mean, worst = statistics.geometric_mean(against_best), min(against_best)
+            print(
+                f"\nBound by {kind}, against each row's fastest peer: geometric mean {mean:.2f}, worst row {worst:.2f}"
+            )
 
 
 def _model_row(result: Result) -> dict[str, str]:
-    row = {"model": result["model"], "check": "FAILED" if result["failures"] else "ok"}
+    row = {"model": result["model"], "check": "FAILED" if cli.own_failures(result) else "ok"}
     row |= {f"{name} error": f"{max(errors.values()):.1e}" for name, errors in result.get("errors", {}).items()}
     if "launches" in result:
         row["launches"] = str(result["launches"])

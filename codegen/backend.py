@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from nox.ir import program as P
 from nox.ir.graph import Operation, Value
 from nox.ops.builder import Builder
+from nox.runtime.compiled import CRecipe, CudaRecipe
 from nox.runtime.executable import Binary
 from nox.runtime.listing import KernelInfo
 
@@ -22,6 +23,7 @@ class Build:
     binary: Binary
     kernels: Sequence[KernelInfo]
     compilations: int  # how many of them were not in the cache
+    recipe: CRecipe | CudaRecipe | None = None  # for the artifact; None if there is nothing to build
 
 
 class Backend(ABC):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -19,7 +18,6 @@ from nox.ir.graph import Function, Operation, Value
 from nox.ir.printing import print_function, print_steps
 from nox.ir.program import Buffer, Program
 from nox.ir.verify import verify_function, verify_program
-from nox.memory.plan import Plan
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
 from nox.ops.builder import Builder
@@ -30,23 +28,14 @@ from nox.passes.layouts import choose_layouts
 from nox.passes.rebuild import rebuild
 from nox.passes.split_reductions import split_long_reduction
 from nox.runtime import storage
+from nox.runtime.compiled import Compiled
 from nox.runtime.executable import Executable, Slot
-from nox.runtime.listing import KernelInfo, LibraryCall
 from nox.runtime.signature import Signature
 from nox.utils.logging import get_logger, is_enabled
 from nox.utils.named import one_line
 
 Gear = Mapping[S.Sym, int]
 log = get_logger(__name__)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    executable: Executable
-    plan: Plan
-    kernels: Sequence[KernelInfo] = ()
-    library_calls: Sequence[LibraryCall] = ()
-    compilations: int = 0
 
 
 def schedule(
@@ -86,7 +75,7 @@ def generate(
     host = Host(signature, placement, backends)
     for program, gear in zip(programs, (None, *gears)):
         program = with_poison(program, placement) if debug else program
-        host.add_version(program, gear and tuple(gear[sym] for sym in signature.values))
+        host.add_version(program, None if gear is None else tuple(gear[sym] for sym in signature.values))
     source = host.source(function.name)
     builds = {device: backend.build() for device, backend in backends.items()}
     executable = Executable(
@@ -102,9 +91,9 @@ def generate(
     )
     kernels = [kernel for build in builds.values() for kernel in build.kernels]
     log.info("compiled", graph=function.name, kernels=len(kernels), arena_bytes=placement.plan.arena_bytes)
-    return Compiled(
-        executable, placement.plan, kernels, host.library_calls, sum(b.compilations for b in builds.values())
-    )
+    compilations = sum(build.compilations for build in builds.values())
+    recipes = {device: build.recipe for device, build in builds.items() if build.recipe}
+    return Compiled(executable, placement.plan, kernels, host.library_calls, compilations, recipes)
 
 
 def interpret(function: Function, signature: Signature) -> Compiled:

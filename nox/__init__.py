@@ -29,7 +29,7 @@ _EXPORTS = {
     "nox.api.graph": ["Graph"],
     "nox.api.control": ["If", "Loop"],
     "nox.api.compiler": ["compile", "execute_graph", "plan"],
-    "nox.api.module": ["Module"],
+    "nox.api.module": ["Module", "load"],
     "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.onnx": ["load_onnx"],
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager
     from nox.api.manual import MemoryManager as MemoryManager
     from nox.api.module import Module as Module
+    from nox.api.module import load as load
     from nox.api.tensor import Tensor as Tensor
     from nox.api.visualize import GraphVisualizer as GraphVisualizer
     from nox.api.visualize import visualize_graph as visualize_graph

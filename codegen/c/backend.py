@@ -21,6 +21,7 @@ from nox.ir.graph import Operation, Value
 from nox.ir.kernel import Kernel
 from nox.ir.program import Buffer, Launch
 from nox.ops.builder import Builder
+from nox.runtime.compiled import CRecipe
 from nox.runtime.listing import KernelInfo
 from nox.runtime.native import NativeBinary
 from nox.symbolic import Dim, Sym
@@ -103,7 +104,9 @@ class CBackend(Backend):
             return f"(void *)(frame->{base} + {host.placement.offsets[buffer]})"
 
         dim = Printer(field, spelling.SYNTAX)
-        lines, notes, work = [], [], []
+        lines: list[str] = []
+        notes: list[str] = []
+        work: list[Dim] = []
         for launch in launches:
             printed = self._printed(launch)
             pointers = [address(b) + f", {self._size(host, b, dim)}" * self._debug for b in launch.buffers]
@@ -146,7 +149,11 @@ class CBackend(Backend):
             libraries[each.name] = each.features, image
             compilations += built * len(printed)
         kernels = [KernelInfo(kernel.name, kernel.source, tuple(kernel.ops)) for kernel in printed]
-        return Build(NativeBinary(libraries), kernels, compilations)
+        sources = {kernel.name: kernel.source for kernel in printed}
+        preludes = {each.name: toolchain.prelude(each) for each in self._architectures}
+        flags = {each.name: toolchain.flags_for(each) for each in self._architectures}
+        recipe = CRecipe(sources, runs, toolchain.tiles_for(sources.values()), preludes, flags)
+        return Build(NativeBinary(libraries), kernels, compilations, recipe)
 
     def _size(self, host: Host, buffer: Buffer, dim: Printer) -> str:
         if not self._debug or buffer.kind in ("input", "output"):

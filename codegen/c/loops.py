@@ -214,7 +214,7 @@ class _Passes:
         wanted = [
             s for s in taken if isinstance(s, K.Apply) and lane in self.body.axes_of(s) and s not in self.in_arrays
         ]
-        arrays = {scalar: f"{self._array(scalar, self.plan.block)}[{self.slot}]" for scalar in wanted}
+        arrays: dict[Scalar, str] = {s: f"{self._array(s, self.plan.block)}[{self.slot}]" for s in wanted}
         if arrays:
             with self._lane_loop():
                 self.body.line(*[f"{element} = {self.body.bare(scalar)};" for scalar, element in arrays.items()])

@@ -48,7 +48,7 @@ class Gemm(Templated):
     def evaluate(self, *inputs: Array) -> Array:
         rows, packed = inputs
         *batch, panels, depth, width = packed.shape
-        weights = packed.swapaxes(-3, -2).reshape(*batch, depth, panels * width)[..., : self.columns]  # type: ignore[misc]
+        weights = packed.swapaxes(-3, -2).reshape(*batch, depth, panels * width)[..., : self.columns]
         return np.asarray(rows.reshape(*rows.shape[:-2], depth) @ weights)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:

@@ -24,7 +24,7 @@ from nox.symbolic.printer import PRIMARY, PRODUCT
 
 _TILE_ROWS = 6
 _MOST_BLOCK_ROWS = 252
-_ROW_BLOCK_FLOATS = 1 << 17  # the rows of a block stay in the second-level cache while the panels pass
+_ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, which is larger where vectors are wider
 _NEAR_WEIGHT_FLOATS = 1 << 16  # weights that stay in the cache are better served by short blocks, whose sums do too
 _NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
@@ -49,7 +49,7 @@ def template_cycles(kernel: Kernel) -> Dim:
         return results * operands[0].shape[-1] // 8
     if isinstance(op, Attention):
         return S.product(operands[1].shape) * (operands[0].shape[-2] + 16) // 8
-    return results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]  # type: ignore[index]
+    return results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]
 
 
 def print_template(body: Body, architecture: Architecture) -> None:
@@ -148,7 +148,10 @@ def _gemm(f: _Filler) -> dict[str, Any]:
     width = S.bounds(w.shape[-1])[1]
     most_taps, most_depth = (max(S.bounds(n)[1], 1) for n in (taps, depth))
     block_rows = min(
-        _MOST_BLOCK_ROWS, max(_ROW_BLOCK_FLOATS // most_depth, 48), _MOST_POINTERS // most_taps, row.hi + _TILE_ROWS
+        _MOST_BLOCK_ROWS,
+        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_depth, 48),
+        _MOST_POINTERS // most_taps,
+        row.hi + _TILE_ROWS,
     )
     if S.at_most(S.product(w.shape[-3:]), _NEAR_WEIGHT_FLOATS):
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
@@ -171,7 +174,7 @@ def _winograd(f: _Filler) -> dict[str, Any]:
     assert isinstance(op, winograd.Winograd)
     image, line = f.body.kernel.rows[:2]
     channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
-    at = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
+    at: tuple[Dim, ...] = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
     point = S.axis("point", (op.outputs + 2) ** 2)
     return {
         "outputs": op.outputs,

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache as remembered
@@ -83,16 +83,31 @@ def prelude(architecture: Architecture) -> str:
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in ("nox", "math", "tile", "sort", "debug"))])
 
 
+def tiles_for(kernels: Iterable[str]) -> str:
+    """The source of the microkernels, if any of these kernels calls one."""
+    is_needed = any("nox_multiply" in kernel for kernel in kernels)
+    return (read("kernels/c/tile_body.h") + read("kernels/c/winograd_body.h")) * is_needed
+
+
+def flags_for(architecture: Architecture) -> tuple[str, ...]:
+    return (*_FLAGS, *architecture.flags)
+
+
 def build_library(
     kernels: Sequence[str], runs: str, architecture: Architecture, contract: bool = False
 ) -> tuple[bytes, bool]:
     """The shared library, and whether it had to be built. `contract` lets the compiler fuse multiplies and adds."""
+    flags = [*flags_for(architecture), *[_CONTRACT] * contract]
+    return build_sources(prelude(architecture), kernels, runs, tiles_for(kernels), flags)
+
+
+def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flags: Sequence[str]) -> tuple[bytes, bool]:
+    """`build_library` from these texts alone, which may be those of an artifact that an older release saved."""
     compiler = find_compiler()
     if compiler is None:
         raise CompileError(MISSING_COMPILER)
     identity, threading = _probe(compiler)
-    command = [*compiler, *_FLAGS, *architecture.flags, threading, *[_CONTRACT] * contract]
-    head, tiles = prelude(architecture), read("kernels/c/tile_body.h") + read("kernels/c/winograd_body.h")
+    command = [*compiler, *flags, threading]
     name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
         return image, False
@@ -104,7 +119,7 @@ def build_library(
         with tempfile.TemporaryDirectory(prefix="nox-build-") as scratch, ThreadPoolExecutor(_cores()) as pool:
             folder = Path(scratch)
             objects = [pool.submit(_compile, command, unit, folder / f"unit{i}.o") for i, unit in enumerate(units)]
-            if any("nox_multiply" in kernel for kernel in kernels):
+            if tiles:
                 fused = [*command, _CONTRACT]
                 objects.append(pool.submit(_compile_once, identity, fused, f"{head}\n{tiles}", folder / "tiles.o"))
             wait_with_progress(objects, f"building {len(kernels)} kernels")

@@ -3,9 +3,7 @@
 typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
 
 /* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
-#ifndef CHUNK_FLOATS
-#define CHUNK_FLOATS 32768
-#endif
+#define CHUNK_FLOATS (2048 * NOX_LANES)
 
 typedef struct {
     const nox_product *product;
@@ -17,6 +15,17 @@ typedef struct {
     const char *ahead; /* the next address to prefetch, and how far it moves for each k */
     int64_t ahead_step;
 } tile;
+
+NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *rows, int64_t k, const float *line,
+                              const int height, const int vectors) {
+    vector weights[NOX_VECTORS];
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
+#pragma GCC unroll 8
+    for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) sums[r][v] += weights[v] * rows[r][k];
+}
 
 NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors) {
     const int64_t width = t->product->width, step = t->product->step, ahead_step = t->ahead_step;
@@ -32,17 +41,18 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         const float *rows[NOX_TILE_ROWS];
 #pragma GCC unroll 8
         for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->product->row_count + r];
-        for (int64_t k = t->first * step, left = t->depth; left; left--, k += step) {
-            vector weights[NOX_VECTORS];
+        int64_t k = t->first * step, left = t->depth;
+        /* With narrow vectors a line is so little work that counting would take a good part of the time. */
+        if (NOX_LANES < 16 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
+            for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
+                __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
 #pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
+                for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors);
+            }
+        for (; left; left--, k += step, line += width, ahead += ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
             if (vectors > 2) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
-#pragma GCC unroll 8
-            for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++) sums[r][v] += weights[v] * rows[r][k];
-            line += width, ahead += ahead_step;
+            multiply_line(sums, rows, k, line, height, vectors);
         }
     }
 
@@ -88,7 +98,7 @@ static void multiply_chunk(const nox_product *p, int64_t first_tap, int64_t taps
 }
 
 void nox_multiply(const nox_product *p) {
-    const int64_t most = CHUNK_FLOATS * NOX_LANES / 16 / p->width;
+    const int64_t most = CHUNK_FLOATS / p->width;
     if (p->taps * p->depth <= most) {
         multiply_chunk(p, 0, p->taps, 0, p->depth);
     } else if (p->depth <= most) {

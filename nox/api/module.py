@@ -1,18 +1,21 @@
-"""`Module`: a compiled graph, as its user sees it."""
+"""`Module`: a compiled graph, as its user sees it. Loading one must not import the compiler, so neither does this."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nox.api.interface import gears_of
+from nox.artifact import archive
 from nox.dtypes import DataType
 from nox.errors import DeviceError, InputError, UnsupportedError
 from nox.memory.plan import Plan
 from nox.runtime.arguments import in_order
+from nox.runtime.compiled import Compiled
 from nox.runtime.instance import Instance
 from nox.runtime.listing import KernelInfo, LibraryCall
 from nox.runtime.profile import Profile, measure
@@ -23,7 +26,6 @@ from nox.utils.devices import device_name
 from nox.utils.named import Named
 
 if TYPE_CHECKING:
-    from nox.codegen.pipeline import Compiled
     from nox.symbolic.domain import Domain
 
 HIDDEN_STATE_PREFIX = "_nox"
@@ -54,13 +56,13 @@ class Module:
     def __init__(
         self,
         compiled: Compiled,
-        domain: Domain,
+        domain: Domain | Callable[[], Domain],
         aliases: Mapping[str, str],
         threads: int | None = None,
         arena: Any = None,
         eager: bool = True,
     ) -> None:
-        self.compiled, self.domain = compiled, domain
+        self.compiled, self._domain = compiled, domain
         self._aliases, self._threads, self._arena = aliases, threads, arena
         self._signature = compiled.executable.signature
         self._input_names = [spec.name for spec in self._signature.inputs]
@@ -103,6 +105,13 @@ class Module:
     def instance(self) -> Instance:
         """The arena, the state and the loaded code."""
         return self._instance or self._load()
+
+    @property
+    def domain(self) -> Domain:
+        """A loaded module makes it on first use, because that imports sympy."""
+        if callable(self._domain):
+            self._domain = self._domain()
+        return self._domain
 
     @property
     def inputs(self) -> Named[Port]:
@@ -152,6 +161,8 @@ class Module:
         `shapes` lists points of the domain, as `gears` does; by default they are its top and the gears. The module
         runs on zeros at each. Its state is kept, and its custom ops are not called. On the CPU there is nothing to do.
         """
+        from nox.api.interface import gears_of
+
         warm_up(self.instance, gears_of(shapes, self._signature) or None)
 
     @property
@@ -166,6 +177,8 @@ class Module:
         """
         if not self.compiled.executable.binaries:
             raise UnsupportedError("the reference back end has no kernels to profile; compile with another")
+        if self.compiled.kernels and not self.compiled.executable.sites:
+            raise UnsupportedError("this module's `instantiate` was edited, so nox cannot tell its launches apart")
         from nox.codegen.c import limits, toolchain
 
         twin, threads = self.clone(), self._threads or torch.get_num_threads()
@@ -177,12 +190,26 @@ class Module:
 
         return measure(twin.instance, call, max(repeats, 1), limits.cpu_limits(threads) if on_cpu else None)
 
+    def report(self, path: str | os.PathLike[str], inputs: Mapping[Any, Any] | Sequence[Any] | None = None) -> Path:
+        """Writes one HTML page that links each node to its kernels, their source and its buffers.
+
+        Given inputs, it also shows the times that `profile` measures on them.
+        """
+        from nox.api.report import write_report
+
+        return write_report(self.compiled, None if inputs is None else self.profile(inputs), path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the artifact, a folder for `nox.load`, without the state. An older one is replaced in one step."""
+        archive.save(path, self.compiled, self.domain, self._aliases)
+
     def clone(self) -> Module:
         """Another instance, with its own arena and zero state, that shares this one's weights and code."""
-        return Module(self.compiled, self.domain, self._aliases, self._threads, eager=self._instance is not None)
+        return Module(self.compiled, self._domain, self._aliases, self._threads, eager=self._instance is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (replace(self.compiled, compilations=0), self.domain, self._aliases, self._threads, None, False)
+        compiled = replace(self.compiled, compilations=0)
+        return Module, (compiled, self._domain, self._aliases, self._threads, None, False)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self._signature.inputs, self._signature.outputs))
@@ -202,6 +229,20 @@ class Module:
         with torch.inference_mode(False):
             self._instance = Instance(self.compiled.executable, self._threads, arenas)
         return self._instance
+
+
+def load(path: str | os.PathLike[str], device: Any = None, threads: int | None = None, rebuild: bool = False) -> Module:
+    """Loads what `module.save` wrote. An artifact is code: load only one that you would also run as a program.
+
+    Args:
+        device: Another card for a module that was compiled for one.
+        threads: CPU threads; by default torch's.
+        rebuild: Builds the kernels from the artifact's sources, edited or not, instead of taking the built ones.
+    """
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
+    loaded = archive.load(path, device, rebuild)
+    return Module(loaded.compiled, loaded.domain, loaded.aliases, threads)
 
 
 class State(MutableMapping[str, torch.Tensor]):

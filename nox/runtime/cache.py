@@ -96,5 +96,10 @@ def _stand_in(wanted: Path) -> Path:
         stacklevel=2,
     )
     path, owner = tempfile.mkdtemp(prefix="nox-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(path, ignore_errors=True)
+
     return Path(path)

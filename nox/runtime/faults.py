@@ -14,7 +14,7 @@ class Faults:
 
     def __init__(self, words: torch.Tensor, sites: Sequence[tuple[str, str]]) -> None:
         self._words, self._sites = words.view(torch.int64), sites
-        self._on_host = memoryview(self._words.numpy()) if words.is_cpu else None
+        self._on_host = self._words.numpy().data if words.is_cpu else None
 
     def check(self) -> None:
         """Raises for the earliest fault, if there was one. The instance clears the words after any error."""

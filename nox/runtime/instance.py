@@ -53,6 +53,7 @@ class Instance:
             for spec in self.signature.inputs
         ]
         self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
+        self._state_shapes: Sequence[Sequence[int] | None] = ()  # None for a state that is zero at any shape
         self.reset_state({})
         _instances.add(self)
 
@@ -131,7 +132,7 @@ class Instance:
             for part in self._kept:
                 part.zero_()
             self._preset: dict[Sym, int] = {known[name]: n for name, n in dims.items()}
-            self._state_shapes: Sequence[Sequence[int] | None] = [None] * len(self._state)
+            self._state_shapes = [None] * len(self._state)
             self._bindings.clear()
 
     def copy_state_from(self, other: Instance) -> None:

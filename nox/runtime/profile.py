@@ -27,6 +27,9 @@ class Limits:
     operations_per_second: float
     bytes_per_second: float
 
+    def least_seconds(self, moved_bytes: int, operations: int) -> float:
+        return max(moved_bytes / self.bytes_per_second, operations / self.operations_per_second)
+
 
 @dataclass(frozen=True)
 class Event:
@@ -103,8 +106,7 @@ def measure(instance: Instance, call: Callable[[], object], repeats: int, limits
     for cost, runs in by_cost.items():
         seconds, last = statistics.median(sum(event.seconds for event in run) for run in runs), runs[-1]
         moved, operations = sum(event.bytes for event in last), sum(event.operations for event in last)
-        least = limits and max(moved / limits.bytes_per_second, operations / limits.operations_per_second)
-        share = None if least is None else least / max(seconds, 1e-9)
+        share = limits.least_seconds(moved, operations) / max(seconds, 1e-9) if limits else None
         kernels.append(KernelProfile(cost.name, cost.ops, len(last), seconds, moved, operations, share))
     return Profile(kernels, calls[-1], limits)
 

@@ -67,7 +67,7 @@ _users: Callable[[int], int] | None = getattr(torch._C, "_storage_Use_Count", No
 
 
 def _alias(flat: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return torch.empty(0, dtype=flat.dtype, device="cpu").set_(flat.untyped_storage(), 0, tuple(shape))
+    return torch.empty(0, dtype=flat.dtype, device="cpu").set_(flat.untyped_storage(), 0, tuple(shape), ())
 
 
 def _is_abandoned(flat: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from nox.errors import DeviceError, InputError
 from nox.runtime.arguments import torch_device
 
 _HUGE_PAGE_BYTES = 2 << 20
-_FORMATS = {
+_FORMATS: dict[torch.dtype, Any] = {
     torch.bool: "B", torch.int8: "b", torch.uint8: "B", torch.int16: "h", torch.uint16: "H",
     torch.int32: "i", torch.uint32: "I", torch.int64: "q", torch.uint64: "Q",
 }  # fmt: skip
@@ -80,7 +80,7 @@ def strided(base: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequ
 def integers(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
     """The elements of a dense tensor, read as `dtype` and indexed as Python ints. On a GPU each read waits."""
     flat = typed(strided(tensor, 0, [tensor.numel()], [1]), torch.uint8)
-    return memoryview(flat.numpy()).cast(_FORMATS[dtype]) if flat.is_cpu and len(flat) else _Remote(flat, dtype)
+    return flat.numpy().data.cast(_FORMATS[dtype]) if flat.is_cpu and len(flat) else _Remote(flat, dtype)
 
 
 class _Remote:
