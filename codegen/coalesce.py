@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from nox import symbolic as S
 from nox.ir import program as P
@@ -19,7 +20,8 @@ def coalesce(program: Program, in_place: bool = True) -> Program:
     merger = _Merger(program.steps, in_place)
     steps = merger.block(program.steps)
     merged = {buffer: merger.find(buffer) for buffer in list(merger.merged)}
-    return order_for_memory(replace(program, steps=_host_steps_first(P.rename(steps, merged))))
+    steps = _without_idle_copies(P.rename(steps, merged))
+    return order_for_memory(replace(program, steps=_host_steps_first(steps)))
 
 
 class _Merger:
@@ -118,11 +120,21 @@ class _Block:
         return not between
 
     def _may_overwrite(self, step: Step, read: Buffer, written: Buffer) -> bool:
+        if isinstance(step, P.Branch):
+            return all(self._reads_end_at_first_write(block, read, written) for block in P.blocks(step))
         if not isinstance(step, Launch):
             return False
         slots = [(self.merger.find(buffer), slot.written) for buffer, slot in zip(step.buffers, step.kernel.slots)]
         reads, writes = ([i for i, slot in enumerate(slots) if slot == key] for key in ((read, False), (written, True)))
         return all(step.kernel.may_overwrite(r, w) for r in reads for w in writes)
+
+    def _reads_end_at_first_write(self, steps: Sequence[Step], read: Buffer, written: Buffer) -> bool:
+        def places(buffer: Buffer, role: Callable[[Step], list[Buffer]]) -> list[int]:
+            deep = (map(self.merger.find, chain(*map(role, P.walk([step])))) for step in steps)
+            return [i for i, buffers in enumerate(deep) if buffer in buffers]
+
+        first, last = min(places(written, P.writes), default=len(steps)), max(places(read, P.reads), default=-1)
+        return last < first or (last == first and self._may_overwrite(steps[first], read, written))
 
     def _merge(self, old: Buffer, into: Buffer) -> None:
         new = into
@@ -133,6 +145,15 @@ class _Block:
             places[new] = places[old] | places[into]
         for counts in (self.mentions, self.merger.mentions):
             counts[new] = counts[old] + counts[into]
+
+
+def _without_idle_copies(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Drops the copies whose source and target have become one buffer."""
+
+    def is_idle(step: Step) -> bool:
+        return isinstance(step, Launch) and step.kernel.copied is not None and P.reads(step) == P.writes(step)
+
+    return tuple(P.map_blocks(step, _without_idle_copies) for step in steps if not is_idle(step))
 
 
 def _host_steps_first(steps: Sequence[Step]) -> tuple[Step, ...]:

@@ -56,6 +56,8 @@ def condition_from_sympy(relation: Any, resolve: Resolver) -> Dim:
         if isinstance(relation, sympy.Not):
             return logic.negate(parts[0])
         return product(parts) if isinstance(relation, sympy.And) else functools.reduce(logic.either, parts)
+    if isinstance(relation, sympy.ITE):  # what sympy makes of a comparison with a Piecewise
+        return logic.select(*(condition_from_sympy(arg, resolve) for arg in relation.args))
     if not isinstance(relation, sympy.core.relational.Relational):
         raise DomainError(f"the constraint {relation!r} is not a sympy relation such as batch * seq <= 4096")
     (a, b), (c, d) = _fraction(relation.lhs, resolve), _fraction(relation.rhs, resolve)

@@ -108,6 +108,20 @@ def test_carries_change_all_at_once(trips, target):
     check(lambda *xs: repeat(trips, xs, step), expected, *[(M,)] * 3, domain=DOMAIN, points=[{M: 7}], **target)
 
 
+@pytest.mark.parametrize(("other", "launches"), [(lambda y: y - 1, 5), (lambda y: y, 3), (lambda y: y.flip(0), 9)])
+def test_a_branch_updates_a_carry_in_place_only_where_that_is_safe(other, launches):
+    def function(x):
+        loop = nox.Loop(4)
+        loop.init_inputs = [x]
+        with loop.body() as body:
+            (y,) = body.inputs
+            body.add_output(*either(loop.iteration % 2 == 0, lambda: [y * 2], lambda: [other(y)]))
+        return loop.output
+
+    module = check(function, lambda x: other(other(x * 2) * 2), (M,), domain=DOMAIN, points=[{M: 7}], backend="c")
+    assert module.stats.launches == launches
+
+
 @pytest.mark.parametrize(("axis", "recovered"), [(-1, True), (-2, False)])
 def test_attention_is_recovered_only_from_a_softmax_over_the_keys(axis, recovered):
     function = function_of(lambda q, k: (q @ k.transpose(1, 2) / 4).softmax(axis) @ k, (2, M, 16), (2, M, 16))

@@ -5,8 +5,10 @@ import operator
 import random
 
 import pytest
+import sympy
 
 from nox import symbolic as S
+from nox.symbolic.bridge import from_sympy, to_sympy
 from nox.symbolic.printer import Printer
 
 N, M = S.symbol("N", 0, 4), S.symbol("M", 1, 3)
@@ -66,3 +68,9 @@ def test_an_axis_is_within_its_extent_even_if_that_may_be_zero():
     inner = S.axis("inner", COUNT)
     assert S.within(inner, COUNT)
     assert (inner // COUNT, inner % COUNT) == (0, inner)
+
+
+def test_a_condition_on_a_condition_survives_the_way_through_sympy():
+    dim = S.ge(S.ge(COUNT, 1) * N, 2) * M
+    back = from_sympy(to_sympy(dim, lambda sym: sympy.Symbol(sym.name)), lambda s: {x.name: x for x in SYMBOLS}[s.name])
+    assert [S.evaluate(back, point) for point in POINTS] == [S.evaluate(dim, point) for point in POINTS]
