@@ -25,6 +25,7 @@ _EXPORTS = {
     "nox.dtypes": ["DataType"],
     "nox.symbolic.domain": ["Domain", "expr_min_max"],
     "nox.memory": ["BestFitAllocator"],
+    "nox.ops.base": ["Op"],
     "nox.api.tensor": ["Tensor"],
     "nox.api.graph": ["Graph"],
     "nox.api.control": ["If", "Loop"],
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from nox.dtypes import DataType as DataType
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
+    from nox.ops.base import Op as Op
     from nox.symbolic.domain import Domain as Domain
     from nox.symbolic.domain import expr_min_max as expr_min_max
 

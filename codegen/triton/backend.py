@@ -22,6 +22,7 @@ from nox.ir.graph import Operation, Value
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.runtime import storage
+from nox.runtime.compiled import CudaRecipe
 from nox.runtime.cuda import Cubins
 from nox.runtime.interpreted import Entry, Interpreted, require_interpreter
 from nox.runtime.listing import KernelInfo
@@ -119,7 +120,13 @@ class TritonBackend(Backend):
             )
             for info, each in zip(infos, built)
         ]
-        return Build(Cubins(entries, cubins, self._uses_cudnn, self._debug), infos, sum(x.is_new for x in built))
+        recipe = CudaRecipe(
+            {k.name: tuple(p.divisibility for p in k.parameters) for k in printed},
+            {card.capability: card.shared_bytes for card in self._cards},
+            {card.capability: [x.ptx for x, job in zip(built, jobs) if job[1] is card] for card in self._cards},
+        )
+        binary = Cubins(entries, cubins, self._uses_cudnn, self._debug)
+        return Build(binary, infos, sum(x.is_new for x in built), recipe)
 
     def _settings(self, host: Host) -> Settings:
         return Settings(host.program.function.domain, self._cards, self._tf32, self._debug, self.device == "cpu")

@@ -1,0 +1,105 @@
+"""`module.report`: one HTML page that links each node to its kernels, their source, its buffers and its time."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nox
+from nox.codegen.render import render
+from nox.errors import InputError
+from nox.memory.plan import Plan, PlannedBuffer, human
+from nox.runtime.compiled import Compiled
+from nox.runtime.listing import Cost
+from nox.runtime.profile import Profile
+
+
+@dataclass(eq=False)
+class _Item:
+    """A node, a kernel or a buffer. Anchors are numbered, so a model's names are only ever text."""
+
+    anchor: str
+    name: str
+    nodes: list[_Item] = field(default_factory=list)
+    kernels: list[_Item] = field(default_factory=list)
+    buffers: list[_Item] = field(default_factory=list)
+    seconds: float = 0.0
+    launches: int = 0
+    bytes: int = 0
+    operations: int = 0
+    source: str = ""  # of a kernel; a library call has none
+    planned: PlannedBuffer | None = None
+
+
+def write_report(compiled: Compiled, profile: Profile | None, path: str | os.PathLike[str]) -> Path:
+    executable, plan = compiled.executable, compiled.plan
+    signature = executable.signature
+    costs = [cost for site in executable.sites for cost in site.costs]
+    covers = [(part.name, part.ops) for part in costs] or [(part.name, part.ops) for part in compiled.kernels]
+    nodes = _numbered("node", (name for _, ops in covers for name in ops))
+    kernels = _numbered("kernel", (name for name, _ in covers))
+    for node, kernel in dict.fromkeys((nodes[op], kernels[name]) for name, ops in covers for op in ops):
+        node.kernels.append(kernel)
+        kernel.nodes.append(node)
+    for info in compiled.kernels:
+        kernels[info.name].source = info.source
+    for timed in profile.kernels if profile else ():
+        for item in (kernels[timed.name], *(nodes[name] for name in timed.ops)):
+            item.seconds += timed.seconds
+            item.launches += timed.launches
+            item.bytes += timed.bytes
+            item.operations += timed.operations
+    buffers = [_Item(f"buffer{i}", planned.name, planned=planned) for i, planned in enumerate(plan.buffers)]
+    for buffer, planned in zip(buffers, plan.buffers):
+        if owner := _owner(planned, nodes, costs):
+            owner.buffers.append(buffer)
+            buffer.nodes.append(owner)
+
+    roles = (("input", signature.inputs), ("state", signature.state), ("output", signature.outputs))
+    facts = [(role, str(spec)) for role, specs in roles for spec in specs]
+    facts += [
+        ("dim", f"{sym}: {f'{sym.lo} to {sym.hi}' if isinstance(values, range) else list(values)}")
+        for sym, values in signature.values.items()
+    ]
+    facts += [("where", text) for _, text in signature.constraints]
+    title = re.match(r'"""(.*), compiled by nox', executable.source)
+    page = render(
+        "templates/report.html.j2",
+        title=title[1] if title else "A compiled module",
+        version=nox.__version__,
+        facts=facts,
+        plan=plan,
+        pictures={device: _picture(plan, device, buffers) for device, size in plan.arena_bytes.items() if size},
+        nodes=list(nodes.values()),
+        kernels=sorted(kernels.values(), key=lambda kernel: -kernel.seconds),
+        buffers=buffers,
+        seconds=profile and max(profile.seconds, 1e-9),
+        source=executable.source,
+        human=human,
+    )
+    try:
+        (target := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"cannot write the report to {str(path)!r}: {error.strerror}; name another file") from None
+    return target
+
+
+def _numbered(kind: str, names: Iterable[str]) -> dict[str, _Item]:
+    return {name: _Item(f"{kind}{i}", name) for i, name in enumerate(dict.fromkeys(names))}
+
+
+def _owner(buffer: PlannedBuffer, nodes: Mapping[str, _Item], costs: Sequence[Cost]) -> _Item | None:
+    """A buffer has its node's name, with a number behind it if that was taken. Where both are nodes, its step tells."""
+    candidates = [name for name in (buffer.name, re.sub(r"_\d+$", "", buffer.name)) if name in nodes]
+    writers = [name for cost in costs[buffer.first_step : buffer.first_step + 1] for name in cost.ops]
+    return next((nodes[name] for name in sorted(candidates, key=lambda name: name not in writers)), None)
+
+
+def _picture(plan: Plan, device: str, buffers: Sequence[_Item]) -> str:
+    """The plan's picture, whose groups are its buffers in order, with each linked to its row."""
+    anchors = (item.anchor for item, planned in zip(buffers, plan.buffers) if planned.device == device)
+    return re.sub(r"<g>.*?</g>", lambda group: f'<a href="#{next(anchors)}">{group[0]}</a>', plan.svg(device))

@@ -1,0 +1,222 @@
+"""An artifact's files: the manifest, the checksums, and replacing a folder in one step."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from nox.errors import InputError, ModelError, UnsupportedError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_KIND = "nox artifact"
+_AGAIN = "copy the artifact again, or compile it anew"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+Json = dict[str, Any]
+
+
+def checksum(data: Any) -> str:
+    """XXH3 hashes about as fast as memory can be read. It finds damage; it is no signature."""
+    return str(xxhash.xxh3_128_hexdigest(data))
+
+
+def _seal(manifest: Mapping[str, Any]) -> str:
+    """The checksum of the manifest's content, whatever its white space and line ends."""
+    content = {key: part for key, part in manifest.items() if key != "checksum"}
+    return checksum(json.dumps(content, separators=(",", ":")).encode())
+
+
+class Reader:
+    """Reads an artifact. Nothing is handed out unchecked, except the sources when `allows_edits` is set."""
+
+    def __init__(self, path: str | os.PathLike[str], allows_edits: bool = False) -> None:
+        self.path, self.allows_edits = _as_path(path), allows_edits
+        self.manifest = manifest = _read_manifest(self.path)
+        if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+            raise UnsupportedError(
+                f"{str(self.path)!r} has format {manifest['format']}, but this nox reads formats up to {FORMAT}; "
+                "upgrade nox, or compile the model again with this one"
+            )
+        if manifest.get("checksum") != _seal(manifest):
+            raise self._damage(MANIFEST, "does not match its checksum")
+
+    def text(self, name: str) -> str:
+        """A source file, as any editor may have saved it."""
+        data = self._read(name)
+        if not self.allows_edits:
+            self._check(name, data, f"if you edited it, load with rebuild=True; otherwise {_AGAIN}")
+        try:
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ModelError(f"line {line} of {str(self.path / name)!r} is not UTF-8; save the file as UTF-8") from None
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def data(self, name: str) -> bytes:
+        self._check(name, data := self._read(name))
+        return data
+
+    def mapped(self, name: str) -> mmap.mmap:
+        """The file's pages, shared with every process that maps it. A write would change only this process's copy."""
+        try:
+            with (self.path / name).open("rb") as file:
+                self._check_size(name, os.fstat(file.fileno()).st_size, _AGAIN)
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise self._damage(name, f"cannot be read ({error.strerror})") from None
+        self._check(name, pages)
+        return pages
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise self._damage(name, f"cannot be read ({error.strerror})") from None
+
+    def _check(self, name: str, data: bytes | mmap.mmap, way_out: str = _AGAIN) -> None:
+        self._check_size(name, len(data), way_out)
+        if checksum(data) != self.manifest["files"][name]["xxh3_128"]:
+            raise self._damage(name, "does not match its checksum", way_out)
+
+    def _check_size(self, name: str, size_bytes: int, way_out: str) -> None:
+        if size_bytes != (expected := self.manifest["files"][name]["bytes"]):
+            raise self._damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
+
+    def _damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
+        return ModelError(f"the artifact {str(self.path)!r} is damaged: {name} {problem}; {way_out}")
+
+
+class Writer:
+    """Fills a draft folder. The manifest is written last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: Json = {}
+
+    def add(self, name: str, *parts: Any) -> str:
+        """Writes text or buffers, one behind the other, and returns the name."""
+        buffers = [part.encode() if isinstance(part, str) else part for part in parts]
+        digest = xxhash.xxh3_128()
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        with (self.path / name).open("xb") as file:
+            for buffer in buffers:
+                file.write(buffer)
+                digest.update(buffer)
+            self._files[name] = {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+            file.flush()
+            os.fsync(file.fileno())
+        return name
+
+    def finish(self, content: Json) -> None:
+        manifest = {"kind": _KIND, "format": FORMAT, **content, "files": dict(self._files)}
+        self.add(MANIFEST, _pretty({**manifest, "checksum": _seal(manifest)}), "\n")
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Writer]:
+    """Gives a draft beside `path`, which takes its place once it is whole. Files that nox did not write are kept."""
+    target = _as_path(path).resolve()
+    draft = target.parent / f".nox-draft-{uuid.uuid4().hex[:12]}"
+    try:
+        strangers = _strangers_in(target)
+        draft.mkdir(parents=True)
+        yield Writer(draft)
+        for each in strangers:
+            if os.path.lexists(kept := draft / each.relative_to(target)):
+                raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(each, kept, follow_symlinks=False)
+        for folder, _, _ in os.walk(draft):
+            _flush(folder)
+        if target.exists():
+            shutil.copymode(target, draft)
+            _exchange(draft, target)
+        else:
+            draft.rename(target)
+        _flush(target.parent)
+    except OSError as error:
+        raise InputError(f"cannot save to {str(target)!r}: {error.strerror or error}; choose another place") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _strangers_in(target: Path) -> list[Path]:
+    """The files in an old artifact that are not part of it. Anything else that is in the way is an error."""
+    if Path.cwd().is_relative_to(target):
+        raise InputError(f"saving replaces the folder {str(target)!r}, but it holds the current one; name a new folder")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return []
+    try:
+        own = {MANIFEST, *_read_manifest(target)["files"]}
+    except (ModelError, KeyError, TypeError):
+        raise InputError(f"{str(target)!r} exists and is no nox artifact; choose another path, or remove it") from None
+    files = (each for each in target.rglob("*") if each.is_symlink() or not each.is_dir())
+    return [each for each in files if each.relative_to(target).as_posix() not in own]
+
+
+def _exchange(draft: Path, target: Path) -> None:
+    """Swaps two folders: in one step where the system can, and otherwise so that the old one is never lost."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    old = target.rename(draft.with_name(draft.name.replace("draft", "old")))
+    try:
+        draft.rename(target)
+    except BaseException:
+        old.rename(target)
+        raise
+    old.rename(draft)
+
+
+def _flush(folder: str | Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"an artifact is named by the path of its folder, not by {path!r:.60}")
+    return Path(path)
+
+
+def _read_manifest(path: Path) -> Json:
+    where = repr(str(path))
+    if not os.path.isdir(path):
+        found = "is a file" if os.path.exists(path) else "does not exist"
+        raise ModelError(f"{where} {found}; an artifact is the folder that module.save or `noxc compile` writes")
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except OSError as error:
+        raise ModelError(f"{where} is no nox artifact: its {MANIFEST} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"the artifact {where} is damaged: {MANIFEST} is not JSON ({error}); {_AGAIN}") from None
+    if not isinstance(manifest, dict) or manifest.get("kind") != _KIND:
+        raise ModelError(f"{where} is no nox artifact, or a damaged one: its {MANIFEST} is not of the kind {_KIND!r}")
+    return manifest
+
+
+def _pretty(value: Any, indent: str = "") -> str:
+    """JSON in which whatever is short stays on one line."""
+    line, inner = json.dumps(value), f"{indent}  "
+    if len(line) <= 200 or not isinstance(value, dict | list | tuple):
+        return line
+    if isinstance(value, dict):
+        items, ends = [f"{json.dumps(key)}: {_pretty(part, inner)}" for key, part in value.items()], "{}"
+    else:
+        items, ends = [_pretty(part, inner) for part in value], "[]"
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{ends[1]}"

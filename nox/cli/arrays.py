@@ -1,0 +1,88 @@
+"""Reads and writes `.npy` and `.npz` files."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nox.cli import notation
+from nox.errors import InputError
+
+Array = np.ndarray[Any, Any]
+
+
+def read(path: str) -> Array | dict[str, Array]:
+    """The array of an `.npy` file, or those of an `.npz` file. Pickled objects are refused."""
+    try:
+        loaded = np.load(os.path.expanduser(path), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            arrays = dict(loaded)
+        if all(isinstance(each, np.ndarray) for each in arrays.values()):
+            return arrays
+    except OSError as error:
+        raise InputError(f"cannot read {path!r}: {error.strerror or error}; give an .npy or .npz file") from None
+    except (ValueError, EOFError, SyntaxError, MemoryError, zipfile.BadZipFile, zlib.error):
+        pass
+    raise InputError(f"{path!r} is not a whole .npy or .npz file of numbers; write it with numpy.save or numpy.savez")
+
+
+def value(name: str, text: str) -> Any:
+    """A number, numbers between commas, or the array in a file."""
+    numbers = [notation.number(part) for part in text.split(",")]
+    if None not in numbers:
+        return numbers[0] if len(numbers) == 1 else numbers
+    found = read(text)
+    if isinstance(found, dict) and name not in found:
+        raise InputError(f"{text!r} holds the arrays {list(found)}, but none is named {name!r}; give an .npy file")
+    return found[name] if isinstance(found, dict) else found
+
+
+def inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+    """The arguments of `run`, by input. An `.npy` file with no name goes to the first input that is left."""
+    named: list[tuple[str, Any]] = []
+    unnamed: list[Any] = []
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if equals and (name in names or not os.path.exists(argument)):
+            named.append((name, value(name, text)))
+        elif isinstance(found := read(argument), dict):
+            is_positional = list(found) == [f"arr_{i}" for i in range(len(found))] and "arr_0" not in names
+            unnamed += found.values() if is_positional else ()
+            named += () if is_positional else found.items()
+        elif Path(argument).stem in names:
+            named.append((Path(argument).stem, found))
+        else:
+            unnamed.append(found)
+    given = dict(named)
+    if len(given) < len(named):
+        twice = next(name for name in given if sum(name == other for other, _ in named) > 1)
+        raise InputError(f"the input {twice!r} is given twice; give it once")
+    left = [name for name in names if name not in given]
+    if len(unnamed) > len(left):
+        raise InputError(f"{len(given) + len(unnamed)} arrays were given, but the model takes {list(names)}")
+    return given | dict(zip(left, unnamed))
+
+
+def as_numpy(tensor: torch.Tensor) -> Array:
+    """NumPy has no bfloat16, so that is widened to float32."""
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).cpu().numpy()
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".npy":
+        np.save(path, *arrays.values(), allow_pickle=False)
+        return
+    with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an output named "file" for its own argument
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

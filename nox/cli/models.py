@@ -1,0 +1,113 @@
+"""Turns MODEL and the options into a graph or a module."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import nox
+from nox import symbolic as S
+from nox.api.module import Module
+from nox.artifact import archive
+from nox.cli import arrays, notation
+from nox.errors import DomainError, InputError
+from nox.runtime.signature import TensorSpec
+from nox.symbolic.domain import Domain
+
+if TYPE_CHECKING:
+    from nox.api.graph import Graph
+
+IMPORT_OPTIONS = ("dim", "where", "shape", "constant", "state", "keep", "max_data_dim")
+COMPILE_OPTIONS = ("backend", "arch", "dtype", "gear", "tf32")
+
+
+def is_artifact(path: str) -> bool:
+    return os.path.isdir(path) or path.rstrip("/").endswith(".nox")
+
+
+def domain_of(args: Namespace, more: Mapping[str, Any] | None = None) -> Domain:
+    ranges = {**(more or {}), **notation.ranges(args.dim)}
+    return Domain(ranges, [relation for text in args.where for relation in notation.conditions(text, ranges)])
+
+
+def constants_of(args: Namespace) -> dict[str, Any]:
+    given = notation.assignments("--constant", args.constant, "rate=16000")
+    return {name: arrays.value(name, text) for name, text in given.items()}
+
+
+def state_of(args: Namespace) -> dict[str, str]:
+    return notation.assignments("--state", args.state, "h=h_next")
+
+
+def declared_inputs(args: Namespace) -> list[TensorSpec]:
+    """The inputs and the state of an ONNX model, found without importing any of its nodes."""
+    graph = nox.load_onnx(args.model, shapes=_shapes_of(args), constants=constants_of(args), outputs=[])
+    return [TensorSpec(x.name, tuple(map(graph.dims.declared, x.shape)), x.dtype, x.device) for x in graph.inputs]
+
+
+def dim_names(specs: Sequence[TensorSpec]) -> list[str]:
+    return list(dict.fromkeys(sym.name for spec in specs for dim in spec.dims for sym in S.ordered(S.symbols(dim))))
+
+
+def dim_options(names: Sequence[str]) -> str:
+    """Options to paste and adjust."""
+    return " ".join(f"--dim {shlex.quote(f'{name}=1:128')}" for name in names)
+
+
+def import_graph(args: Namespace, domain: Domain, outputs: Sequence[str] | None = None) -> Graph:
+    return nox.load_onnx(
+        args.model,
+        getattr(args, "device", None) or "cpu",
+        domain,
+        shapes=_shapes_of(args),
+        constants=constants_of(args),
+        state=state_of(args),
+        outputs=outputs or args.keep or None,
+        max_data_dim=args.max_data_dim,
+    )
+
+
+def bounded_graph(args: Namespace, domain: Domain) -> Graph:
+    """The graph, if the domain bounds all of its dims. That is checked before the slow part."""
+    dims = dim_names(declared_inputs(args))
+    unbounded = [name for name in dims if name not in domain]
+    if unbounded and all(name in dims for name in domain.ranges):  # the importer reports a misspelt name
+        raise DomainError(f"the dims {unbounded} have no bound; give each its range, as in {dim_options(unbounded)}")
+    return import_graph(args, domain)
+
+
+def compile_graph(args: Namespace, graph: Graph) -> Module:
+    return nox.compile(
+        graph,
+        backend=args.backend or "auto",
+        arch=[name.strip() for text in args.arch for name in text.split(",")] or None,
+        gears=[notation.point("--gear", text) for text in args.gear],
+        threads=args.threads,
+        dtype=args.dtype,
+        tf32=args.tf32,
+    )
+
+
+def load_artifact(args: Namespace, path: str, ignored: Sequence[str] = (*IMPORT_OPTIONS, *COMPILE_OPTIONS)) -> Module:
+    """The module, even if this machine cannot run it. Options that would have no effect are refused."""
+    loaded = archive.load(path, getattr(args, "device", None), getattr(args, "rebuild", False))
+    if given := [f"--{name.replace('_', '-')}" for name in ignored if getattr(args, name, None)]:
+        raise InputError(f"{path!r} is already compiled, so {', '.join(given)} cannot apply; give the .onnx file")
+    return Module(loaded.compiled, loaded.domain, loaded.aliases, getattr(args, "threads", None), eager=False)
+
+
+def open_module(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> Module:
+    """Loads MODEL or compiles it."""
+    if is_artifact(args.model):
+        return load_artifact(args, args.model)
+    if args.rebuild:
+        raise InputError(f"--rebuild applies to the folder of an artifact, but {args.model!r} is none")
+    return compile_graph(args, bounded_graph(args, domain_of(args, more_dims)))
+
+
+def _shapes_of(args: Namespace) -> dict[str, Any]:
+    given = notation.assignments("--shape", args.shape, "x=batch,576")
+    return {name: notation.shape(text) for name, text in given.items()}

@@ -1,0 +1,90 @@
+"""ONNX Runtime as the second opinion on a model, and the measure of a difference from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nox.cli.arrays import Array
+from nox.errors import InputError, NoxError, UnsupportedError
+from nox.onnx.files import read_model
+
+
+class Refusal(NoxError):
+    """ONNX Runtime does not run the model on these inputs."""
+
+
+class Oracle:
+    """Runs the model as it is written, with no graph optimisation, and returns the named values of its top level."""
+
+    def __init__(self, path: str, values: Sequence[str], constants: Mapping[str, Any]) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise UnsupportedError("verify compares with ONNX Runtime; run: pip install onnxruntime") from None
+        model, file = read_model(path)
+        assert file is not None
+        graph, self._values = model.graph, list(dict.fromkeys(values))
+        defined = {*(x.name for x in (*graph.input, *graph.initializer)), *(x for n in graph.node for x in n.output)}
+        if unknown := [name for name in values if name not in defined]:
+            raise InputError(f"the module gives {unknown}, which {path!r} lacks; give the model that it was made from")
+        del graph.output[:]
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._values)
+        del graph.value_info[:]
+        self._constants = {x.name: _pinned(x, constants[x.name]) for x in graph.input if x.name in constants}
+        for each in graph.input:
+            if each.name not in {x.name for x in graph.initializer}:
+                each.type.tensor_type.ClearField("shape")  # --shape may have replaced it
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors have no common base
+            raise UnsupportedError(
+                f"ONNX Runtime cannot load {path!r}, so there is nothing to compare: {error}"
+            ) from None
+        self.needed = [each.name for each in self._session.get_inputs() if each.name not in self._constants]
+
+    def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            return dict(zip(self._values, self._session.run(self._values, {**feeds, **self._constants})))
+        except Exception as error:
+            raise Refusal(str(error).strip()) from None
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float  # infinite where the two cannot be compared as numbers
+    text: str
+
+
+def difference(found: Array, expected: Array) -> Difference:
+    """The relative L2 error of floats. Shapes, types, integers, NaNs and infinities must agree exactly."""
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return Difference(math.inf, f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}")
+    is_float = expected.dtype.kind == "f"
+    measured = np.isfinite(found) & np.isfinite(expected) & is_float
+    unequal = ~measured & (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+    if unequal.any():
+        at = tuple(map(int, np.argwhere(unequal)[0]))
+        count = f"differs in {np.count_nonzero(unequal)} of {unequal.size} elements"
+        return Difference(math.inf, f"{count}: at {list(at)} it is {found[at]}, not {expected[at]}")
+    ours, theirs = found[measured].astype(np.float64), expected[measured].astype(np.float64)
+    scale = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0)) or 1.0  # so that no square overflows
+    distance, size = (float(np.linalg.norm(x)) for x in (ours / scale - theirs / scale, theirs / scale))
+    error = distance / size if size else distance * float(scale)  # from all zeros, the distance is absolute
+    return Difference(error, f"has a relative error of {error:.1e}")
+
+
+def _pinned(declared: onnx.ValueInfoProto, value: Any) -> Array:
+    kind = declared.type.tensor_type
+    array = np.asarray(value).astype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+    return array.reshape((1,) * len(kind.shape.dim)) if array.size == 1 and kind.HasField("shape") else array

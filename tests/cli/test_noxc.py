@@ -1,0 +1,149 @@
+import json
+import shlex
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+import nox
+from nox.cli import main
+from nox.onnx.operator import OPERATORS
+
+NET = """net (float[batch, seq] x, float gain) => (float[batch, seq] y) {
+    [scale] scaled = Mul(x, gain)
+    [squash] squashed = Tanh(scaled)
+    [shift] y = Add(squashed, x)
+}"""
+DIMS = "--dim batch=1:4 --dim seq=2,3,8"
+
+
+def write_model(path, text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18, "my" : 1]> {text}'), path)
+
+
+@pytest.fixture
+def noxc(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder that holds net.onnx and x.npy."""
+    monkeypatch.chdir(tmp_path)
+    write_model("net.onnx", NET)
+    np.save("x.npy", np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3))
+
+    def run(line, status=0):
+        found, (out, err) = main(shlex.split(line)), capsys.readouterr()
+        assert found == status, out + err
+        return json.loads(out) if "--json" in line else SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "nox", "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and all(name in done.stdout for name in ("inspect", "verify", "draw"))
+    assert not {"torch", "numpy", "sympy", "onnx"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_four_commands_give_a_verified_and_timed_artifact(noxc):
+    assert "--dim batch=1:128 --dim seq=1:128" in noxc("inspect net.onnx").out
+    assert "net.nox" in noxc(f"compile net.onnx {DIMS} --where 'batch*seq<=16'").out
+    verified = noxc("verify net.onnx net.nox --json")
+    points = {tuple(each["point"].values()) for each in verified["points"]}
+    assert {(1, 2), (1, 8), (4, 2), (4, 3), (2, 8)} <= points and all(a * b <= 16 for a, b in points)
+    assert {each["status"] for each in verified["points"]} == {"same"}
+    (timed,) = noxc("bench net.nox --at batch=2,seq=8 --seconds 0 --json")["points"]
+    assert timed["point"] == {"batch": 2, "seq": 8} and 0 < timed["p10_ms"] <= timed["median_ms"]
+    facts = noxc("inspect net.nox --json")
+    assert (facts["dims"], facts["where"]) == ({"batch": "1:4", "seq": "2,3,8"}, ["batch*seq <= 16"])
+    assert facts["runs_here"] and facts["outputs"] == [{"name": "y", "dtype": "float32", "shape": ["batch", "seq"]}]
+
+
+def test_inspect_lists_all_that_is_unsupported(noxc):
+    write_model("odd.onnx", "odd (float[n] x) => (float[n] y) { [first] a = my.Odd(x) b = Relu(a) y = my.Rare(b) }")
+    facts = noxc("inspect odd.onnx --json", status=1)
+    assert facts["unsupported"] == {"my.Odd": ["first"], "my.Rare": ["y"]}
+    assert (facts["ops"]["Relu"], facts["dims"], facts["inputs"][0]["shape"]) == (1, {"n": None}, ["n"])
+
+
+def test_run_reads_and_writes_both_kinds_of_file(noxc):
+    x = np.load("x.npy")
+    noxc(f"compile net.onnx {DIMS}")
+    np.savez("named.npz", gain=np.float32(2), x=x)
+    np.savez("ordered.npz", x, np.float32(2))
+    np.save("fortran.npy", np.asfortranarray(x).astype(">f4"))
+    for arguments in ("named.npz", "ordered.npz", "--threads 1 x=x.npy gain=2", "gain=2 fortran.npy"):
+        noxc(f"run net.nox {arguments} -o out/y.npz")
+        np.testing.assert_allclose(np.load("out/y.npz")["y"], np.tanh(2 * x) + x, rtol=1e-5)
+    noxc("run net.onnx x.npy -o y.npy --constant gain=3 --keep scaled")
+    np.testing.assert_allclose(np.load("y.npy"), 3 * x)
+
+
+def test_verify_names_the_first_node_that_differs(noxc, monkeypatch):
+    monkeypatch.setitem(OPERATORS, ("", "Tanh"), lambda node, x: nox.sigmoid(x))
+    facts = noxc(f"verify net.onnx {DIMS} --json", status=1)
+    assert not facts["ok"] and (facts["first_node"]["node"], facts["first_node"]["op"]) == ("squash", "Tanh")
+
+
+def test_verify_fails_for_an_artifact_of_another_model(noxc):
+    noxc(f"compile net.onnx {DIMS}")
+    write_model("other.onnx", NET.replace("Add", "Sub"))
+    assert "made from another model" in noxc("verify other.onnx net.nox", status=1).out
+
+
+def test_verify_does_not_pass_when_nothing_was_compared(noxc):
+    write_model("pick.onnx", "pick (float[4] x, int64[2] at) => (float[2] y) { y = Gather(x, at) }")
+    assert "nothing was verified" in noxc("verify pick.onnx --fill at=9", status=1).out
+    assert "agrees" in noxc("verify pick.onnx --fill at=-4:3").out
+
+
+def test_state_shapes_and_constants_reach_the_importer_and_verify(noxc):
+    text = "cell (float[] x, float[n] h, float k) => (float[n] y, float[n] g) { y = Mul(x, k) g = Add(h, y) }"
+    write_model("cell.onnx", text)
+    options = "--shape x=n --state h=g --constant k=0.5"
+    facts = noxc(f"compile cell.onnx --dim n=1:5 --gear n=2 {options} --json")
+    assert [[each["name"] for each in facts[role]] for role in ("inputs", "state", "outputs")] == [["x"], ["h"], ["y"]]
+    assert "agrees" in noxc(f"verify cell.onnx cell.nox {options}").out
+    assert "--constant" in noxc("verify cell.onnx cell.nox --state h=g", status=2).err
+
+
+def test_draw_writes_the_graph_the_plan_and_the_report(noxc, tmp_path):
+    noxc("draw net.onnx -o graph.dot")
+    noxc(f"draw net.onnx {DIMS} --memory -o plan.svg")
+    noxc(f"draw net.onnx {DIMS} -o report.html")
+    for name, text in {"graph.dot": "squash: Tanh", "plan.svg": "<svg", "report.html": "<td>squash</td>"}.items():
+        assert text in (tmp_path / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect absent.onnx", "cannot read 'absent.onnx'"),
+        ("inspect x.npy", "a NumPy array"),
+        ("inspect net.onnx --dim bach=1:2", "'bach'"),
+        ("bench absent.nox", "does not exist"),
+        ("compile net.onnx --dim batch=1:4", "--dim seq=1:128"),
+        ("compile net.onnx --dim batch=1-4", "write a range"),
+        (f"compile net.onnx {DIMS} --where batch>9", "no point"),
+        (f"compile net.onnx {DIMS} --arch pentium", "unknown arch"),
+        (f"compile net.onnx {DIMS} -o x.npy", "is no nox artifact"),
+        (f"compile net.onnx {DIMS} --backend reference", "nothing to save"),
+        (f"bench net.onnx {DIMS} --at batch=9,seq=2", "batch is 9"),
+        (f"bench net.onnx {DIMS} --at batch=1", "each of the dims"),
+        (f"bench net.onnx {DIMS} --fill x=big", "LOW:HIGH"),
+        ("run net.onnx x.npy", "no array was given for gain"),
+        ("run net.onnx x=net.onnx gain=1", "not a whole .npy"),
+        ("run net.onnx x.npy x=x.npy", "twice"),
+        ("run net.onnx x.npy gain=1 -o y.csv", ".npz"),
+        ("draw net.onnx -o graph.gif", ".svg"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_status_2(noxc, line, message):
+    assert message in noxc(line, status=2).err
+    assert message in noxc(f"{line} --json", status=2)["error"]
+
+
+def test_options_that_an_artifact_would_ignore_are_refused(noxc):
+    noxc(f"compile net.onnx {DIMS}")
+    assert "--dtype cannot apply" in noxc("bench net.nox --dtype float16", status=2).err
