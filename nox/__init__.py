@@ -34,8 +34,9 @@ _EXPORTS = {
     "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.onnx": ["load_onnx"],
+    "nox.frontends.pytorch": ["from_torch"],
 }
-_PACKAGES = ("api", "codegen", "ir", "memory", "onnx", "ops", "passes", "runtime", "symbolic", "utils")
+_PACKAGES = ("api", "codegen", "frontends", "ir", "memory", "onnx", "ops", "passes", "runtime", "symbolic", "utils")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from nox.api.visualize import GraphVisualizer as GraphVisualizer
     from nox.api.visualize import visualize_graph as visualize_graph
     from nox.dtypes import DataType as DataType
+    from nox.frontends.pytorch import from_torch as from_torch
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
     from nox.ops.base import Op as Op

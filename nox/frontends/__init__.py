@@ -1,0 +1,1 @@
+"""Importers for models that do not come as ONNX files: a package for each framework."""

@@ -1,0 +1,128 @@
+"""Joins the traces of a model into one graph, with its weights, state and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+import nox
+from nox.api import scope
+from nox.api.factories.support import emit, tensor
+from nox.api.graph import Graph
+from nox.api.tensor import Tensor
+from nox.errors import UnsupportedError
+from nox.frontends.pytorch.programs import Trace
+from nox.frontends.pytorch.signature import Input, output_names
+from nox.frontends.pytorch.sizes import formula
+from nox.frontends.pytorch.walker import Weights, declare_generator, walk
+from nox.ops import views
+
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """What every trace is built from."""
+
+    inputs: Sequence[Tensor]
+    buffers: Mapping[str, Tensor]  # those that a trace changes, as they are when the call begins
+    weights: Weights
+
+
+def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], device: str) -> Graph:
+    weights = Weights(graph, device)
+    mutated = {
+        str(spec.target): _stored(trace.program, str(spec.target))
+        for trace in traces
+        for spec in trace.program.graph_signature.output_specs
+        if spec.kind in _MUTATIONS
+    }
+    with graph:
+        declared = [graph.add_input(Tensor(each.name, each.shape, each.dtype, device)) for each in inputs]
+        buffers = {name: _resumed(graph, name, initial, weights, device) for name, initial in mutated.items()}
+        for trace in traces:
+            declare_generator(trace.program.graph_module, device)
+        outputs, changed = _dispatch(traces, _Operands(declared, buffers, weights), [])
+        for name, result in outputs.items():
+            graph.add_output(result, name)
+        for name, result in zip(buffers, changed):
+            graph.set_state(name, result)
+    return graph
+
+
+def _resumed(graph: Graph, name: str, initial: torch.Tensor, weights: Weights, device: str) -> Tensor:
+    """A buffer as state. State starts at zero, so until it has been written, zeros stand for the buffer's own value."""
+    graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device))
+    state = graph.get_state(name)
+    if not initial.any():
+        return state
+    flag = f"{name}.is_set"
+    graph.add_state(flag, Tensor(flag, (), "bool", device))
+    is_set = graph.get_state(flag) | state.any()
+    graph.set_state(flag, True)
+    return nox.where(is_set, state, weights.constant(initial, name))
+
+
+def _dispatch(
+    traces: Sequence[Trace], operands: _Operands, passed: list[Trace]
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The outputs and the next buffers, from the first trace whose conditions hold."""
+    trace, *others = traces
+    if not others:
+        known = " or ".join(" and ".join(map(str, each.conditions)) for each in (*passed, trace))
+        problem = (
+            f"torch traced the model only for sizes with {known}; import it with a domain of the sizes of this call"
+        )
+        scope.current().builder.require(trace.holds, problem, error=nox.DomainError)
+        return _build(trace, operands)
+    branch, forms = nox.If(trace.holds), []
+    for opened in (branch.then, branch.else_):
+        with opened() as graph:
+            outputs, changed = _dispatch(others, operands, [*passed, trace]) if forms else _build(trace, operands)
+            forms.append({name: f"{x.dtype} of rank {x.ndim}" for name, x in outputs.items()})
+            if list(forms[0].items()) != list(forms[-1].items()):
+                raise UnsupportedError(
+                    f"the model returns {forms[0]} where {trace.holds}, but otherwise {forms[1]}; "
+                    "narrow the domain to one of the two"
+                )
+            for result in (*outputs.values(), *changed):
+                graph.add_output(result)
+    return dict(zip(forms[0], branch.outputs)), branch.outputs[len(forms[0]) :]
+
+
+def _build(trace: Trace, operands: _Operands) -> tuple[dict[str, Tensor], list[Tensor]]:
+    program, inputs = trace.program, iter(operands.inputs)
+    arguments: list[Any] = []
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
+        traced, name = node.meta.get("val"), str(spec.target)
+        if spec.kind is InputKind.USER_INPUT and isinstance(traced, torch.Tensor):
+            shape = [trace.sizes.read(formula(n)) for n in traced.shape]
+            arguments.append(emit(views.conform, next(inputs), shape, f"{node.name!r} differs from what was traced"))
+        elif spec.kind is InputKind.USER_INPUT or not node.users:
+            arguments.append(traced)
+        elif name in operands.buffers:
+            arguments.append(operands.buffers[name])
+        else:
+            arguments.append(operands.weights.constant(_stored(program, name), name))
+    results = walk(program.graph_module, arguments, operands.weights, trace.sizes)
+    specs = list(zip(program.graph_signature.output_specs, results, strict=True))
+    returned = [result for spec, result in specs if spec.kind is OutputKind.USER_OUTPUT]
+    written = {spec.target: result for spec, result in specs if spec.kind in _MUTATIONS}
+    names = output_names(pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec))
+    changed = [written.get(name, old).cast(old.dtype).expand(old.dims) for name, old in operands.buffers.items()]
+    return {name: tensor(result) for name, result in zip(names, returned) if result is not None}, changed
+
+
+def _stored(program: ExportedProgram, name: str) -> torch.Tensor:
+    found = program.state_dict.get(name, program.constants.get(name))
+    if not isinstance(found, torch.Tensor):
+        raise UnsupportedError(
+            f"the model holds {name!r}, which is not a tensor; nox takes no script objects or effects"
+        )
+    return found

@@ -1,0 +1,244 @@
+"""The back end of `torch.compile(model, backend="nox")`.
+
+torch splits the model into graphs, guards them, and carries out their writes to inputs and buffers. What arrives here
+is a pure graph whose sizes often have no upper bound, which a nox module needs.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+
+import nox
+from nox import symbolic as S
+from nox.api.factories.support import tensor
+from nox.api.graph import Graph
+from nox.api.module import Module
+from nox.api.tensor import Tensor
+from nox.errors import DomainError, InputError, UnsupportedError
+from nox.frontends.pytorch.operators import find
+from nox.frontends.pytorch.sizes import Sizes, formula, limits
+from nox.frontends.pytorch.walker import Weights, check_supported, declare_generator, walk
+from nox.symbolic.domain import Domain
+from nox.utils.devices import device_name
+
+_WIDEST_RANGE = 4096  # a wider range of torch's is a limit of some kernel or integer type, not one of the model
+_SOURCE = re.compile(r".*\['(\w+)'\]\.size\(\)\[(\d+)\]")  # as in L['x'].size()[0]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The `options` of `torch.compile`."""
+
+    domain: Domain
+    shapes: Mapping[str, Sequence[Any]]
+    freeze: bool
+    max_data_dim: int | None
+    for_compile: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any] | None) -> Options:
+        rest, own = dict(options or {}), ("domain", "shapes", "freeze", "max_data_dim")
+        domain, shapes, freeze, max_data_dim = (rest.pop(name, None) for name in own)
+        passed = [name for name in inspect.signature(nox.compile).parameters if name not in _NOT_PASSED]
+        if unknown := [name for name in rest if name not in passed]:
+            raise InputError(f"the nox back end has no options {unknown}; it takes {[*own, *passed]}")
+        return cls(Domain.of(domain), shapes or {}, bool(freeze), max_data_dim, rest)
+
+
+_NOT_PASSED = ("graph", "device", "arena", "gears")  # these suit one graph, and torch may make many
+
+
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """The entry point. `mode` is a setting of torch's own back end, and changes nothing here."""
+    settings = Options.of(options)
+
+    def for_training(*_: Any) -> Any:
+        raise UnsupportedError(
+            "this call needs gradients, and nox compiles only inference; "
+            "call the model under torch.no_grad() or torch.inference_mode(), or use model.requires_grad_(False)"
+        )
+
+    decompositions = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not find(op)}
+    backend = aot_autograd(
+        fw_compiler=for_training,
+        inference_compiler=lambda graph, _: Runner(graph, settings),
+        decompositions=decompositions,
+    )
+    return backend(module, example_inputs)  # type: ignore[no-any-return]
+
+
+@dataclass
+class _Variable:
+    """One of torch's symbols: where a call has its value, and the values that the current module serves."""
+
+    name: str
+    argument: int
+    axis: int | None  # None for an int that is an argument of its own
+    ceiling: int | None
+    values: Sequence[int]
+    grows: bool
+
+    def read(self, args: Sequence[Any]) -> int:
+        return int(args[self.argument] if self.axis is None else args[self.argument].shape[self.axis])
+
+    def admit(self, n: int) -> bool:
+        """Widens the range to the next power of two if `n` lies outside it, and says whether it did."""
+        if n in self.values:
+            return False
+        if not self.grows:
+            raise DomainError(f"the dim {self.name} is {n}, which the domain in options does not allow; widen it")
+        reach = 1 << (abs(n) - 1).bit_length()
+        high = max(self.values[-1], reach if n > 0 else 0)
+        self.values = range(min(self.values[0], -reach if n < 0 else n), min(high, self.ceiling or high) + 1)
+        return True
+
+
+class Runner:
+    """Runs one of torch's graphs. It compiles at the first call, and again when a size or a frozen weight moves."""
+
+    _boxed_call = True  # torch passes the arguments as one list
+
+    def __init__(self, traced: fx.GraphModule, options: Options) -> None:
+        check_supported(traced)
+        self._traced, self._options = traced, options
+        self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
+        results: Any = traced.graph.output_node().args[0]
+        self._outputs = [each.meta["val"] if isinstance(each, fx.Node) else each for each in results]
+        self._orders = [_memory_order(x) if isinstance(x, torch.Tensor) else None for x in self._outputs]
+        self._variables = _variables(traced, options)
+        metadata = TracingContext.get().fw_metadata
+        self._weights = set(metadata.static_input_indices) if options.freeze and metadata else set()
+        self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}  # each with its address and version
+        self._module: Module | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        with self._lock:
+            changed = {i for i, (_, *stamp) in self._frozen.items() if stamp != _stamp(args[i])}
+            self._weights -= changed  # what has changed once is an input from now on
+            for variable in self._variables.values():
+                if variable.admit(variable.read(args)) or changed:
+                    self._module = None
+            if changed or self._module is None:
+                self._module = None  # and stays so if compiling fails
+                self._module = self._compile(args)
+            tensors = [x for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
+            integers = [torch.empty(v.read(args) - v.values[0], 0) for v in self._variables.values() if v.axis is None]
+            results = self._module(*tensors, *integers)
+        return [self._as_traced(i, results.get(f"output_{i}")) for i in range(len(self._outputs))]
+
+    def _compile(self, args: Sequence[Any]) -> Module:
+        # An int, which may be negative, arrives as the extent of an empty tensor, counted from its least value.
+        offsets = {v.name: v.values[0] if v.axis is None else 0 for v in self._variables.values()}
+        ranges = {v.name: _shifted(v.values, offsets[v.name]) for v in self._variables.values()}
+        constraints = [c for c in self._options.domain.constraints if {*map(str, c.free_symbols)} <= ranges.keys()]
+        graph = Graph("compiled", domain=Domain(ranges, constraints), max_data_dim=self._options.max_data_dim)
+        sizes = Sizes({symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()})
+        traced = [x for x in (*self._inputs, *self._outputs) if isinstance(x, torch.Tensor)]
+        device = device_name(next((x.device for x in traced if x.device.type != "cpu"), "cpu"))
+        weights, operands = Weights(graph, device), list[Any]()
+        self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
+        with graph:
+            for i, each in enumerate(self._inputs):
+                if i in self._frozen:
+                    operands.append(weights.constant(args[i], f"input_{i}"))
+                elif isinstance(each, torch.Tensor):
+                    shape = [sizes.read(formula(n)) for n in each.shape]
+                    operands.append(graph.add_input(Tensor(f"input_{i}", shape, each.dtype, device)))
+                else:
+                    operands.append(sizes.read(formula(each)) if isinstance(each, torch.SymInt) else each)
+            for variable in self._variables.values():
+                if variable.axis is None:
+                    graph.add_input(Tensor(variable.name, (variable.name, 0), device=device))
+            declare_generator(self._traced, device)
+            for i, result in enumerate(walk(self._traced, operands, weights, sizes)):
+                graph.add_output(tensor(0 if result is None else result), f"output_{i}")
+        return nox.compile(graph, **self._options.for_compile)
+
+    def _as_traced(self, position: int, result: Any) -> Any:
+        """The code that follows was traced with torch's strides, and may take a view that only those allow."""
+        traced, order = self._outputs[position], self._orders[position]
+        if isinstance(traced, torch.Tensor):
+            result = result.to(traced.device)
+            return result.movedim(order, sorted(order)).contiguous().movedim(sorted(order), order) if order else result
+        kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(traced))
+        return kind(result.item()) if kind else traced
+
+
+def _variables(traced: fx.GraphModule, options: Options) -> dict[Any, _Variable]:
+    places: dict[Any, tuple[Any, int, int | None]] = {}
+    values = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
+    for i, x in enumerate(values):
+        for axis, n in enumerate(x.shape if isinstance(x, torch.Tensor) else ()):
+            places.setdefault(formula(n), (n, i, axis))
+    for i, n in enumerate(values):
+        if isinstance(n, torch.SymInt):
+            places.setdefault(formula(n), (n, i, None))
+    variables: dict[Any, _Variable] = {}
+    for symbol, (size, argument, place) in places.items():
+        if not symbol.is_Symbol:
+            continue
+        shape_env = size.node.shape_env
+        low, high = limits(shape_env.var_to_range[symbol])
+        first = min(size.node.hint or 0, 0) if low is None or low < 0 else low
+        names = _names(symbol, shape_env, options.shapes)
+        given = next((name for name in names if name in options.domain), None)
+        name = next(
+            each for each in [given or names[0], str(symbol)] if all(each != v.name for v in variables.values())
+        )
+        if given:
+            allowed = options.domain.values[options.domain.symbol(given)]
+        else:
+            allowed = range(first, (high if high is not None and high <= _WIDEST_RANGE else first) + 1)
+        variables[symbol] = _Variable(name, argument, place, high, allowed, grows=not given)
+    if options.domain.ranges and variables and all(v.grows for v in variables.values()):
+        found = [v.name for v in variables.values()]
+        warnings.warn(
+            f"the domain in options bounds none of this graph's dims, {found}; 'shapes' names them", stacklevel=2
+        )
+    return variables
+
+
+def _names(symbol: Any, shape_env: Any, shapes: Mapping[str, Sequence[Any]]) -> list[str]:
+    """What the user may call a symbol: its name in `shapes`, `<input>_dim<axis>`, or torch's own."""
+    equal = [s for s in shape_env.var_to_sources if shape_env.replace(s) == symbol]
+    matches = (_SOURCE.fullmatch(source.name) for s in equal for source in shape_env.var_to_sources[s])
+    axes = [(match[1], int(match[2])) for match in matches if match]
+    written = [dim for name, axis in axes for dim in shapes.get(name, ())[axis : axis + 1]]
+    own = [str(dim) for dim in written if not isinstance(dim, int | None)]
+    return [*own, *(f"{name}_dim{axis}" for name, axis in axes), str(symbol)]
+
+
+def _shifted(values: Sequence[int], offset: int) -> Any:
+    return (values[0] - offset, values[-1] - offset) if isinstance(values, range) else [n - offset for n in values]
+
+
+def _memory_order(traced: torch.Tensor) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, unless that is their own order."""
+    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in traced.stride()]
+    order = sorted(range(traced.ndim), key=lambda axis: -(strides[axis] or S.UNBOUNDED))
+    return None if order == sorted(order) else order
+
+
+def _can_freeze(weight: Any, traced: Any) -> bool:
+    """A tensor made in inference mode does not count its changes."""
+    is_tensor = isinstance(weight, torch.Tensor)
+    return is_tensor and not weight.is_inference() and all(isinstance(n, int) for n in traced.shape)
+
+
+def _stamp(weight: torch.Tensor) -> list[int]:
+    return [weight.data_ptr(), -1 if weight.is_inference() else weight._version]

@@ -1,0 +1,52 @@
+"""`torch.cond` and `torch.while_loop`. A subgraph arrives as a function that builds it from its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+import nox
+from nox.api.factories.support import as_dim, tensor
+from nox.api.tensor import Tensor
+from nox.frontends.pytorch.operators.table import op_map, with_node
+
+Subgraph = Callable[..., list[Any]]
+
+
+@with_node
+def cond(node: fx.Node, predicate: Any, then: Subgraph, otherwise: Subgraph, operands: Sequence[Any]) -> list[Any]:
+    branch = nox.If(_truth(predicate))
+    for opened, subgraph in ((branch.then, then), (branch.else_, otherwise)):
+        with opened() as graph:
+            for result in subgraph(*operands):
+                graph.add_output(tensor(result))
+    return _restored(branch.outputs, node)
+
+
+@with_node
+def while_loop(
+    node: fx.Node, test: Subgraph, step: Subgraph, starts: Sequence[Any], others: Sequence[Any]
+) -> list[Any]:
+    loop = nox.Loop(cond=_truth(test(*starts, *others)[0]))
+    loop.init_inputs = list(map(tensor, starts))
+    with loop.body() as body:
+        following = step(*_restored(list(body.inputs), node), *others)
+        for result in following:
+            body.add_output(tensor(result))
+        loop.continue_if(_truth(test(*following, *others)[0]))
+    return _restored(loop.outputs, node)
+
+
+def _truth(predicate: Any) -> Any:
+    return predicate.cast("bool") if isinstance(predicate, Tensor) else predicate
+
+
+def _restored(tensors: Sequence[Tensor], node: fx.Node) -> list[Any]:
+    """Only tensors pass in and out of a subgraph, so an integer travels as one."""
+    return [x if isinstance(traced, torch.Tensor) else as_dim(x) for x, traced in zip(tensors, node.meta["val"])]
+
+
+op_map.update({"higher_order.cond": cond, "higher_order.while_loop": while_loop})

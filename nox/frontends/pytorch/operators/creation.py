@@ -1,0 +1,37 @@
+"""Tensors from nothing, copies and conversions. The walker gives every result the type that torch gave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+import nox
+from nox.api.tensor import Tensor
+from nox.frontends.pytorch.operators.table import aten, with_node
+
+DRAWING_OPS = ("aten.rand",)
+
+aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
+aten("_to_copy")(lambda x, dtype=None: x)
+aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
+aten("view.dtype")(nox.bitcast)
+aten("fill")(nox.full_like)
+
+
+def _typed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A default type depends on torch's settings, so it is read from the trace."""
+
+    @with_node
+    def create(node: fx.Node, *args: Any, dtype: Any = None) -> Tensor:
+        return function(*args, dtype=node.meta["val"].dtype)
+
+    return create
+
+
+aten("arange arange.start arange.start_step")(_typed(nox.arange))
+aten("empty.memory_format empty_strided empty_permuted")(_typed(lambda size, *_, dtype: nox.full(size, 0, dtype)))
+aten("scalar_tensor")(_typed(lambda number, dtype: nox.full((), number, dtype)))
+for _name in ("full", "full_like", "linspace", "rand", "rand_like", "randn", "randn_like"):
+    aten(_name)(_typed(getattr(nox, _name)))

@@ -1,0 +1,83 @@
+"""Elementwise operators and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+import nox
+from nox.api.tensor import Tensor
+from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
+
+same_as_factory(
+    "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log "
+    "log10 log1p log2 logical_and logical_not logical_or logical_xor masked_fill neg reciprocal round rsqrt sin sinh "
+    "sqrt tan tanh trunc celu gelu glu hardsigmoid hardswish hardtanh leaky_relu mish prelu relu selu sigmoid silu"
+)
+
+
+def _in_result_type(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Promotion is torch's, which unlike nox's lets a tensor of rank 0 count only for its kind."""
+
+    @with_node
+    def promoted(node: fx.Node, *args: Any, **kwargs: Any) -> Tensor:
+        return function(*_promoted(args, node.meta["val"].dtype), **kwargs)
+
+    return promoted
+
+
+def _comparison(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @with_node
+    def promoted(node: fx.Node, *args: Any) -> Tensor:
+        traced = [each.meta["val"] if isinstance(each, fx.Node) else each for each in node.args]
+        return function(*_promoted(args, torch.result_type(*map(_stand_in, traced))))
+
+    return promoted
+
+
+def _stand_in(traced: Any) -> Any:
+    """A plain value that counts in promotion as `traced` does."""
+    if isinstance(traced, torch.Tensor):
+        return torch.empty([0] * traced.ndim, dtype=traced.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(traced), traced)
+
+
+def _promoted(operands: Any, dtype: torch.dtype) -> list[Any]:
+    """A scalar beside 16-bit floats keeps float32, as in torch, so that 1e5 is not infinity."""
+    scalar = nox.DataType.of(dtype).compute
+    return [x.cast(dtype if x.ndim else scalar) if isinstance(x, Tensor) else x for x in operands]
+
+
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if isinstance(alpha, int | float) and alpha == 1 else nox.mul(x, alpha)
+
+
+_ARITHMETIC = (
+    "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min div "
+    "div.Scalar_mode div.Tensor_mode floor_divide fmod maximum minimum mul pow remainder"
+)
+for _name in _ARITHMETIC.split():
+    aten(_name)(_in_result_type(getattr(nox, _name.partition(".")[0])))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    aten(_name)(_comparison(getattr(nox, _name)))
+aten("add")(_in_result_type(lambda a, b, alpha=1: nox.add(a, _scaled(b, alpha))))
+aten("sub")(_in_result_type(lambda a, b, alpha=1: nox.sub(a, _scaled(b, alpha))))
+aten("__lshift__")(_in_result_type(nox.bitwise_left_shift))
+aten("__rshift__")(_in_result_type(nox.bitwise_right_shift))
+aten("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
+aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
+aten("erfc")(lambda x: 1 - x.erf())
+
+
+@aten("where.self")
+@with_node
+def where(node: fx.Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return nox.where(condition, a.cast(node.meta["val"].dtype), b.cast(node.meta["val"].dtype))
+
+
+@aten("elu")
+def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return nox.where(x > 0, x, (x * input_scale).expm1() * alpha) * scale

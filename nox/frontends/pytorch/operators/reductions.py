@@ -1,0 +1,54 @@
+"""Reductions, scans and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import nox
+from nox.api.tensor import Tensor
+from nox.frontends.pytorch.operators.table import aten, same_as_factory
+
+same_as_factory(
+    "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max max.dim min min.dim prod prod.dim_int "
+    "sort topk"
+)
+aten("sort.stable")(lambda x, stable=None, dim=-1, descending=False: x.sort(dim, descending))
+aten("_softmax")(lambda x, dim, half_to_float: (x.cast("float32") if half_to_float else x).softmax(dim))
+aten("_log_softmax")(lambda x, dim, half_to_float: (x.cast("float32") if half_to_float else x).log_softmax(dim))
+aten("bucketize.Tensor")(lambda x, boundaries, out_int32=False, right=False: x.bucketize(boundaries, right=right))
+
+
+def _axes(dim: Any) -> Any:
+    """In ATen an empty list names all axes."""
+    return dim if isinstance(dim, int) else dim or None
+
+
+def _over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, dim=None, keepdim=False, **options: function(x, _axes(dim), keepdim=keepdim, **options)
+
+
+aten("sum sum.dim_IntList")(_over_axes(nox.sum))
+aten("mean mean.dim")(_over_axes(nox.mean))
+aten("amax")(_over_axes(nox.amax))
+aten("amin")(_over_axes(nox.amin))
+aten("logsumexp")(_over_axes(nox.logsumexp))
+aten("var.correction")(_over_axes(nox.var))
+aten("std.correction")(_over_axes(nox.std))
+
+
+@aten("var_mean.correction")
+def var_mean(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.var(_axes(dim), keepdim=keepdim, correction=correction), x.mean(_axes(dim), keepdim)
+
+
+@aten("linalg_vector_norm")
+def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return x.cast(dtype or x.dtype).norm(ord, _axes(dim), keepdim)
+
+
+@aten("searchsorted.Tensor")
+def searchsorted(
+    edges: Tensor, x: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    return nox.searchsorted(edges if sorter is None else edges.gather(-1, sorter), x, right=right or side == "right")

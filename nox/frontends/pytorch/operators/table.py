@@ -1,0 +1,52 @@
+"""The table of operators, and how a node finds its row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+import nox
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+op_map: dict[str, Callable[..., Any]] = {}
+"""Functions that take an operator's own arguments, by "namespace.name.overload", or by "namespace.name" for its plain
+overloads. An operator that is listed here is kept whole; torch decomposes the others."""
+
+_PLAIN_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+
+def name_of(target: Any) -> str:
+    """The full name of what an FX node calls: "aten.add.Tensor", "higher_order.cond" or "python.floordiv"."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    return f"{'higher_order' if isinstance(target, torch._ops.HigherOrderOperator) else 'python'}.{target.__name__}"
+
+
+def find(target: Any) -> Callable[..., Any] | None:
+    name = name_of(target)
+    stem, _, overload = name.rpartition(".")
+    return op_map.get(name) or (op_map.get(stem) if overload in _PLAIN_OVERLOADS else None)
+
+
+def aten(names: str) -> Callable[[F], F]:
+    """Registers a function for these ATen operators."""
+
+    def register(function: F) -> F:
+        op_map.update({f"aten.{name}": function for name in names.split()})
+        return function
+
+    return register
+
+
+def same_as_factory(names: str) -> None:
+    """Registers operators whose factories have the same names and arguments."""
+    op_map.update({f"aten.{name}": getattr(nox, name.partition(".")[0]) for name in names.split()})
+
+
+def with_node(function: F) -> F:
+    """Marks a function whose first argument is the FX node, in which `meta["val"]` is the result as torch traced it."""
+    vars(function)["takes_node"] = True
+    return function

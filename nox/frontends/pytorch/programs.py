@@ -1,0 +1,156 @@
+"""An `ExportedProgram` in core ATen, and the condition on the dims under which it is the model."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from nox import symbolic as S
+from nox.api.dims import Dims
+from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
+from nox.frontends.pytorch.operators import find
+from nox.frontends.pytorch.signature import Input, check_keys, shape_given
+from nox.frontends.pytorch.sizes import Sizes, formula, limits
+from nox.frontends.pytorch.walker import check_supported
+from nox.symbolic import Dim
+from nox.symbolic.domain import Domain
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One path through a model's Python code. It is the model only where all its `conditions` hold."""
+
+    program: ExportedProgram
+    sizes: Sizes
+    conditions: tuple[Dim, ...]
+
+    @property
+    def holds(self) -> Dim:
+        return S.product(self.conditions)
+
+
+@contextlib.contextmanager
+def calling_torch(task: str, way_out: str) -> Iterator[None]:
+    """Makes torch's failures NoxErrors, and keeps its notes about its own internals from the user."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (NoxError, MemoryError):
+        raise
+    except Exception as error:
+        summary = " ".join(str(error).strip().splitlines()[:3])
+        raise UnsupportedError(f"torch cannot {task} ({type(error).__name__}: {summary}); {way_out}") from error
+
+
+def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims) -> Trace:
+    """Decomposes what `op_map` lacks, and reads the guards that tracing and decomposing have made."""
+    table = torch.export.default_decompositions()
+    for op in [op for op in table if find(op)]:
+        del table[op]
+    with calling_torch("decompose the model", "export it with this version of torch"), torch.no_grad():
+        _replay_saved_guards(program)
+        core = program.run_decompositions(table)
+    for spec in core.graph_signature.output_specs:
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            raise UnsupportedError(
+                f"the model writes to its input {spec.target!r}, and a nox module never changes its inputs; "
+                "clone it in forward and return the result, or make it a buffer, which becomes state"
+            )
+    check_supported(core.graph_module)
+    sizes, conditions = _conditions(program, inputs, dims)
+    return Trace(core, sizes, tuple(dict.fromkeys(conditions + _conditions(core, inputs, dims, sizes)[1])))
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def tensor_inputs(program: ExportedProgram) -> list[fx.Node]:
+    return [node for node in user_inputs(program) if isinstance(node.meta.get("val"), torch.Tensor)]
+
+
+def _conditions(
+    program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes: Sizes | None = None
+) -> tuple[Sizes, list[Dim]]:
+    traced = [n for node in tensor_inputs(program) for n in node.meta["val"].shape]
+    axes = list(zip(map(formula, traced), (dims.read(n) for each in inputs for n in each.shape), strict=True))
+    sizes = sizes or Sizes()
+    for expr, dim in sorted(axes, key=lambda axis: not axis[0].is_Symbol):
+        sizes.learn(expr, dim)
+    conditions = []
+    for expr, dim in axes:
+        if (expected := sizes.read(expr)) is None:
+            raise UnsupportedError(f"torch gives the dim {dim} the size {expr}, which nox cannot solve; fix that dim")
+        conditions.append(S.eq(dim, expected))
+    for expr, allowed in program.range_constraints.items():
+        if (size := sizes.read(sympy.sympify(expr))) is not None:
+            low, high = limits(allowed)
+            conditions += [S.ge(size, low or 0), 1 if high is None else S.le(size, high)]
+    shape_env = next((n.node.shape_env for n in traced if isinstance(n, torch.SymInt)), None)
+    if shape_env is not None:
+        asserted = shape_env.deferred_runtime_asserts.get(None, ())
+        for guard in (shape_env.replace(each.expr) for each in (*shape_env.guards, *asserted)):
+            if (condition := sizes.read(guard)) is not None:
+                conditions.append(condition)
+            elif guard.free_symbols <= sizes.known.keys():  # not a formula of dims, but true at the traced sizes
+                conditions += [S.eq(sizes.known[s], int(shape_env.backed_var_to_val[s])) for s in guard.free_symbols]
+    return sizes, [each for each in conditions if each != 1 and dims.domain.min_max(each)[0] == 0]
+
+
+def _replay_saved_guards(program: ExportedProgram) -> None:
+    """A program from a file has its guards only as Python code. Running it on the traced inputs records them anew."""
+    traced = [node.meta.get("val") for node in user_inputs(program)]
+    sizes = (n for x in traced if isinstance(x, torch.Tensor) for n in x.shape if isinstance(n, torch.SymInt))
+    if program._guards_code and not any(n.node.shape_env.guards for n in sizes):
+        program.module().get_submodule("_guards_fn")(*traced)
+
+
+def signature_of(program: ExportedProgram, shapes: Mapping[str, Any], domain: Domain) -> tuple[list[Input], Domain]:
+    """The inputs of a program that the user exported, and `domain` with the program's ranges for the dims it lacks."""
+    nodes = user_inputs(program)
+    if integers := [node.name for node in nodes if isinstance(node.meta.get("val"), torch.SymInt)]:
+        raise UnsupportedError(f"the inputs {integers} are dynamic ints; pass them as tensors, or export them as fixed")
+    written = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
+    spelled = {name.lower(): name for name in written}  # placeholders are in lower case
+    traced = {spelled.get(node.name, node.name): node.meta["val"] for node in tensor_inputs(program)}
+    check_keys({"shapes": shapes}, list(traced))
+    given = {name: shape_given(name, shapes, x.ndim) for name, x in traced.items()}
+    named = {formula(n): dim for name, x in traced.items() for n, dim in zip(x.shape, given[name] or ())}
+    inputs, ranges = [], dict(domain.ranges)
+    for name, x in traced.items():
+        exprs = list(map(formula, x.shape))
+        own = (int(n) if n.is_Integer else named.setdefault(n, f"{name}_dim{axis}") for axis, n in enumerate(exprs))
+        inputs.append(Input(name, given[name] or tuple(own), x.dtype))
+        for axis, (expr, dim) in enumerate(zip(exprs, inputs[-1].shape)):
+            if not isinstance(dim, str | sympy.Symbol):
+                continue
+            if expr.is_Integer and str(dim) not in domain:
+                raise ShapeError(
+                    f"axis {axis} of {name!r} was exported as the constant {expr}, so it cannot be {dim!r}"
+                )
+            allowed = program.range_constraints.get(expr)
+            low, high = (int(expr),) * 2 if expr.is_Integer else limits(allowed) if allowed else (None, None)
+            if str(dim) in domain:
+                _require_within(domain.symbol(dim), low or 0, S.UNBOUNDED if high is None else high)
+            elif high is not None:
+                ranges.setdefault(str(dim), (low or 0, high))
+    return inputs, Domain(ranges, domain.constraints)
+
+
+def _require_within(dim: S.Sym, low: int, high: int) -> None:
+    if dim.lo < low or dim.hi > high:
+        raise DomainError(
+            f"the domain lets {dim} be {dim.lo} to {dim.hi}, but the program was exported for "
+            f"{low} {'or more' if high == S.UNBOUNDED else f'to {high}'}; narrow the domain, export with "
+            f"Dim(..., min={dim.lo}, max={dim.hi}), or give from_torch the module itself"
+        )

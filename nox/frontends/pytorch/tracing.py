@@ -1,0 +1,71 @@
+"""Exports a module as often as it takes to cover its domain.
+
+A trace follows one path through Python code, so a model that tests `seq > 1` has two. Each trace comes with torch's
+guards, and the next is taken at a point where the guards of all earlier ones fail.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental import _config as symbolic_config
+
+from nox import symbolic as S
+from nox.api.dims import Dims
+from nox.errors import UnsupportedError
+from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
+from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
+
+MAX_EXPORTS = 8
+
+
+def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: torch.device) -> tuple[Call, list[Trace]]:
+    """The first of `calls` that the model accepts, and its traces. The first trace is the most general."""
+    points = sample_points(calls[0].inputs, dims)
+    # Without this torch takes every symbolic size to be at least 2, and drops a test such as `n == 1` with no guard.
+    with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        call, program = _first_accepted(model, calls, next(points), dims, device)
+        traces, exports, problem = [trace_of(program, call.inputs, dims)], 1, ""
+        for point in points:
+            if any(S.evaluate(trace.holds, point) for trace in traces):
+                continue
+            if (exports := exports + 1) > MAX_EXPORTS:
+                problem = problem or f"at {point} it takes yet another path, after {MAX_EXPORTS} exports"
+                break
+            try:
+                traces.append(trace_of(_export(model, call, point, dims, device), call.inputs, dims))
+            except UnsupportedError as error:
+                problem = problem or f"at {point}, {error}"
+    if problem:
+        warnings.warn(
+            f"calls in part of the domain will be refused, since the model was not traced there: {problem}",
+            stacklevel=4,
+        )
+    return call, traces
+
+
+def _first_accepted(
+    model: torch.nn.Module, calls: list[Call], point: Point, dims: Dims, device: torch.device
+) -> tuple[Call, ExportedProgram]:
+    errors = []
+    for call in calls:
+        try:
+            return call, _export(model, call, point, dims, device)
+        except UnsupportedError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device: torch.device) -> ExportedProgram:
+    """Export reads no data, so the examples hold none. A dim that is 0 or 1 at `point` is traced as that constant."""
+    examples = [torch.empty(shape_at(each, point, dims), dtype=each.dtype, device=device) for each in call.inputs]
+    dynamic = ShapesCollection()  # type: ignore[no-untyped-call]
+    for each, example in zip(call.inputs, examples):
+        varies = (any(point[sym] > 1 for sym in S.symbols(dims.read(n))) for n in each.shape)
+        dynamic[example] = {axis: Dim.AUTO for axis, varying in enumerate(varies) if varying}
+    given = ", ".join(f"{each.name}: {x.dtype}{list(x.shape)}" for each, x in zip(call.inputs, examples))
+    way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
+    with calling_torch(f"export the model for ({given})", way_out), torch.no_grad():
+        return torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
