@@ -28,7 +28,7 @@ _ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, whic
 _NEAR_WEIGHT_FLOATS = 1 << 16  # weights that stay in the cache are better served by short blocks, whose sums do too
 _NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
-_KEY_BLOCK = 96
+_KEY_BLOCK = 96  # at least the widest block of queries
 
 
 def template_cycles(kernel: Kernel) -> Dim:
@@ -225,8 +225,7 @@ def _attention(f: _Filler) -> dict[str, Any]:
         "query_start": f.pointer(q, *f.stack, S.axis("first", queries), 0, reach=depth),
         "query_stride": body.dim(_stride(q, -2)),
         "key_start": f.pointer(k, *f.stack, key, 0, reach=depth),
-        "value_start": f.pointer(v, *f.stack, S.axis("first_key", keys), 0, reach=value_depth),
-        "value_stride": body.dim(_stride(v, -2)),
+        "value_start": f.pointer(v, *f.stack, key, 0, reach=value_depth),
         "adjust": adjust,
         "result": {"none": result, "masked": f"sum == 0.0f ? 0.0f : {result}", "nan": f"sum > 0.0f ? {result} : 0.0f"}[
             op.zeroed

@@ -80,18 +80,20 @@ def _uses(function: Function, symbols: frozenset[Sym]) -> tuple[Dim, ...]:
 
 
 def gears_of(gears: Sequence[Mapping[Any, Any]] | None, signature: Signature) -> list[dict[Sym, int]]:
-    """Each gear as a valid point of the domain."""
+    """Each gear, or each shape to warm up, as a valid point of the domain."""
     if gears is not None and (isinstance(gears, Mapping) or not all(isinstance(gear, Mapping) for gear in gears)):
-        raise DomainError(f"gears is a list of dicts, such as [{{'batch': 1, 'seq': 128}}], not {gears!r}")
+        raise DomainError(f"expected a list of dicts, such as [{{'batch': 1, 'seq': 128}}], not {gears!r}")
     points: list[dict[Sym, int]] = []
     for gear in gears or ():
         given = {str(key): n for key, n in gear.items()}
         needed = {sym.name for sym, allowed in signature.values.items() if len(allowed) > 1}
         if not needed <= given.keys() <= {sym.name for sym in signature.values}:
-            raise DomainError(f"the gear {given} must give a value for each of the dims {sorted(needed)}, and no other")
+            raise DomainError(
+                f"the shape {given} must give a value for each of the dims {sorted(needed)}, and no other"
+            )
         point = {sym: given.get(sym.name, sym.lo) for sym in signature.values}
         for sym, n in point.items():
-            signature.require_allowed(sym, n if hasattr(n, "__index__") else -1, f"in the gear {given}")
+            signature.require_allowed(sym, n if hasattr(n, "__index__") else -1, f"in {given}")
         point = signature.bind([], {sym: operator.index(n) for sym, n in point.items()})
         points += [point] * bool(needed and point not in points)
     return points

@@ -35,6 +35,10 @@ def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: getattr(nox, name)(self, other)
 
 
+def _conversion(dtype: DataType) -> Callable[[Tensor], Tensor]:
+    return lambda self: nox.cast(self, dtype)
+
+
 def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: getattr(nox, name)(other, self)
 
@@ -173,6 +177,10 @@ class Tensor:
     def T(self) -> Tensor:
         return nox.permute(self, range(self.ndim)[::-1])
 
+    def numel(self) -> Any:
+        """The number of elements, as an int or a sympy expression."""
+        return math.prod(self.shape)
+
     def __repr__(self) -> str:
         kind = self.value.type if self.value else f"{self.dtype}{list(self._shape or ())}"
         return f"<Tensor {self.name!r}: {kind}>"
@@ -192,6 +200,8 @@ class Tensor:
     def __hash__(self) -> int:
         return self.serial
 
+    float, half, double = map(_conversion, (DataType.FLOAT32, DataType.FLOAT16, DataType.FLOAT64))
+    long = _conversion(DataType.INT64)
     __getitem__ = _binary("getitem")
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bitwise_not")
     __add__, __radd__ = _binary("add"), _reflected("add")

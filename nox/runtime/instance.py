@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from nox import symbolic as S
@@ -21,6 +22,7 @@ from nox.runtime.results import Results
 from nox.symbolic import Sym
 
 _REMEMBERED_SHAPES = 1024
+_SHARED_DTYPES = frozenset(map(np.dtype, ("float32", "int64", "int32", "bool")))  # the usual ones, for a quick path
 _instances: weakref.WeakSet[Instance] = weakref.WeakSet()
 
 
@@ -60,6 +62,8 @@ class Instance:
     def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
         tensors, shapes = [], []
         for (spec, dtype, device, alignment), value in zip(self._plain, arguments):
+            if type(value) is np.ndarray and value.dtype in _SHARED_DTYPES and value.flags.carray:
+                value = torch.from_numpy(value) if min(value.strides, default=0) >= 0 else value
             if not (
                 type(value) is torch.Tensor
                 and value.dtype is dtype

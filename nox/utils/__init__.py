@@ -1,1 +1,3 @@
 """Small tools that know nothing of the compiler."""
+
+from nox.utils import logging as logging

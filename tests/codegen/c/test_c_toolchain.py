@@ -54,6 +54,16 @@ def test_without_a_compiler_auto_warns_and_c_says_what_to_install(monkeypatch):
         nox.compile(doubling(), backend="c")
 
 
+@pytest.mark.skipif("avx2" not in native.cpu_features(), reason="needs AVX2")
+def test_a_module_for_several_architectures_runs_on_the_best_that_the_cpu_has(monkeypatch):
+    w, x = torch.randn(20, 150), torch.randn(9, 20)
+    module = nox.compile(trace(lambda x: x @ w, (9, 20)), arch=["x86-64-v3", "x86-64-v4"])
+    older = frozenset(feature for feature in native.cpu_features() if "avx512" not in feature)
+    monkeypatch.setattr(native, "cpu_features", lambda: older)
+    for each in (module, module.clone()):
+        torch.testing.assert_close(each(x)["y0"], x @ w)
+
+
 def test_code_for_instructions_that_the_cpu_lacks_is_refused_when_called(monkeypatch):
     module = nox.compile(doubling(), arch="native")
     monkeypatch.setattr(native, "cpu_features", frozenset)
@@ -67,7 +77,7 @@ def test_code_for_instructions_that_the_cpu_lacks_is_refused_when_called(monkeyp
 def test_a_forked_child_runs_instead_of_waiting_for_threads_that_it_lacks():
     module, x = nox.compile(doubling(), threads=2), torch.ones(1 << 20)
     module(x)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(module(x)["y0"].numpy().min())))
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(module(x.flip(0))["y0"].min())))
     child.start()
     child.join(60)
     child.kill()
