@@ -92,13 +92,15 @@ def _read_c(reader: Reader, record: Json) -> Code:
         {each["name"]: reader.text(each["prelude"]) for each in architectures},
         {each["name"]: tuple(each["flags"]) for each in architectures},
     )
+    features = {each["name"]: frozenset(each["features"]) for each in architectures}
     if reader.allows_edits:
         from nox.artifact import rebuild
 
         images, compilations = rebuild.libraries(recipe)
+        features |= rebuild.portable_features()
     else:
         images, compilations = {each["name"]: reader.data(each["library"]) for each in architectures}, 0
-    libraries = {each["name"]: (frozenset(each["features"]), images[each["name"]]) for each in architectures}
+    libraries = {name: (features[name], image) for name, image in images.items()}
     return Code(NativeBinary(libraries), kernels, recipe, compilations)
 
 

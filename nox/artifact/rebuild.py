@@ -31,6 +31,11 @@ def libraries(recipe: CRecipe) -> tuple[dict[str, bytes], int]:
     return {name: image for name, (image, _) in built.items()}, len(kernels) * sum(new for _, new in built.values())
 
 
+def portable_features() -> dict[str, frozenset[str]]:
+    """Portable code needs the kind of machine that built it, which is now this one."""
+    return {each.name: each.features for each in toolchain.architectures(["portable"])}
+
+
 def cubins(
     statements: Mapping[str, str],
     entries: Mapping[str, Entry],
