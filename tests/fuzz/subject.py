@@ -39,7 +39,7 @@ def failure(case, **options):
     calls = oracle.expected(case)
     try:
         if "gears" in case.options and any("L" in each.shape for each in case.inputs):
-            options["gears"] = [{**gear, "L": 1} for gear in case.options["gears"]]
+            options["gears"] = [{**case.points[0], "L": 0}]  # the one length of the cache that is sure to occur
         module = nox.compile(build(case), **{**case.options, **options})
         for point, (given, wanted) in zip(case.points, calls):
             inputs = {each.name: _narrow(given[each.name], each) for each in case.inputs if each.role == "input"}

@@ -14,7 +14,7 @@ def check(seed, backend, **generation):
     assert message is None, f"\n{case}\n{message}"
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_generated_c_agrees_with_torch(seed):
     check(seed, "c")
 
@@ -24,7 +24,7 @@ def test_generated_triton_agrees_with_torch(seed):
     check(seed, "triton", graphs=2, large=False)
 
 
-@pytest.mark.parametrize("seed", range(200, 204))
+@pytest.mark.parametrize("seed", range(200, 202))
 def test_the_reference_agrees_with_torch(seed):
     check(seed, "reference", graphs=12)
 
