@@ -6,13 +6,20 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test test-oldest-triton fuzz lint bench gpu-check install
+.PHONY: demo test test-extras test-oldest-triton fuzz lint bench gpu-check install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# TensorFlow and Ray constrain NumPy and protobuf, so they get an environment of their own.
+test-extras:
+	test -x .venv-extras/bin/python || $(PYTHON) -m venv .venv-extras
+	.venv-extras/bin/python -m pip install --quiet --constraint requirements-dev.txt torch
+	.venv-extras/bin/python -m pip install --quiet --editable '.[tensorflow,ray]' pytest
+	.venv-extras/bin/python -m pytest tests/extras $(ARGS)
 
 # Builds kernels, and launches them above the stand-in driver, with the oldest Triton that nox supports.
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)

@@ -35,6 +35,7 @@ _EXPORTS = {
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.onnx": ["load_onnx"],
     "nox.frontends.pytorch": ["from_torch"],
+    "nox.frontends.tensorflow": ["load_tensorflow"],
 }
 _PACKAGES = ("api", "codegen", "frontends", "ir", "memory", "onnx", "ops", "passes", "runtime", "symbolic", "utils")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from nox.api.visualize import visualize_graph as visualize_graph
     from nox.dtypes import DataType as DataType
     from nox.frontends.pytorch import from_torch as from_torch
+    from nox.frontends.tensorflow import load_tensorflow as load_tensorflow
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
     from nox.ops.base import Op as Op

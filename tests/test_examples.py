@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name != "scripted.py")
+NOT_RUN = {"scripted.py", "ray_batch_inference.py"}  # a helper module, and one that tests/extras runs
+EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name not in NOT_RUN)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:no signature found")

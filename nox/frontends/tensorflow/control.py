@@ -1,0 +1,146 @@
+"""If, Case and While, whose operands and results are tensors or tensor lists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nox import symbolic as S
+from nox.api import scope
+from nox.api.control import If
+from nox.api.tensor import Tensor
+from nox.errors import UnsupportedError
+from nox.frontends.tensorflow.operators.lists import TensorList
+from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.onnx.loops import Repetition, Trip, repeat
+from nox.ops.base import Op
+from nox.symbolic import Shape
+
+Run = Callable[[Body, Sequence[Any]], list[Any]]
+
+
+class _FoundElements(Exception):
+    """Abandons a block that writes to lists whose elements had no shape yet, now that it has shown the shapes."""
+
+    def __init__(self, shapes: dict[object, Shape]) -> None:
+        self.shapes = shapes
+
+
+def _with_lists_sized(build: Callable[[Node, Op, Run, list[Any]], list[Any]]) -> Callable[..., list[Any]]:
+    def attempt(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+        b = scope.current().builder
+        while True:
+            try:
+                with b.on_behalf_of(b.context.origin):
+                    return build(node, op, run, inputs)
+            except _FoundElements as found:
+                shapes = found.shapes
+            inputs = [x.sized(shapes[x.origin]) if _is_unsized(x) and x.origin in shapes else x for x in inputs]
+
+    return attempt
+
+
+def _is_unsized(value: Any) -> bool:
+    return isinstance(value, TensorList) and value.elements is None
+
+
+def _tensors(node: Node, operands: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
+    """The tensors that make up the results of a branch or a trip."""
+    unsized = {x.origin for x in operands if _is_unsized(x)}
+    lists = [x for x in results if isinstance(x, TensorList) and x.origin in unsized]
+    if shapes := {x.origin: x.elements.dims[1:] for x in lists if x.elements is not None}:
+        raise _FoundElements(shapes)
+    if not all(isinstance(x, Tensor | TensorList) for x in results):
+        raise UnsupportedError(f"{node} passes on strings; nox has only numeric tensors")
+    return _held(results)
+
+
+def _held(values: Sequence[Any]) -> list[Tensor]:
+    return [x.elements if isinstance(x, TensorList) else x for x in values if not _is_unsized(x)]  # type: ignore[misc]
+
+
+def _rebuilt(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    """Values like these, made of other tensors."""
+    return [
+        x if _is_unsized(x) else replace(x, elements=next(tensors)) if isinstance(x, TensorList) else next(tensors)
+        for x in values
+    ]
+
+
+def _branch(
+    node: Node, op: Op, condition: Any, operands: list[Any], sides: Sequence[Callable[[], list[Any]]]
+) -> list[Any]:
+    block = If(condition, scope.current().unique_name(f"{op.name}/if"))
+    if block.decided is not None:
+        return sides[not block.decided]()
+    built = []
+    with block:
+        for opened, side in zip((block.then, block.else_), sides):
+            with opened() as graph:
+                built.append(side())
+                for tensor in _tensors(node, operands, built[-1]):
+                    graph.add_output(tensor)
+    op.subgraphs = block.subgraphs
+    return _rebuilt(built[0], iter(block.outputs))
+
+
+@_with_lists_sized
+def _if(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+    flag, *operands = inputs
+    condition = S.ge(S.product(flag.dims), 1) if flag.ndim else flag != 0  # only a scalar counts by its value
+    sides = (lambda: run(node["then_branch"], operands), lambda: run(node["else_branch"], operands))
+    return _branch(node, op, condition, operands, sides)
+
+
+@_with_lists_sized
+def _case(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+    """An index out of range takes the last branch."""
+    (index, *operands), branches = inputs, node["branches"]
+
+    def from_branch(i: int) -> list[Any]:
+        if i == len(branches) - 1:
+            return run(branches[i], operands)
+        return _branch(node, op, index == i, operands, (lambda: run(branches[i], operands), lambda: from_branch(i + 1)))
+
+    return from_branch(0)
+
+
+@_with_lists_sized
+def _while(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+    """TensorFlow carries all that a loop reads. Here only what changes is carried, so that weights stay constants."""
+    body: Body = node["body"]
+    changing = [
+        i for i, (param, result) in enumerate(zip(body.params, _forwarded(body), strict=True)) if param != result
+    ]
+    starts = [inputs[i] for i in changing]
+
+    def merged(carried: Sequence[Any]) -> list[Any]:
+        new = dict(zip(changing, carried))
+        return [new.get(i, old) for i, old in enumerate(inputs)]
+
+    def trip(_: Tensor, carries: list[Any]) -> Trip:
+        results = run(body, merged(_rebuilt(starts, iter(carries))))
+        nexts = [results[i] for i in changing]
+        return Trip(list(_tensors(node, starts, nexts)), [], run(node["cond"], merged(nexts))[0])
+
+    graph = scope.current()
+    enter = graph.condition_of(run(node["cond"], inputs)[0])
+    finals, _ = repeat(Repetition(op, None, enter, trip, graph.default_device), _tensors(node, (), starts))
+    return merged(_rebuilt(starts, iter(finals)))
+
+
+def _forwarded(body: Body) -> list[Ref]:
+    """A body's results, followed back through the nodes that only pass them on."""
+    origins: dict[Ref, Ref] = {}
+    for node in body.nodes:
+        if node.op in ("Identity", "IdentityN"):
+            origins.update((Ref(node.name, port), origins.get(ref, ref)) for port, ref in enumerate(node.inputs))
+    return [origins.get(ref, ref) for ref in body.results]
+
+
+BLOCKS = {
+    f"{prefix}{name}": build
+    for name, build in (("If", _if), ("Case", _case), ("While", _while))
+    for prefix in ("", "Stateless")
+}

@@ -1,0 +1,107 @@
+"""Elementwise ops, reductions, products and checks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import nox
+from nox import symbolic as S
+from nox.api import scope
+from nox.api.factories.support import builder
+from nox.api.tensor import Tensor
+from nox.errors import InputError
+from nox.frontends.tensorflow.operators.common import OPERATORS, ints, operator
+from nox.frontends.tensorflow.structure import Node
+
+_SAME_NAME = (
+    "Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Cos", "Cosh", "Elu", "Erf",
+    "Exp", "Expm1", "Floor", "Greater", "IsFinite", "IsInf", "IsNan", "Less", "Log", "Log1p", "Maximum", "Minimum",
+    "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Relu6", "Round", "Rsqrt", "Selu", "Sigmoid", "Sign", "Sin", "Sinh",
+    "Softmax", "Softplus", "Softsign", "Sqrt", "Square", "Sub", "Tan", "Tanh",
+)  # fmt: skip
+_FACTORIES = {op: op.lower() for op in _SAME_NAME} | {
+    "AddV2": "add", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
+    "ClipByValue": "clamp", "Equal": "eq", "FloorDiv": "floor_divide", "FloorMod": "remainder", "GreaterEqual": "ge",
+    "Inv": "reciprocal", "Invert": "bitwise_not", "LessEqual": "le", "LogSoftmax": "log_softmax",
+    "LogicalAnd": "logical_and", "LogicalNot": "logical_not", "LogicalOr": "logical_or", "Mod": "fmod",
+    "NotEqual": "ne", "OnesLike": "ones_like", "Rint": "round", "SelectV2": "where", "TruncateMod": "fmod",
+    "ZerosLike": "zeros_like",
+}  # fmt: skip
+_REDUCTIONS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin", "All": "all", "Any": "any", "Mean": "mean"}
+
+
+@operator(*_FACTORIES)
+def factory(node: Node, *operands: Tensor) -> Any:
+    return getattr(nox, _FACTORIES[node.op])(*operands)
+
+
+OPERATORS.update(
+    AddN=lambda node, *terms: functools.reduce(nox.add, terms),
+    Cast=lambda node, x: x.cast(node["DstT"]),
+    DivNoNan=lambda node, a, b: nox.where(b == 0, 0, a / b),
+    Einsum=lambda node, *operands: nox.einsum(node["equation"], *operands),
+    Erfc=lambda node, x: 1 - x.erf(),
+    LeakyRelu=lambda node, x: x.leaky_relu(node["alpha"]),
+    MulNoNan=lambda node, a, b: nox.where(b == 0, 0, a * b),
+    SquaredDifference=lambda node, a, b: (a - b).square(),
+    TruncateDiv=lambda node, a, b: nox.div(a, b, "trunc"),
+)
+
+
+@operator("Div", "RealDiv")
+def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return nox.div(a, b, None if a.dtype.is_float else "trunc")
+
+
+@operator("Select")
+def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Unlike SelectV2, it lines a vector of conditions up with the first axis."""
+    return nox.where(condition.reshape([*condition.dims, *[1] * (a.ndim - condition.ndim)]), a, b)
+
+
+@operator(*_REDUCTIONS)
+def reduce(node: Node, x: Tensor, axes: Tensor) -> Any:
+    along = ints(axes)
+    if node.op == "Mean" and not x.dtype.is_float:
+        total = x.sum(along, node["keep_dims"], "int64")
+        count = nox.full((), S.product(x.dims[axis] for axis in along), "int64", x.device)
+        return nox.div(total, count, "trunc").cast(x.dtype)
+    return getattr(nox, _REDUCTIONS[node.op])(x, along, node["keep_dims"]).cast(x.dtype)
+
+
+@operator("ArgMax", "ArgMin")
+def position_of_extreme(node: Node, x: Tensor, axis: Tensor) -> Any:
+    return getattr(nox, node.op.lower())(x, *ints(axis)).cast(node["output_type"])
+
+
+@operator("Cumsum", "Cumprod")
+def accumulate(node: Node, x: Tensor, axis: Tensor) -> Any:
+    (along,) = ints(axis)
+    x = x.flip(along) if node["reverse"] else x
+    if node["exclusive"]:
+        shifted = x.movedim(along, -1).pad([1, 0], "constant", int(node.op == "Cumprod"))
+        x = shifted.narrow(-1, 0, x.dims[along]).movedim(-1, along)
+    y = getattr(nox, node.op.lower())(x, along).cast(x.dtype)
+    return y.flip(along) if node["reverse"] else y
+
+
+@operator("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    a, b = (x.transpose(-1, -2) if node[flag] else x for x, flag in zip((a, b), flags))
+    dtype = node.get("Tout", a.dtype)
+    return a.cast(dtype) @ b.cast(dtype)
+
+
+@operator("Assert")
+def assert_(node: Node, condition: Tensor) -> tuple[()]:
+    builder().require(scope.current().condition_of(condition.all()), "the model's assertion fails", error=InputError)
+    return ()
+
+
+@operator("CheckNumerics")
+def check_numerics(node: Node, x: Tensor) -> Tensor:
+    problem = f"{node['message']}: the tensor holds NaN or infinity"
+    builder().require(scope.current().condition_of(x.isfinite().all()), problem, error=InputError)
+    return x

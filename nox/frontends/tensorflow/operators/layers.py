@@ -1,0 +1,141 @@
+"""Convolution, pooling, normalisation and resizing. Factories take channels first, which is only a view of NHWC."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import nox
+from nox import symbolic as S
+from nox.api.factories.resampling import Filter, Stretch, resize
+from nox.api.factories.support import builder
+from nox.api.tensor import Tensor
+from nox.errors import UnsupportedError
+from nox.frontends.tensorflow.operators.common import dims, operator
+from nox.frontends.tensorflow.structure import Node
+from nox.symbolic import Dim
+
+
+def _is_channels_last(node: Node) -> bool:
+    layout = node.get("data_format", "NHWC")
+    if layout not in ("NHWC", "NDHWC", "NCHW", "NCDHW"):
+        raise UnsupportedError(f"{node} has the data_format {layout}; export the model with NHWC or NCHW")
+    return bool(layout.endswith("C"))
+
+
+def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Lets a function take and give `[N, C, *spatial]`, whatever the node's `data_format`."""
+
+    @functools.wraps(function)
+    def in_any_format(node: Node, x: Tensor, *operands: Tensor) -> Tensor:
+        if _is_channels_last(node):
+            return function(node, x.movedim(-1, 1), *operands).movedim(1, -1)
+        return function(node, x, *operands)
+
+    return in_any_format
+
+
+def _spatial(node: Node, per_axis: Sequence[Any]) -> list[Any]:
+    return list(per_axis[1:-1] if _is_channels_last(node) else per_axis[2:])
+
+
+def _steps(node: Node, name: str) -> list[int]:
+    """The spatial entries of `strides`, `dilations` or `ksize`."""
+    steps = _spatial(node, node[name])
+    if S.product(steps) != S.product(node[name]):
+        raise UnsupportedError(f"{node} has {name}={node[name]}; nox needs 1 for the batch and the channels")
+    return steps
+
+
+def _padding(node: Node, extents: Sequence[Dim], sizes: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    if node["padding"] == "EXPLICIT":
+        flat = node["explicit_paddings"]
+        return _spatial(node, list(zip(flat[::2], flat[1::2])))
+    if node["padding"] == "VALID":
+        return [(0, 0)] * len(sizes)
+    gaps = _steps(node, "dilations") if "dilations" in node.attributes else [1] * len(sizes)
+    padding = []
+    for n, size, step, gap in zip(extents, sizes, _steps(node, "strides"), gaps, strict=True):
+        covered = (n - 1) % step + 1  # the elements from the start of the last window on
+        total = builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0))
+        padding.append((total // 2, total - total // 2))
+    return padding
+
+
+@operator("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+@_channels_first
+def conv(node: Node, x: Tensor, filters: Tensor) -> Tensor:
+    *taps, per_group, count = filters.dims
+    if node.op == "DepthwiseConv2dNative":
+        filters, groups = filters.reshape(*taps, 1, per_group * count), per_group
+    else:
+        groups = x.dims[1] // per_group
+    padding = _padding(node, x.dims[2:], taps)
+    weight = filters.movedim([-1, -2], [0, 1])
+    return x.conv(weight, None, _steps(node, "strides"), padding, _steps(node, "dilations"), groups)
+
+
+@operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def conv_transpose(node: Node, shape: Tensor, filters: Tensor, x: Tensor) -> Any:
+    """The padding is that of the conv which would take the result back to `x`."""
+    taps, wanted = filters.dims[:-2], dims(shape)
+    extents = wanted if len(wanted) == len(taps) else _spatial(node, wanted)
+    strides, gaps, padding = _steps(node, "strides"), _steps(node, "dilations"), _padding(node, extents, taps)
+    channels = filters.dims[-2] if len(wanted) == len(taps) else wanted[-1 if _is_channels_last(node) else 1]
+    extra = [
+        n + sum(sides) - (k - 1) * step - (size - 1) * gap - 1
+        for n, sides, k, step, size, gap in zip(extents, padding, _spatial(node, x.dims), strides, taps, gaps)
+    ]
+    weight, groups = filters.movedim([-1, -2], [0, 1]), channels // filters.dims[-2]
+    return _channels_first(lambda _, x: x.conv_transpose(weight, None, strides, padding, extra, groups, gaps))(node, x)
+
+
+@operator("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
+@_channels_first
+def pool(node: Node, x: Tensor) -> Tensor:
+    sizes = _steps(node, "ksize")
+    window = (sizes, _steps(node, "strides"), _padding(node, x.dims[2:], sizes))
+    return x.max_pool(*window) if node.op.startswith("Max") else x.avg_pool(*window, count_include_pad=False)
+
+
+@operator("BiasAdd")
+def bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+    return x + (bias if _is_channels_last(node) else bias.reshape([*bias.dims, *[1] * (x.ndim - 2)]))
+
+
+@operator("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+@_channels_first
+def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """Keras also writes layer normalisation with it, as training with the batch's own statistics."""
+    wide = x.cast(scale.dtype)
+    if node["is_training"]:
+        axes = [0, *range(2, x.ndim)]
+        mean, variance = wide.mean(axes), wide.var(axes, unbiased=False)
+    return nox.batch_norm(wide, mean, variance, scale, offset, eps=node["epsilon"]).cast(x.dtype)
+
+
+@operator("DepthToSpace")
+@_channels_first
+def depth_to_space(node: Node, x: Tensor) -> Tensor:
+    k = node["block_size"]
+    return x.unflatten(1, (k * k, x.dims[1] // (k * k))).transpose(1, 2).reshape(x.dims).pixel_shuffle(k)
+
+
+@operator("SpaceToDepth")
+@_channels_first
+def space_to_depth(node: Node, x: Tensor) -> Tensor:
+    y = x.pixel_unshuffle(k := node["block_size"])
+    return y.unflatten(1, (x.dims[1], k * k)).transpose(1, 2).reshape(y.dims)
+
+
+@operator("ResizeBilinear", "ResizeNearestNeighbor")
+def resize_image(node: Node, x: Tensor, size: Tensor) -> Tensor:
+    alignment = (
+        "align_corners" if node["align_corners"] else "half_pixel" if node["half_pixel_centers"] else "asymmetric"
+    )
+    stretches = [Stretch.to(x, axis, n) for axis, n in zip((1, 2), dims(size), strict=True)]
+    if node.op == "ResizeBilinear":
+        return resize(x.cast("float32"), stretches, Filter("linear", alignment))
+    rounding = "floor" if alignment == "asymmetric" else "round_prefer_ceil"
+    return resize(x, stretches, Filter("nearest", alignment, rounding))
