@@ -124,21 +124,21 @@ def _settled(scalar: Scalar) -> float | None:
         return scalar.value
     if not isinstance(scalar, K.Apply):
         return None
-    match scalar.op, *map(_settled, scalar.args):
-        case "where", condition, a, b:
+    match scalar.op, [_settled(argument) for argument in scalar.args]:
+        case "where", [condition, a, b]:
             return (a if a == b else None) if condition is None else a if condition else b
-        case "and", a, b if 0 in (a, b):
+        case "and", [a, b] if 0 in (a, b):
             return 0
-        case "or", a, b if scalar.dtype is DataType.BOOL and 1 in (a, b):
+        case "or", [a, b] if scalar.dtype is DataType.BOOL and 1 in (a, b):
             return 1
-        case "not", a if scalar.dtype is DataType.BOOL and a is not None:
+        case "not", [a] if scalar.dtype is DataType.BOOL and a is not None:
             return 1 - a
-        case "cast", a if a == -math.inf and scalar.dtype.is_float:
+        case "cast", [a] if a == -math.inf and scalar.dtype.is_float:
             return a
-        case "add" | "min", a, b if -math.inf in (a, b) and all(x is None or x < math.inf for x in (a, b)):
+        case "add" | "min", [a, b] if -math.inf in (a, b) and all(x is None or x < math.inf for x in (a, b)):
             return -math.inf
-        case "mul", a, b if a is not None and b is not None and a * b == -math.inf:
+        case "mul", [a, b] if a is not None and b is not None and a * b == -math.inf:
             return -math.inf
-        case "div", a, b if a == -math.inf and b is not None and 0 < b < math.inf:
+        case "div", [a, b] if a == -math.inf and b is not None and 0 < b < math.inf:
             return -math.inf
     return None

@@ -102,11 +102,13 @@ class Body:
     def store(self, stores: Sequence[Store]) -> None:
         """Every load comes before the first store, because a slot that is written may also be one that is read."""
         self.compute(store_roots(self.kernel, stores))
+        if any(self._may_overtake(store, stores) for store in stores):
+            self.lines.append("tl.debug_barrier()")
         for store in stores:
             dtype, along = store.value.dtype, {*self.kernel.axes_of(store)}
             is_fault = self.frame.launch.buffers[store.slot].kind == "faults"
             along.update(self.kernel.rows)
-            guard = store.guard and self.text(store.guard).code
+            guard = self.text(store.guard).code if store.guard else None
             access = self.tile.access(store.slot, store.offset, guard=guard, along=along)
             value = self.text(store.value)
             if is_fault or dtype in ATOMICS.get(store.combine or "", ()):
@@ -118,6 +120,13 @@ class Body:
                 operands = [spelling.convert(each, dtype, dtype.compute) for each in (Text(held), value)]
                 value = spelling.convert(spelling.apply(store.combine, dtype.compute, operands), dtype.compute, dtype)
             self.lines.append(access.store(spelling.convert(value, dtype, spelling.stored_type(dtype)).code))
+
+    def _may_overtake(self, store: Store, stores: Sequence[Store]) -> bool:
+        """Whether the store may overwrite what another thread has yet to load. It waits for the loads that it uses."""
+        kernel, buffers = self.kernel, self.frame.launch.buffers
+        unused = set(needs(kernel, store_roots(kernel, stores))) - set(needs(kernel, store_roots(kernel, [store])))
+        slots = (each.slot for each in unused if isinstance(each, K.Load) and buffers[each.slot].kind != "weight")
+        return any(kernel.may_overwrite(slot, store.slot) for slot in slots)
 
     def _spell(self, scalar: Scalar) -> Argument:
         if isinstance(scalar, K.Const):
@@ -135,7 +144,6 @@ class Body:
         return spelling.apply(scalar.op, scalar.args[-1].dtype, [self.known[arg] for arg in scalar.args])
 
     def _index(self, dim: S.Dim, dtype: DataType) -> Argument:
-        """Always a cast, because the interpreter's loop counters are Python integers."""
         if isinstance(dim, int):
             return dim
         if dtype is not DataType.BOOL:

@@ -58,7 +58,7 @@ def _nested(frame: Frame, axes: Sequence[Sym], lines: list[str]) -> list[str]:
         name = frame.name(axis)
         counter = frame.variable(("counter", axis), f"{name}_count") if frame.is_wide else name
         widening = [(name, frame.widened(counter))] * frame.is_wide
-        lines = [f"for {counter} in range({frame.dim(extent(axis))}):", *indented(defined(widening, lines))]
+        lines = [f"for {counter} in nm.steps({frame.dim(extent(axis))}):", *indented(defined(widening, lines))]
     return lines
 
 

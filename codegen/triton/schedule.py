@@ -120,7 +120,7 @@ def _reduction_tiles(kernel: Kernel, settings: Settings, each: int) -> list[tupl
         serial = (128 * max(group, 4), 1)
         shared = [(down, min(256 * each // down, power_of_two(length))) for down in (8 * group, 16 * group)]
         fills_card = rows >= serial[0] * settings.cards[0].processors
-        return [serial, *shared] if length <= (256 if fills_card else 16) else shared
+        return [serial, *shared] if length <= (256 if fills_card else 16) else [*shared]
     held = power_of_two(length + (group - 1) * (row_origin(kernel, settings) != 0))
     is_fixed = isinstance(S.product(map(extent, kernel.columns)), int)
     is_light = sum(isinstance(scalar, K.Load) for scalar in kernel.scalars) <= 6 and len(kernel.scalars) <= 64

@@ -72,7 +72,7 @@ Role = Literal["base", "offset", "dim", "numel", "violation"]
   all in the weights (both are `uint8`). An input or an output is a tensor of its own type, and has no offset.
 - "offset": `host.storage(launch.buffers[index])[1]`, in bytes.
 - "dim": `launch.dims[index]`.
-- "numel", under `debug`: `launch.buffers[index].numel`.
+- "numel", under `debug`: how many elements the storage of `launch.buffers[index]` holds.
 - "violation", under `debug`: a zeroed int64 tensor of two elements. An access outside its buffer is skipped, and
   leaves its slot plus one in the first element and its offset in the second.
 """

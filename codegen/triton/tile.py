@@ -136,7 +136,7 @@ class Tile:
         frame, axes_of = self.frame, self.frame.kernel.axes_of
         sides = self.sides_of({*axes_of(offset), *axes_of(mask), *along})
         conditions = [side.inside for side in sides if side.inside]
-        conditions += [*frame.conditions(self.flattened(mask)), *[guard] * bool(guard)]  # type: ignore[list-item]
+        conditions += [*frame.conditions(self.flattened(mask)), *([guard] if guard else [])]
         is_spread = sides != self.sides_of(axes_of(offset))
         if not (guard or is_spread) and (grouped := self._grouped(sides, offset, mask)):
             offset, whole = grouped
@@ -151,7 +151,7 @@ class Tile:
     def _grouped(self, sides: Sequence[Side], offset: Dim, mask: Dim) -> tuple[Dim, list[str]] | None:
         """The offset in a form that is plainly aligned, and the conditions for a whole group, if the mask is uneven."""
         side = next((side for side in sides if side.group > 1), None)
-        start, parts = side and side.start_of(offset), factors(mask)
+        start, parts = side.start_of(offset) if side else None, factors(mask)
         if side is None or start is None or parts is None or not is_multiple(start - side.origin, side.group):
             return None
         frame, first, group = self.frame, side.first, side.group

@@ -7,7 +7,7 @@ and reduces element by element. The second part is the same code in both.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def _device(function: F) -> F:
     """Makes a function callable from kernels. The interpreter runs plain Python far faster than a jitted function."""
-    return function if INTERPRETED else triton.jit(function)  # type: ignore[no-any-return]
+    return function if INTERPRETED else triton.jit(function)
 
 
 def _interpreted(data: Any, like: tl.tensor, dtype: tl.dtype, shape: tuple[int, ...]) -> tl.tensor:
@@ -116,6 +116,11 @@ def _interpreted_dot(a: tl.tensor, b: tl.tensor, *sums: tl.tensor, **options: st
     return tl.dot(*(from_bfloat16(x) if x.dtype == tl.bfloat16 else x for x in (a, b)), *sums, **options)
 
 
+def _interpreted_steps(count: tl.tensor) -> Iterator[tl.tensor]:
+    """The counter of the interpreter's own loops is a Python integer, which has neither a type nor methods."""
+    return (tl.full((), step, tl.int32) for step in range(count))
+
+
 def _type_comparisons_as_bool() -> None:
     """The interpreter gives a comparison the type of its operands, which shows once a scalar one is broadcast."""
     from triton.runtime.interpreter import interpreter_builder
@@ -160,6 +165,7 @@ reduce_mul = _reduction(_reduce_mul, np.multiply)
 reduce_min = _reduction(_reduce_min, np.minimum)
 reduce_max = _reduction(_reduce_max, np.maximum)
 dot = _interpreted_dot if INTERPRETED else tl.dot
+steps = _interpreted_steps if INTERPRETED else tl.range
 
 
 # From here on, a card and the interpreter run the same code.

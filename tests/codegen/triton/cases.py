@@ -115,6 +115,9 @@ GENERIC = {
     ),
     "down columns": Case(lambda x: x - x.mean(0), [(N, 72)], at((150,), (1,)), "32 rows"),
     "softmax over channels": Case(lambda x: nox.softmax(x, 1), [(2, 5, N)], at((400,), (1,)), "1 column at a time"),
+    "conditions on a loop counter": Case(
+        lambda x: (x * (nox.arange(5) >= 2).cast("float32")[:, None]).sum(0), [(5, N)], at((700,), (1,)), "nm.steps"
+    ),
     "pool": Case(channels_last_pool, [(N, 7, 7, 40)], at((2,), (1,)), "1 column at a time"),
     "depthwise": Case(depthwise, [(N, 8, 48), (3, 3, 48)], at((7,), (3,)), "1 column at a time"),
     "long sum": Case(lambda x: x.sum(), [(N,)], at((40001,), (0,), (5,)), "nm.load", tolerance=1e-4),

@@ -53,7 +53,9 @@ def kernel_of(dtype, constants, count):
     for op, operands in operations(dtype, constants):
         args = [loaded[x] if isinstance(x, str) else K.const(x, dtype) for x in operands]
         value = K.apply(op, *[K.apply("lt", loaded["a"], loaded["b"])] * (op == "where"), *args)
-        values.append(value if SCALAR_OPS[op].compares else K.cast(value, dtype))
+        # A narrow integer is stored widened, so that it shows if Triton has promoted it and so kept it from wrapping.
+        stored = DataType.INT32 if dtype.is_integer and dtype.itemsize < 4 else dtype
+        values.append(value if SCALAR_OPS[op].compares else K.cast(value, stored))
     values += [K.cast(loaded["a"], target) for target in DataType]
     values += [K.Apply(target, "bitcast", (K.Load(dtype, 0, i, 1),)) for target in same_size(dtype)]
     slots = (Slot(dtype), Slot(dtype), *(Slot(value.dtype, True) for value in values))
