@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,19 @@ from nox.errors import InputError, ShapeError, UnsupportedError
 from nox.runtime.signature import TensorSpec, channels_last_order
 
 
+def name_among(key: Any, names: Container[str]) -> Any:
+    """The name that a key stands for. It may be a tensor of the graph, or TensorFlow's spelling "name:0"."""
+    name = getattr(key, "name", key)
+    return name if name in names or not isinstance(name, str) or name[:-2] not in names else name.removesuffix(":0")
+
+
 def in_order(specs: Sequence[TensorSpec], args: Sequence[Any], named: Mapping[Any, Any]) -> list[Any]:
-    """The arguments, one for each input. A key is a name, or a tensor of the graph."""
+    """The arguments, one for each input."""
     names = [spec.name for spec in specs]
     given = dict(zip(names, args))
     problems = [f"{len(args)} inputs were given"] * (len(args) > len(names))
     for key, value in named.items():
-        name = getattr(key, "name", key)
+        name = name_among(key, names)
         if name not in names or name in given:
             problems.append(f"the input {name!r} is {'given twice' if name in given else 'unknown'}")
         given[name] = value

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nox.runtime.arguments import torch_device
+from nox.runtime.arguments import name_among, torch_device
 from nox.runtime.signature import TensorSpec
 
 _RECYCLED_BYTES = 1 << 20
@@ -34,7 +34,7 @@ class Outputs(dict[str, torch.Tensor]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def _resolved(self, key: Any) -> str | None:
-        name = getattr(key, "name", key)
+        name = name_among(key, list(self))
         return name if super().__contains__(name) else getattr(self, "aliases", {}).get(name)
 
 

@@ -101,3 +101,10 @@ def test_out_is_filled_even_where_it_overlaps_an_input_or_is_strided(target):
 def test_an_out_that_data_sizes_comes_back_trimmed():
     module, out = nox.compile(trace(lambda x: x[x > 0], (6,))), torch.zeros(6)
     assert module.run([torch.tensor([1.0, -1, 2, -2, 3, -3])], out=out)["y0"].tolist() == [1, 2, 3] == out[:3].tolist()
+
+
+def test_tensorflows_spelling_of_a_name_finds_inputs_and_outputs():
+    module = nox.compile(trace(lambda x: x + 1, (1,)), backend="reference")
+    assert module.run({"x0:0": torch.ones(1)})["y0:0"].item() == 2
+    with pytest.raises(nox.InputError, match="'x0:1' is unknown"):
+        module.run({"x0:1": torch.ones(1)})
