@@ -5,8 +5,9 @@ The scores then never reach memory. It applies where the depths of the heads are
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from nox import symbolic as S
@@ -14,8 +15,9 @@ from nox.dtypes import DataType
 from nox.ir.graph import Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Map, unbroadcast, uniform
+from nox.ops.elementwise import Cast, Map, full, unbroadcast, uniform
 from nox.ops.linear import Attention, Matmul
+from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
 
 MAX_DEPTH = 256
@@ -36,7 +38,9 @@ def recover_attention(b: Builder, op: Operation, inputs: Sequence[Value]) -> Val
     if not found:
         return None
     product, steps = found
-    q, k = product.operands
+    (q, of_q), (k, of_k) = (_unscaled(b, x) for x in product.operands)
+    if of_q * of_k != 1:
+        steps = [("mul", 0, [full(b, weights.shape, of_q * of_k, DataType.FLOAT32, q.device)]), *steps]
     batch = weights.shape[:-2]
     fits = all(isinstance(n, int) and 1 <= n <= MAX_DEPTH for n in (q.shape[-1], v.shape[-1]))
     if not fits or product.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(product.shape[:-2]):
@@ -45,7 +49,29 @@ def recover_attention(b: Builder, op: Operation, inputs: Sequence[Value]) -> Val
         return None
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
     extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
-    return b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+    replaced = _origins(weights, {*product.operands, *(x for _, _, others in steps for x in others)})
+    with b.on_behalf_of(tuple(dict.fromkeys([*replaced, *b.context.origin]))):
+        return b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+
+
+def _origins(value: Value, seen: set[Value]) -> Iterator[str]:
+    """The model's nodes that lead to `value`, in order, back to the values in `seen`."""
+    if value.producer and value not in seen:
+        seen.add(value)
+        for operand in value.operands:
+            yield from _origins(operand, seen)
+        yield from value.producer.origin
+
+
+def _unscaled(b: Builder, value: Value, budget: int = _MAX_STEPS) -> tuple[Value, float]:
+    """The value without its constant factor, and that factor, which costs no launch once it is a step on the scores."""
+    if budget and (view := value.made_by(ViewPrimitive)):
+        source, factor = _unscaled(b, value.operands[0], budget - 1)
+        return (value if factor == 1 else b.emit(view, source)), factor
+    for x, scale in itertools.permutations(_operands(value, "mul"), 2):
+        if (number := uniform(scale)) is not None and 2**-20 < abs(number) < 2**20:
+            return x, number
+    return value, 1
 
 
 def _bare(value: Value) -> Value:

@@ -81,6 +81,12 @@ def test_attention_scores_never_reach_the_arena():
     assert module.plan.arena_bytes["cpu"] < 4096 * 4096
 
 
+def test_attention_takes_in_the_scales_of_its_operands_and_lists_its_softmax():
+    module = both(lambda q, k: ((q * 0.3) @ (0.5 * k).transpose(-1, -2)).softmax(-1) @ k, (N, M, 16), (N, M, 16))
+    (kernel,) = module.kernels
+    assert any("softmax" in name for name in kernel.ops)
+
+
 def test_a_static_causal_mask_stays_a_formula():
     def function(attend):
         return lambda q: attend(q, q, q, is_causal=True)

@@ -21,8 +21,9 @@ def partner(d, x, dtype=None):
     shape = d.shape(x)
     if d.chance(0.5):
         shape = [d.extent(1) if d.chance(0.4) else extent for extent in shape][d.rng.randint(0, x.rank) // 2 :]
-    if shape and d.chance(0.1):  # an extent that is 1 at only some points
-        shape[d.rng.randrange(len(shape))] = d.any_extent()
+    if shape and d.chance(0.25):  # an extent that is 1 at only some points
+        y, axis = d.like(shape, dtype or x.dtype), d.rng.randrange(len(shape))
+        return d.let(f"F.slice_axis({y}, {axis}, None, 1 + (N + M + K) % 2 * {shape[axis]}, 1)", y.dtype)
     return d.like(shape, dtype or x.dtype) if d.chance(0.7) else d.cast(d.pick(), dtype or x.dtype)
 
 
