@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 
 import nox
 from bench.check import compare
@@ -28,7 +29,7 @@ import numpy as np, torch, nox
 
 feeds = dict(np.load("inputs.npz"))
 start, busy = time.perf_counter(), time.process_time()
-module = nox.load("model.nox")
+module = nox.load("model.nox", threads=int(sys.argv[1]))
 loaded = time.perf_counter()
 results = module.run(feeds)
 done, busy = time.perf_counter(), time.process_time() - busy
@@ -39,11 +40,11 @@ print(json.dumps({**seconds, "heavy": heavy}))
 """
 
 
-def start_once(folder: Path) -> dict:
+def start_once(folder: Path, threads: int) -> dict:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "PATH": "", "CC": "", "NOX_CACHE_DIR": cache}
         environment["PYTHONPATH"] = str(Path(nox.__file__).parents[1])
-        command = [sys.executable, "-c", CHILD]
+        command = [sys.executable, "-c", CHILD, str(threads)]
         return json.loads(
             subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True).stdout
         )
@@ -53,6 +54,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.startup", description=__doc__)
     parser.add_argument("--model", default="minilm", choices=list(MODELS))
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     model = MODELS[args.model]
     path, point = model.source.fetch(model, "torchscript"), model.points(model.timed)[0]
@@ -65,11 +67,13 @@ def main() -> int:
         size_bytes = sum(each.stat().st_size for each in (folder / "model.nox").rglob("*") if each.is_file())
         np.savez(folder / "inputs.npz", **feeds)
         for _ in range(max(args.runs, 1)):
-            runs.append(start_once(folder))
+            runs.append(start_once(folder, args.threads))
             with np.load(folder / "results.npz") as results:
                 compare(results.values(), expected, model.name)
 
-    print(f"{model.name} at {label(point)}: an artifact of {size_bytes / 2**20:.1f} MiB, in the page cache")
+    print(
+        f"{model.name} at {label(point)}, threads={args.threads}: an artifact of {size_bytes / 2**20:.1f} MiB, in the page cache"
+    )
     for part in ("load", "first call", "total", "cpu"):
         seconds = [run[part] for run in runs]
         print(f"  {part:10}  median {statistics.median(seconds):.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}")

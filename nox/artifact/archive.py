@@ -139,7 +139,8 @@ def _require_python(source: str, reader: Reader) -> None:
     try:
         defines_entry = "instantiate" in code.top_level(source)
     except SyntaxError as error:
-        raise CompileError(f"line {error.lineno} of {str(reader.path / SOURCE)!r} is not Python: {error.msg}") from None
+        line = f"line {error.lineno} of " if error.lineno else ""
+        raise CompileError(f"{line}{str(reader.path / SOURCE)!r} is not Python: {error.msg}") from None
     if not defines_entry:
         raise CompileError(f"{str(reader.path / SOURCE)!r} defines no function instantiate; put it back")
 

@@ -56,7 +56,7 @@ def top_level(source: str) -> dict[str, str]:
     for node in ast.parse(source, "module.py").body:
         first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
         name = node.name if isinstance(node, ast.FunctionDef) else str(first)
-        found[name] = "\n".join([*lines[first - 1 : node.end_lineno], ""])
+        found[name] = "\n".join(lines[first - 1 : node.end_lineno])
     return found
 
 

@@ -55,7 +55,7 @@ def cubins(
         if len(names) != len(entry.types):
             raise CompileError(f"{name} now has {len(names)} parameters, but is launched with {len(entry.types)}")
         parameters = tuple(Parameter(*each, "dim") for each in zip(names, entry.types, divisibility[name]))
-        source = "\n".join([*common, statements[name]])
+        source = "\n".join([*common, statements[name], ""])
         kernels.append(PrintedKernel(name, source, parameters, (), entry.num_warps, entry.num_stages))
     cards = [Card(capability, room, processors=1) for capability, room in shared_bytes.items()]
     built = iter(build_cubins([(kernel, card) for card in cards for kernel in kernels]))

@@ -152,6 +152,6 @@ def read_sites(record: Json, source: str) -> tuple[Site, ...]:
 
 
 def _host_code(source: str) -> tuple[int, str]:
-    """The number of lines before `instantiate`, and the checksum of the rest."""
+    """The number of lines before `instantiate`, and the checksum of the rest, without trailing white space."""
     before, _, rest = source.rpartition("\ndef instantiate(")
-    return before.count("\n") + 1, checksum(rest.rstrip().encode())
+    return before.count("\n") + 1, checksum("\n".join(map(str.rstrip, rest.rstrip().split("\n"))).encode())

@@ -20,7 +20,7 @@ _HEADER_SIZE = struct.Struct("<Q")
 def write(writer: Writer, name: str, blob: torch.Tensor) -> str:
     header = json.dumps({"weights": {"dtype": "U8", "shape": [len(blob)], "data_offsets": [0, len(blob)]}})
     padded = header.ljust(_DATA_START_BYTES - _HEADER_SIZE.size)
-    return writer.add(name, _HEADER_SIZE.pack(len(padded)), padded, memoryview(blob.numpy()))
+    return writer.add(name, _HEADER_SIZE.pack(len(padded)), padded, blob.numpy().data)
 
 
 def read(reader: Reader, name: str) -> torch.Tensor:

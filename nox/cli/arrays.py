@@ -80,7 +80,8 @@ def as_numpy(tensor: torch.Tensor) -> Array:
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".npy":
-        np.save(path, *arrays.values(), allow_pickle=False)
+        (only,) = arrays.values()
+        np.save(path, only, allow_pickle=False)
         return
     with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an output named "file" for its own argument
         for name, array in arrays.items():

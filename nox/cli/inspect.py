@@ -15,6 +15,7 @@ from nox.cli.outcome import Outcome, table
 from nox.errors import DeviceError, DomainError, InputError, NoxError
 from nox.memory.plan import human
 from nox.runtime.signature import TensorSpec
+from nox.symbolic import UNBOUNDED
 
 
 def inspect(args: Namespace) -> Outcome:
@@ -47,7 +48,7 @@ def describe(module: Module, path: str) -> Outcome:
     )
     lines = [f"{path}: an artifact of nox {manifest['versions']['nox']}, {built}", *lines]
     lines += _section("dims", [*facts["dims"].items(), *(("where", text) for text in facts["where"])])
-    lines.append(f"{facts['kernels']} kernels, {facts['library_calls']} library calls")
+    lines.append(f"kernels: {facts['kernels']}, library calls: {facts['library_calls']}")
     lines += [
         f"{device}: an arena of {human(size)}, and {human(plan.weight_bytes[device])} of weights"
         for device, size in plan.arena_bytes.items()
@@ -86,7 +87,9 @@ def _onnx(args: Namespace) -> Outcome:
     outputs: list[TensorSpec] = []
     try:
         inputs = models.declared_inputs(args)
-        graph = models.import_graph(args, domain)
+        # Allowing for empty tensors would only clutter the outputs' shapes.
+        open_ended = dict.fromkeys(models.dim_names(inputs), (1, UNBOUNDED - 1))
+        graph = models.import_graph(args, models.domain_of(args, open_ended))
         outputs = [TensorSpec(x.name, v.shape, v.dtype, v.device) for x, v in zip(graph.outputs, graph.output_values)]
     except NoxError as error:
         if isinstance(error, DomainError | InputError) and not hasattr(error, "node"):
@@ -105,15 +108,16 @@ def _onnx(args: Namespace) -> Outcome:
         "unsupported": lacking,
         "problem": problem,
     }
-    opsets = ", ".join(f"{name or 'opset'} {version}" for name, version in definitions.opsets.items())
-    lines = [f"{args.model}: an ONNX model of {len(steps)} nodes, {opsets}", *lines]
+    versions = ", ".join(f"{name or 'opset'} {version}" for name, version in definitions.opsets.items())
+    lines = [f"{args.model}: an ONNX model of {len(steps)} nodes, {versions}", *lines]
     lines += _section("dims", [(name, values or "needs a bound") for name, values in facts["dims"].items()])
     lines += _section("ops", ops.most_common())
     lines += _section("unsupported", [(name, len(nodes), f"such as {nodes[0]!r}") for name, nodes in lacking.items()])
     if problem is None:
         options = models.dim_options([name for name, values in dims.items() if values is None])
         lines.append(
-            "nox imports this model" + f"; next: noxc compile {shlex.quote(args.model)} {options}" * bool(options)
+            "nox imports this model"
+            + f"; with your own ranges, run\n  noxc compile {shlex.quote(args.model)} {options}" * bool(options)
         )
     else:
         lines.append("nox cannot import this model" + f": {problem}" * (not lacking))

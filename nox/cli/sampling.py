@@ -81,7 +81,8 @@ class Sampler:
             if spec.dtype.is_float:
                 data = rng.standard_normal(shape) if fill is None else rng.uniform(*fill, size=shape)
             else:
-                data = rng.integers(*(fill or (0, 1)), size=shape, dtype=str(spec.dtype), endpoint=True)
+                low, high = fill or (0, 1)
+                data = rng.integers(low, high, size=shape, dtype=str(spec.dtype), endpoint=True)
                 if fill is None and shape:
                     data[..., :1] = 1  # a mask with nothing in it makes results meaningless
             tensors[spec.name] = torch.from_numpy(np.asarray(data)).to(spec.dtype.torch)

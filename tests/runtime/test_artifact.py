@@ -90,13 +90,15 @@ assert module.domain.volume() and module.inputs and "onnx" not in sys.modules an
     assert float(done.stdout.split()[0]) == pytest.approx(float(torch.relu(torch.ones(2, 8) @ WEIGHT).sum()))
 
 
-@pytest.mark.parametrize("backend", ["c", "triton"])
-def test_state_starts_at_zero_and_faults_are_still_found(backend, tmp_path):
+@pytest.mark.parametrize(
+    "options", [{"backend": "c"}, {"backend": "triton"}, pytest.param({"device": "cuda"}, marks=pytest.mark.gpu)]
+)
+def test_state_starts_at_zero_and_faults_are_still_found(options, tmp_path):
     with nox.Graph("counter", state_tensors={"total": nox.Tensor("total", (2,))}) as graph:
         picked = nox.index_select(nox.Tensor("x", (4,)), 0, nox.Tensor("at", (2,), "int64"))
         graph.set_state("total", total := graph.get_state("total") + picked)
         graph.add_output(total, "sum")
-    module, x = nox.compile(graph, backend=backend), torch.arange(4.0)
+    module, x = nox.compile(graph, **options), torch.arange(4.0)
     module(x, torch.tensor([1, 1]))
     module.save(tmp_path)
     loaded = nox.load(tmp_path)
@@ -204,9 +206,7 @@ def test_cubins_are_saved_moved_and_rebuilt_with_no_gpu(tmp_path):
     assert ".target sm_90" in next(tmp_path.glob("cuda/sm_90/*.ptx")).read_text()
     loaded = archive.load(tmp_path).compiled
     assert loaded.executable.binaries == module.compiled.executable.binaries
-    assert [(k.source.strip(), k.ptx, k.registers) for k in loaded.kernels] == [
-        (k.source.strip(), k.ptx, k.registers) for k in module.kernels
-    ]
+    assert (loaded.kernels, loaded.recipes) == (module.kernels, module.compiled.recipes)
     if not torch.cuda.is_available():
         with pytest.raises(nox.DeviceError, match="built for sm_80, sm_90"):
             nox.load(tmp_path)
