@@ -62,11 +62,14 @@ class _Graph:
         self.graph, self.nodes, self.used_at = graph, nodes, used_at
         self._executable = graph.raw_cuda_graph_exec()
 
-    def replay(self, tensors: Sequence[torch.Tensor]) -> None:
+    def replay(self, tensors: Sequence[torch.Tensor], queue: Queue) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         for node in self.nodes:
             node.point_at(self._executable, addresses)
-        self.graph.replay()
+        cuda_driver.call("cuGraphLaunch", self._executable, queue.stream)  # torch's replay only adds random state
+        queue.issued += 1
+        if queue.observer is not None:
+            queue.observer()
 
 
 class Graphs:
@@ -93,7 +96,7 @@ class Graphs:
             graph.used_at = self._clock
             if dims:
                 self._recent.move_to_end(key)
-            graph.replay(tensors)
+            graph.replay(tensors, self._queue)
             return
         # Running first also lets cuDNN and cuBLAS make this thread's handles and plans, which capture forbids.
         before = self._queue.issued
@@ -134,7 +137,7 @@ class Graphs:
 
         graph = torch.cuda.CUDAGraph(keep_graph=True)  # node handles last only as long as the captured graph
         outer = queue.stream, queue.observer
-        with _undisturbed(), torch.cuda.stream(self._stream):
+        with _undisturbed(), _in_turn(self._stream, self._index):
             graph.capture_begin(pool=self._pool(), capture_error_mode="thread_local")
             try:
                 queue.stream, queue.observer = cuda_driver.stream_handle(self._stream.cuda_stream), note
@@ -148,6 +151,17 @@ class Graphs:
             graph.capture_end()
         graph.instantiate()
         return _Graph(graph, nodes, self._clock)
+
+
+@contextlib.contextmanager
+def _in_turn(stream: torch.cuda.Stream, index: int) -> Iterator[None]:
+    """Switches to the capture stream. Before it captures, torch really runs kernels there, which reset the random state
+    that all graphs on the card read. They must not overlap a replay of one of the caller's."""
+    outer = torch.cuda.current_stream(index)
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        yield
+    outer.wait_stream(stream)
 
 
 @contextlib.contextmanager

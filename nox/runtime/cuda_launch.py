@@ -53,8 +53,8 @@ class Queue:
 
     def __init__(self) -> None:
         self.stream: Any = None  # a driver handle
-        self.issued = 0
-        self.observer: Any = None  # hears of each launch: (kernel, grid, arguments)
+        self.issued = 0  # launches and replays
+        self.observer: Any = None  # hears of each launch as (kernel, grid, arguments), and of each replay as ()
 
 
 class Kernel:

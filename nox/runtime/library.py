@@ -1,6 +1,7 @@
 """The library calls of the Triton back end: cuDNN and cuBLAS through torch, and torch's own kernels on the CPU.
 
 Each writes into the tensor that it is given. Precision is an argument, and never what torch's globals happen to say.
+They run in inference mode, the only one in which torch writes into any tensor, whichever mode that was made in.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ _STRICT_FLAGS = {
 }
 
 
+@torch.inference_mode()
 def conv(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -43,6 +45,7 @@ def conv(
             out.copy_(convolve(_widened(x), _widened(weight), None, stride, padding, dilation, groups))
 
 
+@torch.inference_mode()
 def matmul(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, *, tf32: bool = False) -> None:
     """The product of two matrices, or of two stacks of them. 16-bit floats are accumulated in float32 throughout."""
     multiply = torch.mm if out.ndim == 2 else torch.bmm

@@ -59,6 +59,7 @@ PROTOTYPES = {
     "cuStreamIsCapturing": (P, INT_OUT),
     "cuStreamGetCaptureInfo": (P, INT_OUT, OUT, OUT, OUT, OUT, OUT),
     "cuGraphExecKernelNodeSetParams": (P, P, C.POINTER(NodeParams)),
+    "cuGraphLaunch": (P, P),
 }
 
 
@@ -87,6 +88,7 @@ class Driver:
         self.thread = threading.local()
         self.handles = itertools.count(0x7F00_0000_1000, 0x100)
         self.executes, self.failing = True, None
+        self.clock, self.cost = 0.0, lambda work: 1.0
         _install()
         Driver.current = self
 
@@ -162,6 +164,13 @@ class Driver:
         nodes[node] = self._work(
             function, tuple(given.grid), tuple(given.block), given.shared, given.params, given.extra
         )
+
+    def cuGraphLaunch(self, executable, stream):
+        assert stream not in self.captures
+        self.log.append(("replay", 0 if stream == STREAM_LEGACY else stream))
+        for work in self.executables[executable].values():
+            self.clock += self.cost(work)
+            work()
 
     def _work(self, function, grid, block, shared, table, extra):
         """Copies the parameters, as many and as wide as the PTX says, and gives what runs the kernel on them."""

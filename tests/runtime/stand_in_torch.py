@@ -39,7 +39,7 @@ def like(real):
 @contextlib.contextmanager
 def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     driver = Driver(shared_bytes)
-    driver.pools, driver.workspace_bytes, driver.convs, driver.clock = {}, 0, [], 0.0
+    driver.pools, driver.workspace_bytes, driver.convs = {}, 0, []
     fakes = _streams_and_graphs(driver)
     for name, fake in {**fakes, **_card(driver, capability)}.items():
         monkeypatch.setattr(torch.cuda, name, like(getattr(torch.cuda, name))(fake))
@@ -123,6 +123,10 @@ def _streams_and_graphs(driver):
             assert self.cuda_stream not in driver.captures
             driver.log.append(("wait", self.cuda_stream, event.stream))
 
+        def wait_stream(self, other):
+            assert not {self.cuda_stream, other.cuda_stream} & driver.captures.keys()
+            driver.log.append(("follow", self.cuda_stream, other.cuda_stream))
+
     class Event:
         def __init__(self, enable_timing=False):
             self.stream = None
@@ -194,11 +198,7 @@ def _streams_and_graphs(driver):
             return self.pool_id
 
         def replay(self):
-            driver.log.append(("replay", current_stream(self.index).cuda_stream))
-            for work in driver.executables[self.executable].values():
-                driver.clock += driver.cost(work)
-                work()
+            driver.cuGraphLaunch(self.executable, current_stream(self.index).cuda_stream)
 
-    driver.cost = lambda work: 1.0
     fakes = (ExternalStream, Event, set_device, device, current_stream, stream, CUDAGraph)
     return {fake.__name__: fake for fake in fakes}

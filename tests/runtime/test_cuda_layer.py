@@ -116,6 +116,15 @@ def test_a_call_waits_for_the_last_one_only_on_another_stream(driver):
     assert driver.count("wait") == 2 and ("protect", own) in driver.log
 
 
+def test_a_capture_takes_its_turn_on_the_callers_stream(driver):
+    module, side = compile_chain(gears=[{N: 3}]), new_stream(driver)
+    with torch.cuda.stream(side):
+        call(module)
+    own, order = side.cuda_stream, list(dict.fromkeys(each for each in driver.log if each[0] in ("follow", "capture")))
+    private = order[1][1]
+    assert order == [("follow", private, own), ("capture", private), ("follow", own, private)]
+
+
 def test_clones_share_code_but_no_pool_or_capture_stream(driver):
     module = compile_chain(gears=[{N: 3}])
     for each in (module, module.clone(), pickle.loads(pickle.dumps(module))):
@@ -226,6 +235,14 @@ def test_a_library_call_on_an_input_stays_outside_graphs(driver):
     assert len(module.library_calls) == 2 and driver.count("replay") == 2
 
 
+def test_a_library_call_writes_into_an_out_tensor_that_was_made_in_inference_mode(driver):
+    module = nox.compile(trace(lambda x: x @ x, ((8, 8), "float64")), device="cuda")
+    with torch.inference_mode():
+        x, out = torch.randn(2, 8, 8).double()
+    module.run([x], out=[out])
+    torch.testing.assert_close(out, x @ x)
+
+
 def test_wide_integers_and_more_than_48_kib_of_shared_memory_reach_the_kernel(driver):
     source = """
 @triton.jit
@@ -305,20 +322,26 @@ def test_warming_up_captures_graphs_and_keeps_state_and_effects(driver):
         assert driver.count("replay") == 1 and not driver.count("launch")
 
 
-def test_warming_up_ends_where_zeros_would_loop_for_ever(driver, monkeypatch):
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_warming_up_ends_where_zeros_would_loop_for_ever(driver, monkeypatch, is_replayed):
+    def step(x):
+        return x * 2 + chain(x, x) if is_replayed else x * 2
+
     def net(x):
         loop = nox.Loop(max_iter=None)
         loop.init_inputs = [x]
         with loop, loop.body() as body:
-            body.add_output(body.inputs[0] * 2)
+            body.add_output(step(body.inputs[0]))
             loop.continue_if(body.inputs[0].sum() < 4)
         return loop.outputs[0]
 
     monkeypatch.setattr(warm_up, "MAX_LAUNCHES", 10)
-    module = nox.compile(trace(net, (2,)), device="cuda")
+    module = nox.compile(trace(net, (2, 2)), device="cuda")
     module.warm_up()
-    assert driver.count("launch") == 11
-    assert_results(module(torch.ones(2)), torch.full((2,), 4.0))
+    assert sum(map(driver.count, ("launch", "capture", "replay"))) == 11
+    assert bool(driver.count("replay")) == is_replayed
+    x = torch.full((2, 2), 0.5)
+    assert_results(module(x), step(step(x)))
 
 
 def test_tuning_picks_the_fastest_variant_once(driver, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """What only a real card can show. Each has a twin above the stand-in driver."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -76,6 +77,7 @@ def test_clones_run_side_by_side_in_threads():
 def test_the_caller_can_capture_a_call():
     module, x, graph = compiled(), torch.zeros(3, *SPEC[1:], device="cuda"), torch.cuda.CUDAGraph()
     module(x)
+    gc.collect()  # destroying an earlier test's graphs would abort the capture
     with torch.cuda.graph(graph):
         results = module(x)
     x.normal_()
