@@ -4,6 +4,7 @@ It needs no network and keeps to a time limit: what was not reached is reported 
 """
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -24,6 +25,7 @@ from bench.gpu_models import Case, cases
 
 ROOT = Path(__file__).parents[1]
 SHARES = {"tests": 0.35, "nox": 0.5, "eager": 0.3, "compile": 1.0}  # of the time that is left when each begins
+GRACE_SECONDS = 5
 HIGHER_IS_BETTER = {"latency_ms": False, "stream_ms": False, "stream_first_ms": False, "gigabytes_per_s": True}
 
 
@@ -92,11 +94,13 @@ def _run(command: Sequence[str], environment: dict[str, str], share: float, dead
         try:
             status = process.wait(max(share * (deadline - start), 0))
         except subprocess.TimeoutExpired:
-            pass
+            os.killpg(process.pid, signal.SIGINT)  # pytest then tells of the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
         finally:
-            if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the compilers that it started
-                process.wait()
+            process.wait()
         log.seek(0)
         return {"exit": status, "seconds": round(time.monotonic() - start, 1), "output": log.read()[-6000:]}
 

@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import time
 
 import pytest
@@ -22,6 +24,19 @@ def test_a_dry_run_reports_every_figure_for_every_runtime(tmp_path):
 
 def test_a_process_is_stopped_at_its_share_of_the_time():
     assert gpu._run(["timeit", "import time; time.sleep(60)"], {}, 0.5, time.monotonic() + 0.2)["exit"] == "out of time"
+
+
+def test_a_process_that_is_out_of_time_can_still_report(monkeypatch, tmp_path):
+    def wait(process, timeout=None):  # the time is up as soon as the process is ready
+        monkeypatch.undo()
+        ready.read_text()
+        raise subprocess.TimeoutExpired("", timeout)
+
+    os.mkfifo(ready := tmp_path / "ready")
+    monkeypatch.setattr(subprocess.Popen, "wait", wait)
+    code = f"import time\ntry: open({str(ready)!r}, 'w').close(); time.sleep(60)\nfinally: print('so', 'far')"
+    ending = gpu._run(["timeit", code], {}, 1, time.monotonic())
+    assert ending["exit"] == "out of time" and "so far" in ending["output"]
 
 
 @pytest.mark.parametrize("case", cases(tiny=True), ids=lambda case: case.name)
