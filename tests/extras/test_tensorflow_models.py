@@ -120,7 +120,7 @@ def test_nested_control_flow_of_tensorflow_1(tmp_path):
 
 def test_a_saved_model_of_tensorflow_1_brings_its_variables(tmp_path):
     with tf.Graph().as_default(), tf1.Session() as session:
-        x = tf1.placeholder(tf.float32, [2, 3], "input")
+        x = -tf1.placeholder(tf.float32, [2, 3], "input")  # the signature feeds what follows the placeholder
         y = x @ tf1.Variable(random(3, 4), use_resource=False) + tf1.Variable(random(4), use_resource=True)
         session.run(tf1.global_variables_initializer())
         tf1.saved_model.simple_save(session, str(tmp_path / "saved"), {"rows": x}, {"scores": y})
@@ -145,6 +145,32 @@ def test_an_assertion_is_checked_at_each_call(export):
     assert_same(module(abs(random(2, 3))), np.sqrt(abs(random(2, 3))))
     with pytest.raises(nox.InputError, match="assertion"):
         module(random(2, 3))
+
+
+def test_an_assertion_in_a_loop_is_checked_on_each_trip(export):
+    def countdown(x):
+        for _ in tf.range(3):
+            x -= 1
+            tf.debugging.assert_positive(x)
+        return x
+
+    module = nox.compile(nox.load_tensorflow(export(countdown, tf.TensorSpec([], name="x"))))
+    assert_same(module(3.5), np.float32(0.5))
+    with pytest.raises(nox.InputError, match="assertion"):
+        module(2.5)
+
+
+def test_an_embedding_and_attention_take_any_length(tmp_path):
+    keras.utils.set_random_seed(0)
+    ids = keras.Input((None,), dtype="int32", name="ids")
+    x = keras.layers.LayerNormalization()(keras.layers.Embedding(10, 8)(ids))
+    x = keras.layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
+    x = keras.layers.Conv1D(4, 3, padding="causal", dilation_rate=2, activation="gelu")(x)
+    model = keras.Model(ids, keras.layers.GRU(4, go_backwards=True)(x))
+    model.export(tmp_path, verbose=False)
+    module = nox.compile(nox.load_tensorflow(tmp_path, domain={"ids_dim0": (1, 4), "ids_dim1": (1, 9)}))
+    for given in (np.int32([[3]]), np.int32([[1, 9, 0, 4, 4], [2, 7, 5, 8, 6]])):
+        assert_same(module(given), model(given))
 
 
 @pytest.fixture

@@ -100,7 +100,8 @@ CASES = {
 def assert_matches(function, folder):
     concrete = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None, None, 6, 4], name="x"))
     path = tf.io.write_graph(concrete.graph.as_graph_def(), str(folder), "model.pb", as_text=False)
-    graph = nox.load_tensorflow(path, domain={"x_dim0": (1, 3), "x_dim1": (4, 9)}, max_data_dim=16)
+    outputs = [each.name for each in concrete.outputs]
+    graph = nox.load_tensorflow(path, domain={"x_dim0": (1, 3), "x_dim1": (4, 9)}, outputs=outputs, max_data_dim=16)
     module = nox.compile(graph, backend="reference")
     for x in (random(1, 5, 6, 4), random(3, 8, 6, 4)):
         for found, expected in zip(module(x).values(), tf.nest.flatten(concrete(x)), strict=True):

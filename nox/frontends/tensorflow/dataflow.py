@@ -82,15 +82,15 @@ class _Frame:
         inner = dict(self.members)
         for name, node in self.members.items():
             if name in self.switches:
-                inner[name] = identity(name, [node.inputs[0]] * 2)
+                inner[name] = identity(name, [node.inputs[0]] * 2, node.after)
             elif name in self.conditions:
-                inner[name] = identity(name, node.inputs)
+                inner[name] = identity(name, node.inputs, node.after)
         steps = [self.members[merge.inputs[1].node] for merge in self.merges]
-        inner |= {step.name: Node(step.name, "Identity", step.inputs, step.after) for step in steps}
+        inner |= {step.name: identity(step.name, step.inputs, step.after) for step in steps}
         passed = [Ref(enter.name) for enter in self.constants]
         params = [*(Ref(merge.name) for merge in self.merges), *passed]
         bodies = {
-            "cond": structured(inner, params, [Ref(*self.conditions)]),  # type: ignore[arg-type]
+            "cond": structured(inner, params, [Ref(name) for name in self.conditions]),
             "body": structured(inner, params, [*(Ref(step.name) for step in steps), *passed]),
         }
         enters, name = [*self.starts, *self.constants], f"{self.name}/While"
@@ -117,15 +117,18 @@ def _first_branch(nodes: Nodes) -> Nodes:
     inner = {name: node for name, node in nodes.items() if any(p == predicate for p, _ in flow.guards[name])}
     for name, node in nodes.items():
         if node.op == "Switch" and flow.predicate(node) == predicate:
-            inner[name] = Node(name, "IdentityN", (node.inputs[0],) * 2, node.after)
+            inner[name] = identity(name, [node.inputs[0]] * 2, node.after)
     sides = [[flow.choices[merge.name][1][truth] for merge in merges] for truth in (0, 1)]
+    # A Merge awaits the effects of both branches, of which only those that are taken run.
+    awaited = [source for merge in merges for source in merge.after]
+    effects = [[source for source in awaited if (predicate, truth) in flow.guards.get(source, ())] for truth in (0, 1)]
     outside = {source for node in inner.values() for source in node.sources} - inner.keys()
-    used = needed(inner, (ref.node for side in sides for ref in side), outside).values()
+    used = needed(inner, [*(ref.node for side in sides for ref in side), *effects[0], *effects[1]], outside).values()
     params = list(dict.fromkeys(ref for node in used for ref in node.inputs if ref.node in outside))
     after = [source for node in used for source in node.after if source in outside]
     inner |= {source: Node(source, "NoOp") for source in after}
-    otherwise, then = (structured(inner, params, side) for side in sides)
-    after += [source for merge in merges for source in merge.after]
+    otherwise, then = (structured(inner, params, *branch) for branch in zip(sides, effects))
+    after += [source for source in awaited if source not in effects[0] + effects[1]]
     name = f"{first}/If"
     branch = Node(name, "If", (predicate, *params), tuple(after), {"then_branch": then, "else_branch": otherwise})
     return {name: branch} | {merge.name: identity(merge.name, [Ref(name, i)]) for i, merge in enumerate(merges)}

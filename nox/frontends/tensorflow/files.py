@@ -97,7 +97,16 @@ def _saved_model(saved: Any, folder: Path, signature: str | None) -> Model:
     nodes = Library(meta.graph_def, meta.meta_info_def.stripped_op_list.op).nodes
     variables = Variables(folder, nodes, meta.saver_def.restore_op_name)
     inputs, outputs = meta.signature_def[chosen].inputs, meta.signature_def[chosen].outputs
-    return Model(folder.name, nodes, tensors(inputs), tensors(outputs), variables, has_signature=True)
+    fed = tensors(inputs)
+    nodes |= {ref.node: _placeholder(ref.node, inputs[key]) for key, ref in fed.items()}
+    return Model(folder.name, nodes, fed, tensors(outputs), variables, has_signature=True)
+
+
+def _placeholder(name: str, info: Any) -> Node:
+    """A signature may feed any tensor, not only a placeholder."""
+    dtype, shape = tensorflow().as_dtype(info.dtype), tensorflow().TensorShape(info.tensor_shape)
+    attributes = {"dtype": dtype.base_dtype.name, "shape": None if shape.rank is None else shape.as_list()}
+    return Node(name, "Placeholder", attributes=attributes)
 
 
 def _frozen_graph(graph: Any, path: Path) -> Model:

@@ -93,11 +93,11 @@ class TensorFlowLoader:
         return graph
 
     def _inputs(self) -> dict[str, Ref]:
-        """A GraphDef's placeholder that has a default keeps it, unless `shapes` names it."""
+        """A placeholder that has a default keeps it, unless `shapes` names it."""
         return {
             name: ref
             for name, ref in self.model.inputs.items()
-            if self.model.has_signature or name in self._shapes or self.model.nodes[ref.node].op == "Placeholder"
+            if name in self._shapes or self.model.nodes[ref.node].op == "Placeholder"
         }
 
     def _input_name(self, given: str) -> str:

@@ -86,6 +86,6 @@ def needed(nodes: Mapping[str, Node], roots: Iterable[str], given: Collection[st
     return ordered
 
 
-def identity(name: str, inputs: Sequence[Ref]) -> Node:
+def identity(name: str, inputs: Sequence[Ref], after: tuple[str, ...] = ()) -> Node:
     """A node whose outputs are its inputs."""
-    return Node(name, "IdentityN", tuple(inputs))
+    return Node(name, "IdentityN", tuple(inputs), after)
