@@ -22,6 +22,7 @@ from torch._guards import TracingContext
 
 import nox
 from nox import symbolic as S
+from nox.api import compiler
 from nox.api.factories.support import tensor
 from nox.api.graph import Graph
 from nox.api.module import Module
@@ -34,6 +35,7 @@ from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 
 _WIDEST_RANGE = 4096  # a wider range of torch's is a limit of some kernel or integer type, not one of the model
+_NOT_PASSED = ("graph", "device", "arena", "gears")  # these suit one graph, and torch may make many
 _SOURCE = re.compile(r".*\['(\w+)'\]\.size\(\)\[(\d+)\]")  # as in L['x'].size()[0]
 
 
@@ -51,13 +53,10 @@ class Options:
     def of(cls, options: Mapping[str, Any] | None) -> Options:
         rest, own = dict(options or {}), ("domain", "shapes", "freeze", "max_data_dim")
         domain, shapes, freeze, max_data_dim = (rest.pop(name, None) for name in own)
-        passed = [name for name in inspect.signature(nox.compile).parameters if name not in _NOT_PASSED]
+        passed = [name for name in inspect.signature(compiler.compile).parameters if name not in _NOT_PASSED]
         if unknown := [name for name in rest if name not in passed]:
             raise InputError(f"the nox back end has no options {unknown}; it takes {[*own, *passed]}")
         return cls(Domain.of(domain), shapes or {}, bool(freeze), max_data_dim, rest)
-
-
-_NOT_PASSED = ("graph", "device", "arena", "gears")  # these suit one graph, and torch may make many
 
 
 def compile_graph(
@@ -130,11 +129,12 @@ class Runner:
         with self._lock:
             changed = {i for i, (_, *stamp) in self._frozen.items() if stamp != _stamp(args[i])}
             self._weights -= changed  # what has changed once is an input from now on
+            if changed:
+                self._module = None
             for variable in self._variables.values():
-                if variable.admit(variable.read(args)) or changed:
+                if variable.admit(variable.read(args)):
                     self._module = None
-            if changed or self._module is None:
-                self._module = None  # and stays so if compiling fails
+            if self._module is None:
                 self._module = self._compile(args)
             tensors = [x for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
             integers = [torch.empty(v.read(args) - v.values[0], 0) for v in self._variables.values() if v.axis is None]

@@ -51,8 +51,12 @@ def calling_torch(task: str, way_out: str) -> Iterator[None]:
         raise UnsupportedError(f"torch cannot {task} ({type(error).__name__}: {summary}); {way_out}") from error
 
 
-def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims) -> Trace:
-    """Decomposes what `op_map` lacks, and reads the guards that tracing and decomposing have made."""
+def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, least: int = 0) -> Trace:
+    """Decomposes what `op_map` lacks, and reads the guards that tracing and decomposing have made.
+
+    `least` is the smallest value of a symbolic size for which the trace is trusted.
+    """
+    ranges = {expr: limits(allowed) for expr, allowed in program.range_constraints.items()}
     table = torch.export.default_decompositions()
     for op in [op for op in table if find(op)]:
         del table[op]
@@ -66,8 +70,13 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims) -> T
                 "clone it in forward and return the result, or make it a buffer, which becomes state"
             )
     check_supported(core.graph_module)
-    sizes, conditions = _conditions(program, inputs, dims)
-    return Trace(core, sizes, tuple(dict.fromkeys(conditions + _conditions(core, inputs, dims, sizes)[1])))
+    sizes = Sizes()
+    conditions = [*_guards(program, inputs, dims, sizes), *_guards(core, inputs, dims, sizes)]
+    for expr, (low, high) in ranges.items():
+        if (size := sizes.read(sympy.S(expr))) is not None:
+            conditions += [S.ge(size, max(low or 0, least)), 1 if high is None else S.le(size, high)]
+    undecided = (each for each in dict.fromkeys(conditions) if dims.domain.min_max(each)[0] == 0)
+    return Trace(core, sizes, tuple(undecided))
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -79,12 +88,10 @@ def tensor_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node in user_inputs(program) if isinstance(node.meta.get("val"), torch.Tensor)]
 
 
-def _conditions(
-    program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes: Sizes | None = None
-) -> tuple[Sizes, list[Dim]]:
+def _guards(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes: Sizes) -> list[Dim]:
+    """The conditions that the inputs have the traced shapes and pass torch's guards. `sizes` learns their symbols."""
     traced = [n for node in tensor_inputs(program) for n in node.meta["val"].shape]
     axes = list(zip(map(formula, traced), (dims.read(n) for each in inputs for n in each.shape), strict=True))
-    sizes = sizes or Sizes()
     for expr, dim in sorted(axes, key=lambda axis: not axis[0].is_Symbol):
         sizes.learn(expr, dim)
     conditions = []
@@ -92,10 +99,6 @@ def _conditions(
         if (expected := sizes.read(expr)) is None:
             raise UnsupportedError(f"torch gives the dim {dim} the size {expr}, which nox cannot solve; fix that dim")
         conditions.append(S.eq(dim, expected))
-    for expr, allowed in program.range_constraints.items():
-        if (size := sizes.read(sympy.sympify(expr))) is not None:
-            low, high = limits(allowed)
-            conditions += [S.ge(size, low or 0), 1 if high is None else S.le(size, high)]
     shape_env = next((n.node.shape_env for n in traced if isinstance(n, torch.SymInt)), None)
     if shape_env is not None:
         asserted = shape_env.deferred_runtime_asserts.get(None, ())
@@ -104,7 +107,7 @@ def _conditions(
                 conditions.append(condition)
             elif guard.free_symbols <= sizes.known.keys():  # not a formula of dims, but true at the traced sizes
                 conditions += [S.eq(sizes.known[s], int(shape_env.backed_var_to_val[s])) for s in guard.free_symbols]
-    return sizes, [each for each in conditions if each != 1 and dims.domain.min_max(each)[0] == 0]
+    return conditions
 
 
 def _replay_saved_guards(program: ExportedProgram) -> None:

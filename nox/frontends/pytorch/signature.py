@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ def free_dims(inputs: Sequence[Input], dims: Dims) -> list[Sym]:
 def leaf_names(tree: Any, stem: str) -> list[str]:
     """A name for each leaf: `stem`, and the keys, fields and positions that lead to it, joined by underscores."""
     paths = (path for path, _ in pytree.tree_flatten_with_path(tree)[0])
-    return ["_".join(filter(None, (stem, *(str(*vars(step).values()) for step in path)))) for path in paths]
+    return ["_".join(filter(None, (stem, *(str(*astuple(step)) for step in path)))) for path in paths]
 
 
 def output_names(tree: Any) -> list[str]:

@@ -19,6 +19,7 @@ from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
 from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
 
 MAX_EXPORTS = 8
+_LEAST_SIZE = 1  # torch's symbols are positive, so it drops a test such as `n == 0` with no guard
 
 
 def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: torch.device) -> tuple[Call, list[Trace]]:
@@ -27,7 +28,7 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
     # Without this torch takes every symbolic size to be at least 2, and drops a test such as `n == 1` with no guard.
     with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         call, program = _first_accepted(model, calls, next(points), dims, device)
-        traces, exports, problem = [trace_of(program, call.inputs, dims)], 1, ""
+        traces, exports, problem = [trace_of(program, call.inputs, dims, _LEAST_SIZE)], 1, ""
         for point in points:
             if any(S.evaluate(trace.holds, point) for trace in traces):
                 continue
@@ -35,7 +36,7 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
                 problem = problem or f"at {point} it takes yet another path, after {MAX_EXPORTS} exports"
                 break
             try:
-                traces.append(trace_of(_export(model, call, point, dims, device), call.inputs, dims))
+                traces.append(trace_of(_export(model, call, point, dims, device), call.inputs, dims, _LEAST_SIZE))
             except UnsupportedError as error:
                 problem = problem or f"at {point}, {error}"
     if problem:

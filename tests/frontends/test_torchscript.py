@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch import nn
+
+import nox
+from tests.frontends.torch_support import assert_matches, imported
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True))
+
+    def forward(self, x, unused, step: float = 0.5):
+        y = self.layer(x) if x.sum() > 0 else -x
+        for i in range(x.size(0)):
+            y = y + i * step
+        return y, y.sum()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        self.total[:1].add_(1)
+        return x + self.total
+
+
+def test_a_script_file_keeps_its_branches_and_loops(tmp_path):
+    model = Looping().eval()
+    torch.jit.save(torch.jit.script(model), tmp_path / "model.pt")
+    module = imported(tmp_path / "model.pt", shapes={"x": ("n", 3), "unused": (1,)}, domain={"n": (1, 6)})
+    assert module.outputs.keys() == ["output_0", "output_1"]
+    for x in (torch.rand(1, 3), torch.rand(6, 3), -torch.rand(4, 3)):
+        assert_matches(module, model, x, torch.ones(1))
+
+
+def test_a_traced_function_is_imported():
+    traced = torch.jit.trace(lambda x: x.view(x.size(0), -1).softmax(1), torch.ones(2, 2, 2))
+    module = imported(traced, torch.ones(2, 2, 2), shapes={"x": ("n", 2, 2)}, domain={"n": (1, 4)})
+    assert_matches(module, traced, torch.randn(3, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(Counting(), "attribute 'total'"), (nn.ReLU(inplace=True), "writes to its input"), (nn.Dropout(), "training")],
+)
+def test_what_the_exporter_would_drop_is_refused(model, message):
+    with pytest.raises(nox.UnsupportedError, match=message):
+        nox.from_torch(torch.jit.script(model), torch.ones(2))
