@@ -71,9 +71,7 @@ def main() -> int:
             with np.load(folder / "results.npz") as results:
                 compare(results.values(), expected, model.name)
 
-    print(
-        f"{model.name} at {label(point)}, threads={args.threads}: an artifact of {size_bytes / 2**20:.1f} MiB, in the page cache"
-    )
+    print(f"{model.name} at {label(point)}, threads={args.threads}; {size_bytes / 2**20:.1f} MiB in the page cache")
     for part in ("load", "first call", "total", "cpu"):
         seconds = [run[part] for run in runs]
         print(f"  {part:10}  median {statistics.median(seconds):.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}")
