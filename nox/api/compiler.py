@@ -107,7 +107,7 @@ def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, 
     if key not in getattr(graph, "modules", ()):
         module = compile(graph, **compile_options)
         graph.modules = {old: kept for old, kept in graph.modules.items() if old[0] == graph.revision} | {key: module}
-    return graph.modules[key].run(input_tensors or {})
+    return graph.modules[key].run({} if input_tensors is None else input_tensors)
 
 
 def aliases(graph: Graph) -> dict[str, str]:

@@ -12,6 +12,7 @@ import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.dims import Dims
+from nox.api.journal import Journal, journaled
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
 from nox.errors import ModelError, ShapeError
@@ -46,6 +47,11 @@ class Graph:
         *,
         max_data_dim: int | None = None,
     ) -> None:
+        if not isinstance(parent, Graph | None) or not isinstance(state_tensors, Mapping | None):
+            raise ModelError(
+                f"Graph takes a parent Graph and a dict of state, not {parent!r} and {state_tensors!r}; "
+                "give a domain as domain="
+            )
         self.name, self.parent = name, parent
         self.root: Graph = parent.root if parent else self
         self.dims: Dims = parent.dims if parent else Dims(Domain.of(domain))
@@ -63,6 +69,7 @@ class Graph:
         self.modules: dict[Any, Module] = {}
         self.is_recording = False
         self.is_closed = False
+        self.journal: Journal | None = None  # of a Loop's body, until the loop is complete
         self.memory_manager: MemoryManager | None = None  # the last to adopt a plan of this graph
         self.residences: dict[MemoryManager, Residence] = {}
         self._tensors: dict[str, Tensor] = {}
@@ -124,8 +131,8 @@ class Graph:
 
     def add_input(self, tensor: Tensor) -> Tensor:
         """Makes `tensor` the next positional input, even if nothing uses it."""
-        if self.parent is None and not tensor.is_declared:
-            raise ModelError(f"{tensor.name!r} is the result of an op, so it cannot be an input")
+        if not isinstance(tensor, Tensor) or (self.parent is None and not tensor.is_declared):
+            raise ModelError(f"{tensor!r} cannot be an input; give a Tensor that you constructed, not an op's result")
         if tensor.is_declared:
             self.root.declare(tensor)
         if tensor not in self._listed:
@@ -133,6 +140,7 @@ class Graph:
         self.root.revision += 1
         return tensor
 
+    @journaled(lambda self: self)
     def add_output(self, tensor: Any, name: str | None = None, format: str | None = None) -> Tensor:
         """Makes `tensor` the next result, under its own name unless another is given."""
         with self:
@@ -153,9 +161,14 @@ class Graph:
     def add_const(self, tensor: Tensor, value: Any) -> Tensor:
         """Gives `tensor` a constant value, which is copied and converted to the tensor's type."""
         root = self.root
+        if not isinstance(tensor, Tensor):
+            raise ModelError(f"add_const takes a Tensor and then its value, not {tensor!r}")
         if not tensor.is_declared or any(tensor is state for state in root.state_tensors.values()):
             raise ModelError(f"{tensor.name!r} is a result or state, so it cannot be a constant")
-        old, data = root.declare(tensor), as_torch(value).to("cpu", tensor.dtype.torch, copy=True)
+        old, given = root.declare(tensor), self._data_of(value).cpu()
+        data = given.to(tensor.dtype.torch, copy=True)
+        if tensor.dtype.is_integer and given.dtype is not data.dtype and not torch.equal(data.double(), given.double()):
+            raise ShapeError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold its value; round it or widen it")
         if data.numel() == 1 == old.type.numel:
             data = data.reshape((1,) * old.rank)
         in_use = tensor in root._used
@@ -171,6 +184,8 @@ class Graph:
 
     def add_op(self, op: Op) -> Op:
         """Adds a custom op, inside any If or Loop that is open in this graph. Its `outputs` are then usable."""
+        if not isinstance(op, Op):
+            raise ModelError(f"add_op takes an instance of a custom op, as in add_op(MyOp([x])), not {op!r}")
         graph = self._innermost()
         if graph is not self and self in graph.ancestry():
             return graph.add_op(op)
@@ -205,12 +220,14 @@ class Graph:
         for graph in self.ancestry():
             graph.state_values.setdefault(key, self.root.declare(tensor))
 
+    @journaled(lambda self: self._innermost())
     def get_state(self, key: str) -> Tensor:
         """The state as it is at this point of the program."""
         graph = self._innermost()
         with graph:
             return Tensor.of(graph._state(key), self.state_tensors[key].name)
 
+    @journaled(lambda self: self._innermost())
     def set_state(self, key: str, value: Any) -> None:
         """Replaces the state from this point of the program on. The module keeps it once the call has succeeded."""
         graph = self._innermost()
@@ -264,6 +281,10 @@ class Graph:
             for subgraph in op.subgraphs.values():
                 yield from subgraph.walk()
 
+    def clear(self) -> None:
+        """Empties a subgraph, so that it can be built again."""
+        Graph.__init__(self, self.name, self.parent)
+
     def declare(self, tensor: Tensor) -> Value:
         """The root's value for a tensor that the user constructed."""
         if tensor not in self._declared:
@@ -285,10 +306,7 @@ class Graph:
         device = device or self.default_device
         if isinstance(x, S.Expr) or hasattr(x, "free_symbols"):
             return self.value_of(nox.full((), x, dtype=dtype or DataType.INT64, device=device))
-        try:
-            data = as_torch(x)
-        except (TypeError, ValueError, NotImplementedError):
-            raise ModelError(f"{self.builder.where}cannot use {x!r} as a tensor") from None
+        data = self._data_of(x)
         plain_floats = data.dtype is torch.float64 and not hasattr(x, "dtype")
         kind = dtype.torch if dtype else torch.float32 if plain_floats else data.dtype
         return self.builder.constant(data.to("cpu", kind, copy=True), device)
@@ -346,6 +364,12 @@ class Graph:
         self._op_names.add(name)
         self._namer.taken.add(name)
         return name
+
+    def _data_of(self, x: Any) -> torch.Tensor:
+        try:
+            return as_torch(x)
+        except (TypeError, ValueError, NotImplementedError):
+            raise ModelError(f"{self.builder.where}cannot use {x!r} as a tensor") from None
 
     def _declared_type(self, tensor: Tensor) -> TensorType:
         shape = tuple(map(self.dims.read, tensor.shape))

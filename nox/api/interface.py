@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from nox import symbolic as S
@@ -81,7 +81,8 @@ def _uses(function: Function, symbols: frozenset[Sym]) -> tuple[Dim, ...]:
 
 def gears_of(gears: Sequence[Mapping[Any, Any]] | None, signature: Signature) -> list[dict[Sym, int]]:
     """Each gear, or each shape to warm up, as a valid point of the domain."""
-    if gears is not None and (isinstance(gears, Mapping) or not all(isinstance(gear, Mapping) for gear in gears)):
+    gears = list(gears) if isinstance(gears, Iterator) else gears
+    if gears is not None and not (isinstance(gears, Collection) and all(isinstance(gear, Mapping) for gear in gears)):
         raise DomainError(f"expected a list of dicts, such as [{{'batch': 1, 'seq': 128}}], not {gears!r}")
     points: list[dict[Sym, int]] = []
     for gear in gears or ():
@@ -93,7 +94,7 @@ def gears_of(gears: Sequence[Mapping[Any, Any]] | None, signature: Signature) ->
             )
         point = {sym: given.get(sym.name, sym.lo) for sym in signature.values}
         for sym, n in point.items():
-            signature.require_allowed(sym, n if hasattr(n, "__index__") else -1, f"in {given}")
+            signature.require_allowed(sym, n, f"in {given}")
         point = signature.bind([], {sym: operator.index(n) for sym, n in point.items()})
         points += [point] * bool(needed and point not in points)
     return points

@@ -35,7 +35,7 @@ class Options:
     tune: bool = False
 
     def architectures(self, cuda: bool) -> tuple[str, ...]:
-        names = [self.arch] if isinstance(self.arch, str) else list(self.arch or ())
+        names = [self.arch] if isinstance(self.arch, str | int) else list(self.arch or ())
         return tuple(name for name in dict.fromkeys(map(str, names)) if name.startswith("sm_") == cuda)
 
 

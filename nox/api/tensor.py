@@ -120,6 +120,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Ints and sympy expressions."""
+        self._note_shape_read()
         if self._shape is None:
             if self.value is None or self.graph is None:
                 raise ModelError("this result has no shape yet: finish its Loop, or add its op to a graph")
@@ -131,6 +132,7 @@ class Tensor:
     @property
     def concrete_shape(self) -> tuple[int, ...] | None:
         """The shape as ints, once it is known: see `Graph.resolve_symbols`."""
+        self._note_shape_read()
         if self._found_shape is not None:
             return self._found_shape
         if self.graph is None:
@@ -145,6 +147,7 @@ class Tensor:
     @property
     def dims(self) -> Shape:
         """The shape in nox's own expressions, which factories also take, and which are far quicker than sympy's."""
+        self._note_shape_read()
         return (self.value or scope.current().value_of(self)).shape
 
     @property
@@ -170,6 +173,7 @@ class Tensor:
         """The most bytes that the tensor takes anywhere in its graph's domain, unpadded."""
         if self.graph is None:
             return self.size
+        self._note_shape_read()
         value = self.value or self.graph.root.declare(self)
         return self.graph.domain.maximum(value.type.numel) * self.dtype.itemsize
 
@@ -180,6 +184,10 @@ class Tensor:
     def numel(self) -> Any:
         """The number of elements, as an int or a sympy expression."""
         return math.prod(self.shape)
+
+    def _note_shape_read(self) -> None:
+        if self.graph is not None and self.graph.journal is not None:
+            self.graph.journal.note_shape_read(self)
 
     def __repr__(self) -> str:
         kind = self.value.type if self.value else f"{self.dtype}{list(self._shape or ())}"
@@ -193,6 +201,9 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise ModelError(f"{self!r} has no value while the graph is being built; branch with nox.If or nox.where")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise ModelError(f"{self!r} cannot be changed in place; make a new tensor with nox.where or nox.scatter")
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(nox.unbind(self))

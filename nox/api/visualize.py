@@ -73,8 +73,13 @@ class GraphVisualizer:
                 "install it (apt install graphviz, or brew install graphviz), or use format='dot'"
             ) from None
         path = Path(f"{os.fspath(filename).removesuffix(f'.{format}')}.{format}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        except OSError as error:
+            raise InputError(
+                f"cannot write {str(path)!r}: {error.strerror}; give a place that can be written"
+            ) from None
         if view:
             graphviz.view(path)
         return path

@@ -6,7 +6,6 @@ as those that it returns, and once more when the bounds of the growing axes are 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,20 +15,15 @@ import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.control import Loop
+from nox.api.growth import ANY_LENGTH, Place, growth_limits
 from nox.api.tensor import Tensor
-from nox.errors import DomainError, ModelError, UnsupportedError
+from nox.errors import ModelError, UnsupportedError
 from nox.onnx import values
 from nox.onnx.subgraph import Divergence
 from nox.ops.base import Op
 from nox.symbolic import Dim, Sym
 
 MAX_UNROLLED_TRIPS = 256
-
-_ANY_LENGTH = S.symbol("any length", 0, 2**24)
-"""The bound of a growing axis on trial. An estimate that mentions it is no bound."""
-
-Place = tuple[int, int]
-"""A carried tensor, counted through all carries, and one of its axes."""
 
 
 @dataclass(frozen=True)
@@ -166,59 +160,19 @@ class _Trials:
     def _settle_shapes(self, starts: Sequence[Tensor], carries: Sequence[Tensor], nexts: Sequence[Tensor]) -> None:
         b = scope.current().builder
         changing = {
-            (i, axis): _ANY_LENGTH
+            (i, axis): ANY_LENGTH
             for i, (carry, following) in enumerate(zip(carries, nexts))
             for axis, (n, m) in enumerate(zip(carry.dims, following.dims))
             if (i, axis) not in self._limits and b.settle(S.eq(n, m)) != 1
         }
         if changing:
-            self._limits = dict.fromkeys([*self._limits, *changing], _ANY_LENGTH)
+            self._limits = dict.fromkeys([*self._limits, *changing], ANY_LENGTH)
             raise _Again
-        if _ANY_LENGTH in self._limits.values():
+        if ANY_LENGTH in self._limits.values():
             extents = {(i, a): (starts[i].dims[a], carries[i].dims[a], nexts[i].dims[a]) for i, a in self._limits}
-            self._limits = {place: self._limit(place, extents) for place in extents}
+            way_out = "give load_onnx a max_data_dim, or bound the number of trips"
+            self._limits = growth_limits(b, self._loop.trips, extents, self._loop.op.name, way_out)
             raise _Again
-
-    def _limit(self, place: Place, extents: dict[Place, tuple[Dim, Dim, Dim]]) -> Dim:
-        """A bound of one axis. `extents` has each growing axis at the start, and before and after a trip."""
-        b = scope.current().builder
-        trips = S.maximum(_ceiling(S.UNBOUNDED if self._loop.trips is None else self._loop.trips), 0)
-        limit: Dim = _ANY_LENGTH
-        for group in ([extents[place]], list(extents.values())):  # on its own, or else as one of several that swap
-            floors = [_ceiling(start) for start, _, _ in group]
-            steps: list[Dim] = [0]
-            for _, _, after in group:
-                rises = (_rise(n, after) for _, n, _ in group)
-                if _is_bound(top := _ceiling(after)):
-                    floors.append(top)
-                else:
-                    steps.append(next(filter(_is_bound, rises), _ANY_LENGTH))
-            limit = functools.reduce(S.maximum, floors) + trips * functools.reduce(S.maximum, steps)
-            if _is_bound(limit):
-                return limit
-        start, before, after = extents[place]
-        if b.context.max_data_dim is None:
-            raise DomainError(
-                f"{self._loop.op.name}: axis {place[1]} of a carry goes from {before} to {after} in each trip, "
-                "and nothing bounds it; give load_onnx a max_data_dim, or bound the number of trips"
-            )
-        start = _ceiling(start)
-        return S.maximum(start if _is_bound(start) else 0, b.context.max_data_dim)
 
     def _irregular(self, problem: str) -> _Irregular:
         return _Irregular(f"{self._loop.op.name}: {problem}")
-
-
-def _rise(before: Dim, after: Dim) -> Dim:
-    """The most that an extent gains in a trip. The gain at a large extent is a good guess, if it can be proved."""
-    assert isinstance(before, Sym)
-    guess = S.maximum(_ceiling(S.substitute(after - before, {before: _ANY_LENGTH.hi // 2})), 0)
-    return guess if S.at_most(after, before + guess) else _ceiling(after - before)
-
-
-def _ceiling(dim: Dim) -> Dim:
-    return S.ceiling(dim, lambda sym: sym.kind == "bound")
-
-
-def _is_bound(dim: Dim) -> bool:
-    return _ANY_LENGTH not in S.symbols(dim) and scope.current().builder.has_natural_bound(dim)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import AttributeProto, NodeProto
 
@@ -137,7 +138,9 @@ class Walker:
         if custom := self._definitions.users(step):
             self._frame = frame
             made = custom(proto)
-            return _listed(tuple(made) if isinstance(made, list) and len(made) == len(step.outputs) else made)
+            results = _listed(tuple(made) if isinstance(made, list) and len(made) == len(step.outputs) else made)
+            plain = int | float | np.ndarray | np.generic | torch.Tensor
+            return [Tensor.of(scope.current().value_of(x)) if isinstance(x, plain) else x for x in results]
         if function := self._definitions.local(step):
             return self._call(frame, function, proto, inputs, rest)
         opset = frame.opsets.get(step.domain, 1)

@@ -25,8 +25,11 @@ def key_of(*parts: str | bytes) -> str:
 
 def folder() -> Path:
     """`NOX_CACHE_DIR`, or the user's cache folder; a temporary one, with a warning, if that cannot be used."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nox"
-    wanted = Path(os.environ.get("NOX_CACHE_DIR") or home).absolute()
+    home = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nox")
+    named = os.path.expanduser(os.environ.get("NOX_CACHE_DIR") or home)
+    if named.startswith("~"):  # a user with no home folder, as in many containers
+        return _stand_in(Path(named))
+    wanted = Path(named).absolute()
     try:
         wanted.mkdir(mode=0o700, parents=True, exist_ok=True)
         if wanted.stat().st_uid == os.getuid() and os.access(wanted, os.W_OK):

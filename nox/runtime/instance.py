@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import operator
 import os
 import threading
 import weakref
@@ -17,6 +19,7 @@ from nox import symbolic as S
 from nox.errors import DomainError, NoxError
 from nox.runtime import storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, torch_device
+from nox.runtime.custom import run_custom
 from nox.runtime.executable import Executable, Slot
 from nox.runtime.results import Results
 from nox.symbolic import Sym
@@ -48,7 +51,11 @@ class Instance:
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
         weights = {device: executable.weights_on(device) for device in executable.weights}
-        self._versions = executable.module.instantiate(self.arenas, weights, self.code, executable.externals)
+        externals = [
+            functools.partial(run_custom, each) if hasattr(getattr(each, "__self__", None), "execute_") else each
+            for each in executable.externals
+        ]
+        self._versions = executable.module.instantiate(self.arenas, weights, self.code, externals)
         self._results = Results(self.signature.outputs)
         self._plain = [
             (spec, None if spec.channels_last else spec.dtype.torch, torch_device(spec.device), alignment_bytes(spec))
@@ -135,7 +142,7 @@ class Instance:
         with self.lock, self._on_devices():
             for part in self._kept:
                 part.zero_()
-            self._preset: dict[Sym, int] = {known[name]: n for name, n in dims.items()}
+            self._preset: dict[Sym, int] = {known[name]: operator.index(n) for name, n in dims.items()}
             self._state_shapes = [None] * len(self._state)
             self._bindings.clear()
 

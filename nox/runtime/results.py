@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nox.errors import DeviceError
 from nox.runtime.arguments import name_among, torch_device
 from nox.runtime.signature import TensorSpec
 
@@ -43,11 +44,23 @@ class Results:
     so the storage of a large CPU output is used again once the caller has let go of every view of it."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._specs = specs
         self._kinds = [(spec.dtype.torch, torch_device(spec.device)) for spec in specs]
         self._least = [_RECYCLED_BYTES // s.dtype.itemsize if s.device == "cpu" and _users else math.inf for s in specs]
         self._recent: list[list[torch.Tensor]] = [[] for _ in specs]
 
     def new(self, index: int, shape: Sequence[int]) -> torch.Tensor:
+        try:
+            return self._new(index, shape)
+        except RuntimeError as error:  # which is how torch's allocators fail
+            spec = self._specs[index]
+            size = f"{math.prod(shape) * spec.dtype.itemsize / 2**30:.1f} GiB"
+            raise DeviceError(
+                f"the output {spec.name!r} of shape {list(shape)} needs {size} on {spec.device}, "
+                "and that much is not free; call with smaller dims"
+            ) from error
+
+    def _new(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         dtype, device = self._kinds[index]
         numel = math.prod(shape)
         if numel < self._least[index]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -75,7 +76,7 @@ class Signature:
 
     def require_allowed(self, sym: Sym, n: int, where: str) -> None:
         values = self.values[sym]
-        if n not in values:
+        if not hasattr(n, "__index__") or operator.index(n) not in values:  # a range searches for anything but an int
             allowed = f"{values[0]} to {values[-1]}" if isinstance(values, range) else f"only {list(values)}"
             raise DomainError(
                 f"the dim {sym} is {n} ({where}), but the domain allows {allowed}; compile with a wider one"

@@ -118,7 +118,7 @@ def unfinished(x, c):
         (lambda x, c: cond(c, lambda: x, lambda: x.sum()), "not in rank, type or device"),
         (lambda x, c: cond(x, lambda: x, lambda: x), "one bool or integer element"),
         (lambda x, c: repeat(2, [x], lambda _, y: y > 0), "must keep its rank, type and device"),
-        (lambda x, c: repeat(2, [x], lambda _, y: nox.cat([y, y])), "Loop.grow"),
+        (lambda x, c: repeat(2, [x], lambda _, y: nox.cat([y, y / y.shape[0]])), "Loop.grow"),
         (lambda x, c: repeat(2, [x], lambda _, y: (y, y)), "2 outputs for 1 carries"),
         (lambda x, c: repeat(None, [], lambda _: ()), "never ends"),
         (leak, "cannot be used outside it.*add_output"),

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from nox.api import scope
+from nox.api.journal import journaled
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
 from nox.errors import ShapeError
@@ -39,6 +40,7 @@ def factory(function: Callable[..., R]) -> Callable[..., R]:
             **{name: tensor(x) if name in operands else x for name, x in kwargs.items()},
         )
 
+    @journaled(lambda _: scope.innermost())
     @functools.wraps(function)
     def build(*args: Any, name: str | None = None, **kwargs: Any) -> R:
         graph = scope.innermost()
