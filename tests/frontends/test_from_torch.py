@@ -75,10 +75,16 @@ def test_a_saved_program_keeps_its_ranges_and_guards(tmp_path):
         nox.from_torch(program, shapes={"x": ("n", 3)}, domain={"n": (1, 9)})
 
 
+def test_a_program_serves_a_size_of_1_if_its_dim_allows_that():
+    model = nn.Linear(3, 2)
+    module = imported(export(model, (torch.ones(3, 3),), dynamic_shapes=({0: Dim("n", min=1, max=4)},)))
+    assert_matches(module, model, torch.randn(1, 3))
+
+
 def test_derived_dims_of_a_program_are_checked():
     model, n = model_of(lambda self, x, y: x + y[1::2]), Dim("n", min=1, max=4)
     module = imported(export(model, (torch.ones(3), torch.ones(7)), dynamic_shapes=({0: n}, {0: 2 * n + 1})))
-    assert_matches(module, model, torch.randn(1), torch.randn(3))
+    assert_matches(module, model, torch.randn(4), torch.randn(9))
     with pytest.raises(nox.DomainError):
         module(torch.randn(2), torch.randn(7))
 

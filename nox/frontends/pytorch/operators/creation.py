@@ -9,12 +9,13 @@ from torch import fx
 
 import nox
 from nox.api.tensor import Tensor
-from nox.frontends.pytorch.operators.table import aten, with_node
+from nox.frontends.pytorch.operators.table import aten, op_map, with_node
 
 DRAWING_OPS = ("aten.rand",)
 
 aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
 aten("_to_copy")(lambda x, dtype=None: x)
+op_map["prims.convert_element_type"] = nox.cast
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
 aten("view.dtype")(nox.bitcast)
 aten("fill")(nox.full_like)

@@ -69,7 +69,6 @@ aten("__lshift__")(_in_result_type(nox.bitwise_left_shift))
 aten("__rshift__")(_in_result_type(nox.bitwise_right_shift))
 aten("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
 aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
-aten("erfc")(lambda x: 1 - x.erf())
 
 
 @aten("where.self")
