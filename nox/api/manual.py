@@ -83,6 +83,8 @@ class MemoryManager:
 
     def execute(self, graph: Graph, inputs: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:
         """Runs a graph, as `execute_graph` does. `inputs` count as set once the run has succeeded."""
+        if not isinstance(inputs, Mapping | None):
+            raise InputError(f"input_tensors is a {type(inputs).__name__}; give a dict of the inputs to set, by name")
         with self._lock:
             return self._home(graph).run(inputs or {}, compile_options)
 

@@ -91,3 +91,10 @@ def test_the_cache_needs_no_home_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     with pytest.warns(UserWarning, match="builds will not be kept"):
         assert cache.folder().is_dir()
+
+
+def test_a_memory_manager_takes_inputs_by_name_only():
+    graph, manager = trace(lambda x: x + 1, (N,), domain=DOMAIN), nox.MemoryManager()
+    manager.initialize(*graph.plan_memory(backend="reference"))
+    with pytest.raises(nox.InputError, match="give a dict"):
+        nox.execute_graph(graph, torch.ones(2))
