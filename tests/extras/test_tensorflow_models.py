@@ -184,7 +184,7 @@ def unknown_rank(tmp_path):
 def test_a_name_means_the_same_with_its_port(unknown_rank, port):
     options = {"shapes": {f"input{port}": ("n", 3)}, "outputs": [f"inner{port}"]}
     module = nox.compile(nox.load_tensorflow(unknown_rank, domain={"n": (1, 4)}, **options))
-    np.testing.assert_array_equal(module(input=random(2, 3))["inner"], -random(2, 3))
+    np.testing.assert_array_equal(module.run({f"input{port}": random(2, 3)})[f"inner{port}"], -random(2, 3))
 
 
 @pytest.mark.parametrize(
