@@ -47,9 +47,8 @@ def schedule(
         return backends[inputs[0].device].lower(b, op, inputs) if inputs else None
 
     function = remove_dead_code(rebuild(function, recover_attention))
-    function = remove_dead_code(
-        rebuild(function, for_its_device)
-    )  # before the gears, so that they share packed weights
+    # Before the gears are made, so that they share packed weights.
+    function = remove_dead_code(rebuild(function, for_its_device))
     programs = [_program(rebuild(function, split_long_reduction, dims=gear)) for gear in ({}, *gears)]
     placement = place(programs)
     for program in programs:

@@ -6,6 +6,7 @@ It is the oracle for the other back ends, and shares only the primitives' defini
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from nox.ops.external import Custom
 from nox.ops.primitive import Primitive
 from nox.runtime import storage
 from nox.runtime.arguments import torch_device
+from nox.runtime.custom import run_custom
 from nox.runtime.executable import Slot
 from nox.symbolic import Dim, Sym
 
@@ -103,12 +105,16 @@ class _Run:
             kinds = [(self.shape(value), value.dtype.torch, torch_device(value.device)) for value in node.outputs]
             outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in kinds]
             dense = torch.contiguous_format
-            op.execute(
+            run_custom(
+                op.execute,
                 [t.to(torch_device(v.device), copy=True, memory_format=dense) for t, v in zip(inputs, node.inputs)],
                 outputs,
             )
             return [output.cpu() for output in outputs]
         assert isinstance(op, Primitive)
+        storage.require_room(
+            math.prod(self.shape(node.output)) * node.output.dtype.itemsize, "cpu", repr(node.output.name)
+        )
         try:
             result = op.map_dims(self.dim).run(node.output.type, inputs)
         except InputError as error:

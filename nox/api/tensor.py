@@ -181,6 +181,9 @@ class Tensor:
     def T(self) -> Tensor:
         return nox.permute(self, range(self.ndim)[::-1])
 
+    def dim(self) -> int:
+        return self.ndim
+
     def numel(self) -> Any:
         """The number of elements, as an int or a sympy expression."""
         return math.prod(self.shape)

@@ -170,7 +170,7 @@ class _Trials:
             raise _Again
         if ANY_LENGTH in self._limits.values():
             extents = {(i, a): (starts[i].dims[a], carries[i].dims[a], nexts[i].dims[a]) for i, a in self._limits}
-            way_out = "give load_onnx a max_data_dim, or bound the number of trips"
+            way_out = "give the importer a max_data_dim, or bound the number of trips"
             self._limits = growth_limits(b, self._loop.trips, extents, self._loop.op.name, way_out)
             raise _Again
 

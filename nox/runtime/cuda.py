@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -71,6 +72,7 @@ class Card(Device):
         self.captures_at_once = False
         self.library_peak_bytes = 0
         self.debug, self._context = debug, cuda_driver.context(self.index)
+        self._replays = not debug and os.environ.get("NOX_CUDA_GRAPHS") != "0"
         self._done = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._last_stream: int | None = None
         self._streams: dict[int, Any] = {}  # the driver's handle for each stream that has been used
@@ -116,7 +118,7 @@ class Card(Device):
 
     def run(self, steps: Callable[..., None], dims: tuple[int, ...], *tensors: torch.Tensor) -> None:
         _, _, is_captured, _ = self._calls[-1]
-        if is_captured or self.debug:
+        if is_captured or not self._replays:
             steps(*tensors)
         else:
             self.graphs.run(steps, dims, tensors, self.captures_at_once)

@@ -117,6 +117,8 @@ class Instance:
                 for words in self._fault_words:
                     words.zero_()
                 _copy_all(self._kept, self._state)
+                for part in (part for part in self._kept if part.is_cuda):
+                    part.record_stream(torch.cuda.current_stream(part.device))
             results = destinations.fill(self._run(forward, tensors, dims, new))
             _copy_all(self._state, self._kept)
         return results

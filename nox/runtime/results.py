@@ -69,9 +69,8 @@ class Results:
         for old in recent:
             if old.numel() == numel and _is_abandoned(old):
                 return _alias(old, shape)
-        recent[:] = [
-            old for old in recent[-1:] if old.numel() == numel
-        ]  # a loop holds one result while it gets the next
+        # Two are kept, because a loop holds one result while it gets the next.
+        recent[:] = [old for old in recent[-1:] if old.numel() == numel]
         recent.append(torch.empty(numel, dtype=dtype, device=device))
         return _alias(recent[-1], shape)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 from collections.abc import Sequence
@@ -31,20 +32,30 @@ def require_present(device: str) -> None:
         )
 
 
-def allocate(size_bytes: int, device: str, what: str) -> torch.Tensor:
-    """Uninitialised bytes. On the CPU a page costs memory only once it has been touched."""
+def require_room(size_bytes: int, device: str, what: str) -> None:
+    """Raises DeviceError if the device could not hold so much even when empty."""
     require_present(device)
     room = _host_bytes() if device == "cpu" else torch.cuda.get_device_properties(torch_device(device)).total_memory
-    problem = f"{what} needs {size_bytes / 2**30:.1f} GiB ({size_bytes} bytes) on {device}"
-    way_out = "narrow the domain, or limit its dims jointly with a constraint; nox.plan shows what takes the space"
     if size_bytes > room:
-        raise DeviceError(f"{problem}, which has {room / 2**30:.1f} GiB; {way_out}")
+        raise _too_large(size_bytes, device, what, f"which has {room / 2**30:.1f} GiB")
+
+
+def _too_large(size_bytes: int, device: str, what: str, why: str) -> DeviceError:
+    return DeviceError(
+        f"{what} needs {size_bytes / 2**30:.1f} GiB ({size_bytes} bytes) on {device}, {why}; "
+        "narrow the domain, or limit its dims jointly with a constraint; nox.plan shows what takes the space"
+    )
+
+
+def allocate(size_bytes: int, device: str, what: str) -> torch.Tensor:
+    """Uninitialised bytes. On the CPU a page costs memory only once it has been touched."""
+    require_room(size_bytes, device, what)
     try:
         if device != "cpu":
             return torch.empty(size_bytes, dtype=torch.uint8, device=torch_device(device))
         pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, torch.OutOfMemoryError) as error:
-        raise DeviceError(f"{problem}, and that much is not free; {way_out}") from error
+        raise _too_large(size_bytes, device, what, "and that much is not free") from error
     if size_bytes >= _HUGE_PAGE_BYTES:
         with contextlib.suppress(OSError, AttributeError):  # fewer TLB misses, where the system offers it
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -96,7 +107,7 @@ class Transfers:
     """Copies between devices. To or from the CPU they go through one pinned buffer, which is made at load."""
 
     def __init__(self, staging_bytes: int) -> None:
-        self._staging = torch.empty(staging_bytes, dtype=torch.uint8, pin_memory=True)
+        self._staging = torch.empty(staging_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._in_flight: torch.cuda.Event | None = None
 
     def __call__(self, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -111,6 +122,7 @@ class Transfers:
         self._in_flight = torch.cuda.current_stream(target.device).record_event() if source.is_cpu else None
 
 
+@functools.cache
 def _host_bytes() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with contextlib.suppress(OSError, ValueError):

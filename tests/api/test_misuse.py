@@ -13,14 +13,14 @@ from tests.support import N, trace
 DOMAIN = {N: (1, 4)}
 
 
-def with_custom_op(execute):
+def with_custom_op(execute, backend="c"):
     class Mine(Op):
         def execute_(self, input_tensors, output_tensors):
             return execute(input_tensors[0], output_tensors)
 
     with nox.Graph() as graph:
         graph.add_output(graph.add_op(Mine([nox.Tensor("x", (2,)) + 1])).outputs[0] + 1, "y")
-    return nox.compile(graph, backend="c")
+    return nox.compile(graph, backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,10 @@ def test_a_custom_op_may_replace_its_output_or_return_it(execute):
     ("execute", "message"),
     [(lambda x, out: x * 2, "returned a tensor of its own"), (lambda x, out: out[0].resize_(1), "but declared")],
 )
-def test_a_custom_op_that_leaves_its_output_unfilled_is_refused(execute, message):
+@pytest.mark.parametrize("backend", ["reference", "c"])
+def test_a_custom_op_that_leaves_its_output_unfilled_is_refused(execute, message, backend):
     with pytest.raises(nox.ModelError if "returned" in message else nox.ShapeError, match=message):
-        with_custom_op(execute)(torch.ones(2))
+        with_custom_op(execute, backend)(torch.ones(2))
 
 
 @pytest.mark.parametrize(
@@ -69,9 +70,10 @@ def test_execute_graph_takes_a_lone_tensor():
     assert nox.execute_graph(graph, torch.ones(2), backend="reference")["y0"].tolist() == [2, 2]
 
 
-def test_an_output_too_large_for_memory_is_a_device_error():
-    module = nox.compile(trace(lambda x: x.expand(1 << 44, N), (N,), domain=DOMAIN), backend="c")
-    with pytest.raises(nox.DeviceError, match="not free"):
+@pytest.mark.parametrize("backend", ["reference", "c"])
+def test_an_output_too_large_for_memory_is_a_device_error(backend):
+    module = nox.compile(trace(lambda x: x.expand(1 << 44, N), (N,), domain=DOMAIN), backend=backend)
+    with pytest.raises(nox.DeviceError, match="needs .* GiB"):
         module(torch.ones(4))
 
 

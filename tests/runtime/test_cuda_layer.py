@@ -360,3 +360,11 @@ def test_tuning_picks_the_fastest_variant_once(driver, monkeypatch, tmp_path):
     assert not any(entry[0] in ("launch", "replay") for entry in driver.log[launches:])
     driver.executes, x = True, torch.randn(3, 256)
     assert_results(tuned(x), x.softmax(1))
+
+
+def test_graphs_can_be_turned_off(driver, monkeypatch):
+    monkeypatch.setenv("NOX_CUDA_GRAPHS", "0")
+    module = compile_chain(gears=[{N: 3}])
+    for _ in range(cuda_graphs.SIGHTINGS + 1):
+        call(module)
+    assert driver.count("replay") == 0 < driver.count("launch")

@@ -1,9 +1,11 @@
 import logging
 import re
 
-import structlog
+import pytest
 
 from nox.utils.logging import get_logger
+
+structlog = pytest.importorskip("structlog")  # `make gpu-check` collects this file on machines that lack it
 
 
 def test_logging_is_quiet_by_default(monkeypatch, capsys):
