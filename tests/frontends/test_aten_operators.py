@@ -63,3 +63,22 @@ def test_operators_match_eager_torch(family):
     module = imported(model, shapes={"x": ("n", 4, 6, 6)}, domain={"n": (2, 5)})
     for n in (2, 5):
         assert_matches(module, model, torch.randn(n, 4, 6, 6))
+
+
+def uneven_sizes(self, x):
+    return F.interpolate(x, scale_factor=1.5, mode="linear"), x[..., :3], x[..., 1:-1], x[..., : int(x.shape[2] * 0.7)]
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes", "sizes"),
+    [
+        (lambda: torch.nn.TransformerEncoderLayer(8, 2, 8), {"src": ("s", "n", 8)}, [(1, 1, 8), (3, 4, 8)]),
+        (lambda: torch.nn.LSTM(8, 4), {"input": (3, "n", 8)}, [(3, 1, 8), (3, 6, 8)]),
+        (lambda: model_of(uneven_sizes), {"x": ("n", 2, "s")}, [(1, 2, 1), (3, 2, 5), (2, 2, 2), (2, 2, 6)]),
+    ],
+)
+def test_composite_layers_and_slices_hold_down_to_a_size_of_1(make, shapes, sizes):
+    model, domain = make().eval(), {dim: (1, 6) for shape in shapes.values() for dim in shape if isinstance(dim, str)}
+    module = imported(model, shapes=shapes, domain=domain)
+    for size in sizes:
+        assert_matches(module, model, torch.randn(size))

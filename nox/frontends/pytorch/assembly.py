@@ -16,7 +16,7 @@ from nox.api import scope
 from nox.api.factories.support import emit, tensor
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
-from nox.errors import UnsupportedError
+from nox.errors import DomainError, UnsupportedError
 from nox.frontends.pytorch.programs import Trace
 from nox.frontends.pytorch.signature import Input, output_names
 from nox.frontends.pytorch.sizes import formula
@@ -79,9 +79,9 @@ def _dispatch(
         problem = (
             f"torch traced the model only for sizes with {known}; import it with a domain of the sizes of this call"
         )
-        scope.current().builder.require(trace.holds, problem, error=nox.DomainError)
+        scope.current().builder.require(trace.holds, problem, error=DomainError)
         return _build(trace, operands)
-    branch, forms = nox.If(trace.holds), []
+    branch, forms = nox.If(trace.holds), list[dict[str, str]]()
     for opened in (branch.then, branch.else_):
         with opened() as graph:
             outputs, changed = _dispatch(others, operands, [*passed, trace]) if forms else _build(trace, operands)

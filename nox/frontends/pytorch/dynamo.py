@@ -77,7 +77,7 @@ def compile_graph(
         inference_compiler=lambda graph, _: Runner(graph, settings),
         decompositions=decompositions,
     )
-    return backend(module, example_inputs)  # type: ignore[no-any-return]
+    return backend(module, example_inputs)
 
 
 @dataclass

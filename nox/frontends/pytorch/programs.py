@@ -113,7 +113,9 @@ def _guards(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes
 def _replay_saved_guards(program: ExportedProgram) -> None:
     """A program from a file has its guards only as Python code. Running it on the traced inputs records them anew."""
     traced = [node.meta.get("val") for node in user_inputs(program)]
-    sizes = (n for x in traced if isinstance(x, torch.Tensor) for n in x.shape if isinstance(n, torch.SymInt))
+    sizes: Iterator[Any] = (
+        n for x in traced if isinstance(x, torch.Tensor) for n in x.shape if isinstance(n, torch.SymInt)
+    )
     if program._guards_code and not any(n.node.shape_env.guards for n in sizes):
         program.module().get_submodule("_guards_fn")(*traced)
 

@@ -120,7 +120,7 @@ def free_dims(inputs: Sequence[Input], dims: Dims) -> list[Sym]:
 
 def leaf_names(tree: Any, stem: str) -> list[str]:
     """A name for each leaf: `stem`, and the keys, fields and positions that lead to it, joined by underscores."""
-    paths = (path for path, _ in pytree.tree_flatten_with_path(tree)[0])
+    paths: Iterator[Any] = (path for path, _ in pytree.tree_flatten_with_path(tree)[0])
     return ["_".join(filter(None, (stem, *(str(*astuple(step)) for step in path)))) for path in paths]
 
 

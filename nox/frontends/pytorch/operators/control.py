@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-import nox
+from nox.api.control import If, Loop
 from nox.api.factories.support import as_dim, tensor
 from nox.api.tensor import Tensor
 from nox.frontends.pytorch.operators.table import op_map, with_node
@@ -18,7 +18,7 @@ Subgraph = Callable[..., list[Any]]
 
 @with_node
 def cond(node: fx.Node, predicate: Any, then: Subgraph, otherwise: Subgraph, operands: Sequence[Any]) -> list[Any]:
-    branch = nox.If(_truth(predicate))
+    branch = If(_truth(predicate))
     for opened, subgraph in ((branch.then, then), (branch.else_, otherwise)):
         with opened() as graph:
             for result in subgraph(*operands):
@@ -30,7 +30,7 @@ def cond(node: fx.Node, predicate: Any, then: Subgraph, otherwise: Subgraph, ope
 def while_loop(
     node: fx.Node, test: Subgraph, step: Subgraph, starts: Sequence[Any], others: Sequence[Any]
 ) -> list[Any]:
-    loop = nox.Loop(cond=_truth(test(*starts, *others)[0]))
+    loop = Loop(cond=_truth(test(*starts, *others)[0]))
     loop.init_inputs = list(map(tensor, starts))
     with loop.body() as body:
         following = step(*_restored(list(body.inputs), node), *others)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-import nox
+from nox.api import factories as F
 from nox.api.tensor import Tensor
 from nox.frontends.pytorch.operators.table import aten, op_map, with_node
 
@@ -15,10 +15,10 @@ DRAWING_OPS = ("aten.rand",)
 
 aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
 aten("_to_copy")(lambda x, dtype=None: x)
-op_map["prims.convert_element_type"] = nox.cast
+op_map["prims.convert_element_type"] = F.cast
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
-aten("view.dtype")(nox.bitcast)
-aten("fill")(nox.full_like)
+aten("view.dtype")(F.bitcast)
+aten("fill")(F.full_like)
 
 
 def _typed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -31,8 +31,8 @@ def _typed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-aten("arange arange.start arange.start_step")(_typed(nox.arange))
-aten("empty.memory_format empty_strided empty_permuted")(_typed(lambda size, *_, dtype: nox.full(size, 0, dtype)))
-aten("scalar_tensor")(_typed(lambda number, dtype: nox.full((), number, dtype)))
+aten("arange arange.start arange.start_step")(_typed(F.arange))
+aten("empty.memory_format empty_strided empty_permuted")(_typed(lambda size, *_, dtype: F.full(size, 0, dtype)))
+aten("scalar_tensor")(_typed(lambda number, dtype: F.full((), number, dtype)))
 for _name in ("full", "full_like", "linspace", "rand", "rand_like", "randn", "randn_like"):
-    aten(_name)(_typed(getattr(nox, _name)))
+    aten(_name)(_typed(getattr(F, _name)))

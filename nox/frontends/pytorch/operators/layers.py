@@ -10,20 +10,20 @@ from typing import Any, NoReturn
 
 import torch
 
-import nox
+from nox.api import factories as F
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
 
 same_as_factory("addmm bmm dot linear matmul mm mv")
 same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))
-aten("_adaptive_avg_pool2d")(nox.adaptive_avg_pool2d)
-aten("_adaptive_avg_pool3d")(nox.adaptive_avg_pool3d)
-aten("max_pool2d_with_indices")(lambda *args: nox.max_pool2d(*args, return_indices=True))
-aten("max_pool3d_with_indices")(lambda *args: nox.max_pool3d(*args, return_indices=True))
-aten("adaptive_max_pool2d")(lambda x, size: (nox.adaptive_max_pool2d(x, size), None))
-aten("adaptive_max_pool3d")(lambda x, size: (nox.adaptive_max_pool3d(x, size), None))
-aten("einsum")(lambda equation, tensors, path=None: nox.einsum(equation, tensors))
+aten("_adaptive_avg_pool2d")(F.adaptive_avg_pool2d)
+aten("_adaptive_avg_pool3d")(F.adaptive_avg_pool3d)
+aten("max_pool2d_with_indices")(lambda *args: F.max_pool2d(*args, return_indices=True))
+aten("max_pool3d_with_indices")(lambda *args: F.max_pool3d(*args, return_indices=True))
+aten("adaptive_max_pool2d")(lambda x, size: (F.adaptive_max_pool2d(x, size), None))
+aten("adaptive_max_pool3d")(lambda x, size: (F.adaptive_max_pool3d(x, size), None))
+aten("einsum")(lambda equation, tensors, path=None: F.einsum(equation, tensors))
 
 
 def refuse_training(layer: str) -> NoReturn:
@@ -49,7 +49,7 @@ def attention(
 ) -> Tensor:
     if dropout_p:
         refuse_training("the dropout of an attention")
-    return nox.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, **options)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, **options)
 
 
 # Under torch.compile, attention arrives as the kernel that torch would have picked for the device.
@@ -117,8 +117,8 @@ def convolution(
     groups: int,
 ) -> Tensor:
     if transposed:
-        return nox.conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
-    return nox.conv(x, weight, bias, stride, padding, dilation, groups)
+        return F.conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return F.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _nearest(mode: str) -> Callable[..., Tensor]:
@@ -136,7 +136,7 @@ for _rank, _mode in enumerate(("linear", "bilinear", "trilinear"), 1):
 aten("upsample_bicubic2d.vec")(_blended("bicubic"))
 aten("_upsample_bilinear2d_aa.vec")(_blended("bilinear", True))
 aten("_upsample_bicubic2d_aa.vec")(_blended("bicubic", True))
-aten("affine_grid_generator")(nox.affine_grid)
+aten("affine_grid_generator")(F.affine_grid)
 
 
 @aten("grid_sampler_2d grid_sampler_3d")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-import nox
+from nox.api import factories as F
 from nox.api.tensor import Tensor
+from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 
 same_as_factory(
@@ -47,12 +48,12 @@ def _stand_in(traced: Any) -> Any:
 
 def _promoted(operands: Any, dtype: torch.dtype) -> list[Any]:
     """A scalar beside 16-bit floats keeps float32, as in torch, so that 1e5 is not infinity."""
-    scalar = nox.DataType.of(dtype).compute
+    scalar = DataType.of(dtype).compute
     return [x.cast(dtype if x.ndim else scalar) if isinstance(x, Tensor) else x for x in operands]
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
-    return x if isinstance(alpha, int | float) and alpha == 1 else nox.mul(x, alpha)
+    return x if isinstance(alpha, int | float) and alpha == 1 else F.mul(x, alpha)
 
 
 _ARITHMETIC = (
@@ -60,13 +61,13 @@ _ARITHMETIC = (
     "div.Scalar_mode div.Tensor_mode floor_divide fmod maximum minimum mul pow remainder"
 )
 for _name in _ARITHMETIC.split():
-    aten(_name)(_in_result_type(getattr(nox, _name.partition(".")[0])))
+    aten(_name)(_in_result_type(getattr(F, _name.partition(".")[0])))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    aten(_name)(_comparison(getattr(nox, _name)))
-aten("add")(_in_result_type(lambda a, b, alpha=1: nox.add(a, _scaled(b, alpha))))
-aten("sub")(_in_result_type(lambda a, b, alpha=1: nox.sub(a, _scaled(b, alpha))))
-aten("__lshift__")(_in_result_type(nox.bitwise_left_shift))
-aten("__rshift__")(_in_result_type(nox.bitwise_right_shift))
+    aten(_name)(_comparison(getattr(F, _name)))
+aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
+aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
+aten("__lshift__")(_in_result_type(F.bitwise_left_shift))
+aten("__rshift__")(_in_result_type(F.bitwise_right_shift))
 aten("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
 aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 
@@ -74,9 +75,9 @@ aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 @aten("where.self")
 @with_node
 def where(node: fx.Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return nox.where(condition, a.cast(node.meta["val"].dtype), b.cast(node.meta["val"].dtype))
+    return F.where(condition, a.cast(node.meta["val"].dtype), b.cast(node.meta["val"].dtype))
 
 
 @aten("elu")
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    return nox.where(x > 0, x, (x * input_scale).expm1() * alpha) * scale
+    return F.where(x > 0, x, (x * input_scale).expm1() * alpha) * scale

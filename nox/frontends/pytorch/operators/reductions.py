@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import nox
+from nox.api import factories as F
 from nox.api.tensor import Tensor
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
 
@@ -28,13 +28,13 @@ def _over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim=None, keepdim=False, **options: function(x, _axes(dim), keepdim=keepdim, **options)
 
 
-aten("sum sum.dim_IntList")(_over_axes(nox.sum))
-aten("mean mean.dim")(_over_axes(nox.mean))
-aten("amax")(_over_axes(nox.amax))
-aten("amin")(_over_axes(nox.amin))
-aten("logsumexp")(_over_axes(nox.logsumexp))
-aten("var.correction")(_over_axes(nox.var))
-aten("std.correction")(_over_axes(nox.std))
+aten("sum sum.dim_IntList")(_over_axes(F.sum))
+aten("mean mean.dim")(_over_axes(F.mean))
+aten("amax")(_over_axes(F.amax))
+aten("amin")(_over_axes(F.amin))
+aten("logsumexp")(_over_axes(F.logsumexp))
+aten("var.correction")(_over_axes(F.var))
+aten("std.correction")(_over_axes(F.std))
 
 
 @aten("var_mean.correction")
@@ -51,4 +51,4 @@ def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
 def searchsorted(
     edges: Tensor, x: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    return nox.searchsorted(edges if sorter is None else edges.gather(-1, sorter), x, right=right or side == "right")
+    return F.searchsorted(edges if sorter is None else edges.gather(-1, sorter), x, right=right or side == "right")

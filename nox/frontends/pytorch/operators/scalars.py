@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.support import as_dim, builder
 from nox.api.tensor import Tensor
 from nox.errors import InputError, UnsupportedError
@@ -25,7 +25,6 @@ aten("sym_size.int")(lambda x, dim: x.dims[dim])
 aten("sym_numel")(lambda x: S.product(x.dims))
 aten("_local_scalar_dense")(lambda x: x.reshape(()).cast("float64") if x.dtype.is_float else as_dim(x))
 aten("_assert_tensor_metadata")(lambda *args, **kwargs: None)  # about types and devices, which tracing has checked
-aten("sym_constrain_range_for_size")(lambda n, min=None, max=None: constrain_range(n, min or 0, max))
 op_map["python.sym_sum"] = S.total
 
 
@@ -39,6 +38,11 @@ def require(condition: Any, message: str) -> None:
 def constrain_range(n: Dim, min: int | None = None, max: int | None = None) -> None:
     holds = (1 if min is None else S.ge(n, min)) * (1 if max is None else S.le(n, max))
     require(holds, f"a size must lie between {min} and {max}")
+
+
+@aten("sym_constrain_range_for_size")
+def constrain_size(n: Dim, min: int | None = None, max: int | None = None) -> None:
+    constrain_range(n, min or 0, max)
 
 
 @with_node
@@ -58,36 +62,36 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
 
 
 def _power(base: Dim, exponent: Any) -> Dim:
-    return S.product([base] * exponent) if isinstance(exponent, int) else as_dim(nox.pow(base, exponent))
+    return S.product([base] * exponent) if isinstance(exponent, int) else as_dim(F.pow(base, exponent))
 
 
 _RULES: dict[str, tuple[Callable[..., Any] | None, Callable[..., Any] | None]] = {
-    "add": (operator.add, nox.add),
-    "sub": (operator.sub, nox.sub),
-    "mul": (operator.mul, nox.mul),
-    "neg": (operator.neg, nox.neg),
-    "pos": (lambda a: a, nox.clone),
-    "abs": (lambda a: S.maximum(a, -a), nox.abs),
-    "floordiv": (_floor_divide, nox.floor_divide),
-    "mod": (lambda a, b: a - b * _floor_divide(a, b), nox.remainder),
-    "pow": (_power, nox.pow),
-    "truediv": (None, nox.div),
-    "sym_float": (None, nox.clone),
-    "sym_int": (None, nox.trunc),
-    "sym_max": (S.maximum, nox.maximum),
-    "sym_min": (S.minimum, nox.minimum),
-    "sym_ite": (S.select, nox.where),
+    "add": (operator.add, F.add),
+    "sub": (operator.sub, F.sub),
+    "mul": (operator.mul, F.mul),
+    "neg": (operator.neg, F.neg),
+    "pos": (lambda a: a, F.clone),
+    "abs": (lambda a: S.maximum(a, -a), F.abs),
+    "floordiv": (_floor_divide, F.floor_divide),
+    "mod": (lambda a, b: a - b * _floor_divide(a, b), F.remainder),
+    "pow": (_power, F.pow),
+    "truediv": (None, F.div),
+    "sym_float": (None, F.clone),
+    "sym_int": (None, F.trunc),
+    "sym_max": (S.maximum, F.maximum),
+    "sym_min": (S.minimum, F.minimum),
+    "sym_ite": (S.select, F.where),
     "sym_not": (S.negate, None),
-    "and_": (lambda a, b: _bitwise(S.minimum, nox.bitwise_and, a, b), None),
-    "or_": (lambda a, b: _bitwise(S.maximum, nox.bitwise_or, a, b), None),
-    "eq": (S.eq, nox.eq),
-    "ne": (lambda a, b: S.negate(S.eq(a, b)), nox.ne),
-    "lt": (S.lt, nox.lt),
-    "le": (S.le, nox.le),
-    "gt": (lambda a, b: S.lt(b, a), nox.gt),
-    "ge": (S.ge, nox.ge),
-    **{name: (None, getattr(nox, name)) for name in ("floor", "ceil", "trunc", "round")},
-    **{f"_sym_{name}": (None, getattr(nox, name)) for name in ("sqrt", "log2", "sin", "cos", "tanh")},
+    "and_": (lambda a, b: _bitwise(S.minimum, F.bitwise_and, a, b), None),
+    "or_": (lambda a, b: _bitwise(S.maximum, F.bitwise_or, a, b), None),
+    "eq": (S.eq, F.eq),
+    "ne": (lambda a, b: S.negate(S.eq(a, b)), F.ne),
+    "lt": (S.lt, F.lt),
+    "le": (S.le, F.le),
+    "gt": (lambda a, b: S.lt(b, a), F.gt),
+    "ge": (S.ge, F.ge),
+    **{name: (None, getattr(F, name)) for name in ("floor", "ceil", "trunc", "round")},
+    **{f"_sym_{name}": (None, getattr(F, name)) for name in ("sqrt", "log2", "sin", "cos", "tanh")},
 }
 """Each function on dims, and on float64 scalars."""
 
@@ -101,7 +105,7 @@ def _arithmetic(on_dims: Any, on_floats: Any, node: fx.Node, *args: Any) -> Any:
     gives_float = isinstance(node.meta.get("val"), float | torch.SymFloat)
     if on_dims and not gives_float and all(isinstance(x, int | S.Expr) for x in args):
         return on_dims(*(int(x) if isinstance(x, bool) else x for x in args))
-    result = on_floats(*(nox.full((), x, "float64") for x in args))
+    result = on_floats(*(F.full((), x, "float64") for x in args))
     return result if gives_float else as_dim(result.cast("int64"))
 
 

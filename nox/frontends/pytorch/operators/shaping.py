@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
@@ -20,10 +20,10 @@ same_as_factory(
     "scatter.reduce scatter.src scatter.value scatter.value_reduce scatter_add select.int transpose.int tril triu "
     "unfold unsqueeze view"
 )
-aten("_unsafe_view")(nox.reshape)
-aten("_unsafe_index")(nox.index)
-aten("_unsafe_index_put")(nox.index_put)
-aten("split_with_sizes")(nox.split)
+aten("_unsafe_view")(F.reshape)
+aten("_unsafe_index")(F.index)
+aten("_unsafe_index_put")(F.index_put)
+aten("split_with_sizes")(F.split)
 aten("expand")(lambda x, size, implicit=False: x.expand(size))
 aten("slice")(lambda x, dim=0, start=None, end=None, step=1: x.slice_axis(dim, start, end, step))
 aten("constant_pad_nd")(lambda x, pad, value=0: x.pad(pad, "constant", value))
@@ -32,14 +32,14 @@ aten("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pad: x.p
 aten("roll")(lambda x, shifts, dims=(): x.roll(shifts, dims or None))
 aten("gather")(lambda x, dim, index, sparse_grad=False: x.gather(dim, index))
 aten("index_select")(lambda x, dim, index: x.index_select(dim, index.flatten()))
-aten("embedding")(lambda weight, indices, *training_options: nox.embedding(indices, weight))
-aten("repeat_interleave.Tensor")(lambda counts, output_size=None: nox.arange(counts.dims[0]).repeat_interleave(counts))
+aten("embedding")(lambda weight, indices, *training_options: F.embedding(indices, weight))
+aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
 
 
 @aten("cat")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """An empty vector joins tensors of any rank."""
-    return nox.cat([x for x in tensors if x.dims != (0,)] or tensors[:1], dim)
+    return F.cat([x for x in tensors if x.dims != (0,)] or tensors[:1], dim)
 
 
 @aten("squeeze squeeze.dim squeeze.dims")
@@ -59,14 +59,14 @@ def squeeze(node: fx.Node, x: Tensor, dim: Any = None) -> Tensor:
 def slice_scatter(x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
     source = source.cast(x.dtype)
     if step != 1:
-        return x.index_copy(dim, nox.arange(x.dims[dim]).slice_axis(0, start, end, step), source)
+        return x.index_copy(dim, F.arange(x.dims[dim]).slice_axis(0, start, end, step), source)
     before = x.slice_axis(dim, 0, 0 if start is None else start)
-    return nox.cat([before, source, x.slice_axis(dim, before.dims[dim] + source.dims[dim])], dim)
+    return F.cat([before, source, x.slice_axis(dim, before.dims[dim] + source.dims[dim])], dim)
 
 
 @aten("select_scatter")
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
-    return x.index_copy(dim, nox.full([1], index, "int64"), source.unsqueeze(dim % x.ndim))
+    return x.index_copy(dim, F.full([1], index, "int64"), source.unsqueeze(dim % x.ndim))
 
 
 @aten("scatter_reduce.two")

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-import nox
+from nox.api import factories as F
 
-F = TypeVar("F", bound=Callable[..., Any])
+Row = TypeVar("Row", bound=Callable[..., Any])
 
 op_map: dict[str, Callable[..., Any]] = {}
 """Functions that take an operator's own arguments, by "namespace.name.overload", or by "namespace.name" for its plain
@@ -31,10 +31,10 @@ def find(target: Any) -> Callable[..., Any] | None:
     return op_map.get(name) or (op_map.get(stem) if overload in _PLAIN_OVERLOADS else None)
 
 
-def aten(names: str) -> Callable[[F], F]:
+def aten(names: str) -> Callable[[Row], Row]:
     """Registers a function for these ATen operators."""
 
-    def register(function: F) -> F:
+    def register(function: Row) -> Row:
         op_map.update({f"aten.{name}": function for name in names.split()})
         return function
 
@@ -43,10 +43,10 @@ def aten(names: str) -> Callable[[F], F]:
 
 def same_as_factory(names: str) -> None:
     """Registers operators whose factories have the same names and arguments."""
-    op_map.update({f"aten.{name}": getattr(nox, name.partition(".")[0]) for name in names.split()})
+    op_map.update({f"aten.{name}": getattr(F, name.partition(".")[0]) for name in names.split()})
 
 
-def with_node(function: F) -> F:
+def with_node(function: Row) -> Row:
     """Marks a function whose first argument is the FX node, in which `meta["val"]` is the result as torch traced it."""
     vars(function)["takes_node"] = True
     return function
