@@ -22,13 +22,14 @@ from nox.ir.kernel import Kernel
 from nox.ir.program import Buffer, Launch
 from nox.ops.builder import Builder
 from nox.runtime.compiled import CRecipe
+from nox.ops.ordering import Argsort, Scan, Suppress
 from nox.runtime.listing import KernelInfo
 from nox.runtime.native import NativeBinary
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer
 
-_GRAIN_CYCLES = 6000  # NOX_GRAIN
+_GRAIN_CYCLES = 16000  # NOX_GRAIN
 
 
 @dataclass
@@ -113,7 +114,7 @@ class CBackend(Backend):
             lines.append(f"{printed.name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});")
             lines.append(f"nox_step(team, frame->clock, &since, {len(work)});")
             notes += comment(launch.origin, printed.name)
-            work.append(_cycles(launch))
+            work.append(_shared_cycles(launch))
         # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
         shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * _GRAIN_CYCLES)
         self._runs.append(_Run(f"run_{len(self._runs)}", lines, dim(0 if self._debug else shared)))
@@ -175,7 +176,13 @@ class CBackend(Backend):
         return self._kernels[kernel]
 
 
-def _cycles(launch: Launch) -> Dim:
+def _shared_cycles(launch: Launch) -> Dim:
+    """The work of a launch, if threads can share it."""
     kernel = launch.kernel
-    own = template_cycles(kernel) if kernel.template else 0 if kernel.collides else cycles(kernel)
+    if kernel.collides or not kernel.rows:
+        return 0
+    in_order = kernel.template and isinstance(kernel.template.op, Scan | Argsort | Suppress)
+    if in_order and kernel.rows[0].hi == 0:
+        return 0
+    own = template_cycles(kernel) if kernel.template else cycles(kernel)
     return S.substitute(own, dict(zip(kernel.dims, launch.dims)))

@@ -12,14 +12,13 @@ from nox.codegen.c.body import Body
 from nox.codegen.c.schedule import Schedule, cycles, schedule
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import extent
+from nox.ir.kernel import Store, extent, strides_of
 from nox.ir.scalar import Scalar
 from nox.ir.vocabulary import SCALAR_OPS, identity
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import PRIMARY
+from nox.symbolic.printer import PRIMARY, PRODUCT
 
-_LONGEST_KEPT_ROW = 8192
-_MOST_KEPT_ROWS = 4
+_KEPT_BYTES = 1 << 18  # on the stack
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
 
@@ -96,6 +95,7 @@ class _Passes:
         roots.append([part for s in swept for part in (s.value, *filter(None, [s.guard]), *body.looked_up(s.offset))])
         for i, members in enumerate(rounds):
             self._prepare_lanes(roots[i])
+            self._prefetch(swept if i == 0 else [], i == len(rounds) - 1 and bool(swept))
             self._reduce(members, self._worth_keeping(roots[i], [root for later in roots[i + 1 :] for root in later]))
         if per_row := [store for store in kernel.stores if store not in swept]:
             with self._lane_loop():
@@ -104,6 +104,21 @@ class _Passes:
             self._prepare_lanes(roots[-1])
             with self._sweep():
                 body.stores(swept)
+
+    def _prefetch(self, stores: Sequence[Store], next_row: bool) -> None:
+        """A pass works on one stream while the others wait, so it first asks for the memory that later passes need."""
+        body, kernel = self.body, self.kernel
+        if self.plan.lane is not None or len(kernel.columns) > 1 or not kernel.rows or not 64 <= self._row_length() <= 4096:
+            return
+        (column,), row = kernel.columns, kernel.rows[-1]
+        places = [(store.slot, store.offset, {column: 0}) for store in stores]
+        if next_row:
+            loads = (s for s in kernel.scalars if isinstance(s, K.Load) and row in S.symbols(s.offset))
+            places += [(load.slot, load.offset, {column: 0, row: row + 1}) for load in loads]
+        for slot, offset, start in places:
+            if strides_of(offset, [column]) == (1,) and not body.looked_up(offset):
+                size = body.dim(extent(column) * kernel.slots[slot].dtype.itemsize)
+                body.line(f"nox_prefetch({body.slots[slot]} + {body.dim(S.substitute(offset, start), PRODUCT)}, {size});")
 
     def _round_of(self, scalar: Scalar) -> int:
         return max(map(self.round_of, self.body.needs(scalar)), default=0) + isinstance(scalar, K.Reduce)
@@ -196,16 +211,18 @@ class _Passes:
 
     def _worth_keeping(self, roots: Sequence[Scalar], later: Sequence[Scalar]) -> list[Scalar]:
         """The values of this pass that later ones need, and that cost more to compute again than to load."""
-        if self.plan.lane is not None or self._row_length() > _LONGEST_KEPT_ROW:
+        if self.plan.lane is not None:
             return []
         now = set(self._frontier(roots)[0])
 
-        def cost(scalar: Scalar) -> int:
-            parts = self._frontier([scalar])[0]
-            return sum(SCALAR_OPS[p.op].cost if isinstance(p, K.Apply) and p.op in SCALAR_OPS else 1 for p in parts)
-
-        shared = [scalar for scalar in self._frontier(later, now)[1] if scalar in now and cost(scalar) > 2]
-        return shared[: _MOST_KEPT_ROWS - len(self.in_arrays)]
+        wanted = set(self._frontier(later, now)[1]) & now
+        kept: list[Scalar] = []
+        for scalar in (each for each in self.kernel.scalars if each in wanted):  # operands first
+            parts = self._frontier([scalar], set(kept))[0]
+            cost = sum(SCALAR_OPS[p.op].cost if isinstance(p, K.Apply) and p.op in SCALAR_OPS else 1 for p in parts)
+            size = self._row_length() * sum(each.dtype.itemsize for each in (*self.in_arrays, *kept, scalar))
+            kept += [scalar] * (cost > 2 and size <= _KEPT_BYTES)
+        return kept
 
     def _prepare_lanes(self, roots: Sequence[Scalar]) -> None:
         """Computes once for each lane what a sweep would otherwise compute again for each column."""

@@ -8,7 +8,7 @@
 #define NOX_KERNEL __attribute__((visibility("hidden")))
 
 /* The work, in rough cycles, below which another thread costs more than it saves. */
-#define NOX_GRAIN 6000
+#define NOX_GRAIN 16000
 
 typedef struct { int id, size; } nox_team;
 typedef struct { int64_t begin, end; } nox_range;
@@ -28,6 +28,10 @@ NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
     if (team.id >= workers) return (nox_range){0, 0};
     if (workers == 1) return (nox_range){0, count};
     return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
+}
+
+NOX_INLINE void nox_prefetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 2);
 }
 
 /* Dividing by 0 gives 0, and the least integer over -1 wraps round. */
