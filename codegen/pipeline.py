@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -71,17 +72,19 @@ def generate(
 ) -> Compiled:
     """Schedules, prints and builds."""
     programs, placement = schedule(function, backends, gears)
-    host = Host(signature, placement, backends)
-    for program, gear in zip(programs, (None, *gears)):
-        program = with_poison(program, placement) if debug else program
-        host.add_version(program, None if gear is None else tuple(gear[sym] for sym in signature.values))
-    source = host.source(function.name)
-    builds = {device: backend.build() for device, backend in backends.items()}
+    with ThreadPoolExecutor(1) as pool:
+        blobs = pool.submit(_weight_blobs, placement)  # a long copy, which leaves Python free meanwhile
+        host = Host(signature, placement, backends)
+        for program, gear in zip(programs, (None, *gears)):
+            program = with_poison(program, placement) if debug else program
+            host.add_version(program, None if gear is None else tuple(gear[sym] for sym in signature.values))
+        source = host.source(function.name)
+        builds = {device: backend.build() for device, backend in backends.items()}
     executable = Executable(
         source,
         signature,
         placement.plan.arena_bytes,
-        _weight_blobs(placement),
+        blobs.result(),
         {device: build.binary for device, build in builds.items()},
         tuple(host.externals),
         _slots(programs[0].params, "state", placement),

@@ -18,6 +18,7 @@ from nox.errors import (
     ShapeError,
     UnsupportedError,
 )
+from nox.utils.collector import collector_paused
 
 __version__ = "0.1.0"
 
@@ -80,7 +81,8 @@ def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"nox.{name}")
     if name in _HOMES:
-        found = getattr(importlib.import_module(_HOMES[name]), name)
+        with collector_paused():
+            found = getattr(importlib.import_module(_HOMES[name]), name)
     elif name.startswith("_") or (found := _factories().get(name)) is None:
         raise AttributeError(f"module 'nox' has no attribute {name!r}")
     globals()[name] = found

@@ -21,8 +21,8 @@ from nox.ir.graph import Operation, Value
 from nox.ir.kernel import Kernel
 from nox.ir.program import Buffer, Launch
 from nox.ops.builder import Builder
-from nox.runtime.compiled import CRecipe
 from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.runtime.compiled import CRecipe
 from nox.runtime.listing import KernelInfo
 from nox.runtime.native import NativeBinary
 from nox.symbolic import Dim, Sym

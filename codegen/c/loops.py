@@ -19,6 +19,7 @@ from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT
 
 _KEPT_BYTES = 1 << 18  # on the stack
+_PREFETCHED_ROWS = range(64, 4097)  # lengths
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
 
@@ -108,7 +109,8 @@ class _Passes:
     def _prefetch(self, stores: Sequence[Store], next_row: bool) -> None:
         """A pass works on one stream while the others wait, so it first asks for the memory that later passes need."""
         body, kernel = self.body, self.kernel
-        if self.plan.lane is not None or len(kernel.columns) > 1 or not kernel.rows or not 64 <= self._row_length() <= 4096:
+        is_plain = self.plan.lane is None and len(kernel.columns) == 1 and kernel.rows
+        if not is_plain or self._row_length() not in _PREFETCHED_ROWS:
             return
         (column,), row = kernel.columns, kernel.rows[-1]
         places = [(store.slot, store.offset, {column: 0}) for store in stores]
@@ -118,7 +120,8 @@ class _Passes:
         for slot, offset, start in places:
             if strides_of(offset, [column]) == (1,) and not body.looked_up(offset):
                 size = body.dim(extent(column) * kernel.slots[slot].dtype.itemsize)
-                body.line(f"nox_prefetch({body.slots[slot]} + {body.dim(S.substitute(offset, start), PRODUCT)}, {size});")
+                first = body.dim(S.substitute(offset, start), PRODUCT)
+                body.line(f"nox_prefetch({body.slots[slot]} + {first}, {size});")
 
     def _round_of(self, scalar: Scalar) -> int:
         return max(map(self.round_of, self.body.needs(scalar)), default=0) + isinstance(scalar, K.Reduce)

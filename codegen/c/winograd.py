@@ -59,7 +59,7 @@ class Winograd(Templated):
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
     """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
     plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
-    if not plain or w.constant is None or x.constant is not None or not bool(w.constant.isfinite().all()):
+    if not plain or w.constant is None or x.constant is not None or not bool(w.constant.sum().isfinite()):
         return None
     filters, channels = ints(w.shape[:2])
     if min(filters, channels) < _LEAST_CHANNELS or channels % 16:

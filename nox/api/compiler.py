@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from nox.api.collector import collector_paused
 from nox.api.freeze import freeze
 from nox.api.graph import Graph
 from nox.api.interface import gears_of, signature_of
@@ -19,6 +18,7 @@ from nox.errors import InputError
 from nox.ir.verify import verify_function
 from nox.memory.plan import Plan
 from nox.runtime.results import Outputs
+from nox.utils.collector import collector_paused
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "hardtanh"}
 _ACTIVATIONS |= {"hardsigmoid", "hardswish"}

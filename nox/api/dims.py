@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import sympy
-
 from nox import symbolic as S
 from nox.symbolic import Dim, Sym
 from nox.symbolic.bridge import from_sympy, to_sympy
 from nox.symbolic.domain import Domain
+from nox.symbolic.lazy_sympy import sympy
 
 
 class Dims:

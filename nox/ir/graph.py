@@ -221,6 +221,8 @@ class Function:
 
 def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:
     """Applies `change` to the expressions in a nest of tuples and frozen dataclasses."""
+    if isinstance(item, int | str):
+        return item
     result: Any = item
     if isinstance(item, Expr):
         result = change(item)

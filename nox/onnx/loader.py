@@ -23,12 +23,14 @@ from nox.onnx.structure import Body, read_graph
 from nox.onnx.tensors import TensorReader, element_type
 from nox.onnx.walker import Walker
 from nox.symbolic.domain import Domain
+from nox.utils.collector import collector_paused
 from nox.utils.devices import device_name
 
 _NO_NAMES = {"", "?", "*", "-1", "none", "null", "unknown", "unk"}
 """What exporters write for a dim that they know nothing about. Two such dims need not be equal."""
 
 
+@collector_paused()
 def load_onnx(
     model: Source,
     device: Any = "cpu",

@@ -99,7 +99,7 @@ class _Rebuild:
             else:
                 self.dims[op.symbol] = known
             return []
-        op = op.map_dims(self.dim)
+        op = op.map_dims(self.dim) if self.dims else op
         if isinstance(op, Check):
             b.check(op)
             return []

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import sympy
-
 from nox.errors import DomainError
 from nox.symbolic import logic, prove
 from nox.symbolic.division import exact_quotient
 from nox.symbolic.expr import Call, Dim, Expr, Sym, product
+from nox.symbolic.lazy_sympy import is_sympy, sympy
 
 Resolver = Callable[[Any], Dim]
 """Gives the dim for a sympy symbol."""
@@ -31,7 +30,7 @@ def from_sympy(expr: Any, resolve: Resolver) -> Dim:
     """Reads an integer-valued expression."""
     if isinstance(expr, Expr):
         return expr
-    if not isinstance(expr, sympy.Basic):
+    if not is_sympy(expr):
         try:
             return operator.index(expr)
         except TypeError:

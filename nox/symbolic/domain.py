@@ -6,13 +6,12 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
-
 from nox.errors import DomainError
 from nox.symbolic import search
 from nox.symbolic.bridge import condition_from_sympy, from_sympy, to_sympy
 from nox.symbolic.division import static_factor
 from nox.symbolic.expr import UNBOUNDED, Dim, Expr, Sym, ordered, polynomial, symbol, symbols
+from nox.symbolic.lazy_sympy import is_sympy, sympy
 
 
 class Point(dict[Any, int]):
@@ -42,12 +41,12 @@ class Domain:
         if not isinstance(ranges, Mapping | None):
             raise DomainError(f"a domain is a dict such as {{'batch': (1, 8)}}, not {ranges!r}")
         self.ranges = dict(ranges or {})
-        self.constraints = (constraints,) if isinstance(constraints, sympy.Basic) else tuple(constraints)
+        self.constraints = (constraints,) if is_sympy(constraints) else tuple(constraints)
         self._keys: dict[str, Any] = {}
         self._symbols: dict[str, Sym] = {}
         self.values: dict[Sym, Sequence[int]] = {}
         for key, allowed in self.ranges.items():
-            if not isinstance(key, str | sympy.Symbol):
+            if not isinstance(key, str) and not isinstance(key, sympy.Symbol):
                 raise DomainError(f"the domain key {key!r} is neither a symbol nor a name; bound it with a constraint")
             name = key if isinstance(key, str) else key.name
             if name in self._keys:
