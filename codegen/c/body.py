@@ -184,7 +184,19 @@ class Body:
             return row, True
         # Both sides of a selection are computed before it, so that the compiler makes no branch of it.
         repeated = scalar.op == "where" or (scalar.op in ("min", "max", "abs") and not scalar.dtype.is_float)
-        return spelling.application(scalar, [(self.named if repeated else self.value)(arg) for arg in scalar.args])
+        is_clamp = scalar.op in ("min", "max") and scalar.dtype is DataType.FLOAT32
+        operand = self._bound if is_clamp else self.named if repeated else self.value
+        return spelling.application(scalar, [operand(arg) for arg in scalar.args])
+
+    def _bound(self, scalar: Scalar) -> str:
+        """An operand of a float minimum or maximum. See `nox_opaque` for why a constant is hidden."""
+        if not isinstance(scalar, K.Const):
+            return self.value(scalar)
+        key, outermost = K.Apply(scalar.dtype, "opaque", (scalar,)), self.scopes[0]
+        if key not in outermost.names:
+            outermost.names[key] = self.fresh("bound")
+            outermost.lines.append(f"const float {outermost.names[key]} = nox_opaque({self.bare(scalar)});")
+        return outermost.names[key]
 
     def _row_or_fill(self, load: K.Load, fill: K.Const | None) -> str | None:
         """A contiguous load whose mask is the same in all lanes, as one that needs no mask."""

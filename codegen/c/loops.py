@@ -113,7 +113,7 @@ class _Passes:
         if not is_plain or self._row_length() not in _PREFETCHED_ROWS:
             return
         (column,), row = kernel.columns, kernel.rows[-1]
-        places = [(store.slot, store.offset, {column: 0}) for store in stores]
+        places: list[tuple[int, Dim, dict[Sym, Dim]]] = [(store.slot, store.offset, {column: 0}) for store in stores]
         if next_row:
             loads = (s for s in kernel.scalars if isinstance(s, K.Load) and row in S.symbols(s.offset))
             places += [(load.slot, load.offset, {column: 0, row: row + 1}) for load in loads]

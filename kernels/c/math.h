@@ -20,6 +20,14 @@ NOX_INLINE float nox_maxf(float a, float b) { return nox_float(nox_bits(a > b ? 
 NOX_INLINE float nox_minf(float a, float b) { return nox_float(nox_bits(a < b ? a : b) | -(uint32_t)(a != a)); }
 NOX_INLINE double nox_maxd(double a, double b) { return (a > b) | (a != a) ? a : b; }
 NOX_INLINE double nox_mind(double a, double b) { return (a < b) | (a != a) ? a : b; }
+
+/* The same for a bound that is no NaN. One that the compiler can see through makes it thread branches instead. */
+NOX_INLINE float nox_opaque(float x) {
+    uint32_t bits = nox_bits(x);
+    __asm__("" : "+r"(bits));
+    return nox_float(bits);
+}
+
 NOX_INLINE float nox_at_leastf(float x, float bound) { return bound > x ? bound : x; }
 NOX_INLINE float nox_at_mostf(float x, float bound) { return bound < x ? bound : x; }
 NOX_INLINE double nox_at_leastd(double x, double bound) { return bound > x ? bound : x; }

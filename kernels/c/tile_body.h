@@ -56,11 +56,14 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         }
     }
 
-    float *const target = t->sums;
+    /* Read afresh, or the compiler would work out every address before the loop and keep them on the stack. */
+    __asm__("" : "+r"(t));
+    float *target = t->sums;
+    const int64_t target_width = t->product->width;
 #pragma GCC unroll 8
-    for (int r = 0; r < height; r++)
+    for (int r = 0; r < height; r++, target += target_width)
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) ((vector *)(target + r * width))[v] = sums[r][v];
+        for (int v = 0; v < vectors; v++) ((vector *)target)[v] = sums[r][v];
 }
 
 #define EACH_HEIGHT(F, vectors) F(1, vectors) F(2, vectors) F(3, vectors) F(4, vectors) F(5, vectors) F(6, vectors)

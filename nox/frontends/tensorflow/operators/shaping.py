@@ -15,10 +15,8 @@ from nox.symbolic import Dim
 
 OPERATORS.update(
     BroadcastTo=lambda node, x, shape: x.expand(dims(shape)),
-    ConcatV2=lambda node, *operands: nox.cat(operands[:-1], *ints(operands[-1])),
     ExpandDims=lambda node, x, axis: x.unsqueeze(*ints(axis)),
     Fill=lambda node, shape, fill: fill.expand(dims(shape)),
-    Pack=lambda node, *parts: nox.stack(parts, node["axis"]),
     Rank=lambda node, x: nox.full((), x.ndim, "int32", x.device),
     Reshape=lambda node, x, shape: x.reshape(dims(shape)),
     ReverseV2=lambda node, x, axes: x.flip(ints(axes)),
@@ -26,6 +24,16 @@ OPERATORS.update(
     Tile=lambda node, x, counts: x.repeat(dims(counts)),
     Transpose=lambda node, x, order: x.permute(ints(order)),
 )
+
+
+@operator("ConcatV2")
+def concat(node: Node, *operands: Tensor) -> Tensor:
+    return nox.cat(operands[:-1], *ints(operands[-1]))
+
+
+@operator("Pack")
+def pack(node: Node, *parts: Tensor) -> Tensor:
+    return nox.stack(parts, node["axis"])
 
 
 @operator("Shape", "ShapeN")
