@@ -70,14 +70,14 @@ def growth(name: str, job: Job, calls: int) -> dict[str, int]:
     """
     session = RUNTIMES[name].open(job)
     rng = np.random.default_rng(0)
+    points = [tuple(job.model.random_point(rng).items()) for _ in range(calls)]
+    inputs = {point: job.model.feeds(dict(point)) for point in points}  # made first, so that they are not counted
     _return_free_memory()
     loaded = peak = _anonymous_bytes()
     largest_inputs = largest_outputs = 0
-    for _ in range(calls):
-        feeds = job.model.feeds(job.model.random_point(rng))
+    for feeds in map(inputs.__getitem__, points):
         largest_inputs = max(largest_inputs, sum(value.nbytes for value in feeds.values()))
         largest_outputs = max(largest_outputs, sum(output.nbytes for output in session.bind(feeds)()))
-        del feeds
         peak = max(peak, _anonymous_bytes())
     return {
         "loaded_bytes": loaded,

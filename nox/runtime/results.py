@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from nox.errors import DeviceError
 from nox.runtime.arguments import name_among, torch_device
 from nox.runtime.signature import TensorSpec
 
-_RECYCLED_BYTES = 1 << 20
+_RECYCLED_BYTES = 1 << 17  # from here on malloc either maps fresh pages or fragments its heap
 
 
 class Outputs(dict[str, torch.Tensor]):
@@ -46,13 +47,13 @@ class Results:
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = specs
         self._kinds = [(spec.dtype.torch, torch_device(spec.device)) for spec in specs]
-        self._least = [_RECYCLED_BYTES // s.dtype.itemsize if s.device == "cpu" and _users else math.inf for s in specs]
-        self._recent: list[list[torch.Tensor]] = [[] for _ in specs]
+        self._least = [_RECYCLED_BYTES // s.dtype.itemsize if s.device == "cpu" else math.inf for s in specs]
+        self._recent: list[list[_Block]] = [[] for _ in specs]
 
     def new(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         try:
             return self._new(index, shape)
-        except RuntimeError as error:  # which is how torch's allocators fail
+        except (RuntimeError, OSError, OverflowError) as error:  # the first is how torch's allocators fail
             spec = self._specs[index]
             size = f"{math.prod(shape) * spec.dtype.itemsize / 2**30:.1f} GiB"
             raise DeviceError(
@@ -65,26 +66,35 @@ class Results:
         numel = math.prod(shape)
         if numel < self._least[index]:
             return torch.empty(shape, dtype=dtype, device=device)
-        recent = self._recent[index]
-        for old in recent:
-            if old.numel() == numel and _is_abandoned(old):
-                return _alias(old, shape)
-        # Two are kept, because a loop holds one result while it gets the next.
-        recent[:] = [old for old in recent[-1:] if old.numel() == numel]
-        recent.append(torch.empty(numel, dtype=dtype, device=device))
-        return _alias(recent[-1], shape)
+        recent, size_bytes = self._recent[index], numel * dtype.itemsize
+        block = next((each for each in recent if each.is_abandoned() and len(each.pages) >= size_bytes), None)
+        if block is None:
+            # One block that is still held is kept too, because a loop holds one result while it gets the next.
+            held = [each for each in recent if not each.is_abandoned()]
+            for each in held[:-1]:
+                each.release_spare_pages()
+            recent[:] = held[-1:]
+            recent.append(block := _Block(size_bytes))
+        return block.lend(shape, dtype)
 
 
-_users: Callable[[int], int] | None = getattr(torch._C, "_storage_Use_Count", None)
+class _Block:
+    """Pages of its own, which go back to the system once neither the module nor a tensor refers to them."""
 
+    def __init__(self, size_bytes: int) -> None:
+        self.pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._unlent_references, self._lent_bytes = sys.getrefcount(self.pages), 0
 
-def _alias(flat: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return torch.empty(0, dtype=flat.dtype, device="cpu").set_(flat.untyped_storage(), 0, tuple(shape), ())
+    def lend(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        flat = torch.frombuffer(self.pages, dtype=dtype, count=math.prod(shape))  # its storage refers to the pages
+        self._lent_bytes = flat.nbytes
+        return flat.view(shape).detach()
 
+    def is_abandoned(self) -> bool:
+        return sys.getrefcount(self.pages) == self._unlent_references
 
-def _is_abandoned(flat: torch.Tensor) -> bool:
-    """Whether the only holders of the storage are `flat` and this function, and no other process can see it."""
-    storage = flat.untyped_storage()
-    assert _users is not None
-    unheld = _users(storage._cdata) == 2 and sys.getrefcount(storage) <= 3
-    return unheld and not storage.is_shared() and storage.nbytes() == flat.nbytes
+    def release_spare_pages(self) -> None:
+        """So that a small result that is kept does not hold the memory of a larger one before it."""
+        start = -(-self._lent_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if start < len(self.pages):
+            self.pages.madvise(mmap.MADV_DONTNEED, start)

@@ -109,3 +109,11 @@ def test_any_names_are_only_ever_text(target):
     assert all(y.tolist() == [2, 2] for y in module(**dict.fromkeys(awkward, torch.ones(2))).values())
     with pytest.raises(nox.ShapeError, match="cannot broadcast"):
         module(**{**dict.fromkeys(awkward, torch.ones(2)), "{x}": torch.ones(3)})
+
+
+def test_a_smaller_result_reuses_the_pages_of_a_dropped_one_and_keeps_its_values():
+    module = nox.compile(trace(lambda x: x + 1, (N,), domain={N: (1, 1 << 20)}))
+    address = module(torch.zeros(1 << 20))["y0"].data_ptr()
+    kept = [module(torch.full((70_001,), float(i)))["y0"] for i in range(4)]
+    assert kept[0].data_ptr() == address and kept[0].untyped_storage().nbytes() == kept[0].nbytes
+    assert [y.unique().tolist() for y in kept] == [[1], [2], [3], [4]]
