@@ -1,0 +1,87 @@
+"""What the hand-scheduled C kernels share: their operands' addresses, and the fused code of their hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nox import symbolic as S
+from nox.codegen.c import spelling
+from nox.codegen.c.body import Body, Scope
+from nox.codegen.c.toolchain import Architecture
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.kernel import Operand, Template, extent
+from nox.symbolic import Dim, Sym
+from nox.symbolic.printer import PRIMARY, PRODUCT
+
+
+@dataclass(frozen=True)
+class Filler:
+    body: Body
+    template: Template
+    architecture: Architecture
+
+    @property
+    def stack(self) -> tuple[Dim, ...]:
+        """The index of one matrix in the stack."""
+        return tuple(0 if axis.limit == 0 else axis for axis in self.body.kernel.rows[:-2])
+
+    def batch(self, position: str) -> list[str]:
+        """Gives the leading axes their values from a matrix's position in the stack."""
+        axes = [axis for axis in self.stack if isinstance(axis, Sym)]
+        extents = [extent(axis) for axis in axes]
+        digits = S.unflatten(S.axis(f"({position})", S.product(extents)), extents)
+        return [f"const int64_t {axis.name} = {self.body.dim(digit)};" for axis, digit in zip(axes, digits)]
+
+    def pointer(self, operand: Operand, *index: Dim, reach: Dim = 1) -> str:
+        """The address of an element, from which the kernel goes on for `reach` elements."""
+        name, offset = self.body.slots[operand.slot], operand.at(*index)
+        if self.body.debug:
+            return f"{name} + nox_checked_span({self.body.dim(offset)}, {self.body.dim(reach)}, {name}_size)"
+        return name if offset == 0 else f"{name} + {self.body.dim(offset, PRODUCT)}"
+
+    def row_or_zeros(self, operand: Operand, *index: Dim) -> str:
+        """The address of a row along the last axis, which may be padding."""
+        exists, row = operand.exists_at(*index), self.pointer(operand, *index, reach=operand.shape[-1])
+        if exists == 1:
+            return row
+        self.body.line(f"static float zeros[{max(S.bounds(operand.shape[-1])[1], 1)}];")
+        return f"{self.body.dim.condition(exists, PRIMARY)} ? {row} : zeros"
+
+    def element(self, operand: Operand, *index: Dim) -> str:
+        """An element in its compute type."""
+        text = self.body.element(operand.slot, operand.at(*index))
+        return (
+            text
+            if operand.dtype is operand.dtype.compute
+            else spelling.conversion(text, operand.dtype, DataType.FLOAT32)
+        )
+
+    def store(self, begin: str, end: str, result: str, ordered: bool = False) -> str:
+        """The epilogue for a run of the last axis, where the other axes have their values."""
+        kernel = self.body.kernel
+        hole = next((s for s in kernel.scalars if isinstance(s, K.Hole) and s.name == "result"), None)
+        return self.spliced(
+            kernel.rows, kernel.rows[-1], (begin, end), hole, result, lambda: self.body.stores(kernel.stores), ordered
+        )
+
+    def spliced(
+        self,
+        axes: Sequence[Sym],
+        inner: Sym,
+        span: tuple[str, str],
+        hole: K.Hole | None,
+        value: str,
+        finish: Callable[[], None],
+        ordered: bool = False,
+    ) -> str:
+        body = self.body
+        outer, body.scopes = body.scopes, [Scope(frozenset(axes) - {inner})]
+        with body.loop(inner, *span, pragma=None if ordered else "omp simd") as scope:
+            if hole is not None:
+                body.line(f"const {spelling.value_type(hole.dtype)} {hole.name} = {value};")
+                scope.names[hole] = hole.name
+            finish()
+        text, body.scopes = "\n".join(body.scopes[0].lines), outer
+        return text
