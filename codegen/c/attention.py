@@ -7,13 +7,15 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c.body import Body
 from nox.codegen.c.filler import Filler
+from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Operand, Template
 from nox.ops.linear import Attention
-from nox.symbolic import Dim
+from nox.symbolic import Dim, Sym
 
 _KEY_BLOCK = 96  # at least the widest block of queries
+_FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 
 
 def cycles(template: Template) -> Dim:
@@ -32,17 +34,20 @@ def fill(f: Filler) -> dict[str, Any]:
     scoring = Kernel((), (), (), (), body.kernel.slots, body.kernel.dims, f.template).map_dims(
         lambda d: S.substitute(d, renamed)
     )
-    adjust = ""
-    if scoring.template and scoring.template.hook and not isinstance(score := scoring.template.hook.value, K.Hole):
+    assert scoring.template and scoring.template.hook
+    score, visible = scoring.template.hook.value, visible_keys(scoring.template.hook)
+
+    def adjust(along: Sym, span: tuple[str, str], element: str) -> str:
+        """The hook, for a run of scores."""
+        if isinstance(score, K.Hole):
+            return ""
         inner = Filler(Body(scoring, body.debug), f.template, f.architecture)
-        adjust = inner.spliced(
-            [*body.kernel.rows[:-2], query, key],
-            query,
-            ("first", "first + count"),
-            K.Hole(DataType.FLOAT32, "score"),
-            "line[query - first]",
-            lambda: inner.body.line(f"line[query - first] = {inner.body.bare(score)};"),
+        axes, hole = [*body.kernel.rows[:-2], query, key], K.Hole(DataType.FLOAT32, "score")
+        return inner.spliced(
+            axes, along, span, hole, element, lambda: inner.body.line(f"{element} = {inner.body.bare(score)};")
         )
+
+    few = min(_FEW_QUERIES, f.architecture.lanes // 2)
     result = f"line[{body.kernel.rows[-1].name}] * scale"
     return {
         "width": f.architecture.lanes * f.architecture.vectors,
@@ -51,11 +56,18 @@ def fill(f: Filler) -> dict[str, Any]:
         "keys": body.dim(keys),
         "depth": depth,
         "value_depth": value_depth,
-        "query_start": f.pointer(q, *f.stack, S.axis("first", queries), 0, reach=depth),
+        "first_key": "0",
+        "visible": None if visible is None else body.dim(visible),
+        "seen": "end_key" if visible is None else "seen",
+        "has_few": not S.at_most(few + 1, queries),
+        "has_many": not S.at_most(queries, few),
+        "is_few": f"count <= {few}",
+        "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=depth),
         "query_stride": body.dim(_stride(q, -2)),
         "key_start": f.pointer(k, *f.stack, key, 0, reach=depth),
         "value_start": f.pointer(v, *f.stack, key, 0, reach=value_depth),
-        "adjust": adjust,
+        "adjust_queries": adjust(query, ("first", "first + count"), "line[query - first]"),
+        "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "scores[key - first_key]"),
         "result": {"none": result, "masked": f"sum == 0.0f ? 0.0f : {result}", "nan": f"sum > 0.0f ? {result} : 0.0f"}[
             op.zeroed
         ],

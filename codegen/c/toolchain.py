@@ -80,13 +80,14 @@ def find_compiler() -> tuple[str, ...] | None:
 def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
     sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
-    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in ("nox", "math", "tile", "sort", "debug"))])
+    names = ("nox", "math", "tile", "attention", "sort", "debug")
+    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 
 def tiles_for(kernels: Iterable[str]) -> str:
     """The source of the microkernels, if any of these kernels calls one."""
     is_needed = any("nox_multiply" in kernel for kernel in kernels)
-    return (read("kernels/c/tile_body.h") + read("kernels/c/winograd_body.h")) * is_needed
+    return "".join(read(f"kernels/c/{name}_body.h") for name in ("tile", "winograd", "attention")) * is_needed
 
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
@@ -13,13 +12,12 @@ from nox.codegen.triton.matmul import SMALLEST_SIDE
 from nox.codegen.triton.schedule import coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
+from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
-from nox.ir import scalar as K
-from nox.ir.kernel import Hook, Kernel
+from nox.ir.kernel import Kernel
 from nox.ir.program import Launch
-from nox.ir.scalar import Scalar
 from nox.ops.linear import Attention
-from nox.symbolic import Dim, Sym
+from nox.symbolic import Sym
 
 # Queries and keys of a step, by the bytes of an element and the padded depth up to which the registers suffice.
 _TILES = {
@@ -81,7 +79,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
     start = frame.widened("start")
     programs, definitions = spread(frame, [*batch, m])
-    visible = visible_keys(hook)
+    visible = visible_keys(hook, assume_finite=True)
     lines = template.lines_of(
         "attention",
         queries=height,
@@ -103,42 +101,3 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)
-
-
-def visible_keys(hook: Hook) -> Dim | None:
-    """How many keys a query sees, if the scores of all later ones are -inf whatever the data, as in a causal mask."""
-    key = hook.axes[-1]
-    for test in S.ordered(S.calls(*(dim for scalar in K.walk([hook.value]) for dim in scalar.dims))):
-        step, rest = S.split(test.args[0], key)
-        if test.kind == "ge" and step in (1, -1) and key not in S.symbols(rest):
-            late: dict[S.Atom, Dim] = {test: int(step == 1)}
-            beyond = K.dim_rewriter(partial(S.substitute, mapping=late))
-            if _settled(beyond(hook.value)) == -math.inf:
-                return -rest if step == 1 else rest + 1
-    return None
-
-
-def _settled(scalar: Scalar) -> float | None:
-    """The value, if it is the same for all finite scores and biases."""
-    if isinstance(scalar, K.Const):
-        return scalar.value
-    if not isinstance(scalar, K.Apply):
-        return None
-    match scalar.op, [_settled(argument) for argument in scalar.args]:
-        case "where", [condition, a, b]:
-            return (a if a == b else None) if condition is None else a if condition else b
-        case "and", [a, b] if 0 in (a, b):
-            return 0
-        case "or", [a, b] if scalar.dtype is DataType.BOOL and 1 in (a, b):
-            return 1
-        case "not", [a] if scalar.dtype is DataType.BOOL and a is not None:
-            return 1 - a
-        case "cast", [a] if a == -math.inf and scalar.dtype.is_float:
-            return a
-        case "add" | "min", [a, b] if -math.inf in (a, b) and all(x is None or x < math.inf for x in (a, b)):
-            return -math.inf
-        case "mul", [a, b] if a is not None and b is not None and a * b == -math.inf:
-            return -math.inf
-        case "div", [a, b] if a == -math.inf and b is not None and 0 < b < math.inf:
-            return -math.inf
-    return None
