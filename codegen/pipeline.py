@@ -22,10 +22,12 @@ from nox.ir.verify import verify_function, verify_program
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
 from nox.ops.builder import Builder
+from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
 from nox.passes.layouts import choose_layouts
+from nox.passes.pack_codes import pack_codes
 from nox.passes.rebuild import rebuild
 from nox.passes.split_reductions import split_long_reduction
 from nox.runtime import storage
@@ -50,6 +52,8 @@ def schedule(
     function = remove_dead_code(rebuild(function, recover_attention))
     # Before the gears are made, so that they share packed weights.
     function = remove_dead_code(rebuild(function, for_its_device))
+    if any(isinstance(node.op, Dequantize) for node in function.body.walk()):
+        function = remove_dead_code(rebuild(function, pack_codes))
     programs = [_program(rebuild(function, split_long_reduction, dims=gear)) for gear in ({}, *gears)]
     placement = place(programs)
     for program in programs:

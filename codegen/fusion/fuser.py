@@ -19,10 +19,10 @@ from nox.ir.graph import Node, Region, Value
 from nox.ir.kernel import Hook, extent
 from nox.ir.vocabulary import SCALAR_OPS
 from nox.ops import views
-from nox.ops.elementwise import Cast, Iota, Map, uniform
+from nox.ops.elementwise import Bitcast, Cast, Iota, Map, uniform
 from nox.ops.external import Custom
 from nox.ops.indexing import Concat, Gather, Pad, Scatter, locate
-from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
+from nox.ops.primitive import Decoder, Order, Primitive, Templated, ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.layouts import Address, Layouts
 from nox.symbolic import Dim, Shape, Sym
@@ -73,6 +73,8 @@ class _Fuser:
     def is_eager(self, value: Value) -> bool:
         if value in self.stored:
             return False
+        if value.made_by(Decoder):
+            return True
         return value in self._free_cost or (value.made_by(Pad) is not None and self._pads[value] <= MAX_READS)
 
     def visit(self, region: Region) -> None:
@@ -96,12 +98,11 @@ class _Fuser:
             cost = sum(costs) + (SCALAR_OPS[op.op].cost if isinstance(op, Map) else isinstance(op, Cast))
             if cost <= MAX_EAGER_COST:
                 self._free_cost[node.output] = cost
-        follows = isinstance(op, Map | Cast | views.Reshape) and not self._per_row.isdisjoint(inputs)
+        is_elementwise = isinstance(op, Map | Cast | Bitcast | Decoder | views.Reshape)
+        follows = is_elementwise and not self._per_row.isdisjoint(inputs)
         if follows or isinstance(op, Reduce):
             self._per_row.add(node.output)
-        follows = isinstance(op, Map | Cast | views.Reshape | views.Transpose) and not self._epilogues.isdisjoint(
-            inputs
-        )
+        follows = (is_elementwise or isinstance(op, views.Transpose)) and not self._epilogues.isdisjoint(inputs)
         if follows or (isinstance(op, Templated) and not op.is_library):
             self._epilogues.add(node.output)
 

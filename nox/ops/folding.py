@@ -23,7 +23,7 @@ from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.vocabulary import identity
 from nox.ops import float_dims
-from nox.ops.primitive import Primitive, ints
+from nox.ops.primitive import Decoder, Primitive, ints
 from nox.symbolic import Dim, Shape
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
     """The literal that the primitive gives, if it can be known now."""
     if result.numel == 0 and result.is_static:
         return b.constant(torch.empty(ints(result.shape), dtype=result.dtype.torch), result.device)
+    if isinstance(op, Decoder) and len(result.shape) > 1:
+        return None
     if not result.is_static or not _is_concrete(op):
         return _fold_contents(b, op, inputs, result)
     if not _stays_lazy(op, inputs, result) and all(map(_is_constant, inputs)):
@@ -58,7 +60,8 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
 
 def constant_of(value: Value) -> torch.Tensor | None:
     """The elements of a value that depends on neither an input nor a dim."""
-    return _compute(value) if _is_constant(value) else None
+    is_decoded = value.made_by(Decoder) and all(map(_is_constant, value.operands))
+    return _compute(value) if is_decoded or _is_constant(value) else None
 
 
 def _is_constant(value: Value) -> bool:

@@ -39,7 +39,8 @@ class Matmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         a, b = inputs
-        return (as_torch(a) @ as_torch(b)).numpy() if a.dtype.kind == "f" else np.asarray(a @ b)
+        is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer product is a plain loop
+        return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,11 @@ class ViewPrimitive(Primitive):
 
 
 @dataclass(frozen=True)
+class Decoder(Primitive):
+    """Widens a compact form. Each reader computes it, and it is never folded into a matrix, so weights stay small."""
+
+
+@dataclass(frozen=True)
 class Templated(Primitive):
     """Has a hand-scheduled kernel or a library call. Its operands lie in memory, and its result is row-major."""
 

@@ -27,7 +27,7 @@ class Reshape(ViewPrimitive):
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         found: list[Dim] = [0] * len(source)
-        for old, new in _matching_runs(source, self.shape):
+        for old, new in matching_runs(source, self.shape):
             position = S.flatten([index[i] for i in new], [self.shape[i] for i in new])
             for axis, digit in zip(old, S.unflatten(position, [source[i] for i in old])):
                 found[axis] = digit
@@ -45,7 +45,7 @@ class Reshape(ViewPrimitive):
         order = orders[0]
         if order is None:
             return None
-        runs = sorted(_matching_runs(inputs[0].shape, self.shape), key=lambda run: [order.index(i) for i in run[0]])
+        runs = sorted(matching_runs(inputs[0].shape, self.shape), key=lambda run: [order.index(i) for i in run[0]])
         placed = [axis for _, new in runs for axis in new]
         if placed == sorted(placed):
             return tuple(range(len(self.shape)))
@@ -232,7 +232,7 @@ def spell(shape: Sequence[Dim]) -> list[str | Dim]:
     return ["[", *[part for dim in shape for part in (", ", dim)][1:], "]"]
 
 
-def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+def matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """Pairs the shortest runs of axes, ones aside, that hold equally many elements."""
     left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     runs = []

@@ -1,0 +1,208 @@
+"""Quantised tensors: integer codes with a scale and a zero point for the tensor, each channel, or each block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Cast, unbroadcast
+from nox.ops.primitive import Array, Decoder, Lowering, Order, ViewPrimitive, ints
+from nox.symbolic import Dim, Shape
+
+_MAX_VIEWS = 16  # between a product and the `Dequantize` behind it
+
+
+@dataclass(frozen=True)
+class Dequantize(Decoder):
+    """`(codes - zero) * scale` in `dtype`, which is a float, or int32 for an exact integer product.
+
+    The scale and the zero point have the rank of the codes. Along each axis they have one element, or one for each
+    block of `blocks[axis]` positions.
+    """
+
+    blocks: tuple[int, ...]
+    dtype: DataType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_dtype(self.dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        codes, scale, zero = inputs[0], *(self._spread(each, inputs[0].shape) for each in inputs[1:])
+        wide = self.dtype.compute.value
+        return np.asarray((codes.astype(np.int32) - zero.astype(np.int32)).astype(wide) * scale.astype(wide))
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        def parameter(operand: int) -> Scalar:
+            shape = at.inputs[operand].shape
+            return at.read(operand, tuple(0 if n == 1 else i // k for i, n, k in zip(index, shape, self.blocks)))
+
+        steps, zero, scale = K.cast(at.read(0, index), DataType.INT32), parameter(2), parameter(1)
+        if K.as_dim(zero) != 0:
+            steps = K.apply("sub", steps, K.cast(zero, DataType.INT32))
+        wide = self.dtype.compute
+        result = K.cast(steps, wide)
+        if scale is not K.const(1, scale.dtype):
+            result = K.apply("mul", result, K.cast(scale, wide))
+        return K.cast(K.cast(result, self.dtype), wide)
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return orders[0]
+
+    def _spread(self, parameter: Array, shape: Sequence[int]) -> Array:
+        for axis, (n, block) in enumerate(zip(shape, self.blocks)):
+            if block > 1 and parameter.shape[axis] > 1:
+                parameter = parameter.take(np.arange(n) // block, axis)
+        return parameter
+
+
+@dataclass(frozen=True)
+class Nibbles(Decoder):
+    """Splits each byte along one axis into two codes of four bits, the low half first, and keeps `length` of them."""
+
+    axis: int
+    length: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(views.replaced(inputs[0].shape, self.axis, self.length))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        at = np.arange(self.length)
+        shifts = (at % 2 * 4).astype(np.uint8).reshape(-1, *[1] * (inputs[0].ndim - 1 - self.axis))
+        return np.asarray(inputs[0].take(at // 2, self.axis) >> shifts & 15)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        position = index[self.axis]
+        byte = at.read(0, views.replaced(index, self.axis, position // 2))
+        high = K.apply("shr", byte, K.const(4, byte.dtype))
+        low = K.apply("and", byte, K.const(15, byte.dtype))
+        return K.apply("where", K.index(S.eq(position % 2, 0), DataType.BOOL), low, high)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """The operands of a `Dequantize`. The scale and the zero point each have one element, or the shape `grid`."""
+
+    codes: Value
+    scale: Value
+    zero: Value
+    blocks: tuple[int, ...]
+
+    @property
+    def grid(self) -> Shape:
+        return self.zero.shape if self.scale.type.numel == 1 else self.scale.shape
+
+    @property
+    def varying(self) -> set[int]:
+        """The axes along which the scale or the zero point changes."""
+        return {axis for axis, n in enumerate(self.grid) if n != 1}
+
+    def emit(self, b: Builder, dtype: DataType) -> Value:
+        return b.emit(Dequantize(self.blocks, dtype), self.codes, self.scale, self.zero)
+
+    def code_range(self) -> tuple[int, int] | None:
+        """The least number among the codes and the zero points, and the greatest code, if all parts are constants."""
+        codes, zero = self.codes.constant, self.zero.constant
+        if codes is None or zero is None or self.scale.constant is None or codes.itemsize > 1 or not codes.numel():
+            return None
+        return int(min(codes.numpy().min(), zero.numpy().min())), int(codes.numpy().max())
+
+
+def quantised(b: Builder, value: Value, budget: int = _MAX_VIEWS) -> Quantised | None:
+    """The parts of a value that is a `Dequantize`, also behind views and behind a rounding to a narrower float."""
+    if made := value.made_by(Dequantize):
+        return parts_of(b, made, value.operands)
+    view, operands = value.made_by(ViewPrimitive), value.operands
+    narrows = value.made_by(Cast) and value.dtype.compute is operands[0].dtype
+    source = quantised(b, operands[0], budget - 1) if budget and (view or narrows) else None
+    return _viewed(b, source, view) if source and view else source
+
+
+def parts_of(b: Builder, op: Dequantize, operands: Sequence[Value]) -> Quantised:
+    """The operands of a `Dequantize` in their normal form."""
+    codes, scale, zero = operands[0], *(_shared(b, each) for each in operands[1:])
+    grid = tuple(m if n == 1 else n for n, m in zip(scale.shape, zero.shape))
+    scale, zero = (each if each.type.numel == 1 else b.emit(views.Broadcast(grid), each) for each in (scale, zero))
+    return Quantised(codes, scale, zero, tuple(1 if n == 1 else block for n, block in zip(grid, op.blocks)))
+
+
+def _shared(b: Builder, parameter: Value) -> Value:
+    """One element in place of many that are known to be alike."""
+    source = unbroadcast(parameter)
+    data = source.constant
+    if data is not None and data.numel() > 1 and bool((data == data[(0,) * data.ndim]).all()):
+        source = b.constant(data[(slice(1),) * data.ndim], source.device)
+    return source if source.type.numel == 1 else parameter
+
+
+def _viewed(b: Builder, q: Quantised, view: ViewPrimitive) -> Quantised | None:
+    """The same view of the parts, if the blocks are still regular after it."""
+    old, steps, blocks = q.codes.shape, list[ViewPrimitive](), q.blocks
+    if isinstance(view, views.Transpose):
+        steps, blocks = [view], tuple(blocks[axis] for axis in view.axes)
+    elif isinstance(view, views.Broadcast):
+        if any(old[axis] != view.shape[axis] for axis in q.varying):
+            return None
+    elif isinstance(view, views.Slice):
+        cuts = [(0, 1, 1) if n == 1 else _cut(view, axis, blocks[axis]) for axis, n in enumerate(q.grid)]
+        if None in cuts:
+            return None
+        steps = [views.Slice(*zip(*filter(None, cuts)))] if cuts else []
+    elif isinstance(view, views.Reshape) and (regrouped := _regrouped(q, view.shape)):
+        steps, blocks = regrouped
+    else:
+        return None
+
+    def moved(parameter: Value) -> Value:
+        if parameter.type.numel == 1:
+            return b.emit(views.Reshape((1,) * len(blocks)), parameter)
+        for step in steps:
+            parameter = b.emit(step, parameter)
+        return parameter
+
+    return replace(q, codes=b.emit(view, q.codes), scale=moved(q.scale), zero=moved(q.zero), blocks=blocks)
+
+
+def _cut(view: views.Slice, axis: int, block: int) -> tuple[Dim, Dim, Dim] | None:
+    """The start, step and count of the blocks that a slice takes."""
+    first = S.exact_quotient(view.starts[axis], block)
+    if first is None or (block > 1 and view.steps[axis] != 1):
+        return None
+    return first, view.steps[axis], S.ceildiv(view.shape[axis], block)
+
+
+def _regrouped(q: Quantised, shape: Shape) -> tuple[list[ViewPrimitive], tuple[int, ...]] | None:
+    """The views that take the grid through a reshape, and the new blocks."""
+    old, spread = q.codes.shape, list(q.grid)
+    grid: list[Dim] = [1] * len(shape)
+    blocks = [1] * len(shape)
+    for before, after in views.matching_runs(old, shape):
+        if not (varying := q.varying.intersection(before)):
+            continue
+        last = max(varying)
+        outer = [axis for axis in before if axis < last]
+        block = q.blocks[last] * S.product(old[axis] for axis in before if axis > last)
+        is_ragged = outer and q.grid[last] * q.blocks[last] != old[last]
+        if is_ragged or any(q.blocks[axis] > 1 for axis in outer) or not isinstance(block, int) or not after:
+            return None
+        for axis in outer:
+            spread[axis] = old[axis]
+        if len(after) == 1:
+            grid[after[0]], blocks[after[0]] = S.product(spread[axis] for axis in before), block
+        elif (inner := S.exact_quotient(shape[after[-1]], block)) is not None:
+            for axis in after:
+                grid[axis] = shape[axis]
+            grid[after[-1]], blocks[after[-1]] = inner, block
+        else:
+            return None
+    if S.product(grid) != S.product(spread) or 0 in blocks:
+        return None
+    return [views.Broadcast(tuple(spread)), views.Reshape(tuple(grid))], ints(blocks)

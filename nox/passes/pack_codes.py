@@ -1,0 +1,47 @@
+"""Stores constant codes that span no more than 16 values two to a byte. nox has no 4-bit type: the data tells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nox.dtypes import DataType
+from nox.ir.graph import Operation, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Bitcast, apply
+from nox.ops.indexing import pad
+from nox.ops.primitive import ints
+from nox.ops.quantised import Dequantize, Nibbles, Quantised, parts_of
+
+
+def pack_codes(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+    """A rule for `rebuild`. A back end's products read their weights before it, and pack them in their own way."""
+    if not isinstance(op, Dequantize) or inputs[0].rank < 2:
+        return None
+    found = unsigned(b, parts_of(b, op, inputs))
+    if found is None or found[1] != 4:
+        return None
+    q, axis = found[0], inputs[0].rank - 1
+    codes = b.emit(Nibbles(axis, *ints(q.codes.shape[-1:])), two_to_a_byte(b, q.codes, axis))
+    return replace(q, codes=codes).emit(b, op.dtype)
+
+
+def unsigned(b: Builder, q: Quantised) -> tuple[Quantised, int] | None:
+    """A constant tensor with uint8 codes that start at 0, and the bits that they need: 4 or 8."""
+    if (found := q.code_range()) is None:
+        return None
+    low, high = found
+
+    def moved(codes: Value) -> Value:
+        return b.emit(Bitcast(DataType.UINT8), apply(b, "sub", codes, b.scalar(low, codes.dtype, codes.device)))
+
+    return replace(q, codes=moved(q.codes), zero=moved(q.zero)), 4 if high - low < 16 else 8
+
+
+def two_to_a_byte(b: Builder, codes: Value, axis: int) -> Value:
+    """The inverse of `Nibbles`."""
+    length, none = codes.shape[axis], (0,) * codes.rank
+    padded = pad(b, codes, none, views.replaced(none, axis, length % 2))
+    low, high = (views.narrow(b, padded, axis, first, padded.shape[axis] // 2, 2) for first in (0, 1))
+    return apply(b, "or", low, apply(b, "mul", high, b.scalar(16, codes.dtype, codes.device)))
