@@ -51,7 +51,7 @@ class CBackend(Backend):
     def __init__(self, architectures: Sequence[str] = (), debug: bool = False) -> None:
         super().__init__("cpu")
         self._architectures, self._debug = toolchain.architectures(architectures), debug
-        self._products = Products(self._architectures[0].lanes, self._architectures[0].vectors)
+        self._products = Products(self._architectures[0])
         self._kernels: dict[Kernel, _Printed] = {}
         self._runs: list[_Run] = []
         self._fields: dict[str, str] = {}  # of the frame, with their C declarations

@@ -1,28 +1,23 @@
-"""Rewrites matmul and conv for the C back end.
-
-Both become `Gemm`. Its weights are packed by ordinary views and a copy, so constant ones are folded at compile time
-and run-time ones get a fused kernel, which is hoisted out of loops. A conv's windows are a view that is never copied.
-"""
+"""Rewrites matmul and conv for the C back end. Both become a `Gemm`; a conv's windows are a view, and never copied."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from nox import symbolic as S
 from nox.codegen.c import winograd
+from nox.codegen.c.gemm import WORD_BYTES, gemm, packed
+from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
-from nox.ir.graph import Operation, TensorType, Value
+from nox.ir.graph import Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, apply, cast
-from nox.ops.indexing import pad
+from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Attention, Conv, Matmul, conv_as_reduction, matmul_as_reduction
-from nox.ops.primitive import Array, Templated, is_dense
+from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
-from nox.symbolic import Dim, Shape
+from nox.passes.integer_products import IntegerProducts
 
 MOST_TAPS = 1024  # whose row pointers still fit on the stack
 _FEW_CHANNELS = 16
@@ -30,87 +25,43 @@ _FEW_COLUMNS = 3
 _FEW_ROWS = 2
 
 
-@dataclass(frozen=True)
-class Gemm(Templated):
-    """`[..., M, taps, depth]` times packed weights `[..., panels, taps * depth, width]`, to `[..., M, columns]`."""
-
-    columns: Dim
-    name: str
-    reads_padding = True
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return inputs[0].with_shape((*inputs[0].shape[:-2], self.columns))
-
-    def evaluate(self, *inputs: Array) -> Array:
-        rows, packed = inputs
-        *batch, panels, depth, width = packed.shape
-        weights = packed.swapaxes(-3, -2).reshape(*batch, depth, panels * width)[..., : self.columns]
-        return np.asarray(rows.reshape(*rows.shape[:-2], depth) @ weights)
-
-    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
-        return S.product(operands[0]) * self.columns
-
-    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
-        inner = 2 if operand else 1
-        return is_dense(shape[-inner:], strides[-inner:])
-
-
-@dataclass(frozen=True)
 class Products:
-    """A rule for `rebuild`, for a target with these vectors."""
+    """A rule for `rebuild`."""
 
-    lanes: int
-    vectors: int
+    def __init__(self, target: Architecture) -> None:
+        self._target = target
+        self._integers = IntegerProducts(self._product, target.codes)
 
     def __call__(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        if not isinstance(op, Matmul | Conv | Attention):
-            return None
-        dtype = inputs[0].dtype
-        wide = [cast(b, x, x.dtype.compute) for x in inputs]
-        if isinstance(op, Attention):
-            result = b.emit(op, *wide)
+        if (result := self._integers(b, op, inputs)) or not isinstance(op, Matmul | Conv | Attention):
+            return result
+        wide = [_widened(b, x) for x in inputs]
+        result = b.emit(op, *wide) if isinstance(op, Attention) else self._product(b, op, wide[0], wide[1], False)
+        return cast(b, result, inputs[0].dtype)
+
+    def _product(self, b: Builder, op: Matmul | Conv, x: Value, y: Value, codes: bool = True) -> Value:
+        """With `codes`, the operands are 8-bit integers and the sums are int32."""
+        if isinstance(op, Conv):
+            suits = S.at_most(S.product(y.shape[2:]), MOST_TAPS) and S.at_most(1, y.shape[1])
         else:
-            result = self._conv(b, op, *wide) if isinstance(op, Conv) else self._matmul(b, *wide)
-        return cast(b, result, dtype)
+            few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not _is_fixed(b, y)  # packing would cost too much
+            suits = not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
+        is_depthwise = isinstance(op, Conv) and y.shape[1] == 1 and op.groups > 1
+        if suits and (codes or x.dtype is DataType.FLOAT32 or is_depthwise):
+            return self._conv(b, op, x, y) if isinstance(op, Conv) else self._matmul(b, x, y)
+        x, y = (cast(b, each, DataType.INT32) if codes else each for each in (x, y))
+        return conv_as_reduction(b, op, x, y) if isinstance(op, Conv) else matmul_as_reduction(b, x, y)
 
     def _matmul(self, b: Builder, x: Value, y: Value) -> Value:
-        if x.dtype is not DataType.FLOAT32 or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1):
-            return matmul_as_reduction(b, x, y)
-        if not y.is_literal and S.at_most(x.shape[-2], _FEW_ROWS):  # packing would cost more than the product
-            return matmul_as_reduction(b, x, y)
-        rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
-        return b.emit(Gemm(y.shape[-1], "matmul"), rows, self._packed(b, y))
-
-    def _packed(self, b: Builder, y: Value) -> Value:
-        """`[..., K, N]` as `[..., panels, K, width]`. A matrix that is repeated along the stack is packed once."""
-        batch, (depth, columns) = y.shape[:-2], y.shape[-2:]
-        if y.made_by(views.Broadcast):
-            y = views.broadcast(b, y.operands[0], (*y.operands[0].shape[:-2], depth, columns))
-        width = self._panel_width(columns)
-        panels = S.ceildiv(columns, width)
-        none = (0,) * y.rank
-        padded = pad(b, y, none, views.replaced(none, -1, S.maximum(panels * width - columns, 0)))
-        split = b.emit(views.Reshape((*y.shape[:-1], panels, width)), padded)
-        packed = b.emit(Copy(), views.move_axis(b, split, -2, -3))
-        return views.broadcast(b, packed, (*batch, panels, depth, width))
-
-    def _panel_width(self, columns: Dim) -> int:
-        full, most = self.lanes * self.vectors, max(S.bounds(columns)[1], 1)
-        if most < full:
-            return -(-most // self.lanes) * self.lanes
-        narrower = full - self.lanes  # better than a last panel that is mostly empty
-        return narrower if self.vectors > 2 and columns == most and most % full and most % narrower == 0 else full
+        x, y = _in_words(b, x, -1), _in_words(b, y, -2)
+        return gemm(b, self._target, "matmul", views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1])), y)
 
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
-        taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
-        if x.dtype is not DataType.FLOAT32 or not S.at_most(S.product(taps), MOST_TAPS) or not S.at_most(1, channels):
-            return conv_as_reduction(b, op, x, w)
-        if outputs := winograd.best_tile(op, x, w):
+        if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
             return self._winograd(b, op, x, w, outputs)
+        if w.shape[1] != 1 or op.groups == 1:
+            x, w = _in_words(b, x, 1, op.groups), _in_words(b, w, 1)
+        taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
         n, batch, counts = len(taps), x.shape[0], op.counts(x.shape[2:], taps)
         # With few channels the taps along a line are merged into the depth, which needs the padding in memory.
         merged = op.groups == 1 and S.at_most(channels, _FEW_CHANNELS - 1) and op.dilations[-1] == 1 and taps[-1] != 1
@@ -127,8 +78,8 @@ class Products:
         weights = views.transpose(
             b, views.reshape(b, w, (op.groups, filters, channels, *taps)), [0, *range(3, 3 + n), 2, 1]
         )
-        packed = self._packed(b, views.reshape(b, weights, (op.groups, S.product(taps) * channels, filters)))
-        result = views.move_axis(b, b.emit(Gemm(filters, "conv"), rows, packed), 0, 1)
+        matrix = views.reshape(b, weights, (op.groups, S.product(taps) * channels, filters))
+        result = views.move_axis(b, gemm(b, self._target, "conv", rows, matrix), 0, 1)
         return views.move_axis(b, b.emit(Copy(), views.reshape(b, result, (batch, *counts, w.shape[0]))), -1, 1)
 
     def _winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:
@@ -136,8 +87,31 @@ class Products:
         counts = op.counts(x.shape[2:], (3, 3))
         after = [high + S.maximum(S.ceildiv(n, outputs) * outputs - n, 0) for n, high in zip(counts, op.after)]
         padded = views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
-        filters = self._packed(b, b.constant(winograd.transformed(w.constant, outputs), w.device, w.name))
+        filters = packed(b, self._target, b.constant(winograd.transformed(w.constant, outputs), w.device, w.name))
         return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, filters), -1, 1)
+
+
+def _widened(b: Builder, x: Value) -> Value:
+    """The operand in its compute type. A quantised one stays so, and is not rounded on the way."""
+    q = None if x.dtype is x.dtype.compute else quantised(b, x)
+    return q.emit(b, x.dtype.compute) if q else cast(b, x, x.dtype.compute)
+
+
+def _is_fixed(b: Builder, y: Value) -> bool:
+    q = quantised(b, y)
+    return (q.codes if q else y).is_literal
+
+
+def _in_words(b: Builder, x: Value, axis: int, groups: int = 1) -> Value:
+    """Pads each group of an axis of codes with zeros, to whole words."""
+    axis, each = axis % x.rank, WORD_BYTES // x.dtype.itemsize
+    size = x.shape[axis] // groups
+    if (whole := S.ceildiv(size, each) * each) == size:
+        return x
+    none = (0,) * (x.rank + 1)
+    grouped = b.emit(views.Reshape((*x.shape[:axis], groups, size, *x.shape[axis + 1 :])), x)
+    padded = b.emit(Pad(none, views.replaced(none, axis + 1, whole - size)), grouped, b.scalar(0, x.dtype, x.device))
+    return b.emit(views.Reshape(views.replaced(x.shape, axis, groups * whole)), padded)
 
 
 def _channels_last(b: Builder, x: Value) -> Value:

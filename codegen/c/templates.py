@@ -9,7 +9,7 @@ from nox import symbolic as S
 from nox.codegen.c import attention, spelling, winograd
 from nox.codegen.c.body import Body
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.products import Gemm
+from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.toolchain import Architecture
 from nox.codegen.render import render
@@ -24,7 +24,7 @@ from nox.symbolic.printer import PRODUCT
 _TILE_ROWS = 6
 _MOST_BLOCK_ROWS = 252
 _ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, which is larger where vectors are wider
-_NEAR_WEIGHT_FLOATS = 1 << 16  # weights that stay in the cache are better served by short blocks, whose sums do too
+_NEAR_WEIGHT_BYTES = 1 << 18  # weights that stay in the cache are better served by short blocks, whose sums do too
 _NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
 
@@ -36,13 +36,8 @@ def template_cycles(kernel: Kernel) -> Dim:
     results = S.product(map(extent, kernel.rows))
     if isinstance(op, Gemm):  # few rows cost as much as several, because the weights must still be fetched
         rows, taps, depth = operands[0].shape[-3:]
-        return (
-            S.product(operands[0].shape[:-3])
-            * op.columns
-            * (rows + 3)
-            * (taps * depth + cost_per_element(kernel))
-            // 24
-        )
+        steps = taps * depth // (WORD_BYTES // operands[0].dtype.itemsize) + cost_per_element(kernel)
+        return S.product(operands[0].shape[:-3]) * op.columns * (rows + 3) * steps // 24
     if isinstance(op, winograd.Winograd):
         return results * operands[0].shape[-1] // 8
     if isinstance(op, Attention):
@@ -70,20 +65,26 @@ def print_template(body: Body, architecture: Architecture) -> None:
 
 
 def _gemm(f: Filler) -> dict[str, Any]:
-    (a, w), dim, row = f.template.operands, f.body.dim, f.body.kernel.rows[-2]
+    op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
     taps, depth, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
-    width = S.bounds(w.shape[-1])[1]
-    most_taps, most_depth = (max(S.bounds(n)[1], 1) for n in (taps, depth))
+    width = S.bounds(w.shape[-1])[1] * w.dtype.itemsize // WORD_BYTES
+    most_taps, most_depth = (max(S.bounds(n)[1], 1) for n in (taps, depth * a.dtype.itemsize // WORD_BYTES))
     block_rows = min(
         _MOST_BLOCK_ROWS,
         max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_depth, 48),
         _MOST_POINTERS // most_taps,
         row.hi + _TILE_ROWS,
     )
-    if S.at_most(S.product(w.shape[-3:]), _NEAR_WEIGHT_FLOATS):
+    # Coded weights are decoded again for each block, so theirs stay long.
+    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, CodedGemm):
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
+    panel = (*f.stack, S.axis("panel", w.shape[-3]), 0, 0)
     return {
+        "op": op,
+        "form": {Gemm: "floats", IntegerGemm: "integers", CodedGemm: "codes"}[type(op)],
+        "row_type": spelling.storage_type(a.dtype),
+        "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
         "depth": dim(depth),
         "columns": dim(columns),
@@ -92,7 +93,7 @@ def _gemm(f: Filler) -> dict[str, Any]:
         "most_taps": most_taps,
         "block_rows": block_rows - block_rows % _TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
-        "panel_start": f.pointer(w, *f.stack, S.axis("panel", w.shape[-3]), 0, 0, reach=w.shape[-2] * width),
+        "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],
     }
 
 
@@ -150,7 +151,7 @@ def _suppress(f: Filler) -> dict[str, Any]:
 
 
 _TEMPLATES: dict[type, tuple[str, Callable[[Filler], dict[str, Any]]]] = {
-    Gemm: ("gemm", _gemm),
+    **dict.fromkeys((Gemm, IntegerGemm, CodedGemm), ("gemm", _gemm)),
     winograd.Winograd: ("winograd", _winograd),
     Attention: ("attention", attention.fill),
     Scan: ("scan", _scan),

@@ -15,6 +15,7 @@ from functools import cache as remembered
 from pathlib import Path
 
 from nox.codegen.render import read
+from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
 from nox.runtime import cache
 from nox.runtime.native import cpu_features, machine
@@ -32,6 +33,7 @@ class Architecture:
     flags: tuple[str, ...]
     lanes: int  # floats in a vector
     vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
+    codes: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
 
 
 def _x86(name: str, features: str, lanes: int, vectors: int) -> Architecture:
@@ -50,7 +52,7 @@ ARCHITECTURES = (  # best first
     _x86("x86-64-v3", _V3, 8, 2),
     _x86("x86-64-v2", _V2, 4, 2),
     _x86("x86-64", "", 4, 2),
-    Architecture("armv8-a", frozenset(["aarch64"]), ("-march=armv8-a",), 4, 4),
+    Architecture("armv8-a", frozenset(["aarch64"]), ("-march=armv8-a",), 4, 4, DataType.INT8),
     Architecture("portable", frozenset([machine()]), (), 4, 2),
 )
 
@@ -80,14 +82,16 @@ def find_compiler() -> tuple[str, ...] | None:
 def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
     sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
+    sizes += f"#define NOX_SIGNED_CODES {int(not architecture.codes.is_unsigned)}\n"
     names = ("nox", "math", "tile", "attention", "sort", "debug")
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 
 def tiles_for(kernels: Iterable[str]) -> str:
     """The source of the microkernels, if any of these kernels calls one."""
-    is_needed = any("nox_multiply" in kernel for kernel in kernels)
-    return "".join(read(f"kernels/c/{name}_body.h") for name in ("tile", "winograd", "attention")) * is_needed
+    text = "".join(kernels)
+    names = ["coded", "tile", "winograd", "attention", *["integer"] * ("nox_multiply_integers" in text)]
+    return "\n".join(read(f"kernels/c/{name}_body.h") for name in names) * ("nox_multiply" in text)
 
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:

@@ -3,6 +3,17 @@
 #define NOX_TILE_ROWS 6
 #define NOX_TILE_COLUMNS (NOX_LANES * NOX_VECTORS)
 
+/* A panel of weights `(code - zero) * scale`, with `width` columns. A column's unsigned codes of `bits` bits fill one
+ * 32-bit word for 32 / bits lines, the first lowest. Each `block` lines share a line of `scales` and one of `zeros`. */
+typedef struct {
+    const uint8_t *words;
+    int bits;
+    int64_t block;
+    const float *scales;
+    const uint8_t *zeros; /* null if they all are `zero` */
+    int zero;
+} nox_codes;
+
 /* sums[r][c] = the sum over t < taps and k < depth of rows[t * row_count + r][k * step] * panel[t * depth + k][c].
  *
  * Rows are reached through pointers, so a conv needs no copy of its windows: each tap points into the input, or at
@@ -15,9 +26,28 @@ typedef struct {
     float *sums;
     bool resume;   /* add to what `sums` holds */
     bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
+    const nox_codes *codes; /* in place of `panel` */
 } nox_product;
 
 NOX_KERNEL void nox_multiply(const nox_product *product);
+
+#if NOX_SIGNED_CODES
+#define NOX_CODE int8_t
+#else
+#define NOX_CODE uint8_t
+#endif
+
+/* The same, exactly, for 8-bit integers. `depth` is a multiple of 4, and a column has four weights in each line. */
+typedef struct {
+    const NOX_CODE *const *rows;
+    int64_t row_count, taps, depth;
+    const int8_t *panel;
+    int64_t width, columns;
+    int32_t *sums;
+    bool pairs_fit; /* no two neighbouring products can leave 16 bits */
+} nox_integer_product;
+
+NOX_KERNEL void nox_multiply_integers(const nox_integer_product *product);
 
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,

@@ -1,9 +1,8 @@
 /* The definitions behind tile.h. They are built once for each target, and linked into every module. */
 
-typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
-
 /* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
 #define CHUNK_FLOATS (2048 * NOX_LANES)
+#define DECODED_FLOATS (512 * NOX_LANES)
 
 typedef struct {
     const nox_product *product;
@@ -16,18 +15,28 @@ typedef struct {
     int64_t ahead_step;
 } tile;
 
+typedef void tile_function(const tile *t);
+
+/* Adds one row's element times a vector of weights to their sums. It may do so in several parts, which are called in turn. */
+typedef vector add_function(vector sums, vector weights, const float *element, int part);
+
 NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *rows, int64_t k, const float *line,
-                              const int height, const int vectors) {
-    vector weights[NOX_VECTORS];
+                              const int height, const int vectors, add_function *add, const int parts) {
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
+    for (int part = 0; part < parts; part++) {
+        vector weights[NOX_VECTORS];
+        /* Load again for each part: there are no registers to keep anything in. */
+        if (parts > 1) __asm__ volatile("" : "+r"(k), "+r"(line));
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
 #pragma GCC unroll 8
-    for (int r = 0; r < height; r++)
+        for (int r = 0; r < height; r++)
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) sums[r][v] += weights[v] * rows[r][k];
+            for (int v = 0; v < vectors; v++) sums[r][v] = add(sums[r][v], weights[v], rows[r] + k, part);
+    }
 }
 
-NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors) {
+NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors, add_function *add, const int parts) {
     const int64_t width = t->product->width, step = t->product->step, ahead_step = t->ahead_step;
     vector sums[NOX_TILE_ROWS][NOX_VECTORS];
 #pragma GCC unroll 8
@@ -43,16 +52,16 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->product->row_count + r];
         int64_t k = t->first * step, left = t->depth;
         /* With narrow vectors a line is so little work that counting would take a good part of the time. */
-        if (NOX_LANES < 16 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
+        if (NOX_LANES < 16 && parts == 1 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
             for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
                 __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
 #pragma GCC unroll 4
-                for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors);
+                for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors, add, parts);
             }
         for (; left; left--, k += step, line += width, ahead += ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
             if (vectors > 2) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
-            multiply_line(sums, rows, k, line, height, vectors);
+            multiply_line(sums, rows, k, line, height, vectors, add, parts);
         }
     }
 
@@ -66,20 +75,29 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         for (int v = 0; v < vectors; v++) ((vector *)target)[v] = sums[r][v];
 }
 
-#define EACH_HEIGHT(F, vectors) F(1, vectors) F(2, vectors) F(3, vectors) F(4, vectors) F(5, vectors) F(6, vectors)
+#define EACH_HEIGHT(F, ...) F(1, __VA_ARGS__) F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__)
 #if NOX_VECTORS == 4
-#define EACH_SHAPE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2) EACH_HEIGHT(F, 3) EACH_HEIGHT(F, 4)
+#define EACH_SHAPE(F, ...) \
+    EACH_HEIGHT(F, 1, __VA_ARGS__) EACH_HEIGHT(F, 2, __VA_ARGS__) EACH_HEIGHT(F, 3, __VA_ARGS__) EACH_HEIGHT(F, 4, __VA_ARGS__)
 #else
-#define EACH_SHAPE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2)
+#define EACH_SHAPE(F, ...) EACH_HEIGHT(F, 1, __VA_ARGS__) EACH_HEIGHT(F, 2, __VA_ARGS__)
 #endif
-#define DEFINE(height, vectors) static void tile_##height##_##vectors(const tile *t) { multiply_tile(t, height, vectors); }
-#define MENTION(height, vectors) tile_##height##_##vectors,
-EACH_SHAPE(DEFINE)
-static void (*const tiles[])(const tile *) = {EACH_SHAPE(MENTION)};
+#define DEFINE(height, vectors, kind, parts) \
+    static void kind##_##height##_##vectors(const tile *t) { multiply_tile(t, height, vectors, add_##kind, parts); }
+#define MENTION(height, vectors, kind) kind##_##height##_##vectors,
+/* From the function add_<kind>, makes the table <kind>_tiles. */
+#define DEFINE_TILES(kind, parts) \
+    EACH_SHAPE(DEFINE, kind, parts) static tile_function *const kind##_tiles[] = {EACH_SHAPE(MENTION, kind)};
+
+NOX_INLINE vector add_floats(vector sums, vector weights, const float *element, const int part) { return sums + weights * *element; }
+DEFINE_TILES(floats, 1)
 
 /* Every tile, over `taps` taps from `first_tap` and `depth` steps from `first`. */
-static void multiply_chunk(const nox_product *p, int64_t first_tap, int64_t taps, int64_t first, int64_t depth) {
-    const float *const panel = p->panel + (first_tap * p->depth + first) * p->width;
+static void multiply_chunk(const nox_product *p, tile_function *const *tiles, int64_t first_tap, int64_t taps, int64_t first,
+                           int64_t depth) {
+    float decoded[DECODED_FLOATS] NOX_ALIGNED;
+    if (p->codes) decode(p, first_tap * p->depth + first, taps * depth, decoded);
+    const float *const panel = p->codes ? decoded : p->panel + (first_tap * p->depth + first) * p->width;
     const int64_t count = nox_ceil_div(p->row_count, NOX_TILE_ROWS), passes = nox_ceil_div(p->columns, NOX_TILE_COLUMNS);
     /* Between them the tiles fetch the chunk that comes next. */
     tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = p->resume || first_tap || first,
@@ -100,18 +118,22 @@ static void multiply_chunk(const nox_product *p, int64_t first_tap, int64_t taps
     }
 }
 
-void nox_multiply(const nox_product *p) {
-    const int64_t most = CHUNK_FLOATS / p->width;
+static void multiply(const nox_product *p, tile_function *const *tiles) {
+    const int64_t most = (p->codes ? DECODED_FLOATS : CHUNK_FLOATS) / p->width;
     if (p->taps * p->depth <= most) {
-        multiply_chunk(p, 0, p->taps, 0, p->depth);
+        multiply_chunk(p, tiles, 0, p->taps, 0, p->depth);
     } else if (p->depth <= most) {
         const int64_t taps = nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->depth));
-        for (int64_t tap = 0; tap < p->taps; tap += taps) multiply_chunk(p, tap, nox_min(taps, p->taps - tap), 0, p->depth);
+        for (int64_t tap = 0; tap < p->taps; tap += taps) multiply_chunk(p, tiles, tap, nox_min(taps, p->taps - tap), 0, p->depth);
     } else {
-        const int64_t depth = nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
+        const int64_t depth = p->codes ? most : nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
         for (int64_t tap = 0; tap < p->taps; tap++)
-            for (int64_t k = 0; k < p->depth; k += depth) multiply_chunk(p, tap, 1, k, nox_min(depth, p->depth - k));
+            for (int64_t k = 0; k < p->depth; k += depth) multiply_chunk(p, tiles, tap, 1, k, nox_min(depth, p->depth - k));
     }
+}
+
+void nox_multiply(const nox_product *p) {
+    if (!p->codes || !multiply_few_rows(p)) multiply(p, floats_tiles);
 }
 
 void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, float *restrict total,

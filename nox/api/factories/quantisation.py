@@ -66,7 +66,8 @@ def quantize_linear(
     point are as in `dequantize_linear`.
     """
     kind = DataType.of(dtype) if dtype else tensor(zero_point).dtype if hasattr(zero_point, "dtype") else DataType.UINT8
-    if kind not in _CODES or not 2 <= (bits := 8 * kind.itemsize if bits is None else bits) <= 8 * kind.itemsize:
+    bits = 8 * kind.itemsize if bits is None else as_count("bits", bits)
+    if kind not in _CODES or not 2 <= bits <= 8 * kind.itemsize:
         raise ShapeError(
             f"{builder().where}codes are integers of 8 or 16 bits, of which 2 or more are used, not {kind}"
         )

@@ -1,0 +1,147 @@
+"""The three forms of the C product template: of floats, of 8-bit codes, and of floats by coded weights.
+
+Weights are packed by ordinary views and a copy, so constant ones are folded at compile time, and run-time ones get a
+fused kernel, which is hoisted out of loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.codegen.c.toolchain import Architecture
+from nox.dtypes import DataType
+from nox.ir.graph import TensorType, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
+from nox.ops.indexing import pad
+from nox.ops.primitive import Array, Templated, ints, is_dense
+from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
+from nox.passes.pack_codes import two_to_a_byte, unsigned
+from nox.symbolic import Dim, Shape
+
+WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's codes
+
+
+@dataclass(frozen=True)
+class Gemm(Templated):
+    """`[..., M, taps, depth]` times packed weights `[..., panels, taps * depth, width]`, to `[..., M, columns]`."""
+
+    columns: Dim
+    name: str
+    reads_padding = True
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-2], self.columns))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        rows = inputs[0].reshape(*inputs[0].shape[:-2], inputs[0].shape[-2] * inputs[0].shape[-1])
+        return np.asarray(rows @ self.matrix(rows.shape[-1], *inputs[1:]))
+
+    def matrix(self, depth: int, *parts: Array) -> Array:
+        """The weights `[..., depth, columns]`, from the operands that hold them."""
+        return _unpacked(parts[0], self.columns)[..., :depth, :]
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[0]) * self.columns
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        inner = 2 if operand else 1
+        return is_dense(shape[-inner:], strides[-inner:])
+
+
+@dataclass(frozen=True)
+class IntegerGemm(Gemm):
+    """Codes times int8 weights, summed in int32. The depth is whole words."""
+
+    pairs_fit: bool  # no two neighbouring products can leave 16 bits
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return super().infer(*inputs).with_dtype(DataType.INT32)
+
+    def matrix(self, depth: int, *parts: Array) -> Array:
+        return super().matrix(depth, *parts).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class CodedGemm(Gemm):
+    """Floats times unsigned codes. Their packed scales follow, and unless all are `zero` their zero points."""
+
+    bits: int
+    block: int  # lines that share a scale
+    zero: int | None
+
+    def matrix(self, depth: int, *parts: Array) -> Array:
+        codes, scale = (_unpacked(each, self.columns) for each in parts[:2])
+        codes = Nibbles(codes.ndim - 2, depth).evaluate(codes) if self.bits == 4 else codes[..., :depth, :]
+        zero = _unpacked(parts[2], self.columns, 1) if self.zero is None else np.full((1,) * codes.ndim, self.zero)
+        return Dequantize((*[1] * (codes.ndim - 2), self.block, 1), DataType.FLOAT32).evaluate(codes, scale, zero)
+
+
+def gemm(b: Builder, target: Architecture, name: str, rows: Value, y: Value) -> Value:
+    """`[..., M, taps, depth]` times `[..., taps * depth, N]`, in the form that suits their types."""
+    if y.dtype is DataType.INT8:
+        return b.emit(IntegerGemm(y.shape[-1], name, _pairs_fit(y)), rows, packed(b, target, y))
+    if (q := quantised(b, y)) and max(q.blocks[:-2] + q.blocks[-1:]) == 1 and (found := unsigned(b, q)):
+        return _coded(b, target, name, rows, *found)
+    return b.emit(Gemm(y.shape[-1], name), rows, packed(b, target, y))
+
+
+def _coded(b: Builder, target: Architecture, name: str, rows: Value, q: Quantised, bits: int) -> Value:
+    (*batch, depth, columns), axis = ints(q.codes.shape), q.codes.rank - 2
+    block = q.blocks[axis] if axis in q.varying else -(-depth // 8) * 8
+    grid, zero = (*batch, -(-depth // block), columns), uniform(q.zero)
+    parts = [packed(b, target, two_to_a_byte(b, q.codes, axis) if bits == 4 else q.codes)]
+    for each in [cast(b, q.scale, DataType.FLOAT32), *[q.zero] * (zero is None)]:
+        parts.append(packed(b, target, b.emit(Copy(), views.broadcast(b, each, grid)), interleaved=1))
+    return b.emit(CodedGemm(columns, name, bits, block, None if zero is None else int(zero)), rows, *parts)
+
+
+def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None = None) -> Value:
+    """`[..., K, N]` as `[..., panels, lines, width * interleaved]`: by default a column has a word in each line.
+
+    A matrix that is repeated along the stack is packed once.
+    """
+    batch, (depth, columns) = y.shape[:-2], y.shape[-2:]
+    if y.made_by(views.Broadcast):
+        y = views.broadcast(b, y.operands[0], (*y.operands[0].shape[:-2], depth, columns))
+    width, each = _panel_width(target, columns), interleaved or WORD_BYTES // y.dtype.itemsize
+    lines, panels = S.ceildiv(depth, each), S.ceildiv(columns, width)
+    missing = (S.maximum(lines * each - depth, 0), S.maximum(panels * width - columns, 0))
+    stack, none, n = y.shape[:-2], (0,) * y.rank, y.rank - 2
+    split = b.emit(views.Reshape((*stack, lines, each, panels, width)), pad(b, y, none, (*none[2:], *missing)))
+    ordered = b.emit(Copy(), views.transpose(b, split, [*range(n), n + 2, n, n + 3, n + 1]))
+    shape = (panels, lines, width * each)
+    return views.broadcast(b, b.emit(views.Reshape((*stack, *shape)), ordered), (*batch, *shape))
+
+
+def _unpacked(panels: Array, columns: Dim, interleaved: int | None = None) -> Array:
+    (*batch, count, lines, size), each = panels.shape, interleaved or WORD_BYTES // panels.itemsize
+    split = np.moveaxis(panels.reshape(*batch, count, lines, size // each, each), (-4, -2), (-2, -1))
+    return split.reshape(*batch, lines * each, count * size // each)[..., :columns]
+
+
+def _panel_width(target: Architecture, columns: Dim) -> int:
+    full, most = target.lanes * target.vectors, max(S.bounds(columns)[1], 1)
+    if most < full:
+        return -(-most // target.lanes) * target.lanes
+    narrower = full - target.lanes  # better than a last panel that is mostly empty
+    return narrower if target.vectors > 2 and columns == most and most % full and most % narrower == 0 else full
+
+
+def _pairs_fit(weights: Value) -> bool:
+    """Whether any uint8 codes, times two weights that are neighbours in a word, add up to an int16."""
+    data = unbroadcast(weights).constant
+    if data is None or data.shape[-2] != weights.shape[-2]:
+        return False
+    even, odd = data.numpy()[..., 0::2, :], data.numpy()[..., 1::2, :]
+    # Of unlike signs the worst case is one product alone, which always fits.
+    return bool(np.abs(even.astype(np.int16) + odd).max(initial=0) <= 128)
