@@ -7,8 +7,10 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 import pytest
 import torch
 
+from tests import interpreter
+
 # Interpretation is per process, and must be chosen before Triton is imported. Cubins are built in worker processes.
-os.environ.setdefault("TRITON_INTERPRET", "1")
+interpreter.choose()
 os.environ.setdefault("NOX_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"nox-test-cache-{os.getuid()}"))
 
 

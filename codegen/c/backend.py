@@ -110,8 +110,7 @@ class CBackend(Backend):
         work: list[Dim] = []
         for launch in launches:
             printed = self._printed(launch)
-            pointers = [address(b) + f", {self._size(host, b, dim)}" * self._debug for b in launch.buffers]
-            lines.append(f"{printed.name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});")
+            lines += self.print_call(host, launch, [address(buffer) for buffer in launch.buffers], dim)
             lines.append(f"nox_step(team, frame->clock, &since, {len(work)});")
             notes += comment(launch.origin, printed.name)
             work.append(_shared_cycles(launch))
@@ -122,6 +121,11 @@ class CBackend(Backend):
         named = [(self._kernels[launch.kernel].name, launch) for launch in launches]
         checks = [f"{native}.check_accesses({named[0][0]!r})"] * self._debug
         return [*notes, *updates, *host.site([f"{call}()"], named, native=True), *checks]
+
+    def print_call(self, host: Host, launch: Launch, addresses: Sequence[str], dim: Printer) -> list[str]:
+        """The C statements that run a launch on the buffers at these addresses."""
+        pointers = [at + f", {self._size(host, b, dim)}" * self._debug for at, b in zip(addresses, launch.buffers)]
+        return [f"{self._kernels[launch.kernel].name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});"]
 
     def print_entry(self, host: Host) -> list[str]:
         lines, self._at_entry = list(self._at_entry), {}

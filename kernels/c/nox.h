@@ -5,7 +5,14 @@
 
 #define NOX_INLINE static inline __attribute__((always_inline, unused))
 #define NOX_ALIGNED __attribute__((aligned(64)))
-#define NOX_KERNEL __attribute__((visibility("hidden")))
+
+/* Inlining a kernel, or cloning it for each caller's constants, would only compile it again. */
+#if __has_attribute(noipa)
+#define NOX_ONCE __attribute__((noipa))
+#else
+#define NOX_ONCE __attribute__((noinline))
+#endif
+#define NOX_KERNEL __attribute__((visibility("hidden"))) NOX_ONCE
 
 /* The work, in rough cycles, below which another thread costs more than it saves. */
 #define NOX_GRAIN 16000
