@@ -113,7 +113,7 @@ class Host:
         body = self._block(program.steps, counted)
         entry = [line for backend in self.backends.values() for line in backend.print_entry(self)]
         outputs = as_tuple([self.name(buffer) for buffer in program.outputs])
-        state = as_tuple([self.shape(value.shape) for value in function.body.results[len(program.outputs) :]])
+        state = as_tuple([self.shape(shape) for shape in function.next_state_shapes()])
         launches = "launches" if counted else _launches(program.steps)
         if counted:  # the first increment starts the count
             body = [body[0].replace("+=", "="), *body[1:]] if _launches(program.steps) else ["launches = 0", *body]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,22 +16,50 @@ from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
 from nox.ir.program import Buffer, BufferKind, Program, Step, View
 from nox.ops.elementwise import Copy
+from nox.ops.indexing import Append
+from nox.passes.caches import Cache, find_caches
 from nox.passes.layouts import Address, Layouts
+from nox.symbolic import Dim, Shape, Sym
 from nox.utils.named import Namer
 
 
 def lower(function: Function) -> Program:
-    """Every result and every carry is first copied to where it belongs. `coalesce` then removes most of the copies."""
+    """Every result and every carry is first copied to where it belongs. `coalesce` then removes most of the copies.
+
+    A cache needs none: all its values lie in one buffer.
+    """
     return _Lowering(function).program
 
 
 def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
     """The buffers of the inputs and the state."""
-    kinds: list[BufferKind] = [
-        "input" if i < len(function.input_names) else "state" for i in range(len(function.body.params))
-    ]
-    parts = zip((*function.input_names, *function.state_names), kinds, function.body.params)
-    return tuple(Buffer(name, kind, value.dtype, value.device, value.type.numel) for name, kind, value in parts)
+    params, given = function.body.params, len(function.input_names)
+    inputs = [Buffer(name, "input", x.dtype, x.device, x.type.numel) for name, x in zip(function.input_names, params)]
+    states = zip(function.state_names, params[given:], function.declared[given:], function.next_state_shapes())
+    return (*inputs, *(Buffer(name, "state", x.dtype, x.device, _room(x, *shapes)) for name, x, *shapes in states))
+
+
+def _room(state: Value, declared: Shape, following: Shape) -> Dim:
+    """A state's next extents are checked against their ranges alone, so they may be more than a constraint allows."""
+    extents = (
+        S.minimum(_ceiling(n), dim.hi) if isinstance(dim, Sym) and n != dim else n
+        for dim, n in zip(declared, following)
+    )
+    return _largest([state.type.numel, S.product(extents)])
+
+
+def _cache_room(cache: Cache) -> Dim:
+    appends = ((value.shape[0], op) for value in cache.members if (op := value.made_by(Append)))
+    lengths = [cache.root.shape[0], *(S.minimum(n, op.capacity) for n, op in appends)]
+    return _largest(list(map(_ceiling, lengths))) * S.product(cache.root.shape[1:])
+
+
+def _ceiling(dim: Dim) -> Dim:
+    return S.ceiling(dim, lambda sym: sym.kind == "bound")
+
+
+def _largest(dims: Sequence[Dim]) -> Dim:
+    return functools.reduce(S.maximum, dims)
 
 
 class _Lowering:
@@ -41,20 +70,25 @@ class _Lowering:
         self._namer = Namer([*function.input_names, *function.output_names, *function.state_names])
         self._faults: dict[str, tuple[Buffer, list[P.FaultSite]]] = {}
 
-        params, old = parameter_buffers(function), function.body
-        for buffer, value in zip(params, old.params):
+        old = function.body
+        for buffer, value in zip(parameter_buffers(function), old.params):
             self._place(value, buffer)
+        self._caches = find_caches(function, stored=True)
+        for cache in dict.fromkeys(self._caches.values()):
+            self._place_cache(cache)
+        params = tuple(self.view(value).buffer for value in old.params)
         count, given = len(function.output_names), len(function.input_names)
-        changed = [i for i, param in enumerate(old.params[given:]) if old.results[count + i] is not param]
+        states = enumerate(old.params[given:])
+        changed = [i for i, param in states if old.results[count + i] is not param and param not in self._caches]
         results = [*old.results[:count], *(old.results[count + i] for i in changed)]
-        body = self._sealed(replace(old, results=tuple(results)))
+        body = self._sealed(replace(old, results=tuple(results)), ())
         outputs = [
             self._place(value, Buffer(name, "output", value.dtype, value.device, value.type.numel))
             for name, value in zip(function.output_names, body.results)
         ]
         self._shapes = {buffer: value.shape for buffer, value in zip(outputs, body.results)}
         self._positions = {node: i for i, node in enumerate(body.walk())}
-        self._fusion = fuse(body, self._layouts, self._copies)
+        self._fusion = fuse(body, self._layouts, {*self._copies, *self._caches})
 
         steps = list(self._steps(body))
         if self._faults:
@@ -84,8 +118,17 @@ class _Lowering:
         self._views[value] = View(buffer, value.dtype, value.shape, self._layouts.strides(value), offset)
         return buffer
 
-    def _sealed(self, region: Region) -> Region:
-        """Gives each result, and each value that starts a carry, a copy node whose storage is for us to choose."""
+    def _place_cache(self, cache: Cache) -> None:
+        buffer, room = self.view(cache.root).buffer, _cache_room(cache)
+        buffer = replace(buffer, numel=_largest([buffer.numel, room]) if buffer.kind == "state" else room)
+        for value in cache.members:
+            self._place(value, buffer)
+
+    def _sealed(self, region: Region, outputs: Sequence[Value]) -> Region:
+        """Gives each result, and each value that starts a carry, a copy node whose storage is for us to choose.
+
+        `outputs` are those of the region's If or Loop.
+        """
         nodes: list[Node] = []
 
         def copy(value: Value) -> Value:
@@ -94,15 +137,20 @@ class _Lowering:
             return nodes[-1].output
 
         for node in region.nodes:
-            node = node.map_regions(self._sealed)
+            node = node.map_regions(functools.partial(self._sealed, outputs=node.outputs))
             if isinstance(node.op, Loop):
-                starts = [copy(value) for value in node.inputs[: len(node.op.body.params)]]
+                carries = zip(node.inputs, node.op.body.params)
+                starts = [start if self._continues(start, carry) else copy(start) for start, carry in carries]
                 node = node.with_regions(node.op, starts, node.outputs)
                 for start, param, output in zip(starts, node.op.regions[0].params, node.outputs):
                     self._place(start, self._place(param, self.view(output).buffer))
             nodes.append(node)
-        results = tuple(map(copy, region.results))
+        in_place = {i for i, output in enumerate(outputs) if output in self._caches}
+        results = tuple(result if i in in_place else copy(result) for i, result in enumerate(region.results))
         return Region(region.params, tuple(nodes), results)
+
+    def _continues(self, start: Value, carry: Value) -> bool:
+        return carry in self._caches and self._caches[carry] is self._caches.get(start)
 
     def _steps(self, region: Region) -> Iterator[Step]:
         for node in region.nodes:
@@ -146,7 +194,8 @@ class _Lowering:
         body = list(self._steps(op.body))
         # All next values exist before any carry is overwritten, so carries may be swapped.
         for result, carry in zip(op.body.results, node.outputs[:count]):
-            body.append(copy_launch(self.view(result).buffer, self.view(carry).buffer, result.type.numel, ()))
+            if carry not in self._caches:
+                body.append(copy_launch(self.view(result).buffer, self.view(carry).buffer, result.type.numel, ()))
         body += _bind(op.merges, [merge.second for merge in op.merges])
         yield from _bind(op.merges, [merge.first for merge in op.merges])
         yield P.Repeat(op.counter, op.trips, op.condition, tuple(body), node.origin)

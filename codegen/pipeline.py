@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,7 @@ from nox.memory.validate import validate
 from nox.ops.builder import Builder
 from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
+from nox.passes.caches import store_caches
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
 from nox.passes.layouts import choose_layouts
@@ -49,7 +51,7 @@ def schedule(
     def for_its_device(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
         return backends[inputs[0].device].lower(b, op, inputs) if inputs else None
 
-    function = remove_dead_code(rebuild(function, recover_attention))
+    function = store_caches(remove_dead_code(rebuild(function, recover_attention)))
     # Before the gears are made, so that they share packed weights.
     function = remove_dead_code(rebuild(function, for_its_device))
     if any(isinstance(node.op, Dequantize) for node in function.body.walk()):
@@ -91,7 +93,7 @@ def generate(
         blobs.result(),
         {device: build.binary for device, build in builds.items()},
         tuple(host.externals),
-        _slots(programs[0].params, "state", placement),
+        _state_slots(programs[0], placement),
         _slots([buffer for program in programs for buffer in program.faults], "faults", placement),
         tuple(host.sites),
     )
@@ -118,6 +120,11 @@ def interpret(function: Function, signature: Signature) -> Compiled:
 
 def _slots(buffers: Sequence[Buffer], kind: str, placement: Placement) -> tuple[Slot, ...]:
     return tuple(Slot(b.device, placement.offsets[b], placement.sizes[b]) for b in buffers if b.kind == kind)
+
+
+def _state_slots(program: Program, placement: Placement) -> tuple[Slot, ...]:
+    slots = zip(program.function.state_names, _slots(program.params, "state", placement))
+    return tuple(replace(slot, growing_axis=program.function.growing_axes.get(name)) for name, slot in slots)
 
 
 def _weight_blobs(placement: Placement) -> dict[str, torch.Tensor]:

@@ -21,7 +21,7 @@ from nox.ir.vocabulary import SCALAR_OPS
 from nox.ops import views
 from nox.ops.elementwise import Bitcast, Cast, Iota, Map, uniform
 from nox.ops.external import Custom
-from nox.ops.indexing import Concat, Gather, Pad, Scatter, locate
+from nox.ops.indexing import Append, Concat, Gather, Pad, Scatter, locate
 from nox.ops.primitive import Decoder, Order, Primitive, Templated, ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.layouts import Address, Layouts
@@ -43,7 +43,7 @@ class Fusion:
 
 
 def fuse(body: Region, layouts: Layouts, stored: Collection[Value]) -> Fusion:
-    """`stored` are values that must get a kernel of their own."""
+    """`stored` are values that must get a kernel of their own. An `Append` among them needs no first part."""
     fuser = _Fuser(body, layouts, stored)
     fuser.visit(body)
     return Fusion(fuser.groups, fuser.operands)
@@ -228,7 +228,8 @@ class _Fuser:
             return Site(self, self.groups[node][-1], node), index
 
         if isinstance(op, Concat):  # each part is written in place, by whatever computes it
-            for operand, begin in enumerate(op.starts([part.type for part in node.inputs])[:-1]):
+            parts = list(enumerate(op.starts([part.type for part in node.inputs])[:-1]))
+            for operand, begin in parts[1:] if isinstance(op, Append) and value in self.stored else parts:
                 site, index = start(node.inputs[operand].shape, self.order(value))
                 place = views.replaced(index, op.axis, index[op.axis] + begin)
                 site.group.writes.append(Write(value, place, site.read(operand, index)))

@@ -11,6 +11,7 @@ from nox.ir.control import Loop, ReadDim
 from nox.ir.graph import Function, Node, Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.control import state_out_of_range
 from nox.passes.control_edges import respect_edges
 from nox.runtime.signature import channels_last_order
 from nox.symbolic import Sym
@@ -90,12 +91,7 @@ def _next_state(b: Builder, key: str, old: Value, new: Value, given: frozenset[S
     shape = list(old.shape)
     for axis, (dim, extent) in enumerate(zip(old.shape, new.shape)):
         if isinstance(dim, Sym) and dim not in given:
-            problem = (
-                f"the state {key!r} reaches ",
-                extent,
-                f" on axis {axis}, but the domain allows {dim} only from ",
-            )
-            way_out = f"{dim.lo} to {dim.hi}; call reset_state, or compile with a wider domain"
-            b.require(S.ge(extent, dim.lo) * S.le(extent, dim.hi), *problem, way_out, error=DomainError)
+            problem = state_out_of_range(key, axis, dim, extent)
+            b.require(S.ge(extent, dim.lo) * S.le(extent, dim.hi), *problem, error=DomainError)
             shape[axis] = extent
     return views.conform(b, new, shape, f"the next value of the state {key!r} has another shape")

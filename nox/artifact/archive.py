@@ -68,8 +68,14 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
                 "fault_slots": records.write_slots(executable.fault_slots),
                 "plan": records.write_plan(compiled.plan),
                 "sites": records.write_sites(executable.sites, executable.source),
-            }
+            },
+            _oldest_format(executable),
         )
+
+
+def _oldest_format(executable: Executable) -> int:
+    """A module that needs nothing new stays readable by earlier releases."""
+    return 2 if any(slot.growing_axis is not None for slot in executable.state_slots) else 1
 
 
 def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False) -> Loaded:

@@ -17,7 +17,7 @@ import xxhash
 
 from nox.errors import InputError, ModelError, UnsupportedError
 
-FORMAT = 1
+FORMAT = 2  # the newest that this nox reads
 MANIFEST = "manifest.json"
 _KIND = "nox artifact"
 _AGAIN = "copy the artifact again, or compile it anew"
@@ -118,8 +118,8 @@ class Writer:
             os.fsync(file.fileno())
         return name
 
-    def finish(self, content: Json) -> None:
-        manifest = {"kind": _KIND, "format": FORMAT, **content, "files": dict(self._files)}
+    def finish(self, content: Json, format_number: int = 1) -> None:
+        manifest = {"kind": _KIND, "format": format_number, **content, "files": dict(self._files)}
         self.add(MANIFEST, _pretty({**manifest, "checksum": _seal(manifest)}), "\n")
 
 

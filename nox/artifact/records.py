@@ -115,11 +115,15 @@ def read_plan(record: Json) -> Plan:
 
 
 def write_slots(slots: Sequence[Slot]) -> list[Json]:
-    return [{"device": slot.device, "offset": slot.offset_bytes, "bytes": slot.size_bytes} for slot in slots]
+    return [
+        {"device": slot.device, "offset": slot.offset_bytes, "bytes": slot.size_bytes}
+        | ({} if slot.growing_axis is None else {"growing_axis": slot.growing_axis})
+        for slot in slots
+    ]
 
 
 def read_slots(records: Sequence[Json]) -> tuple[Slot, ...]:
-    return tuple(Slot(each["device"], each["offset"], each["bytes"]) for each in records)
+    return tuple(Slot(each["device"], each["offset"], each["bytes"], each.get("growing_axis")) for each in records)
 
 
 def write_sites(sites: Sequence[Site], source: str) -> Json:

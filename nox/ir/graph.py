@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -217,6 +217,16 @@ class Function:
     """The parameters' shapes as the user wrote them: a dim that the domain fixes is still its symbol here."""
     channels_last: frozenset[tuple[str, str]] = frozenset()
     """The ("input", name) and ("output", name) whose channels are axis 1 to the caller, but last in the body."""
+    growing_axes: Mapping[str, int] = field(default_factory=dict)
+    """The states that are only appended to, each with the axis that grows. In the body that axis comes first."""
+
+    def next_state_shapes(self) -> list[Shape]:
+        """As the caller sees them."""
+        shapes = []
+        for name, value in zip(self.state_names, self.body.results[len(self.output_names) :]):
+            end = self.growing_axes.get(name, 0) + 1
+            shapes.append((*value.shape[1:end], *value.shape[:1], *value.shape[end:]))
+        return shapes
 
 
 def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:

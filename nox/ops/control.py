@@ -12,7 +12,7 @@ from nox.ir.graph import Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
-from nox.symbolic import Dim
+from nox.symbolic import Dim, Sym
 
 
 def truth(b: Builder, value: Value) -> Dim:
@@ -66,6 +66,13 @@ def branch(b: Builder, condition: Dim, then: Region, otherwise: Region) -> list[
     op = If(condition, kept[0], kept[1], tuple(merges.values()))
     results.update(zip(computed, b.append(op, [], list(computed.values()))))
     return [results[i] for i in range(len(then.results))]
+
+
+def state_out_of_range(key: str, axis: int, dim: Sym, extent: Dim) -> tuple[str | Dim, ...]:
+    """The message for a state, such as a full cache, whose extent has left the range of its dim."""
+    allowed = f"the domain allows {dim} only from {dim.lo} to {dim.hi}"
+    way_out = "call reset_state, or compile with a wider domain"
+    return f"the state {key!r} reaches ", extent, f" on axis {axis}, but {allowed}; {way_out}"
 
 
 class LoopBuilder:

@@ -91,6 +91,16 @@ class Concat(Primitive):
 
 
 @dataclass(frozen=True)
+class Append(Concat):
+    """A row-major concat along axis 0, so its first operand is a prefix of it. It has at most `capacity` rows."""
+
+    capacity: Dim
+
+    def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
+        return tuple(range(len(inputs[0].shape)))
+
+
+@dataclass(frozen=True)
 class Gather(Primitive):
     """Takes elements of the first operand. An index out of range fails the call."""
 

@@ -33,6 +33,7 @@ class Slot:
     device: str
     offset_bytes: int
     size_bytes: int
+    growing_axis: int | None = None  # of a state that is only appended to, which is stored with that axis outermost
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,10 @@ from nox.runtime.executable import Executable, Slot
 from nox.runtime.results import Results
 from nox.symbolic import Sym
 
+Parts = Sequence[torch.Tensor]
+Shapes = Sequence[Sequence[int] | None]
+"""One for each state. None stands for a state that is zero at any shape, whatever its bytes hold."""
+
 _REMEMBERED_SHAPES = 1024
 _SHARED_DTYPES = frozenset(map(np.dtype, ("float32", "int64", "int32", "bool")))  # the usual ones, for a quick path
 _instances: weakref.WeakSet[Instance] = weakref.WeakSet()
@@ -62,7 +66,7 @@ class Instance:
             for spec in self.signature.inputs
         ]
         self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
-        self._state_shapes: Sequence[Sequence[int] | None] = ()  # None for a state that is zero at any shape
+        self._state_shapes: Shapes = ()
         self.reset_state({})
         _instances.add(self)
 
@@ -88,7 +92,7 @@ class Instance:
         with self.lock:
             key = (*shapes, *self._state_shapes)
             forward, dims = self._bindings.get(key) or self._bind(key)
-            if out is None and not self._scopes and not self._shares_arena:
+            if out is None and not self._scopes and not self._shares_arena and None not in self._state_shapes:
                 return self._run(forward, tensors, dims, self._results.new)
             return self._run_with_care(forward, tensors, dims, out)
 
@@ -116,12 +120,31 @@ class Instance:
             if self._shares_arena:
                 for words in self._fault_words:
                     words.zero_()
-                _copy_all(self._kept, self._state)
+                self._copy_state(self._kept, self._state)
                 for part in (part for part in self._kept if part.is_cuda):
                     part.record_stream(torch.cuda.current_stream(part.device))
+            before = self._state_shapes
+            self._zero_fresh_state(dims)
             results = destinations.fill(self._run(forward, tensors, dims, new))
-            _copy_all(self._state, self._kept)
+            self._copy_state(self._state, self._kept, before)
         return results
+
+    def _zero_fresh_state(self, dims: Sequence[int]) -> None:
+        """Only a call tells how much of it is in use. A call that failed may have appended to it since the reset."""
+        for index, (spec, shape) in enumerate(zip(self.signature.state, self._state_shapes)):
+            if shape is None:
+                point = dict(zip(self.signature.values, dims))
+                self._state[index][: self._size_bytes(index, [S.evaluate(dim, point) for dim in spec.dims])].zero_()
+
+    def _copy_state(self, sources: Parts, targets: Parts, held: Shapes | None = None) -> None:
+        """Copies the bytes in use. Where the targets hold earlier shapes, a cache needs only what it has gained."""
+        for index, slot in enumerate(self.executable.state_slots if sources is not targets else ()):
+            start = self._size_bytes(index, held[index]) if held and slot.growing_axis is not None else 0
+            end = self._size_bytes(index, self._state_shapes[index])
+            targets[index][start:end].copy_(sources[index][start:end])
+
+    def _size_bytes(self, index: int, shape: Sequence[int] | None) -> int:
+        return 0 if shape is None else math.prod(shape) * self.signature.state[index].dtype.itemsize
 
     def _bind(self, key: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[int, ...]]:
         specs = (*self.signature.inputs, *self.signature.state)
@@ -141,9 +164,7 @@ class Instance:
             if name not in known:
                 raise DomainError(f"reset_state was given {name!r}, which is no dim; the module has {list(known)}")
             self.signature.require_allowed(known[name], n, "given to reset_state")
-        with self.lock, self._on_devices():
-            for part in self._kept:
-                part.zero_()
+        with self.lock:
             self._preset: dict[Sym, int] = {known[name]: operator.index(n) for name, n in dims.items()}
             self._state_shapes = [None] * len(self._state)
             self._bindings.clear()
@@ -151,8 +172,8 @@ class Instance:
     def copy_state_from(self, other: Instance) -> None:
         """Takes over the state of another instance of the same executable."""
         with other.lock, other._on_devices(), self.lock, self._on_devices():
-            _copy_all(other._kept, self._kept)
             self._state_shapes, self._preset = other._state_shapes, other._preset
+            self._copy_state(other._kept, self._kept)
 
     def read_state(self, index: int) -> torch.Tensor:
         with self.lock, self._on_devices():
@@ -163,7 +184,8 @@ class Instance:
                 ]
                 bound = self.signature.bind(known, self._preset)
                 shape = [S.evaluate(dim, bound) for dim in self.signature.state[index].dims]
-            return self._state_view(index, shape).clone()
+                return torch.zeros_like(self._state_view(index, shape), memory_format=torch.contiguous_format)
+            return self._state_view(index, shape).clone(memory_format=torch.contiguous_format)
 
     def write_state(self, index: int, value: Any) -> None:
         spec = self.signature.state[index]
@@ -174,11 +196,14 @@ class Instance:
             self._state_shapes = [tuple(tensor.shape) if i == index else s for i, s in enumerate(self._state_shapes)]
 
     def _state_view(self, index: int, shape: Sequence[int]) -> torch.Tensor:
-        dtype = self.signature.state[index].dtype
-        size = math.prod(shape) * dtype.itemsize
+        spec, size = self.signature.state[index], self._size_bytes(index, shape)
         if size > len(self._kept[index]):
-            raise NoxError(f"the state {self.signature.state[index].name!r} has no room for the shape {list(shape)}")
-        return storage.typed(self._kept[index][:size], dtype.torch).view(tuple(shape))
+            raise NoxError(f"the state {spec.name!r} has no room for the shape {list(shape)}")
+        data = storage.typed(self._kept[index][:size], spec.dtype.torch)
+        axis = self.executable.state_slots[index].growing_axis
+        if not axis:
+            return data.view(tuple(shape))
+        return data.view(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
 
     def _bytes(self, slot: Slot) -> torch.Tensor:
         return self.arenas[slot.device][slot.offset_bytes : slot.offset_bytes + slot.size_bytes]
@@ -188,12 +213,6 @@ class Instance:
             for scope in self._scopes:
                 stack.enter_context(scope)
             return stack.pop_all()
-
-
-def _copy_all(sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
-    for source, target in zip(sources, targets):
-        if source is not target:
-            target.copy_(source)
 
 
 def _after_fork() -> None:

@@ -63,7 +63,7 @@ SAVED_FIELDS = {
     Executable: "source signature arena_bytes weights binaries externals state_slots fault_slots sites",
     Signature: "inputs outputs state values constraints indirect",
     TensorSpec: "name dims dtype device channels_last",
-    Slot: "device offset_bytes size_bytes",
+    Slot: "device offset_bytes size_bytes growing_axis",
     Site: "lines costs is_native",
     Cost: "name ops bytes operations",
     KernelInfo: "name source ops ptx cubin registers spill_bytes shared_bytes",
