@@ -26,6 +26,7 @@ _EXPORTS = {
     "nox.dtypes": ["DataType"],
     "nox.symbolic.domain": ["Domain", "expr_min_max"],
     "nox.memory": ["BestFitAllocator"],
+    "nox.runtime.sequences": ["pack_sequences"],
     "nox.ops.base": ["Op"],
     "nox.api.tensor": ["Tensor"],
     "nox.api.graph": ["Graph"],
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
     from nox.ops.base import Op as Op
+    from nox.runtime.sequences import pack_sequences as pack_sequences
     from nox.symbolic.domain import Domain as Domain
     from nox.symbolic.domain import expr_min_max as expr_min_max
 

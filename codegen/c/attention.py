@@ -19,14 +19,15 @@ _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 
 
 def cycles(template: Template) -> Dim:
-    q, k, _ = template.operands
-    return S.product(k.shape) * (q.shape[-2] + 16) // 8
+    q, k, _, *offsets = template.operands
+    segments = S.maximum(offsets[0].shape[0] - 1, 1) if offsets else 1  # as if they were equally long
+    return S.product(k.shape) * (q.shape[-2] // segments + 16) // 8
 
 
 def fill(f: Filler) -> dict[str, Any]:
     op, hook, body = f.template.op, f.template.hook, f.body
     assert isinstance(op, Attention) and hook is not None
-    q, k, v = f.template.operands
+    q, k, v, *offsets = f.template.operands
     (queries, depth), (keys, value_depth) = q.shape[-2:], v.shape[-2:]
     key, query = S.axis("key", keys), S.axis("query", queries)
     # The hook's own axes take the names that the template's loops give them.
@@ -56,7 +57,9 @@ def fill(f: Filler) -> dict[str, Any]:
         "keys": body.dim(keys),
         "depth": depth,
         "value_depth": value_depth,
-        "first_key": "0",
+        "segments": body.dim(offsets[0].shape[0] - 1) if offsets else None,
+        "segment_ends": [f.element(each, S.axis("segment", S.maximum(each.shape[0] - 1, 1)) + 1) for each in offsets],
+        "first_key": "keys.begin" if offsets else "0",
         "visible": None if visible is None else body.dim(visible),
         "seen": "end_key" if visible is None else "seen",
         "has_few": not S.at_most(few + 1, queries),

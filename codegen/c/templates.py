@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nox import symbolic as S
-from nox.codegen.c import attention, spelling, winograd
+from nox.codegen.c import attention, segments, spelling, winograd
 from nox.codegen.c.body import Body
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
@@ -18,6 +18,7 @@ from nox.ir.kernel import Kernel, extent
 from nox.ir.vocabulary import identity
 from nox.ops.linear import Attention
 from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.ops.segments import SegmentAttention, SegmentReduce
 from nox.symbolic import Dim
 from nox.symbolic.printer import PRODUCT
 
@@ -42,6 +43,8 @@ def template_cycles(kernel: Kernel) -> Dim:
         return results * operands[0].shape[-1] // 8
     if isinstance(op, Attention):
         return attention.cycles(kernel.template)
+    if isinstance(op, SegmentReduce):
+        return segments.cycles(kernel.template)
     return results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]
 
 
@@ -154,6 +157,8 @@ _TEMPLATES: dict[type, tuple[str, Callable[[Filler], dict[str, Any]]]] = {
     **dict.fromkeys((Gemm, IntegerGemm, CodedGemm), ("gemm", _gemm)),
     winograd.Winograd: ("winograd", _winograd),
     Attention: ("attention", attention.fill),
+    SegmentAttention: ("attention", attention.fill),
+    SegmentReduce: ("segment_reduce", segments.fill),
     Scan: ("scan", _scan),
     Argsort: ("argsort", _argsort),
     Suppress: ("suppress", _suppress),

@@ -83,7 +83,7 @@ def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
     sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
     sizes += f"#define NOX_SIGNED_CODES {int(not architecture.codes.is_unsigned)}\n"
-    names = ("nox", "math", "tile", "attention", "sort", "debug")
+    names = ("nox", "math", "tile", "attention", "segments", "sort", "debug")
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nox import symbolic as S
-from nox.codegen.triton import spelling, template
+from nox.codegen.triton import segments, spelling, template
 from nox.codegen.triton.body import Body
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.matmul import SMALLEST_SIDE
@@ -33,15 +33,17 @@ _TILES = {
 
 def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     assert kernel.template
-    q, k, v = kernel.template.operands
+    q, k, v, *offsets = kernel.template.operands
     depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
     options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
     if q.dtype is DataType.FLOAT32 and not all(card.has_fast_tf32 for card in settings.cards):
         options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
+    if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
+        sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)
 
     def fitted(variant: Variant) -> Variant:
-        programs = longest(kernel.rows[:-2], settings) * -(-sizes[0] // variant.tile[0])
+        programs = longest(kernel.rows[:-2], settings) * -(-longest([q.axes[-2]], settings) // variant.tile[0])
         scale = coarsening(programs, 4) if settings.interpreted else 1
         tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
         return Variant(tile, variant.num_warps, variant.num_stages)
@@ -52,17 +54,22 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
     kernel, (height, step) = launch.kernel, variant.tile
     assert kernel.template and kernel.template.hook and isinstance(kernel.template.op, Attention)
-    (q, k, v), hook = kernel.template.operands, kernel.template.hook
+    (q, k, v, *offsets), hook = kernel.template.operands, kernel.template.hook
     variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
-    frame = Frame(launch, settings, variables.split())
+    frame = Frame(launch, settings, [*variables.split(), *segments.VARIABLES, "key_begin", "key_stop"])
 
     def whole(variable: str, axis: Sym, lie: str) -> Side:
         return template.side(frame, variable, axis, max(power_of_two(longest([axis], settings)), SMALLEST_SIDE), lie)
 
+    def blocked(variable: str, axis: Sym, size: int, lie: str, stop: str) -> Side:
+        if offsets:
+            return segments.Span(frame, variable, axis, size, lie, stop)
+        return template.side(frame, variable, axis, size, lie)
+
     batch = template.batch_sides(frame, kernel.rows[:-2])
-    m = template.side(frame, "m", kernel.rows[-2], height, DOWN)
-    n = template.side(frame, "n", hook.axes[-1], step, ACROSS)
-    n_down = template.side(frame, "n_down", S.axis("n_down", n.extent), step, DOWN)
+    m = blocked("m", kernel.rows[-2], height, DOWN, "stop")
+    n = blocked("n", hook.axes[-1], step, ACROSS, "key_stop")
+    n_down = blocked("n_down", S.axis("n_down", n.extent), step, DOWN, "key_stop")
     d, d_down = (whole(stem, S.axis(stem, q.shape[-1]), lie) for stem, lie in (("d", ACROSS), ("d_down", DOWN)))
     e = whole("e", kernel.rows[-1], ACROSS)
     for axis, each in zip(hook.axes, (*batch, m)):
@@ -78,14 +85,21 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     adjusting = [*scores.lines, *[f"scores = {adjusted.code}"] * (adjusted.code != "scores")]
     keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
     start = frame.widened("start")
-    programs, definitions = spread(frame, [*batch, m])
+    finding: list[str] = []
+    if offsets:
+        block, segment, finding = segments.find_segment(frame, offsets[0], m.extent, height)
+        finding += segments.bounds(frame, offsets[1], segment, n.extent, "key_begin", "key_stop")
+        finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
+        finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
+    programs, definitions = spread(frame, [*batch, block if offsets else m])
     visible = visible_keys(hook, assume_finite=True)
     lines = template.lines_of(
         "attention",
         queries=height,
         depth=e.size,
         step=step,
-        length=frame.dim(n.extent),
+        first_key="key_begin" if offsets else 0,
+        length="key_stop" if offsets else frame.dim(n.extent),
         visible=None if visible is None else frame.dim(visible),
         is_per_query=visible is not None and hook.axes[-2] in S.symbols(visible),
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
@@ -98,6 +112,6 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         zeroed=kernel.template.op.zeroed,
         epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),
     )
-    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
+    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], [*finding, *lines])
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from nox.codegen.triton import attention, generic, matmul, ordering, schedule
+from nox.codegen.triton import attention, generic, matmul, ordering, schedule, segments
 from nox.codegen.triton.frame import home
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.ir.kernel import Kernel
 from nox.ir.program import Launch
 from nox.ops.linear import Attention
 from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.ops.segments import SegmentAttention, SegmentReduce
 
 
 class _Kind(NamedTuple):
@@ -23,6 +24,8 @@ _GENERIC = _Kind(schedule.variants, generic.print_generic)
 _TEMPLATES: dict[type, _Kind] = {
     matmul.TiledMatmul: _Kind(matmul.variants, matmul.print_matmul),
     Attention: _Kind(attention.variants, attention.print_attention),
+    SegmentAttention: _Kind(attention.variants, attention.print_attention),
+    SegmentReduce: _Kind(segments.variants, segments.print_reduce),
     Scan: _Kind(ordering.variants, ordering.print_scan),
     Argsort: _Kind(ordering.variants, ordering.print_argsort),
     Suppress: _Kind(ordering.variants, ordering.print_suppress),

@@ -6,6 +6,7 @@ from nox.api.factories.creation import *  # noqa: F403
 from nox.api.factories.distinct import *  # noqa: F403
 from nox.api.factories.layers import *  # noqa: F403
 from nox.api.factories.quantisation import *  # noqa: F403
+from nox.api.factories.ragged import *  # noqa: F403
 from nox.api.factories.randomness import *  # noqa: F403
 from nox.api.factories.reductions import *  # noqa: F403
 from nox.api.factories.resampling import *  # noqa: F403

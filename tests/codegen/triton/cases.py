@@ -63,6 +63,13 @@ def nan_to_zero(q, k, v, bias):
     return nox.where(nox.isnan(weights), 0, weights) @ v
 
 
+def uneven(*inputs):
+    """The last input becomes offsets, whose first segments are empty, of one row, and long."""
+    *values, offsets = inputs
+    ends = torch.tensor([0, 0, 1, 75, 80, 97, 97, 110][: len(offsets) - 1] + [len(values[0])])
+    return *values, ends.clamp(max=len(values[0])).to(offsets.dtype)
+
+
 def rotate_half(x, angle):
     return x * angle.cos() + nox.cat([-x[:, 32:], x[:, :32]], 1) * angle.sin()
 
@@ -193,6 +200,35 @@ TEMPLATES = {
     ),
     "bfloat16 attention": Case(attend, [((2, N, 128), BF16)] * 3, at((40,), (1,)), "fading", tolerance=3e-2),
     "deep attention": Case(attend, [(1, N, 256)] * 3, at((37,), (1,)), "fading"),
+    "segment attention": Case(
+        nox.segment_attention,
+        [(N, 2, 32)] * 3 + [((M + 1,), I64)],
+        at((150, 8), (1, 1), (0, 0), (0, 2)),
+        "probe",
+        uneven,
+    ),
+    "causal segment attention": Case(
+        lambda *inputs: nox.segment_attention(*inputs, is_causal=True),
+        [((N, 2, 64), F16)] + [((N, 1, 64), F16)] * 2 + [((5,), "int32")],
+        at((530,), (3,)),
+        "the mask hides",
+        uneven,
+        4e-3,
+    ),
+    "segment mean": Case(
+        lambda x, offsets: nox.segment_reduce(x, offsets, "mean"),
+        [(N, 72), ((M + 1,), I64)],
+        at((150, 8), (1, 1), (0, 0), (0, 2)),
+        "of one segment",
+        uneven,
+    ),
+    "segment max": Case(
+        lambda x, offsets: nox.segment_reduce(x, offsets, "max"),
+        [((90, N), BF16), ((6,), "int32")],
+        at((70,), (2,)),
+        "of one segment",
+        lambda *inputs: uneven(*special(*inputs)),
+    ),
     "scan": Case(lambda x: x.cumsum(1) * 2, [(N, M)], at((3, 2100), (1, 1), (0, 3), (3, 0)), "carry"),
     "scan of short rows": Case(lambda x: x.cumprod(0), [((N, M), "int32")], at((7, 300), (1, 1)), "cumprod"),
     "sort": Case(lambda x: nox.argsort(x, 1), [(N, M)], at((70, 21), (1, 1), (0, 3), (3, 0)), "merge", ties),

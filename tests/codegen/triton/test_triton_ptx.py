@@ -98,6 +98,12 @@ def test_ragged_streams_get_wide_accesses():
         assert cubins.WIDE_LOAD.search(each.built.ptx) and cubins.WIDE_STORE.search(each.built.ptx), each.printed.source
 
 
+def test_kernels_by_segment_build_without_spills():
+    checked = cubins.check([cubins.program_of(case.graph()) for name, case in CASES.items() if "segment" in name])
+    assert problems(checked) == {}
+    assert {each.card.name for each in checked if "segment" in each.launch.label} == {"sm_80", "sm_90"}
+
+
 def test_the_check_sees_narrow_accesses(monkeypatch):
     monkeypatch.setattr("nox.codegen.triton.schedule.group_of", lambda kernel: 1)
     checked = cubins.check([cubins.program_of(CASES["map"].graph())], ["sm_90"])

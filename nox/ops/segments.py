@@ -1,0 +1,100 @@
+"""Primitives over ragged batches, whose sequences lie end to end: segment i is the rows `offsets[i]:offsets[i + 1]`.
+
+The factories check the offsets. A kernel may still meet bad ones, as when it is hoisted out of a loop and its check is
+not, so each clamps them: its result is then meaningless, but it stays inside its buffers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.dtypes import DataType
+from nox.ir import scalar as K
+from nox.ir.graph import TensorType
+from nox.ir.scalar import Scalar
+from nox.ops.linear import Attention
+from nox.ops.primitive import Array, Lowering, Templated
+from nox.ops.reduction import Reduce
+from nox.symbolic import Dim, Shape
+
+
+@dataclass(frozen=True)
+class SegmentAttention(Attention):
+    """Attention of each segment of the queries to the same segment of the keys. A query that has no key gives zeros.
+
+    The operands are q `[H, M, D]`, k `[H, N, D]`, v `[H, N, E]`, the offsets of the queries and of the keys, and a
+    float32 scale `[]`. With `causal` the two offsets are the same.
+    """
+
+    steps: tuple[tuple[str, int], ...] = (("mul", 0),)
+    zeroed: Literal["none", "masked", "nan"] = "masked"
+    causal: bool = False
+
+    @property
+    def label(self) -> str:
+        return "segment_attention"
+
+    def evaluate(self, *inputs: Array) -> Array:
+        q, k, v, query_offsets, key_offsets, scale = inputs
+        dense = Attention((*self.steps, *[("where", 1)] * self.causal), self.zeroed)
+        result = np.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
+        for rows, keys in zip(_segments(query_offsets, q.shape[1]), _segments(key_offsets, k.shape[1])):
+            mask = [np.tri(rows.stop - rows.start, dtype=bool), np.array(-np.inf, q.dtype)] if self.causal else []
+            result[:, rows] = dense.evaluate(q[:, rows], k[:, keys], v[:, keys], scale, *mask)
+        return result
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        """As if all segments were equally long."""
+        return super().multiplications(operands, result) // S.maximum(operands[3][0] - 1, 1)
+
+    def addressed(self, count: int) -> int:
+        return 5
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return operand >= 3 or super().accepts(operand, shape, strides)
+
+    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
+        def score(at: Lowering, index: Shape) -> Scalar:
+            start: Scalar = K.Hole(DataType.FLOAT32, "score")
+            scaled = self.adjust(start, [at.read(5, ())], K.apply)
+            is_seen = K.index(S.le(index[-1], index[-2]) if self.causal else 1, DataType.BOOL)
+            return K.apply("where", is_seen, scaled, K.const(-math.inf, DataType.FLOAT32))
+
+        return super().hook(inputs)[0], score
+
+
+@dataclass(frozen=True)
+class SegmentReduce(Templated):
+    """Combines the rows of each segment of `[total, width]` with `op`: add, mul, min or max.
+
+    The result is `[count, width]`. It has the operand's compute type, so that a mean is rounded only once.
+    """
+
+    op: str
+
+    @property
+    def label(self) -> str:
+        return f"segment_{self.op}"
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, offsets = inputs
+        return x.with_shape((S.maximum(offsets.shape[0] - 1, 0), x.shape[1])).with_dtype(x.dtype.compute)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, offsets = inputs
+        rows = [Reduce(self.op, (0,)).evaluate(x[segment]) for segment in _segments(offsets, len(x))]
+        return np.concatenate([x[:0], *rows])
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return True
+
+
+def _segments(offsets: Array, total: int) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(np.maximum.accumulate(offsets.astype(np.int64).clip(0, total)).tolist())]
