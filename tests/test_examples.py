@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NOT_RUN = {"scripted.py", "ray_batch_inference.py"}  # a helper module, and one that tests/extras runs
+NOT_RUN |= {"embed.py"}  # it downloads its model, so a test of its own builds a tiny one
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name not in NOT_RUN)
 
 
@@ -20,7 +21,7 @@ def test_an_example_runs_and_matches_torch(name, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["graphs.md", "control-flow.md", "shapes.md", "memory.md", "modules.md"])
+@pytest.mark.parametrize("page", ["graphs.md", "control-flow.md", "shapes.md", "memory.md", "modules.md", "ragged.md"])
 def test_the_snippets_of_a_page_run_as_they_stand(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

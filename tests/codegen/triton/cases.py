@@ -66,7 +66,8 @@ def nan_to_zero(q, k, v, bias):
 def uneven(*inputs):
     """The last input becomes offsets, whose first segments are empty, of one row, and long."""
     *values, offsets = inputs
-    ends = torch.tensor([0, 0, 1, 75, 80, 97, 97, 110][: len(offsets) - 1] + [len(values[0])])
+    starts = [0, 0, 1, 75, 80, 97, 97, 110][: len(offsets) - 1]
+    ends = torch.tensor([*starts, len(values[0])])
     return *values, ends.clamp(max=len(values[0])).to(offsets.dtype)
 
 
