@@ -157,9 +157,12 @@ class _Rebuild:
     ) -> list[Value] | None:
         """Rebuilds a loop with some integer carries kept on the host. Any that cannot be leave `counters`."""
         old, inner = op.body, b.child()
-        firsts = [self.dim(merge.first) for merge in op.merges]
+        leaders = _in_step(op.merges)
+        distinct = [merge for merge in op.merges if leaders[merge.symbol] is merge.symbol]
+        firsts = [self.dim(merge.first) for merge in distinct]
         counter = self.renewed(b, op.counter)
-        symbols = [self.renewed(b, merge.symbol) for merge in op.merges]
+        symbols = [self.renewed(b, merge.symbol) for merge in distinct]
+        self.dims.update({sym: self.dims[leader] for sym, leader in leaders.items()})
         outputs: dict[int, Value] = {}
         hosted: dict[int, Sym] = {}
         for i, (param, start) in enumerate(zip(old.params, starts)):
@@ -176,7 +179,7 @@ class _Rebuild:
         if lost := [i for i, sym in hosted.items() if not _counts(sym, results[i])]:
             counters[:] = [i for i in counters if i not in lost]
             return None
-        merges = [Merge(sym, first, self.dim(each.second)) for sym, first, each in zip(symbols, firsts, op.merges)]
+        merges = [Merge(sym, first, self.dim(each.second)) for sym, first, each in zip(symbols, firsts, distinct)]
         merges += [Merge(sym, b.read_dim(starts[i]), b.read_dim(results[i])) for i, sym in hosted.items()]
         kept = [*carried, *range(len(starts), len(results))]
         body = inner.region(params, [results[i] for i in kept])
@@ -185,6 +188,22 @@ class _Rebuild:
         kinds = [self.type(node.outputs[i].type) for i in kept]
         outputs.update(zip(kept, b.append(loop, [starts[i] for i in carried], kinds)))
         return [outputs[i] for i in range(len(results))]
+
+
+def _in_step(merges: Sequence[Merge]) -> dict[Sym, Sym]:
+    """For each symbol of a loop, the first that equals it on every trip, as the lengths of all layers' caches do.
+
+    Those that start alike are taken to be equal until their next values tell them apart.
+    """
+    leaders: dict[Sym, Sym] = {}
+    keys: list[object] = [(merge.first, merge.symbol.lo, merge.symbol.limit) for merge in merges]
+    while True:
+        firsts: dict[object, Sym] = {}
+        found = {merge.symbol: firsts.setdefault(key, merge.symbol) for merge, key in zip(merges, keys)}
+        if found == leaders:
+            return leaders
+        leaders = found
+        keys = [(leaders[merge.symbol], S.substitute(merge.second, leaders)) for merge in merges]
 
 
 def _may_count(start: Value, param: Value) -> bool:
