@@ -29,7 +29,7 @@ def freeze(graph: Graph) -> Function:
     inputs, states = graph.inputs, graph.state_tensors
     tensors = [*inputs, *states.values()]
     params = [graph.declare(tensor) for tensor in tensors]
-    given = S.symbols(*(dim for value in params[: len(inputs)] for dim in value.shape))
+    given = frozenset(dim for value in params[: len(inputs)] for dim in value.shape if isinstance(dim, Sym))
 
     tail = graph.builder.child()
     results = list(graph.output_values)
@@ -87,7 +87,10 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _next_state(b: Builder, key: str, old: Value, new: Value, given: frozenset[Sym]) -> Value:
-    """The next state keeps its shape, except on an axis with a symbol of its own, which may move within its range."""
+    """The next state keeps its shape, except on an axis with a symbol of its own, which may move within its range.
+
+    An input may still use such a symbol in a formula, as a mask over `past + new` does.
+    """
     shape = list(old.shape)
     for axis, (dim, extent) in enumerate(zip(old.shape, new.shape)):
         if isinstance(dim, Sym) and dim not in given:

@@ -162,6 +162,18 @@ def test_attention_reads_a_grouped_cache_where_the_projection_wrote_it(target):
     assert_like_reference(graph, [[torch.randn(2, n, 16), torch.randn(2, 4, n, 8)] for n in (3, 1, 1)], **target)
 
 
+def test_a_mask_may_span_the_cache_and_the_new_rows(target):
+    def step(cache, x):
+        mask = nox.Tensor("mask", (sympy.Symbol("past") + sympy.Symbol("new"), 1))
+        return (longer := append(cache, x)), (longer * mask).sum(2)
+
+    module, parts = nox.compile(stateful(step), **target), [rows(new=2), rows()]
+    module(parts[0], torch.ones(2, 1))
+    torch.testing.assert_close(module(parts[1], torch.ones(3, 1))["y0"].cpu(), torch.cat(parts, 2).sum(2))
+    with pytest.raises(nox.ShapeError, match="mask"):
+        module(rows(), torch.ones(3, 1))
+
+
 def test_the_arena_holds_the_cache_once():
     assert nox.plan(stateful(plain, DOMAIN | {"past": (0, 1024)})).arena_bytes["cpu"] == 3 * 2 * 1024 * 3 * 4
 
