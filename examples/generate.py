@@ -66,8 +66,9 @@ class Decoder:
 
 
 def generation_graph(model, top_k=1, temperature=1.0, seed=0):
-    """From the token ids `prompt` and a `count`, to at most that many new `tokens`. An end token is the last of them."""
+    """From the token ids `prompt` and a `count`, to at most that many new `tokens`. None follows an end token."""
     context, end = model.config.n_positions, model.config.eos_token_id
+    end = -1 if end is None else end
 
     def next_token(hidden):
         logits = decoder.logits(hidden[-1:])[0]
