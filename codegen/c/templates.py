@@ -45,7 +45,8 @@ def template_cycles(kernel: Kernel) -> Dim:
         return attention.cycles(kernel.template)
     if isinstance(op, SegmentReduce):
         return segments.cycles(kernel.template)
-    return results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]
+    reading = S.product(operands[0].shape) * 2 if isinstance(op, Argsort) else 0
+    return reading + results * {Scan: 3, Argsort: 30, Suppress: 60}[type(op)]
 
 
 def print_template(body: Body, architecture: Architecture) -> None:
@@ -140,7 +141,12 @@ def _argsort(f: Filler) -> dict[str, Any]:
     op, (x,) = f.template.op, f.template.operands
     assert isinstance(op, Argsort)
     kind = spelling.value_type(x.dtype.compute) if x.dtype.is_float else "unsigned" if x.dtype.is_unsigned else "signed"
-    return {"key": f"nox_key_{kind}({f.element(x, *f.body.kernel.rows)})", "descending": op.descending}
+    return {
+        "key": f"nox_key_{kind}({f.element(x, f.body.kernel.rows[0], S.axis('at', x.shape[1]))})",
+        "whole": f.body.dim(x.shape[1]),
+        "descending": op.descending,
+        "selects": op.count is not None,
+    }
 
 
 def _suppress(f: Filler) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from nox.codegen.triton.spec import IMPORTS, Parameter, PrintedKernel, Settings,
 from nox.errors import CompileError
 from nox.ir import program as P
 from nox.ir.graph import Operation, Value
+from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
+from nox.ops.ordering import Argsort
 from nox.runtime import storage
 from nox.runtime.compiled import CudaRecipe
 from nox.runtime.cuda import Cubins
@@ -59,6 +61,8 @@ class TritonBackend(Backend):
         self._uses_cudnn = False
 
     def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+        if isinstance(op, Argsort) and op.count is not None:
+            return views.narrow(b, b.emit(Argsort(op.descending), *inputs), 1, 0, op.count)
         if isinstance(op, Conv):
             return (library_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
         if type(op) is not Matmul:

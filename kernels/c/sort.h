@@ -39,3 +39,20 @@ static __attribute__((unused)) nox_entry *nox_sort(nox_entry *entries, nox_entry
     }
     return entries;
 }
+
+/* The candidates for the first `wanted` places of a sort. Whenever there are too many, the worse ones are dropped. */
+typedef struct { nox_entry *entries, *spare; int64_t wanted, held; uint64_t worst; } nox_selection;
+
+NOX_INLINE nox_selection nox_select(nox_entry *entries, nox_entry *spare, int64_t wanted) {
+    return (nox_selection){entries, spare, nox_max(wanted, 1), 0, UINT64_MAX};
+}
+
+/* An entry that ties with the worst is taken, and loses to it in the next sort, which is stable. */
+NOX_INLINE void nox_offer(nox_selection *best, nox_entry entry) {
+    if (__builtin_expect(entry.key > best->worst, 1)) return;
+    best->entries[best->held++] = entry;
+    if (best->held < 2 * best->wanted + 64) return;
+    const nox_entry *const sorted = nox_sort(best->entries, best->spare, best->held);
+    for (int64_t i = 0; i < best->wanted; i++) best->entries[i] = sorted[i];
+    best->held = best->wanted, best->worst = sorted[best->wanted - 1].key;
+}

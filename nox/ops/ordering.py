@@ -43,15 +43,18 @@ class Argsort(Templated):
     """The positions that sort each row of `[rows, length]`. Equal elements keep their order; NaN is the greatest."""
 
     descending: bool
+    count: Dim | None = None
+    """Only so many of the first positions, and at most `length`."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return inputs[0].with_dtype(DataType.INT64)
+        rows, length = inputs[0].shape
+        return inputs[0].with_dtype(DataType.INT64).with_shape((rows, length if self.count is None else self.count))
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,) = inputs
         if not self.descending:
-            return np.argsort(x, axis=1, kind="stable")
-        return np.asarray(x.shape[1] - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1])
+            return np.argsort(x, axis=1, kind="stable")[:, : self.count]
+        return np.asarray(x.shape[1] - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1])[:, : self.count]
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True
@@ -94,7 +97,7 @@ def along_rows(b: Builder, op: Scan | Argsort, x: Value, axis: int) -> Value:
     """Applies a primitive on `[rows, length]` along any axis."""
     moved = views.move_axis(b, x, axis, -1)
     result = b.emit(op, views.reshape(b, moved, (S.product(moved.shape[:-1]), moved.shape[-1])))
-    return views.move_axis(b, views.reshape(b, result, moved.shape), x.rank - 1, axis)
+    return views.move_axis(b, views.reshape(b, result, (*moved.shape[:-1], result.shape[-1])), x.rank - 1, axis)
 
 
 def true_positions(b: Builder, mask: Value) -> Value:

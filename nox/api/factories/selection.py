@@ -216,9 +216,10 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
 @factory
 def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
     """The `k` largest or smallest along an axis, in order. `k` may be a tensor."""
-    count, n = as_dim(k), input.dims[as_axis(dim, input.ndim)]
+    axis = as_axis(dim, input.ndim)
+    count, n = as_dim(k), input.dims[axis]
     builder().require(S.ge(count, 0) * S.le(count, n), "k is ", count, ", but must lie between 0 and ", n)
-    order = argsort(input, dim, largest).narrow(dim, 0, S.clamp(count, 0, n))
+    order = emit(ordering.along_rows, ordering.Argsort(largest, S.clamp(count, 0, n)), input, axis)
     return Picked(gather(input, dim, order), order)
 
 
