@@ -2,25 +2,31 @@
 
 typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
+typedef uint32_t unsigned_integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
+typedef float quartet __attribute__((vector_size(16), aligned(4), may_alias));
 
-/* A small integer in the low bits of 2^23 is that float plus the integer, which saves converting it. */
-#define BIAS_BITS 0x4b000000
 #define AHEAD_BYTES 4096
+#define SUMMED_LINES 64 /* before the zero point is taken off, so that little cancels */
 
-NOX_INLINE vector biased_code(integers word, int place, const int bits) {
-    return (vector)(((word >> (place * bits)) & ((1 << bits) - 1)) | BIAS_BITS);
+NOX_INLINE vector as_floats(unsigned_integers codes) { return __builtin_convertvector((integers)codes, vector); }
+
+NOX_INLINE integers widened(const uint8_t *source) {
+    typedef uint8_t bytes __attribute__((vector_size(NOX_LANES), aligned(1), may_alias));
+#if defined(__AVX2__) /* gcc does not find this instruction */
+    integers result;
+    __asm__("vpmovzxbd %1, %0" : "=v"(result) : "m"(*(const bytes *)source));
+    return result;
+#else
+    return __builtin_convertvector(*(const bytes *)source, integers);
+#endif
 }
 
-NOX_INLINE vector biased_zero(const nox_codes *codes, int64_t at) {
-    integers zero = (integers){0} + codes->zero;
-    if (codes->zeros) {
-        int32_t each[NOX_LANES];
-#pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++) each[lane] = codes->zeros[at + lane];
-        zero = *(const integers *)each;
-    }
-    return (vector)(zero | BIAS_BITS);
+NOX_INLINE vector zero_points(const nox_codes *codes, int64_t at) {
+    if (!codes->zeros) return (vector){0} + (float)codes->zero;
+    return as_floats((unsigned_integers)widened(codes->zeros + at));
 }
+
+NOX_INLINE vector code_at(unsigned_integers word, int place, const int bits) { return as_floats(word >> place * bits & ((1u << bits) - 1)); }
 
 NOX_INLINE void decode_with(const nox_product *p, int64_t first, int64_t count, float *restrict target, const int bits) {
     const nox_codes codes = *p->codes;
@@ -29,19 +35,19 @@ NOX_INLINE void decode_with(const nox_product *p, int64_t first, int64_t count, 
         const int64_t block = line / codes.block;
         end = nox_min(first + count, (block + 1) * codes.block);
         for (int64_t column = 0; column < p->columns; column += NOX_LANES) {
-            const vector zero = biased_zero(&codes, block * width + column);
+            const vector zero = zero_points(&codes, block * width + column);
             const vector scale = *(const vector *)(codes.scales + block * width + column);
             for (int64_t k = line; k < end;) {
                 const uint8_t *const at = codes.words + (k / per_word * width + column) * 4;
-                const integers word = *(const integers *)at;
+                const unsigned_integers word = *(const unsigned_integers *)at;
                 float *const lines = target + (k - first) * width + column;
                 __builtin_prefetch((const void *)((uintptr_t)at + 2 * AHEAD_BYTES), 0, 2);
                 if (k % per_word || k + per_word > end) {
-                    *(vector *)lines = (biased_code(word, k++ % per_word, bits) - zero) * scale;
+                    *(vector *)lines = (code_at(word, k++ % per_word, bits) - zero) * scale;
                     continue;
                 }
 #pragma GCC unroll 8
-                for (int i = 0; i < per_word; i++) *(vector *)(lines + i * width) = (biased_code(word, i, bits) - zero) * scale;
+                for (int i = 0; i < per_word; i++) *(vector *)(lines + i * width) = (code_at(word, i, bits) - zero) * scale;
                 k += per_word;
             }
         }
@@ -53,32 +59,47 @@ static void decode(const nox_product *p, int64_t first, int64_t count, float *ta
     p->codes->bits == 4 ? decode_with(p, first, count, target, 4) : decode_with(p, first, count, target, 8);
 }
 
-/* One row uses each weight once, so it decodes them in registers, and scales only the sum of each block. */
+/* One row uses each weight once, so decoding is most of the work. A code is therefore only masked and converted where it
+ * lies in its word: the row's element is divided by that place's power of two, and the zero point and the scale are
+ * applied to whole sums. The top code is shifted down, because the conversion is signed. */
 NOX_INLINE void multiply_row_with(const nox_product *p, int64_t r, int64_t column, const int vectors, const int bits) {
     const nox_codes codes = *p->codes;
     const int64_t depth = p->depth, width = p->width;
     const int per_word = 32 / bits;
+    const quartet places[2] = {bits == 4 ? (quartet){1, 0x1p-4f, 0x1p-8f, 0x1p-12f} : (quartet){1, 0x1p-8f, 0x1p-16f, 1},
+                               {0x1p-16f, 0x1p-20f, 0x1p-24f, 1}};
     const float *const row = p->rows[r];
     const uint8_t *words = codes.words + column * 4;
     vector total[NOX_VECTORS] = {0};
-    for (int64_t first = 0, at = column; first < depth; first += codes.block, at += width) {
-        vector zero[NOX_VECTORS], partial[2][NOX_VECTORS] = {0}; /* two, to hide the latency of an addition */
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
-            zero[v] = biased_zero(&codes, at + v * NOX_LANES);
-            __builtin_prefetch((const void *)((uintptr_t)(codes.scales + at + v * NOX_LANES) + AHEAD_BYTES / 4));
-        }
-        for (int64_t k = first; k < nox_min(first + codes.block, depth); k += per_word, words += width * 4) {
+    for (int64_t k = 0, at = column, block_end = codes.block; k < depth;) {
+        vector partial[2][NOX_VECTORS] = {0}; /* two, to hide the latency of an addition */
+        quartet elements = {0};
+        for (const int64_t end = nox_min(nox_min(block_end, depth), k + SUMMED_LINES); k < end; k += per_word, words += width * 4) {
+            float divided[8];
+#pragma GCC unroll 2
+            for (int q = 0; q < per_word / 4; q++) {
+                elements += ((const quartet *)(row + k))[q];
+                ((quartet *)divided)[q] = ((const quartet *)(row + k))[q] * places[q];
+            }
+            __asm__("" : "+m"(divided)); /* a broadcast from memory takes no arithmetic unit */
 #pragma GCC unroll 4
             for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES + line));
 #pragma GCC unroll 8
             for (int i = 0; i < per_word; i++)
 #pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++)
-                    partial[i % 2][v] += (biased_code(((const integers *)words)[v], i, bits) - zero[v]) * row[k + i];
+                for (int v = 0; v < vectors; v++) {
+                    const unsigned_integers word = ((const unsigned_integers *)words)[v];
+                    partial[i % 2][v] += (i == per_word - 1 ? as_floats(word >> i * bits) : as_floats(word & ((1u << bits) - 1) << i * bits)) * divided[i];
+                }
         }
+        const float sum = (elements[0] + elements[2]) + (elements[1] + elements[3]);
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) total[v] += (partial[0][v] + partial[1][v]) * ((const vector *)(codes.scales + at))[v];
+        for (int v = 0; v < vectors; v++) {
+            const vector *const scale = (const vector *)(codes.scales + at) + v;
+            total[v] += (partial[0][v] + partial[1][v] - zero_points(&codes, at + v * NOX_LANES) * sum) * *scale;
+            __builtin_prefetch((const void *)((uintptr_t)scale + AHEAD_BYTES / 4));
+        }
+        if (k == block_end) block_end += codes.block, at += width;
     }
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
@@ -90,10 +111,16 @@ NOX_INLINE void multiply_row(const nox_product *p, int64_t r, const int bits) {
     for (; column < p->columns; column += NOX_LANES) multiply_row_with(p, r, column, 1, bits);
 }
 
-/* Does the whole product, if it has so few rows that decoding into memory would not pay. */
+/* Does the whole product, if it has so few rows that decoding into memory would not pay. It gives up on sums that are
+ * not finite: taking the zero point off late turns an infinity into NaN. */
 static bool multiply_few_rows(const nox_product *p) {
     const int per_word = 32 / p->codes->bits;
-    if (p->row_count > 2 || p->taps > 1 || p->depth % per_word || p->codes->block % per_word) return false;
-    for (int64_t r = 0; r < p->row_count; r++) p->codes->bits == 4 ? multiply_row(p, r, 4) : multiply_row(p, r, 8);
-    return true;
+    if (p->row_count > 3 || p->taps > 1 || p->depth % per_word || p->codes->block % per_word) return false;
+    int finite = 1;
+    for (int64_t r = 0; r < p->row_count; r++) {
+        p->codes->bits == 4 ? multiply_row(p, r, 4) : multiply_row(p, r, 8);
+#pragma omp simd reduction(& : finite)
+        for (int64_t c = 0; c < p->columns; c++) finite &= __builtin_fabsf(p->sums[r * p->width + c]) < NOX_INF;
+    }
+    return finite;
 }

@@ -62,8 +62,6 @@ DEFINE_TILES(paired, 1)
 #endif
 
 #else
-typedef uint32_t unsigned_integers __attribute__((vector_size(NOX_LANES * 4)));
-
 NOX_INLINE vector add_widened(vector sums, vector weights, const float *four, const int part) {
     const integers widened = (integers)((unsigned_integers)weights << (24 - 8 * part)) >> 24;
     return (vector)((integers)sums + widened * (int32_t)((const NOX_CODE *)four)[part]);

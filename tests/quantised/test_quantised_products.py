@@ -100,6 +100,9 @@ def test_weights_are_multiplied_as_their_codes(target, depth, columns, span, blo
     for n in (0, 1, 2, 3, 40):
         x = torch.randn(n, depth)
         assert_results(module(x), (x.double() @ weights.T).relu().float(), atol=3e-5)
+    for special in (torch.inf, torch.nan, 3e38):
+        x = torch.zeros(1, depth).index_fill(1, torch.tensor(5), special)
+        assert_results(module(x), (x.double() @ weights.T).relu().float())
     assert uses(module, target, "nox_codes")
 
 
