@@ -35,6 +35,7 @@ _EXPORTS = {
     "nox.api.module": ["Module", "load"],
     "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
+    "nox.quantisation": ["quantize"],
     "nox.onnx": ["load_onnx"],
     "nox.frontends.pytorch": ["from_torch"],
     "nox.frontends.tensorflow": ["load_tensorflow"],
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.onnx import load_onnx as load_onnx
     from nox.ops.base import Op as Op
+    from nox.quantisation import quantize as quantize
     from nox.runtime.sequences import pack_sequences as pack_sequences
     from nox.symbolic.domain import Domain as Domain
     from nox.symbolic.domain import expr_min_max as expr_min_max

@@ -17,7 +17,8 @@ from nox.runtime.signature import channels_last_order
 from nox.symbolic import Sym
 
 
-def freeze(graph: Graph) -> Function:
+def freeze(graph: Graph, with_formats: bool = True) -> Function:
+    """Without formats, inputs and outputs keep the order of axes that the user sees."""
     if not isinstance(graph, Graph):
         raise ModelError(f"expected a nox.Graph, not {type(graph).__name__}; import a model file with nox.load_onnx")
     if graph.parent:
@@ -36,13 +37,13 @@ def freeze(graph: Graph) -> Function:
     results += [_next_state(tail, key, graph.declare(states[key]), graph.state_values[key], given) for key in states]
     head, channels_last = Builder(graph.builder.context), set()
     for i, tensor in enumerate(inputs):
-        if _is_channels_last(tensor):  # the parameter is the tensor as it lies in memory
+        if with_formats and _is_channels_last(tensor):  # the parameter is the tensor as it lies in memory
             channels_last.add(("input", tensor.name))
             params[i], logical = Value(params[i].type.with_shape(channels_last_order(params[i].shape))), params[i]
             back = views.Transpose((0, logical.rank - 1, *range(1, logical.rank - 1)))
             head.nodes.append(Node(back, (params[i],), (logical,), ()))
     for i, tensor in enumerate(graph.outputs):
-        if _is_channels_last(tensor):
+        if with_formats and _is_channels_last(tensor):
             channels_last.add(("output", tensor.name))
             results[i] = views.move_axis(tail, results[i], 1, -1)
     body = Region(tuple(params), (*head.nodes, *graph.builder.nodes, *tail.nodes), tuple(results))

@@ -29,6 +29,7 @@ from nox.utils.named import Named, Namer
 if TYPE_CHECKING:
     from nox.api.manual import MemoryManager, Residence
     from nox.api.module import Module
+    from nox.quantisation import Report
 
 
 class Graph:
@@ -67,6 +68,7 @@ class Graph:
         self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
         self.revision = 0  # of the root: changes with every edit, so that kept modules know when they are stale
         self.modules: dict[Any, Module] = {}
+        self.quantization: Report | None = None  # of a graph that `nox.quantize` made
         self.is_recording = False
         self.is_closed = False
         self.journal: Journal | None = None  # of a Loop's body, until the loop is complete

@@ -21,7 +21,7 @@ from nox.ops.primitive import Primitive
 from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.domain import Domain
 
-_SHARED_CONSTANT_BYTES = 4096
+SHARED_CONSTANT_BYTES = 4096
 _NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
 
 
@@ -76,7 +76,7 @@ class Builder:
     def constant(self, data: torch.Tensor, device: str, name: str = "") -> Value:
         """A literal that holds `data`, which must not change afterwards."""
         kind = TensorType(tuple(data.shape), DataType.of(data.dtype), device)
-        if data.numel() * data.itemsize > _SHARED_CONSTANT_BYTES:
+        if data.numel() * data.itemsize > SHARED_CONSTANT_BYTES:
             return Value(kind, name or next(iter(self.context.origin), ""), constant=data)
         flat = data.reshape(-1).clone(memory_format=torch.contiguous_format)
         key = (kind, flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")

@@ -56,6 +56,10 @@ class Readers:
             for value in region.results:
                 self._readers[value].append(None)
 
+    def of(self, value: Value) -> Sequence[Node | None]:
+        """The nodes that read the value, and None for each region that returns it."""
+        return self._readers[value]
+
     def only(self, value: Value) -> Node | None:
         """The node that reads the value, if nothing else does and it reads it once."""
         found = self._readers[value]

@@ -47,6 +47,11 @@ def rebuild(
     return replace(function, body=b.region(params, state.region(b, function.body)))
 
 
+def replay(b: Builder, function: Function, params: Sequence[Value]) -> list[Value]:
+    """Emits the function's nodes through `b`, on these parameters, and returns its results."""
+    return _Rebuild(None, None, None, {}, dict(zip(function.body.params, params))).region(b, function.body)
+
+
 @dataclass
 class _Rebuild:
     rule: Rule | None

@@ -1,0 +1,126 @@
+"""Where activations are quantised, and how."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import nox
+from nox.api.graph import Graph
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.ir.graph import Function, Node, Operation, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import uniform
+from nox.ops.indexing import Concat, Pad, Scatter
+from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.ops.quantised import Dequantize, Quantised, quantised
+from nox.ops.reduction import Reduce
+from nox.passes.node_rules import Readers
+from nox.quantisation.ranges import Histogram, Range
+from nox.quantisation.survey import is_among
+
+
+@dataclass(eq=False)
+class Activation:
+    """A tensor that is quantised once, with a fixed range, for some products and whatever else can read its codes."""
+
+    value: Value
+    products: list[Node] = field(default_factory=list)
+    entrances: dict[Node, None] = field(default_factory=dict)  # its readers on the way to the products
+    readers: dict[Node, None] = field(default_factory=dict)  # all that are to read the codes
+    histogram: Histogram = field(default_factory=Histogram)
+
+
+def activations_for(function: Function, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
+    """Each product's input is quantised as early as that gives the same codes: before any views and max pools."""
+    readers, found = Readers(function), dict[Value, Activation]()
+
+    def needs_no_float(value: Value) -> bool:
+        users = readers.of(value)
+        return bool(value.made_by(Primitive)) and all(n and _takes_codes(n) and not is_among(n, skip) for n in users)
+
+    for product in products:
+        value, reader = product.inputs[0], product
+        while value.producer and _commutes(value.producer) and needs_no_float(value):
+            value, reader = value.operands[0], value.producer
+        activation = found.setdefault(value, Activation(value))
+        activation.products.append(product)
+        activation.entrances[reader] = None
+        # Where the floats are stored anyway, the other readers may as well have them.
+        activation.readers |= dict.fromkeys(filter(None, readers.of(value)) if needs_no_float(value) else [reader])
+    return list(found.values())
+
+
+def _commutes(node: Node) -> bool:
+    """Whether the node may as well work on codes. A slice may not: its part may have a far narrower range."""
+    op = node.op
+    if isinstance(op, views.Slice):
+        return node.output.type.numel == node.inputs[0].type.numel
+    if isinstance(op, Pad):
+        return uniform(node.inputs[1]) in (0, -math.inf)
+    is_max_pool = isinstance(op, Reduce) and op.op == "max" and bool(node.inputs[0].made_by(views.Window))
+    return is_max_pool or isinstance(op, ViewPrimitive)
+
+
+def _takes_codes(node: Node) -> bool:
+    """Not what decides by exact values, nor what keeps them, as a cache does."""
+    op = node.op
+    return isinstance(op, Primitive) and not isinstance(op, Scatter) and node.output.dtype.is_float
+
+
+def with_fixed_range(b: Builder, x: Value, found: Range) -> Value:
+    """`x`, as uint8 codes. The builder makes them once for all who ask."""
+    scale, zero = b.scalar(found.scale, DataType.FLOAT32, x.device), b.scalar(found.zero, DataType.UINT8, x.device)
+
+    def codes(part: Value) -> Value:
+        if concat := part.made_by(Concat):  # so that whatever computes a part writes its codes in place
+            return b.emit(concat, *map(codes, part.operands))
+        with _factories(b) as graph:
+            return graph.value_of(nox.quantize_linear(*map(Tensor.of, (part, scale, zero))))
+
+    parameters = (views.reshape(b, each, (1,) * x.rank) for each in (scale, zero))
+    return b.emit(Dequantize((1,) * x.rank, x.dtype), codes(x), *parameters)
+
+
+def with_range_by_row(b: Builder, x: Value) -> Value:
+    """`x`, as uint8 codes whose range the run finds for each row."""
+    with _factories(b) as graph:
+        return graph.value_of(nox.dequantize_linear(*nox.dynamic_quantize_linear(Tensor.of(x), -1), dtype=x.dtype))
+
+
+@contextmanager
+def _factories(b: Builder) -> Iterator[Graph]:
+    """Lets factories emit through a pass's builder."""
+    graph = Graph(domain=b.context.domain)
+    graph.builder, graph.is_recording = b, True
+    with graph:
+        yield graph
+
+
+def on_codes(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+    """A rule for `rebuild`: a maximum, or a padding with zeros, of a quantised tensor is again one. It is exact."""
+    if isinstance(op, Reduce) and op.op == "max" and (q := _ordered(b, inputs[0])):
+        return replace(q, codes=b.emit(op, q.codes)).emit(b, inputs[0].dtype)
+    if isinstance(op, Pad) and uniform(inputs[1]) == 0 and (q := quantised(b, inputs[0])) and not q.varying:
+        return replace(q, codes=b.emit(op, q.codes, views.reshape(b, q.zero, ()))).emit(b, inputs[0].dtype)
+    return None
+
+
+def _ordered(b: Builder, value: Value) -> Quantised | None:
+    """The windows of a max pool, as codes that are in the same order as their values."""
+    window = value.made_by(views.Window)
+    if window is None:
+        return None
+    source = value.operands[0]
+    padding = source.made_by(Pad) if source.operands[1:] and uniform(source.operands[1]) == -math.inf else None
+    q = quantised(b, source.operands[0] if padding else source)
+    if q is None or q.varying or (uniform(q.scale) or 0) <= 0:
+        return None
+    lowest = b.scalar(q.codes.dtype.limits[0], q.codes.dtype, value.device)
+    codes = b.emit(window, b.emit(padding, q.codes, lowest) if padding else q.codes)
+    ones = (1,) * codes.rank
+    return Quantised(codes, views.reshape(b, q.scale, ones), views.reshape(b, q.zero, ones), ones)

@@ -1,0 +1,179 @@
+"""`quantize`: the stages from a float graph to a quantised one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nox.api.freeze import freeze
+from nox.api.graph import Graph
+from nox.api.thaw import thaw
+from nox.errors import InputError
+from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.verify import verify_function
+from nox.ops.builder import SHARED_CONSTANT_BYTES, Builder
+from nox.ops.linear import Conv, Matmul
+from nox.ops.primitive import Primitive
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.fold_scales import fold_scales
+from nox.passes.node_rules import rewrite
+from nox.passes.rebuild import rebuild
+from nox.quantisation.activations import Activation, activations_for, on_codes, with_fixed_range, with_range_by_row
+from nox.quantisation.calibration import EXPECTED, Watcher, output_errors, read_samples, run
+from nox.quantisation.report import Entry, Report
+from nox.quantisation.schemes import scheme_of
+from nox.quantisation.survey import Survey, is_among, name_of, survey, with_weights_on_the_right
+from nox.quantisation.weights import Encoder, identity
+from nox.utils.collector import collector_paused
+
+Changes = dict[Node, dict[int, Callable[[Builder, Value], Value]]]
+"""For some nodes, what becomes of the operand at some places."""
+
+
+@collector_paused()
+def quantize(
+    graph: Graph,
+    scheme: str,
+    calibration: Iterable[Any] | None = None,
+    *,
+    group_size: int | None = None,
+    skip: Collection[str] = (),
+) -> Graph:
+    """A new graph with integer weights. Its `quantization` reports what changed, and the error that this introduced.
+
+    Args:
+        scheme: "int8" or "int4" for the weights alone. "dynamic-int8" also quantises each row of a matmul's input at
+            run time, and "static-int8" the inputs of convs and matmuls, with ranges that come from `calibration`.
+        calibration: Samples, each as a module takes them: a dict by name, a tuple, or one tensor. With any scheme,
+            the error of the outputs is measured on them.
+        group_size: How many weights along the depth share a scale under "int4"; by default 32.
+        skip: The names of nodes to leave in float. An If or a Loop stands for all that is in it.
+    """
+    chosen = scheme_of(scheme, group_size)
+    original = freeze(graph, with_formats=False)
+    verify_function(original)
+    skipped = _skipped(graph, skip)
+    if calibration is None and chosen.activations == "static":
+        raise InputError(f"{chosen.name!r} needs calibration data, to find the activations' ranges; give {EXPECTED}")
+    samples = [] if calibration is None else read_samples(calibration, original)
+
+    function = with_weights_on_the_right(fold_scales(remove_dead_code(rebuild(original))), skipped)
+    found = survey(function, skipped)
+    products = [use.node for use in found.uses if use.is_product]
+    activations = activations_for(function, products, skipped) if chosen.activations == "static" else []
+    reached: set[Node] = set()
+    expected = list(run(function, samples, _watchers(activations, reached))) if samples else []
+
+    changes: Changes = defaultdict(dict)
+    ranges = _change_activations(changes, activations, reached, found)
+    for node in products if chosen.activations == "dynamic" else ():
+        changes[node] |= {0: with_range_by_row} if isinstance(node.op, Matmul) else {}
+    weights = _change_weights(changes, function, found, Encoder(chosen), skipped)
+    result = rewrite(function, {node: partial(_changed, each) for node, each in changes.items()})
+    result = remove_dead_code(rebuild(result, on_codes)) if ranges else result
+
+    errors = dict(zip(result.output_names, output_errors(run(result, samples), expected))) if samples else {}
+    left = {name_of(node): reason for node, reason in found.left.items()}
+    before, after = _constants(function), _constants(result)
+    after_bytes = sum(before[key] for key in before.keys() & after.keys()) + sum(each.bytes_after for each in weights)
+    new = thaw(result, graph, _rescaled(function, original))
+    new.quantization = Report(
+        chosen.name, weights, ranges, left, sum(before.values()), after_bytes, len(samples), errors
+    )
+    return new
+
+
+def _skipped(graph: Graph, skip: Any) -> set[str]:
+    given = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [] if skip is None else [skip]
+    ops = [op for part in graph.walk() for op in part.ops]
+    if unknown := [name for name in given if not isinstance(name, str) or all(op.name != name for op in ops)]:
+        raise InputError(
+            f"skip names {unknown}, but {graph.name!r} has no such nodes; see graph.ops.keys(), or the quantisation "
+            "report's `node` of each tensor"
+        )
+    inside = (part for op in ops if op.name in given for subgraph in op.subgraphs.values() for part in subgraph.walk())
+    return {*given, *(op.name for part in inside for op in part.ops)}
+
+
+def _watchers(activations: Sequence[Activation], reached: set[Node]) -> dict[Node, list[Watcher]]:
+    """Each activation is watched where it is first read on the way to a product, and each product for being run."""
+    jobs: dict[Node, list[Watcher]] = defaultdict(list)
+
+    def measure(activation: Activation, x: torch.Tensor) -> None:
+        if not x.isfinite().all():
+            name = name_of(activation.products[0])
+            raise InputError(
+                f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
+            )
+        activation.histogram.add(x)
+
+    def note(product: Node, x: torch.Tensor) -> None:
+        reached.update([product] * bool(x.numel()))
+
+    for activation in activations:
+        for entrance in activation.entrances:
+            jobs[entrance].append(partial(measure, activation))
+        for product in activation.products:
+            jobs[product].append(partial(note, product))
+    return jobs
+
+
+def _change_activations(
+    changes: Changes, activations: Sequence[Activation], reached: Collection[Node], found: Survey
+) -> tuple[Entry, ...]:
+    entries = []
+    for activation in activations:
+        missed = [product for product in activation.products if product not in reached]
+        found.left.update(dict.fromkeys(missed, "the calibration data never reached it"))
+        if len(missed) == len(activation.products):
+            continue
+        best = activation.histogram.best_range()
+        for reader in (node for node in activation.readers if node not in missed):
+            places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
+            changes[reader] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
+        entries.append(Entry(activation.value.name, name_of(activation.products[0]), "uint8", best.error))
+    return tuple(entries)
+
+
+def _change_weights(
+    changes: Changes, function: Function, found: Survey, encoder: Encoder, skip: Collection[str]
+) -> tuple[Entry, ...]:
+    """Whatever else reads a weight that has been rounded reads its codes too, so that no float copy stays behind."""
+    for use in found.uses:
+        if use.node not in found.left:
+            place = use.reader.inputs.index(use.weight)
+            changes[use.reader].setdefault(place, encoder.encode(use).emit)
+    for node in function.body.walk():
+        if isinstance(node.op, Primitive) and node not in found.left and not is_among(node, skip):
+            for place, value in enumerate(node.inputs):
+                if encoded := encoder.find(value):
+                    changes[node].setdefault(place, encoded.emit)
+    return tuple(encoder.entries)
+
+
+def _changed(
+    change: Mapping[int, Callable[[Builder, Value], Value]], b: Builder, op: Operation, inputs: Sequence[Value]
+) -> Value:
+    assert isinstance(op, Primitive)
+    return b.emit(op, *(change[i](b, x) if i in change else x for i, x in enumerate(inputs)))
+
+
+def _constants(function: Function) -> dict[Hashable, int]:
+    """The bytes of each. Small ones are copied by every pass, so they are known by their elements."""
+    values = [*function.body.results, *(value for node in function.body.walk() for value in node.inputs)]
+    return {_key(value.constant): value.constant.nbytes for value in values if value.constant is not None}
+
+
+def _key(data: torch.Tensor) -> Hashable:
+    return identity(data) if data.nbytes > SHARED_CONSTANT_BYTES else (data.dtype, *data.flatten().tolist())
+
+
+def _rescaled(function: Function, original: Function) -> set[str]:
+    """The products into whose weights scales were folded."""
+    known = _constants(original)
+    weights = ((node, node.inputs[1].constant) for node in function.body.walk() if isinstance(node.op, Matmul | Conv))
+    return {name_of(node) for node, data in weights if data is not None and _key(data) not in known}

@@ -1,0 +1,56 @@
+"""Chooses the range of an activation's codes from the values that it took."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from nox.quantisation.rounding import LEAST_SCALE
+
+_BINS = 1 << 16
+_CLIPPINGS = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of uint8 codes."""
+
+    scale: float
+    zero: int
+    error: float  # relative, on the calibration data
+
+
+class Histogram:
+    """A bin is the upper half of a float32. So it is under 1% wide, and no first pass has to find the range."""
+
+    def __init__(self) -> None:
+        self.low = self.high = 0.0
+        self.count = 0
+        self._counts = torch.zeros(_BINS, dtype=torch.int64)
+
+    def add(self, x: torch.Tensor) -> None:
+        """Takes finite values. Zeros are not binned, since they have a code of their own."""
+        if x.numel():
+            x = x.float().flatten()
+            self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
+            self._counts += torch.bincount(x.view(torch.int32) >> 16 & _BINS - 1, minlength=_BINS)
+            self._counts[:: _BINS // 2] = 0
+            self.count += x.numel()
+
+    def best_range(self) -> Range:
+        """The one with the least squared error. A narrower range clips more values, and rounds the others less."""
+        (bins,) = self._counts.nonzero(as_tuple=True)
+        if not len(bins):
+            return Range(1 / 255, 0, 0.0)
+        values = (bins << 16 | 1 << 15).to(torch.int32).view(torch.float32).double().clamp(self.low, self.high)
+        counts = self._counts[bins].double()
+        lows, highs = self.low * _CLIPPINGS, self.high * _CLIPPINGS
+        below = (lows[:, None] - values).clamp(min=0).square() @ counts
+        above = (values - highs[:, None]).clamp(min=0).square() @ counts
+        steps = (highs - lows[:, None]) / 255
+        errors = below[:, None] + above + counts.sum() * steps.square() / 12
+        i, j = divmod(int(errors.argmin()), len(highs))
+        scale = max(float(steps[i, j]), LEAST_SCALE)
+        return Range(scale, round(-float(lows[i]) / scale), math.sqrt(errors[i, j] / (values.square() @ counts)))

@@ -1,0 +1,74 @@
+"""Rounds weights to codes. Here they are `[channels, taps, depth]`, and all the taps of a channel belong together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+LEAST_SCALE = torch.finfo(torch.float32).tiny
+_CHUNK_ELEMENTS = 1 << 17  # so that the search stays in the cache, and no wide copy of a whole weight is made
+_PAIR_LIMIT = 127.99  # two numbers whose sum is below 128 round to codes whose sum is at most 128
+_CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8)
+
+
+class Rounded(NamedTuple):
+    codes: torch.Tensor
+    scale: torch.Tensor
+    zero: torch.Tensor
+    energies: torch.Tensor  # for each channel, the sums of the squares of the errors and of the weights
+
+
+def in_chunks(method: Callable[[torch.Tensor], Rounded], weights: torch.Tensor) -> Rounded:
+    chunks = weights.split(max(_CHUNK_ELEMENTS // weights[0].numel(), 1))
+    return Rounded(*map(torch.cat, zip(*(method(chunk.float().contiguous()) for chunk in chunks))))
+
+
+def to_int8(w: torch.Tensor, paired: bool) -> Rounded:
+    """Symmetric codes, with a scale for each channel.
+
+    With `paired`, the codes of one sign at depths 2j and 2j + 1 sum to at most 128 in magnitude. Their products with
+    any two bytes then sum within int16, which lets AVX2 multiply 32 pairs in one instruction.
+    """
+    scale = w.abs().amax((1, 2), keepdim=True) / 127
+    if paired:
+        even = F.pad(w, (0, w.shape[2] % 2)) / _PAIR_LIMIT
+        scale = scale.maximum((even[..., ::2] + even[..., 1::2]).abs().amax((1, 2), keepdim=True))
+    scale = scale.clamp(min=LEAST_SCALE)
+    codes = (w / scale).round()
+    return Rounded(codes.to(torch.int8), scale, torch.zeros_like(scale, dtype=torch.int8), _energies(w, codes * scale))
+
+
+def to_int4(w: torch.Tensor, group_size: int) -> Rounded:
+    """Codes from 0 to 15, with a scale and a zero point for each group along the depth.
+
+    Each group takes the clipping of its range that leaves the least squared error, and then the scale that best fits
+    those codes. Zero has a code of its own, so the zeros that fill a ragged last group change nothing.
+    """
+    depth = w.shape[2]
+    groups = F.pad(w, (0, -depth % group_size)).unflatten(2, (-1, group_size))
+    low, high = groups.amin(3, keepdim=True).clamp(max=0), groups.amax(3, keepdim=True).clamp(min=0)
+    step = (high / 15 - low / 15).clamp(min=LEAST_SCALE)
+    x, middle = groups / step, low / step + 7.5  # in steps of the whole range, so that no square overflows
+
+    def attempt(ratio: torch.Tensor | float) -> tuple[torch.Tensor, torch.Tensor]:
+        zero = (7.5 - middle / ratio).round().clamp(0, 15)
+        return (x / ratio).round_().add_(zero).clamp_(0, 15).sub_(zero), zero
+
+    def fit(steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The best factor for these steps, and how much of the group's energy they then explain."""
+        overlap = (steps * x).sum(3, keepdim=True)
+        factor = overlap / steps.square().sum(3, keepdim=True).clamp(min=1)
+        return factor, factor * overlap
+
+    explained = torch.stack([fit(attempt(ratio)[0])[1] for ratio in _CLIPPINGS])
+    steps, zero = attempt(torch.tensor(_CLIPPINGS)[explained.max(0).indices])
+    scale = (fit(steps)[0] * step).clamp(min=LEAST_SCALE)
+    codes, decoded = (each.flatten(2)[..., :depth] for each in (steps + zero, steps * scale))
+    return Rounded(codes.to(torch.uint8), scale[..., 0], zero[..., 0].to(torch.uint8), _energies(w, decoded))
+
+
+def _energies(w: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:
+    return torch.stack([each.double().square().sum((1, 2)) for each in (decoded - w, w)], 1)

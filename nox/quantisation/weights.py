@@ -1,0 +1,96 @@
+"""Replaces weights by quantised tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from nox.ir.graph import Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.quantised import Dequantize
+from nox.quantisation import rounding
+from nox.quantisation.report import Entry
+from nox.quantisation.schemes import Scheme
+from nox.quantisation.survey import Use, name_of
+
+_LEAST_GROUPED_DEPTH = 16  # a shallower weight, such as that of a conv on an image, keeps 8 bits
+
+
+@dataclass(eq=False)
+class Encoded:
+    """A weight's codes, scales and zero points. Their axes are in the order in which the weight lies in memory."""
+
+    parts: Sequence[torch.Tensor]
+    blocks: Sequence[int]
+    entry: Entry
+    _literals: dict[Hashable, list[Value]] = field(default_factory=dict)
+
+    def emit(self, b: Builder, weight: Value) -> Value:
+        """What replaces the weight, or a transpose of it. All readers share the same literals."""
+        assert weight.constant is not None
+        order = _memory_order(weight.constant)
+        axes = tuple(map(order.index, range(weight.rank)))
+        if (key := (axes, weight.device)) not in self._literals:
+            self._literals[key] = [b.constant(part.permute(axes), weight.device, weight.name) for part in self.parts]
+        return b.emit(Dequantize(tuple(self.blocks[axis] for axis in axes), weight.dtype), *self._literals[key])
+
+
+class Encoder:
+    """Rounds each weight once for each axis that is its depth, however many nodes read it and its transposes."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+        self._done: dict[Hashable, dict[Hashable, Encoded]] = {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [encoded.entry for forms in self._done.values() for encoded in forms.values()]
+
+    def encode(self, use: Use) -> Encoded:
+        order, forms = _memory_order(use.data), self._done.setdefault(identity(use.data), {})
+        if (key := tuple(map(order.index, (use.axis, *use.taps)))) not in forms:
+            forms[key] = self._rounded(use, order)
+        return forms[key]
+
+    def find(self, value: Value) -> Encoded | None:
+        """Some form of a constant that has been rounded for another reader."""
+        forms = None if value.constant is None else self._done.get(identity(value.constant))
+        return next(iter(forms.values())) if forms else None
+
+    def _rounded(self, use: Use, order: Sequence[int]) -> Encoded:
+        data, summed = use.data, (*use.taps, use.axis)
+        axes = [*(axis for axis in range(data.ndim) if axis not in summed), *summed]
+        shape = [data.shape[axis] for axis in axes]
+        channels, taps, depth = shape[: -len(summed)], shape[-len(summed) : -1], shape[-1]
+        if self._scheme.group_size and depth >= _LEAST_GROUPED_DEPTH:
+            block = min(self._scheme.group_size, depth)
+            method, form, bits = partial(rounding.to_int4, group_size=block), f"int4 in groups of {block}", 4
+        else:
+            paired = use.is_product and self._scheme.activations != "float"
+            method, form, bits, block = partial(rounding.to_int8, paired=paired), "int8", 8, 1
+        *parts, energies = rounding.in_chunks(method, data.permute(axes).reshape(math.prod(channels), -1, depth))
+
+        def unfolded(part: torch.Tensor) -> torch.Tensor:
+            whole = part.reshape(*channels, *(taps if part.shape[1] > 1 else [1] * len(taps)), -1)
+            return whole.permute([axes.index(axis) for axis in order])
+
+        error, energy = energies.sum(0).tolist()
+        size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + parts[2].nbytes * (bits == 4)
+        name = use.weight.name or name_of(use.node)
+        entry = Entry(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
+        blocks = views.replaced((1,) * data.ndim, order.index(use.axis), block)
+        return Encoded(list(map(unfolded, parts)), list(map(int, blocks)), entry)
+
+
+def identity(data: torch.Tensor) -> Hashable:
+    """What a constant shares with its transposes, which folding leaves as views of the same memory."""
+    return data.data_ptr(), data.dtype, tuple(sorted(zip(data.stride(), data.shape)))
+
+
+def _memory_order(data: torch.Tensor) -> list[int]:
+    return sorted(range(data.ndim), key=lambda axis: (-data.stride(axis), -data.shape[axis]))

@@ -1,0 +1,260 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nox
+from nox.api.freeze import freeze
+from nox.ops.linear import Conv, Matmul
+from nox.ops.quantised import quantised
+from nox.ops.reduction import Reduce
+from tests.support import N, trace
+
+LIMITS = {"int8": 0.015, "int4": 0.15, "dynamic-int8": 0.025, "static-int8": 0.03}
+
+
+def error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def run(graph, *inputs, backend="reference"):
+    return list(nox.compile(graph, backend=backend)(*inputs).values())
+
+
+def nodes(graph, kind):
+    return [node for node in freeze(graph).body.walk() if isinstance(node.op, kind)]
+
+
+def largest_float_constant(graph):
+    values = (value for node in freeze(graph).body.walk() for value in node.inputs)
+    return max(value.type.numel for value in values if value.constant is not None and value.dtype.is_float)
+
+
+def mlp(width=64, dtype=torch.float32):
+    w1, w2, bias = (x.to(dtype) for x in (torch.randn(width, 96) / 8, torch.randn(40, 96) / 10, torch.randn(40)))
+
+    def model(x):
+        return nox.linear(nox.matmul(x, w1, name="first").relu(name="hidden"), w2, bias, name="second")
+
+    return trace(model, ((N, width), dtype), domain={N: (0, 32)})
+
+
+def residual_net():
+    def conv(x, channels, name, size=3):
+        y = nox.conv2d(x, torch.randn(channels, x.shape[1], size, size) / 10, padding=size // 2, name=name)
+        return nox.batch_norm(y, *(torch.rand(channels) + 0.5 for _ in range(3)), torch.rand(channels))
+
+    def model(x):
+        x = nox.max_pool2d(conv(x, 16, "stem").relu(), 3, 2, 1)
+        x = (conv(conv(x, 16, "a").relu(), 16, "b") + x).relu()
+        x = conv(nox.pad(nox.cat([conv(x, 16, "c", 1), conv(x, 8, "d")], 1), (0, 1, 0, 1)), 32, "e")
+        return nox.linear(x.mean((2, 3)), torch.randn(10, 32), name="head")
+
+    return trace(model, (N, 3, 12, 12), domain={N: (1, 4)})
+
+
+@pytest.mark.parametrize("scheme", LIMITS)
+def test_each_scheme_is_close_small_and_reports_its_true_error(scheme, tmp_path):
+    graph, x = mlp(), torch.randn(32, 64)
+    before = run(graph, x)[0]
+    small = nox.quantize(graph, scheme, (each for each in (x[:7], x[7:])))
+    nox.compile(small).save(tmp_path / "m")
+    found, report = nox.load(tmp_path / "m")(x)["y0"], small.quantization
+    assert 0 < error(found, before) < LIMITS[scheme]
+    assert report.output_errors["y0"] == pytest.approx(error(found, before), rel=0.05)
+    assert [each.node for each in report.weights] == ["first", "second"]
+    assert report.bytes_after < report.bytes_before * (0.18 if scheme == "int4" else 0.28)
+    assert largest_float_constant(small) < 256
+    assert scheme in str(report)
+    assert torch.equal(run(graph, x)[0], before)
+    assert graph.quantization is None
+
+
+@pytest.mark.parametrize(("depth", "group_size"), [(64, None), (50, 16), (21, 128), (37, 5)])
+def test_int4_has_ragged_groups_and_beats_plain_rounding(depth, group_size):
+    w = torch.randn(depth, 24) * torch.logspace(-6, 6, 24)
+    w[:, 3] = 0
+    small = nox.quantize(trace(lambda x: x @ w, (depth, depth)), "int4", group_size=group_size)
+    decoded = run(small, torch.eye(depth), backend="c")[0]
+    assert small.quantization.weights[0].error == pytest.approx(error(decoded, w), rel=1e-3)
+    plain = []
+    for group in w.split(group_size or 32):
+        low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
+        scale = ((high - low) / 15).clamp(min=1e-30)
+        zero = (-low / scale).round()
+        plain.append((((group / scale).round() + zero).clamp(0, 15) - zero) * scale)
+    assert ((decoded - w).norm(dim=0) <= (torch.cat(plain) - w).norm(dim=0) * 1.001).all()
+    assert error(decoded, w) < error(torch.cat(plain), w)
+
+
+def test_neighbouring_codes_of_integer_schemes_cannot_saturate_16_bits():
+    small = nox.quantize(residual_net(), "static-int8", [torch.randn(2, 3, 12, 12)])
+    for node in nodes(small, Conv | Matmul):
+        codes = node.inputs[1].operands[0].constant.movedim(int(isinstance(node.op, Conv)), -1).int()
+        pairs = F.pad(codes, (0, codes.shape[-1] % 2)).unflatten(-1, (-1, 2))
+        assert 126 <= max(pairs.clamp(min=0).sum(-1).max(), -pairs.clamp(max=0).sum(-1).min()) <= 128
+
+
+def test_static_int8_quantises_each_tensor_once_for_all_its_readers(target):
+    graph, x = residual_net(), torch.randn(2, 3, 12, 12)
+    small = nox.quantize(graph, "static", [torch.randn(n, 3, 12, 12) for n in (4, 1, 4)])
+    assert [each.node for each in small.quantization.activations] == ["stem", "a", "b", "c", "e", "head"]
+    assert all(quantised(small.builder.child(), value) for node in nodes(small, Conv | Matmul) for value in node.inputs)
+    (pool,) = (node for node in nodes(small, Reduce) if node.op.op == "max")
+    assert pool.output.dtype is nox.DataType.UINT8
+    assert error(nox.compile(small, **target)(x)["y0"].cpu(), run(graph, x)[0]) < 0.03
+
+
+def test_a_tensor_that_is_also_an_output_keeps_its_floats():
+    w = torch.randn(32, 32)
+    graph = trace(lambda x: (y := x.tanh().reshape(4, 32), y @ w, y + 1), (128,))
+    x = torch.randn(128)
+    found, expected = run(nox.quantize(graph, "static-int8", x), x), run(graph, x)
+    assert [torch.equal(a, b) for a, b in zip(found, expected)] == [True, False, True]
+
+
+def test_a_rare_outlier_does_not_decide_a_range():
+    x = torch.randn(20000, 64)
+    x[0, 0] = 30
+    small = nox.quantize(trace(lambda x: x @ torch.randn(64, 8), (20000, 64)), "static-int8", [x])
+    (scale,) = nodes(small, Matmul)[0].inputs[0].operands[1].constant.flatten()
+    assert scale * 255 < 25
+
+
+def test_sibling_products_share_the_rows_codes():
+    graph = trace(lambda x: [x @ torch.randn(32, 32) for _ in range(3)], (2, 5, 32))
+    assert len({node.inputs[0] for node in nodes(nox.quantize(graph, "dynamic"), Matmul)}) == 1
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4", "dynamic-int8"])
+def test_a_tied_table_leaves_no_float_copy(scheme):
+    def model(ids):
+        table = nox.constant(torch.randn(160, 64))
+        return nox.linear(nox.embedding(ids, table) + table[: ids.shape[0]], table)
+
+    graph, ids = trace(model, ((N,), "int64"), domain={N: (1, 8)}), torch.tensor([3, 159, 0])
+    small = nox.quantize(graph, scheme)
+    assert len(small.quantization.weights) == 1
+    assert largest_float_constant(small) <= 320
+    assert error(run(small, ids, backend="c")[0], run(graph, ids)[0]) < LIMITS[scheme]
+
+
+@pytest.mark.parametrize("scheme", LIMITS)
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: nox.matmul(torch.randn(24, 16), x),
+        lambda x: x @ torch.randn(2, 16, 24),
+        lambda x: nox.conv1d(x, torch.randn(16, 8, 3), groups=2),
+        lambda x: nox.conv_transpose1d(x, torch.randn(16, 8, 4), stride=2),
+        lambda x: x.half() @ torch.randn(16, 24).half(),
+    ],
+    ids=["left", "stack", "groups", "transposed", "half"],
+)
+def test_weights_are_found_wherever_they_stand(scheme, model):
+    graph, x = trace(model, (2, 16, 16)), torch.randn(2, 16, 16)
+    small = nox.quantize(graph, scheme, [x])
+    assert len(small.quantization.weights) == 1
+    assert 0 < error(run(small, x)[0], run(graph, x)[0]) < LIMITS[scheme]
+
+
+def test_what_is_left_alone_is_reported_and_unchanged():
+    broken = torch.randn(32, 32)
+    broken[3, 4] = torch.inf
+
+    def model(x):
+        done = nox.dequantize_linear(torch.randint(-9, 9, (32, 32), dtype=torch.int8), 0.1)
+        weights = {"tiny": torch.randn(32, 2), "broken": broken, "done": done, "mask": torch.ones(32, 32).tril()}
+        weights |= {"square": x.T, "mine": torch.randn(32, 32)}
+        return [nox.matmul(x, w, name=name) for name, w in weights.items()]
+
+    graph, x = trace(model, (4, 32)), torch.randn(4, 32)
+    small = nox.quantize(graph, "dynamic-int8", skip=["mine"])
+    reasons = {"tiny": "small", "broken": "finite", "done": "already", "mask": "mask", "square": "no", "mine": "skip"}
+    assert all(word in small.quantization.left_in_float[name] for name, word in reasons.items())
+    assert all(map(torch.equal, run(small, x), run(graph, x)))
+
+
+def controlled():
+    layers, unused = torch.randn(3, 32, 32) / 6, torch.randn(32, 32)
+    with nox.Graph("controlled") as graph:
+        x, flag = nox.Tensor("x", (4, 32)), nox.Tensor("flag", (), "bool")
+        graph.add_state("total", nox.Tensor("total", (4, 32)))
+        stack, loop = nox.constant(layers), nox.Loop(3, "layers")
+        loop.init_inputs = [x + graph.get_state("total")]
+        with loop.body() as body:
+            body.add_output(nox.matmul(body.inputs[0], stack[loop.iteration], name="layer").tanh())
+        with nox.If(flag, "choice") as choice:
+            with choice.then() as branch:
+                branch.add_output(nox.matmul(loop.output, unused, name="rare"))
+            with choice.else_() as branch:
+                branch.add_output(loop.output * 2)
+        graph.set_state("total", loop.output)
+        graph.add_output(choice.output, "y")
+    return graph
+
+
+@pytest.mark.parametrize("scheme", ["int4", "static-int8"])
+def test_control_flow_and_state_carry_over(scheme, tmp_path):
+    graph, x = controlled(), torch.randn(4, 32)
+    small = nox.quantize(graph, scheme, [{"x": x, "flag": False}, (x, False)])
+    assert ("never reached" in small.quantization.left_in_float.get("rare", "")) == (scheme == "static-int8")
+    assert small.quantization.weights[0].node == "layer"
+    ours, theirs = nox.compile(small), nox.compile(graph, backend="reference")
+    for flag in (False, True):
+        assert 0 < error(ours(x, flag)["y"], theirs(x, flag)["y"]) < 2 * LIMITS[scheme]
+    assert "layer: matmul" in nox.visualize_graph(small, tmp_path / "picture").read_text()
+    assert not nox.quantize(graph, "int8", skip=["layers", "choice"]).quantization.weights
+
+
+class Doubled(nox.Op):
+    def execute_(self, inputs, outputs):
+        outputs[0].copy_(inputs[0] * 2)
+
+
+def test_names_formats_and_custom_ops_carry_over_and_the_graph_can_grow():
+    with nox.Graph("net", domain={N: (1, 3)}) as graph:
+        graph.add_input(nox.Tensor("unused", (2,)))
+        y = nox.conv2d(nox.Tensor("x", (N, 8, 5, 5), format="NHWC"), torch.randn(8, 8, 3, 3), name="conv")
+        graph.add_output(graph.add_op(Doubled([y.relu(name="act")], "twice")).outputs[0], "y", format="NHWC")
+    inputs = torch.zeros(2), torch.randn(2, 8, 5, 5)
+    small = nox.quantize(graph, "static-int8", [inputs])
+    assert (small.name, small.input_ids, small.ops.keys()) == ("net", ["unused", "x"], ["conv", "act", "twice"])
+    with small:
+        small.add_output(small.tensors["act_out"] + small.inputs["x"].sum() * 0, "z")
+    found = nox.execute_graph(small, dict(zip(graph.inputs, inputs)))
+    assert found["y"].is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(found["y"], found["z"] * 2)
+    assert error(found["y"], run(graph, *inputs)[0]) < 0.03
+    assert graph.outputs.keys() == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [("INT8_weights", "int8"), ("weight-only-int4", "int4"), ("int8_dynamic", "dynamic-int8"), ("w4a16", "int4")],
+)
+def test_schemes_have_their_obvious_spellings(spelling, name):
+    assert nox.quantize(mlp(), spelling).quantization.scheme == name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scheme": "int3"}, "'int3'.*dynamic-int8"),
+        ({"scheme": "int8", "group_size": 32}, "no group size"),
+        ({"scheme": "int4", "group_size": 0}, "group size is 0"),
+        ({"scheme": "int4", "skip": ["frist"]}, "frist"),
+        ({}, "needs calibration data"),
+        ({"calibration": []}, "calibration data is empty"),
+        ({"calibration": iter(()), "scheme": "int8"}, "calibration data is empty"),
+        ({"calibration": 3}, "calibration is a int"),
+        ({"calibration": [torch.zeros(0, 64)]}, "sample 0: it is empty"),
+        ({"calibration": [torch.ones(1, 64), torch.full((1, 64), torch.nan)]}, "sample 1: .*'x0' holds NaN"),
+        ({"calibration": [torch.full((1, 64), torch.inf)]}, "sample 0: .*'first' is not all finite"),
+        ({"calibration": [{"x": torch.ones(1, 64)}]}, "sample 0: .*'x' is unknown"),
+        ({"calibration": [torch.ones(1, 63)]}, "sample 0: .*63"),
+        ({"calibration": [torch.ones(33, 64)]}, "sample 0: .*33"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(nox.NoxError, match=message):
+        nox.quantize(mlp(), **{"scheme": "static-int8", **arguments})
