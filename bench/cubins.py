@@ -31,6 +31,7 @@ from nox.ir.kernel import Kernel, extent, strides_of
 from nox.ops.indexing import Gather
 from nox.ops.linear import Attention
 from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.ops.segments import SegmentReduce
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import lower_precision
 
@@ -86,6 +87,8 @@ def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) ->
         yield f"needs {built.cubin.shared_bytes} bytes of shared memory"
     loads = [(scalar.offset, scalar.dtype.itemsize) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
     stores = [(s.offset, s.value.dtype.itemsize) for s in kernel.stores if not (s.guard or s.combine)]
+    if kernel.template and isinstance(kernel.template.op, SegmentReduce):  # its result is little of the traffic
+        stores = []
     multiplies = kernel.template and isinstance(kernel.template.op, TiledMatmul | Attention)
     if (multiplies or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
         yield "has no 16-byte load"

@@ -62,7 +62,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "first_key": "keys.begin" if offsets else "0",
         "visible": None if visible is None else body.dim(visible),
         "seen": "end_key" if visible is None else "seen",
-        "has_few": not S.at_most(few + 1, queries),
+        "has_few": bool(offsets) or not S.at_most(few + 1, queries),
         "has_many": not S.at_most(queries, few),
         "is_few": f"count <= {few}",
         "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=depth),

@@ -9,7 +9,7 @@ from nox.codegen.triton import segments, spelling, template
 from nox.codegen.triton.body import Body
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.matmul import SMALLEST_SIDE
-from nox.codegen.triton.schedule import coarsening, longest
+from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
 from nox.codegen.visibility import visible_keys
@@ -41,12 +41,15 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
     if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
         sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)
+        if q.dtype is DataType.FLOAT32 and depth > 64:  # a longer step leaves no registers for the segment's ends
+            sizes[1] = SMALLEST_SIDE
 
     def fitted(variant: Variant) -> Variant:
         programs = longest(kernel.rows[:-2], settings) * -(-longest([q.axes[-2]], settings) // variant.tile[0])
         scale = coarsening(programs, 4) if settings.interpreted else 1
         tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
-        return Variant(tile, variant.num_warps, variant.num_stages)
+        filled = max(tile[0] * power_of_two(depth) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
+        return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
 
     return list(dict.fromkeys(map(fitted, options)))
 
@@ -88,7 +91,8 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     finding: list[str] = []
     if offsets:
         block, segment, finding = segments.find_segment(frame, offsets[0], m.extent, height)
-        finding += segments.bounds(frame, offsets[1], segment, n.extent, "key_begin", "key_stop")
+        own = segments.bounds(frame, offsets[1], segment, n.extent, "key_begin", "key_stop")
+        finding += ["key_begin, key_stop = begin, stop"] if (offsets[0], m.extent) == (offsets[1], n.extent) else own
         finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
         finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
     programs, definitions = spread(frame, [*batch, block if offsets else m])

@@ -99,8 +99,12 @@ def test_ragged_streams_get_wide_accesses():
 
 
 def test_kernels_by_segment_build_without_spills():
-    checked = cubins.check([cubins.program_of(case.graph()) for name, case in CASES.items() if "segment" in name])
+    graphs = [case.graph() for name, case in CASES.items() if "segment" in name]
+    for heads in [((N, 4, 32), "float16"), (N, 4, 128)]:
+        graphs.append(trace(nox.segment_attention, *[heads] * 3, ((M + 1,), "int32"), domain={N: (0, 999), M: (0, 99)}))
+    checked = cubins.check([cubins.program_of(graph) for graph in graphs])
     assert problems(checked) == {}
+    assert all(cubins.WIDE_LOAD.search(each.built.ptx) for each in checked if each.launch.label.startswith("segment_a"))
     assert {each.card.name for each in checked if "segment" in each.launch.label} == {"sm_80", "sm_90"}
 
 
