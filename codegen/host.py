@@ -27,7 +27,7 @@ from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer, one_line
 
-_RESERVED = """arenas weights code externals instantiate new_output launches
+_RESERVED = """arenas weights code externals instantiate new_output launches copy_state
 torch itertools storage errors Faults Frame ctypes triton tl"""
 _MARK = "\0"  # ties a line to its site until the line's number is known
 
@@ -110,13 +110,15 @@ class Host:
         parameters = [*inputs, *map(self.name, self.signature.values), "new_output"]
         self.program, self._is_general = program, key is None
         counted = any(P.blocks(step) for step in program.steps)
-        body = self._block(program.steps, counted)
+        steps, copies = _without_commit(program.steps)
+        state = as_tuple([self.shape(shape) for shape in function.next_state_shapes()])
+        body = [f"launches = {_launches(program.steps)}"] * counted + self._block(steps, False)
+        if copies:
+            commit = self.at_load("commit", "code['commit']")
+            body += ["def copy_state():", *indented(self._block(copies, False)), f"{commit}(copy_state, {state})"]
         entry = [line for backend in self.backends.values() for line in backend.print_entry(self)]
         outputs = as_tuple([self.name(buffer) for buffer in program.outputs])
-        state = as_tuple([self.shape(shape) for shape in function.next_state_shapes()])
         launches = "launches" if counted else _launches(program.steps)
-        if counted:  # the first increment starts the count
-            body = [body[0].replace("+=", "="), *body[1:]] if _launches(program.steps) else ["launches = 0", *body]
         lines = [*entry, *body, f"return {outputs}, {state}, {launches}"]
         self.versions.append(Version(self.namer.unique("forward" if key is None else "gear"), key, parameters, lines))
 
@@ -246,6 +248,23 @@ def comment(origin: Sequence[str], title: str = "") -> list[str]:
 
 def as_tuple(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _without_commit(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """Splits off the last copies, which replace the state. The runtime repeats them if an interrupt comes between."""
+
+    def commits(step: Step) -> bool:
+        if not isinstance(step, P.Launch) or step.kernel.copied is None:
+            return False
+        return P.writes(step)[0].kind == "state" != P.reads(step)[0].kind
+
+    start = len(steps)
+    for i, step in reversed(list(enumerate(steps))):
+        if commits(step):
+            start = i
+        elif not (isinstance(step, P.Call) and isinstance(step.op, Poison)):  # which would spoil a repetition
+            break
+    return list(steps[:start]), list(filter(commits, steps[start:]))
 
 
 def _launches(steps: Sequence[Step]) -> int:

@@ -34,7 +34,7 @@ class Interpreter:
     dims: Sequence[Sym]
     state_slots: Sequence[Slot]
 
-    def __call__(self, arenas: Mapping[str, torch.Tensor], *arguments: Any) -> tuple[Any, ...]:
+    def __call__(self, arenas: Mapping[str, torch.Tensor], commit: Any, *arguments: Any) -> tuple[Any, ...]:
         body, given = self.function.body, len(self.function.input_names)
         *dims, new_output = arguments[given:]
         run = _Run(dict(zip(self.dims, dims)), {})
@@ -49,9 +49,11 @@ class Interpreter:
         count = len(self.function.output_names)
         outputs = [new_output(i, tuple(result.shape)) for i, result in enumerate(results[:count])]
         state = [in_slot(slot, value) for slot, value in zip(self.state_slots, body.results[count:])]
-        for target, result in zip((*outputs, *state), results):
+        for target, result in zip(outputs, results):
             target.copy_(result)
-        return outputs, [tuple(tensor.shape) for tensor in state], run.launches
+        shapes = [tuple(tensor.shape) for tensor in state]
+        commit(lambda: [target.copy_(result) for target, result in zip(state, results[count:])], shapes)
+        return outputs, shapes, run.launches
 
 
 @dataclass

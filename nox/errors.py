@@ -17,6 +17,16 @@ class InputError(NoxError, ValueError):
     """An argument is missing, unknown, of the wrong type, or holds an index out of range."""
 
 
+class UnknownNameError(InputError, KeyError):
+    """A mapping has no such key."""
+
+    __str__ = InputError.__str__  # a KeyError would quote its message
+
+
+class UnknownLengthError(ShapeError, TypeError):
+    """Python needs an int where a tensor has a symbolic extent, or none."""
+
+
 class ModelError(NoxError, ValueError):
     """A graph or a model file is malformed."""
 

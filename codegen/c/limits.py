@@ -20,7 +20,7 @@ _STREAM_BYTES = 512 << 20
 def cpu_limits(threads: int) -> Limits:
     """The peak of float32 multiply-adds, and the rate of reads from memory: each the best of a few tries."""
     image, _ = toolchain.build_library([], read("kernels/c/limits.h"), toolchain.architectures([])[0], contract=True)
-    library = ctypes.CDLL(str(cache.as_file(f"nox_{cache.key_of(image)}.so", image)))
+    library = cache.load_library(image)
     data = storage.allocate(_STREAM_BYTES, "cpu", "measuring the bandwidth").view(torch.float32).fill_(0.5)
 
     def best_rate(name: str, amount: int) -> float:

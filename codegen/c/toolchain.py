@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import shlex
 import shutil
+import signal
 import subprocess
-import tempfile
+import threading
 import warnings
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache as remembered
 from pathlib import Path
@@ -20,6 +23,7 @@ from nox.errors import CompileError, UnsupportedError
 from nox.runtime import cache
 from nox.runtime.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
+from nox.utils.scratch import scratch_folder
 
 MISSING_COMPILER = (
     "found no C compiler; install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
@@ -60,6 +64,7 @@ ARCHITECTURES = (  # best first
 _FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _CONTRACT = "-ffp-contract=fast"
 _KERNEL_BYTES_PER_JOB = 8000
+_MAKE_ROOM = "make room in the temporary folder, or name another in TMPDIR"
 
 
 def architectures(names: Sequence[str]) -> list[Architecture]:
@@ -111,8 +116,10 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     compiler = find_compiler()
     if compiler is None:
         raise CompileError(MISSING_COMPILER)
-    identity, threading = _probe(compiler)
-    command = [*compiler, *flags, threading]
+    identity, openmp = _probe(compiler)
+    command = [*compiler, *flags, openmp]
+    if any(word.endswith("=native") for word in command):  # nox's own flags spell out the CPU, but CC may not
+        identity += " ".join(sorted(cpu_features()))
     name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
         return image, False
@@ -121,20 +128,17 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     by_size = sorted(kernels, key=len)
     units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
     try:
-        with tempfile.TemporaryDirectory(prefix="nox-build-") as scratch, ThreadPoolExecutor(_cores()) as pool:
-            folder = Path(scratch)
-            objects = [pool.submit(_compile, command, unit, folder / f"unit{i}.o") for i, unit in enumerate(units)]
+        with scratch_folder("nox-build-") as folder, contextlib.closing(_Jobs(folder)) as build:
+            objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
             if tiles:
-                fused = [*command, _CONTRACT]
-                objects.append(pool.submit(_compile_once, identity, fused, f"{head}\n{tiles}", folder / "tiles.o"))
+                objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{tiles}"))
             wait_with_progress(objects, f"building {len(kernels)} kernels")
-            paths = [str(each.result()) for each in objects]
-            _call([*compiler, "-shared", threading, *paths, "-lm", "-o", str(folder / "module.so")])
-            image = (folder / "module.so").read_bytes()
+            paths, target = [str(each.result()) for each in objects], folder / "module.so"
+            build.pool.submit(build.call, [*compiler, "-shared", openmp, *paths, "-lm", "-o", str(target)]).result()
+            image = target.read_bytes()
     except OSError as error:
-        raise CompileError(f"cannot build the kernels in the temporary folder: {error}") from error
+        raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {_MAKE_ROOM}") from error
     cache.write(name, image)
-    cache.trim()
     return image, True
 
 
@@ -142,25 +146,65 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _compile(command: Sequence[str], source: str, target: Path) -> Path:
-    _call([*command, "-pipe", "-c", "-x", "c", "-", "-o", str(target)], source)
-    return target
+class _Jobs:
+    """The compiler's processes for one library. Closing ends those that are left, so that Ctrl-C need not wait."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.pool = folder, ThreadPoolExecutor(_cores())
+        self._started: list[subprocess.Popen[str]] = []
+        self._starting, self._is_closed = threading.Lock(), False
+
+    def compile(self, command: Sequence[str], source: str, target: str) -> Path:
+        self.call([*command, "-pipe", "-c", "-x", "c", "-", "-o", str(self.folder / target)], source)
+        return self.folder / target
+
+    def tiles(self, identity: str, command: Sequence[str], source: str) -> Path:
+        """The microkernels, which all modules share."""
+        name = f"nox_{cache.key_of(identity, *command, source)}.object"
+        if (image := cache.read(name)) is not None:
+            (self.folder / "tiles.o").write_bytes(image)
+        else:
+            cache.write(name, self.compile(command, source, "tiles.o").read_bytes())
+        return self.folder / "tiles.o"
+
+    def call(self, command: Sequence[str], source: str = "") -> None:
+        with self._starting:
+            if self._is_closed:
+                raise CancelledError
+            self._started.append(process := _start(command, os.environ | {"TMPDIR": str(self.folder)}))
+        _finish(process, command, source)
+
+    def close(self) -> None:
+        with self._starting:
+            self._is_closed = True
+        for process in self._started:
+            if process.returncode is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        self.pool.shutdown(cancel_futures=True)
 
 
-def _compile_once(identity: str, command: Sequence[str], source: str, target: Path) -> Path:
-    name = f"nox_{cache.key_of(identity, *command, source)}.object"
-    if (image := cache.read(name)) is not None:
-        target.write_bytes(image)
-    else:
-        cache.write(name, _compile(command, source, target).read_bytes())
-    return target
+def _start(command: Sequence[str], environment: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
+    """In a group of its own, because a compiler is several processes."""
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace", env=environment, process_group=0
+        )
+    except OSError as error:
+        raise CompileError(f"cannot run the C compiler {command[0]} ({error.strerror}); name another in CC") from None
+
+
+def _finish(process: subprocess.Popen[str], command: Sequence[str], source: str) -> str:
+    output, complaints = process.communicate(source)
+    if process.returncode:
+        way_out = _MAKE_ROOM * (os.strerror(errno.ENOSPC) in complaints)
+        raise CompileError(f"the C compiler failed: {shlex.join(command)}\n{complaints[:3000]}{way_out}")
+    return output
 
 
 def _call(command: Sequence[str], source: str = "") -> str:
-    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise CompileError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[:3000]}")
-    return done.stdout
+    return _finish(_start(command), command, source)
 
 
 @remembered

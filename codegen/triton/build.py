@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from nox.errors import CompileError
 from nox.runtime import cache
 from nox.runtime.cuda_launch import Cubin
 from nox.runtime.interpreted import ARITHMETIC
+from nox.utils.scratch import scratch_folder
 
 _MAX_WORKERS = 16
 _KEPT_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH")
@@ -45,12 +45,13 @@ def build_cubins(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
     names = [f"nox_cubin_{cache.key_of(toolchain, text)}" for text in texts]
     results = {name: json.loads(zlib.decompress(kept)) for name in names if (kept := cache.read(name))}
     missing = {name: text for name, text in zip(names, texts) if name not in results}
-    for name, result in _run_workers(missing).items():
-        results[name] = result
-        if "error" not in result:
-            cache.write(name, zlib.compress(json.dumps(result).encode(), 1))
-    if missing:
-        cache.trim()
+    try:
+        results |= _run_workers(missing)
+    except (OSError, json.JSONDecodeError) as error:  # a worker that runs out of room leaves half an answer
+        way_out = "make room there, or name another in TMPDIR"
+        raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {way_out}") from error
+    if new := [name for name in missing if "error" not in results[name]]:
+        cache.write_all({name: zlib.compress(json.dumps(results[name]).encode(), 1) for name in new})
     return [_built(kernel, card, results[name], name in missing) for (kernel, card), name in zip(jobs, names)]
 
 
@@ -101,18 +102,17 @@ def _run_workers(jobs: Mapping[str, str]) -> dict[str, Any]:
     """Plain subprocesses, unlike those of `multiprocessing`, neither fork torch nor import the user's script again."""
     if not jobs:
         return {}
-    with tempfile.TemporaryDirectory(prefix="nox-build-") as temporary:
-        folder = Path(temporary)
+    with scratch_folder("nox-build-") as folder:
         longest_first = sorted(jobs, key=lambda name: -len(jobs[name]))
         paths = {name: folder / f"{i:05}.job" for i, name in enumerate(longest_first)}
         for name, path in paths.items():
             path.write_text(jobs[name])
         environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_") or k in _KEPT_VARIABLES}
-        environment["TRITON_CACHE_DIR"] = str(folder / "triton")
+        environment |= {"TRITON_CACHE_DIR": str(folder / "triton"), "TMPDIR": str(folder)}
         environment["PYTHONPATH"] = os.pathsep.join(
             [*map(os.path.abspath, sys.path), str(Path(nox.__file__).parents[1])]
         )
-        command = [sys.executable, "-P", "-m", "nox.codegen.triton.worker", temporary]
+        command = [sys.executable, "-P", "-m", "nox.codegen.triton.worker", str(folder)]
         workers: list[subprocess.Popen[bytes]] = []
         with open(folder / "log", "wb") as log:
             try:

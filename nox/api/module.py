@@ -12,7 +12,7 @@ import torch
 
 from nox.artifact import archive
 from nox.dtypes import DataType
-from nox.errors import DeviceError, InputError, UnsupportedError
+from nox.errors import DeviceError, InputError, UnknownNameError, UnsupportedError
 from nox.memory.plan import Plan
 from nox.runtime.arguments import in_order
 from nox.runtime.compiled import Compiled
@@ -254,12 +254,18 @@ class State(MutableMapping[str, torch.Tensor]):
         self._places = {spec.name: i for i, spec in specs if not spec.name.startswith(HIDDEN_STATE_PREFIX)}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._instance.read_state(self._places[name])
+        return self._instance.read_state(self._place(name))
 
     def __setitem__(self, name: str, value: Any) -> None:
+        self._instance.write_state(self._place(name), value)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def _place(self, name: str) -> int:
         if name not in self._places:
-            raise InputError(f"there is no state named {name!r}; the module has {list(self)}")
-        self._instance.write_state(self._places[name], value)
+            raise UnknownNameError(f"there is no state named {name!r}; the module has {list(self)}")
+        return self._places[name]
 
     def __delitem__(self, name: str) -> None:
         raise InputError(f"the state {name!r} cannot be removed; reset_state() zeroes it")

@@ -6,13 +6,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import nox
 from nox import symbolic as S
 from nox.api import scope
+from nox.api.size import Size, UnknownSize
 from nox.dtypes import DataType
-from nox.errors import ModelError, ShapeError
+from nox.errors import ModelError, ShapeError, UnknownLengthError
 from nox.ir.graph import Value
 from nox.symbolic import Shape
 from nox.utils.devices import device_name
@@ -163,16 +164,17 @@ class Tensor:
         return self.value.device if self.value else self._device
 
     @property
-    def size(self) -> int | None:
-        """The bytes of `concrete_shape`, unpadded, if that is known."""
-        shape = self.concrete_shape
-        return None if shape is None else math.prod(shape) * self.dtype.itemsize
+    def size(self) -> Any:
+        """The bytes of `concrete_shape`, unpadded, if that is known. `size()` and `size(axis)` are as in torch."""
+        if (shape := self.concrete_shape) is not None:
+            return Size(math.prod(shape) * self.dtype.itemsize, self)
+        return UnknownSize(self) if scope.innermost() else None
 
     @property
     def max_size(self) -> int | None:
         """The most bytes that the tensor takes anywhere in its graph's domain, unpadded."""
         if self.graph is None:
-            return self.size
+            return int(size) if isinstance(size := self.size, int) else None
         self._note_shape_read()
         value = self.value or self.graph.root.declare(self)
         return self.graph.domain.maximum(value.type.numel) * self.dtype.itemsize
@@ -207,6 +209,16 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise ModelError(f"{self!r} cannot be changed in place; make a new tensor with nox.where or nox.scatter")
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            way_out = "use shape[0], which may be symbolic" if self.shape else "it has no axes"
+            raise UnknownLengthError(f"len() gives an int, but {self!r} has no fixed length; {way_out}")
+        return self.shape[0]
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        """Without it NumPy would take a tensor for a sequence, and add an op for each element."""
+        raise ModelError(f"{self!r} has no value while the graph is being built; use nox's factories on it")
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(nox.unbind(self))

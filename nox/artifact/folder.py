@@ -8,7 +8,6 @@ import json
 import mmap
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import xxhash
 
 from nox.errors import InputError, ModelError, UnsupportedError
+from nox.utils.scratch import scratch_folder
 
 FORMAT = 2  # the newest that this nox reads
 MANIFEST = "manifest.json"
@@ -42,6 +42,8 @@ class Reader:
 
     def __init__(self, path: str | os.PathLike[str], allows_edits: bool = False) -> None:
         self.path, self.allows_edits = _as_path(path), allows_edits
+        if not os.path.exists(self.path) and os.path.isdir(old := _set_aside(Path(os.path.realpath(self.path)))):
+            self.path = old
         self.manifest = manifest = _read_manifest(self.path)
         if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
             raise UnsupportedError(
@@ -127,28 +129,28 @@ class Writer:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Writer]:
     """Gives a draft beside `path`, which takes its place once it is whole. Files that nox did not write are kept."""
     target = _as_path(path).resolve()
-    draft = target.parent / f".nox-draft-{uuid.uuid4().hex[:12]}"
     try:
+        if not target.exists() and _set_aside(target).exists():
+            _set_aside(target).rename(target)
         strangers = _strangers_in(target)
-        draft.mkdir(parents=True)
-        yield Writer(draft)
-        for each in strangers:
-            if os.path.lexists(kept := draft / each.relative_to(target)):
-                raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(each, kept, follow_symlinks=False)
-        for folder, _, _ in os.walk(draft):
-            _flush(folder)
-        if target.exists():
-            shutil.copymode(target, draft)
-            _exchange(draft, target)
-        else:
-            draft.rename(target)
-        _flush(target.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(".nox-draft-", target.parent, mode=0o777) as draft:
+            yield Writer(draft)
+            for each in strangers:
+                if os.path.lexists(kept := draft / each.relative_to(target)):
+                    raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(each, kept, follow_symlinks=False)
+            for folder, _, _ in os.walk(draft):
+                _flush(folder)
+            if target.exists():
+                shutil.copymode(target, draft)
+                _exchange(draft, target)
+            else:
+                draft.rename(target)
+            _flush(target.parent)
     except OSError as error:
         raise InputError(f"cannot save to {str(target)!r}: {error.strerror or error}; choose another place") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _strangers_in(target: Path) -> list[Path]:
@@ -170,13 +172,18 @@ def _exchange(draft: Path, target: Path) -> None:
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
         return
-    old = target.rename(draft.with_name(draft.name.replace("draft", "old")))
+    shutil.rmtree(old := _set_aside(target), ignore_errors=True)
     try:
+        target.rename(old)
         draft.rename(target)
-    except BaseException:
-        old.rename(target)
-        raise
-    old.rename(draft)
+    finally:
+        if old.exists():
+            old.rename(draft if target.exists() else target)
+
+
+def _set_aside(target: Path) -> Path:
+    """Where the old artifact lies between two renames, and so after a save that was killed there."""
+    return target.parent / f".nox-old-{checksum(os.fsencode(target.name))[:12]}"
 
 
 def _flush(folder: str | Path) -> None:

@@ -6,6 +6,8 @@ Arithmetic is never done in a 16-bit float: only a load, a cast or a stored valu
 from __future__ import annotations
 
 import dataclasses
+import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,13 +20,17 @@ from nox.ir.vocabulary import SCALAR_OPS
 from nox.symbolic import Dim, Shape
 
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *(repr(field) if isinstance(field, float) else field for field in fields))  # tells 0.0 from -0.0
-        known = _interned.get(key)
-        return known if known is not None else _interned.setdefault(key, super().__call__(*fields))
+        if (known := _interned.get(key)) is not None:
+            return known
+        with _interning:  # or two threads could each keep a node of their own
+            return _interned.setdefault(key, super().__call__(*fields))
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,9 +53,9 @@ class Executable:
     def module(self) -> types.ModuleType:
         """The source, imported from a real file so that tracebacks, debuggers and Triton can read it."""
         name = f"nox_{cache.key_of(self.source)}"
-        path = cache.as_file(f"{name}.py", self.source.encode())
+        path = cache.source_file(f"{name}.py", self.source)
         module = types.ModuleType(name)
-        module.__file__ = str(path)
+        module.__file__ = path
         sys.modules[name] = module  # `inspect` finds sources this way while Triton's decorators run
         try:
             exec(compile(self.source, path, "exec", dont_inherit=True), vars(module))

@@ -31,6 +31,8 @@ Shapes = Sequence[Sequence[int] | None]
 _REMEMBERED_SHAPES = 1024
 _SHARED_DTYPES = frozenset(map(np.dtype, ("float32", "int64", "int32", "bool")))  # the usual ones, for a quick path
 _instances: weakref.WeakSet[Instance] = weakref.WeakSet()
+_forking = threading.RLock()
+_held_for_fork = contextlib.ExitStack()
 
 
 class Instance:
@@ -39,7 +41,7 @@ class Instance:
     ) -> None:
         self.executable, self.signature = executable, executable.signature
         self.launches = 0
-        self.lock = threading.RLock()
+        self.lock, self._committing = threading.RLock(), threading.RLock()
         self.code = {device: binary.load(device, threads) for device, binary in executable.binaries.items()}
         given = arenas or {}
         self.arenas = {
@@ -59,7 +61,8 @@ class Instance:
             functools.partial(run_custom, each) if hasattr(getattr(each, "__self__", None), "execute_") else each
             for each in executable.externals
         ]
-        self._versions = executable.module.instantiate(self.arenas, weights, self.code, externals)
+        commit = functools.partial(Instance._commit, weakref.proxy(self))  # a cycle would keep the arena alive
+        self._versions = executable.module.instantiate(self.arenas, weights, {**self.code, "commit": commit}, externals)
         self._results = Results(self.signature.outputs)
         self._plain = [
             (spec, None if spec.channels_last else spec.dtype.torch, torch_device(spec.device), alignment_bytes(spec))
@@ -68,7 +71,8 @@ class Instance:
         self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
         self._state_shapes: Shapes = ()
         self.reset_state({})
-        _instances.add(self)
+        with _forking:
+            _instances.add(self)
 
     def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
         tensors, shapes = [], []
@@ -120,14 +124,32 @@ class Instance:
             if self._shares_arena:
                 for words in self._fault_words:
                     words.zero_()
-                self._copy_state(self._kept, self._state)
+                self._copy_state(self._kept, self._state, self._state_shapes)
                 for part in (part for part in self._kept if part.is_cuda):
                     part.record_stream(torch.cuda.current_stream(part.device))
-            before = self._state_shapes
             self._zero_fresh_state(dims)
-            results = destinations.fill(self._run(forward, tensors, dims, new))
-            self._copy_state(self._state, self._kept, before)
-        return results
+            if not self._shares_arena:
+                return destinations.fill(self._run(forward, tensors, dims, new))
+            results, shapes, self.launches = forward(*tensors, *dims, new)
+            results = destinations.fill(results)
+            keep = functools.partial(self._copy_state, self._state, self._kept, shapes, self._state_shapes)
+            self._change_state(keep, shapes)
+        return results  # type: ignore[no-any-return]
+
+    def _commit(self, copy: Callable[[], object], shapes: Shapes) -> None:
+        """The last step of `forward`. In a shared arena it changes only the working copy of the state."""
+        self._change_state(copy, self._state_shapes if self._shares_arena else shapes)
+
+    def _change_state(self, write: Callable[[], object], shapes: Shapes) -> None:
+        """Changes the data and the shapes together, whenever an interrupt or a fork comes. `write` can be repeated."""
+        with self._committing:
+            try:
+                write()
+                self._state_shapes = shapes
+            except BaseException:
+                write()
+                self._state_shapes = shapes
+                raise
 
     def _zero_fresh_state(self, dims: Sequence[int]) -> None:
         """Only a call tells how much of it is in use. A call that failed may have appended to it since the reset."""
@@ -136,11 +158,11 @@ class Instance:
                 point = dict(zip(self.signature.values, dims))
                 self._state[index][: self._size_bytes(index, [S.evaluate(dim, point) for dim in spec.dims])].zero_()
 
-    def _copy_state(self, sources: Parts, targets: Parts, held: Shapes | None = None) -> None:
+    def _copy_state(self, sources: Parts, targets: Parts, shapes: Shapes, held: Shapes | None = None) -> None:
         """Copies the bytes in use. Where the targets hold earlier shapes, a cache needs only what it has gained."""
         for index, slot in enumerate(self.executable.state_slots if sources is not targets else ()):
             start = self._size_bytes(index, held[index]) if held and slot.growing_axis is not None else 0
-            end = self._size_bytes(index, self._state_shapes[index])
+            end = self._size_bytes(index, shapes[index])
             targets[index][start:end].copy_(sources[index][start:end])
 
     def _size_bytes(self, index: int, shape: Sequence[int] | None) -> int:
@@ -165,15 +187,15 @@ class Instance:
                 raise DomainError(f"reset_state was given {name!r}, which is no dim; the module has {list(known)}")
             self.signature.require_allowed(known[name], n, "given to reset_state")
         with self.lock:
-            self._preset: dict[Sym, int] = {known[name]: operator.index(n) for name, n in dims.items()}
             self._state_shapes = [None] * len(self._state)
             self._bindings.clear()
+            self._preset: dict[Sym, int] = {known[name]: operator.index(n) for name, n in dims.items()}
 
     def copy_state_from(self, other: Instance) -> None:
         """Takes over the state of another instance of the same executable."""
         with other.lock, other._on_devices(), self.lock, self._on_devices():
             self._state_shapes, self._preset = other._state_shapes, other._preset
-            self._copy_state(other._kept, self._kept)
+            self._copy_state(other._kept, self._kept, self._state_shapes)
 
     def read_state(self, index: int) -> torch.Tensor:
         with self.lock, self._on_devices():
@@ -192,8 +214,8 @@ class Instance:
         tensor = as_tensor(spec, value, "state")
         self.signature.bind([(spec, tensor.shape)], {})
         with self.lock, self._on_devices():
-            self._state_view(index, tensor.shape).copy_(tensor)
-            self._state_shapes = [tuple(tensor.shape) if i == index else s for i, s in enumerate(self._state_shapes)]
+            shapes = [tuple(tensor.shape) if i == index else s for i, s in enumerate(self._state_shapes)]
+            self._change_state(functools.partial(self._state_view(index, tensor.shape).copy_, tensor), shapes)
 
     def _state_view(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         spec, size = self.signature.state[index], self._size_bytes(index, shape)
@@ -215,10 +237,24 @@ class Instance:
             return stack.pop_all()
 
 
-def _after_fork() -> None:
-    """The thread that held a lock does not exist in the child."""
+def _before_fork() -> None:
+    """Waits for each change of state, which is short. A call may never end, but has changed nothing before then."""
+    _held_for_fork.enter_context(_forking)
+    for instance in _instances:
+        _held_for_fork.enter_context(instance._committing)
+
+
+def _in_parent() -> None:
+    _held_for_fork.pop_all().close()
+
+
+def _in_child() -> None:
+    """A thread that was inside a call does not exist here, so its lock and the faults that it met are dropped."""
+    _in_parent()
     for instance in _instances:
         instance.lock = threading.RLock()
+        for words in (words for words in instance._fault_words if words.is_cpu):
+            words.numpy().fill(0)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -43,13 +43,7 @@ class NativeBinary:
     def load(self, device: str, threads: int | None) -> Native:
         for features, image in self.libraries.values():
             if features <= cpu_features():
-                path = cache.as_file(f"nox_{cache.key_of(image)}.so", image)
-                try:
-                    return Native(ctypes.CDLL(str(path)), threads)
-                except OSError as error:
-                    raise CompileError(
-                        f"cannot load the kernels ({error}); NOX_CACHE_DIR must allow execution"
-                    ) from None
+                return Native(cache.load_library(image), threads)
         lacking = {name: sorted(features - cpu_features()) for name, (features, _) in self.libraries.items()}
         raise DeviceError(f"this CPU lacks what the module was built for: {lacking}; compile it for this machine")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nox.errors import DeviceError
+from nox.errors import DeviceError, UnknownNameError
 from nox.runtime.arguments import name_among, torch_device
 from nox.runtime.signature import TensorSpec
 
@@ -26,7 +26,7 @@ class Outputs(dict[str, torch.Tensor]):
     def __missing__(self, key: Any) -> torch.Tensor:
         name = self._resolved(key)
         if name is None:
-            raise KeyError(f"{key!r} is no output; the module gives {list(self)}")
+            raise UnknownNameError(f"{key!r} is no output; the module gives {list(self)}")
         return self[name]
 
     def __contains__(self, key: object) -> bool:

@@ -52,7 +52,8 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
             stack.enter_context(_rehearsing(card))
         weights = {device: executable.weights_on(device) for device in executable.weights}
         stand_ins = [_give_zeros] * len(executable.externals)
-        versions = executable.module.instantiate(instance.arenas, weights, instance.code, stand_ins)
+        code = {**instance.code, "commit": lambda copy, shapes: copy()}
+        versions = executable.module.instantiate(instance.arenas, weights, code, stand_ins)
         if points is None:
             gears = [dict(zip(instance.signature.values, key)) for key in versions if key is not None]
             points = [*_top(instance.signature), *gears]

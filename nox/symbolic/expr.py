@@ -9,6 +9,7 @@ value is a question for `nox.symbolic.prove`, which may answer "unknown".
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,7 +28,8 @@ UNBOUNDED = 2**48
 
 _REMEMBERED = 1 << 14  # the table below forgets an expression as soon as nothing uses it, so recent ones are cached
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = threading.RLock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 E = TypeVar("E", bound="Expr")
 
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from nox.errors import UnknownNameError
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,8 @@ class Named(list[T]):
     """A list of things that have a `name`. It also answers `items["name"]`, `keys()`, `values()` and `items()`."""
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self:
+            raise UnknownNameError(f"nothing is named {key!r}; there are {one_line(str(self.keys()), 400)}")
         return dict(self.items())[key] if isinstance(key, str) else super().__getitem__(key)
 
     def __contains__(self, key: object) -> bool:

@@ -206,7 +206,7 @@ def _pointer(address, pointee):
 @cache
 def _interpreted(source, name):
     text = "\n".join([*IMPORTS, source])
-    return runpy.run_path(str(disk.as_file(f"nox_{disk.key_of(text)}.py", text.encode())))[name]
+    return runpy.run_path(disk.source_file(f"nox_{disk.key_of(text)}.py", text))[name]
 
 
 def _bindings_major():

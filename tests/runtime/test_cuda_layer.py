@@ -319,7 +319,7 @@ def test_warming_up_captures_graphs_and_keeps_state_and_effects(driver):
         driver.log.clear()
         x = torch.randn(n, 8).double()
         assert_results(module(x), chain(x @ weight, x))
-        assert driver.count("replay") == 1 and not driver.count("launch")
+        assert driver.count("replay") == 1 and driver.count("launch") == 1  # the commit of the state
 
 
 @pytest.mark.parametrize("is_replayed", [False, True])

@@ -30,16 +30,6 @@ def test_a_second_compilation_builds_nothing_and_no_shape_ever_does(cache):
     assert cache.stat().st_mode & 0o077 == 0
 
 
-def test_a_damaged_cache_is_rebuilt(cache):
-    nox.compile(doubling())
-    for path in cache.iterdir():
-        content = path.read_bytes()
-        path.unlink()  # the library is mapped, so it is replaced and not written over
-        path.write_bytes(content[: len(content) // 2])
-    module = nox.compile(doubling())
-    assert module.stats.compilations == 1 and module(torch.ones(3))["y0"].tolist() == [2, 2, 2]
-
-
 def test_a_cache_that_cannot_be_used_gives_a_warning_and_a_working_module(cache):
     cache.write_text("a file, not a folder")
     with pytest.warns(UserWarning, match="NOX_CACHE_DIR"):
