@@ -106,8 +106,8 @@ class _Fuser:
         if follows or (isinstance(op, Templated) and not op.is_library):
             self._epilogues.add(node.output)
 
-    def _address(self, value: Value, position: int, through_padding: bool = False) -> Address:
-        address = self.layouts.address(value, through_padding)
+    def _address(self, value: Value, position: int, padding: float | None = None) -> Address:
+        address = self.layouts.address(value, padding)
         self._addressed_at[address.base].append(position)
         return address
 
@@ -208,7 +208,7 @@ class _Fuser:
     def _anchor(self, site: Site, op: Templated, demand: Demand) -> Anchor:
         node, group = site.node, site.group
         addressed = node.inputs[: op.addressed(len(node.inputs))]
-        operands = [self._address(x, group.position, op.reads_padding and i == 0) for i, x in enumerate(addressed)]
+        operands = [self._address(x, group.position, op.padding(i)) for i, x in enumerate(addressed)]
         group.nodes.add(node)
         hook = None
         if spliced := op.hook(site.inputs):

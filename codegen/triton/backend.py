@@ -15,7 +15,9 @@ from nox.codegen.triton.build import build_cubins
 from nox.codegen.triton.cards import cards_for
 from nox.codegen.triton.library import LibraryConv, LibraryMatmul, library_conv, library_matmul
 from nox.codegen.triton.matmul import TiledMatmul, prefers_template
+from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.spec import IMPORTS, Parameter, PrintedKernel, Settings, Variant
+from nox.dtypes import DataType
 from nox.errors import CompileError
 from nox.ir import program as P
 from nox.ir.graph import Operation, Value
@@ -23,6 +25,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.ordering import Argsort
+from nox.passes.integer_products import IntegerProducts
 from nox.runtime import storage
 from nox.runtime.compiled import CudaRecipe
 from nox.runtime.cuda import Cubins
@@ -59,15 +62,20 @@ class TritonBackend(Backend):
         self._variants: dict[Hashable, Variant] = {}
         self._tuned: set[P.Program] = set()
         self._uses_cudnn = False
+        self._integer_products = IntegerProducts(multiply, DataType.INT8)
 
     def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
         if isinstance(op, Argsort) and op.count is not None:
             return views.narrow(b, b.emit(Argsort(op.descending), *inputs), 1, 0, op.count)
+        if (integer := self._integer_products(b, op, inputs)) is not None:
+            return integer
         if isinstance(op, Conv):
             return (library_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
         if type(op) is not Matmul:
             return None
         x, y = inputs
+        if (decoding := decoding_matmul(b, x, y)) is not None:
+            return decoding
         if prefers_template(x.type, y.type, b.context.domain):
             return b.emit(TiledMatmul(), x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)

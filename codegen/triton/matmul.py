@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nox import symbolic as S
-from nox.codegen.triton import template
-from nox.codegen.triton.frame import Frame
+from nox.codegen.render import indented
+from nox.codegen.triton import factors, spelling, template
+from nox.codegen.triton.frame import Definition, Frame
+from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, is_multiple, power_of_two, spread
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType
-from nox.ir.kernel import Kernel
+from nox.ir.kernel import Kernel, Operand, Template, extent
 from nox.ir.program import Launch
 from nox.ops.linear import Matmul
 from nox.symbolic import Dim, Shape
@@ -22,12 +25,31 @@ from nox.symbolic.domain import Domain
 DEEP = 2048
 BAND = 8  # rows of tiles whose programs run together, so that they find each other's operands in the cache
 SMALLEST_SIDE = 16  # of an operand of `tl.dot`
+FEW_ROWS = 8
+_LEAST_QUANTISED_STEP = 32  # the depth of an 8-bit instruction, and 16 bytes of 4-bit codes
+_VARIABLES = ["m", "n", "sums", "start", "tile", "band", "rows_of_band", "place", "a", "b"]
 
-# Rows, columns and depth of a step, for elements of 2 and of 4 bytes, the largest first.
+# Rows, columns and depth of a step, for elements of 1, 2 and 4 bytes, the largest first.
 _TILES = {
+    1: [Variant((128, 128, 64), 8, 3), Variant((64, 128, 64), 4, 4), Variant((64, 64, 64), 4, 4)],
     2: [Variant((128, 128, 32), 8, 4), Variant((64, 128, 32), 4, 4), Variant((64, 64, 64), 4, 3)],
     4: [Variant((128, 64, 32), 8, 3), Variant((64, 64, 32), 4, 3), Variant((32, 64, 32), 4, 3)],
 }
+_DECODING_TILES = {
+    2: [Variant((128, 64, 64), 4, 3), Variant((64, 64, 64), 4, 3), Variant((32, 64, 64), 4, 3)],
+    4: [Variant((64, 64, 32), 4, 3), Variant((32, 64, 32), 4, 3)],
+}
+_NARROW_TILES = [
+    Variant((32, 64, 32), 4, 2),
+    Variant((32, 32, 32), 4, 2),
+]  # where each element has an address of its own
+_ROW_ELEMENTS = {4: 4096, 8: 2048}  # in a step for one row, by the bits of a weight
+
+
+class _Schedule(NamedTuple):
+    summary: str
+    lines: list[str]
+    programs: Dim
 
 
 @dataclass(frozen=True)
@@ -57,11 +79,16 @@ def prefers_template(x: TensorType, y: TensorType, domain: Domain) -> bool:
 
 
 def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
-    """The default is the largest tile that gives every processor a program at the largest shape."""
-    assert kernel.template
-    left = kernel.template.operands[0]
-    sizes = [longest([axis], settings) for axis in (*kernel.rows[-2:], left.axes[-1])]
+    """The default is the largest tile that gives every processor a program at the largest shape.
+
+    A quantised matmul that may have few rows has two more sides: the columns and the depth of a step for one row.
+    """
+    form = kernel.template
+    assert form
+    sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), factors.depth_of(form))]
     batch = longest(kernel.rows[:-2], settings)
+    is_quantised, is_integer = not isinstance(form.op, TiledMatmul), isinstance(form.op, IntegerMatmul)
+    by_row = _row_tile(form, batch, *sizes[1:], settings) if _has_few_rows(kernel) != 0 else ()
 
     def programs(variant: Variant) -> int:
         return batch * -(-sizes[0] // variant.tile[0]) * -(-sizes[1] // variant.tile[1])
@@ -69,28 +96,61 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     def fitted(variant: Variant) -> Variant:
         scale = coarsening(programs(variant), 4) if settings.interpreted else 1
         m, n, k = (max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
-        return Variant((m, n, k), min(variant.num_warps, max(m * n // 512, 1)), variant.num_stages)
+        warps = variant.num_warps if by_row else min(variant.num_warps, max(m * n // 512, 1))
+        return Variant((m, n, max(k, _LEAST_QUANTISED_STEP) if is_quantised else k, *by_row), warps, variant.num_stages)
 
-    options = _TILES[left.dtype.itemsize]
+    options = (_DECODING_TILES if isinstance(form.op, DecodingMatmul) else _TILES)[form.operands[0].dtype.itemsize]
+    if is_quantised and not all(map(has_whole_words, form.operands[: 1 + is_integer])):
+        options = _NARROW_TILES
     is_heavy = len(kernel.scalars) > 32  # such an epilogue needs the registers of a large tile
     filling = (each for each in options[is_heavy:] if programs(each) >= settings.cards[0].processors)
     return list(dict.fromkeys(map(fitted, [next(filling, options[-1]), *options])))
 
 
-def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
-    kernel, (height, width, step) = launch.kernel, variant.tile
+def has_whole_words(operand: Operand) -> bool:
+    """Whether rows that are contiguous along the last axis can be loaded 16 bytes at a time."""
+    start = operand.at(*operand.axes[:-1], 0)
+    return all(is_multiple(n * operand.dtype.itemsize, VECTOR_BYTES) for n in (start, operand.shape[-1]))
+
+
+def _has_few_rows(kernel: Kernel) -> Dim:
+    """The condition under which the time goes into reading the weights, which tiles would leave to too few programs."""
     assert kernel.template
-    left, right = kernel.template.operands
-    variables = "m n k_across k_down sums start tile band rows_of_band place a b"
-    frame = Frame(launch, settings, variables.split())
+    op = kernel.template.op
+    return 0 if isinstance(op, TiledMatmul) or op.label == "conv" else S.ge(FEW_ROWS, extent(kernel.rows[-2]))
+
+
+def _row_tile(form: Template, batch: int, columns: int, depth: int, settings: Settings) -> tuple[int, int]:
+    """As narrow as gives each processor a program for a single row, and as deep as gives each thread 16 bytes."""
+    is_aligned = has_whole_words(form.operands[0])
+    elements = _ROW_ELEMENTS[form.op.bits if isinstance(form.op, DecodingMatmul) else 8] // (1 if is_aligned else 4)
+    filling = power_of_two(batch * columns // settings.cards[0].processors + 1) // 2
+    width = min(max(filling, 4), 16)
+    step = max(min(elements // width, power_of_two(depth)), _LEAST_QUANTISED_STEP)
+    scale = coarsening(FEW_ROWS * batch * columns // width * -(-depth // step), 64) if settings.interpreted else 1
+    return width * scale, step
+
+
+def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
+    frame = Frame(launch, settings, [*_VARIABLES, *factors.VARIABLES])
+    few = _has_few_rows(launch.kernel)
+    if isinstance(few, int):
+        summary, lines, programs = _by_row(frame, *variant.tile[3:]) if few else _by_tile(frame, *variant.tile)
+        return frame.finish(name, summary, lines, programs, variant)
+    row, tile = _by_row(frame, *variant.tile[3:]), _by_tile(frame, *variant.tile[:3])
+    lines = [f"if {frame.dim.condition(few)}:", *indented([f"# {row.summary}", *row.lines, "return"]), *tile.lines]
+    return frame.finish(name, tile.summary, lines, few * row.programs + (1 - few) * tile.programs, variant)
+
+
+def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
+    kernel, settings = frame.kernel, frame.settings
+    assert kernel.template
+    dtype = kernel.template.operands[0].dtype
+    # Tensor cores take only their first operand from registers, so decoded weights go first and the tile is transposed.
+    is_transposed = isinstance(kernel.template.op, DecodingMatmul)
     batch = template.batch_sides(frame, kernel.rows[:-2])
-    m = template.side(frame, "m", kernel.rows[-2], height, DOWN)
-    n = template.side(frame, "n", kernel.rows[-1], width, ACROSS)
-    depth = left.shape[-1]
-    across, down = (
-        template.side(frame, stem, S.axis(stem, depth), step, lie)
-        for stem, lie in (("k_across", ACROSS), ("k_down", DOWN))
-    )
+    m = template.side(frame, "m", kernel.rows[-2], height, ACROSS if is_transposed else DOWN)
+    n = template.side(frame, "n", kernel.rows[-1], width, DOWN if is_transposed else ACROSS)
     if is_banded := settings.domain.maximum(m.blocks) > BAND and settings.domain.maximum(n.blocks) > BAND:
         tile = frame.alias(S.axis("tile", m.blocks * n.blocks), "tile")
         programs, definitions = spread(frame, [*batch, Side(frame, "tile", [tile], 1)])
@@ -103,19 +163,61 @@ def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant
         ]
     else:
         programs, definitions = spread(frame, [*batch, m, n])
-    a, b = template.load(left, *batch, m, across), template.load(right, *batch, down, n)
-    start = frame.widened("start")
-    lines = template.lines_of(
+    across, down = ("k_across", step, ACROSS), ("k_down", step, DOWN)
+    if is_transposed:
+        a, b = factors.right(frame, [*batch, n], *across), factors.left(frame, [*batch, m], *down)
+        a = replace(a, code=spelling.convert(spelling.Text(a.code), DataType.FLOAT32, dtype).code)
+    else:
+        a, b = factors.left(frame, [*batch, m], *across), factors.right(frame, [*batch, n], *down)
+    result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
+    product = f"sums = nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
+    lines = _loop(frame, definitions, [each.size for each in result.sides], step, a, b, product, [], result)
+    order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
+    return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
+
+
+def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
+    """Without tensor cores. The programs of the same columns are neighbours, and find the weights in the cache."""
+    kernel = frame.kernel
+    assert kernel.template
+    x = kernel.template.operands[0]
+    batch = template.batch_sides(frame, kernel.rows[:-2])
+    m = template.side(frame, "m", kernel.rows[-2], 1)
+    n = template.side(frame, "n", kernel.rows[-1], width, DOWN)
+    programs, definitions = spread(frame, [*batch, n, m])
+    a = factors.left(frame, [*batch, m], "k", step, ACROSS)
+    b = factors.right(frame, [*batch, n], "weight_k", step, ACROSS)
+    a = replace(a, code=template.computed(x, a.code))
+    product = "sums += a * b" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
+    total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
+    lines = _loop(frame, definitions, [width, step], step, a, b, product, [total], Tile(frame, m, n))
+    return _Schedule(f"A program takes {width} columns of one row, and its threads share the depth.", lines, programs)
+
+
+def _loop(
+    frame: Frame,
+    definitions: Sequence[Definition],
+    shape: Sequence[int],
+    step: int,
+    a: factors.Factor,
+    b: factors.Factor,
+    product: str,
+    total: Sequence[str],
+    result: Tile,
+) -> list[str]:
+    form = frame.kernel.template
+    assert form
+    dtype = DataType.INT32 if isinstance(form.op, IntegerMatmul) else DataType.FLOAT32
+    return template.lines_of(
         "matmul",
         definitions,
-        shape=[height, width],
-        depth=frame.dim(depth),
+        shape=shape,
+        dtype=spelling.type_name(dtype),
+        depth=frame.dim(factors.depth_of(form)),
         step=step,
-        indices=template.assignments([*across.enter(start), *down.enter(start)], a, b),
-        a=a,
-        b=b,
-        options=template.dot_options(left.dtype, settings),
-        epilogue=template.epilogue(Tile(frame, m, n), "sums", DataType.FLOAT32),
+        indices=template.assignments([*a.definitions, *b.definitions], a.code, b.code),
+        a=a.code,
+        b=b.code,
+        product=product,
+        epilogue=[*total, *template.epilogue(result, "sums", dtype)],
     )
-    order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
-    return frame.finish(name, f"A program multiplies a tile of {height} by {width}.{order}", lines, programs, variant)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nox.codegen.triton import attention, generic, matmul, ordering, schedule, segments
 from nox.codegen.triton.frame import home
+from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.ir.kernel import Kernel
 from nox.ir.program import Launch
@@ -22,7 +23,7 @@ class _Kind(NamedTuple):
 
 _GENERIC = _Kind(schedule.variants, generic.print_generic)
 _TEMPLATES: dict[type, _Kind] = {
-    matmul.TiledMatmul: _Kind(matmul.variants, matmul.print_matmul),
+    **dict.fromkeys((matmul.TiledMatmul, IntegerMatmul, DecodingMatmul), _Kind(matmul.variants, matmul.print_matmul)),
     Attention: _Kind(attention.variants, attention.print_attention),
     SegmentAttention: _Kind(attention.variants, attention.print_attention),
     SegmentReduce: _Kind(segments.variants, segments.print_reduce),

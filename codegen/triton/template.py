@@ -23,17 +23,20 @@ def side(frame: Frame, name: str, axis: Sym, size: int, lie: str = "", group: in
 
 def batch_sides(frame: Frame, axes: Sequence[Sym]) -> list[Side]:
     """A program takes one point of each of these axes."""
-    return [side(frame, frame.fresh(f"b{i}"), axis, 1) for i, axis in enumerate(axes)]
+    return [side(frame, frame.variable(("batch", i), f"b{i}"), axis, 1) for i, axis in enumerate(axes)]
 
 
 def index_of(sides: Sequence[Side]) -> list[Dim]:
     return [0 if extent(each.position) == 1 and each.size == 1 else each.position for each in sides]
 
 
+def tile_of(*sides: Side) -> Tile:
+    return Tile(sides[0].frame, *sorted(sides, key=lambda each: each.lie))
+
+
 def load(operand: Operand, *sides: Side, padded: bool = True) -> str:
     """A tile of an operand, with a side for each of its dims. If `padded`, it is zero past the ends."""
-    tile = Tile(sides[0].frame, *sorted(sides, key=lambda each: each.lie))
-    access = tile.access(operand.slot, operand.at(*index_of(sides)), along=[each.position for each in sides])
+    access = tile_of(*sides).access(operand.slot, operand.at(*index_of(sides)), along=[each.position for each in sides])
     return loaded(access.load("0" if padded else None), operand.dtype).code
 
 
@@ -67,6 +70,6 @@ def dot_options(dtype: DataType, settings: Settings, may_split: bool = True) -> 
     cards, but takes more registers.
     """
     if dtype is not DataType.FLOAT32:
-        return ""
+        return ", out_dtype=tl.int32" * (dtype is DataType.INT8)
     exact = "tf32x3" if may_split and all(card.has_fast_tf32 for card in settings.cards) else "ieee"
     return f', input_precision="{"tf32" if settings.tf32 else exact}"'

@@ -45,7 +45,7 @@ class Side:
         self.first = S.symbol(f"{stem}_group", -self.group, self.reach, "axis")  # where the lane's group begins
         self.blocks = S.ceildiv(self.reach, size)
         is_exact = size == 1 or (self.origin == 0 and is_multiple(self.extent, size) and S.at_most(1, self.extent))
-        self.inside = None if is_exact else frame.fresh(f"{self.name}_inside")
+        self.inside = None if is_exact else frame.variable(("inside", self.name), f"{self.name}_inside")
 
     @property
     def name(self) -> str:

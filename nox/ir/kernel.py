@@ -59,7 +59,7 @@ class Operand:
     dtype: DataType
     axes: tuple[Sym, ...]
     offset: Dim
-    mask: Dim = 1  # where it is 0 the element is zero padding; it never depends on the last axis
+    mask: Dim = 1  # where it is 0 the element is the op's padding; it never depends on the last axis
 
     @property
     def shape(self) -> Shape:

@@ -108,7 +108,11 @@ class Templated(Primitive):
     """A library call writes its result as it is. A template hands each element to a fused epilogue."""
 
     reads_padding: ClassVar[bool] = False
-    """Whether the first operand may be a zero-padded view, whose `Operand.mask` then tells the elements that exist."""
+    """Whether the first operand may be a padded view, whose `Operand.mask` then tells the elements that exist."""
+
+    def padding(self, operand: int) -> float | None:
+        """The number with which an operand may be padded and still be read where it lies, if there is one."""
+        return 0 if self.reads_padding and operand == 0 else None
 
     def addressed(self, count: int) -> int:
         """How many of its `count` operands the template addresses itself. Its hook reads the others."""

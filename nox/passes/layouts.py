@@ -69,15 +69,15 @@ class Layouts:
     def strides(self, value: Value) -> Shape:
         return S.dense_strides(value.shape, self.order(value))
 
-    def _address(self, value: Value, through_padding: bool = False) -> Address:
-        """Follows views down to a value that can have storage."""
+    def _address(self, value: Value, padding: float | None = None) -> Address:
+        """Follows views down to a value that can have storage, and pads too if they fill with `padding`."""
         axes = tuple(S.axis(f"o{i}", n) for i, n in enumerate(value.shape))
         index: Shape = tuple(0 if n == 1 else axis for axis, n in zip(axes, value.shape))
         mask: Dim = 1
         while True:
             if view := value.made_by(ViewPrimitive):
                 index = view.source_index(index, value.operands[0].shape)
-            elif through_padding and (pad := value.made_by(Pad)) and uniform(value.operands[1]) == 0:
+            elif padding is not None and (pad := value.made_by(Pad)) and uniform(value.operands[1]) == padding:
                 moved, inside = pad.source_index(index, value.operands[0].shape)
                 if axes[-1] in S.symbols(inside):
                     break
@@ -100,7 +100,7 @@ class Layouts:
         return inputs[0] if isinstance(op, Copy) and self._suits(None, 0, inputs[0]) else None
 
     def _suits(self, op: Templated | None, operand: int, value: Value) -> bool:
-        address = self.address(value, op is not None and op.reads_padding and operand == 0)
+        address = self.address(value, op.padding(operand) if op else None)
         if address.base.constant is None and address.base.contents is not None:
             return False
         return op.accepts(operand, value.shape, address.strides) if op else is_dense(value.shape, address.strides)

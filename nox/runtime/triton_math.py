@@ -254,6 +254,26 @@ def checked(
 
 
 @_device
+def nibbles(packed: tl.tensor) -> tl.tensor:
+    """Two codes for each byte of a row, the low half first."""
+    return tl.reshape(tl.join(packed & 15, packed >> 4), [packed.shape[0], 2 * packed.shape[1]])
+
+
+@_device
+def repeated(x: tl.tensor, times: tl.constexpr) -> tl.tensor:
+    """Each element of a row, so many times in turn."""
+    spread = tl.broadcast_to(x[:, :, None], [x.shape[0], x.shape[1], times])
+    return tl.reshape(spread, [x.shape[0], x.shape[1] * times])
+
+
+@_device
+def decoded(codes: tl.tensor, zero: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`(codes - zero) * scale` for uint8 codes. As the low bits of 2**23 they become floats with no slow conversion."""
+    raised = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+    return (raised - (zero + 8388608.0)) * scale
+
+
+@_device
 def sort_key(x: tl.tensor) -> tl.tensor:
     """An int64 that orders as `x` does. Both zeros are equal, and so are all NaNs, which are the greatest."""
     if x.dtype.is_floating():

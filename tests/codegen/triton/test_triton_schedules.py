@@ -9,9 +9,13 @@ import nox
 from nox.codegen.triton import frame, printer
 from nox.codegen.triton.tile import Side
 from nox.errors import CompileError, InputError
-from tests.codegen.triton.cases import CASES, attend
+from tests.codegen.triton import cases
+from tests.codegen.triton.cases import attend
+from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
+
+CASES = cases.CASES | QUANTISED
 
 
 def run(case, points=None, **options):

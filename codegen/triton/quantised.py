@@ -1,0 +1,157 @@
+"""Rewrites products of quantised tensors into forms of the matmul template. Both keep their weights depth-innermost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nox import symbolic as S
+from nox.codegen.triton.schedule import VECTOR_BYTES
+from nox.dtypes import DataType
+from nox.ir.graph import TensorType, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
+from nox.ops.indexing import Pad, pad
+from nox.ops.linear import Conv, Matmul
+from nox.ops.primitive import Array, Templated, is_dense
+from nox.ops.quantised import Dequantize, Nibbles, quantised
+from nox.passes.pack_codes import two_to_a_byte, unsigned
+from nox.symbolic import Dim, Shape
+
+
+@dataclass(frozen=True)
+class IntegerMatmul(Templated):
+    """int8 `[..., M, taps, channels]` times int8 `[..., N, depth]`, to int32 `[..., M, N]`.
+
+    The depth is `taps * channels`, and may be followed by zeros. A plain matmul has one tap.
+    """
+
+    name: str
+    fill: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def padding(self, operand: int) -> float | None:
+        return None if operand else self.fill
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-2], inputs[1].shape[-2])).with_dtype(DataType.INT32)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, weights = (each.astype(np.int32) for each in inputs)
+        depth = x.shape[-2] * x.shape[-1]
+        return Matmul().evaluate(x.reshape(*x.shape[:-2], depth), weights[..., :depth].swapaxes(-1, -2))
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[0]) * result[-1]
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return is_dense(shape[-1:], strides[-1:])
+
+
+@dataclass(frozen=True)
+class DecodingMatmul(Templated):
+    """Floats `[..., M, K]` times weights that it decodes from uint8 codes `[..., N, bytes]`, a scale and a zero point.
+
+    Those two have an element for each block of `blocks` columns and depths, or one along either axis.
+    """
+
+    bits: int
+    blocks: tuple[int, ...]
+
+    @property
+    def label(self) -> str:
+        return "matmul"
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-2]))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, packed, scale, zero = inputs
+        codes = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
+        weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(codes, scale, zero)
+        return Matmul().evaluate(x, weights.swapaxes(-1, -2))
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[0]) * result[-1]
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        return is_dense(shape[-1:], strides[-1:])
+
+
+def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
+    """The product of int8 codes, for `IntegerProducts`."""
+    if isinstance(op, Conv):
+        return _conv(b, op, x, y)
+    weights = _whole_words(b, _transposed(b, _unstacked(b, y)))
+    rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
+    return b.emit(IntegerMatmul("matmul"), rows, _stacked_like(b, weights, x))
+
+
+def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
+    """`x @ y`, if either is a constant with codes of 8 bits or fewer."""
+    if x.dtype.compute is not DataType.FLOAT32 or 0 in (*x.shape, *y.shape):
+        return None
+    if product := _decoding_right(b, x, y):
+        return product
+    product = _decoding_right(b, _transposed(b, y), _transposed(b, _unstacked(b, x))) if quantised(b, x) else None
+    return product and _transposed(b, product)
+
+
+def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
+    parts = quantised(b, _unstacked(b, y))
+    found = parts and unsigned(b, parts)
+    if not found or max(found[0].blocks[:-2], default=1) > 1:
+        return None
+    q, bits = found
+    codes, scale, zero = (_transposed(b, each) for each in (q.codes, q.scale, q.zero))
+    codes = _whole_words(b, two_to_a_byte(b, codes, codes.rank - 1) if bits == 4 else codes)
+    scale = scale if scale.dtype.compute is DataType.FLOAT32 else cast(b, scale, DataType.FLOAT32)
+    op = DecodingMatmul(bits, (q.blocks[-1], q.blocks[-2]))
+    return b.emit(op, x, *(_stacked_like(b, each, x) for each in (codes, scale, zero)))
+
+
+def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
+    """A matmul of the windows, which are a view of the channels-last pixels. So is a padding with one number."""
+    before, after, fill = (0, 0, *op.before), (0, 0, *op.after), 0
+    around = x.made_by(Pad)
+    if around and set(before + after) == {0} and around.before[1] == around.after[1] == 0:
+        if (number := uniform(x.operands[1])) is not None:
+            x, before, after, fill = x.operands[0], around.before, around.after, int(number)
+    pixels = views.move_axis(b, b.emit(Copy(), views.move_axis(b, x, 1, -1)), -1, 1)
+    pixels, none = pad(b, pixels, before, after, fill), (0,) * len(op.before)
+    (filters, channels), taps, batch = w.shape[:2], w.shape[2:], pixels.shape[0]
+    counts = replace(op, before=none, after=none).counts(pixels.shape[2:], taps)
+    windows = views.move_axis(b, b.emit(views.Window(counts, taps, op.strides, op.dilations), pixels), 1, -1)
+    grouped = views.reshape(b, windows, (batch * S.product(counts), S.product(taps), op.groups, channels))
+    weights = views.reshape(b, views.move_axis(b, w, 1, -1), (op.groups, filters // op.groups, S.product(w.shape[1:])))
+    sums = b.emit(IntegerMatmul("conv", fill), views.move_axis(b, grouped, 2, 0), _whole_words(b, weights))
+    result = views.reshape(b, views.move_axis(b, sums, 0, 1), (batch, *counts, filters))
+    return views.move_axis(b, b.emit(Copy(), result), -1, 1)
+
+
+def _transposed(b: Builder, x: Value) -> Value:
+    return views.move_axis(b, x, -1, -2)
+
+
+def _unstacked(b: Builder, y: Value) -> Value:
+    """Matrices that are repeated along the stack, each once."""
+    source = unbroadcast(y)
+    return views.broadcast(b, source, (*source.shape[:-2], *y.shape[-2:]))
+
+
+def _stacked_like(b: Builder, y: Value, x: Value) -> Value:
+    return views.broadcast(b, y, (*x.shape[:-2], *y.shape[-2:]))
+
+
+def _whole_words(b: Builder, codes: Value) -> Value:
+    """In row-major order. The rows of a constant are filled up with zeros, for 16-byte loads."""
+    if codes.constant is not None:
+        none = (0,) * codes.rank
+        codes = pad(b, codes, none, views.replaced(none, -1, -codes.shape[-1] % VECTOR_BYTES))
+    return b.emit(Copy(), codes)
