@@ -119,10 +119,9 @@ def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
 def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     """A matmul of the windows, which are a view of the channels-last pixels. So is a padding with one number."""
     before, after, fill = (0, 0, *op.before), (0, 0, *op.after), 0
-    around = x.made_by(Pad)
-    if around and set(before + after) == {0} and around.before[1] == around.after[1] == 0:
-        if (number := uniform(x.operands[1])) is not None:
-            x, before, after, fill = x.operands[0], around.before, around.after, int(number)
+    around = x.made_by(Pad) if set(before + after) == {0} else None
+    if around and around.before[1] == around.after[1] == 0 and (number := uniform(x.operands[1])) is not None:
+        x, before, after, fill = x.operands[0], around.before, around.after, int(number)
     pixels = views.move_axis(b, b.emit(Copy(), views.move_axis(b, x, 1, -1)), -1, 1)
     pixels, none = pad(b, pixels, before, after, fill), (0,) * len(op.before)
     (filters, channels), taps, batch = w.shape[:2], w.shape[2:], pixels.shape[0]
