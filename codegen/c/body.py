@@ -20,6 +20,7 @@ from nox.symbolic.printer import PRIMARY, PRODUCT, Printer
 from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
+_WHERE = {DataType.FLOAT32: "nox_wheref", DataType.INT32: "nox_where"}
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Body:
         self._lookups = {lookup.symbol: lookup.value for lookup in kernel.lookups}
         self.lanes: tuple[Sym, str, int] | None = None  # the vectorised axis, its block's start and longest length
         self._fills: dict[tuple[DataType, Scalar | None], str] = {}
+        self._is_narrow = any(slot.dtype.itemsize < 4 for slot in kernel.slots)
         self._serials = itertools.count()
         self._reduced: set[Scalar] = set()  # what depends on a reduction
         for scalar in kernel.scalars:
@@ -182,6 +184,8 @@ class Body:
         assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
         if (padded := _padded(scalar)) and (row := self._row_or_fill(*padded)):
             return row, True
+        if scalar.op == "where" and isinstance(scalar.args[0], K.Index) and scalar.dtype in _WHERE and self._is_narrow:
+            return f"{_WHERE[scalar.dtype]}({', '.join(map(self.named, scalar.args))})", True
         # Both sides of a selection are computed before it, so that the compiler makes no branch of it.
         repeated = scalar.op == "where" or (scalar.op in ("min", "max", "abs") and not scalar.dtype.is_float)
         is_clamp = scalar.op in ("min", "max") and scalar.dtype is DataType.FLOAT32

@@ -141,6 +141,15 @@ class _Fuser:
             return "it is written part by part"
         if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):
             return "templates can write its parts in place"
+        is_cut_off = any(each.group.anchor or each.group.rows is not None or each.read.mask != 1 for each in demands)
+        if (
+            is_cut_off
+            and node.output in self._epilogues
+            and isinstance(op, Cast)
+            and op.dtype.is_integer
+            and op.dtype.itemsize == 1
+        ):
+            return "its template cannot join this kernel, and can store it in fewer bytes than its own result"
         if isinstance(op, Gather | Reduce | Templated) and any(demand.hook_axes is not None for demand in demands):
             return "a template's hook reads it"
         if isinstance(op, Reduce | Templated):

@@ -28,6 +28,10 @@ NOX_INLINE float nox_opaque(float x) {
     return nox_float(bits);
 }
 
+/* `holds ? a : b`. gcc cannot vectorise that form if `holds` is the same in all lanes and the loop also has narrow types. */
+NOX_INLINE int32_t nox_where(bool holds, int32_t a, int32_t b) { return (a & -(int32_t)holds) | (b & ~-(int32_t)holds); }
+NOX_INLINE float nox_wheref(bool holds, float a, float b) { return nox_float(nox_where(holds, nox_bits(a), nox_bits(b))); }
+
 NOX_INLINE float nox_at_leastf(float x, float bound) { return bound > x ? bound : x; }
 NOX_INLINE float nox_at_mostf(float x, float bound) { return bound < x ? bound : x; }
 NOX_INLINE double nox_at_leastd(double x, double bound) { return bound > x ? bound : x; }
