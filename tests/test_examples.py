@@ -21,7 +21,9 @@ def test_an_example_runs_and_matches_torch(name, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["graphs.md", "control-flow.md", "shapes.md", "memory.md", "modules.md", "ragged.md"])
+@pytest.mark.parametrize(
+    "page", ["graphs.md", "control-flow.md", "shapes.md", "memory.md", "modules.md", "ragged.md", "generation.md"]
+)
 def test_the_snippets_of_a_page_run_as_they_stand(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
