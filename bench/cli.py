@@ -33,12 +33,15 @@ def at_least(low: int) -> Callable[[str], int]:
     return integer
 
 
-def parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def parser(
+    command: str, description: str | None, models: Sequence[str] = tuple(MODELS), with_peers: bool = True
+) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=command, description=description)
     add = result.add_argument
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME", help=f"of: {', '.join(MODELS)}")
-    add("--peers", nargs="*", choices=PEERS, default=[ORACLE, "torch"], help="default: %(default)s")
-    add("--peers-only", action="store_true", help="leave nox out")
+    add("--models", nargs="+", choices=models, default=list(models), metavar="NAME", help=f"of: {', '.join(models)}")
+    if with_peers:
+        add("--peers", nargs="*", choices=PEERS, default=[ORACLE, "torch"], help="default: %(default)s")
+        add("--peers-only", action="store_true", help="leave nox out")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="for models from torch; default: %(default)s")
     add("--threads", type=at_least(1), default=torch.get_num_threads(), metavar="N", help="default: %(default)s")
     add("--json", type=Path, metavar="PATH", help="also write the results there")

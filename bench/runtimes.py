@@ -53,11 +53,11 @@ class Session(Protocol):
 
 
 class Nox:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, graph: Any = None, arch: str | None = None) -> None:
         import nox
 
         torch.set_num_threads(job.threads)
-        self.module = nox.compile(job.graph(), backend="c", threads=job.threads)
+        self.module = nox.compile(graph or job.graph(), backend="c", arch=arch, threads=job.threads)
 
     def bind(self, feeds: Feeds) -> Call:
         tensors = {name: torch.from_numpy(value) for name, value in feeds.items()}
