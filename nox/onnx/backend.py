@@ -19,6 +19,7 @@ import nox
 from nox.errors import InputError
 from nox.onnx.files import Source, read_model
 from nox.onnx.loader import input_type, load_onnx
+from nox.onnx.narrow import NARROW_TYPES
 from nox.onnx.pinning import shaping_inputs
 
 Array = np.ndarray[Any, Any]
@@ -33,6 +34,8 @@ class PreparedModel(base.BackendRep):
         model, _ = read_model(source)
         self._types = {each.name: input_type(each) for each in model.graph.input}
         self._outputs = [each.name for each in model.graph.output]
+        codes = {each.name: each.type.tensor_type.elem_type for each in (*model.graph.input, *model.graph.output)}
+        self._narrow = {n: onnx.helper.tensor_dtype_to_np_dtype(c) for n, c in codes.items() if c in NARROW_TYPES}
         initialized = {each.name for each in model.graph.initializer}
         self._required = [name for name in self._types if name not in initialized]
         self.pinned = shaping_inputs(model)
@@ -43,7 +46,9 @@ class PreparedModel(base.BackendRep):
         arrays = self._named(inputs)
         signature = [(n, x.shape, x.dtype, x.tobytes() if n in self.pinned else None) for n, x in arrays.items()]
         results = self._module(*signature).run({name: x for name, x in arrays.items() if name not in self.pinned})
-        return base.namedtupledict("Outputs", self._outputs)(*(as_array(results[name]) for name in self._outputs))
+        found = {name: as_array(result) for name, result in results.items()}
+        found |= {name: x.astype(self._narrow[name]) for name, x in found.items() if name in self._narrow}
+        return base.namedtupledict("Outputs", self._outputs)(*(found[name] for name in self._outputs))
 
     def _compile(self, *signature: tuple[str, tuple[int, ...], Any, bytes | None]) -> Any:
         shapes = {name: shape for name, shape, _, _ in signature}
@@ -60,7 +65,8 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip(names, given))
         if not set(self._required) <= set(inputs) <= set(self._types):
             raise InputError(f"the model takes the inputs {self._required}, but got {list(inputs)}")
-        return {name: as_array(value) for name, value in inputs.items()}
+        arrays = {name: as_array(value) for name, value in inputs.items()}
+        return arrays | {n: x.astype(self._types[n].value) for n, x in arrays.items() if n in self._narrow}
 
 
 def as_array(value: Any) -> Array:

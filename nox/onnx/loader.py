@@ -18,6 +18,7 @@ from nox.errors import DomainError, InputError, ModelError, ShapeError, Unsuppor
 from nox.onnx import values
 from nox.onnx.definitions import Definitions
 from nox.onnx.files import Source, read_model
+from nox.onnx.narrow import NARROW_TYPES, with_bits
 from nox.onnx.operators.randomness import DRAWING_OPS
 from nox.onnx.structure import Body, read_graph
 from nox.onnx.tensors import TensorReader, element_type
@@ -114,7 +115,7 @@ class ONNXLoader:
             # State is declared last, so that until here it is an ordinary input that no Loop has to carry.
             following = {key: Tensor.of(graph.value_of(results[name])) for key, name in self._state.items()}
             for key, result in following.items():
-                graph.add_state(key, inputs[key])
+                graph.add_state(key, graph.tensors[key])
                 graph.set_state(key, result)
         return graph
 
@@ -155,6 +156,8 @@ class ONNXLoader:
                 raise ShapeError(f"the input {name!r} has no declared rank; give shapes={{{name!r}: ('batch', ...)}}")
             else:
                 inputs[name] = self.graph.add_input(Tensor(name, _with_names(name, shape), dtype, self.device))
+            if (code := info.type.tensor_type.elem_type) in NARROW_TYPES:
+                inputs[name] = with_bits(inputs[name], NARROW_TYPES[code][1])
             for dim in _with_names(name, shape or ()):
                 dims.update(dict.fromkeys(sym.name for sym in S.ordered(S.symbols(self.graph.dims.declared(dim)))))
         if unknown := [str(key) for key in self.domain.ranges if str(key) not in dims]:

@@ -15,6 +15,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from nox.dtypes import DataType, as_torch
 from nox.errors import ModelError, UnsupportedError
+from nox.onnx.narrow import NARROW_TYPES, bits_of_proto
 
 _SPELLINGS = {DataType.FLOAT32: "FLOAT", DataType.FLOAT64: "DOUBLE"}
 ELEMENT_CODES: dict[DataType, int] = {kind: getattr(TensorProto, _SPELLINGS.get(kind, kind.name)) for kind in DataType}
@@ -23,6 +24,8 @@ ELEMENT_TYPES = {code: kind for kind, code in ELEMENT_CODES.items()}
 
 def element_type(code: int, owner: str) -> DataType:
     """The type that ONNX numbers `code`. `owner` says what has it, for an error."""
+    if code in NARROW_TYPES:
+        return NARROW_TYPES[code][0]
     if code in ELEMENT_TYPES:
         return ELEMENT_TYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
@@ -47,6 +50,8 @@ class TensorReader:
         try:
             if min(shape, default=0) < 0:
                 raise ValueError("a dim is negative")
+            if (bits := bits_of_proto(proto)) and math.prod(shape):
+                return as_torch(self._widened(proto, bits).astype(dtype.value))
             if proto.data_location == TensorProto.EXTERNAL and math.prod(shape):
                 data = self._external(proto, math.prod(shape) * dtype.itemsize)
                 stored = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
@@ -68,6 +73,12 @@ class TensorReader:
         if isinstance(item, TensorProto | SparseTensorProto):
             return self.tensor(item)
         return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+    def _widened(self, proto: TensorProto, bits: int) -> np.ndarray[Any, Any]:
+        if proto.data_location == TensorProto.EXTERNAL:
+            data = self._external(proto, math.ceil(math.prod(proto.dims) * bits / 8))
+            proto = TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=bytes(data))
+        return onnx.numpy_helper.to_array(proto)
 
     def _dense(self, proto: SparseTensorProto) -> torch.Tensor:
         values, indices = self.tensor(proto.values), self.tensor(proto.indices)

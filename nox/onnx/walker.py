@@ -17,7 +17,7 @@ from nox.api import scope
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.errors import ModelError, NoxError, UnsupportedError
-from nox.onnx import values
+from nox.onnx import narrow, values
 from nox.onnx.definitions import Definitions, Function, Opsets, default_attributes, schema_of
 from nox.onnx.operator import OPERATORS, Node
 from nox.onnx.structure import Body, Step
@@ -74,7 +74,9 @@ class Walker:
                 return frame.values[name]
             if name in frame.body.initializers:
                 if name not in frame.constants:
-                    frame.constants[name] = self.constant(self._reader.tensor(frame.body.initializers[name]), name)
+                    proto = frame.body.initializers[name]
+                    constant = self.constant(self._reader.tensor(proto), name)
+                    frame.constants[name] = narrow.with_bits(constant, narrow.bits_of_proto(proto))
                     if frame.body is self._root.body:
                         self._graph.register(frame.constants[name])
                 return frame.constants[name]
@@ -159,11 +161,16 @@ class Walker:
         node = Node(proto.op_type, op.name, opset, attributes, tuple(map(bool, step.outputs)), self._device)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        return _listed(operator(node, *inputs, *[None] * (_arity(operator) - len(inputs))))
+        bits = narrow.passed_on(proto.op_type, inputs) or ("value" in given and narrow.bits_of_proto(given["value"].t))
+        results = _listed(operator(node, *inputs, *[None] * (_arity(operator) - len(inputs))))
+        return [narrow.with_bits(result, bits) for result in results] if bits else results
 
     def _enter(self, outer: Frame, body: Body, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
         frame = Frame(body, outer.opsets, dict(zip(body.inputs, inputs)), outer, outer.arguments, outer.callers)
-        return self._walk(frame, 0, then)
+        results = self._walk(frame, 0, then)
+        if then is None:
+            narrow.passed_on("a subgraph's output", results)
+        return results
 
     def _call(
         self, caller: Frame, function: Function, proto: NodeProto, inputs: list[Any], then: Continuation | None
@@ -181,7 +188,8 @@ class Walker:
 def _own(result: Any, name: str | None) -> Any:
     """New handles on a result, which may be one of the node's own inputs. Only a tensor takes the model's name."""
     graph, name = scope.current(), name if isinstance(result, Tensor) else None
-    return values.rebuilt(result, (Tensor.of(graph.value_of(each), name or "") for each in values.tensors_in(result)))
+    handles = (Tensor.of(graph.value_of(each), name or "") for each in values.tensors_in(result))
+    return narrow.with_bits(values.rebuilt(result, handles), narrow.bits_of(result))
 
 
 @contextmanager

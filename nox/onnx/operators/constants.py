@@ -9,6 +9,7 @@ from nox import symbolic as S
 from nox.api.factories.support import as_axis, as_dim, builder
 from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.onnx.narrow import NARROW_TYPES, bits_of, wrapped
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type, of_one_type, required_dims
 
@@ -77,12 +78,12 @@ def identity(node: Node, x: object) -> object:
 
 @operator("Cast")
 def cast(node: Node, x: Tensor) -> Tensor:
-    return x.cast(element_type(node["to"]))
+    return wrapped(x, *(NARROW_TYPES.get(node["to"]) or (element_type(node["to"]), None)))
 
 
 @operator("CastLike")
 def cast_like(node: Node, x: Tensor, target: Tensor) -> Tensor:
-    return x.cast(target.dtype)
+    return wrapped(x, target.dtype, bits_of(target))
 
 
 @operator("BitCast")

@@ -9,6 +9,7 @@ from nox import symbolic as S
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
+from nox.onnx.narrow import NARROW_TYPES, bits_of, with_bits
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type
 from nox.onnx.operators.products import conv
@@ -21,17 +22,18 @@ def _place(node: Node, scale: Tensor) -> dict[str, Any]:
 
 @operator("QuantizeLinear")
 def quantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    dtype = DataType.UINT8 if zero is None else zero.dtype
-    dtype = element_type(node["output_dtype"]) if node.get("output_dtype") else dtype
-    if zero is not None and zero.dtype is not dtype:
-        raise ModelError(f"the QuantizeLinear node {node.name!r} gives {dtype}, but its zero point is {zero.dtype}")
+    dtype, bits = (DataType.UINT8, None) if zero is None else (zero.dtype, bits_of(zero))
+    if code := node.get("output_dtype"):
+        dtype, bits = NARROW_TYPES.get(code) or (element_type(code), None)
+    if zero is not None and (zero.dtype, bits_of(zero)) != (dtype, bits):
+        found, wanted = (str(t).replace("8", str(n or 8)) for t, n in ((zero.dtype, bits_of(zero)), (dtype, bits)))
+        raise ModelError(f"the QuantizeLinear node {node.name!r} gives {wanted}, but its zero point is {found}")
     if not dtype.is_integer or dtype.itemsize > 2:
-        raise UnsupportedError(
-            f"the QuantizeLinear node {node.name!r} gives {dtype}; nox has integers of 8 and 16 bits"
-        )
+        raise UnsupportedError(f"the QuantizeLinear node {node.name!r} gives {dtype}; nox has integers of 2 to 16 bits")
     precision = element_type(node["precision"]) if node.get("precision") else scale.dtype
     precision = precision if precision.is_float else DataType.FLOAT64
-    return nox.quantize_linear(x.cast(precision), scale.cast(precision), zero, dtype=dtype, **_place(node, scale))
+    x, scale = x.cast(precision), scale.cast(precision)
+    return with_bits(nox.quantize_linear(x, scale, zero, dtype=dtype, bits=bits, **_place(node, scale)), bits)
 
 
 @operator("DequantizeLinear")

@@ -1,9 +1,11 @@
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper, numpy_helper
 
 import nox
-from tests.onnx.operators.one_node import check, f32, fed, floats, ints, load, model_of, weights
+from nox.onnx import backend
+from tests.onnx.operators.one_node import check, f32, fed, floats, ints, load, model_of, onnx_runtime, weights
 
 POINTS = [{"n": 3}, {"n": 7}, {"n": 16}]
 
@@ -64,6 +66,60 @@ def test_integer_convs_pad_with_the_zero_point():
     check("QLinearConv", [*inputs, np.arange(-3000, 3000, 1000, np.int32)], POINTS, **options)
 
 
-def test_four_bit_results_are_refused():
-    with pytest.raises(nox.UnsupportedError, match="INT4"):
-        load(model_of("QuantizeLinear", [floats(4), f32(1)], output_dtype=TensorProto.INT4))
+def narrow(name, code, values):
+    return numpy_helper.from_array(np.array(values).astype(helper.tensor_dtype_to_np_dtype(code)), name)
+
+
+@pytest.mark.parametrize(
+    ("code", "low", "high"), [(TensorProto.INT4, -8, 7), (TensorProto.UINT4, 0, 15), (TensorProto.INT2, -2, 1)]
+)
+@pytest.mark.parametrize("source", ["initializer", "constant", "cast", "input", "attribute"])
+def test_narrow_codes_saturate_at_their_declared_width(code, low, high, source):
+    """The other zero point has the same elements in 8 bits, and must not be taken for a narrow one."""
+    zero = {
+        "constant": [helper.make_node("Constant", [], ["z"], value=narrow("", code, [1]))],
+        "cast": [helper.make_node("Cast", ["wide"], ["z"], to=code)],
+    }.get(source, [])
+    zero.append(helper.make_node("Identity", ["z"], ["zero"]))
+    named = ["zero"] * (source != "attribute")
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", *named], ["q"], **({} if named else {"output_dtype": code})),
+        helper.make_node("Transpose", ["q"], ["moved"]),
+        helper.make_node("DequantizeLinear", ["moved", "scale", *named], ["y"]),
+        helper.make_node("QuantizeLinear", ["x", "scale", "wide"], ["bytes"]),
+    ]
+    constants = [narrow("scale", TensorProto.FLOAT, 0.5), narrow("wide", TensorProto.INT8, [1])]
+    constants += [narrow("z", code, [1])] * (source == "initializer")
+    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [41])]
+    inputs += [helper.make_tensor_value_info("z", code, [1])] * (source == "input")
+    kinds = {"y": TensorProto.FLOAT, "q": code, "bytes": TensorProto.INT8}
+    outputs = [helper.make_tensor_value_info(name, kind, [41]) for name, kind in kinds.items()]
+    graph = helper.make_graph(zero * bool(named) + nodes, "narrow", inputs, outputs, constants)
+    x, shift = np.arange(-20, 21, dtype=np.float32) / 2, len(named)
+    feeds = [x, numpy_helper.to_array(narrow("z", code, [1]))][: len(inputs)]
+    y, q, wide = backend.run_model(helper.make_model(graph), feeds, backend="reference")
+    assert q.dtype == helper.tensor_dtype_to_np_dtype(code)
+    np.testing.assert_array_equal(q.astype(int), (x * 2 + shift).clip(low, high))
+    np.testing.assert_array_equal(y, (q.astype(int) - shift) / 2)
+    np.testing.assert_array_equal(wide, x * 2 + 1)
+
+
+def test_four_bit_blocks_load_from_external_data(tmp_path):
+    w = np.random.default_rng(0).integers(-8, 8, (7, 3))
+    model = model_of("DequantizeLinear", [w, abs(weights(2, 3))], axis=0, block_size=4)
+    model.graph.initializer[0].CopyFrom(narrow("x0", TensorProto.INT4, w))
+    (expected,) = onnx_runtime(model)({})
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    np.testing.assert_array_equal(nox.execute_graph(nox.load_onnx(tmp_path / "m.onnx"))["y0"], expected)
+
+
+def test_a_cast_to_four_bits_keeps_the_lowest():
+    graph = load(model_of("Cast", [fed([-9, -8, 7, 8, 17], np.int32)], to=TensorProto.INT4))
+    assert nox.compile(graph, backend="reference")(np.int32([-9, -8, 7, 8, 17]))["y0"].tolist() == [7, -8, 7, -8, 1]
+
+
+def test_what_would_lose_a_narrow_width_is_refused():
+    model = model_of("Neg", [np.zeros(2)])
+    model.graph.initializer[0].CopyFrom(narrow("x0", TensorProto.INT4, [1, -8]))
+    with pytest.raises(nox.UnsupportedError, match="Neg cannot have integers of 4 bits"):
+        load(model)

@@ -1,0 +1,200 @@
+"""What ONNX Runtime's quantisers write into models, beyond the standard's quantised operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+import nox
+from nox.api.factories.support import as_axis
+from nox.api.tensor import Tensor
+from nox.dtypes import DataType
+from nox.errors import ModelError, UnsupportedError
+from nox.onnx.narrow import bits_of
+from nox.onnx.operator import OPERATORS, Node
+from nox.onnx.operators.common import choice, known, not_static
+from nox.onnx.operators.microsoft import contributed
+from nox.onnx.operators.quantisation import dequantize_linear, lined_up, mat_mul_integer, quantize_linear, rounded
+from nox.symbolic import Dim
+
+contributed("QuantizeLinear")(quantize_linear)
+contributed("DequantizeLinear")(dequantize_linear)
+
+
+def _standard(name: str, **defaults: object) -> Callable[..., Tensor]:
+    """A standard operator on the node's attributes, for a tensor whose channels may be last."""
+
+    def apply(node: Node, x: Tensor) -> Tensor:
+        last = node.get("channels_last")
+        plain = replace(node, op_type=name, opset=node.get("opset", 13), attributes={**defaults, **node.attributes})
+        y: Tensor = OPERATORS["", name](plain, x.movedim(-1, 1) if last else x)
+        return y.movedim(1, -1) if last else y
+
+    return apply
+
+
+_UNARY = {
+    "QLinearAveragePool": _standard("AveragePool", count_include_pad=0),
+    "QLinearGlobalAveragePool": _standard("GlobalAveragePool"),
+    "QLinearLeakyRelu": _standard("LeakyRelu", alpha=0.01),
+    "QLinearSigmoid": _standard("Sigmoid"),
+    "QLinearSoftmax": _standard("Softmax", axis=-1),
+}
+
+
+def _real(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return nox.dequantize_linear(codes, scale.reshape(()), None if zero is None else zero.reshape(()))
+
+
+def _codes(x: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+    return nox.quantize_linear(x, scale.reshape(()), None if zero is None else zero.reshape(()), dtype=like.dtype)
+
+
+@contributed(*_UNARY)
+def q_linear_unary(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
+) -> Tensor:
+    return _codes(_UNARY[node.op_type](node, _real(x, x_scale, x_zero)), scale, zero, x)
+
+
+@contributed("QLinearAdd", "QLinearMul")
+def q_linear_binary(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+) -> Tensor:
+    combine = nox.add if node.op_type == "QLinearAdd" else nox.mul
+    return _codes(combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a)
+
+
+def _triples(node: Node, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+    if not inputs or len(inputs) % 3:
+        raise ModelError(
+            f"the {node.op_type} node {node.name!r} needs codes, a scale and a zero point for each operand"
+        )
+    return [_real(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+
+
+@contributed("QLinearConcat")
+def q_linear_concat(node: Node, scale: Tensor, zero: Tensor, *parts: Tensor) -> Tensor:
+    return nox.cat([_codes(part, scale, zero, zero) for part in _triples(node, parts)], node["axis"])
+
+
+@contributed("QLinearWhere")
+def q_linear_where(node: Node, condition: Tensor, *rest: Tensor) -> Tensor:
+    return _codes(nox.where(condition, *_triples(node, rest[:-2])), rest[-2], rest[-1], rest[0])
+
+
+@contributed("QGemm")
+def q_gemm(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+) -> Tensor:
+    sums = mat_mul_integer(node, a.T if node.get("transA") else a, b.T if node.get("transB") else b, a_zero, b_zero)
+    sums = sums if bias is None else sums + bias
+    factor = nox.mul(node.get("alpha", 1.0) * a_scale.reshape(()), lined_up(b_scale, sums, -1))
+    if scale is None:
+        return sums * factor
+    return rounded(sums * (factor / scale.reshape(())), nox.zeros((), dtype=a.dtype) if zero is None else zero)
+
+
+@contributed("MatMulIntegerToFloat")
+def mat_mul_integer_to_float(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = mat_mul_integer(node, a, b, a_zero, b_zero)
+    # The two scales may have come in either order, so a vector always lies along the columns.
+    y = sums * (lined_up(a_scale, sums, -1).float() * lined_up(b_scale, sums, -1))
+    return (y if bias is None else y + bias).cast(a_scale.dtype)
+
+
+@contributed("DynamicQuantizeMatMul")
+def dynamic_quantize_mat_mul(
+    node: Node, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, scale, zero = nox.dynamic_quantize_linear(a)
+    return mat_mul_integer_to_float(node, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _unpacked(data: Tensor, bits: int, length: Dim | None = None) -> Tensor:
+    """The first `length` codes along the last axis, each byte of which holds several, from its lowest bits up."""
+    codes = nox.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
+    return codes if length is None else codes.narrow(-1, 0, length)
+
+
+@contributed("MatMulNBits")
+def mat_mul_n_bits(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    depth, columns, block, bits = node["K"], node["N"], node["block_size"], choice(node, "bits", (2, 4, 8), 4)
+    if node.get("weight_prepacked"):
+        raise UnsupportedError(f"the MatMulNBits node {node.name!r} is laid out for a GPU kernel; export it unpacked")
+    count, middle = math.ceil(depth / block), 1 << bits - 1
+    codes = _unpacked(b.reshape(columns, count * block * bits // 8), bits, depth)
+    scales = scales.reshape(columns, count)
+    if groups is not None:
+        order = _grouping(node, groups, depth, block)
+        a, codes = a.index_select(-1, order), codes.index_select(1, order)
+    is_packed = zeros is not None and zeros.dtype is DataType.UINT8
+    zero = _unpacked(zeros.reshape(columns, -1), bits, count) if zeros is not None and is_packed else middle
+    y = a @ nox.dequantize_linear(codes, scales, zero, 1, block, a.dtype).T
+    if zeros is not None and not is_packed:  # a zero point between two codes shifts its block by a constant
+        totals = nox.pad(a.float(), (0, count * block - depth)).unflatten(-1, (count, block)).sum(-1)
+        y = (y + totals @ ((middle - zeros.reshape(columns, count).float()) * scales).T).cast(a.dtype)
+    return y if bias is None else y + bias
+
+
+def _grouping(node: Node, groups: Tensor, depth: int, block: int) -> torch.Tensor:
+    """The order of the depth in which each block's members are neighbours."""
+    if (given := known(groups)) is None:
+        raise not_static(node, "g_idx")
+    found, order = given.flatten()[:depth].long().sort(stable=True)
+    if not torch.equal(found, torch.arange(depth) // block):
+        raise UnsupportedError(
+            f"the MatMulNBits node {node.name!r} has a g_idx whose groups do not all have {block} members; "
+            "quantise the model again without reordering, or with nox.quantize"
+        )
+    return order
+
+
+@contributed("GatherBlockQuantized")
+def gather_block_quantized(
+    node: Node, data: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None
+) -> Tensor:
+    axis, block = as_axis(node.get("quantize_axis", 1), data.ndim), node.get("block_size", 128)
+    zero: Tensor | int | None = zeros
+    if bits_of(data) is None:  # bytes, which hold several codes each
+        bits = choice(node, "bits", (2, 4, 8), 4)
+        data = _unpacked(data, bits)
+        zero = 1 << bits - 1 if zeros is None else _unpacked(zeros, bits, scales.dims[-1])
+    return nox.dequantize_linear(data, scales, zero, axis, block).index_select(node.get("gather_axis", 0), indices)
