@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ def compile(
         compiled = pipeline.interpret(function, signature)
     else:
         compiled = pipeline.generate(function, signature, backends, points, debug)
+    compiled = replace(compiled, quantization=graph.quantization.scheme) if graph.quantization else compiled
     return Module(compiled, function.domain, aliases(graph), threads, arena, eager=arch is None)
 
 

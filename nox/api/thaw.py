@@ -42,13 +42,14 @@ def thaw(function: Function, like: Graph, altered: Collection[str] = ()) -> Grap
 
 def _add_ops(graph: Graph, region: Region, outer: Mapping[Value, Tensor], models: Models) -> dict[Value, Tensor]:
     """Records each run of nodes of one origin as an op, and returns the tensors that lie between the ops."""
-    handles = dict(outer)
+    handles, taken = dict(outer), set[str]()
     runs = [list(nodes) for _, nodes in itertools.groupby(region.nodes, lambda node: node.origin[:1])]
     needed = {*region.results, *(value for nodes in runs for value in Region((), tuple(nodes), ()).captures)}
     for nodes in runs:
         name = next(iter(nodes[0].origin), nodes[0].op.label)
         (model, olds), captures = models.get(name, (None, ())), Region((), tuple(nodes), ()).captures
-        is_taken = name in graph.ops
+        is_taken = name in taken
+        taken.add(name)
         op = Op([handles[value] for value in captures], graph.unique_name(name) if is_taken else name, 0)
         op.type, op.attributes = (model.type, dict(model.attributes)) if model else (nodes[-1].op.label, {})
         values = [value for node in nodes for value in node.outputs if value in needed]

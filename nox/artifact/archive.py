@@ -60,6 +60,7 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
                 "signature": records.write_signature(executable.signature),
                 "domain": write_domain(domain),
                 "aliases": dict(aliases),
+                "quantization": compiled.quantization,
                 "targets": targets,
                 "weights": blobs,
                 "custom_ops": list(map(custom_ops.write, executable.externals)),
@@ -111,6 +112,7 @@ def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False
         [LibraryCall(call["name"], tuple(call["ops"])) for call in manifest["library_calls"]],
         sum(own.compilations for own in codes.values()),
         {name: own.recipe for name, own in codes.items() if own.recipe},
+        str(manifest["quantization"]) if manifest.get("quantization") else None,
     )
     return Loaded(compiled, functools.partial(_read_domain, manifest["domain"]), manifest["aliases"])
 

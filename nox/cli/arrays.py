@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import zipfile
 import zlib
@@ -13,7 +14,8 @@ import numpy as np
 import torch
 
 from nox.cli import notation
-from nox.errors import InputError
+from nox.errors import InputError, NoxError
+from nox.runtime.signature import Signature
 
 Array = np.ndarray[Any, Any]
 
@@ -70,6 +72,26 @@ def inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
     if len(unnamed) > len(left):
         raise InputError(f"{len(given) + len(unnamed)} arrays were given, but the model takes {list(names)}")
     return given | dict(zip(left, unnamed))
+
+
+def samples(path: str, signature: Signature) -> list[dict[str, Any]]:
+    """The calls in a file. It holds one, or else several along the first axis of all its arrays.
+
+    That axis is a further one, or the batch where the domain does not allow a batch of that size.
+    """
+    given = inputs([path], [spec.name for spec in signature.inputs])
+    specs = [spec for spec in signature.inputs if spec.name in given]
+    counts = {np.shape(x)[:1] for x in given.values()}
+    if len(specs) != len(given) or len(counts) != 1 or counts <= {(), (0,)}:
+        return [given]
+    ((count,),) = counts
+    if all(np.ndim(given[spec.name]) == len(spec.dims) + 1 for spec in specs):
+        return [{name: x[i] for name, x in given.items()} for i in range(count)]
+    for size in (n for n in range(count, 0, -1) if count % n == 0):
+        with contextlib.suppress(NoxError):
+            signature.bind([(spec, (size, *np.shape(given[spec.name])[1:])) for spec in specs], {})
+            return [{name: x[i : i + size] for name, x in given.items()} for i in range(0, count, size)]
+    return [given]
 
 
 def as_numpy(tensor: torch.Tensor) -> Array:

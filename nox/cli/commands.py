@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import time
 from argparse import Namespace
@@ -30,10 +31,14 @@ _SHOWN_ELEMENTS = 6
 def compile(args: Namespace) -> Outcome:
     path = args.output or (args.model if models.is_artifact(args.model) else f"{Path(args.model).stem}.nox")
     start = time.perf_counter()
-    module = models.open_module(args)
+    module, graph = models.open_with_graph(args)
     module.save(path)
     seconds, saved = time.perf_counter() - start, describe(module, path)
-    return Outcome({**saved.facts, "seconds": seconds}, [*saved.lines, f"compiled and saved in {seconds:.1f} s"])
+    facts, lines = {**saved.facts, "seconds": seconds}, [*saved.lines, f"compiled and saved in {seconds:.1f} s"]
+    if report := graph and graph.quantization:
+        errors = {name: error if math.isfinite(error) else None for name, error in report.output_errors.items()}
+        facts["quantization_report"], lines = asdict(report) | {"output_errors": errors}, [str(report), *lines]
+    return Outcome(facts, lines)
 
 
 def run(args: Namespace) -> Outcome:
@@ -109,7 +114,8 @@ def draw(args: Namespace) -> Outcome:
         sampler = Sampler(module.compiled.executable.signature, args.fill, args.seed)
         module.report(path, *map(sampler.inputs, sampler.given(args.at)))
     else:
-        nox.visualize_graph(models.import_graph(args, models.domain_of(args)), path, path.suffix[1:])
+        graph = models.quantised(args, models.import_graph(args, models.domain_of(args)))
+        nox.visualize_graph(graph, path, path.suffix[1:])
     return Outcome({"file": str(path)}, [f"wrote {path}"])
 
 

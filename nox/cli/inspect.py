@@ -38,6 +38,7 @@ def describe(module: Module, path: str) -> Outcome:
         "targets": targets,
         "dims": {sym.name: _values(values) for sym, values in signature.values.items()},
         "where": [text for _, text in signature.constraints],
+        "quantization": module.compiled.quantization,
         "kernels": len(module.kernels),
         "library_calls": len(module.library_calls),
         "arena_bytes": dict(plan.arena_bytes),
@@ -46,6 +47,7 @@ def describe(module: Module, path: str) -> Outcome:
     built = "; ".join(
         f"{t['backend']} on {t['device']} for {', '.join(t['arch']) or 'the interpreter'}" for t in targets
     )
+    built += f", quantised to {facts['quantization']}" * bool(facts["quantization"])
     lines = [f"{path}: an artifact of nox {manifest['versions']['nox']}, {built}", *lines]
     lines += _section("dims", [*facts["dims"].items(), *(("where", text) for text in facts["where"])])
     lines.append(f"kernels: {facts['kernels']}, library calls: {facts['library_calls']}")

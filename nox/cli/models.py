@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from nox.api.graph import Graph
 
 IMPORT_OPTIONS = ("dim", "where", "shape", "constant", "state", "keep", "max_data_dim")
-COMPILE_OPTIONS = ("backend", "arch", "dtype", "gear", "tf32")
+QUANTISING_OPTIONS = ("calibration", "group_size", "skip")
+COMPILE_OPTIONS = ("backend", "arch", "dtype", "gear", "tf32", "quantize", *QUANTISING_OPTIONS)
 
 
 def is_artifact(path: str) -> bool:
@@ -79,6 +80,25 @@ def bounded_graph(args: Namespace, domain: Domain) -> Graph:
     return import_graph(args, domain)
 
 
+def quantised(args: Namespace, graph: Graph) -> Graph:
+    """The graph as `--quantize` asks for it."""
+    if args.quantize is None:
+        if given := _given(args, QUANTISING_OPTIONS):
+            raise InputError(f"{given} can apply only with --quantize; add it, as in --quantize static-int8")
+        return graph
+    from nox.api.freeze import freeze
+    from nox.api.interface import signature_of
+    from nox.quantisation.schemes import scheme_of
+
+    if scheme_of(args.quantize).activations == "static" and not args.calibration:
+        raise InputError(f"--quantize {args.quantize} needs real inputs; give them with --calibration FILE.npz")
+    signature = signature_of(freeze(graph))
+    samples = [sample for path in args.calibration for sample in arrays.samples(path, signature)]
+    return nox.quantize(
+        graph, args.quantize, samples if args.calibration else None, group_size=args.group_size, skip=args.skip
+    )
+
+
 def compile_graph(args: Namespace, graph: Graph) -> Module:
     return nox.compile(
         graph,
@@ -94,18 +114,27 @@ def compile_graph(args: Namespace, graph: Graph) -> Module:
 def load_artifact(args: Namespace, path: str, ignored: Sequence[str] = (*IMPORT_OPTIONS, *COMPILE_OPTIONS)) -> Module:
     """The module, even if this machine cannot run it. Options that would have no effect are refused."""
     loaded = archive.load(path, getattr(args, "device", None), getattr(args, "rebuild", False))
-    if given := [f"--{name.replace('_', '-')}" for name in ignored if getattr(args, name, None)]:
-        raise InputError(f"{path!r} is already compiled, so {', '.join(given)} cannot apply; give the .onnx file")
+    if given := _given(args, ignored):
+        raise InputError(f"{path!r} is already compiled, so {given} cannot apply; give the .onnx file")
     return Module(loaded.compiled, loaded.domain, loaded.aliases, getattr(args, "threads", None), eager=False)
 
 
 def open_module(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> Module:
     """Loads MODEL or compiles it."""
+    return open_with_graph(args, more_dims)[0]
+
+
+def open_with_graph(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> tuple[Module, Graph | None]:
     if is_artifact(args.model):
-        return load_artifact(args, args.model)
+        return load_artifact(args, args.model), None
     if args.rebuild:
         raise InputError(f"--rebuild applies to the folder of an artifact, but {args.model!r} is none")
-    return compile_graph(args, bounded_graph(args, domain_of(args, more_dims)))
+    graph = quantised(args, bounded_graph(args, domain_of(args, more_dims)))
+    return compile_graph(args, graph), graph
+
+
+def _given(args: Namespace, options: Sequence[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in options if getattr(args, name, None))
 
 
 def _shapes_of(args: Namespace) -> dict[str, Any]:

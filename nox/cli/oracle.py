@@ -30,6 +30,7 @@ class Oracle:
         model, file = read_model(path)
         assert file is not None
         graph, self._values = model.graph, list(dict.fromkeys(values))
+        self.op_types = {node.op_type for node in graph.node}
         defined = {*(x.name for x in (*graph.input, *graph.initializer)), *(x for n in graph.node for x in n.output)}
         if unknown := [name for name in values if name not in defined]:
             raise InputError(f"the module gives {unknown}, which {path!r} lacks; give the model that it was made from")
@@ -66,8 +67,11 @@ class Difference:
     text: str
 
 
-def difference(found: Array, expected: Array) -> Difference:
-    """The relative L2 error of floats. Shapes, types, integers, NaNs and infinities must agree exactly."""
+def difference(found: Array, expected: Array, is_quantised: bool = False) -> Difference:
+    """The relative L2 error of floats. Shapes, types, integers, NaNs and infinities must agree exactly.
+
+    A quantised model may decide otherwise, so there the error of integers is the share of them that differ.
+    """
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         return Difference(math.inf, f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}")
     is_float = expected.dtype.kind == "f"
@@ -76,7 +80,8 @@ def difference(found: Array, expected: Array) -> Difference:
     if unequal.any():
         at = tuple(map(int, np.argwhere(unequal)[0]))
         count = f"differs in {np.count_nonzero(unequal)} of {unequal.size} elements"
-        return Difference(math.inf, f"{count}: at {list(at)} it is {found[at]}, not {expected[at]}")
+        error = float(unequal.mean()) if is_quantised and not is_float else math.inf
+        return Difference(error, f"{count}: at {list(at)} it is {found[at]}, not {expected[at]}")
     ours, theirs = found[measured].astype(np.float64), expected[measured].astype(np.float64)
     scale = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0)) or 1.0  # so that no square overflows
     distance, size = (float(np.linalg.norm(x)) for x in (ours / scale - theirs / scale, theirs / scale))

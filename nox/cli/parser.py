@@ -38,6 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
         _add_import_options(sub.add_argument_group("importing an ONNX model").add_argument)
         if compiles:
             _add_compile_options(sub.add_argument_group("compiling and loading").add_argument)
+            _add_quantising_options(sub.add_argument_group("quantising").add_argument)
         return sub.add_argument
 
     command("inspect", "inspect:inspect", "show inputs, dims, ops and what is unsupported", _EITHER, compiles=False)
@@ -102,6 +103,14 @@ def _add_compile_options(add: Callable[..., Any]) -> None:
     add("--tf32", action="store_true", help="let float32 matmuls and convs on CUDA use tensor cores")
     add("--threads", type=_number(int, 1), metavar="N", help="CPU threads (default: torch's)")
     add("--rebuild", action="store_true", help="build an artifact's kernels from its sources, edited or not")
+
+
+def _add_quantising_options(add: Callable[..., Any]) -> None:
+    many: dict[str, Any] = {"action": "extend", "default": []}
+    add("--quantize", metavar="SCHEME", help="int8 or int4 for the weights alone, dynamic-int8, or static-int8")
+    add("--calibration", **many, nargs="+", metavar="FILE", help=".npz or .npy files with a call's inputs, or a stack")
+    add("--group-size", type=_number(int, 2), metavar="N", help="weights that share a scale under int4 (default: 32)")
+    add("--skip", **many, nargs=1, metavar="NODE", help="leave this node in float")
 
 
 def _add_sampling_options(add: Callable[..., Any], default: str) -> None:

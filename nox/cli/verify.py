@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ from nox.onnx.files import read_model
 from nox.onnx.structure import read_graph
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+QUANTISED_TOLERANCES = {"int8": 0.1, "dynamic-int8": 0.2, "int4": 0.5, "static-int8": 0.5}
+"""From the float model, on random inputs. They tell a quantised module from a broken one, and no more than that."""
+
+_ROUNDING_OPS = re.compile("(Dynamic)?Quantize.*|QLinear.*|QGemm")
+_ROUNDING_TOLERANCE = 0.2  # a last bit that differs moves a code by a whole step, and later layers amplify that
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ def verify(args: Namespace) -> Outcome:
         )
     dtypes = [args.dtype, *(str(spec.dtype) for spec in (*signature.inputs, *signature.outputs))]
     usual = max(TOLERANCES.get(dtype, TOLERANCES["float32"]) for dtype in dtypes)
+    scheme, rounds = module.compiled.quantization, any(map(_ROUNDING_OPS.fullmatch, oracle.op_types))
+    usual = max(usual, QUANTISED_TOLERANCES.get(scheme or "", 0), _ROUNDING_TOLERANCE * rounds)
     tolerance = usual if args.tolerance is None else args.tolerance
     sampler = Sampler(signature, args.fill, args.seed)
 
@@ -80,7 +88,7 @@ def verify(args: Namespace) -> Outcome:
             return Verdict(point, "skipped", f"ONNX Runtime refuses: {str(refusal).splitlines()[0][:300]}")
         except NoxError as error:
             return Verdict(point, "differs", f"nox refuses: {error}")
-        differences = {name: difference(found[name], expected[name]) for name in found}
+        differences = {name: difference(found[name], expected[name], bool(scheme or rounds)) for name in found}
         name, worst = max(differences.items(), key=lambda item: item[1].error)
         status = "same" if worst.error <= tolerance else "differs"
         return Verdict(point, status, f"{name!r} {worst.text}", worst.error)
@@ -89,12 +97,17 @@ def verify(args: Namespace) -> Outcome:
     verdicts = list(map(judge, points))
     lines = [_summary(verdicts, tolerance)]
     culprit = None
-    if wrong := next((each for each in verdicts if each.status == "differs" and each.error is not None), None):
+    if scheme:
+        lines.append(
+            f"the module is quantised to {scheme}, so these errors are what that costs on random inputs; "
+            "`noxc compile --calibration` measures it on real ones"
+        )
+    elif wrong := next((each for each in verdicts if each.status == "differs" and each.error is not None), None):
         culprit, explanation = _first_node(args, module, trial_at(wrong.point), tolerance)
         lines.append(f"at {point_text(wrong.point)}, {explanation}")
     ok = {each.status for each in verdicts} - {"skipped"} == {"same"}
     records = [{**vars(each), "error": None if each.error == math.inf else each.error} for each in verdicts]
-    facts = {"ok": ok, "tolerance": tolerance, "points": records, "first_node": culprit}
+    facts = {"ok": ok, "quantization": scheme, "tolerance": tolerance, "points": records, "first_node": culprit}
     return Outcome(facts, [*table((point_text(v.point), v.status, v.text) for v in verdicts), *lines], ok)
 
 

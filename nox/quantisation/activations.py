@@ -45,8 +45,8 @@ def activations_for(function: Function, products: Sequence[Node], skip: Collecti
 
     for product in products:
         value, reader = product.inputs[0], product
-        while value.producer and _commutes(value.producer) and needs_no_float(value):
-            value, reader = value.operands[0], value.producer
+        while (step := value.producer) and _commutes(step) and needs_no_float(value):
+            value, reader = value.operands[0], step
         activation = found.setdefault(value, Activation(value))
         activation.products.append(product)
         activation.entrances[reader] = None

@@ -22,7 +22,7 @@ class Rounded(NamedTuple):
 
 
 def in_chunks(method: Callable[[torch.Tensor], Rounded], weights: torch.Tensor) -> Rounded:
-    chunks = weights.split(max(_CHUNK_ELEMENTS // weights[0].numel(), 1))
+    chunks = torch.split(weights, max(_CHUNK_ELEMENTS // weights[0].numel(), 1))
     return Rounded(*map(torch.cat, zip(*(method(chunk.float().contiguous()) for chunk in chunks))))
 
 
@@ -48,7 +48,7 @@ def to_int4(w: torch.Tensor, group_size: int) -> Rounded:
     those codes. Zero has a code of its own, so the zeros that fill a ragged last group change nothing.
     """
     depth = w.shape[2]
-    groups = F.pad(w, (0, -depth % group_size)).unflatten(2, (-1, group_size))
+    groups = F.pad(w, (0, -depth % group_size)).reshape(*w.shape[:2], -1, group_size)
     low, high = groups.amin(3, keepdim=True).clamp(max=0), groups.amax(3, keepdim=True).clamp(min=0)
     step = (high / 15 - low / 15).clamp(min=LEAST_SCALE)
     x, middle = groups / step, low / step + 7.5  # in steps of the whole range, so that no square overflows

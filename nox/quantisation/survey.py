@@ -101,8 +101,7 @@ def _weight_of(node: Node, place: int) -> Use | None:
             axes = [kept[axis] for axis in axes if axis in kept]
         elif not isinstance(view, views.Slice | views.Broadcast):
             return None
-        assert value.producer
-        value, reader = value.operands[0], value.producer
+        value, reader = value.operands[0], value.producer or reader
     return Use(node, reader, value, axes[0], tuple(axes[1:]))
 
 
@@ -127,7 +126,7 @@ def _refusal(use: Use) -> str | None:
     peak = max(abs(float(data.min())), abs(float(data.max())))
     if not math.isfinite(peak):
         return "its weights are not all finite"
-    if peak == 1 or not any(part.frac().any() for part in data.split(max(len(data) // 16, 1))):
+    if peak == 1 or not any(part.frac().any() for part in data.chunk(16)):
         return "whole numbers or a peak of exactly 1: a mask, a selection or sines rather than learned weights"
     return None
 

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 
 from nox.ir.graph import Value
-from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.quantised import Dequantize
 from nox.quantisation import rounding
@@ -83,8 +82,8 @@ class Encoder:
         size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + parts[2].nbytes * (bits == 4)
         name = use.weight.name or name_of(use.node)
         entry = Entry(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
-        blocks = views.replaced((1,) * data.ndim, order.index(use.axis), block)
-        return Encoded(list(map(unfolded, parts)), list(map(int, blocks)), entry)
+        blocks = [block if axis == use.axis else 1 for axis in order]
+        return Encoded(list(map(unfolded, parts)), blocks, entry)
 
 
 def identity(data: torch.Tensor) -> Hashable:
@@ -93,4 +92,4 @@ def identity(data: torch.Tensor) -> Hashable:
 
 
 def _memory_order(data: torch.Tensor) -> list[int]:
-    return sorted(range(data.ndim), key=lambda axis: (-data.stride(axis), -data.shape[axis]))
+    return sorted(range(data.ndim), key=lambda axis: (-data.stride()[axis], -data.shape[axis]))

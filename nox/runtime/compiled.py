@@ -41,3 +41,4 @@ class Compiled:
     library_calls: Sequence[LibraryCall] = ()
     compilations: int = 0
     recipes: Mapping[str, CRecipe | CudaRecipe] = field(default_factory=dict)  # by device
+    quantization: str | None = None  # the scheme, if `nox.quantize` made the graph

@@ -147,3 +147,42 @@ def test_a_mistake_gets_a_message_and_status_2(noxc, line, message):
 def test_options_that_an_artifact_would_ignore_are_refused(noxc):
     noxc(f"compile net.onnx {DIMS}")
     assert "--dtype cannot apply" in noxc("bench net.nox --dtype float16", status=2).err
+
+
+@pytest.fixture
+def dense(noxc):
+    """`noxc`, in a folder that also holds dense.onnx and 12 rows for it."""
+    write_model("dense.onnx", "dense (float[batch, 64] x) => (float[batch, 32] y) { [layer] y = MatMul(x, w) }")
+    model, rng = onnx.load("dense.onnx"), np.random.default_rng(0)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal((64, 32), np.float32), "w"))
+    onnx.save(model, "dense.onnx")
+    np.savez("rows.npz", x=rng.standard_normal((12, 64), np.float32))
+    np.save("stack.npy", rng.standard_normal((5, 2, 64), np.float32))
+    return noxc
+
+
+def test_a_quantised_artifact_is_reported_and_verified_as_such(dense):
+    start = "compile dense.onnx --dim batch=1:4 --quantize"
+    report = dense(f"{start} static-int8 --calibration rows.npz stack.npy --json")["quantization_report"]
+    assert report["samples"] == 3 + 5 and 0 < report["output_errors"]["y"] < 0.03
+    assert "int4 in groups of 16, read by layer" in dense(f"{start} int4 --group-size 16").out
+    assert "quantised to int4" in dense("inspect dense.nox").out
+    verified = dense("verify dense.onnx dense.nox --json")
+    assert verified["quantization"] == "int4" and all(0.01 < each["error"] < 0.2 for each in verified["points"])
+    assert "quantised to int4" in dense("verify dense.onnx dense.nox --tolerance 0.001", status=1).out
+    assert "layer: named in skip" in dense(f"{start} int8 --skip layer").out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--quantize int5", "static-int8"),
+        ("--quantize static-int8", "--calibration FILE.npz"),
+        ("--calibration rows.npz", "only with --quantize"),
+        ("--quantize static-int8 --calibration x.npy", "calibration sample 0"),
+        ("--quantize static-int8 --calibration empty.npz", "it is empty"),
+    ],
+)
+def test_bad_quantising_options_are_refused(dense, options, message):
+    np.savez("empty.npz", x=np.zeros((0, 64), np.float32))
+    assert message in dense(f"compile dense.onnx --dim batch=1:4 {options}", status=2).err
