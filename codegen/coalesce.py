@@ -28,7 +28,7 @@ class _Merger:
     def __init__(self, steps: Sequence[Step], in_place: bool) -> None:
         self.in_place = in_place
         self.merged: dict[Buffer, Buffer] = {}
-        self.mentions = Counter(b for step in P.walk(steps) for b in (*P.reads(step), *P.writes(step)))
+        self.mentions = P.mentions(steps)
 
     def find(self, buffer: Buffer) -> Buffer:
         path = []

@@ -42,7 +42,7 @@ def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
 def _room(state: Value, declared: Shape, following: Shape) -> Dim:
     """A state's next extents are checked against their ranges alone, so they may be more than a constraint allows."""
     extents = (
-        S.minimum(_ceiling(n), dim.hi) if isinstance(dim, Sym) and n != dim else n
+        S.minimum(S.ceiling(n), dim.hi) if isinstance(dim, Sym) and n != dim else n
         for dim, n in zip(declared, following)
     )
     return _largest([state.type.numel, S.product(extents)])
@@ -51,11 +51,7 @@ def _room(state: Value, declared: Shape, following: Shape) -> Dim:
 def _cache_room(cache: Cache) -> Dim:
     appends = ((value.shape[0], op) for value in cache.members if (op := value.made_by(Append)))
     lengths = [cache.root.shape[0], *(S.minimum(n, op.capacity) for n, op in appends)]
-    return _largest(list(map(_ceiling, lengths))) * S.product(cache.root.shape[1:])
-
-
-def _ceiling(dim: Dim) -> Dim:
-    return S.ceiling(dim, lambda sym: sym.kind == "bound")
+    return _largest(list(map(S.ceiling, lengths))) * S.product(cache.root.shape[1:])
 
 
 def _largest(dims: Sequence[Dim]) -> Dim:

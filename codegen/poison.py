@@ -22,7 +22,7 @@ class Poison(Operation):
 
 
 def with_poison(program: Program, placement: Placement) -> Program:
-    total = _mentions(program.steps)
+    total = P.mentions(program.steps)
 
     def fill(buffers: list[Buffer]) -> list[Step]:
         views = (P.View(buffer, DataType.UINT8, (placement.sizes[buffer],), (1,)) for buffer in buffers)
@@ -30,10 +30,10 @@ def with_poison(program: Program, placement: Placement) -> Program:
 
     def block(steps: Sequence[Step]) -> tuple[Step, ...]:
         """Only a plain step of the block that has all of a buffer's uses is sure to be its first or its last."""
-        own = {buffer for buffer, count in _mentions(steps).items() if count == total[buffer]}
+        own = {buffer for buffer, count in P.mentions(steps).items() if count == total[buffer]}
         left, result = Counter({buffer: total[buffer] for buffer in own if buffer.kind == "temporary"}), []
         for step in steps:
-            used = _mentions([step])
+            used = P.mentions([step])
             plain = [] if P.blocks(step) else [buffer for buffer in used if buffer in left]
             result += fill([buffer for buffer in plain if left[buffer] == total[buffer]])
             left.subtract({buffer: count for buffer, count in used.items() if buffer in left})
@@ -41,7 +41,3 @@ def with_poison(program: Program, placement: Placement) -> Program:
         return tuple(result)
 
     return replace(program, steps=block(program.steps))
-
-
-def _mentions(steps: Sequence[Step]) -> Counter[Buffer]:
-    return Counter(buffer for step in P.walk(steps) for buffer in (*P.reads(step), *P.writes(step)))

@@ -10,7 +10,7 @@ from nox.codegen.c.filler import Filler
 from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Kernel, Operand, Template
+from nox.ir.kernel import Kernel, Operand
 from nox.ops.linear import Attention
 from nox.symbolic import Dim, Sym
 
@@ -18,7 +18,9 @@ _KEY_BLOCK = 96  # at least the widest block of queries
 _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 
 
-def cycles(template: Template) -> Dim:
+def cycles(kernel: Kernel) -> Dim:
+    template = kernel.template
+    assert template is not None
     q, k, _, *offsets = template.operands
     segments = S.maximum(offsets[0].shape[0] - 1, 1) if offsets else 1  # as if they were equally long
     return S.product(k.shape) * (q.shape[-2] // segments + 16) // 8

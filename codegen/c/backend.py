@@ -29,8 +29,6 @@ from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer
 
-_GRAIN_CYCLES = 16000  # NOX_GRAIN
-
 
 @dataclass
 class _Printed:
@@ -115,7 +113,7 @@ class CBackend(Backend):
             notes += comment(launch.origin, printed.name)
             work.append(_shared_cycles(launch))
         # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
-        shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * _GRAIN_CYCLES)
+        shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
         self._runs.append(_Run(f"run_{len(self._runs)}", lines, dim(0 if self._debug else shared)))
         call = host.at_load(self._runs[-1].name, f"{native}.run({self._runs[-1].name!r})")
         named = [(self._kernels[launch.kernel].name, launch) for launch in launches]

@@ -9,7 +9,7 @@ from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Template
+from nox.ir.kernel import Kernel
 from nox.ir.vocabulary import identity
 from nox.ops.segments import SegmentReduce
 from nox.symbolic import Dim
@@ -17,7 +17,9 @@ from nox.symbolic import Dim
 _COLUMN_BLOCK = 128
 
 
-def cycles(template: Template) -> Dim:
+def cycles(kernel: Kernel) -> Dim:
+    template = kernel.template
+    assert template is not None
     x, offsets = template.operands
     return (x.shape[0] + offsets.shape[0]) * (x.shape[1] + 8) // 4
 

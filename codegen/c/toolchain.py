@@ -25,6 +25,9 @@ from nox.runtime.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
 from nox.utils.scratch import scratch_folder
 
+TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tile_body.h spells out each height up to it
+GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
+
 MISSING_COMPILER = (
     "found no C compiler; install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
 )
@@ -86,8 +89,14 @@ def find_compiler() -> tuple[str, ...] | None:
 
 def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
-    sizes = f"#define NOX_LANES {architecture.lanes}\n#define NOX_VECTORS {architecture.vectors}\n"
-    sizes += f"#define NOX_SIGNED_CODES {int(not architecture.codes.is_unsigned)}\n"
+    settings = {
+        "LANES": architecture.lanes,
+        "VECTORS": architecture.vectors,
+        "TILE_ROWS": TILE_ROWS,
+        "SIGNED_CODES": int(not architecture.codes.is_unsigned),
+        "GRAIN": GRAIN_CYCLES,
+    }
+    sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
     names = ("nox", "math", "tile", "attention", "segments", "sort", "debug")
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 

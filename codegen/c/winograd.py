@@ -8,14 +8,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from nox import symbolic as S
+from nox.codegen.c.filler import Filler
 from nox.ir.graph import TensorType, Value
+from nox.ir.kernel import Kernel, extent
 from nox.ops.linear import Conv
 from nox.ops.primitive import Templated, ints, is_dense
 from nox.symbolic import Dim, Shape
+from nox.symbolic.printer import PRODUCT
 
 BLOCK_TILES = 30
 PLANE_GAP = 16  # floats
@@ -81,3 +85,31 @@ def transformed(weights: torch.Tensor, outputs: int) -> torch.Tensor:
     line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64)
     taps = weights.permute(2, 3, 1, 0).reshape(9, -1)
     return torch.from_numpy(torch.kron(line, line).float().numpy() @ taps.numpy()).view(-1, len(weights))
+
+
+def cycles(kernel: Kernel) -> Dim:
+    assert kernel.template is not None
+    return S.product(map(extent, kernel.rows)) * kernel.template.operands[0].shape[-1] // 8
+
+
+def fill(f: Filler) -> dict[str, Any]:
+    op, (x, w), dim = f.template.op, f.template.operands, f.body.dim
+    assert isinstance(op, Winograd)
+    image, line = f.body.kernel.rows[:2]
+    channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
+    at: tuple[Dim, ...] = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
+    point = S.axis("point", (op.outputs + 2) ** 2)
+    return {
+        "outputs": op.outputs,
+        "channels": channels,
+        "width": width,
+        "whole_panels": op.filters % width == 0,
+        "block_tiles": BLOCK_TILES,
+        "gap": PLANE_GAP,
+        "image": image.name,
+        "line": line.name,
+        "images": dim(extent(image), PRODUCT),
+        "height": dim(extent(line)),
+        "pixel_start": f.row_or_zeros(x, *at),
+        "panel_start": f.pointer(w, S.axis("panel", w.shape[0]), point * channels, 0, reach=channels * width),
+    }

@@ -14,9 +14,6 @@
 #endif
 #define NOX_KERNEL __attribute__((visibility("hidden"))) NOX_ONCE
 
-/* The work, in rough cycles, below which another thread costs more than it saves. */
-#define NOX_GRAIN 16000
-
 typedef struct { int id, size; } nox_team;
 typedef struct { int64_t begin, end; } nox_range;
 
@@ -26,7 +23,7 @@ NOX_INLINE int64_t nox_floor_div(int64_t a, int64_t b) { return a / b - (a % b <
 NOX_INLINE int64_t nox_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }
 NOX_INLINE int64_t nox_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/* How many threads are worth using for this much work. */
+/* How many threads are worth using for this much work: each should get NOX_GRAIN cycles. */
 NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }
 
 /* This thread's part of `count` equal items that take `cycles` in all. */

@@ -1,6 +1,5 @@
-/* The register-tiled product behind matmul, conv and attention. NOX_LANES and NOX_VECTORS come from the target. */
+/* The register-tiled product behind matmul, conv and attention. Its sizes come from codegen/c/toolchain.py. */
 
-#define NOX_TILE_ROWS 6
 #define NOX_TILE_COLUMNS (NOX_LANES * NOX_VECTORS)
 
 /* A panel of weights `(code - zero) * scale`, with `width` columns. A column's unsigned codes of `bits` bits fill one

@@ -15,10 +15,13 @@ from nox.api.interface import gears_of, signature_of
 from nox.api.module import Module
 from nox.api.targets import Options, backends_for, placed, prepared
 from nox.codegen import pipeline
+from nox.codegen.backend import Backend
 from nox.errors import InputError
+from nox.ir.graph import Function
 from nox.ir.verify import verify_function
 from nox.memory.plan import Plan
 from nox.runtime.results import Outputs
+from nox.runtime.signature import Signature
 from nox.utils.collector import collector_paused
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "hardtanh"}
@@ -57,12 +60,7 @@ def compile(
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
     options = Options(backend, device, arch, debug, dtype, tf32, tune)
-    function = placed(freeze(graph), options)
-    verify_function(function)
-    signature = signature_of(function)
-    points = gears_of(gears, signature)
-    backends = backends_for(function, options)
-    function = prepared(function, options, backends)
+    function, signature, points, backends = _prepare(graph, options, gears, to_build=True)
     if backends is None:
         compiled = pipeline.interpret(function, signature)
     else:
@@ -87,14 +85,22 @@ def plan(
 ) -> Plan:
     """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
     options = Options(backend, device, arch, debug, dtype, tf32, tune)
+    function, signature, points, backends = _prepare(graph, options, gears, to_build=False)
+    if backends is None:
+        return pipeline.interpret(function, signature).plan
+    return pipeline.schedule(function, backends, points)[1].plan
+
+
+def _prepare(
+    graph: Graph, options: Options, gears: Sequence[Mapping[Any, int]] | None, to_build: bool
+) -> tuple[Function, Signature, Sequence[pipeline.Gear], dict[str, Backend] | None]:
+    """The stages before scheduling. There are no back ends for the reference."""
     function = placed(freeze(graph), options)
     verify_function(function)
     signature = signature_of(function)
-    backends = backends_for(function, options, to_build=False)
-    function = prepared(function, options, backends)
-    if backends is None:
-        return pipeline.interpret(function, signature).plan
-    return pipeline.schedule(function, backends, gears_of(gears, signature))[1].plan
+    points = gears_of(gears, signature)
+    backends = backends_for(function, options, to_build)
+    return prepared(function, options, backends), signature, points, backends
 
 
 def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:

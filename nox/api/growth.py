@@ -21,18 +21,18 @@ def growth_limits(
     b: Builder, trips: Dim | None, extents: Mapping[Place, tuple[Dim, Dim, Dim]], name: str, way_out: str
 ) -> dict[Place, Dim]:
     """A bound of each axis. `extents` has each growing axis at the start, and before and after a trip."""
-    most_trips = S.maximum(_ceiling(S.UNBOUNDED if trips is None else trips), 0)
+    most_trips = S.maximum(S.ceiling(S.UNBOUNDED if trips is None else trips), 0)
 
     def is_bound(dim: Dim) -> bool:
         return ANY_LENGTH not in S.symbols(dim) and b.has_natural_bound(dim)
 
     def limit_of(place: Place) -> Dim:
         for group in ([extents[place]], list(extents.values())):  # on its own, or else as one of several that swap
-            floors = [_ceiling(start) for start, _, _ in group]
+            floors = [S.ceiling(start) for start, _, _ in group]
             steps: list[Dim] = [0]
             for _, _, after in group:
                 rises = (_rise(n, after) for _, n, _ in group)
-                if is_bound(top := _ceiling(after)):
+                if is_bound(top := S.ceiling(after)):
                     floors.append(top)
                 else:
                     steps.append(next(filter(is_bound, rises), ANY_LENGTH))
@@ -45,7 +45,7 @@ def growth_limits(
                 f"{name}: axis {place[1]} of a carry goes from {before} to {after} in each trip, "
                 f"and nothing bounds it; {way_out}"
             )
-        start = _ceiling(start)
+        start = S.ceiling(start)
         return S.maximum(start if is_bound(start) else 0, b.context.max_data_dim)
 
     return {place: limit_of(place) for place in extents}
@@ -54,9 +54,5 @@ def growth_limits(
 def _rise(before: Dim, after: Dim) -> Dim:
     """The most that an extent gains in a trip. The gain at a large extent is a good guess, if it can be proved."""
     assert isinstance(before, Sym)
-    guess = S.maximum(_ceiling(S.substitute(after - before, {before: ANY_LENGTH.hi // 2})), 0)
-    return guess if S.at_most(after, before + guess) else _ceiling(after - before)
-
-
-def _ceiling(dim: Dim) -> Dim:
-    return S.ceiling(dim, lambda sym: sym.kind == "bound")
+    guess = S.maximum(S.ceiling(S.substitute(after - before, {before: ANY_LENGTH.hi // 2})), 0)
+    return guess if S.at_most(after, before + guess) else S.ceiling(after - before)

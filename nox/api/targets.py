@@ -69,7 +69,7 @@ def backends_for(function: Function, options: Options, to_build: bool = True) ->
     if to_build and "cpu" in devices and not interpreted and find_compiler() is None:
         if options.backend != "auto" or options.arch or devices != ["cpu"]:
             raise CompileError(MISSING_COMPILER)
-        warnings.warn(f"{MISSING_COMPILER}. The model will run on the slow reference back end.", stacklevel=3)
+        warnings.warn(f"{MISSING_COMPILER}. The model will run on the slow reference back end.", stacklevel=5)
         return None
     return {device: _backend(device, interpreted, options) for device in devices}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
@@ -174,6 +175,11 @@ def writes(step: Step) -> list[Buffer]:
     if isinstance(step, Launch):
         return [buffer for buffer, slot in zip(step.buffers, step.kernel.slots) if slot.written]
     return [view.buffer for view in step.outputs] if isinstance(step, Call) else []
+
+
+def mentions(steps: Sequence[Step]) -> Counter[Buffer]:
+    """How often each buffer is read or written, at every depth."""
+    return Counter(buffer for step in walk(steps) for buffer in (*reads(step), *writes(step)))
 
 
 def rename(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> tuple[Step, ...]:

@@ -28,7 +28,7 @@ def validate(program: Program, placement: Placement) -> None:
             if start % ALIGNMENT_BYTES or start < 0 or ranges[buffer][1] > placement.plan.arena_bytes[buffer.device]:
                 raise CompileError(f"the plan puts {buffer.name!r} at bytes {ranges[buffer]}, which is no place for it")
     lasting = {buffer for buffer in ranges if buffer.kind != "temporary"}
-    arena = _Arena(ranges, _mentions(program.steps))
+    arena = _Arena(ranges, P.mentions(program.steps))
     for buffer in lasting:
         arena.write(buffer)
     arena.run(program.steps)
@@ -51,7 +51,7 @@ class _Arena:
                 self._either(step.then, step.otherwise)
             elif isinstance(step, P.Repeat):
                 # A second trip shows what the first leaves it. Only what no step outside mentions starts afresh.
-                own = {b for b, n in _mentions(step.body).items() if n == self.mentions[b] and b.kind == "temporary"}
+                own = {b for b, n in P.mentions(step.body).items() if n == self.mentions[b] and b.kind == "temporary"}
                 for _ in range(2):
                     before = set(self.intact), dict(self.spoiled)
                     self.run(step.body)
@@ -86,7 +86,3 @@ class _Arena:
         self.run(second)
         self.spoiled |= spoiled
         self.intact = (self.intact | intact) - set(self.spoiled)
-
-
-def _mentions(steps: Sequence[Step]) -> Counter[Buffer]:
-    return Counter(buffer for step in P.walk(steps) for buffer in (*P.reads(step), *P.writes(step)))

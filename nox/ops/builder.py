@@ -135,7 +135,7 @@ class Builder:
 
     def has_natural_bound(self, dim: Dim) -> bool:
         """Whether something other than the range of an integer type limits what data can make of `dim`."""
-        return S.bounds(S.ceiling(dim, lambda sym: sym.kind == "bound"))[0] < _NO_NATURAL_BOUND
+        return S.bounds(S.ceiling(dim))[0] < _NO_NATURAL_BOUND
 
     def read_dim(self, value: Value, within: tuple[int, Dim] | None = None, stem: str = "value") -> Dim:
         """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""

@@ -213,7 +213,7 @@ def _require_room(b: Builder, cache: Cache, length: Dim) -> Dim:
         capacity: Dim = dim.hi
         problem = state_out_of_range(cache.owner, axis, dim, length)
     else:
-        capacity = S.ceiling(dim.limit, lambda sym: sym.kind == "bound")
+        capacity = S.ceiling(dim.limit)
         problem = (f"axis {axis} of a carry reaches ", length, ", past its bound of ", capacity, "; raise the bound")
     with b.on_behalf_of(() if isinstance(cache.owner, str) else cache.owner.origin):
         b.require(S.le(length, capacity), *problem, error=DomainError)

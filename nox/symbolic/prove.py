@@ -30,8 +30,8 @@ def same(a: Dim, b: Dim) -> bool:
     return a == b or (at_most(a, b) and at_most(b, a))
 
 
-def ceiling(dim: Dim, unwanted: Callable[[Sym], bool]) -> Dim:
-    """An expression that is never less than `dim` and mentions no unwanted symbol."""
+def ceiling(dim: Dim, unwanted: Callable[[Sym], bool] = lambda sym: sym.kind == "bound") -> Dim:
+    """An expression that is never less than `dim` and mentions no unwanted symbol: by default, no bound one."""
     while isinstance(dim, Expr):
         left = [atom for atom in atoms(dim) if any(map(unwanted, atom.symbols))]
         if not left:

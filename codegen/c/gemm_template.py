@@ -1,0 +1,62 @@
+"""Fills the C template of a `Gemm`, and chooses how many rows go into a block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nox import symbolic as S
+from nox.codegen.c import spelling
+from nox.codegen.c.filler import Filler
+from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
+from nox.codegen.c.schedule import cost_per_element
+from nox.codegen.c.toolchain import TILE_ROWS
+from nox.ir.kernel import Kernel, extent
+from nox.symbolic import Dim
+
+_MOST_BLOCK_ROWS = 252
+_ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, which is larger where vectors are wider
+_NEAR_WEIGHT_BYTES = 1 << 18  # weights that stay in the cache are better served by short blocks, whose sums do too
+_NEAR_BLOCK_ROWS = 24
+_MOST_POINTERS = 12288
+
+
+def cycles(kernel: Kernel) -> Dim:
+    """Few rows cost as much as several, because the weights must still be fetched."""
+    assert kernel.template is not None
+    left = kernel.template.operands[0]
+    *stack, rows, taps, depth = left.shape
+    steps = taps * depth // (WORD_BYTES // left.dtype.itemsize) + cost_per_element(kernel)
+    return S.product(stack) * extent(kernel.rows[-1]) * (rows + 3) * steps // 24
+
+
+def fill(f: Filler) -> dict[str, Any]:
+    op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
+    taps, depth, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
+    width = S.bounds(w.shape[-1])[1] * w.dtype.itemsize // WORD_BYTES
+    most_taps, most_depth = (max(S.bounds(n)[1], 1) for n in (taps, depth * a.dtype.itemsize // WORD_BYTES))
+    block_rows = min(
+        _MOST_BLOCK_ROWS,
+        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_depth, 48),
+        _MOST_POINTERS // most_taps,
+        row.hi + TILE_ROWS,
+    )
+    # Coded weights are decoded again for each block, so theirs stay long.
+    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, CodedGemm):
+        block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
+    at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
+    panel = (*f.stack, S.axis("panel", w.shape[-3]), 0, 0)
+    return {
+        "op": op,
+        "form": {Gemm: "floats", IntegerGemm: "integers", CodedGemm: "codes"}[type(op)],
+        "row_type": spelling.storage_type(a.dtype),
+        "sum_type": "float" if a.dtype.is_float else "int32_t",
+        "taps": dim(taps),
+        "depth": dim(depth),
+        "columns": dim(columns),
+        "width": width,
+        "whole_panels": S.exact_quotient(columns, width) is not None,
+        "most_taps": most_taps,
+        "block_rows": block_rows - block_rows % TILE_ROWS,
+        "row_start": f.row_or_zeros(a, *at),
+        "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],
+    }
