@@ -24,6 +24,7 @@ from nox.ops.indexing import Concat, Gather, Pad
 from nox.ops.linear import Attention, Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.passes.attention import recover_attention
+from nox.passes.caches import find_caches
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.rebuild import rebuild
 
@@ -40,14 +41,25 @@ def lower_precision(function: Function, dtype: Any) -> Function:
     if narrow is _WIDE:
         return function
     function = remove_dead_code(rebuild(function, recover_attention))  # first, so that scores are never rounded
-    return remove_dead_code(rebuild(function, _Narrower(narrow).rule))
+    return remove_dead_code(rebuild(function, _Narrower(narrow, _attending_to_caches(function)).rule))
+
+
+def _attending_to_caches(function: Function) -> set[tuple[str, ...]]:
+    """The origins of attention that stays wide, because narrowing its keys would copy a whole cache at every step."""
+    caches, found = find_caches(function), set()
+    for node in function.body.walk():
+        for value in node.inputs[1:3] if isinstance(node.op, Attention) else ():
+            while value not in caches and value.made_by(ViewPrimitive):
+                value = value.operands[0]
+            found.update([node.origin] * (value in caches))
+    return found
 
 
 class _Narrower:
     """Every replaced value is a narrow one, widened again. Readers look behind the widening, which then dies."""
 
-    def __init__(self, dtype: DataType) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: DataType, wide_attention: set[tuple[str, ...]]) -> None:
+        self._dtype, self._wide_attention = dtype, wide_attention
         self._constants: dict[Value, Value] = {}
         self._stored: dict[tuple[Builder, Value], Value] = {}  # the narrow copies that matmuls and convs asked for
         self._from_shapes: set[Value] = set()  # computed from dims and constants alone
@@ -66,7 +78,9 @@ class _Narrower:
         return cast(b, b.emit(op, *operands), _WIDE)
 
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
-        if isinstance(op, Matmul | Conv | Attention):
+        if isinstance(op, Attention):
+            return b.context.origin not in self._wide_attention
+        if isinstance(op, Matmul | Conv):
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
         if isinstance(op, Gather) and (table := data[0].constant) is not None:

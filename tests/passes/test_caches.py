@@ -147,8 +147,9 @@ def test_a_growing_carry_is_copied_only_when_the_loop_starts(target):
     assert_like_reference(graph, [[rows(new=0), rows()], [rows(3, 8), rows(3, 4)]], **target)
 
 
-def test_attention_reads_a_grouped_cache_where_the_projection_wrote_it(target):
-    weights = torch.randn(3, 16, 16) / 4
+def attending():
+    """Four heads of queries share two of keys and values."""
+    weights = torch.randn(2, 16, 16) / 4
     caches = {name: nox.Tensor(name, ("batch", 2, "past", 8)) for name in "kv"}
     with nox.Graph(domain=DOMAIN, state_tensors=caches) as graph:
         x, q = nox.Tensor("x", ("batch", "new", 16)), nox.Tensor("q", ("batch", 4, "new", 8))
@@ -156,10 +157,20 @@ def test_attention_reads_a_grouped_cache_where_the_projection_wrote_it(target):
             graph.set_state(name, append(graph.get_state(name), (x @ weight).unflatten(2, (2, 8)).transpose(1, 2)))
         k, v = (graph.get_state(name).unsqueeze(2).expand(-1, 2, 2, -1, 8).flatten(1, 2) for name in "kv")
         graph.add_output((q @ k.transpose(2, 3)).softmax(-1) @ v, "y")
+    return graph
+
+
+def test_attention_reads_a_grouped_cache_where_the_projection_wrote_it(target):
+    graph = attending()
     launches = [step for step in program_of(graph).steps if isinstance(step, P.Launch)]
     assert [each.label for each in launches] == ["matmul_append", "matmul_append", "attention"]
     assert {buffer.kind for each in launches for buffer in each.buffers} == {"input", "weight", "state", "output"}
     assert_like_reference(graph, [[torch.randn(2, n, 16), torch.randn(2, 4, n, 8)] for n in (3, 1, 1)], **target)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "float16"}, {"arch": "sm_90"}, {"arch": "sm_90", "dtype": "bfloat16"}])
+def test_no_other_buffer_grows_with_the_cache(options):
+    assert [buffer.name for buffer in nox.plan(attending(), **options).buffers if "past" in buffer.dims] == ["k", "v"]
 
 
 def test_a_mask_may_span_the_cache_and_the_new_rows(target):

@@ -296,6 +296,25 @@ def test_debug_launches_through_triton(driver):
     assert not driver.functions and not driver.count("launch")
 
 
+def test_a_cache_is_appended_to_in_replays_and_kept_by_a_warm_up(driver):
+    cache = nox.Tensor("cache", (2, "past", 4))
+    with nox.Graph(domain={"past": (0, 3)}, state_tensors={"cache": cache}) as graph:
+        graph.set_state("cache", longer := nox.cat([cache, nox.Tensor("x", (2, 1, 4))], 1))
+        graph.add_output(longer.sum(1).softmax(0), "y")
+    module = nox.compile(graph, device="cuda")
+    for _ in range(cuda_graphs.SIGHTINGS + 1):
+        module.reset_state()
+        driver.log.clear()
+        parts = torch.randn(2, 3, 4)
+        for n in range(3):
+            assert_results(module(parts[:, n : n + 1]), parts[:, : n + 1].sum(1).softmax(0))
+    assert (driver.count("replay"), driver.count("launch")) == (3, 0)
+    module.warm_up([{"past": 1}])
+    with pytest.raises(nox.DomainError, match="the state 'cache' reaches 4"):
+        module(parts[:, :1])
+    assert torch.equal(module.state["cache"].cpu(), parts)
+
+
 def test_warming_up_captures_graphs_and_keeps_state_and_effects(driver):
     calls, weight = [], torch.randn(8, 8).double()
 
