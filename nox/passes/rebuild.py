@@ -70,10 +70,12 @@ class _Rebuild:
         self.values[old] = Value(self.type(old.type), old.name)
         return self.values[old]
 
-    def renewed(self, b: Builder, old: Sym) -> Sym:
+    def renewed(self, b: Builder, old: Sym, is_positive: bool = False) -> Sym:
         # The limit may mention a symbol that nothing binds any more, and whose name is about to be given again.
         limit = S.ceiling(old.limit, lambda sym: sym.kind == "bound" and sym not in self.dims)
-        self.dims[old] = new = b.fresh(old.name.rpartition("_")[0], old.lo, self.dim(limit))
+        self.dims[old] = new = b.fresh(
+            old.name.rpartition("_")[0], max(old.lo, 1) if is_positive else old.lo, self.dim(limit)
+        )
         return new
 
     def value(self, b: Builder, old: Value) -> Value:
@@ -166,7 +168,7 @@ class _Rebuild:
         distinct = [merge for merge in op.merges if leaders[merge.symbol] is merge.symbol]
         firsts = [self.dim(merge.first) for merge in distinct]
         counter = self.renewed(b, op.counter)
-        symbols = [self.renewed(b, merge.symbol) for merge in distinct]
+        symbols = [self.renewed(b, merge.symbol, _is_positive(merge)) for merge in distinct]
         self.dims.update({sym: self.dims[leader] for sym, leader in leaders.items()})
         outputs: dict[int, Value] = {}
         hosted: dict[int, Sym] = {}
@@ -209,6 +211,13 @@ def _in_step(merges: Sequence[Merge]) -> dict[Sym, Sym]:
             return leaders
         leaders = found
         keys = [(leaders[merge.symbol], S.substitute(merge.second, leaders)) for merge in merges]
+
+
+def _is_positive(merge: Merge) -> bool:
+    """Attention is recovered only where it surely has a key, as when a carry is first the prompt and then one token."""
+    sym = merge.symbol
+    following = S.substitute(merge.second, {sym: S.maximum(sym, 1)})  # by induction
+    return sym.hi > 1 and all(S.at_most(1, dim) for dim in (merge.first, following, sym.limit))
 
 
 def _may_count(start: Value, param: Value) -> bool:

@@ -173,6 +173,26 @@ def test_no_other_buffer_grows_with_the_cache(options):
     assert [buffer.name for buffer in nox.plan(attending(), **options).buffers if "past" in buffer.dims] == ["k", "v"]
 
 
+def test_the_prompt_may_be_the_first_trip(target):
+    with nox.Graph(domain={"new": (1, 4)}) as graph:
+        loop = nox.Loop(3)
+        loop.init_inputs = [nox.Tensor("x", (2, "new", 8)), nox.zeros(2, 0, 8), nox.zeros(2, 0, 8)]
+        for carry in range(3):
+            loop.grow(carry, 1, 8)
+        with loop, loop.body() as body:
+            x, keys, values = body.inputs
+            keys, values = nox.cat([keys, x], 1), nox.cat([values, x * 2], 1)
+            for following in (nox.scaled_dot_product_attention(x, keys, values)[:, -1:], keys, values):
+                body.add_output(following)
+        graph.add_output(loop.output, "y")
+    (loop,) = (step for step in program_of(graph).steps if isinstance(step, P.Repeat))
+    (attention,) = (step for step in loop.body if isinstance(step, P.Launch) and step.kernel.template)
+    appended = {buffer for step in loop.body if "append" in getattr(step, "label", "") for buffer in P.writes(step)}
+    assert len(appended) == 2 and appended < set(P.reads(attention))
+    assert len(S.symbols(stored_elements(loop.body))) == 1  # the number of new rows, and not the caches' length
+    assert_like_reference(graph, [[torch.randn(2, n, 8)] for n in (1, 4)], **target)
+
+
 def test_a_mask_may_span_the_cache_and_the_new_rows(target):
     def step(cache, x):
         mask = nox.Tensor("mask", (sympy.Symbol("past") + sympy.Symbol("new"), 1))

@@ -139,7 +139,8 @@ def group_query_attention(
     else:
         q, k, v = split_heads(q, heads), split_heads(k, shared), split_heads(v, shared)
     (batch, _, length, _), total, held = q.dims, as_dim(longest), 0 if past_k is None else past_k.dims[2]
-    builder().require(S.le(total, held + length), "total_sequence_length is ", total, ", of at most ", held + length)
+    problem = ("total_sequence_length is ", total, ", of at least ", length, " and at most ", held + length)
+    builder().require(S.ge(total, length) * S.le(total, held + length), *problem)
     ends = last_positions.reshape(batch, 1).cast("int64") + 1
     starts = (ends - length) * S.negate(S.eq(total, length))  # in the first prompt all start at 0, and some end early
     places = starts + nox.arange(length, device=q.device)
@@ -148,7 +149,7 @@ def group_query_attention(
             raise ModelError(f"the GroupQueryAttention node {node.name!r} has do_rotary, so it needs both caches")
         angles = [table[places if positions is None else positions] for table in (cos, sin)]
         q, k = (rotated(x, angles[0], angles[1], bool(node.get("rotary_interleaved"))) for x in (q, k))
-    capacity = S.clamp(total, held, held + length)
+    capacity = S.clamp(total, S.maximum(held, length), held + length)
     k, v = (_appended(past, new, places, capacity) for past, new in ((past_k, k), (past_v, v)))
 
     ahead, window = lookahead(q, k, starts[:, None, None]), node.get("local_window_size", -1)
