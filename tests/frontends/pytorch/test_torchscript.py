@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import nox
-from tests.frontends.torch_support import assert_matches, imported
+from tests.frontends.pytorch.support import assert_matches, imported
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

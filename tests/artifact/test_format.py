@@ -1,7 +1,7 @@
 """Format 1 must load in every later release.
 
-`format1/` holds the text files of two artifacts of the first release. Never write them anew: if a test here fails,
-then users' artifacts have stopped loading too.
+`tests/runtime/format1/` holds the text files of two artifacts of the first release. Never write them anew: if a test
+here fails, then users' artifacts have stopped loading too.
 """
 
 import dataclasses
@@ -28,6 +28,8 @@ from nox.runtime.interpreted import Device, Entry
 from nox.runtime.listing import Cost, KernelInfo, Site
 from nox.runtime.native import Native
 from nox.runtime.signature import Signature, TensorSpec
+
+FORMAT1 = Path(__file__).parents[1] / "runtime" / "format1"
 
 TABLE = torch.arange(64.0) / 64
 HEADER = b'{"weights": {"dtype": "U8", "shape": [256], "data_offsets": [0, 256]}}'.ljust(248)
@@ -77,7 +79,7 @@ SAVED_FIELDS = {
 
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_an_artifact_of_the_first_release_still_runs(backend, tmp_path):
-    path = shutil.copytree(Path(__file__).parent / "format1" / backend, tmp_path / "old")
+    path = shutil.copytree(FORMAT1 / backend, tmp_path / "old")
     (path / "cpu").mkdir(exist_ok=True)
     (path / "cpu" / "weights.safetensors").write_bytes(struct.pack("<Q", 248) + HEADER + TABLE.numpy().tobytes())
     module, at = nox.load(path, rebuild=True), torch.tensor([3, -1, 0, 40, 7])

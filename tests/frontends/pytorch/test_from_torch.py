@@ -7,7 +7,7 @@ from torch.export import Dim, export
 
 import nox
 from nox.frontends.pytorch import op_map
-from tests.frontends.torch_support import assert_matches, imported, model_of
+from tests.frontends.pytorch.support import assert_matches, imported, model_of
 
 ROWS = {"shapes": {"x": ("n", 3)}, "domain": {"n": (0, 8)}}
 

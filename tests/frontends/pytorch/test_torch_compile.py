@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import nox
-from tests.frontends.torch_support import model_of
+from tests.frontends.pytorch.support import model_of
 
 
 @pytest.fixture(autouse=True)

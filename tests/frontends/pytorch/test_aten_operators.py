@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.frontends.torch_support import assert_matches, imported, model_of
+from tests.frontends.pytorch.support import assert_matches, imported, model_of
 
 INDEX = torch.tensor([[0, 2, 2], [1, 0, 1]])
 
