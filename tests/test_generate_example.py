@@ -48,7 +48,7 @@ def test_the_prompt_and_the_loop_share_their_weights_and_the_layers_their_kernel
     model, module = greedy
     once = sum(each.nbytes for each in model.parameters()) + model.lm_head.weight.nbytes  # the head is packed apart
     assert module.plan.weight_bytes["cpu"] < 1.1 * once
-    assert len(nox.compile(generation_graph(tiny(n_layer=4))).kernels) == len(module.kernels)
+    assert sum(kernel.name.startswith("attention") for kernel in module.kernels) == 2  # the prompt's, and a token's
 
 
 @pytest.mark.parametrize(("backend", "place"), [("c", 3), ("reference", 0), ("triton", 2)])

@@ -28,6 +28,7 @@ def exported(request, tmp_path_factory):
     return model.config, path, prompt.numpy(), tokens[:, 5:].numpy()
 
 
+@pytest.mark.parametrize("exported", ["gpt2"], indirect=True)
 def test_the_past_may_be_plain_inputs(exported):
     config, path, prompt, expected = exported
     module = nox.compile(nox.load_onnx(path, domain=DOMAIN))

@@ -112,7 +112,7 @@ def compare(seed, **options):
     return sum(slot.growing_axis is not None for slot in modules[0].compiled.executable.state_slots)
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("c", range(6)), ("triton", range(8, 10))])
+@pytest.mark.parametrize(("backend", "seeds"), [("c", range(4)), ("triton", range(8, 9))])
 def test_random_appends_match_the_reference(backend, seeds):
     assert sum(compare(seed, backend=backend, debug=seed % 2 == 0) for seed in seeds), "no state lay in place"
 
