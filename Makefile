@@ -29,6 +29,7 @@ test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz --backend c --graphs 5000
 	$(BIN)/python -m tests.fuzz --backend triton --graphs 1000
+	NOX_FUZZ_CASES=20000 $(BIN)/python -m pytest tests/parsers
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -40,7 +40,20 @@ _EXPORTS = {
     "nox.frontends.pytorch": ["from_torch"],
     "nox.frontends.tensorflow": ["load_tensorflow"],
 }
-_PACKAGES = ("api", "codegen", "frontends", "ir", "memory", "onnx", "ops", "passes", "runtime", "symbolic", "utils")
+_PACKAGES = (
+    "api",
+    "codegen",
+    "frontends",
+    "ir",
+    "limits",
+    "memory",
+    "onnx",
+    "ops",
+    "passes",
+    "runtime",
+    "symbolic",
+    "utils",
+)
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:

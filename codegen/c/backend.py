@@ -29,6 +29,8 @@ from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import Namer
 
+_LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a function's length
+
 
 @dataclass
 class _Printed:
@@ -68,8 +70,9 @@ class CBackend(Backend):
             if isinstance(step, P.Allocate):
                 lines += [host.allocation(step), self._field(host, step.buffer)[1]]
         launches = [step for step in steps if isinstance(step, Launch)]
-        for run in [[launch] for launch in launches] if self._debug or not launches else [launches]:
-            lines += self._run(host, run)
+        most = 1 if self._debug else _LONGEST_RUN
+        for start in range(0, len(launches), most):
+            lines += self._run(host, launches[start : start + most])
         return lines
 
     def _handles(self, host: Host) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from nox.symbolic.printer import PRIMARY, PRODUCT, Printer
 from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
+_LONGEST_DESCENT = 32
 _WHERE = {DataType.FLOAT32: "nox_wheref", DataType.INT32: "nox_where"}
 
 
@@ -46,7 +47,12 @@ class Body:
         self._is_narrow = any(slot.dtype.itemsize < 4 for slot in kernel.slots)
         self._serials = itertools.count()
         self._reduced: set[Scalar] = set()  # what depends on a reduction
+        self._milestones: dict[Scalar, None] = {}  # printed first, in order, so that `_value` never recurses far
+        heights: dict[Scalar, int] = {}
         for scalar in kernel.scalars:
+            heights[scalar] = (1 + max((heights[each] for each in self.needs(scalar)), default=0)) % _LONGEST_DESCENT
+            if heights[scalar] == 0:
+                self._milestones[scalar] = None
             if isinstance(scalar, K.Reduce) or not self._reduced.isdisjoint(self.needs(scalar)):
                 self._reduced.add(scalar)
         self._uses = Counter([*kernel.roots(), *(operand for scalar in kernel.scalars for operand in scalar.operands)])
@@ -155,6 +161,10 @@ class Body:
             return (f"({text})" if text.startswith("-") else text), True
         home = self._home(self.axes_of(scalar))
         inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
+        if scalar in self._milestones:
+            force = True
+            for earlier in self._milestones_before(scalar):
+                self.named(earlier)
         text, primary = self._spell(scalar)
         self.scopes = inner
         is_short = self._uses[scalar] <= 1 and len(text) <= _LONGEST_INLINE and not isinstance(scalar, K.Load)
@@ -163,6 +173,15 @@ class Body:
         home.names[scalar] = name = self.fresh("v")
         home.lines.append(f"const {spelling.value_type(scalar.dtype)} {name} = {text};")
         return name, True
+
+    def _milestones_before(self, scalar: Scalar) -> list[Scalar]:
+        """Those that the scalar needs and that have no value yet."""
+        needed, pending = set(), self.needs(scalar)
+        while pending:
+            if (each := pending.pop()) not in needed and self.known(each) is None:
+                needed.add(each)
+                pending += self.needs(each)
+        return [each for each in self._milestones if each in needed]
 
     def _spell(self, scalar: Scalar) -> tuple[str, bool]:
         self._define_lookups(*scalar.dims)

@@ -137,6 +137,8 @@ class _Fuser:
             return "it is read in a subgraph"
         if len(demands) > MAX_READS or any(len(each.group.definitions) >= MAX_DEFINITIONS for each in demands):
             return "the kernel would be too large"
+        if isinstance(op, ViewPrimitive):  # any other view is looked through, and never asked for
+            return "its index would be too intricate"
         if isinstance(op, Scatter) or (isinstance(op, Concat) and len(node.inputs) > MAX_INLINE_PARTS):
             return "it is written part by part"
         if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):

@@ -15,7 +15,7 @@ from nox.ir.scalar import Read, Scalar
 from nox.ops import folding
 from nox.ops.elementwise import uniform
 from nox.ops.primitive import Order, Primitive, ViewPrimitive
-from nox.passes.layouts import Address
+from nox.passes.layouts import Address, is_intricate
 from nox.symbolic import Dim, Shape, Sym
 
 
@@ -135,6 +135,8 @@ class Site:
     def read(self, operand: int, index: Shape, mask: Dim = 1) -> Scalar:
         value, mask = self.node.inputs[operand], self.mask * mask
         while (view := value.made_by(ViewPrimitive)) and value.producer:
+            if is_intricate(view, index):  # the view is read like any other value, and so gets storage
+                break
             self.group.nodes.add(value.producer)
             index, value = view.source_index(index, value.operands[0].shape), value.operands[0]
         if mask == 0 or 0 in value.shape:
@@ -143,7 +145,7 @@ class Site:
             return K.const(number, value.dtype)
         if value.contents is not None and (value.constant is None or not S.symbols(*index)):
             return folding.element(value, index)
-        if value.producer and self.fuser.is_eager(value):
+        if value.producer and not view and self.fuser.is_eager(value):
             return replace(self, node=value.producer, mask=mask).lower(index)
         read = Read(value.dtype.compute, value, tuple(0 if n == 1 else i for i, n in zip(index, value.shape)), mask)
         self.fuser.demand(Demand(self.group, read, self.hook_axes))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 import nox
+from nox import limits
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.dims import Dims
@@ -53,7 +54,9 @@ class Graph:
                 f"Graph takes a parent Graph and a dict of state, not {parent!r} and {state_tensors!r}; "
                 "give a domain as domain="
             )
+        limits.require_nesting(len(list(parent.ancestry())) if parent else 0, where=f"{name}: ")
         self.name, self.parent = name, parent
+        self.op_count = 0  # of the root: at every depth
         self.root: Graph = parent.root if parent else self
         self.dims: Dims = parent.dims if parent else Dims(Domain.of(domain))
         self.builder: Builder = parent.builder.child() if parent else Builder(Context(self.dims.domain, max_data_dim))
@@ -285,6 +288,7 @@ class Graph:
 
     def clear(self) -> None:
         """Empties a subgraph, so that it can be built again."""
+        self.root.op_count -= sum(len(graph.ops) for graph in self.walk())
         Graph.__init__(self, self.name, self.parent)
 
     def declare(self, tensor: Tensor) -> Value:
@@ -336,11 +340,14 @@ class Graph:
         if self.is_recording:
             yield op
             return
+        limits.require_nodes(self.root.op_count + 1)
         op.name = self.claim_name(op.name, op.type)
         self.is_recording = True
         try:
             with self.builder.on_behalf_of((op.name,)):
                 yield op
+                for output in op.outputs:
+                    limits.require_rank(output.ndim, f"{op.name}: its result")
             for i, output in enumerate(op.outputs):
                 output.name = output.name or f"{op.name}_out{i or ''}"
                 output.producer = op
@@ -351,6 +358,7 @@ class Graph:
         finally:
             self.is_recording = False
         self.ops.append(op)
+        self.root.op_count += 1
         self.root.revision += 1
 
     def unique_name(self, stem: str) -> str:
@@ -374,6 +382,7 @@ class Graph:
             raise ModelError(f"{self.builder.where}cannot use {x!r} as a tensor") from None
 
     def _declared_type(self, tensor: Tensor) -> TensorType:
+        limits.require_rank(tensor.ndim, repr(tensor.name))
         shape = tuple(map(self.dims.read, tensor.shape))
         if any(S.bounds(dim)[1] < 0 for dim in shape):
             raise ShapeError(f"{tensor.name!r} has a negative dim in {list(shape)}; use a symbol for one that varies")

@@ -15,7 +15,7 @@ import torch
 
 import nox
 from nox.artifact import code, custom_ops, records, weights
-from nox.artifact.folder import Json, Reader, replacing
+from nox.artifact.folder import Json, Reader, blaming_manifest, replacing
 from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.runtime.compiled import Compiled, CRecipe
 from nox.runtime.executable import Executable
@@ -94,13 +94,17 @@ def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False
         )
     codes = {target["device"]: code.read(reader, target, source) for target in manifest["targets"]}
     plan = records.read_plan(manifest["plan"])
+    with blaming_manifest("the signature"):
+        signature = records.read_signature(manifest["signature"])
+    with blaming_manifest("a custom op"):
+        externals = tuple(map(custom_ops.read, manifest["custom_ops"]))
     executable = Executable(
         source,
-        records.read_signature(manifest["signature"]),
+        signature,
         plan.arena_bytes,
         {blob["device"]: weights.read(reader, blob["file"]) for blob in manifest["weights"]},
         {name: own.binary for name, own in codes.items()},
-        tuple(map(custom_ops.read, manifest["custom_ops"])),
+        externals,
         records.read_slots(manifest["state_slots"]),
         records.read_slots(manifest["fault_slots"]),
         records.read_sites(manifest["sites"], source),
@@ -140,7 +144,8 @@ def _versions(uses_triton: bool) -> dict[str, str]:
 def _read_domain(record: Json) -> Domain:
     from nox.artifact.formulas import read_domain
 
-    return read_domain(record)
+    with blaming_manifest("the domain"):
+        return read_domain(record)
 
 
 def _require_python(source: str, reader: Reader) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 
 import xxhash
 
-from nox.errors import InputError, ModelError, UnsupportedError
+from nox.artifact import schema
+from nox.errors import InputError, ModelError, NoxError, UnsupportedError
 from nox.utils.scratch import scratch_folder
 
 FORMAT = 2  # the newest that this nox reads
@@ -52,6 +53,8 @@ class Reader:
             )
         if manifest.get("checksum") != _seal(manifest):
             raise self._damage(MANIFEST, "does not match its checksum")
+        if flaw := next(schema.flaws(manifest), None):
+            raise self._damage(MANIFEST, flaw)
 
     def text(self, name: str) -> str:
         """A source file, as any editor may have saved it."""
@@ -92,11 +95,25 @@ class Reader:
             raise self._damage(name, "does not match its checksum", way_out)
 
     def _check_size(self, name: str, size_bytes: int, way_out: str) -> None:
+        if name not in self.manifest["files"]:
+            raise self._damage(MANIFEST, f"does not list {name}")
         if size_bytes != (expected := self.manifest["files"][name]["bytes"]):
             raise self._damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
 
     def _damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
         return ModelError(f"the artifact {str(self.path)!r} is damaged: {name} {problem}; {way_out}")
+
+
+@contextlib.contextmanager
+def blaming_manifest(part: str) -> Iterator[None]:
+    """For the readers of what the schema leaves open: formulas, and the attributes of custom ops."""
+    try:
+        yield
+    except NoxError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error!s:.200}"
+        raise ModelError(f"the artifact's {MANIFEST} is damaged: cannot read {part} ({problem}); {_AGAIN}") from error
 
 
 class Writer:
@@ -214,6 +231,8 @@ def _read_manifest(path: Path) -> Json:
         raise ModelError(f"the artifact {where} is damaged: {MANIFEST} is not JSON ({error}); {_AGAIN}") from None
     if not isinstance(manifest, dict) or manifest.get("kind") != _KIND:
         raise ModelError(f"{where} is no nox artifact, or a damaged one: its {MANIFEST} is not of the kind {_KIND!r}")
+    if schema.is_too_deep(manifest):
+        raise ModelError(f"the artifact {where} is damaged: {MANIFEST} nests too deeply; {_AGAIN}")
     return manifest
 
 

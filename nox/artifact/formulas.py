@@ -9,6 +9,7 @@ import sympy
 from nox.artifact.folder import Json
 from nox.artifact.records import read_values, write_values
 from nox.errors import UnsupportedError
+from nox.symbolic.bridge import MAX_POWER
 from nox.symbolic.domain import Domain
 
 _HEADS = {
@@ -55,8 +56,18 @@ def read_formula(record: Any) -> Any:
     if not isinstance(record, list):
         return record
     head, *rest = record
+    if head != "symbol" and not all(isinstance(part, int | list) for part in rest):  # sympy would evaluate a text
+        raise ValueError(f"{record} is no formula")
+    if head == "**" and not (isinstance(rest[1], int) and abs(rest[1]) <= MAX_POWER and _is_plain_base(rest[0])):
+        raise ValueError(f"{record} is too high a power")
     if head == "symbol":
         return sympy.Symbol(rest[0], **rest[1])
     if head == "mod":  # sympy's own simplification of a nested modulo is wrong
         return sympy.Mod(*map(read_formula, rest), evaluate=False)
     return sympy.Rational(*rest) if head == "/" else _HEADS[head](*map(read_formula, rest))
+
+
+def _is_plain_base(record: Any) -> bool:
+    """sympy multiplies out powers of numbers and of products at once, so it never writes one."""
+    base = sympy.S(read_formula(record)) if isinstance(record, list) else sympy.S.One
+    return bool(base.free_symbols) and not (base.is_Mul or base.is_Pow)

@@ -59,7 +59,7 @@ def write_signature(signature: Signature) -> Json:
 
 def read_signature(record: Json) -> Signature:
     values: dict[Any, Sequence[int]] = {read_dim(each["dim"]): read_values(each["values"]) for each in record["dims"]}
-    return Signature(
+    signature = Signature(
         tuple(map(_read_tensor, record["inputs"])),
         tuple(map(_read_tensor, record["outputs"])),
         tuple(map(_read_tensor, record["state"])),
@@ -67,6 +67,11 @@ def read_signature(record: Json) -> Signature:
         tuple((read_dim(each["condition"]), each["text"]) for each in record["constraints"]),
         tuple(map(read_dim, record["indirect"])),
     )
+    dims = [dim for spec in (*signature.inputs, *signature.state) for dim in spec.dims]
+    used = S.symbols(*dims, *signature.indirect, *(condition for condition, _ in signature.constraints))
+    if unknown := S.ordered(used - values.keys()):
+        raise ValueError(f"it gives no values for {unknown}")
+    return signature
 
 
 def _write_tensor(spec: TensorSpec) -> Json:

@@ -13,6 +13,7 @@ import sympy
 from nox.errors import DomainError, InputError
 
 _WHOLE = r"\s*[0-9]{1,18}\s*"
+_MAX_OPERANDS = 64  # of a condition; sympy is slow, and each bracket costs stack
 _COMPARISONS = {
     "<=": sympy.Le,
     ">=": sympy.Ge,
@@ -87,7 +88,12 @@ def number(text: str) -> bool | int | float | None:
 
 def conditions(text: str, dims: Collection[str]) -> list[Any]:
     """The relations in a `--where`: one, or several for a chain such as `1 < a <= b`."""
-    return _Condition(text, dims).read()
+    try:
+        return _Condition(text, dims).read()
+    except (TypeError, ValueError, ZeroDivisionError) as error:  # sympy's, for what cancels to a division by zero
+        if isinstance(error, DomainError):
+            raise
+        raise DomainError(f"--where {text!r} has no value ({error}); correct it") from None
 
 
 class _Condition:
@@ -95,6 +101,7 @@ class _Condition:
 
     def __init__(self, text: str, dims: Collection[str]) -> None:
         self._text, self._rest, self._dims = text, text.strip(), sorted(dims, key=len, reverse=True)
+        self._operands = 0
 
     def read(self) -> list[Any]:
         left, relations = self._sum(), []
@@ -109,20 +116,27 @@ class _Condition:
         return self._chain(_SUMS, functools.partial(self._chain, _PRODUCTS, self._factor))
 
     def _chain(self, operators: Mapping[str, Any], operand: Callable[[], Any]) -> Any:
-        value = operand()
+        before, value = self._operands, operand()
         while sign := self._take(operators):
             right = operand()
             if right == 0 and sign in ("//", "/", "%"):
                 raise DomainError(f"--where {self._text!r} divides by zero; correct it")
+            self._count((self._operands - before) * (sign == "%"))  # which writes its operands twice
             value = operators[sign](value, right)
         return value
 
+    def _count(self, operands: int) -> None:
+        self._operands += operands
+        if self._operands > _MAX_OPERANDS:
+            raise DomainError(f"--where {self._text[:60]!r}... is too long; split it, or simplify it")
+
     def _factor(self) -> Any:
+        self._count(1)
         if name := self._take(self._dims):
             return sympy.Symbol(name)
         if self._take(["-"]):
             return -self._factor()
-        if digits := self._take(re.findall(r"^[0-9]+", self._rest)):
+        if digits := self._take(re.findall(r"^[0-9]{1,18}", self._rest)):
             return sympy.Integer(int(digits))
         function = self._take(_FUNCTIONS)
         if not self._take(["("]):
@@ -132,7 +146,7 @@ class _Condition:
             arguments.append(self._sum())
         if not self._take([")"]):
             raise self._expected("a closing parenthesis")
-        return _FUNCTIONS[function](*arguments) if function else arguments[0]
+        return _FUNCTIONS[function](*arguments, evaluate=False) if function else arguments[0]
 
     def _take(self, tokens: Iterable[str]) -> str | None:
         """Consumes the first of the tokens that comes next, unless that would cut a word in two."""

@@ -19,6 +19,7 @@ from nox.ir.graph import Value
 from nox.ir.vocabulary import SCALAR_OPS
 from nox.symbolic import Dim, Shape
 
+_LONGEST_FORMULA, _DEEPEST_FORMULA = 2000, 32
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
@@ -155,9 +156,14 @@ def apply(op: str, *args: Scalar) -> Scalar:
     if None not in dims:
         symbolic = S.negate if op == "not" and dtype is DataType.BOOL else rule.symbolic
         result = symbolic(*dims) if symbolic else None  # type: ignore[arg-type]
-        if result is not None and (dtype is DataType.BOOL or fits(result, dtype)):
+        if result is not None and _is_short(result) and (dtype is DataType.BOOL or fits(result, dtype)):
             return const(result, dtype) if isinstance(result, int) else Index(dtype, result)
     return Apply(dtype, op, args)
+
+
+def _is_short(dim: Dim) -> bool:
+    """A longer formula is left to scalar ops, which share their parts and need no proofs."""
+    return S.size(dim) <= _LONGEST_FORMULA and S.nesting(dim) <= _DEEPEST_FORMULA
 
 
 def cast(scalar: Scalar, dtype: DataType) -> Scalar:

@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, T
 from onnx.defs import OpSchema
 
 import nox.onnx.operators  # noqa: F401  (registers them)
+from nox import limits
 from nox.errors import UnsupportedError
 from nox.onnx.operator import OPERATORS
 from nox.onnx.structure import Body, Step, read_function, standard_domain
@@ -121,6 +122,28 @@ class Definitions:
                 if not self.users(step) and (function := self.local(step)) and function.body not in seen:
                     seen.add(function.body)
                     pending.append((function.body, function.opsets))
+
+    def require_within_limits(self, model: Body) -> None:
+        """Measures the model as if its functions were expanded, which they may be exponentially."""
+        sizes: dict[Body, tuple[int, int]] = {}
+
+        def measure(body: Body, depth: int) -> tuple[int, int]:
+            """The nodes in a body, and the levels below it."""
+            limits.require_nesting(depth)
+            if body not in sizes:
+                sizes[body] = nodes, levels = 0, 0  # a function that calls itself is refused when it is built
+                for step in body.steps:
+                    function = None if self.users(step) else self.local(step)
+                    nodes += not (function and function.body.steps)
+                    for inner in [*step.bodies.values(), *([function.body] if function else [])]:
+                        count, below = measure(inner, depth + 1)
+                        nodes, levels = nodes + count, max(levels, below + 1)
+                sizes[body] = nodes, levels
+            return sizes[body]
+
+        nodes, levels = measure(model, 0)
+        limits.require_nodes(nodes)
+        limits.require_nesting(levels)
 
 
 def _lack(domain: str, op_type: str, opset: int) -> str | None:

@@ -99,6 +99,7 @@ class ONNXLoader:
         _check_defined(body)
         graph = self._root = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
         definitions = Definitions(self.model, self.op_map)
+        definitions.require_within_limits(body)
         self._walker = walker = Walker(graph, self.device, body, definitions, self._reader)
         with graph:
             inputs = self._declare_inputs(body, walker)

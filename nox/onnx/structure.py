@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
+from nox import limits
 from nox.dtypes import DataType
 from nox.errors import ModelError
 from nox.onnx.tensors import ELEMENT_TYPES
@@ -66,33 +67,36 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None) -> Body:
+def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None, depth: int = 0) -> Body:
     """The graph, or the part of it that computes `outputs`."""
+    limits.require_nesting(depth)
     initializers: dict[str, TensorProto | SparseTensorProto] = {each.name: each for each in graph.initializer}
     initializers.update((each.values.name, each) for each in graph.sparse_initializer)
     inputs = tuple(each.name for each in graph.input)
     results = tuple(each.name for each in graph.output) if outputs is None else tuple(outputs)
-    return Body(graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results), initializers)
+    return Body(graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results, depth), initializers)
 
 
 def read_function(function: FunctionProto, wanted: Sequence[bool]) -> Body:
     """The part of a function that computes the wanted outputs. The others are named ""."""
     inputs = tuple(function.input)
     outputs = tuple(name if is_wanted else "" for name, is_wanted in zip(function.output, wanted))
-    return Body(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs))
+    return Body(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs, 0))
 
 
-def _step(node: NodeProto) -> Step:
-    bodies = {a.name: read_graph(a.g) for a in node.attribute if a.type == AttributeProto.GRAPH and a.HasField("g")}
+def _step(node: NodeProto, depth: int) -> Step:
+    graphs = (each for each in node.attribute if each.type == AttributeProto.GRAPH and each.HasField("g"))
+    bodies = {each.name: read_graph(each.g, depth=depth + 1) for each in graphs}
     reads = dict.fromkeys([*filter(None, node.input), *(name for body in bodies.values() for name in body.free)])
     return Step(node, standard_domain(node.domain), tuple(node.input), tuple(node.output), bodies, tuple(reads))
 
 
 def _schedule(
-    nodes: Iterable[NodeProto], given: set[str], outputs: Sequence[str]
+    nodes: Sequence[NodeProto], given: set[str], outputs: Sequence[str], depth: int
 ) -> tuple[tuple[Step, ...], tuple[str, ...]]:
     """The steps that `outputs` need, in the file's order where that is a valid one, and the names that none defines."""
-    steps = list(map(_step, nodes))
+    limits.require_nodes(len(nodes))
+    steps = [_step(node, depth) for node in nodes]
     producers: dict[str, Step] = {}
     for step in steps:
         for name in filter(None, step.outputs):

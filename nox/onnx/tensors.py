@@ -13,6 +13,7 @@ import onnx
 import torch
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
+from nox import limits
 from nox.dtypes import DataType, as_torch
 from nox.errors import ModelError, UnsupportedError
 from nox.onnx.narrow import NARROW_TYPES, bits_of_proto
@@ -39,6 +40,7 @@ class TensorReader:
 
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
+        self._dense_bytes = 0  # of all sparse tensors
         self._maps: dict[str, mmap.mmap] = {}
 
     def tensor(self, proto: TensorProto | SparseTensorProto) -> torch.Tensor:
@@ -82,6 +84,8 @@ class TensorReader:
 
     def _dense(self, proto: SparseTensorProto) -> torch.Tensor:
         values, indices = self.tensor(proto.values), self.tensor(proto.indices)
+        self._dense_bytes += math.prod(proto.dims) * values.itemsize
+        limits.require_computed(self._dense_bytes, values.nbytes, f"the sparse tensor {proto.values.name!r}: ")
         dense = torch.zeros(tuple(proto.dims), dtype=values.dtype)
         try:
             if indices.ndim == 1:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nox import limits
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import DeviceError, DomainError, NoxError, ShapeError
@@ -34,6 +35,8 @@ class Context:
     origin: tuple[str, ...] = ()  # the model's nodes on whose behalf nodes are being emitted
     literals: dict[Any, Value] = field(default_factory=dict)
     serials: Iterator[int] = field(default_factory=itertools.count)
+    given_bytes: int = 0  # of constants
+    folded_bytes: int = 0
 
 
 class Builder:
@@ -43,6 +46,7 @@ class Builder:
         self.context = context
         self.parent = parent
         self.nodes: list[Node] = []
+        self.loops: int = parent.loops if parent else 0  # around this region
         self.is_reachable: bool = parent.is_reachable if parent else True  # nothing fails where the program never gets
         self._known: ChainMap[Any, Any] = parent._known.new_child() if parent else ChainMap()
 
@@ -60,6 +64,8 @@ class Builder:
             if len({value.device for value in inputs}) > 1:
                 return self.emit(op, *self.on_one_device(inputs), result=result)
             result = result or op.infer(*(value.type for value in inputs))
+            if len(result.shape) > limits.MAX_INNER_RANK:
+                limits.require_rank(len(result.shape), f"{self.where}a step of it", limits.MAX_INNER_RANK)
             value = op.simplify(self, *inputs)
             if value is None or value.type != result:
                 value = folding.fold(self, op, inputs, result) or self.append(op, inputs, [result])[0]
@@ -77,6 +83,7 @@ class Builder:
         """A literal that holds `data`, which must not change afterwards."""
         kind = TensorType(tuple(data.shape), DataType.of(data.dtype), device)
         if data.numel() * data.itemsize > SHARED_CONSTANT_BYTES:
+            self.context.given_bytes += min(data.nbytes, data.untyped_storage().nbytes())
             return Value(kind, name or next(iter(self.context.origin), ""), constant=data)
         flat = data.reshape(-1).clone(memory_format=torch.contiguous_format)
         key = (kind, flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
@@ -85,6 +92,16 @@ class Builder:
             contents = tuple(map(int, flat.tolist())) if known else None
             self.context.literals[key] = Value(kind, name, constant=flat.view(data.shape), contents=contents)
         return self.context.literals[key]
+
+    def folded(self, op: Primitive, operands: Sequence[torch.Tensor], result: TensorType) -> Value:
+        """The literal that a primitive makes of constants. All of them together have a limit."""
+        context, given = self.context, self.context.given_bytes
+        data = op.run(result, operands)
+        if not any(0 <= data.data_ptr() - (own := x.untyped_storage()).data_ptr() < own.nbytes() for x in operands):
+            context.folded_bytes += data.nbytes  # it is no view
+        limits.require_computed(context.folded_bytes, given, self.where)
+        value, context.given_bytes = self.constant(data, result.device), given
+        return value
 
     def scalar(self, number: float | Dim, dtype: DataType, device: str) -> Value:
         """A literal of rank 0."""

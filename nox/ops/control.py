@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from nox import limits
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import DomainError, ShapeError
@@ -93,6 +94,8 @@ class LoopBuilder:
         self._outer, self._starts, self._enter = b, list(starts), enter
         self.trips = trips
         self.body = b.child()
+        self.body.loops += 1
+        limits.require_nesting(0, self.body.loops, b.where)
         self.body.is_reachable &= b.settle(enter * (1 if trips is None else S.ge(trips, 1))) != 0
         self.counter = b.fresh("trip", 0, S.UNBOUNDED if trips is None else S.minimum(trips, S.UNBOUNDED) - 1)
         self._extents = {place: b.fresh("length", 0, limit) for place, limit in (growth or {}).items()}

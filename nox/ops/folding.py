@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from nox import limits
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import InputError
@@ -35,9 +36,7 @@ MAX_CONTENTS = 64
 _MAX_STEPS_BACK = 24
 _MAX_FORMULA_DEPTH = 8
 _FORMULA_OPS = {"iota", "reshape", "broadcast", "add", "sub", "lt", "le", "not", "and", "where"}
-
-MAX_GROWTH_BYTES = 16 << 20
-"""A folded constant is at most this much larger than twice the constants that it is made from."""
+_MAX_LAZY_BYTES = 256 << 20  # of a formula or a broadcast that is written out for a fold
 
 
 def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType) -> Value | None:
@@ -50,9 +49,10 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
         return _fold_contents(b, op, inputs, result)
     if not _stays_lazy(op, inputs, result) and all(map(_is_constant, inputs)):
         stored_bytes = sum(v.constant.numel() * v.dtype.itemsize for v in inputs if v.constant is not None)
-        if math.prod(ints(result.shape)) * result.dtype.itemsize <= 2 * stored_bytes + MAX_GROWTH_BYTES:
+        is_small = _bytes(result) <= 2 * stored_bytes + limits.MAX_FOLD_GROWTH_BYTES
+        if is_small and max(map(_lazy_bytes, inputs), default=0) <= 2 * stored_bytes + _MAX_LAZY_BYTES:
             try:
-                return b.constant(op.run(result, [_compute(value) for value in inputs]), result.device)
+                return b.folded(op, [_compute(value) for value in inputs], result)
             except InputError:  # an index out of range is an error only if the program gets there
                 return None
     return _fold_contents(b, op, inputs, result)
@@ -61,7 +61,16 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
 def constant_of(value: Value) -> torch.Tensor | None:
     """The elements of a value that depends on neither an input nor a dim."""
     is_decoded = value.made_by(Decoder) and all(map(_is_constant, value.operands))
-    return _compute(value) if is_decoded or _is_constant(value) else None
+    return _compute(value) if is_decoded or (_is_constant(value) and _lazy_bytes(value) <= _MAX_LAZY_BYTES) else None
+
+
+def _bytes(kind: TensorType) -> int:
+    return math.prod(ints(kind.shape)) * kind.dtype.itemsize
+
+
+def _lazy_bytes(value: Value) -> int:
+    """The largest step in computing a constant value."""
+    return max([_bytes(value.type), *map(_lazy_bytes, value.operands)]) if value.constant is None else 0
 
 
 def _is_constant(value: Value) -> bool:

@@ -18,8 +18,11 @@ from nox.ops.elementwise import Copy, uniform
 from nox.ops.external import Custom
 from nox.ops.indexing import Pad
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive, is_dense
+from nox.ops.views import Reshape
 from nox.passes.rebuild import rebuild
 from nox.symbolic import Dim, Shape, Sym
+
+_MAX_DIGIT_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ def choose_layouts(function: Function) -> Function:
     """The last pass that emits nodes: the copies that it makes of literals would be folded by another."""
     layouts = Layouts()
     return rebuild(function, layouts.drop_needless_copy, prepare=layouts.prepare)
+
+
+def is_intricate(view: ViewPrimitive, index: Shape) -> bool:
+    """Whether to stop looking through views. Each reshape of a transpose can multiply the length of an index."""
+    return isinstance(view, Reshape) and max(map(_digit_depth, index), default=0) >= _MAX_DIGIT_DEPTH
+
+
+def _digit_depth(dim: Dim) -> int:
+    """How many divisions of loop axes lie inside one another."""
+    calls = (x for x in S.atoms(dim) if isinstance(x, S.Call) and any(sym.kind == "axis" for sym in x.symbols))
+    return max((max(map(_digit_depth, x.args)) + (x.kind in ("div", "mod")) for x in calls), default=0)
 
 
 class Layouts:
@@ -75,7 +89,7 @@ class Layouts:
         index: Shape = tuple(0 if n == 1 else axis for axis, n in zip(axes, value.shape))
         mask: Dim = 1
         while True:
-            if view := value.made_by(ViewPrimitive):
+            if (view := value.made_by(ViewPrimitive)) and not is_intricate(view, index):
                 index = view.source_index(index, value.operands[0].shape)
             elif padding is not None and (pad := value.made_by(Pad)) and uniform(value.operands[1]) == padding:
                 moved, inside = pad.source_index(index, value.operands[0].shape)

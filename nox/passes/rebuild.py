@@ -59,6 +59,7 @@ class _Rebuild:
     device: str | None
     dims: dict[Sym, Dim]
     values: dict[Value, Value] = field(default_factory=dict)
+    no_counters: set[Value] = field(default_factory=set)  # remembered, or each loop would double the tries inside it
 
     def dim(self, dim: Dim) -> Dim:
         return S.substitute(dim, self.dims)
@@ -149,6 +150,7 @@ class _Rebuild:
         )
         if entered != 0:
             counters = [i for i, start in enumerate(starts) if _may_count(start, op.body.params[i])]
+            counters = [i for i in counters if op.body.params[i] not in self.no_counters]
             try:
                 while (outputs := self.loop_with_counters(b, node, op, starts, counters)) is None:
                     pass
@@ -184,6 +186,7 @@ class _Rebuild:
         results = self.region(inner, old)
 
         if lost := [i for i, sym in hosted.items() if not _counts(sym, results[i])]:
+            self.no_counters.update(old.params[i] for i in lost)
             counters[:] = [i for i in counters if i not in lost]
             return None
         merges = [Merge(sym, first, self.dim(each.second)) for sym, first, each in zip(symbols, firsts, distinct)]

@@ -13,8 +13,10 @@ from nox.symbolic.expr import (  # isort: skip  (the other modules build on this
     bounds,
     calls,
     evaluate,
+    nesting,
     ordered,
     product,
+    size,
     split,
     symbol,
     symbols,
@@ -28,6 +30,6 @@ from nox.symbolic.rewrite import dense_strides, dot, flatten, substitute, unflat
 __all__ = [
     "UNBOUNDED", "Atom", "Call", "Dim", "Expr", "Shape", "Sym", "at_most", "atoms", "axis", "bounds", "calls",
     "ceildiv", "ceiling", "clamp", "dense_strides", "dot", "either", "eq", "evaluate", "exact_quotient", "flatten",
-    "ge", "le", "lt", "maximum", "minimum", "negate", "nonnegative", "ordered", "product", "same", "select", "split",
-    "static_factor", "substitute", "symbol", "symbols", "total", "unflatten", "within",
+    "ge", "le", "lt", "maximum", "minimum", "negate", "nesting", "nonnegative", "ordered", "product", "same", "select",
+    "size", "split", "static_factor", "substitute", "symbol", "symbols", "total", "unflatten", "within",
 ]  # fmt: skip

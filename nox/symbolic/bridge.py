@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nox import limits
 from nox.errors import DomainError
 from nox.symbolic import logic, prove
 from nox.symbolic.division import exact_quotient
@@ -16,6 +17,7 @@ from nox.symbolic.lazy_sympy import is_sympy, sympy
 Resolver = Callable[[Any], Dim]
 """Gives the dim for a sympy symbol."""
 
+MAX_POWER = 64
 _RELATIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "<=": logic.le,
     "<": logic.lt,
@@ -35,7 +37,7 @@ def from_sympy(expr: Any, resolve: Resolver) -> Dim:
             return operator.index(expr)
         except TypeError:
             raise DomainError(f"{expr!r} is not a dim; use an int or a sympy expression such as H // 2") from None
-    numerator, denominator = _fraction(expr, resolve)
+    numerator, denominator = _fraction(_readable(expr), resolve)
     whole = exact_quotient(numerator, denominator)
     if whole is None:
         raise DomainError(f"the dim {expr} need not be a whole number; divide with // instead of /")
@@ -50,6 +52,8 @@ def condition_from_sympy(relation: Any, resolve: Resolver) -> Dim:
         raise DomainError("a constraint is plainly False; write an equation as sympy.Eq(a, b), not a == b")
     if relation is sympy.false:
         return 0
+    if is_sympy(relation):
+        _readable(relation)
     if isinstance(relation, sympy.And | sympy.Or | sympy.Not):
         parts = [condition_from_sympy(arg, resolve) for arg in relation.args]
         if isinstance(relation, sympy.Not):
@@ -81,8 +85,19 @@ def to_sympy(dim: Dim, spell: Callable[[Sym], Any]) -> Any:
     return sympy.Piecewise((1, args[0] >= 0 if dim.kind == "ge" else sympy.Eq(args[0], 0)), (0, True))
 
 
+def _readable(expr: Any) -> Any:
+    """The expression, unless it is too deep or, with its shared parts written out, too long to walk."""
+    level, depth, size = [expr], 0, 0
+    while level := [arg for part in level for arg in getattr(part, "args", ())]:
+        depth, size = depth + 1, size + len(level)
+        limits.require_formula(depth // 3, size)  # sympy spells `(a + 1) // 2` in three levels
+    return expr
+
+
 def _fraction(expr: Any, resolve: Resolver) -> tuple[Dim, Dim]:
     """A numerator and a denominator that is not negative: `H // 2` arrives as `floor(H/2)`."""
+    if not isinstance(expr, sympy.Expr):
+        raise DomainError(f"cannot use {expr} as a number in a dim; choose between dims with sympy.Piecewise")
     if expr.is_Rational:
         return int(expr.p), int(expr.q)
     if expr.is_Symbol:
@@ -98,6 +113,7 @@ def _fraction(expr: Any, resolve: Resolver) -> tuple[Dim, Dim]:
     if expr.is_Add:
         return functools.reduce(lambda x, y: (x[0] * y[1] + y[0] * x[1], x[1] * y[1]), parts)
     if expr.is_Pow and expr.exp.is_Integer:
+        limits.require(abs(int(expr.exp)), MAX_POWER, "a dim is raised to the power {}", "no tensor is so large")
         n, d = (product([part] * abs(int(expr.exp))) for part in parts[0])
         return (n, d) if expr.exp >= 0 else (d, _divisor(n, expr))
     if isinstance(expr, sympy.floor):
@@ -109,7 +125,7 @@ def _fraction(expr: Any, resolve: Resolver) -> tuple[Dim, Dim]:
     if isinstance(expr, sympy.Mod | sympy.Min | sympy.Max):
         args = [from_sympy(arg, resolve) for arg in expr.args]
         if isinstance(expr, sympy.Mod):
-            return args[0] % (args[1] if isinstance(args[1], int) else _divisor(args[1], expr)), 1
+            return args[0] % (args[1] if isinstance(args[1], int) and args[1] else _divisor(args[1], expr)), 1
         return functools.reduce(logic.minimum if isinstance(expr, sympy.Min) else logic.maximum, args), 1
     raise DomainError(f"cannot use {expr} in a dim; dims are made of integers, symbols, + - * // %, Min and Max")
 

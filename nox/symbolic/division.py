@@ -10,8 +10,10 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from nox.symbolic import prove
-from nox.symbolic.expr import Call, Dim, Expr, Monomial, atoms, call, calls, polynomial, split, terms
+from nox.symbolic import logic, prove
+from nox.symbolic.expr import Call, Dim, Expr, Monomial, atoms, bounds, call, calls, polynomial, split, terms
+
+_HUGE = 2**56  # a row of halvings would take its divisor past what a machine integer holds
 
 
 @lru_cache(maxsize=1 << 16)
@@ -21,6 +23,8 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return a // (b or 1) if isinstance(a, int) else floordiv(-a, -b) if b < 0 else a
     if prove.within(a, b):
         return 0
+    if isinstance(b, int) and b >= _HUGE and (least := bounds(a)[0] // b) + 1 >= bounds(a)[1] // b:
+        return least + logic.ge(a, (least + 1) * b)
     quotient, rest = _reduce(a, b)
     if rest == 0 or prove.within(rest, b):
         return quotient

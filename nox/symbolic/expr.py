@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from nox import limits
+
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -36,12 +38,13 @@ E = TypeVar("E", bound="Expr")
 class Expr:
     """A polynomial that is not a constant. Build one with the arithmetic operators."""
 
-    __slots__ = ("__weakref__", "context", "hi", "key", "lo", "symbols", "terms")
+    __slots__ = ("__weakref__", "context", "hi", "key", "lo", "size", "symbols", "terms")
     terms: tuple[tuple[Monomial, int], ...]  # the leading term first, the constant last
     symbols: frozenset[Sym]
     context: frozenset[Sym]  # `symbols`, and those that their limits mention
     lo: int
     hi: int
+    size: int  # of the formula written out, which is what it costs to evaluate or print
     key: str  # orders expressions alike in every process, so that generated code is reproducible
 
     def __add__(self, other: Dim) -> Dim:
@@ -110,8 +113,9 @@ class Sym(Atom):
 class Call(Atom):
     """`div` and `mod` round down and have a positive divisor. `ge` and `eq` compare their one argument with 0."""
 
-    __slots__ = ("args", "kind")
+    __slots__ = ("args", "kind", "nesting")
     kind: CallKind
+    nesting: int  # of calls, this one included
     args: tuple[Dim, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +126,7 @@ class Call(Atom):
 def symbol(name: str, lo: int = 0, limit: Dim = UNBOUNDED, kind: SymKind = "dim") -> Sym:
     """The symbol with this name, range and kind."""
     sym = Sym()
-    sym.name, sym.limit, sym.kind = name, limit, kind
+    sym.name, sym.limit, sym.kind, sym.size = name, limit, kind, 1
     sym.lo, sym.hi = lo, max(lo, bounds(limit)[1])
     sym.symbols = frozenset((sym,))
     sym.context = sym.symbols | (limit.context if isinstance(limit, Expr) else frozenset())
@@ -139,7 +143,9 @@ def axis(name: str, extent: Dim) -> Sym:
 def call(kind: CallKind, *args: Dim) -> Call:
     """A call exactly as given. The functions in `division` and `logic` simplify first."""
     atom = Call()
-    atom.kind, atom.args = kind, args
+    atom.kind, atom.args, atom.size = kind, args, 1 + sum(map(size, args))
+    atom.nesting = 1 + max(map(nesting, args))
+    limits.require_formula(atom.nesting, atom.size)
     atom.lo, atom.hi = call_interval(kind, [bounds(arg) for arg in args])
     _inherit_symbols(atom, [arg for arg in args if isinstance(arg, Expr)])
     atom.key = f"2{kind}({','.join(map(_key, args))})"
@@ -163,6 +169,8 @@ def polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     if known is not None:
         return known
     expr = Expr()
+    expr.size = sum(1 + sum(atom.size for atom in monomial) for monomial, _ in kept)
+    limits.require_formula(0, expr.size)
     expr.terms = tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.key for atom in term[0]])))
     expr.lo, expr.hi = sum_interval(expr.terms, {a: (a.lo, a.hi) for a in atoms(expr)})
     _inherit_symbols(expr, list(atoms(expr)))
@@ -197,6 +205,16 @@ def calls(*dims: Dim) -> set[Call]:
     """Every call in the expressions, at any depth."""
     found = {atom for dim in dims for atom in atoms(dim) if isinstance(atom, Call)}
     return found.union(*(calls(*atom.args) for atom in found))
+
+
+def size(dim: Dim) -> int:
+    """The number of symbols, numbers and operations in the formula written out."""
+    return dim.size if isinstance(dim, Expr) else 1
+
+
+def nesting(dim: Dim) -> int:
+    """How many calls lie inside one another."""
+    return max((atom.nesting for atom in atoms(dim) if isinstance(atom, Call)), default=0)
 
 
 def symbols(*dims: Dim) -> frozenset[Sym]:
@@ -284,6 +302,7 @@ def _add(a: Expr, b: Dim) -> Dim:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _multiply(a: Expr, b: Dim) -> Dim:
+    limits.require_formula(0, len(a.terms) * len(terms(b)))
     return polynomial((_times(m, n), c * d) for m, c in a.terms for n, d in terms(b))
 
 

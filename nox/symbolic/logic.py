@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from nox.symbolic import prove
-from nox.symbolic.division import static_factor
-from nox.symbolic.expr import Call, Dim, Expr, bounds, call, polynomial, terms
+from typing import Literal
+
+from nox.symbolic import division, prove
+from nox.symbolic.expr import Call, Dim, Expr, atoms, bounds, call, polynomial, terms
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
     """The smaller of the two."""
     if prove.at_most(a, b):
         return a
-    return b if prove.at_most(b, a) else call("min", *_sorted(a, b))
+    return b if prove.at_most(b, a) else _extreme("min", *_sorted(a, b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     """The larger of the two."""
     if prove.at_most(a, b):
         return b
-    return a if prove.at_most(b, a) else call("max", *_sorted(a, b))
+    return a if prove.at_most(b, a) else _extreme("max", *_sorted(a, b))
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -33,7 +34,7 @@ def ge(a: Dim, b: Dim) -> Dim:
         return 1
     if prove.nonnegative(-1 - difference):
         return 0
-    scale = static_factor(polynomial(term for term in terms(difference) if term[0]))
+    scale = division.static_factor(polynomial(term for term in terms(difference) if term[0]))
     return call("ge", polynomial((monomial, c // scale) for monomial, c in terms(difference)))
 
 
@@ -74,6 +75,16 @@ def either(a: Dim, b: Dim) -> Dim:
 def select(condition: Dim, a: Dim, b: Dim) -> Dim:
     """`a` where the condition holds, else `b`."""
     return b + condition * (a - b)
+
+
+def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
+    """`max(max(n - 2, 0) - 2, 0)` is `max(n - 4, 0)`, so a long row of crops or convs keeps a short formula."""
+    for inner in atoms(a) if isinstance(b, int) else ():
+        if isinstance(inner, Call) and inner.kind == kind and isinstance(shift := a - inner, int):
+            choose = minimum if kind == "min" else maximum
+            if isinstance(inner.args[1], int):
+                return choose(inner.args[0] + shift, choose(inner.args[1] + shift, b))
+    return call(kind, a, b)
 
 
 def _sorted(a: Dim, b: Dim) -> list[Dim]:

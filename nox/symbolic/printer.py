@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nox import limits
 from nox.symbolic import prove
 from nox.symbolic.division import static_factor
 from nox.symbolic.expr import Atom, Call, Dim, Expr, Sym, bounds, call, is_boolean, polynomial, split, terms
@@ -110,6 +111,8 @@ class Printer:
             ), PRIMARY
         if self.guard_divisors and bounds(b)[0] < 1:
             b = call("max", b, 1)
+        if self.syntax.floor_div and isinstance(b, int):  # machine code would cut it short, perhaps to 0
+            limits.require(b, 2**63 - 1, "a dim is divided by {}", "use a divisor that fits 64 bits")
         corrected = self.syntax.floor_div if atom.kind == "div" else self.syntax.floor_mod
         if corrected and not prove.nonnegative(a):
             return corrected.format(self(a), self(b)), PRIMARY

@@ -37,8 +37,8 @@ def maximise(dim: Dim, box: Box, conditions: Sequence[Dim]) -> int | None:
         heapq.heappop(frontier)
         sym = max(best, key=lambda s: (best[s][-1] - best[s][0]) / (abs(best[s][-1]) + abs(best[s][0]) + 1))
         half = len(best[sym]) // 2
-        push({**best, sym: best[sym][half:]}, 1 - depth)
-        push({**best, sym: best[sym][:half]}, 1 - depth)
+        for part in filter(None, (best[sym][half:], best[sym][:half])):  # a single point is judged again, exactly
+            push({**best, sym: part}, 1 - depth)
     return -frontier[0][0] if frontier else None
 
 

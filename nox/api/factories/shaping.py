@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from nox import limits
 from nox import symbolic as S
 from nox.api.factories.creation import arange, extents, full, positions
 from nox.api.factories.support import (
@@ -280,8 +281,10 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Up to this many parts of one size, the last maybe smaller. A symbolic extent gives them all, even if empty."""
     n = input.dims[as_axis(dim, input.ndim)]
     size = S.ceildiv(n, as_count("chunks", chunks))
-    ends = [S.minimum(size * i, n) for i in range(chunks)] + [n]
-    return split(input, size if isinstance(n, int) and n else [b - a for a, b in itertools.pairwise(ends)], dim)
+    if isinstance(n, int) and n:
+        return split(input, size, dim)
+    ends = [S.minimum(size * i, n) for i in range(_count(chunks))] + [n]
+    return split(input, [b - a for a, b in itertools.pairwise(ends)], dim)
 
 
 @factory
@@ -294,6 +297,7 @@ def _count(n: Dim) -> int:
     count = builder().settle(n)
     if not isinstance(count, int):
         raise ShapeError(f"{builder().where}the number of results, {n}, is not fixed; walk the axis with a Loop")
+    limits.require_nodes(count, builder().where)
     return count
 
 
