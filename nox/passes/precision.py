@@ -49,7 +49,7 @@ def _attending_to_caches(function: Function) -> set[tuple[str, ...]]:
     caches, found = find_caches(function), set()
     for node in function.body.walk():
         for value in node.inputs[1:3] if isinstance(node.op, Attention) else ():
-            while value not in caches and value.made_by(ViewPrimitive):
+            while value not in caches and value.made_by(ViewPrimitive) is not None:
                 value = value.operands[0]
             found.update([node.origin] * (value in caches))
     return found
