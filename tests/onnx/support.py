@@ -29,10 +29,15 @@ def assert_same(found, expected):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
 
 
+def onnx_runtime(model):
+    """The model as a function of its feeds, run as it is written."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda feeds: session.run(None, feeds)
+
+
 def assert_matches_onnxruntime(model, module, **feeds):
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     feeds = {name: np.asarray(value) for name, value in feeds.items()}
-    assert_same(results(module, **feeds), session.run(None, feeds))
+    assert_same(results(module, **feeds), onnx_runtime(model)(feeds))

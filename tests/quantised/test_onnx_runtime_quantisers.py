@@ -10,8 +10,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import nox
-from tests.onnx.operators.one_node import onnx_runtime
-from tests.onnx.support import floats, parse
+from tests.onnx.support import floats, onnx_runtime, parse
 
 CONV_NET = """net (float[n, 8, 10, 10] x) => (float[n, 10] y, float[n, 24] z) {
     c1 = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)

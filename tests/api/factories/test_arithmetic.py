@@ -1,6 +1,6 @@
 """The elementwise factories and the Python operators, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 UNARY = (
     "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log log10 log1p "
@@ -66,16 +66,4 @@ REFUSALS = [
     ("1 if x else 0", "nox.If"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES[::3], "c")  # all of them make hundreds of kernels
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestArithmetic = table_tests(CASES, REFUSALS, in_c=CASES[::3])  # all of them make hundreds of kernels

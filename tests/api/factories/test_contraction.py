@@ -1,6 +1,4 @@
-import pytest
-
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "T.einsum('ab,cd,bc', mat, W(3, 2), x[0].T)",
@@ -13,17 +11,7 @@ CASES = [
     "T.einsum('ij,ik', [void, void])",
     "T.einsum('bij,bkj->bik', i, j)",
 ]
+MALFORMED = ["i", "ij,j", "ij->k", "ij->ii", "i.j", "ii"]
+REFUSALS = [(f"T.einsum({equation!r}, mat)", "equation|differ") for equation in MALFORMED]
 
-
-@each(CASES)
-def test_einsum_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_code_contracts_alike():
-    assert_like_torch(CASES, "c")
-
-
-@pytest.mark.parametrize("equation", ["i", "ij,j", "ij->k", "ij->ii", "i.j", "ii"])
-def test_a_malformed_equation_is_refused(equation):
-    assert_refused(f"T.einsum({equation!r}, mat)", "equation|differ")
+TestContraction = table_tests(CASES, REFUSALS)

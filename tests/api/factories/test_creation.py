@@ -1,6 +1,6 @@
 """The factories that make a tensor from nothing, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "T.zeros(n, 2), T.ones((z, m), dtype=torch.int8), T.zeros(()), T.zeros(2, dtype=None), T.ones([m // 2])",
@@ -35,16 +35,4 @@ REFUSALS = [
     ("T.constant('text')", "cannot use"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestCreation = table_tests(CASES, REFUSALS)

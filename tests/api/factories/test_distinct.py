@@ -1,4 +1,4 @@
-from tests.api.factories.twins import assert_like_torch, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "T.unique(x)",
@@ -8,11 +8,4 @@ CASES = [
     "T.unique(void, return_counts=True)",
 ]
 
-
-@each(CASES)
-def test_unique_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_code_finds_the_same_groups():
-    assert_like_torch(CASES, "c")
+TestDistinct = table_tests(CASES)

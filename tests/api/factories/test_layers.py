@@ -1,6 +1,6 @@
 """Products, activations, normalisations, attention and losses, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 ACTIVATIONS = "celu elu hardsigmoid hardtanh leaky_relu logsigmoid relu relu6 selu sigmoid softplus"
 GATED = "gelu hardswish mish silu softsign"
@@ -53,16 +53,4 @@ REFUSALS = [
     ("T.mse_loss(x, y, reduction='max')", "reduction is 'max'"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestLayers = table_tests(CASES, REFUSALS)

@@ -1,6 +1,6 @@
 """Reductions and scans, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     *(
@@ -43,16 +43,4 @@ REFUSALS = [
     ("T.cumsum(b, 0, 'bool')", "cannot be a bool"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestReductions = table_tests(CASES, REFUSALS)

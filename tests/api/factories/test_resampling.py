@@ -1,6 +1,4 @@
-import pytest
-
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "T.interpolate(image, scale_factor=2)",
@@ -17,25 +15,11 @@ CASES = [
     "T.interpolate(image, 2, mode='area')",
     "T.interpolate(image.to(torch.float16), scale_factor=2, mode='bilinear')",
 ]
+REFUSALS = [
+    ("T.interpolate(image)", "either size or scale_factor"),
+    ("T.interpolate(image, 3, mode='lanczos')", "lanczos"),
+    ("T.interpolate(image, scale_factor=-1)", "positive"),
+    ("T.interpolate(image, 3, mode='bilinear', align_corners=True, antialias=True)", "drop one"),
+]
 
-
-@each(CASES)
-def test_resizing_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_code_resizes_alike():
-    assert_like_torch(CASES, "c")
-
-
-@pytest.mark.parametrize(
-    ("expression", "message"),
-    [
-        ("T.interpolate(image)", "either size or scale_factor"),
-        ("T.interpolate(image, 3, mode='lanczos')", "lanczos"),
-        ("T.interpolate(image, scale_factor=-1)", "positive"),
-        ("T.interpolate(image, 3, mode='bilinear', align_corners=True, antialias=True)", "drop one"),
-    ],
-)
-def test_bad_arguments_are_refused(expression, message):
-    assert_refused(expression, message)
+TestResampling = table_tests(CASES, REFUSALS)

@@ -1,6 +1,6 @@
 """Gathering, scattering, sorting and compaction, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 ROWS = "abs(i) % 3"
 BOXES = "T.constant([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6], [0, 0, 1, 1.0]]) + special[0]"
@@ -49,16 +49,4 @@ REFUSALS = [
     ("T.nms(mat, v, 0.5)", "one score for each box"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestSelection = table_tests(CASES, REFUSALS)

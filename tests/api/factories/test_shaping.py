@@ -1,6 +1,6 @@
 """Views, joins, splits and padding, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "x.reshape(-1), x.reshape(m, -1), x.reshape((3, n * m))",
@@ -76,16 +76,4 @@ REFUSALS = [
     ("v.tril()", "out of range"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestShaping = table_tests(CASES, REFUSALS)

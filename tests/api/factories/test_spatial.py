@@ -1,6 +1,6 @@
 """Convolution and pooling, against torch."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 CASES = [
     "T.conv1d(line, W(6, 4, 3), W(6)), T.conv1d(line, W(6, 2, 2), None, 2, 1, 3, 2), T.conv1d(line[0], W(2, 4, 3))",
@@ -63,16 +63,4 @@ REFUSALS = [
     ("T.adaptive_avg_pool1d(line, 0)", "cannot pool"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestSpatial = table_tests(CASES, REFUSALS)

@@ -1,6 +1,6 @@
 """Indexing with brackets, against NumPy."""
 
-from tests.api.factories.twins import assert_like_torch, assert_refused, each
+from tests.api.factories.twins import table_tests
 
 KEYS = [
     "0", "-1", "n - 1", "0, 1, -1", ":, two", "None", "..., None", "..., 0", "0, ..., 1", "()",
@@ -37,16 +37,4 @@ REFUSALS = [
     ("x[[0, 0], [0, 1, 2]]", "cannot broadcast"),
 ]
 
-
-@each(CASES)
-def test_matches_torch(case):
-    assert_like_torch([case])
-
-
-def test_generated_c_matches_torch():
-    assert_like_torch(CASES, "c")
-
-
-@each(REFUSALS)
-def test_bad_arguments_are_refused(case):
-    assert_refused(*case)
+TestSubscripts = table_tests(CASES, REFUSALS)

@@ -124,6 +124,21 @@ def assert_refused(expression, message):
         run(nox.compile(build([expression]), backend="reference"), POINTS[-1])
 
 
-def each(cases):
-    """Runs a test once for each case of a table."""
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case if isinstance(case, str) else case[0])
+def table_tests(cases, refusals=(), in_c=None):
+    """The tests of a family of factories. `in_c` picks those for generated code, which by default are all."""
+
+    class Tests:
+        @pytest.mark.parametrize("case", cases, ids=lambda case: case if isinstance(case, str) else case[0])
+        def test_matches_torch(self, case):
+            assert_like_torch([case])
+
+        def test_generated_c_matches_torch(self):
+            assert_like_torch(in_c or cases, "c")
+
+        if refusals:
+
+            @pytest.mark.parametrize("refusal", refusals, ids=lambda refusal: refusal[0])
+            def test_bad_arguments_are_refused(self, refusal):
+                assert_refused(*refusal)
+
+    return Tests

@@ -5,14 +5,13 @@ A case is `(opset, expression)`, which ONNX Runtime judges, or has a third part:
 """
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import nox
 from tests.api.factories import twins
+from tests.onnx.support import onnx_runtime
 
 
 class _Model(dict):
@@ -58,14 +57,9 @@ def load(opset, expression, **options):
     return nox.load_onnx(model_of(opset, expression), domain=twins.DOMAIN, **options)
 
 
-def _from_onnxruntime(model: onnx.ModelProto, point):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+def _from_onnxruntime(model, point):
     feed = twins.feed([each.name for each in model.graph.input], point)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(
-        None, {n: x.numpy() for n, x in feed.items()}
-    )
+    return onnx_runtime(model)({name: x.numpy() for name, x in feed.items()})
 
 
 def assert_right(case, backend="reference"):
@@ -86,3 +80,18 @@ def assert_refused(opset, expression, error, message):
 def each(cases):
     """Runs a test once for each case of a table."""
     return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case[0]}-{case[1]}")
+
+
+def table_tests(cases, refusals):
+    """The tests of a family of operators. A refusal is `(opset, expression, error, message)`."""
+
+    class Tests:
+        @each(cases)
+        def test_follows_the_models_own_opset(self, case):
+            assert_right(case)
+
+        @each(refusals)
+        def test_bad_nodes_are_refused(self, case):
+            assert_refused(*case)
+
+    return Tests

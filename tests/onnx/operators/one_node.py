@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import nox
+from tests.onnx.support import onnx_runtime
 
 BACKENDS = ("reference", "c")
 
@@ -72,14 +72,6 @@ def load(model, points=({},), **options):
     used = {dim.dim_param for each in model.graph.input for dim in each.type.tensor_type.shape.dim}
     domain = {name: (min(p[name] for p in points), max(p[name] for p in points)) for name in used if name}
     return nox.load_onnx(model, domain=domain, **options)
-
-
-def onnx_runtime(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda feeds: session.run(None, feeds)
 
 
 def check(op, inputs, points=({},), *, oracle=None, atol=1e-5, max_data_dim=None, **options):

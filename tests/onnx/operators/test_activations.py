@@ -4,7 +4,7 @@ import torch
 
 import nox
 from tests.api.factories import twins
-from tests.onnx.operators.expressions import assert_refused, assert_right, each, load
+from tests.onnx.operators.expressions import each, load, table_tests
 
 CASES = [
     (7, "Elu(x), Elu(x, alpha=2.0), HardSigmoid(x), LeakyRelu(x), Relu(x), Selu(x, gamma=2.0), Sigmoid(Mul(x, 50.0))"),
@@ -25,15 +25,7 @@ REFUSALS = [
     (16, "PRelu(v, x)", nox.ShapeError, "cannot broadcast"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestActivations = table_tests(CASES, REFUSALS)
 
 
 @each([(13, "LogSoftmax(s, axis=1)"), (13, "Sub(d := Sub(s, ReduceMax(s, axes=[1])), Log(ReduceSum(Exp(d), [1])))")])

@@ -1,7 +1,7 @@
 """Constants, casts, and tensors made from a shape."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each, load
+from tests.onnx.operators.expressions import load, table_tests
 
 CASES = [
     (13, "Add(i, Constant(value_int=2)), Constant(value_floats=[1.0, 2.5]), Constant(value_float=1.5)"),
@@ -29,17 +29,9 @@ REFUSALS = [
     (13, "Range(0, 5, Sub(two, two))", nox.ShapeError, "step of a range is 0"),
 ]
 
+TestConstants = table_tests(CASES, REFUSALS)
+
 
 def test_a_range_of_floats_up_to_a_dim_has_that_dim_as_its_extent():
     graph = load(11, "Range(0.0, Cast(Size(v), to=FLOAT), 1.0)")
     assert list(map(str, graph.outputs[0].shape)) == ["m"]
-
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)

@@ -1,7 +1,7 @@
 """Elementwise arithmetic, comparisons and logic."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 CASES = [
     (7, "Add(x, v), Sub(v, x), Mul(x, 2.0), Div(x, y), Pow(Abs(x), y), Neg(x), Reciprocal(x), Floor(x), Ceil(x)"),
@@ -28,12 +28,4 @@ REFUSALS = [
     (13, "Clip(x, v)", nox.ShapeError, "cannot reshape"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestElementwise = table_tests(CASES, REFUSALS)

@@ -1,7 +1,7 @@
 """The gather and scatter family, and the operators that pick by value."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 ROWS = "Sub(Mod(i, 3), 2)"
 PAIRS = "Concat(Unsqueeze(Mod(k, n), [1]), Unsqueeze(Neg(k), [1]), axis=1)"
@@ -39,12 +39,4 @@ REFUSALS = [
     (11, "TopK(x, [4], axis=1, outputs=2)", nox.ShapeError, "k is 4"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestIndexing = table_tests(CASES, REFUSALS)

@@ -1,7 +1,7 @@
 """Normalisations, and the losses that the standard defines by function bodies."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 STATISTICS = "W(4), -W(4), W(4) + 1, W(4).abs()"
 
@@ -31,12 +31,4 @@ REFUSALS = [
     (13, "LpNormalization(x, p=3)", nox.ModelError, "p=3"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestNormalisation = table_tests(CASES, REFUSALS)

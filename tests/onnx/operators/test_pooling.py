@@ -1,7 +1,7 @@
 """Pooling over windows, over whole planes and over regions."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 OVERHANGING = [
     "kernel_shape=[3, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1",
@@ -47,12 +47,4 @@ REFUSALS = [
     (12, "AveragePool(line, kernel_shape=[9])", nox.ShapeError, "does not fit"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestPooling = table_tests(CASES, REFUSALS)

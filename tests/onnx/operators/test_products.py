@@ -1,7 +1,7 @@
 """Matrix products and convolutions."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 CASES = [
     (7, "MatMul(x, v), MatMul(v, v), MatMul(W(2, 3), x)"),
@@ -48,12 +48,4 @@ REFUSALS = [
     (11, "Conv(image, W(2, 4, 3))", nox.ModelError, "kernel in 1 dims"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestProducts = table_tests(CASES, REFUSALS)

@@ -5,7 +5,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import nox
 from nox.onnx import backend
-from tests.onnx.operators.one_node import check, f32, fed, floats, ints, load, model_of, onnx_runtime, weights
+from tests.onnx.operators.one_node import check, f32, fed, floats, ints, load, model_of, weights
+from tests.onnx.support import onnx_runtime
 
 POINTS = [{"n": 3}, {"n": 7}, {"n": 16}]
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import nox
-from tests.onnx.operators.one_node import check, floats, ints, load, model_of, onnx_runtime, weights
+from tests.onnx.operators.one_node import check, floats, ints, load, model_of, weights
+from tests.onnx.support import onnx_runtime
 
 POINTS = [{"t": 1, "b": 1}, {"t": 6, "b": 3}, {"t": 2, "b": 4}]
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

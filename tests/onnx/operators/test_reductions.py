@@ -1,7 +1,7 @@
 """Reductions and running totals."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each
+from tests.onnx.operators.expressions import table_tests
 
 KINDS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
@@ -35,12 +35,4 @@ REFUSALS = [
     (14, "CumSum(mat, two)", nox.ShapeError, "axis 2 is out of range"),
 ]
 
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
+TestReductions = table_tests(CASES, REFUSALS)

@@ -4,7 +4,8 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import nox
-from tests.onnx.operators.one_node import check, f32, fed, floats, i64, ints, load, model_of, onnx_runtime
+from tests.onnx.operators.one_node import check, f32, fed, floats, i64, ints, load, model_of
+from tests.onnx.support import onnx_runtime
 
 POINTS = [{"h": 4, "w": 5}, {"h": 10, "w": 7}, {"h": 9, "w": 16}]
 IMAGE = floats(1, 2, "h", "w")

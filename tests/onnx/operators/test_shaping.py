@@ -1,7 +1,7 @@
 """Views, joins, splits and padding."""
 
 import nox
-from tests.onnx.operators.expressions import assert_refused, assert_right, each, load
+from tests.onnx.operators.expressions import each, load, table_tests
 
 CASES = [
     (7, "Reshape(x, [0, -1]), Reshape(x, [-1, 0, 1]), Reshape(x, Concat(m, [-1], axis=0)), Reshape(two, [1, 1])"),
@@ -76,18 +76,10 @@ PLAIN_SHAPES = [
     (18, "Tile(v, Split(Shape(mat), num_outputs=2, outputs=2)[0])", "(m*n,)"),
 ]
 
+TestShaping = table_tests(CASES, REFUSALS)
+
 
 @each(PLAIN_SHAPES)
 def test_shape_arithmetic_stays_a_plain_expression(case):
     opset, expression, shape = case
     assert str(load(opset, expression).outputs[0].shape) == shape
-
-
-@each(CASES)
-def test_follows_the_models_own_opset(case):
-    assert_right(case)
-
-
-@each(REFUSALS)
-def test_bad_nodes_are_refused(case):
-    assert_refused(*case)
