@@ -61,7 +61,7 @@ CALLED_BY_OLD_KERNELS = """
     remainder round shift_left shift_right sin sinh sort_key steps store tan tanh to_bfloat16
 """
 SAVED_FIELDS = {
-    Compiled: "executable plan kernels library_calls compilations recipes",
+    Compiled: "executable plan kernels library_calls compilations recipes quantization",
     Executable: "source signature arena_bytes weights binaries externals state_slots fault_slots sites",
     Signature: "inputs outputs state values constraints indirect",
     TensorSpec: "name dims dtype device channels_last",
