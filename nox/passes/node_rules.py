@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from nox.ir.graph import Function, Node, Operation, Region, Value
+from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import unbroadcast
+from nox.ops.elementwise import Map, unbroadcast
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.rebuild import Rule, rebuild
 
@@ -72,3 +73,15 @@ def per_channel(value: Value, axis: int) -> torch.Tensor | None:
     if source.constant is None or not isinstance(extent, int) or source.type.numel != source.shape[axis]:
         return None
     return source.constant.reshape(-1).double().expand(extent)
+
+
+def bias_after(value: Value, readers: Readers, axis: int = -1) -> tuple[Node, int, torch.Tensor] | None:
+    """The node that adds a constant to each channel, the place of the value among its operands, and the constants."""
+    node = readers.only(value)
+    if node and isinstance(node.op, views.Reshape) and axis == -1 and node.output.shape[-1:] == value.shape[-1:]:
+        return bias_after(node.output, readers)
+    if node is None or node.op != Map("add"):
+        return None
+    place = node.inputs.index(value)
+    numbers = per_channel(node.inputs[1 - place], axis)
+    return None if numbers is None else (node, place, numbers)

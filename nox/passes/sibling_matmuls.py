@@ -14,9 +14,9 @@ import torch
 from nox.ir.graph import Function, Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Map, apply
+from nox.ops.elementwise import apply
 from nox.ops.linear import Matmul
-from nox.passes.node_rules import Readers, passing_on, per_channel, rewrite
+from nox.passes.node_rules import Readers, bias_after, passing_on, rewrite
 from nox.passes.rebuild import Rule
 
 _ACCESS_BYTES = 16  # slices start on multiples of this, so that their readers keep their wide accesses
@@ -55,20 +55,8 @@ def _merge(family: Sequence[Node], readers: Readers) -> dict[Node, Rule]:
     for node, matrix in zip(family, matrices):
         width = matrix.shape[1]
         rules[node] = partial(part, start, width)
-        if found := _bias(node.output, readers):
+        if found := bias_after(node.output, readers):
             adder, place, bias[start : start + width] = found
             rules[adder] = passing_on(place)
         start += width
     return rules
-
-
-def _bias(value: Value, readers: Readers) -> tuple[Node, int, torch.Tensor] | None:
-    """The node that adds a constant to each column, the place of the product among its operands, and the constants."""
-    node = readers.only(value)
-    if node and isinstance(node.op, views.Reshape) and node.output.shape[-1:] == value.shape[-1:]:
-        return _bias(node.output, readers)
-    if node is None or node.op != Map("add"):
-        return None
-    place = node.inputs.index(value)
-    numbers = per_channel(node.inputs[1 - place], -1)
-    return None if numbers is None else (node, place, numbers)

@@ -11,7 +11,7 @@ import nox
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import uniform
@@ -35,9 +35,9 @@ class Activation:
     histogram: Histogram = field(default_factory=Histogram)
 
 
-def activations_for(function: Function, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
+def activations_for(readers: Readers, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
     """Each product's input is quantised as early as that gives the same codes: before any views and max pools."""
-    readers, found = Readers(function), dict[Value, Activation]()
+    found: dict[Value, Activation] = {}
 
     def needs_no_float(value: Value) -> bool:
         users = readers.of(value)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -13,25 +11,23 @@ from nox.api.freeze import freeze
 from nox.api.graph import Graph
 from nox.api.thaw import thaw
 from nox.errors import InputError
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function
 from nox.ir.verify import verify_function
-from nox.ops.builder import SHARED_CONSTANT_BYTES, Builder
+from nox.ops.builder import SHARED_CONSTANT_BYTES
 from nox.ops.linear import Conv, Matmul
 from nox.ops.primitive import Primitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
-from nox.passes.node_rules import rewrite
 from nox.passes.rebuild import rebuild
-from nox.quantisation.activations import Activation, activations_for, on_codes, with_fixed_range, with_range_by_row
-from nox.quantisation.calibration import EXPECTED, Watcher, output_errors, read_samples, run
-from nox.quantisation.report import Entry, Report
+from nox.quantisation.activations import on_codes, with_range_by_row
+from nox.quantisation.calibration import EXPECTED, output_errors, read_samples, run
+from nox.quantisation.changes import Changes
+from nox.quantisation.report import Report
 from nox.quantisation.schemes import scheme_of
+from nox.quantisation.static import Calibrator
 from nox.quantisation.survey import Survey, is_among, name_of, survey, with_weights_on_the_right
 from nox.quantisation.weights import Encoder, identity
 from nox.utils.collector import collector_paused
-
-Changes = dict[Node, dict[int, Callable[[Builder, Value], Value]]]
-"""For some nodes, what becomes of the operand at some places."""
 
 
 @collector_paused()
@@ -63,18 +59,19 @@ def quantize(
 
     function = with_weights_on_the_right(fold_scales(remove_dead_code(rebuild(original))), skipped)
     found = survey(function, skipped)
-    products = [use.node for use in found.uses if use.is_product]
-    activations = activations_for(function, products, skipped) if chosen.activations == "static" else []
-    reached: set[Node] = set()
-    expected = list(run(function, samples, _watchers(activations, reached))) if samples else []
+    is_static = chosen.activations == "static"
+    calibrator = Calibrator(function, found.uses if is_static else (), skipped)
+    expected = list(run(function, samples, calibrator.watchers)) if samples else []
+    found.left |= dict.fromkeys(calibrator.unreached, "the calibration data never reached it")
 
-    changes: Changes = defaultdict(dict)
-    ranges = _change_activations(changes, activations, reached, found)
-    for node in products if chosen.activations == "dynamic" else ():
-        changes[node] |= {0: with_range_by_row} if isinstance(node.op, Matmul) else {}
-    weights = _change_weights(changes, function, found, Encoder(chosen), skipped)
-    result = rewrite(function, {node: partial(_changed, each) for node, each in changes.items()})
-    result = remove_dead_code(rebuild(result, on_codes)) if ranges else result
+    changes, encoder = Changes(), Encoder(chosen, found.uses)
+    _change_weights(changes, function, found, encoder, skipped)
+    weights, ranges = tuple(encoder.entries), calibrator.change_activations(changes)
+    calibrator.correct_biases(changes, encoder)
+    for use in found.uses if chosen.activations == "dynamic" else ():
+        changes[use.node] |= {0: with_range_by_row} if isinstance(use.node.op, Matmul) else {}
+    result = changes.applied_to(function)
+    result = remove_dead_code(rebuild(result, on_codes)) if is_static else result
 
     errors = dict(zip(result.output_names, output_errors(run(result, samples), expected))) if samples else {}
     left = {name_of(node): reason for node, reason in found.left.items()}
@@ -99,49 +96,9 @@ def _skipped(graph: Graph, skip: Any) -> set[str]:
     return {*given, *(op.name for part in inside for op in part.ops)}
 
 
-def _watchers(activations: Sequence[Activation], reached: set[Node]) -> dict[Node, list[Watcher]]:
-    """Each activation is watched where it is first read on the way to a product, and each product for being run."""
-    jobs: dict[Node, list[Watcher]] = defaultdict(list)
-
-    def measure(activation: Activation, x: torch.Tensor) -> None:
-        if not x.isfinite().all():
-            name = name_of(activation.products[0])
-            raise InputError(
-                f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
-            )
-        activation.histogram.add(x)
-
-    def note(product: Node, x: torch.Tensor) -> None:
-        reached.update([product] * bool(x.numel()))
-
-    for activation in activations:
-        for entrance in activation.entrances:
-            jobs[entrance].append(partial(measure, activation))
-        for product in activation.products:
-            jobs[product].append(partial(note, product))
-    return jobs
-
-
-def _change_activations(
-    changes: Changes, activations: Sequence[Activation], reached: Collection[Node], found: Survey
-) -> tuple[Entry, ...]:
-    entries = []
-    for activation in activations:
-        missed = [product for product in activation.products if product not in reached]
-        found.left.update(dict.fromkeys(missed, "the calibration data never reached it"))
-        if len(missed) == len(activation.products):
-            continue
-        best = activation.histogram.best_range()
-        for reader in (node for node in activation.readers if node not in missed):
-            places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
-            changes[reader] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
-        entries.append(Entry(activation.value.name, name_of(activation.products[0]), "uint8", best.error))
-    return tuple(entries)
-
-
 def _change_weights(
     changes: Changes, function: Function, found: Survey, encoder: Encoder, skip: Collection[str]
-) -> tuple[Entry, ...]:
+) -> None:
     """Whatever else reads a weight that has been rounded reads its codes too, so that no float copy stays behind."""
     for use in found.uses:
         if use.node not in found.left:
@@ -152,14 +109,6 @@ def _change_weights(
             for place, value in enumerate(node.inputs):
                 if encoded := encoder.find(value):
                     changes[node].setdefault(place, encoded.emit)
-    return tuple(encoder.entries)
-
-
-def _changed(
-    change: Mapping[int, Callable[[Builder, Value], Value]], b: Builder, op: Operation, inputs: Sequence[Value]
-) -> Value:
-    assert isinstance(op, Primitive)
-    return b.emit(op, *(change[i](b, x) if i in change else x for i, x in enumerate(inputs)))
 
 
 def _constants(function: Function) -> dict[Hashable, int]:

@@ -34,11 +34,30 @@ def to_int8(w: torch.Tensor, paired: bool) -> Rounded:
     """
     scale = w.abs().amax((1, 2), keepdim=True) / 127
     if paired:
-        even = F.pad(w, (0, w.shape[2] % 2)) / _PAIR_LIMIT
-        scale = scale.maximum((even[..., ::2] + even[..., 1::2]).abs().amax((1, 2), keepdim=True))
+        scale = scale.maximum(_pair_sums(w / _PAIR_LIMIT).amax((1, 2), keepdim=True))
     scale = scale.clamp(min=LEAST_SCALE)
-    codes = (w / scale).round()
+    codes = nearest = (w / scale).round()
+    if w.shape[1] > 1:
+        codes = _balanced(w / scale, nearest).clamp(-127, 127)
+        too_large = (_pair_sums(codes) > 128).repeat_interleave(2, 2)[..., : w.shape[2]]
+        codes = nearest.where(too_large, codes) if paired else codes
     return Rounded(codes.to(torch.int8), scale, torch.zeros_like(scale, dtype=torch.int8), _energies(w, codes * scale))
+
+
+def _pair_sums(x: torch.Tensor) -> torch.Tensor:
+    even = F.pad(x, (0, x.shape[2] % 2))
+    return (even[..., ::2] + even[..., 1::2]).abs()
+
+
+def _balanced(exact: torch.Tensor, nearest: torch.Tensor) -> torch.Tensor:
+    """Rounds the closest calls the other way, until the errors of each filter's taps sum to at most a half.
+
+    Neighbouring pixels are much alike, so it is that sum which reaches the result.
+    """
+    errors = exact - nearest
+    surplus = errors.sum(1, keepdim=True).round()
+    ranks = (errors * surplus.sign()).argsort(dim=1, descending=True, stable=True).argsort(1)
+    return nearest + surplus.sign() * (ranks < surplus.abs())
 
 
 def to_int4(w: torch.Tensor, group_size: int) -> Rounded:

@@ -42,8 +42,9 @@ class Encoded:
 class Encoder:
     """Rounds each weight once for each axis that is its depth, however many nodes read it and its transposes."""
 
-    def __init__(self, scheme: Scheme) -> None:
+    def __init__(self, scheme: Scheme, uses: Sequence[Use]) -> None:
         self._scheme = scheme
+        self._tied = _tied(uses) if scheme.group_size else set()
         self._done: dict[Hashable, dict[Hashable, Encoded]] = {}
 
     @property
@@ -66,7 +67,7 @@ class Encoder:
         axes = [*(axis for axis in range(data.ndim) if axis not in summed), *summed]
         shape = [data.shape[axis] for axis in axes]
         channels, taps, depth = shape[: -len(summed)], shape[-len(summed) : -1], shape[-1]
-        if self._scheme.group_size and depth >= _LEAST_GROUPED_DEPTH:
+        if self._scheme.group_size and depth >= _LEAST_GROUPED_DEPTH and identity(data) not in self._tied:
             block = min(self._scheme.group_size, depth)
             method, form, bits = partial(rounding.to_int4, group_size=block), f"int4 in groups of {block}", 4
         else:
@@ -84,6 +85,17 @@ class Encoder:
         entry = Entry(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
         blocks = [block if axis == use.axis else 1 for axis in order]
         return Encoded(list(map(unfolded, parts)), blocks, entry)
+
+
+def _tied(uses: Sequence[Use]) -> set[Hashable]:
+    """Tables that are also multiplied by, as a language model's output head is. In 4 bits they ruin its choices.
+
+    An exporter may have written the two apart, so they are compared by their elements.
+    """
+    tables = {use.weight: use.data.movedim(use.axis, -1) for use in uses if not use.is_product}
+    heads = [use.data.movedim(use.axis, -1) for use in uses if use.is_product]
+    pairs = ((table, head) for table in tables.values() for head in heads if torch.equal(table[:1], head[:1]))
+    return {identity(data) for pair in pairs if torch.equal(*pair) for data in pair}
 
 
 def identity(data: torch.Tensor) -> Hashable:

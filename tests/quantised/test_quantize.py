@@ -120,6 +120,37 @@ def test_a_rare_outlier_does_not_decide_a_range():
     assert scale * 255 < 25
 
 
+def test_the_rounding_errors_of_a_filters_taps_cancel():
+    w = torch.randn(8, 4, 5, 5)
+    (conv,) = nodes(nox.quantize(trace(lambda x: nox.conv2d(x, w), (1, 4, 5, 5)), "int8"), Conv)
+    codes, scale, _ = (each.constant for each in conv.inputs[1].operands)
+    assert (w / scale - codes).sum((2, 3)).abs().max() < 0.501
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.transpose(1, 2) @ torch.randn(64, 24) + torch.randn(24),
+        lambda x: nox.conv1d(x, torch.randn(24, 32, 1), torch.randn(24), groups=2).transpose(1, 2),
+        lambda x: nox.conv1d(x, torch.randn(24, 64, 3)).transpose(1, 2),
+    ],
+)
+def test_static_int8_takes_back_the_shift_that_rounded_weights_cause(model):
+    graph, x = trace(model, (40, 64, 50)), torch.randn(40, 64, 50) + torch.randn(64, 1) * 2
+    shifts = [
+        (run(nox.quantize(graph, scheme, [x]), x)[0] - run(graph, x)[0]).mean((0, 1)).norm()
+        for scheme in ("static-int8", "int8")
+    ]
+    assert shifts[0] < shifts[1] / 5
+
+
+def test_int4_keeps_8_bits_for_a_table_that_is_also_the_head():
+    table = torch.randn(160, 64)
+    graph = trace(lambda i: nox.embedding(i, table) @ torch.randn(64, 64) @ table.T.contiguous(), ((3,), "int64"))
+    forms = [each.form for each in nox.quantize(graph, "int4").quantization.weights]
+    assert forms == ["int4 in groups of 32", "int8", "int8"]
+
+
 def test_sibling_products_share_the_rows_codes():
     graph = trace(lambda x: [x @ torch.randn(32, 32) for _ in range(3)], (2, 5, 32))
     assert len({node.inputs[0] for node in nodes(nox.quantize(graph, "dynamic"), Matmul)}) == 1

@@ -1,0 +1,31 @@
+"""Edits to the operands and results of a function's nodes, which are collected first and then made in one pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from nox.ir.graph import Function, Node, Operation, Value
+from nox.ops.builder import Builder
+from nox.ops.primitive import Primitive
+from nox.passes.node_rules import rewrite
+
+Change = Callable[[Builder, Value], Value]
+RESULT = -1
+
+
+class Changes(defaultdict[Node, dict[int, Change]]):
+    """For each node, what becomes of the operand at a place, or of its `RESULT`."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+
+    def applied_to(self, function: Function) -> Function:
+        return rewrite(function, {node: partial(_changed, each) for node, each in self.items()})
+
+
+def _changed(changes: Mapping[int, Change], b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+    assert isinstance(op, Primitive)
+    result = b.emit(op, *(changes[i](b, x) if i in changes else x for i, x in enumerate(inputs)))
+    return changes[RESULT](b, result) if RESULT in changes else result

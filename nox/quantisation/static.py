@@ -1,0 +1,102 @@
+"""Static quantisation: what calibration measures, and the changes that follow from it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from nox.errors import InputError
+from nox.ir.graph import Function, Node, Value
+from nox.ops.builder import Builder
+from nox.ops.elementwise import apply
+from nox.ops.folding import constant_of
+from nox.ops.linear import Conv
+from nox.passes.node_rules import Readers, bias_after
+from nox.quantisation.activations import Activation, activations_for, with_fixed_range
+from nox.quantisation.calibration import Watcher
+from nox.quantisation.changes import RESULT, Changes
+from nox.quantisation.report import Entry
+from nox.quantisation.survey import Use, name_of
+from nox.quantisation.weights import Encoded, Encoder
+
+
+class Calibrator:
+    """Run the function with its `watchers`, and then ask it for the changes."""
+
+    def __init__(self, function: Function, uses: Collection[Use], skip: Collection[str]) -> None:
+        self._readers = Readers(function)
+        self._products = {use.node: use for use in uses if use.is_product}
+        self._activations = activations_for(self._readers, list(self._products), skip)
+        self._totals: dict[Node, tuple[torch.Tensor, int]] = {}  # of each channel of a product's input, and the count
+
+    @property
+    def watchers(self) -> dict[Node, list[Watcher]]:
+        found: dict[Node, list[Watcher]] = defaultdict(list)
+        for activation in self._activations:
+            for entrance in activation.entrances:
+                found[entrance].append(partial(_note_range, activation))
+        for product in self._products:
+            found[product].append(partial(self._note_mean, product))
+        return found
+
+    @property
+    def unreached(self) -> list[Node]:
+        return [product for product in self._products if product not in self._totals]
+
+    def change_activations(self, changes: Changes) -> tuple[Entry, ...]:
+        entries, unreached = [], set(self.unreached)
+        for activation in (each for each in self._activations if not unreached.issuperset(each.products)):
+            best = activation.histogram.best_range()
+            for reader in (node for node in activation.readers if node not in unreached):
+                places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
+                changes[reader] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
+            entries.append(Entry(activation.value.name, name_of(activation.products[0]), "uint8", best.error))
+        return tuple(entries)
+
+    def correct_biases(self, changes: Changes, encoder: Encoder) -> None:
+        """Rounded weights shift each output channel by their errors times the mean input. The bias takes that back."""
+        for product, (totals, count) in self._totals.items():
+            use, axis = self._products[product], _channel_axis(product)
+            if use.reader is product and (axis == 1 or use.weight.rank == 2):
+                adder = bias_after(product.output, self._readers, axis)
+                node, place = (adder[0], 1 - adder[1]) if adder else (product, RESULT)
+                changes[node].setdefault(place, partial(_shifted, use, encoder.encode(use), totals / count))
+
+    def _note_mean(self, product: Node, x: torch.Tensor) -> None:
+        if x.numel():
+            channel = _channel_axis(product) % x.ndim
+            sums = x.float().sum([axis for axis in range(x.ndim) if axis != channel]).double()
+            totals, count = self._totals.get(product, (torch.zeros_like(sums), 0))
+            # A depth that changes from call to call is a slice of the weight, whose bias is not corrected.
+            self._totals[product] = (
+                (totals + sums if len(totals) == len(sums) else sums),
+                count + x.numel() // len(sums),
+            )
+
+
+def _channel_axis(product: Node) -> int:
+    return 1 if isinstance(product.op, Conv) else -1
+
+
+def _note_range(activation: Activation, x: torch.Tensor) -> None:
+    if not x.isfinite().all():
+        name = name_of(activation.products[0])
+        raise InputError(
+            f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
+        )
+    activation.histogram.add(x)
+
+
+def _shifted(use: Use, encoded: Encoded, means: torch.Tensor, b: Builder, value: Value) -> Value:
+    decoded = constant_of(encoded.emit(b, use.weight))
+    assert decoded is not None
+    errors, op = use.data.float() - decoded.float(), use.node.op
+    if isinstance(op, Conv):
+        grouped = errors.flatten(2).sum(2).reshape(op.groups, -1, errors.shape[1])
+        shift = (grouped @ means.float().reshape(op.groups, -1, 1)).reshape(-1, *[1] * len(op.strides))
+    else:
+        shift = means.float() @ errors
+    return apply(b, "add", value, b.constant(shift.to(value.dtype.torch), value.device))
