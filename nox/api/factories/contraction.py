@@ -13,9 +13,7 @@ from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ops import views
 
-__all__ = [
-    "einsum",
-]  # fmt: skip
+__all__ = ["einsum"]
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

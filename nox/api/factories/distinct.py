@@ -10,9 +10,7 @@ from nox.api.factories.creation import arange
 from nox.api.factories.support import as_axis, factory
 from nox.api.tensor import Tensor
 
-__all__ = [
-    "unique",
-]  # fmt: skip
+__all__ = ["unique"]
 
 
 class Groups(NamedTuple):

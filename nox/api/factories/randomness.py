@@ -19,9 +19,7 @@ from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 
-__all__ = [
-    "bernoulli", "dropout", "generator", "rand", "rand_like", "randn", "randn_like",
-]  # fmt: skip
+__all__ = ["bernoulli", "dropout", "generator", "rand", "rand_like", "randn", "randn_like"]
 
 _DRAWS = "_nox_draws"
 _PRECISION_BITS = {DataType.BFLOAT16: 8, DataType.FLOAT16: 11, DataType.FLOAT32: 24, DataType.FLOAT64: 53}

@@ -23,9 +23,7 @@ from nox.api.tensor import Tensor
 from nox.errors import ShapeError, UnsupportedError
 from nox.symbolic import Dim
 
-__all__ = [
-    "interpolate",
-]  # fmt: skip
+__all__ = ["interpolate"]
 
 Scale = tuple[Dim, Dim] | Tensor
 """Results for each source element: a ratio of dims, or a float32 scalar that only the run knows."""

@@ -17,9 +17,7 @@ from nox.errors import ShapeError
 from nox.ops import views
 from nox.symbolic import Dim
 
-__all__ = [
-    "affine_grid", "grid_sample",
-]  # fmt: skip
+__all__ = ["affine_grid", "grid_sample"]
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
 _PADDINGS = ("zeros", "border", "reflection")

@@ -1,14 +1,12 @@
-"""Views, joins, splits and padding."""
+"""Views: the same elements, or some of them, in another shape or order."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from nox import limits
 from nox import symbolic as S
-from nox.api.factories.creation import arange, extents, full, positions
+from nox.api.factories.creation import extents
 from nox.api.factories.support import (
     as_axes,
     as_axis,
@@ -19,23 +17,20 @@ from nox.api.factories.support import (
     emit,
     factory,
     named,
-    one_of,
     per_axis,
-    promote,
     tensor,
     value,
 )
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
-from nox.ops import indexing, linear, views
+from nox.ops import linear, views
 from nox.symbolic import Dim
 
 __all__ = [
-    "broadcast_tensors", "broadcast_to", "cat", "chunk", "clone", "concat", "concatenate", "contiguous", "detach",
-    "diagonal", "expand", "expand_as", "flatten", "flip", "moveaxis", "movedim", "narrow", "pad", "permute",
-    "pixel_shuffle", "pixel_unshuffle", "repeat", "repeat_interleave", "reshape", "reshape_as", "roll", "select",
-    "slice_axis", "split", "squeeze", "stack", "swapaxes", "t", "tile", "transpose", "tril", "triu", "unbind",
-    "unflatten", "unfold", "unsqueeze", "view", "view_as",
+    "broadcast_tensors", "broadcast_to", "clone", "contiguous", "detach", "diagonal", "expand", "expand_as", "flatten",
+    "flip", "moveaxis", "movedim", "narrow", "permute", "pixel_shuffle", "pixel_unshuffle", "reshape", "reshape_as",
+    "select", "slice_axis", "squeeze", "swapaxes", "t", "transpose", "unflatten", "unfold", "unsqueeze", "view",
+    "view_as",
 ]  # fmt: skip
 
 
@@ -153,31 +148,6 @@ def broadcast_tensors(*tensors: Any) -> list[Tensor]:
 
 
 @factory
-def repeat(input: Tensor, *repeats: Any) -> Tensor:
-    """Tiles the whole tensor along each axis."""
-    counts = extents(*repeats)
-    counts, dims = (1,) * (input.ndim - len(counts)) + counts, (1,) * (len(counts) - input.ndim) + input.dims
-    spread = reshape(input, [n for dim in dims for n in (1, dim)])
-    tiled = expand(spread, [n for pair in zip(counts, dims) for n in pair])
-    return reshape(tiled, [count * dim for count, dim in zip(counts, dims)])
-
-
-@factory
-def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
-    """Repeats each element, all equally often or each as often as a vector says."""
-    x, axis = (flatten(input), 0) if dim is None else (input, as_axis(dim, input.ndim))
-    counts = tensor(repeats)
-    if S.product(counts.dims) != 1:
-        counts = emit(views.conform, counts, [x.dims[axis]], "there must be one count for each element")
-        builder().require(S.ge(as_dim(counts.amin()), 0), "a count of repeats is negative")
-        (total,) = extents(counts.sum())
-        steps = full([total + 1], 0, "int64", x.device).index_add(0, counts.cumsum(0), 1)
-        return x.index_select(axis, narrow(steps, 0, 0, total).cumsum(0))
-    spread = unsqueeze(x, axis + 1)
-    return flatten(expand(spread, views.replaced(spread.dims, axis + 1, extents(counts)[0])), axis, axis + 1)
-
-
-@factory
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     """`length` elements along one axis, from `start`. They must all exist."""
     axis = as_axis(dim, input.ndim)
@@ -226,120 +196,12 @@ def flip(input: Tensor, dims: Any, *more: int) -> Tensor:
 
 
 @factory
-def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
-    """Shifts along the given axes, and brings round what falls off the end."""
-    if dims is None:
-        return reshape(roll(flatten(input), shifts, 0), input.dims)
-    axes = as_axes(dims, input.ndim)
-    for shift, axis in zip(per_axis(as_dims(shifts), len(axes)), axes):
-        n = input.dims[axis]
-        moved = shift % S.maximum(n, 1)
-        input = emit(views.narrow, cat([input, input], axis), axis, n - moved, n)
-    return input
-
-
-@factory
 def unfold(input: Tensor, dimension: int, size: Any, step: int) -> Tensor:
     """Windows along one axis; each window's elements are a new last axis."""
     axis = as_axis(dimension, input.ndim)
     return movedim(
         emit(linear.windows, movedim(input, axis, -1), [as_dim(size)], [as_count("step", step)], [1]), -2, axis
     )
-
-
-@factory
-def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    """Joins along an axis."""
-    if not len(tensors):
-        raise ShapeError(f"{builder().where}there is nothing to concatenate")
-    parts = promote(*tensors)
-    return emit(indexing.concat, [value(part) for part in parts], as_axis(dim, parts[0].ndim))
-
-
-@factory
-def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    """Joins along a new axis."""
-    return cat([unsqueeze(part, dim) for part in promote(*tensors)] if len(tensors) else [], dim)
-
-
-@factory
-def split(input: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Parts of one size, the last maybe smaller, or of the given sizes."""
-    n, given = input.dims[as_axis(dim, input.ndim)], split_size_or_sections
-    if isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0:
-        sizes = as_dims(given)
-    else:
-        size = as_dim(given)
-        builder().require(S.ge(size, 1), "cannot split into parts of size ", size)
-        sizes = tuple(S.minimum(size, n - i * size) for i in range(max(1, _count(S.ceildiv(n, size)))))
-    builder().require(S.eq(S.total(sizes), n), "the parts ", *views.spell(sizes), " do not add up to ", n)
-    return tuple(narrow(input, dim, start, size) for start, size in zip(itertools.accumulate(sizes, initial=0), sizes))
-
-
-@factory
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """Up to this many parts of one size, the last maybe smaller. A symbolic extent gives them all, even if empty."""
-    n = input.dims[as_axis(dim, input.ndim)]
-    size = S.ceildiv(n, as_count("chunks", chunks))
-    if isinstance(n, int) and n:
-        return split(input, size, dim)
-    ends = [S.minimum(size * i, n) for i in range(_count(chunks))] + [n]
-    return split(input, [b - a for a, b in itertools.pairwise(ends)], dim)
-
-
-@factory
-def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    """Each position along an axis of fixed extent."""
-    return tuple(select(input, dim, i) for i in range(_count(input.dims[as_axis(dim, input.ndim)])))
-
-
-def _count(n: Dim) -> int:
-    count = builder().settle(n)
-    if not isinstance(count, int):
-        raise ShapeError(f"{builder().where}the number of results, {n}, is not fixed; walk the axis with a Loop")
-    limits.require_nodes(count, builder().where)
-    return count
-
-
-@factory
-def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = 0) -> Tensor:
-    """Pads by (before, after) pairs, from the last axis backwards. Modes: constant, reflect, replicate, circular."""
-    amounts = as_dims(pad)
-    one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
-    if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
-        raise ShapeError(f"{builder().where}expected up to {input.ndim} (before, after) pairs, not {list(amounts)}")
-    amounts += (0,) * (2 * input.ndim - len(amounts))
-    before, after = amounts[-2::-2], amounts[::-2]
-    if mode == "constant":
-        fill = full((), 0 if value is None else value, input.dtype, input.device)
-        return emit(indexing.pad, input, before, after, fill)
-    for axis, (low, high) in enumerate(zip(before, after)):
-        if low != 0 or high != 0:
-            input = _continued(input, axis, low, high, mode)
-    return input
-
-
-def _continued(x: Tensor, axis: int, low: Dim, high: Dim, mode: str) -> Tensor:
-    """Pads one axis with its own elements: as views where one pass over them is enough, and otherwise by index."""
-    n, b = x.dims[axis], builder()
-    size = b.extent(low + n + high, "padding by ", low, " and ", high, " crops more than the extent ", n)
-    b.require(S.either(S.ge(n, 1), S.eq(size, 0)), f"axis {axis} is empty, so it has nothing to pad with")
-    if all(S.within(amount, n) for amount in (low, high)):
-        starts = {"reflect": (low, n - 2), "replicate": (0, n - 1), "circular": (n - low, 0)}[mode]
-        if mode == "replicate":
-            sides = [
-                expand(narrow(x, axis, at, 1), views.replaced(x.dims, axis, k)) for at, k in zip(starts, (low, high))
-            ]
-        else:
-            sides = [
-                emit(views.narrow, x, axis, at, k, -1 if mode == "reflect" else 1) for at, k in zip(starts, (low, high))
-            ]
-        return cat([sides[0], x, sides[1]], axis)
-    i = arange(size, device=x.device) - low
-    if mode == "reflect":
-        folded = i % S.maximum(2 * n - 2, 1)
-        i = folded.minimum(2 * n - 2 - folded)
-    return x.index_select(axis, i % S.maximum(n, 1) if mode == "circular" else i.clamp(0, S.maximum(n - 1, 0)))
 
 
 @factory
@@ -368,23 +230,6 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 
 
 @factory
-def tril(input: Tensor, diagonal: Any = 0) -> Tensor:
-    """Zeros above a diagonal of the last two axes."""
-    return input.masked_fill(_diagonals(input) > diagonal, 0)
-
-
-@factory
-def triu(input: Tensor, diagonal: Any = 0) -> Tensor:
-    """Zeros below a diagonal of the last two axes."""
-    return input.masked_fill(_diagonals(input) < diagonal, 0)
-
-
-def _diagonals(x: Tensor) -> Tensor:
-    size = x.dims[as_axis(-2, x.ndim) :]
-    return positions(size, 1, x.device) - positions(size, 0, x.device)
-
-
-@factory
 def clone(input: Tensor) -> Tensor:
     """The same tensor under a new name. Tensors never change, so nothing is copied."""
     return input
@@ -396,5 +241,5 @@ expand_as = named(
 view_as = named(
     "view_as", "`reshape` to the shape of `other`.", lambda input, other: reshape(input, tensor(other).dims)
 )
-view, broadcast_to, tile, concat, concatenate = reshape, expand, repeat, cat, cat
+view, broadcast_to = reshape, expand
 contiguous, detach, reshape_as, moveaxis, swapaxes = clone, clone, view_as, movedim, transpose

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from nox import symbolic as S
 from nox.api.factories.creation import arange, extents, full
-from nox.api.factories.layers import per_channel
+from nox.api.factories.normalisation import per_channel
 from nox.api.factories.reductions import Picked, amax, mean
 from nox.api.factories.support import (
     as_count,

@@ -10,9 +10,7 @@ from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 
-__all__ = [
-    "getitem",
-]  # fmt: skip
+__all__ = ["getitem"]
 
 
 @factory

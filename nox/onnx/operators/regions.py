@@ -9,7 +9,7 @@ from collections.abc import Callable
 import nox
 from nox import symbolic as S
 from nox.api.factories.creation import extents
-from nox.api.factories.layers import per_channel
+from nox.api.factories.normalisation import per_channel
 from nox.api.factories.sampling import Tap, neighbours, sample, weighted_corners
 from nox.api.factories.selection import suppress
 from nox.api.factories.support import as_dim, builder, emit, value
