@@ -9,14 +9,14 @@ from typing import NamedTuple
 from nox import symbolic as S
 from nox.codegen.render import indented
 from nox.codegen.triton import factors, spelling, template
-from nox.codegen.triton.frame import Definition, Frame
+from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, is_multiple, power_of_two, spread
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType
-from nox.ir.kernel import Kernel, Operand, Template, extent
+from nox.ir.kernel import Kernel, extent
 from nox.ir.program import Launch
 from nox.ops.linear import Matmul
 from nox.symbolic import Dim, Shape
@@ -39,11 +39,7 @@ _DECODING_TILES = {
     2: [Variant((128, 64, 64), 4, 3), Variant((64, 64, 64), 4, 3), Variant((32, 64, 64), 4, 3)],
     4: [Variant((64, 64, 32), 4, 3), Variant((32, 64, 32), 4, 3)],
 }
-_NARROW_TILES = [
-    Variant((32, 64, 32), 4, 2),
-    Variant((32, 32, 32), 4, 2),
-]  # where each element has an address of its own
-_ROW_ELEMENTS = {4: 4096, 8: 2048}  # in a step for one row, by the bits of a weight
+_NARROW_TILES = [Variant((32, 64, 32), 4, 2), Variant((32, 32, 32), 4, 2)]  # addresses take the registers
 
 
 class _Schedule(NamedTuple):
@@ -87,8 +83,8 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     assert form
     sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), factors.depth_of(form))]
     batch = longest(kernel.rows[:-2], settings)
-    is_quantised, is_integer = not isinstance(form.op, TiledMatmul), isinstance(form.op, IntegerMatmul)
-    by_row = _row_tile(form, batch, *sizes[1:], settings) if _has_few_rows(kernel) != 0 else ()
+    is_quantised = not isinstance(form.op, TiledMatmul)
+    is_narrow = is_quantised and factors.has_narrow_loads(form)
 
     def programs(variant: Variant) -> int:
         return batch * -(-sizes[0] // variant.tile[0]) * -(-sizes[1] // variant.tile[1])
@@ -96,21 +92,17 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     def fitted(variant: Variant) -> Variant:
         scale = coarsening(programs(variant), 4) if settings.interpreted else 1
         m, n, k = (max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
-        warps = variant.num_warps if by_row else min(variant.num_warps, max(m * n // 512, 1))
-        return Variant((m, n, max(k, _LEAST_QUANTISED_STEP) if is_quantised else k, *by_row), warps, variant.num_stages)
+        tile = m, n, max(k, _LEAST_QUANTISED_STEP) if is_quantised else k
+        if _has_few_rows(kernel) == 0:
+            return Variant(tile, min(variant.num_warps, max(m * n // 512, 1)), variant.num_stages)
+        elements = 32 * variant.num_warps * (16 if is_narrow else 64)
+        return replace(variant, tile=(*tile, *_row_tile(elements, batch, sizes[1], sizes[2], settings)))
 
     options = (_DECODING_TILES if isinstance(form.op, DecodingMatmul) else _TILES)[form.operands[0].dtype.itemsize]
-    if is_quantised and not all(map(has_whole_words, form.operands[: 1 + is_integer])):
-        options = _NARROW_TILES
+    options = _NARROW_TILES if is_narrow else options
     is_heavy = len(kernel.scalars) > 32  # such an epilogue needs the registers of a large tile
     filling = (each for each in options[is_heavy:] if programs(each) >= settings.cards[0].processors)
     return list(dict.fromkeys(map(fitted, [next(filling, options[-1]), *options])))
-
-
-def has_whole_words(operand: Operand) -> bool:
-    """Whether rows that are contiguous along the last axis can be loaded 16 bytes at a time."""
-    start = operand.at(*operand.axes[:-1], 0)
-    return all(is_multiple(n * operand.dtype.itemsize, VECTOR_BYTES) for n in (start, operand.shape[-1]))
 
 
 def _has_few_rows(kernel: Kernel) -> Dim:
@@ -120,10 +112,8 @@ def _has_few_rows(kernel: Kernel) -> Dim:
     return 0 if isinstance(op, TiledMatmul) or op.label == "conv" else S.ge(FEW_ROWS, extent(kernel.rows[-2]))
 
 
-def _row_tile(form: Template, batch: int, columns: int, depth: int, settings: Settings) -> tuple[int, int]:
-    """As narrow as gives each processor a program for a single row, and as deep as gives each thread 16 bytes."""
-    is_aligned = has_whole_words(form.operands[0])
-    elements = _ROW_ELEMENTS[form.op.bits if isinstance(form.op, DecodingMatmul) else 8] // (1 if is_aligned else 4)
+def _row_tile(elements: int, batch: int, columns: int, depth: int, settings: Settings) -> tuple[int, int]:
+    """As narrow as gives each processor a program for a single row, and as deep as holds that many elements."""
     filling = power_of_two(batch * columns // settings.cards[0].processors + 1) // 2
     width = min(max(filling, 4), 16)
     step = max(min(elements // width, power_of_two(depth)), _LEAST_QUANTISED_STEP)
@@ -180,15 +170,15 @@ def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
     """Without tensor cores. The programs of the same columns are neighbours, and find the weights in the cache."""
     kernel = frame.kernel
     assert kernel.template
-    x = kernel.template.operands[0]
+    x, y = kernel.template.operands[:2]
     batch = template.batch_sides(frame, kernel.rows[:-2])
     m = template.side(frame, "m", kernel.rows[-2], 1)
     n = template.side(frame, "n", kernel.rows[-1], width, DOWN)
     programs, definitions = spread(frame, [*batch, n, m])
     a = factors.left(frame, [*batch, m], "k", step, ACROSS)
-    b = factors.right(frame, [*batch, n], "weight_k", step, ACROSS)
+    b = factors.right(frame, [*batch, n], "k" if y.shape[-1] == x.shape[-1] else "weight_k", step, ACROSS)
     a = replace(a, code=template.computed(x, a.code))
-    product = "sums += a * b" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
+    product = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
     total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
     lines = _loop(frame, definitions, [width, step], step, a, b, product, [total], Tile(frame, m, n))
     return _Schedule(f"A program takes {width} columns of one row, and its threads share the depth.", lines, programs)
@@ -208,6 +198,8 @@ def _loop(
     form = frame.kernel.template
     assert form
     dtype = DataType.INT32 if isinstance(form.op, IntegerMatmul) else DataType.FLOAT32
+    # Triton moves a product to the threads that hold its last operand, so for one row the weights must come last.
+    loads = [*a.definitions, ("a", a.code), *b.definitions, ("b", b.code)]
     return template.lines_of(
         "matmul",
         definitions,
@@ -215,9 +207,6 @@ def _loop(
         dtype=spelling.type_name(dtype),
         depth=frame.dim(factors.depth_of(form)),
         step=step,
-        indices=template.assignments([*a.definitions, *b.definitions], a.code, b.code),
-        a=a.code,
-        b=b.code,
-        product=product,
+        multiplying=defined(list(dict.fromkeys(loads)), [product]),
         epilogue=[*total, *template.epilogue(result, "sums", dtype)],
     )

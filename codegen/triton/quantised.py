@@ -15,11 +15,13 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import Pad, pad
-from nox.ops.linear import Conv, Matmul
+from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.primitive import Array, Templated, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
 from nox.passes.pack_codes import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
+
+_MOST_DEPTH = (2**31 - 1) // 128**2  # beyond which tensor cores could saturate a sum that must wrap round
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class DecodingMatmul(Templated):
 
 def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
     """The product of int8 codes, for `IntegerProducts`."""
+    if not S.at_most(S.product(y.shape[1:]) if isinstance(op, Conv) else y.shape[-2], _MOST_DEPTH):
+        wide = [cast(b, each, DataType.INT32) for each in (x, y)]
+        return conv_as_reduction(b, op, *wide) if isinstance(op, Conv) else matmul_as_reduction(b, *wide)
     if isinstance(op, Conv):
         return _conv(b, op, x, y)
     weights = _whole_words(b, _transposed(b, _unstacked(b, y)))
