@@ -1,8 +1,8 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
 A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
-or multiplies 16-bit floats without tensor cores. A transformer layer fails if it takes more than 8 launches.
-Launches and bytes are counted from the program.
+or multiplies 16-bit floats or 8-bit codes without tensor cores. A transformer layer fails if it takes more than 8
+launches. Launches and bytes are counted from the program.
 """
 
 import argparse
@@ -22,7 +22,9 @@ from nox.api.targets import Options, backends_for, placed, prepared
 from nox.codegen import pipeline
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import Built, build_cubins
-from nox.codegen.triton.matmul import TiledMatmul
+from nox.codegen.triton.factors import has_narrow_loads
+from nox.codegen.triton.matmul import TiledMatmul, has_few_rows
+from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
 from nox.ir import program as P
 from nox.ir import scalar as K
@@ -44,6 +46,7 @@ _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
 WIDE_LOAD = re.compile(rf"ld\.global[\w.:]*{_WIDE}|cp\.async\.c[ag]\.shared\.global.*, (?:0x10|16)\b")
 WIDE_STORE = re.compile(rf"st\.global[\w.:]*{_WIDE}")
 TENSOR_CORES = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)")
+INTEGER_CORES = re.compile(rf"{TENSOR_CORES.pattern}[\w.:]*\.(?:s32\.s8\.s8|kind::i8)")
 
 
 @dataclass(frozen=True)
@@ -89,13 +92,17 @@ def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) ->
     stores = [(s.offset, s.value.dtype.itemsize) for s in kernel.stores if not (s.guard or s.combine)]
     if kernel.template and isinstance(kernel.template.op, SegmentReduce):  # its result is little of the traffic
         stores = []
-    multiplies = kernel.template and isinstance(kernel.template.op, TiledMatmul | Attention)
-    if (multiplies or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
+    form = kernel.template
+    is_quantised = form and isinstance(form.op, IntegerMatmul | DecodingMatmul)
+    multiplies = is_quantised or (form and isinstance(form.op, TiledMatmul | Attention))
+    is_wide = multiplies and not (is_quantised and has_narrow_loads(form))
+    if (is_wide or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
         yield "has no 16-byte load"
     if any(_streams(kernel, settings, *each) for each in stores) and not WIDE_STORE.search(built.ptx):
         yield "has no 16-byte store"
-    is_half = kernel.template and kernel.template.operands[0].dtype.itemsize == 2
-    if multiplies and is_half and not TENSOR_CORES.search(built.ptx):
+    has_tiles = multiplies and (not is_quantised or has_few_rows(kernel) != 1)
+    cores = {1: INTEGER_CORES, 2: TENSOR_CORES}.get(form.operands[0].dtype.itemsize) if has_tiles else None
+    if cores and not cores.search(built.ptx):
         yield "uses no tensor cores"
 
 

@@ -11,12 +11,14 @@ from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import loaded
 from nox.codegen.triton.frame import Definition, Frame
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
-from nox.codegen.triton.tile import ACROSS, Side
+from nox.codegen.triton.schedule import VECTOR_BYTES
+from nox.codegen.triton.tile import ACROSS, Side, is_multiple
 from nox.dtypes import DataType
 from nox.ir.kernel import Operand, Template
 from nox.symbolic import Dim
 
 VARIABLES = ["k", "k_across", "k_down", "weight_k", "byte", "block", "codes", "scale", "zero"]
+_SHORTEST_RUN = 16  # of weights with one scale, for which large tiles still fit the registers
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,18 @@ class Factor:
 
 def depth_of(form: Template) -> Dim:
     return S.product(form.operands[0].shape[-2 if isinstance(form.op, IntegerMatmul) else -1 :])
+
+
+def has_narrow_loads(form: Template) -> bool:
+    """Whether a quantised product has rows that are no whole 16-byte words, or a scale for every few weights."""
+
+    def is_aligned(operand: Operand) -> bool:
+        start = operand.at(*operand.axes[:-1], 0)
+        return all(is_multiple(n * operand.dtype.itemsize, VECTOR_BYTES) for n in (start, operand.shape[-1]))
+
+    has_blocks = any(parameter.shape[-1] != 1 for parameter in form.operands[2:])
+    is_fine = has_blocks and isinstance(form.op, DecodingMatmul) and form.op.blocks[1] % _SHORTEST_RUN != 0
+    return is_fine or not all(map(is_aligned, form.operands[:2]))
 
 
 def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> Factor:

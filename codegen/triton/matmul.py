@@ -93,7 +93,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
         scale = coarsening(programs(variant), 4) if settings.interpreted else 1
         m, n, k = (max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
         tile = m, n, max(k, _LEAST_QUANTISED_STEP) if is_quantised else k
-        if _has_few_rows(kernel) == 0:
+        if has_few_rows(kernel) == 0:
             return Variant(tile, min(variant.num_warps, max(m * n // 512, 1)), variant.num_stages)
         elements = 32 * variant.num_warps * (16 if is_narrow else 64)
         return replace(variant, tile=(*tile, *_row_tile(elements, batch, sizes[1], sizes[2], settings)))
@@ -105,7 +105,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     return list(dict.fromkeys(map(fitted, [next(filling, options[-1]), *options])))
 
 
-def _has_few_rows(kernel: Kernel) -> Dim:
+def has_few_rows(kernel: Kernel) -> Dim:
     """The condition under which the time goes into reading the weights, which tiles would leave to too few programs."""
     assert kernel.template
     op = kernel.template.op
@@ -123,7 +123,7 @@ def _row_tile(elements: int, batch: int, columns: int, depth: int, settings: Set
 
 def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
     frame = Frame(launch, settings, [*_VARIABLES, *factors.VARIABLES])
-    few = _has_few_rows(launch.kernel)
+    few = has_few_rows(launch.kernel)
     if isinstance(few, int):
         summary, lines, programs = _by_row(frame, *variant.tile[3:]) if few else _by_tile(frame, *variant.tile)
         return frame.finish(name, summary, lines, programs, variant)
