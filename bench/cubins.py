@@ -2,7 +2,7 @@
 
 A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
 or multiplies 16-bit floats or 8-bit codes without tensor cores. A transformer layer fails if it takes more than 8
-launches. Launches and bytes are counted from the program.
+launches, or 10 with quantised activations. Launches and bytes are counted from the program.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from nox.codegen.triton.factors import has_narrow_loads
 from nox.codegen.triton.matmul import TiledMatmul, has_few_rows
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
+from nox.codegen.triton.tile import is_multiple
 from nox.ir import program as P
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
@@ -36,10 +37,18 @@ from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.segments import SegmentReduce
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import lower_precision
+from nox.quantisation import SCHEMES
 
 ARCHITECTURES = ("sm_80", "sm_90")
 DTYPES = ("float32", "float16")
+# The scheme with which a model is also built, and the type of what stays in floats.
+QUANTISED = {
+    "resnet50": ("static-int8", "float32"),
+    "minilm": ("dynamic-int8", "float32"),
+    "distilgpt2": ("int4", "float16"),
+}
 MOST_PER_LAYER = 8
+QUANTISING_PER_LAYER = 2  # more where activations are coded: attention's result and the feed-forward block's hidden one
 LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
 
 _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
@@ -98,7 +107,8 @@ def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) ->
     is_wide = multiplies and not (is_quantised and has_narrow_loads(form))
     if (is_wide or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
         yield "has no 16-byte load"
-    if any(_streams(kernel, settings, *each) for each in stores) and not WIDE_STORE.search(built.ptx):
+    is_odd = is_quantised and not is_multiple(extent(kernel.rows[-1]), 16)  # no one alignment serves a tile's rows
+    if any(_streams(kernel, settings, *each) for each in stores) and not is_odd and not WIDE_STORE.search(built.ptx):
         yield "has no 16-byte store"
     has_tiles = multiplies and (not is_quantised or has_few_rows(kernel) != 1)
     cores = {1: INTEGER_CORES, 2: TENSOR_CORES}.get(form.operands[0].dtype.itemsize) if has_tiles else None
@@ -173,17 +183,22 @@ def _values(function: Function, point: Point) -> dict[S.Sym, int]:
 
 
 def measure(job: Job, options: argparse.Namespace, result: cli.Result) -> None:
-    graph, point = job.graph(), job.model.points(job.model.timed)[-1]
+    original, points = job.graph(), job.model.points(job.model.timed)
+    point = points[-1]
     result["shape"] = label(point)
-    for dtype in DTYPES:
-        with cli.recording_failure(result, dtype, options):
+    for scheme, dtype in [*((None, dtype) for dtype in DTYPES), *filter(None, [QUANTISED.get(job.name)])]:
+        kind, activations = scheme or dtype, SCHEMES[scheme].activations if scheme else "float"
+        with cli.recording_failure(result, kind, options):
+            samples = [job.model.feeds(points[0])] if activations == "static" else None
+            graph = nox.quantize(original, scheme, samples) if scheme else original
             program = program_of(graph, dtype)
             checked = check([program])
             for each in (each for each in checked if each.problems):
-                result["failures"][f"{dtype} {each.card.name} {each.printed.name}"] = ", ".join(each.problems)
-            if ((per_layer := launches_per_layer(program)) or 0) > MOST_PER_LAYER:
-                result["failures"][f"{dtype} layer"] = f"takes {per_layer} launches, expected at most {MOST_PER_LAYER}"
-            result[dtype] = {
+                result["failures"][f"{kind} {each.card.name} {each.printed.name}"] = ", ".join(each.problems)
+            most = MOST_PER_LAYER + QUANTISING_PER_LAYER * (activations != "float")
+            if ((per_layer := launches_per_layer(program)) or 0) > most:
+                result["failures"][f"{kind} layer"] = f"takes {per_layer} launches, expected at most {most}"
+            result[kind] = {
                 "launches_per_layer": per_layer,
                 "kernels": len(checked) // len(ARCHITECTURES),
                 "most_registers": max(each.built.registers for each in checked),
@@ -202,7 +217,7 @@ def main() -> int:
         {
             "model": result["model"],
             "shape": result["shape"],
-            "type": dtype,
+            "type": kind,
             "kernels": str(facts["kernels"]),
             "most registers": str(facts["most_registers"]),
             "most shared KiB": str(facts["most_shared_bytes"] // 1024),
@@ -213,8 +228,8 @@ def main() -> int:
             "unfused MiB": cli.mebibytes(facts["unfused_bytes"]),
         }
         for result in results
-        for dtype in DTYPES
-        if (facts := result.get(dtype))
+        for kind in (*DTYPES, *SCHEMES)
+        if (facts := result.get(kind))
     ]
     cli.print_table(f"Kernels built for {' and '.join(ARCHITECTURES)}", rows)
     return cli.finish(options, results)

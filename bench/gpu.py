@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{case.name} {dtype}": (case, dtype)
         for dtype in ("float16", "float32")
         for case in chosen
-        if dtype == "float32" or not case.is_bandwidth
+        if not (case.scheme if dtype == "float32" else case.is_bandwidth)
     }
     if args.worker:
         return _work(args.worker, jobs, "cpu" if args.dry_run else "cuda", args.report)

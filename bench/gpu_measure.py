@@ -32,7 +32,10 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
         case.sample({dim: shapes.randint(*ends) for dim, ends in case.domain.items()})
         for _ in range(calls * (not case.is_bandwidth))
     ]
-    checked = [(each, network(each)) for each in (x, *stream[:1])]
+    graph = network.graph() if runtime == "nox" else None
+    # Quantised weights are judged by what they stand for, which the reference back end computes in float32.
+    oracle = nox.compile(graph, backend="reference") if graph is not None and case.scheme else None
+    checked = [(each, network(each) if oracle is None else oracle(each)["y"]) for each in (x, *stream[:1])]
     x, *stream = (_for_runtime(each, runtime, dtype, device) for each in (x, *stream))
     idle_bytes = _reset_memory(on_card)
 
@@ -45,7 +48,7 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
         return distance
 
     start = time.perf_counter()
-    call, facts = _open(runtime, network, dtype, device)
+    call, facts = _open(runtime, network, graph, dtype, device)
     yield {"error": error(call, 0), "ready_s": time.perf_counter() - start}
     if case.is_bandwidth:
         target = torch.empty_like(x)
@@ -70,10 +73,12 @@ def _for_runtime(x: torch.Tensor, runtime: str, dtype: str, device: str) -> torc
     return x.to(device, getattr(torch, dtype), memory_format=layout)
 
 
-def _open(runtime: str, network: Network, dtype: str, device: str) -> tuple[Call, Callable[[], Figures]]:
-    if runtime == "nox":
+def _open(
+    runtime: str, network: Network, graph: nox.Graph | None, dtype: str, device: str
+) -> tuple[Call, Callable[[], Figures]]:
+    if graph is not None:
         gears = None if network.case.is_bandwidth else [network.case.timed]
-        module = nox.compile(network.graph(), device=device, dtype=dtype, gears=gears)
+        module = nox.compile(graph, device=device, dtype=dtype, gears=gears)
 
         def facts() -> Figures:
             workspace = {name: vars(each) for name, each in module.library_workspace.items()}

@@ -1,7 +1,7 @@
 """The GPU benchmark's cases. Each is written once, over `ops`: `torch.nn.functional` or `nox`. Weights are random."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ class Case:
     timed: Point
     vocabulary: int | None = None  # the input is token ids
     is_bandwidth: bool = False  # one memory-bound kernel, which reads its input and writes as much
+    scheme: str | None = None  # with which nox quantises the weights; its peers keep them as floats
 
     def sample(self, point: Point) -> torch.Tensor:
         shape = [point[dim] if isinstance(dim, str) else dim for dim in self.shape]
@@ -62,7 +63,7 @@ class Network(torch.nn.Module):
                 graph.add_const(constant, self.weights[name].detach())
             x = nox.Tensor("x", shape, "int64" if case.vocabulary else "float32")
             graph.add_output(case.network(nox, lambda name, *shape, **options: constants[name], x), "y")
-        return graph
+        return nox.quantize(graph, case.scheme) if case.scheme else graph
 
 
 def resnet(ops: Any, weights: Weights, x: Any, *, blocks: tuple[int, ...], width: int) -> Any:
@@ -131,10 +132,12 @@ def cases(tiny: bool) -> list[Case]:
     size, blocks, width, batch = (16, (1,), 4, 2) if tiny else (224, (3, 4, 6, 3), 64, 16)
     images = partial(resnet, blocks=blocks, width=width)
     rows, columns = (4, 16) if tiny else (65536, 1024)  # 256 MiB, which no cache holds
+    decoder = language("distilgpt2", 768, 50257, causal=True)
     return [
         language("minilm", 384, 30522, causal=False),
         Case("resnet50", images, ("batch", 3, size, size), {"batch": (1, batch)}, {"batch": 1}),
-        language("distilgpt2", 768, 50257, causal=True),
+        decoder,
+        replace(decoder, name="distilgpt2_int4", timed={"batch": 1, "length": 1}, scheme="int4"),
         *(
             Case(name, network, ("rows", columns), {"rows": (2, rows)}, {"rows": rows}, is_bandwidth=True)
             for name, network in _MEMORY_BOUND.items()

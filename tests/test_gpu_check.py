@@ -13,7 +13,7 @@ from bench.gpu_models import Network, cases
 
 def test_a_dry_run_reports_every_figure_for_every_runtime(tmp_path):
     path = tmp_path / "report.json"
-    status = gpu.main(["--dry-run", "--cases", "minilm", "softmax", "--report", str(path)])
+    status = gpu.main(["--dry-run", "--cases", "minilm", "softmax", "distilgpt2_int4", "--report", str(path)])
     report = json.loads(path.read_text())
     assert status == 0 and report["card"].startswith("none"), report
     for runtime in gpu.RUNTIMES:
@@ -42,4 +42,8 @@ def test_a_process_that_is_out_of_time_can_still_report(monkeypatch, tmp_path):
 @pytest.mark.parametrize("case", cases(tiny=True), ids=lambda case: case.name)
 def test_both_forms_of_a_case_agree(case):
     network, x = Network(case), case.sample(case.timed)
-    torch.testing.assert_close(nox.compile(network.graph(), backend="reference")(x)["y"], network(x))
+    found, expected = nox.compile(network.graph(), backend="reference")(x)["y"], network(x)
+    if case.scheme:
+        assert 0 < (found - expected).norm() < 0.3 * expected.norm()
+    else:
+        torch.testing.assert_close(found, expected)

@@ -94,8 +94,9 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
         m, n, k = (max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
         tile = m, n, max(k, _LEAST_QUANTISED_STEP) if is_quantised else k
         if has_few_rows(kernel) == 0:
-            return Variant(tile, min(variant.num_warps, max(m * n // 512, 1)), variant.num_stages)
-        elements = 32 * variant.num_warps * (16 if is_narrow else 64)
+            warps = variant.num_warps if is_narrow else min(variant.num_warps, max(m * n // 512, 1))
+            return Variant(tile, warps, variant.num_stages)
+        elements = 32 * variant.num_warps * (16 if is_narrow else 32)
         return replace(variant, tile=(*tile, *_row_tile(elements, batch, sizes[1], sizes[2], settings)))
 
     options = (_DECODING_TILES if isinstance(form.op, DecodingMatmul) else _TILES)[form.operands[0].dtype.itemsize]

@@ -1,21 +1,25 @@
 """Merges the matmuls of one operand by several constant matrices, such as Q, K and V, into one wider matmul.
 
 Their biases become one addition, and each old result a slice. On a GPU that is one launch for three, on more programs.
+Quantised matrices are merged as their codes, if they are coded alike.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 
 import torch
 
 from nox.ir.graph import Function, Node, Operation, Value
 from nox.ops import views
-from nox.ops.builder import Builder
+from nox.ops.builder import Builder, Context
 from nox.ops.elementwise import apply
+from nox.ops.folding import constant_of
 from nox.ops.linear import Matmul
+from nox.ops.primitive import ints
+from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.passes.node_rules import Readers, bias_after, passing_on, rewrite
 from nox.passes.rebuild import Rule
 
@@ -24,36 +28,62 @@ _ACCESS_BYTES = 16  # slices start on multiples of this, so that their readers k
 
 def merge_sibling_matmuls(function: Function, devices: Collection[str]) -> Function:
     """Merges those on these devices. A matrix that others read too is left alone, or it would be kept twice."""
-    readers = Readers(function)
+    readers, scratch = Readers(function), Builder(Context(function.domain))
     rules: dict[Node, Rule] = {}
     for region in readers.regions:
-        families: dict[Value, list[Node]] = defaultdict(list)
+        families: dict[Hashable, list[tuple[Node, Quantised | None]]] = defaultdict(list)
         for node in region.nodes:
             if type(node.op) is Matmul and node.output.device in devices and node.output.dtype.is_float:
                 x, weight = node.inputs
-                if weight.constant is not None and weight.rank == 2 and readers.only(weight):
-                    families[x] += [node] * (weight.constant.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES == 0)
+                if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
+                    continue
+                q = quantised(scratch, weight)
+                kind = _coding(q) if q else weight.constant is not None
+                if kind and _is_private(weight, readers):
+                    families[x, kind].append((node, q))
         for family in families.values():
             rules |= _merge(family, readers) if len(family) > 1 else {}
     return rewrite(function, rules)
 
 
-def _merge(family: Sequence[Node], readers: Readers) -> dict[Node, Rule]:
-    matrices = [data for node in family if (data := node.inputs[1].constant) is not None]
-    kind = family[0].inputs[1].type
-    data = torch.cat(matrices, 1)
-    weight = Value(kind.with_shape(data.shape), family[0].inputs[1].name, constant=data)
-    bias = torch.zeros(data.shape[1], dtype=data.dtype)
+def _coding(q: Quantised) -> Hashable:
+    """What matrices of constant codes must share to lie side by side, and to stay as small as they are."""
+    found = q.code_range()
+    if found is None or q.blocks[1] != 1:
+        return None
+    return q.codes.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
+
+
+def _is_private(weight: Value, readers: Readers) -> bool:
+    while weight.operands and readers.only(weight):
+        weight = weight.operands[0]
+    return readers.only(weight) is not None
+
+
+def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
+    """A scale or a zero point that has one row or one column is repeated to match the others."""
+    datas = [data for each in matrices if (data := constant_of(each)) is not None]
+    rows = max(map(len, datas))
+    data = torch.cat([each.expand(rows, width) for each, width in zip(datas, widths, strict=True)], 1)
+    return Value(matrices[0].type.with_shape(data.shape), matrices[0].name, constant=data)
+
+
+def _merge(members: Sequence[tuple[Node, Quantised | None]], readers: Readers) -> dict[Node, Rule]:
+    family, coded = [node for node, _ in members], [q for _, q in members if q]
+    kind, widths = family[0].inputs[1].type, ints([node.inputs[1].shape[1] for node in family])
+    stored = [(q.codes, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
+    parts = [_side_by_side(alike, widths) for alike in zip(*stored)]
+    bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
     biases = Value(kind.with_shape((1, len(bias))), "biases", constant=bias[None])
 
     def part(start: int, width: int, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+        weight = b.emit(Dequantize(coded[0].blocks, kind.dtype), *parts) if coded else parts[0]
         wide = b.emit(Matmul(), inputs[0], weight)  # the builder makes it once for the family
         return views.narrow(b, apply(b, "add", wide, biases) if bias.any() else wide, 1, start, width)
 
     rules: dict[Node, Rule] = {}
     start = 0
-    for node, matrix in zip(family, matrices):
-        width = matrix.shape[1]
+    for node, width in zip(family, widths):
         rules[node] = partial(part, start, width)
         if found := bias_after(node.output, readers):
             adder, place, bias[start : start + width] = found

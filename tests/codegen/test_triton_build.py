@@ -1,6 +1,8 @@
 """Building cubins with no GPU, from a process that interprets."""
 
+import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +12,11 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import nox
+from bench import cubins
 from nox.codegen.triton.build import build_cubins, entry_parameters
 from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
 from nox.runtime.interpreted import ARITHMETIC, with_fixed_types
+from tests.codegen.triton.quantised_cases import requantised, weights_of
 from tests.support import N, trace
 
 no_card = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
@@ -33,6 +37,24 @@ def test_kernels_are_built_once_for_each_architecture(monkeypatch, tmp_path):
     assert "ld.global.v4" in kernel.ptx and "fma." not in kernel.ptx
     (cubin,) = first.compiled.executable.binaries["cuda"].builds[90]
     assert len(entry_parameters(kernel.ptx)) == len(cubin.types) + cubin.hidden_pointers
+
+
+def test_quantised_layers_build_without_spills_with_wide_loads_and_tensor_cores():
+    weights, conv = weights_of((1536, 384), (1536, 12), 4, block_size=32), partial(nox.conv2d, padding=1)
+    rows, images = {N: (1, 1024)}, {N: (1, 16)}
+    programs = [
+        cubins.program_of(trace(lambda x: nox.linear(x, weights()), (N, 384), domain=rows), "float16"),
+        cubins.program_of(trace(requantised(nox.linear, 1536, 384), ((N, 384), "uint8"), domain=rows)),
+        cubins.program_of(trace(requantised(conv, 128, 64, 3, 3), ((N, 64, 32, 32), "uint8"), domain=images)),
+    ]
+    products = [replace(each, steps=each.steps[-1:]) for each in programs]
+    checked = cubins.check(products)
+    assert [each.problems for each in checked] == [[]] * 6
+    instructions = [re.search(r"\b(w?g?mma)\.\S*\.(f32.f16.f16|s32.s8.s8)", each.built.ptx) for each in checked]
+    assert [found.groups() for found in instructions] == [
+        (name, types) for types in ("f32.f16.f16", "s32.s8.s8", "s32.s8.s8") for name in ("mma", "wgmma")
+    ]
+    assert all(re.search(r"ld\.global\.v4", each.built.ptx) for each in checked[:4])  # the weights of one row
 
 
 def test_spills_are_reported_and_a_bad_kernel_is_named():

@@ -15,6 +15,7 @@ from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
 from nox.ops.base import Op
 from nox.runtime import cuda, cuda_graphs, warm_up
 from nox.runtime.cuda_launch import Kernel
+from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.runtime.stand_in_torch import stand_in
 from tests.support import N, assert_results, trace
 
@@ -61,6 +62,10 @@ def test_no_shape_or_alignment_builds_or_loads_anything(driver):
     assert_results(module(x, x), chain(x, x))
     assert len(driver.functions) == loaded == len(module.kernels)
     assert driver.count("launch") >= 4 * module.stats.launches
+
+
+def test_a_quantised_matmul_is_launched_for_few_rows_and_for_many(driver):
+    QUANTISED["int4 weights"].check(device="cuda")
 
 
 def test_a_repeated_shape_is_replayed_on_new_addresses(driver):

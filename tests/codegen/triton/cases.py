@@ -8,7 +8,7 @@ import torch
 
 import nox
 from nox.api.factories.selection import suppress
-from tests.support import K, M, N, sample, trace
+from tests.support import K, M, N, assert_results, sample, trace
 
 F16, BF16, I64 = "float16", "bfloat16", "int64"
 attend = nox.scaled_dot_product_attention
@@ -29,6 +29,15 @@ class Case:
 
     def inputs(self, point):
         return self.prepare(*(sample(spec, point) for spec in self.specs))
+
+    def check(self, points=None, **options):
+        """Compares the case with the reference, and returns its module."""
+        graph = self.graph()
+        module, reference = nox.compile(graph, **options), nox.compile(graph, backend="reference")
+        for point in points or self.points:
+            inputs = self.inputs(point)
+            assert_results(module(*inputs), list(reference(*inputs).values()), self.tolerance, self.tolerance)
+        return module
 
 
 def at(*points):

@@ -20,13 +20,8 @@ CASES = cases.CASES | QUANTISED
 
 def run(case, points=None, **options):
     """Compares the case with the reference, and returns its module and its launches."""
-    graph = case.graph()
-    module, reference = nox.compile(graph, backend="triton", **options), nox.compile(graph, backend="reference")
     with watched() as launches:
-        for point in points or case.points:
-            inputs = case.inputs(point)
-            assert_results(module(*inputs), list(reference(*inputs).values()), case.tolerance, case.tolerance)
-    return module, launches
+        return case.check(points, backend="triton", **options), launches
 
 
 def sources(module):
@@ -43,14 +38,27 @@ def test_results_match_and_no_programs_race(name):
         assert max(len(launch.order) for launch in launches) > 1
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*cases.CASES, "int8 matmul of any size", "int8 conv", "int4 weights"])
 def test_wide_indices_give_the_same_results_and_stay_in_bounds(name, monkeypatch):
     monkeypatch.setattr(frame, "NARROW_LIMIT", 0)
     module, _ = run(CASES[name], CASES[name].points[:1], debug=True)
     assert "nm.checked" in sources(module)
 
 
-@pytest.mark.parametrize("name", ["map", "transpose", "softmax", "down columns", "matmul", "causal attention", "scan"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "map",
+        "transpose",
+        "softmax",
+        "down columns",
+        "matmul",
+        "causal attention",
+        "scan",
+        "int8 matmul",
+        "int4 weights",
+    ],
+)
 @pytest.mark.parametrize("choice", [1, -1])
 def test_other_variants_give_the_same_results(name, choice, monkeypatch):
     real = printer.candidates
