@@ -50,7 +50,9 @@ def test_each_byte_and_each_scale_is_loaded_once(rows):
 def test_one_row_gives_every_processor_a_program_where_many_take_large_tiles():
     graph, card = linear(weights_of((768, 64), (768, 1)), 64), CARDS["sm_90"]
     (launch,) = launches_of(graph)
-    (programs,) = printer.print_kernel(launch, "kernel", Settings(cubins.program_of(graph).function.domain, (card,))).grid
+    (programs,) = printer.print_kernel(
+        launch, "kernel", Settings(cubins.program_of(graph).function.domain, (card,))
+    ).grid
     one, many = (S.evaluate(programs, dict.fromkeys(launch.kernel.dims, rows)) for rows in (1, 1024))
     assert card.processors <= one and many == 1024 * 768 // (64 * 64)
 
