@@ -54,7 +54,7 @@ def freeze(graph: Graph, with_formats: bool = True) -> Function:
         tuple(inputs.keys()),
         tuple(graph.outputs.keys()),
         tuple(states),
-        tuple(tuple(map(graph.dims.declared, tensor.shape)) for tensor in tensors),
+        tuple(tuple(map(graph.dims.declared, tensor.written_shape)) for tensor in tensors),
         frozenset(channels_last),
     )
 

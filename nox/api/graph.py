@@ -383,7 +383,7 @@ class Graph:
 
     def _declared_type(self, tensor: Tensor) -> TensorType:
         limits.require_rank(tensor.ndim, repr(tensor.name))
-        shape = tuple(map(self.dims.read, tensor.shape))
+        shape = tuple(map(self.dims.read, tensor.written_shape))
         if any(S.bounds(dim)[1] < 0 for dim in shape):
             raise ShapeError(f"{tensor.name!r} has a negative dim in {list(shape)}; use a symbol for one that varies")
         return TensorType(tuple(S.maximum(dim, 0) for dim in shape), tensor.dtype, tensor.device)

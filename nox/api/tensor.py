@@ -16,6 +16,7 @@ from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError, UnknownLengthError
 from nox.ir.graph import Value
 from nox.symbolic import Shape
+from nox.symbolic.lazy_sympy import sympy
 from nox.utils.devices import device_name
 
 if TYPE_CHECKING:
@@ -100,7 +101,8 @@ class Tensor:
     def detached(self) -> Tensor:
         """A description of this tensor that belongs to no graph."""
         tensor = Tensor.pending()
-        tensor.name, tensor._shape, tensor._dtype, tensor._device = self.name, self.shape, self.dtype, self.device
+        tensor.name, tensor._shape = self.name, self.written_shape
+        tensor._dtype, tensor._device = self.dtype, self.device
         return tensor
 
     def set_shape(self, shape: Sequence[Any]) -> None:
@@ -120,7 +122,12 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Ints and sympy expressions."""
+        """Ints and sympy expressions. A dim that was given by its name is that symbol."""
+        return tuple(self._symbol(dim) if isinstance(dim, str) else dim for dim in self.written_shape)
+
+    @property
+    def written_shape(self) -> tuple[Any, ...]:
+        """`shape` with names left as they were given, so that reading it need not import sympy."""
         self._note_shape_read()
         if self._shape is None:
             if self.value is None or self.graph is None:
@@ -153,7 +160,7 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return self.value.rank if self.value else len(self.shape)
+        return self.value.rank if self.value else len(self.written_shape)
 
     @property
     def dtype(self) -> DataType:
@@ -189,6 +196,9 @@ class Tensor:
     def numel(self) -> Any:
         """The number of elements, as an int or a sympy expression."""
         return math.prod(self.shape)
+
+    def _symbol(self, name: str) -> Any:
+        return sympy.Symbol(name) if self.graph is None else self.graph.dims.spell(self.graph.dims.declared(name))
 
     def _note_shape_read(self) -> None:
         if self.graph is not None and self.graph.journal is not None:

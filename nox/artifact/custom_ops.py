@@ -59,7 +59,7 @@ def _write(value: Any, what: str) -> Any:
         content = base64.b64encode(storage.typed(data, torch.uint8).numpy().tobytes()).decode()
         return ["array", home, str(DataType.of(tensor.dtype)), list(tensor.shape), content]
     if isinstance(value, nox.Tensor):
-        return ["tensor", value.name, _write(value.shape, what), str(value.dtype), value.device]
+        return ["tensor", value.name, _write(value.written_shape, what), str(value.dtype), value.device]
     if kind.__module__.startswith("sympy."):
         from nox.artifact.formulas import write_formula
 

@@ -46,7 +46,8 @@ def state_of(args: Namespace) -> dict[str, str]:
 def declared_inputs(args: Namespace) -> list[TensorSpec]:
     """The inputs and the state of an ONNX model, found without importing any of its nodes."""
     graph = nox.load_onnx(args.model, shapes=_shapes_of(args), constants=constants_of(args), outputs=[])
-    return [TensorSpec(x.name, tuple(map(graph.dims.declared, x.shape)), x.dtype, x.device) for x in graph.inputs]
+    shapes = [tuple(map(graph.dims.declared, x.written_shape)) for x in graph.inputs]
+    return [TensorSpec(x.name, shape, x.dtype, x.device) for x, shape in zip(graph.inputs, shapes)]
 
 
 def dim_names(specs: Sequence[TensorSpec]) -> list[str]:

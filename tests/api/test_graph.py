@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 
@@ -75,3 +76,11 @@ def test_a_graph_across_devices_has_an_arena_on_each_and_can_be_moved_to_one():
 def test_a_malformed_graph_is_refused(program, message):
     with pytest.raises(nox.NoxError, match=message):
         nox.plan(trace(program, (3,)))
+
+
+def test_a_dim_given_by_name_is_a_symbol_in_the_shape():
+    with nox.Graph(domain={"rows": (1, 4)}) as graph:
+        x = nox.Tensor("x", ("rows", 3))
+        graph.add_output(x.reshape(x.numel()) / (x.shape[0] * 2), "y")
+    assert x.shape == (sympy.Symbol("rows"), 3)
+    assert nox.execute_graph(graph, {"x": torch.ones(2, 3)}, backend="reference")["y"].tolist() == [0.25] * 6
