@@ -8,14 +8,8 @@ from typing import Any
 from nox import symbolic as S
 from nox.api.factories.arithmetic import where
 from nox.api.factories.normalisation import per_channel
-from nox.api.factories.support import (
-    as_axis,
-    factory,
-    in_float32,
-    one_of,
-    promote,
-    tensor,
-)
+from nox.api.factories.promotion import in_float32, promote
+from nox.api.factories.support import as_axis, factory, one_of, tensor
 from nox.api.tensor import Tensor
 
 __all__ = [

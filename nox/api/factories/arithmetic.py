@@ -8,21 +8,8 @@ from typing import Any
 
 import torch
 
-from nox.api.factories.support import (
-    as_float,
-    builder,
-    emit,
-    factory,
-    fits,
-    in_float32,
-    named,
-    one_of,
-    promote,
-    promoted_type,
-    tensor,
-    typed,
-    value,
-)
+from nox.api.factories.promotion import as_float, fits, in_float32, promote, promoted_type, typed
+from nox.api.factories.support import builder, emit, factory, named, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

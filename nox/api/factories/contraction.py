@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nox import symbolic as S
-from nox.api.factories.support import builder, emit, factory, promote
+from nox.api.factories.promotion import promote
+from nox.api.factories.support import builder, emit, factory
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ops import views

@@ -9,20 +9,8 @@ import torch
 
 from nox import symbolic as S
 from nox.api import scope
-from nox.api.factories.support import (
-    as_axis,
-    as_dim,
-    as_dims,
-    builder,
-    emit,
-    factory,
-    named,
-    one_of,
-    promoted_type,
-    tensor,
-    typed,
-    value,
-)
+from nox.api.factories.promotion import promoted_type, typed
+from nox.api.factories.support import as_axis, as_dim, as_dims, builder, emit, factory, named, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

@@ -9,6 +9,7 @@ from typing import Any
 from nox import limits
 from nox import symbolic as S
 from nox.api.factories.creation import extents, full
+from nox.api.factories.promotion import promote
 from nox.api.factories.shaping import expand, flatten, narrow, reshape, select, unsqueeze
 from nox.api.factories.support import (
     as_axes,
@@ -20,7 +21,6 @@ from nox.api.factories.support import (
     emit,
     factory,
     per_axis,
-    promote,
     tensor,
     value,
 )

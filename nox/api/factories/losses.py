@@ -5,14 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from nox.api.factories.arithmetic import where
+from nox.api.factories.promotion import in_float32, promote
 from nox.api.factories.selection import as_indices
-from nox.api.factories.support import (
-    as_axis,
-    emit,
-    in_float32,
-    one_of,
-    promote,
-)
+from nox.api.factories.support import as_axis, emit, one_of
 from nox.api.tensor import Tensor
 from nox.ops import views
 

@@ -5,16 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from nox import symbolic as S
+from nox.api.factories.promotion import in_float32, promote
 from nox.api.factories.shaping import broadcast_tensors
-from nox.api.factories.support import (
-    as_axis,
-    as_count,
-    as_dims,
-    builder,
-    emit,
-    in_float32,
-    promote,
-)
+from nox.api.factories.support import as_axis, as_count, as_dims, builder, emit
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ops import views

@@ -8,13 +8,8 @@ from typing import Any
 from nox import symbolic as S
 from nox.api.factories.arithmetic import where
 from nox.api.factories.creation import full
-from nox.api.factories.support import (
-    builder,
-    emit,
-    factory,
-    promote,
-    tensor,
-)
+from nox.api.factories.promotion import promote
+from nox.api.factories.support import builder, emit, factory, tensor
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

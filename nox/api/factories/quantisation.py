@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from nox import symbolic as S
 from nox.api.factories.arithmetic import where
-from nox.api.factories.support import as_axis, as_count, builder, emit, factory, tensor, typed, value
+from nox.api.factories.promotion import typed
+from nox.api.factories.support import as_axis, as_count, builder, emit, factory, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

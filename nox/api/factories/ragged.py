@@ -7,7 +7,8 @@ from typing import Any
 from nox import symbolic as S
 from nox.api.factories.arithmetic import where
 from nox.api.factories.creation import arange, full
-from nox.api.factories.support import as_dim, as_float, builder, emit, factory, one_of, promote, tensor, typed, value
+from nox.api.factories.promotion import as_float, promote, typed
+from nox.api.factories.support import as_dim, builder, emit, factory, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import InputError, ShapeError, UnsupportedError

@@ -8,7 +8,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from nox import symbolic as S
-from nox.api.factories.support import as_axes, as_axis, as_count, as_float, builder, emit, factory, named, typed
+from nox.api.factories.promotion import as_float, typed
+from nox.api.factories.support import as_axes, as_axis, as_count, builder, emit, factory, named
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

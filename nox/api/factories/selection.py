@@ -8,9 +8,10 @@ from typing import Any
 from nox import symbolic as S
 from nox.api.factories.creation import full, positions
 from nox.api.factories.joining import stack
+from nox.api.factories.promotion import promote, typed
 from nox.api.factories.reductions import Picked
 from nox.api.factories.shaping import broadcast_tensors
-from nox.api.factories.support import as_axis, as_dim, builder, emit, factory, one_of, promote, tensor, typed, value
+from nox.api.factories.support import as_axis, as_dim, builder, emit, factory, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError

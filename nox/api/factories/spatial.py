@@ -8,20 +8,9 @@ from typing import Any, TypeVar
 from nox import symbolic as S
 from nox.api.factories.creation import arange, extents, full
 from nox.api.factories.normalisation import per_channel
+from nox.api.factories.promotion import in_float32, promote
 from nox.api.factories.reductions import Picked, amax, mean
-from nox.api.factories.support import (
-    as_count,
-    as_dim,
-    builder,
-    emit,
-    factory,
-    in_float32,
-    named,
-    one_of,
-    per_axis,
-    promote,
-    tensor,
-)
+from nox.api.factories.support import as_count, as_dim, builder, emit, factory, named, one_of, per_axis, tensor
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ir.vocabulary import identity
