@@ -76,7 +76,8 @@ def quantize(
     errors = dict(zip(result.output_names, output_errors(run(result, samples), expected))) if samples else {}
     left = {name_of(node): reason for node, reason in found.left.items()}
     before, after = _constants(function), _constants(result)
-    after_bytes = sum(before[key] for key in before.keys() & after.keys()) + sum(each.bytes_after for each in weights)
+    gone = {_key(use.data) for use in found.uses} - after.keys()
+    after_bytes = sum(before[key] for key in before.keys() - gone) + sum(each.bytes_after for each in weights)
     new = thaw(result, graph, _rescaled(function, original))
     new.quantization = Report(
         chosen.name, weights, ranges, left, sum(before.values()), after_bytes, len(samples), errors

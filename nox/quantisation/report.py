@@ -37,7 +37,8 @@ class Report:
     """Against the float graph on the calibration data: relative L2 for floats, or else the share that differs."""
 
     def __repr__(self) -> str:
-        counts = f"{len(self.weights)} weights" + f" and {len(self.activations)} activations" * bool(self.activations)
+        counts = _some(len(self.weights), "weight")
+        counts += f" and {_some(len(self.activations), 'activation')}" * bool(self.activations)
         sizes = f"constants from {self.bytes_before:,} to {self.bytes_after:,} bytes"
         lines = [f"{self.scheme}: {counts} quantised, {sizes}"]
         for title, entries in (("weights", self.weights), ("activations", self.activations)):
@@ -54,5 +55,9 @@ class Report:
             lines.append(f"  {', '.join(nodes[:_SHOWN_NODES])}{more}: {reason}")
         if not self.samples:
             return "\n".join([*lines, "the outputs' error is measured only where calibration data is given"])
-        lines.append(f"error of the outputs against the float graph, on {self.samples} calibration samples:")
+        lines.append(f"error of the outputs against the float graph, on {_some(self.samples, 'calibration sample')}:")
         return "\n".join([*lines, *(f"  {error:7.2%}  {one_line(name)}" for name, error in self.output_errors.items())])
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -71,10 +71,8 @@ class Calibrator:
             sums = x.float().sum([axis for axis in range(x.ndim) if axis != channel]).double()
             totals, count = self._totals.get(product, (torch.zeros_like(sums), 0))
             # A depth that changes from call to call is a slice of the weight, whose bias is not corrected.
-            self._totals[product] = (
-                (totals + sums if len(totals) == len(sums) else sums),
-                count + x.numel() // len(sums),
-            )
+            totals = totals + sums if len(totals) == len(sums) else sums
+            self._totals[product] = totals, count + x.numel() // len(sums)
 
 
 def _channel_axis(product: Node) -> int:
