@@ -8,7 +8,12 @@ from nox import symbolic as S
 from nox.symbolic import Dim, Sym
 from nox.symbolic.bridge import from_sympy, to_sympy
 from nox.symbolic.domain import Domain
-from nox.symbolic.lazy_sympy import sympy
+from nox.symbolic.lazy_sympy import is_sympy, sympy
+
+
+def is_dim(x: Any) -> bool:
+    """Whether `x` is a symbolic integer, nox's own or sympy's."""
+    return isinstance(x, S.Expr) or is_sympy(x)
 
 
 class Dims:

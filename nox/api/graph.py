@@ -12,7 +12,7 @@ import nox
 from nox import limits
 from nox import symbolic as S
 from nox.api import scope
-from nox.api.dims import Dims
+from nox.api.dims import Dims, is_dim
 from nox.api.journal import Journal, journaled
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
@@ -170,7 +170,7 @@ class Graph:
             raise ModelError(f"add_const takes a Tensor and then its value, not {tensor!r}")
         if not tensor.is_declared or any(tensor is state for state in root.state_tensors.values()):
             raise ModelError(f"{tensor.name!r} is a result or state, so it cannot be a constant")
-        old, given = root.declare(tensor), self._data_of(value).cpu()
+        old, given = root.declare(tensor), self.data_of(value).cpu()
         data = given.to(tensor.dtype.torch, copy=True)
         if tensor.dtype.is_integer and given.dtype is not data.dtype and not torch.equal(data.double(), given.double()):
             raise ShapeError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold its value; round it or widen it")
@@ -310,9 +310,9 @@ class Graph:
         if isinstance(x, Tensor):
             return self._tensor_value(x)
         device = device or self.default_device
-        if isinstance(x, S.Expr) or hasattr(x, "free_symbols"):
+        if is_dim(x):
             return self.value_of(nox.full((), x, dtype=dtype or DataType.INT64, device=device))
-        data = self._data_of(x)
+        data = self.data_of(x)
         plain_floats = data.dtype is torch.float64 and not hasattr(x, "dtype")
         kind = dtype.torch if dtype else torch.float32 if plain_floats else data.dtype
         return self.builder.constant(data.to("cpu", kind, copy=True), device)
@@ -375,7 +375,8 @@ class Graph:
         self._namer.taken.add(name)
         return name
 
-    def _data_of(self, x: Any) -> torch.Tensor:
+    def data_of(self, x: Any) -> torch.Tensor:
+        """The elements of a number, an array or a torch tensor."""
         try:
             return as_torch(x)
         except (TypeError, ValueError, NotImplementedError):

@@ -22,11 +22,11 @@ def thaw(function: Function, like: Graph, altered: Collection[str] = ()) -> Grap
     """
     graph = Graph(like.name, domain=like.domain, max_data_dim=like.builder.context.max_data_dim)
     with graph:
-        declared = [Tensor(t.name, t.shape, t.dtype, t.device, t.format) for t in like.inputs]
+        declared = [Tensor(t.name, t.written_shape, t.dtype, t.device, t.format) for t in like.inputs]
         for tensor in declared:
             graph.add_input(tensor)
         for key, t in like.state_tensors.items():
-            declared.append(Tensor(t.name, t.shape, t.dtype, t.device, t.format))
+            declared.append(Tensor(t.name, t.written_shape, t.dtype, t.device, t.format))
             graph.add_state(key, declared[-1])
         params = list(map(graph.declare, declared))
         results = replay(graph.builder, function, params)

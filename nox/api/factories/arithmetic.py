@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nox.api.factories.promotion import as_float, fits, in_float32, promote, promoted_type, typed
+from nox.api.factories.promotion import as_float, holding, in_float32, promote, promoted_type, typed
 from nox.api.factories.support import builder, emit, factory, named, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
@@ -28,22 +28,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-_HALF_RANGE = (2.0**-14, 65504.0)  # the normal numbers of float16
-
-
 def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
     """One row of the scalar vocabulary, on promoted operands."""
     dtype = promoted_type(*operands, at_least=at_least)
-    numbers = [x for x in operands if isinstance(x, int | float)]
+    compares = SCALAR_OPS[op].compares
+    wide = holding(dtype, operands, compares)
     device = next((x.device for x in operands if isinstance(x, Tensor)), None)
-    # A number that the tensors' type cannot hold is not rounded to it: `half / 1e5` is not `half / inf`.
-    compares, wide = SCALAR_OPS[op].compares, dtype
-    if dtype is DataType.FLOAT16 and any(
-        x != 0 and not _HALF_RANGE[0] <= math.fabs(x) <= _HALF_RANGE[1] for x in numbers
-    ):
-        wide = DataType.FLOAT32
-    elif compares and dtype.is_integer and not all(fits(x, dtype) for x in numbers):
-        wide = DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64
     result = emit(elementwise.apply, op, *(typed(x, wide, device) for x in operands))
     return result if compares else typed(result, dtype)
 

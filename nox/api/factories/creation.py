@@ -9,6 +9,7 @@ import torch
 
 from nox import symbolic as S
 from nox.api import scope
+from nox.api.dims import is_dim
 from nox.api.factories.promotion import promoted_type, typed
 from nox.api.factories.support import as_axis, as_dim, as_dims, builder, emit, factory, named, one_of, tensor, value
 from nox.api.tensor import Tensor
@@ -47,7 +48,7 @@ def full(size: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> T
     """A tensor with one number, dim or one-element tensor everywhere."""
     if isinstance(fill_value, Tensor):
         return fill_value.reshape(()).cast(dtype or fill_value.dtype).expand(extents(size))
-    if isinstance(fill_value, S.Expr) or hasattr(fill_value, "free_symbols"):
+    if is_dim(fill_value):
         return emit(elementwise.full, extents(size), as_dim(fill_value), DataType.of(dtype or "int64"), _device(device))
     return constant(fill_value, dtype, device).expand(extents(size))
 

@@ -6,30 +6,47 @@ Numbers, dims and arrays are weak: they count only as bool, integer or float, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from nox import symbolic as S
 from nox.api import scope
-from nox.api.factories.support import builder, factory, tensor, value
+from nox.api.dims import is_dim
+from nox.api.factories.support import as_dim, builder, factory, tensor
 from nox.api.tensor import Tensor
-from nox.dtypes import DataType, as_torch
+from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.ops import elementwise
 
+_NORMAL_IN_FLOAT16 = (2.0**-14, 65504.0)
+
 
 def typed(x: Any, dtype: DataType, device: str | None = None) -> Tensor:
-    """A tensor cast to `dtype`, or the constant of that type for a number or an array, which is rounded only once."""
-    if dtype.is_integer and isinstance(x, int | float) and not fits(x, dtype):
-        raise ShapeError(f"{builder().where}the number {x} does not fit {dtype}; cast the tensor to a wider type")
+    """A tensor cast to `dtype`, or the constant of that type for a weak operand, which is rounded only once."""
     graph = scope.current()
+    if dtype.is_integer and (misfits := _beyond(x, dtype)):
+        problem = f" does not fit {dtype}; cast the tensor to a wider type"
+        if not is_dim(x):
+            raise ShapeError(f"{graph.builder.where}the number {misfits[0]}{problem}")
+        n, (least, most) = as_dim(x), dtype.limits
+        graph.builder.require(S.ge(n, least) * S.le(n, most), "the number ", n, problem)
     return Tensor.of(elementwise.cast(graph.builder, graph.value_of(x, dtype, device), dtype))
 
 
-def fits(number: float, dtype: DataType) -> bool:
-    """Whether a number lies in the range of an integer type."""
-    return dtype.limits[0] <= number <= dtype.limits[1]
+def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataType:
+    """`dtype`, or a wider type where a weak operand would not survive in it: `half / 1e5` is not `half / inf`.
+
+    Integers are widened only for a comparison, whose result needs no narrowing.
+    """
+    if dtype is DataType.FLOAT16:
+        least, most = _NORMAL_IN_FLOAT16
+        fits = all(n == 0 or least <= abs(n) <= most for x in operands for n in _extremes(x))
+        return dtype if fits else DataType.FLOAT32
+    if compares and dtype.is_integer and any(_beyond(x, dtype) for x in operands):
+        return DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64
+    return dtype
 
 
 def promote(*operands: Any, at_least: DataType | None = None) -> list[Tensor]:
@@ -63,6 +80,26 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return factory(widened)
 
 
+def _beyond(x: Any, dtype: DataType) -> list[float]:
+    """The extremes of a weak operand that lie outside an integer type."""
+    least, most = dtype.limits
+    return [n for n in _extremes(x) if not least <= n <= most]
+
+
+def _extremes(x: Any) -> list[float]:
+    """The least and the greatest value of a weak operand. A tensor has none."""
+    if isinstance(x, Tensor):
+        return []
+    if isinstance(x, int | float):
+        return [x]
+    if is_dim(x):  # the host computes it as an int64, whatever its bounds
+        least, most = DataType.INT64.limits
+        return [max(least, min(n, most)) for n in S.bounds(as_dim(x))]
+    data = scope.current().data_of(x).cpu()
+    array = (data.float() if data.dtype is torch.bfloat16 else data).numpy()
+    return [array.min().item(), array.max().item()] if array.size else []
+
+
 def _common_type(a: DataType, b: DataType) -> DataType:
     try:
         return a if a is b else DataType.of(torch.promote_types(a.torch, b.torch))
@@ -71,12 +108,9 @@ def _common_type(a: DataType, b: DataType) -> DataType:
 
 
 def _weak_type(x: Any) -> DataType:
-    if hasattr(x, "free_symbols") or hasattr(x, "terms"):
+    if is_dim(x):
         return DataType.INT64
-    try:
-        dtype = DataType.of(as_torch(x).dtype)
-    except (TypeError, ValueError, NotImplementedError):
-        dtype = value(x).dtype  # which says what is wrong
+    dtype = DataType.of(scope.current().data_of(x).dtype)
     return (DataType.BOOL, DataType.INT64, DataType.FLOAT32)[_kind(dtype)]
 
 
