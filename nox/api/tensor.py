@@ -197,6 +197,12 @@ class Tensor:
         """The number of elements, as an int or a sympy expression."""
         return math.prod(self.shape)
 
+    def where(self, a: Any, b: Any, *, name: str | None = None) -> Tensor:
+        """`mask.where(a, b)`, as for every factory; or as in torch, `x.where(mask, b)` for an `x` that is not bool."""
+        is_mask = getattr(a, "dtype", None) is not None and DataType.of(a.dtype) is DataType.BOOL
+        condition, chosen = (a, self) if is_mask and self.dtype is not DataType.BOOL else (self, a)
+        return nox.where(condition, chosen, b, name=name)
+
     def _symbol(self, name: str) -> Any:
         return sympy.Symbol(name) if self.graph is None else self.graph.dims.spell(self.graph.dims.declared(name))
 

@@ -25,7 +25,7 @@ def relu(input: Any) -> Tensor:
 
 
 @factory
-def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+def hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
     """Clamps."""
     return input.clamp(min_val, max_val)
 

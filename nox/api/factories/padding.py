@@ -36,6 +36,10 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = 0) -> Tens
     if mode == "constant":
         fill = full((), 0 if value is None else value, input.dtype, input.device)
         return emit(indexing.pad, input, before, after, fill)
+    if mode == "circular":  # as in torch, what is cropped does not come round again
+        crops = ([S.minimum(n, 0) for n in side] for side in (before, after))
+        input = emit(indexing.pad, input, *crops, full((), 0, input.dtype, input.device))
+        before, after = (tuple(S.maximum(n, 0) for n in side) for side in (before, after))
     for axis, (low, high) in enumerate(zip(before, after)):
         if low != 0 or high != 0:
             input = _continued(input, axis, low, high, mode)

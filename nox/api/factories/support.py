@@ -112,7 +112,7 @@ def as_dims(*items: Any) -> Shape:
 
 def as_axis(dim: Any, rank: int) -> int:
     """The position of an axis, which a negative number counts from the end."""
-    if not hasattr(type(dim), "__index__"):
+    if isinstance(dim, bool) or not hasattr(type(dim), "__index__"):  # `x.var(False)` does not mean axis 0
         raise ShapeError(f"{builder().where}an axis is an int, not {dim!r}")
     if not -rank <= operator.index(dim) < rank:
         raise ShapeError(f"{builder().where}axis {dim} is out of range for a tensor of rank {rank}")
@@ -121,7 +121,7 @@ def as_axis(dim: Any, rank: int) -> int:
 
 def as_axes(dims: Any, rank: int) -> list[int]:
     """One axis, several, or for None all."""
-    if rank == 0 and isinstance(dims, int) and dims in (0, -1):  # as in torch, these name all of a scalar
+    if rank == 0 and type(dims) is int and dims in (0, -1):  # as in torch, these name all of a scalar
         return []
     axes = [as_axis(dim, rank) for dim in (range(rank) if dims is None else dims if _is_sequence(dims) else [dims])]
     if len(set(axes)) < len(axes):

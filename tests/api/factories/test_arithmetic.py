@@ -36,6 +36,8 @@ CASES = [
     "T.maximum(special, special[:, None]), T.minimum(special, special[:, None])",
     "T.logaddexp(special, special[:, None]), T.lerp(x, y, 0.3), T.lerp(x, y, v)",
     "T.where(b, x, y), T.where(b, i, 0.5), T.where(b, 1, 2), T.where(b, c, b), T.where(v > 0, x, -inf)",
+    "x.where(b, y), i.where(v > 0, 7), x.where(W(3, 1) > 0, 0.5)",
+    ("b.where(x, y), b.where(c, False), i.where(x, y)", "T.where(b, x, y), b & c, T.where(i != 0, x, y)"),
     "x.masked_fill(b, -inf), i.masked_fill(v > 0, 7), b.masked_fill(c, 0), x.masked_fill(b, two)",
     "(i + 2**53).masked_fill(b, 1.0), x.to(torch.float64).masked_fill(b, 0.1)",
     "T.clamp(special, -1, 1), T.clamp(x, max=y), T.clip(i, 3, -3), T.clamp(i, 0.5), x.clamp_min(0), x.clamp_max(0)",

@@ -14,6 +14,7 @@ CASES = [
         for ours, theirs in (("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap"))
     ),
     "T.pad(line, (-1, 2), 'replicate'), T.pad(line, (2, -1), 'reflect')",
+    "T.pad(line, (-1, 2), 'circular'), T.pad(image, (2, -1, -2, 1), 'circular'), T.pad(line, (n - 3, 1), 'circular')",
     "x.tril(), x.triu(1), i.tril(-1), b.triu(), mat.tril(n - 2), x.triu(two)",
 ]
 REFUSALS = [

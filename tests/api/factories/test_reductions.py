@@ -36,6 +36,7 @@ CASES = [
 REFUSALS = [
     ("T.sum(x, 3)", "axis 3 is out of range"),
     ("T.sum(x, (1, -2))", "one axis twice"),
+    ("x.var(False)", "an axis is an int, not False"),
     ("T.sum(x, 1.0)", "an axis is an int"),
     ("T.argmax(x, (0, 1))", "an axis is an int"),
     ("T.argmax(x[:0], 0)", "axis 0 is empty"),
