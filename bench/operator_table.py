@@ -31,7 +31,7 @@ implementation's own rounding: `INEXACT` in `bench/conformance.py` names each on
 
 The numbers are the cases that pass. The cases of an operator include the `_expanded` ones, which run the standard's
 function body for it. An operator with no case is tested in `tests/onnx/`.
-[Importing](importing.md) says how to add an operator.
+You can also [add an operator](adding-an-op.md#an-onnx-operator).
 
 {operators}
 

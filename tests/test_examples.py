@@ -1,6 +1,5 @@
-"""The examples, and the snippets of some pages, check their own results."""
+"""The examples check their own results."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -19,13 +18,3 @@ def test_an_example_runs_and_matches_torch(name, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "page", ["graphs.md", "control-flow.md", "shapes.md", "memory.md", "modules.md", "ragged.md", "generation.md"]
-)
-def test_the_snippets_of_a_page_run_as_they_stand(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert snippets
-    exec("\n".join(snippets), {"__name__": "snippets"})

@@ -1,0 +1,57 @@
+"""Tiny versions of the files that the docs take a reader to have. Each has the interface of the real thing."""
+
+import numpy as np
+import onnx
+
+ENCODER = """
+encoder (int64[batch, seq] input_ids, int64[batch, seq] attention_mask) => (float[batch, seq, 8] last_hidden_state) {
+    last = Constant <value_ints = [2]> ()
+    rows = Gather(table, input_ids)
+    mask = Cast <to = 1> (attention_mask)
+    column = Unsqueeze(mask, last)
+    last_hidden_state = Mul(rows, column)
+}"""
+
+VOICE_DETECTOR = """
+vad (float[?, ?] input, float[2, ?, 128] state, int64 sr) => (float[?, 1] output, float[2, ?, 128] stateN) {
+    last = Constant <value_ints = [1]> ()
+    rate = Cast <to = 1> (sr)
+    energy = ReduceL2(input, last)
+    output = Div(energy, rate)
+    stateN = Add(state, output)
+}"""
+
+
+def decoder():
+    caches = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    pasts = "".join(f', float[batch_size, 1, past_sequence_length, 1] "past_key_values.{c}"' for c in caches)
+    presents = "".join(f', float[batch_size, 1, ?, 1] "present.{c}"' for c in caches)
+    appends = "\n".join(f'"present.{c}" = Concat <axis = 2> ("past_key_values.{c}", new)' for c in caches)
+    return f"""
+    decoder (int64[batch_size, sequence_length] input_ids, int64[batch_size, total_sequence_length] attention_mask
+             {pasts}) => (float[batch_size, sequence_length, 8] logits {presents}) {{
+        axes = Constant <value_ints = [1, 3]> ()
+        numbers = Cast <to = 1> (input_ids)
+        new = Unsqueeze(numbers, axes)
+        logits = Gather(table, input_ids)
+        {appends}
+    }}"""
+
+
+def write():
+    """Into the current folder."""
+    table = np.random.default_rng(0).standard_normal((100, 8), np.float32)
+    for name, text in {
+        "model": ENCODER,
+        "encoder": ENCODER,
+        "silero_vad": VOICE_DETECTOR,
+        "decoder": decoder(),
+    }.items():
+        model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+        if "table" in text:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+        onnx.save(model, f"{name}.onnx")
+    ids, mask = np.arange(6).reshape(2, 3), np.ones((2, 3), np.int64)
+    np.save("ids.npy", ids)
+    np.save("mask.npy", mask)
+    np.savez("inputs.npz", input_ids=ids, attention_mask=mask)
