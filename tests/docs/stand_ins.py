@@ -2,14 +2,16 @@
 
 import numpy as np
 import onnx
+from onnx.numpy_helper import from_array
 
 ENCODER = """
-encoder (int64[batch, seq] input_ids, int64[batch, seq] attention_mask) => (float[batch, seq, 8] last_hidden_state) {
+encoder (int64[batch, seq] input_ids, int64[batch, seq] attention_mask) => (float[batch, seq, 16] last_hidden_state) {
     last = Constant <value_ints = [2]> ()
     rows = Gather(table, input_ids)
     mask = Cast <to = 1> (attention_mask)
     column = Unsqueeze(mask, last)
-    last_hidden_state = Mul(rows, column)
+    mixed = MatMul(rows, weight)
+    last_hidden_state = Mul(mixed, column)
 }"""
 
 VOICE_DETECTOR = """
@@ -29,7 +31,7 @@ def decoder():
     appends = "\n".join(f'"present.{c}" = Concat <axis = 2> ("past_key_values.{c}", new)' for c in caches)
     return f"""
     decoder (int64[batch_size, sequence_length] input_ids, int64[batch_size, total_sequence_length] attention_mask
-             {pasts}) => (float[batch_size, sequence_length, 8] logits {presents}) {{
+             {pasts}) => (float[batch_size, sequence_length, 16] logits {presents}) {{
         axes = Constant <value_ints = [1, 3]> ()
         numbers = Cast <to = 1> (input_ids)
         new = Unsqueeze(numbers, axes)
@@ -40,17 +42,12 @@ def decoder():
 
 def write():
     """Into the current folder."""
-    table = np.random.default_rng(0).standard_normal((100, 8), np.float32)
-    for name, text in {
-        "model": ENCODER,
-        "encoder": ENCODER,
-        "silero_vad": VOICE_DETECTOR,
-        "decoder": decoder(),
-    }.items():
+    random = np.random.default_rng(0)
+    weights = {name: random.standard_normal((rows, 16), np.float32) for name, rows in [("table", 100), ("weight", 16)]}
+    for stem, text in dict(model=ENCODER, encoder=ENCODER, silero_vad=VOICE_DETECTOR, decoder=decoder()).items():
         model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
-        if "table" in text:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
-        onnx.save(model, f"{name}.onnx")
+        model.graph.initializer.extend(from_array(array, name) for name, array in weights.items() if name in text)
+        onnx.save(model, f"{stem}.onnx")
     ids, mask = np.arange(6).reshape(2, 3), np.ones((2, 3), np.int64)
     np.save("ids.npy", ids)
     np.save("mask.npy", mask)
