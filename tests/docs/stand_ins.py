@@ -10,8 +10,13 @@ encoder (int64[batch, seq] input_ids, int64[batch, seq] attention_mask) => (floa
     rows = Gather(table, input_ids)
     mask = Cast <to = 1> (attention_mask)
     column = Unsqueeze(mask, last)
-    mixed = MatMul(rows, weight)
-    last_hidden_state = Mul(mixed, column)
+    last_hidden_state = Mul(rows, column)
+}"""
+
+CLASSIFIER = """
+classifier (float[batch, 1, 4, 4] image) => (float[batch, 16] logits) {
+    pixels = Flatten(image)
+    logits = MatMul(pixels, weight)
 }"""
 
 VOICE_DETECTOR = """
@@ -40,11 +45,20 @@ def decoder():
     }}"""
 
 
+MODELS = {
+    "model": ENCODER,
+    "encoder": ENCODER,
+    "classifier": CLASSIFIER,
+    "silero_vad": VOICE_DETECTOR,
+    "decoder": decoder(),
+}
+
+
 def write():
     """Into the current folder."""
     random = np.random.default_rng(0)
     weights = {name: random.standard_normal((rows, 16), np.float32) for name, rows in [("table", 100), ("weight", 16)]}
-    for stem, text in dict(model=ENCODER, encoder=ENCODER, silero_vad=VOICE_DETECTOR, decoder=decoder()).items():
+    for stem, text in MODELS.items():
         model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
         model.graph.initializer.extend(from_array(array, name) for name, array in weights.items() if name in text)
         onnx.save(model, f"{stem}.onnx")
@@ -52,3 +66,4 @@ def write():
     np.save("ids.npy", ids)
     np.save("mask.npy", mask)
     np.savez("inputs.npz", input_ids=ids, attention_mask=mask)
+    np.savez("images.npz", image=random.random((4, 1, 4, 4), np.float32))
