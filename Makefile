@@ -26,9 +26,12 @@ test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
 		tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py
 
+# Each run prints its fresh seed; `ARGS="--seed 7"` repeats one.
 fuzz: $(INSTALLED)
-	$(BIN)/python -m tests.fuzz --backend c --graphs 5000
-	$(BIN)/python -m tests.fuzz --backend triton --graphs 1000
+	$(BIN)/python -m tests.fuzz --backend c --graphs 5000 $(ARGS)
+	$(BIN)/python -m tests.fuzz --backend triton --graphs 1000 $(ARGS)
+	$(BIN)/python -m tests.fuzz --sanitize --graphs 600 $(ARGS)
+	$(BIN)/python -m tests.fuzz --planted
 	NOX_FUZZ_CASES=20000 $(BIN)/python -m pytest tests/parsers
 
 lint: $(INSTALLED)

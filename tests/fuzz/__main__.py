@@ -1,45 +1,117 @@
-"""Compares nox with torch on random graphs, and prints each failure in its smallest form."""
+"""Compares nox with torch and ONNX Runtime on random graphs, and prints each failure in its smallest form."""
 
 import argparse
-import faulthandler
-import functools
 import os
+import random
 import sys
 import tempfile
+import threading
 import time
+import traceback
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.fuzz import planted, shrinker
+from tests.fuzz.workers import Died, Worker
+
+_SHRUNK_OF_A_KIND = 3
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--backend", default="c", choices=["c", "triton", "reference"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--graphs", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=int(time.time()), help="of the first case; the others count on")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**12), help="of the first case; others count on")
     parser.add_argument("--per-case", type=int, default=4, help="independent graphs in one compilation")
+    parser.add_argument("--moves", nargs="+", default=(), help="use only these, such as: loop state attend")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--shrink-seconds", type=float, default=20)
+    parser.add_argument("--hang-seconds", type=float, default=300)
+    parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan")
+    parser.add_argument("--planted", action="store_true", help="instead, see that the tests catch each planted fault")
     arguments = parser.parse_args()
-    is_interpreted = arguments.backend == "triton" and arguments.device == "cpu"
-    if is_interpreted:
-        os.environ["TRITON_INTERPRET"] = "1"
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    faulthandler.enable()
+    if arguments.sanitize and arguments.backend != "c":
+        parser.error("--sanitize needs --backend c")
+    return arguments
 
-    from tests.fuzz import generator, shrinker, subject  # only now, because imports read the environment
 
-    failure = functools.partial(subject.failure, backend=arguments.backend, device=arguments.device)
-    seeds = range(arguments.seed, arguments.seed - (-arguments.graphs // arguments.per_case))
-    failed, start = [], time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="nox-fuzz-") as os.environ["NOX_CACHE_DIR"]:
-        for seed in seeds:
-            print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # the last one shown is that of a crash
-            case = generator.generate(seed, arguments.per_case, large=not is_interpreted)
-            case, message = shrinker.shrink(case, failure, arguments.shrink_seconds)
+class Hunt:
+    def __init__(self, arguments):
+        self.arguments, self.only = arguments, [" ".join(arguments.moves)] * bool(arguments.moves)
+        self.is_interpreted = arguments.backend == "triton" and arguments.device == "cpu"
+        self.failed, self.kinds, self.compared, self._lock = [], Counter(), Counter(), threading.Lock()
+
+    def checks(self, seed):
+        if self.arguments.sanitize:
+            return ["sanitized c"]
+        # An imported model costs a second build, and its kernels are much like the others.
+        importing = {0: [f"onnx on {self.arguments.backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
+        return list(dict.fromkeys([self.arguments.backend, "reference", "onnxruntime", *importing]))
+
+    def work(self, seeds, environment):
+        with Worker(environment, self.arguments.hang_seconds) as worker:
+            for seed in seeds:
+                self.try_seed(worker, seed)
+
+    def try_seed(self, worker, seed):
+        options = {"graphs": self.arguments.per_case, "large": not self.is_interpreted, "only": self.only}
+        try:
+            case = worker.call("tests.fuzz.generator.generate", seed, **options)
+        except Exception as error:
+            self.report(seed, "the generator", f"seed {seed}", "".join(traceback.format_exception_only(error)))
+            return
+        for check in self.checks(seed):
+            message, count = self.examine(worker, case, check)
+            with self._lock:
+                self.compared[check] += count
             if message:
-                failed.append(seed)
-                print(f"{case}\n{message}\n", flush=True)
-    graphs, seconds = len(seeds) * arguments.per_case, time.monotonic() - start
-    print(f"{graphs} graphs from seed {seeds[0]} on {arguments.backend} in {seconds:.0f} s; failing seeds: {failed}")
-    return int(bool(failed))
+                self.kinds[kind := (check, message.partition(":")[0])] += 1
+                if self.kinds[kind] <= _SHRUNK_OF_A_KIND:
+                    failure = lambda smaller, check=check: self.examine(worker, smaller, check)[0]  # noqa: E731
+                    case, message = shrinker.shrink(case, message, failure, self.arguments.shrink_seconds)
+                self.report(seed, check, case, message)
+                return
+
+    def examine(self, worker, case, check):
+        try:
+            return worker.call("tests.fuzz.checks.examine", case, check, self.arguments.device)
+        except Died as death:
+            return str(death), 0
+
+    def report(self, seed, check, case, message):
+        with self._lock:
+            self.failed.append(seed)
+            print(f"{case}\nFAILED in {check}: {message}\n", flush=True)
+
+
+def main():
+    arguments = parse()
+    with tempfile.TemporaryDirectory(prefix="nox-fuzz-") as os.environ["NOX_CACHE_DIR"]:
+        return planted.main() if arguments.planted else hunt(arguments)
+
+
+def hunt(arguments):
+    state = Hunt(arguments)
+    environment = {"TRITON_INTERPRET": str(int(state.is_interpreted))}
+    if arguments.sanitize:
+        from tests.fuzz import sanitizers  # which imports torch
+
+        environment = sanitizers.environment() or sys.exit("the C compiler has no sanitizer runtime; install libasan")
+    count = -(-arguments.graphs // arguments.per_case)
+    backend = "sanitized c" if arguments.sanitize else arguments.backend
+    title = f"{count * arguments.per_case} graphs from seed {arguments.seed} on {backend}"
+    print(title, flush=True)
+    seeds, start = iter(range(arguments.seed, arguments.seed + count)), time.monotonic()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        try:
+            for job in [pool.submit(state.work, seeds, environment) for _ in range(min(arguments.jobs, count))]:
+                job.result()
+        finally:
+            deque(seeds, 0)  # after Ctrl-C or an error, the other jobs end too
+    print(f"{title} in {time.monotonic() - start:.0f} s; failing seeds: {sorted(state.failed)}")
+    print(f"results compared: {', '.join(f'{n} in {check}' for check, n in state.compared.items())}")
+    return int(bool(state.failed))
 
 
 if __name__ == "__main__":

@@ -3,18 +3,34 @@
 import re
 from dataclasses import dataclass, field
 
+MAX_LENGTH = 40
+"""Of a loop, and of an axis that grows."""
+
 _VARIABLE = re.compile(r"\bv\d+\b")
+
+
+class Unfit(Exception):
+    """The case is not valid, or has no single right result."""
 
 
 @dataclass(frozen=True)
 class Input:
-    """An input, a constant or a piece of state. Its extents are ints, or text over the dims."""
+    """An input, a constant or a piece of state. Its extents are ints, or text over the dims.
+
+    Its numbers are "small"; or "special", with NaN and infinities among them; or "wide", with the ends of an integer
+    type; or any that fit in "bytes" or "nibbles".
+    """
 
     name: str
     shape: tuple
     dtype: str
     role: str = "input"
-    flavour: str = "small"  # or "special", with NaN and infinities; or "wide", over the whole range of an integer type
+    flavour: str = "small"
+
+    @property
+    def lengths(self):
+        """The axes on which state may change its extent, and the dim of each."""
+        return {axis: n for axis, n in enumerate(self.shape) if self.role == "state" and isinstance(n, str)}
 
 
 @dataclass(frozen=True)
@@ -70,11 +86,13 @@ class Loop:
     starts: tuple
     body: Block
     ends_by_data: bool = False
-    growth: tuple = ()  # (carry, axis, largest extent)
+    growth: tuple = ()  # (a carry's place or a state's key, axis)
+    declares_growth: bool = True
 
     def lines(self):
         carried = ", ".join(f"{carry}={start}" for carry, start in zip(self.carries, self.starts))
-        notes = " while the last result holds" * self.ends_by_data + f" growing {self.growth}" * bool(self.growth)
+        notes = " while the last result holds" * self.ends_by_data
+        notes += f" growing {self.growth}{' unannounced' * (not self.declares_growth)}" * bool(self.growth)
         head = f"{', '.join(self.names)} = for {self.counter} in range({self.trips}) with {carried}{notes}:"
         return [head, *_indented(self.body)]
 
@@ -96,6 +114,11 @@ class Case:
         head = [f"seed {self.seed}: {self.ranges}{limit}, options {self.options}", f"called at {list(self.points)}"]
         inputs = [f"{each.name} = {each.role} {each.dtype}{list(each.shape)} ({each.flavour})" for each in self.inputs]
         return "\n".join([*head, *inputs, *self.body.lines()])
+
+
+def require(holds):
+    if not holds:
+        raise Unfit
 
 
 def variables(text):

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tests.fuzz import oracle
-from tests.fuzz.case import Block, Input, Let, run
-from tests.fuzz.oracle import Unfit
+from tests.fuzz.case import Block, Input, Let, Unfit, run
 
 FLOATS = ("float32",) * 6 + ("float64", "float16", "bfloat16")
 INTEGERS = ("int64",) * 4 + ("int32", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64")
@@ -45,7 +44,6 @@ class Draft:
         self.inputs, self.statements, self.pool = [], [], []
         self.scopes = [dict(point) for point in case.points]  # of the points that reach the open block
         self.points = list(case.points)
-        self.state = {}
         self.depth = 0
 
     def chance(self, probability):
@@ -62,7 +60,7 @@ class Draft:
         return Extent(str(text), tuple(self.values(str(text))))
 
     def values(self, text):
-        return [oracle.Oracle(dict(self.state)).evaluate(text, scope) for scope in self.scopes]
+        return [machine.evaluate(text, scope) for scope, machine in self._machines()]
 
     def any_extent(self):
         large = self.chance(0.1)
@@ -86,11 +84,11 @@ class Draft:
             return x
         return self.let(f"F.cast({x}, {dtype!r})", dtype, "plain" if "float" in dtype else "sharp")
 
-    def like(self, shape, dtype, fresh=False, finite=False):
+    def like(self, shape, dtype, fresh=False, finite=False, constant=False, flavour=None):
         """A variable of this shape: an old one, a new input or constant, or one computed from positions."""
         dtype, wanted = dtype or self.rng.choice(DTYPES), [extent.values for extent in shape]
         alike = [x for x in self.pool if [extent.values for extent in self.shape(x)] == wanted]
-        if alike and not fresh and not finite and self.chance(0.75):
+        if alike and not (fresh or finite or flavour) and self.chance(0.75):
             return self.cast(self.rng.choice(alike), dtype)
         if max((math.prod(sizes) for sizes in zip(*wanted)), default=1) > oracle.MAX_ELEMENTS:
             raise Unfit
@@ -98,8 +96,8 @@ class Draft:
         known.update({tuple(eval(str(n), {}, dict(p)) for p in self.points): n for n in _INPUT_EXTENTS})
         if all(values in known for values in wanted):
             declared = tuple(known[values] for values in wanted)
-            is_constant = all(isinstance(n, int) for n in declared) and not fresh and self.chance(0.5)
-            flavour = "small" if finite or self.chance(0.8) else "special" if "float" in dtype else "wide"
+            is_constant = all(isinstance(n, int) for n in declared) and not fresh and (constant or self.chance(0.5))
+            flavour = flavour or ("small" if finite or self.chance(0.8) else "special" if "float" in dtype else "wide")
             return self.declare(Input(self.name(), declared, dtype, "constant" if is_constant else "input", flavour))
         numel = " * ".join(f"({extent})" for extent in shape)
         return self.cast(self.let(f"(F.arange({numel}) * 7 % 5).reshape({spell(shape)})", "int64"), dtype)
@@ -118,7 +116,7 @@ class Draft:
     def add(self, statement, dtypes):
         """Runs a statement at each point, and keeps it if it is valid at all."""
         block = Block((statement,), statement.names)
-        results = [run(block, scope, oracle.Oracle(dict(self.state))) for scope in self.scopes]
+        results = [run(block, scope, machine) for scope, machine in self._machines()]
         if len({tuple(tensor.ndim for tensor in tensors) for tensors in results}) > 1:
             raise Unfit
         for scope, tensors in zip(self.scopes, results):
@@ -154,6 +152,11 @@ class Draft:
             self.statements, self.pool, self.scopes, self.points = outer
             self.depth -= 1
             self._supply_inputs()
+
+    def _machines(self):
+        """What the state will hold is not yet known. Its lengths are made up, unlike any other extent."""
+        for scope, point in zip(self.scopes, self.points):
+            yield scope, oracle.Oracle(oracle.zero_state(self.inputs, 5 + 2 * self.case.points.index(point)))
 
     def _supply_inputs(self):
         for scope, point in zip(self.scopes, self.points):

@@ -1,37 +1,51 @@
 """Makes a case from a seed: a domain, points of it, and several independent graphs with control flow and state."""
 
+import functools
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import torch
 
 from tests.fuzz import moves, oracle
-from tests.fuzz.case import Block, Branch, Case, Input, Loop, variables
+from tests.fuzz.case import Block, Branch, Case, Input, Loop, Unfit, variables
 from tests.fuzz.draft import DTYPES, Draft, Variable, spell
-from tests.fuzz.oracle import Unfit
 
 MAX_DEPTH = 3
 
 _RANGES = [(0, 5), (0, 9), (1, 6), (1, 12), (2, 7), (0, 1), (1, 2), [2, 4, 8], [1, 5], (3, 20)]
 _LARGE_RANGES = [(1, 300), (0, 1100), (1, 40_000)]
+# An append may be done in place. The others only look like one.
+_EXTENSIONS = [
+    *["F.cat([{old}, {more}], {axis})"] * 20,
+    "F.cat([{more}, {old}], {axis})",
+    "F.cat([{old}, {more}, {more}], {axis})",
+    "F.cat([F.slice_axis({old}, {axis}, None, -1, 1), {more}], {axis})",
+    "F.slice_axis(F.cat([{old}, {more}], {axis}), {axis}, -3, None, 1)",
+]
 
 
-def generate(seed, graphs=4, large=True):
-    """Sizes are now and then `large` enough for several threads, blocks and split reductions."""
+def generate(seed, graphs=4, large=True, only=(), steps=(3, 10)):
+    """Sizes are now and then `large` enough for several threads, blocks and split reductions.
+
+    `only` gives the graphs their moves in turn, as in ["loop state pad", "attend"]. Each makes a number of `steps`.
+    """
     rng, serials = random.Random(seed), itertools.count(3)
     case = _domain(seed, rng, large)
     while graphs:
         # A graph of only a few kinds of op meets their interactions far more often than one of all kinds.
         repertoire = rng.sample(moves.MOVES, rng.choice([4, 6, 10, len(moves.MOVES)]))
-        draft = Draft(rng, case, serials, repertoire + rng.choice([[], [], [_branch], [_loop], [_branch, _loop]]))
-        if rng.random() < 0.12:
-            _declare_state(draft)
-        _grow(draft, rng.randint(3, 10))
+        repertoire += rng.choice([[], [], [branch], [loop], [branch, loop]]) + [state] * 3 * (rng.random() < 0.2)
+        if only:
+            repertoire = [BY_NAME[name] for name in only[graphs % len(only)].split()]
+        draft = Draft(rng, case, serials, repertoire)
+        _grow(draft, rng.randint(*steps))
         results = (*case.body.results, *_results(draft))
         body = Block((*case.body.statements, *draft.statements), results)
-        try:  # the draft saw only the state of a first call
-            oracle.expected(replace(case, inputs=tuple(draft.inputs), body=Block(draft.statements, ())))
+        try:
+            if any(each.role == "state" for each in draft.inputs):  # which the draft could only make up
+                oracle.expected(replace(case, inputs=tuple(draft.inputs), body=Block(draft.statements, ())))
         except Unfit:
             continue
         case, graphs = replace(case, inputs=(*case.inputs, *draft.inputs), body=body), graphs - 1
@@ -62,25 +76,39 @@ def _domain(seed, rng, large):
     options = {"gears": [rng.choice(points)]} if rng.random() < 0.25 else {}
     if rng.random() < 0.3:
         options["debug"] = True
+    options["threads"] = rng.choice([1, 2, 2, 3, 4])
+    if rng.random() < 0.35:
+        options["arch"] = rng.choice(["x86-64-v3"] * 4 + ["x86-64-v2", "x86-64"])
     # Every dim is the extent of some input, so that any graph can use it.
     anchors = tuple(Input(f"v{i}", (name,), "bool") for i, name in enumerate(ranges))
-    return Case(seed, {**ranges, "L": (0, 64)}, tuple(points), limit, options, anchors)
+    return Case(seed, ranges, tuple(points), limit, options, anchors)
 
 
 def _grow(d, count):
     for _ in range(count * 6):
-        kinds = [_branch, _loop] if d.chance(0.04) else d.repertoire
+        kinds = [branch, loop] if d.chance(0.04) else d.repertoire
         if d.depth >= MAX_DEPTH or d.chance(d.depth / MAX_DEPTH):
-            kinds = [move for move in d.repertoire if move in moves.MOVES]
-        count -= d.attempt(_use_state if d.state and d.chance(0.2) else d.rng.choice(kinds))
+            kinds = [move for move in d.repertoire if move not in (branch, loop)] or moves.MOVES
+        count -= d.attempt(d.rng.choice(kinds))
         if not count:
             return
 
 
+def _used(d):
+    return set(variables("\n".join(line.partition(" = ")[2] or line for s in d.statements for line in s.lines())))
+
+
 def _results(d):
     """What nothing else uses, and now and then something that is used too."""
-    used = set(variables("\n".join(line.partition(" = ")[2] or line for s in d.statements for line in s.lines())))
+    used = _used(d)
     return [x.name for x in d.pool if x.name not in used or d.chance(0.08)]
+
+
+def _digest(d, x, total):
+    """Adds the elements of `x` to a number, each with the weight of its place."""
+    x = d.let(f"F.nan_to_num({x}, 1, 2, -2) * 4", x.dtype, "sharp") if "float" in x.dtype else x
+    flat = d.cast(d.let(f"{x}.flatten()", x.dtype), "int64")
+    d.let(f"{total} + F.sum({flat} * (F.arange({flat}.shape[0]) % 7 + 1))", "int64")
 
 
 def _condition(d):
@@ -97,7 +125,10 @@ def _truth(d):
 def _shaped_as(d, model):
     """A variable with the type and shape of `model`, which if possible depends on recent work."""
     if d.chance(0.3) or model.dtype == "bool":
-        return d.like(d.shape(model), model.dtype)
+        other = d.like(d.shape(model), model.dtype)
+        # An extent that can only be larger, though it is not at any point, would be taken for growth.
+        is_fixed = any(len(set(n.values)) == 1 for n in d.shape(model))
+        return d.let(f"{other}.reshape({spell(d.shape(model))})", model.dtype) if is_fixed else other
     last = d.pick(dtypes=[model.dtype])
     if [n.values for n in d.shape(last)] != [n.values for n in d.shape(model)]:
         last = d.let(f"F.sum({last}, None, False, {model.dtype!r})", model.dtype)
@@ -106,7 +137,7 @@ def _shaped_as(d, model):
     return d.let(f"F.clamp({total}, 0, 9)", model.dtype) if d.chance(0.6) else total
 
 
-def _branch(d):
+def branch(d):
     condition = _condition(d)
     taken = [bool(value) for value in d.values(condition)]
     with d.nested(taken) as statements:
@@ -124,9 +155,9 @@ def _branch(d):
     d.add(Branch(tuple(d.name() for _ in results), condition, then, otherwise), [x.dtype for x in results])
 
 
-def _loop(d):
+def loop(d):
     starts = [d.pick() for _ in range(d.rng.randint(1, 3))]
-    if d.chance(0.3):
+    if has_digest := d.chance(0.6):  # without which most work in a body would be dead
         starts.append(d.let("F.shape_of(F.arange(K))[0]", "int64"))
     trips = str(d.rng.choice([0, 1, 2, 3, 3, "K", "K", "M", "N", "M - 1"]))
     if d.chance(0.2):
@@ -138,13 +169,19 @@ def _loop(d):
             scope.update({counter: torch.tensor(0), **{c.name: scope[x.name] for c, x in zip(carries, starts)}})
         d.pool += [Variable(counter, "int64", 0), *carries]
         _grow(d, d.rng.randint(0, 4))
-        results = []
+        results, digest = [], carries[-1]
+        made, used = {name for statement in statements for name in statement.names}, _used(d)
+        for x in [x for x in d.pool if x.name in made - used and has_digest and d.chance(0.8)]:
+            digest = d.pool[-1] if d.attempt(functools.partial(_digest, x=x, total=digest)) else digest
         for i, carry in enumerate(carries):
             if i and carry.rank and d.chance(0.3):
                 axis = d.axis(carry)
-                growth.append((i, axis, 48))
-                more = f"F.slice_axis({_shaped_as(d, carry)}, {axis}, None, 2, 1)"
-                results.append(d.let(f"F.cat([{carry}, {more}], {axis})", carry.dtype))
+                growth.append((i, axis))
+                source = _shaped_as(d, carry) if d.chance(0.6) else f"{carry}.flip({axis})"
+                more = d.let(f"F.slice_axis({source}, {axis}, None, 2, 1)", carry.dtype)
+                results.append(d.let(d.rng.choice(_EXTENSIONS).format(old=carry, more=more, axis=axis), carry.dtype))
+            elif carry is carries[-1] and digest is not carry:
+                results.append(digest)
             else:
                 results.append(carry if d.chance(0.1) else _shaped_as(d, carry))
         for _ in range(d.rng.choice([0, 0, 1, 2])):
@@ -153,27 +190,42 @@ def _loop(d):
         ending = [_truth(d)] if d.chance(0.25) else []
         body = Block(tuple(statements), tuple(x.name for x in (*results, *ending)))
     names = [tuple(x.name for x in group) for group in (carries, starts)]
-    loop = Loop(tuple(d.name() for _ in results), trips, counter, *names, body, bool(ending), tuple(growth))
-    d.add(loop, [x.dtype for x in results])
+    text = "\n".join(body.lines())
+    growth += [(each.name, axis) for each in d.inputs for axis in each.lengths if f"set_state({each.name!r}" in text]
+    declares = bool(re.search(r"shape\b|shape_of|reverse_axes|:$", text, re.MULTILINE)) or d.chance(0.3)
+    outputs = tuple(d.name() for _ in results)
+    d.add(
+        Loop(outputs, trips, counter, *names, body, bool(ending), tuple(growth), declares), [x.dtype for x in results]
+    )
+
+
+def state(d):
+    """Reads a piece of state, or all the caches that share a length, makes another move, and mostly writes it."""
+    if not any(each.role == "state" for each in d.inputs) or d.chance(0.15):
+        _declare_state(d)
+    chosen = d.rng.choice([each for each in d.inputs if each.role == "state"])
+    group = [each for each in d.inputs if each is chosen or set(each.lengths.values()) & set(chosen.lengths.values())]
+    added, writes, form = d.extent(d.rng.choice([1, 1, 2, "K"])), d.chance(0.85), d.rng.choice(_EXTENSIONS)
+    for declared in group:
+        old = d.let(f"F.get_state({declared.name!r})", declared.dtype)
+        if d.chance(0.5):
+            d.attempt(d.rng.choice(moves.MOVES))
+        if writes and not declared.lengths:
+            d.let(f"F.set_state({declared.name!r}, {_shaped_as(d, old)})", declared.dtype, "sharp")
+        for axis in declared.lengths if writes else ():
+            more = d.like([added if i == axis else d.extent(n) for i, n in enumerate(declared.shape)], declared.dtype)
+            more = _shaped_as(d, more) if d.chance(0.4) else more
+            new = d.let(form.format(old=old, more=more, axis=axis), declared.dtype)
+            d.let(f"F.set_state({declared.name!r}, {new}, {axis})", declared.dtype, "sharp")
 
 
 def _declare_state(d):
+    length = f"L{next(d.serials)}" if d.chance(0.7) else None
     for _ in range(d.rng.randint(1, 2)):
         shape = [d.rng.randint(1, 4) for _ in range(d.rng.randint(0, 2))]
-        is_cache = d.chance(0.3)
-        declared = Input(f"s{next(d.serials)}", (*["L"] * is_cache, *shape), d.rng.choice(DTYPES), "state")
-        if is_cache and any("L" in each.shape for each in (*d.case.inputs, *d.inputs)):
-            continue
-        d.inputs.append(declared)
-        d.state[declared.name] = oracle.sample(declared, 0, {"L": 2})
+        if length:
+            shape.insert(d.rng.randint(0, len(shape)), length)
+        d.inputs.append(Input(f"s{next(d.serials)}", tuple(shape), d.rng.choice(DTYPES), "state"))
 
 
-def _use_state(d):
-    declared = d.rng.choice([each for each in d.inputs if each.role == "state"])
-    old = d.let(f"F.get_state({declared.name!r})", declared.dtype)
-    if "L" not in declared.shape:
-        d.attempt(d.rng.choice(moves.MOVES))
-        d.let(f"F.set_state({declared.name!r}, {_shaped_as(d, old)})", declared.dtype, "sharp")
-    elif not d.depth:
-        more = d.like([d.extent(d.rng.choice([1, "K"])), *d.shape(old)[1:]], declared.dtype)
-        d.let(f"F.set_state({declared.name!r}, F.cat([{old}, {more}], 0), True)", declared.dtype, "sharp")
+BY_NAME = {move.__name__: move for move in (*moves.MOVES, branch, loop, state)}

@@ -1,17 +1,16 @@
 """Makes a failing case small, by keeping every simplification under which it still fails in the same way."""
 
+import re
 import time
 from dataclasses import replace
 
-from tests.fuzz.case import Block, Branch, Let, Loop, variables
-from tests.fuzz.oracle import Unfit
+from tests.fuzz.case import Block, Branch, Let, Loop, Unfit, variables
 
 
-def shrink(case, failure, seconds=20):
+def shrink(case, message, failure, seconds=20):
     """`failure(case)` is a message or None. Returns the smallest case found, and its message."""
-    message, deadline = failure(case), time.monotonic() + seconds
-    tried = {str(case)}
-    while message:
+    deadline, tried = time.monotonic() + seconds, {str(case)}
+    while True:
         for candidate in map(_without_dead_code, _simpler(case, message)):
             if time.monotonic() > deadline:
                 return case, message
@@ -26,8 +25,7 @@ def shrink(case, failure, seconds=20):
                 case, message = candidate, found
                 break
         else:
-            break
-    return case, message
+            return case, message
 
 
 def _simpler(case, message):
@@ -40,6 +38,7 @@ def _simpler(case, message):
         yield from (giving(*part) for part in (results[: len(results) // 2], results[len(results) // 2 :]))
         yield from (giving(*results[:i], *results[i + 1 :]) for i in range(len(results)))
     yield replace(case, options={}, joint_limit=None)
+    yield from (replace(case, options={name: value}) for name, value in case.options.items())
     yield from (giving(name) for statement in case.body.statements for name in statement.names)
     yield from (replace(case, body=body) for body in _simpler_blocks(case.body, _dtypes(case)))
     yield from (replace(case, points=(point,)) for point in case.points)
@@ -83,10 +82,8 @@ def _dtypes(case):
 
 def _without_dead_code(case):
     body = _pruned(case.body)
-    if not any("get_state" in line for line in body.lines()):
-        case = replace(case, inputs=tuple(each for each in case.inputs if each.role != "state"))
-    used = {"v0", "v1", "v2", *variables("\n".join(body.lines()))}
-    return replace(case, body=body, inputs=tuple(x for x in case.inputs if x.name in used or x.role == "state"))
+    used = {"v0", "v1", "v2", *re.findall(r"\w+", "\n".join(body.lines()))}
+    return replace(case, body=body, inputs=tuple(x for x in case.inputs if x.name in used))
 
 
 def _pruned(block):

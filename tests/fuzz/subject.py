@@ -1,70 +1,52 @@
-"""Builds a case with nox's public API, runs it, and says how it differs from the oracle."""
-
-import traceback
+"""Builds a case with nox's public API."""
 
 import sympy
-import torch
 
 import nox
 from nox.api.scope import current
+from nox.ops.base import Op
 from tests.fuzz import oracle
-from tests.fuzz.case import run
+from tests.fuzz.case import MAX_LENGTH, run
 
-TOLERANCE = 1e-4
-"""For results that went through a rounding op. All others must be exact."""
 
-_DIMS = {name: sympy.Symbol(name) for name in "NMKL"}
+def lengths(case):
+    """The names of the dims that only state has."""
+    return [dim for each in case.inputs for dim in each.lengths.values()]
+
+
+def domain(case):
+    limits = [] if case.joint_limit is None else [sympy.Symbol("N") * sympy.Symbol("M") <= case.joint_limit]
+    return nox.Domain({**case.ranges, **dict.fromkeys(lengths(case), (0, MAX_LENGTH))}, limits)
 
 
 def build(case):
-    limits = [] if case.joint_limit is None else [_DIMS["N"] * _DIMS["M"] <= case.joint_limit]
+    dims = {name: sympy.Symbol(name) for name in (*case.ranges, *lengths(case))}
 
     def tensor(declared):
-        return nox.Tensor(declared.name, oracle.extents(declared, _DIMS), declared.dtype)
+        return nox.Tensor(declared.name, oracle.extents(declared, dims), declared.dtype)
 
     state = {each.name: tensor(each) for each in case.inputs if each.role == "state"}
-    domain = nox.Domain(case.ranges, limits)
-    with nox.Graph("fuzz", domain=domain, state_tensors=state, max_data_dim=oracle.MAX_TRIPS) as graph:
+    with nox.Graph("fuzz", domain=domain(case), state_tensors=state, max_data_dim=MAX_LENGTH) as graph:
         scope = {each.name: graph.add_input(tensor(each)) for each in case.inputs if each.role == "input"}
         for each in case.inputs:
             if each.role == "constant":
-                scope[each.name] = nox.constant(_narrow(oracle.sample(each, case.seed, {}), each))
-        for i, result in enumerate(run(case.body, {**scope, **_DIMS}, _Machine())):
-            graph.add_output(result, f"y{i}")
+                scope[each.name] = nox.constant(oracle.sample(each, case.seed, {}).to(nox.DataType(each.dtype).torch))
+        for name, result in zip(output_names(case), run(case.body, {**scope, **dims}, _Machine())):
+            graph.add_output(result, name)
     return graph
 
 
-def failure(case, **options):
-    """What is wrong with nox's results, or None. Raises `Unfit` if the case has no single right result."""
-    calls = oracle.expected(case)
-    try:
-        if "gears" in case.options and any("L" in each.shape for each in case.inputs):
-            options["gears"] = [{**case.points[0], "L": 0}]  # the one length of the cache that is sure to occur
-        module = nox.compile(build(case), **{**case.options, **options})
-        for point, (given, wanted) in zip(case.points, calls):
-            inputs = {each.name: _narrow(given[each.name], each) for each in case.inputs if each.role == "input"}
-            for name, found, right in zip(case.body.results, module.run(inputs).values(), wanted, strict=True):
-                if difference := _difference(found.cpu(), right):
-                    return f"mismatch: {name} at {point}: {difference}"
-    except Exception as error:
-        return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}"
-    return None
+def output_names(case):
+    return [f"y{i}" for i in range(len(case.body.results))]
 
 
-def _narrow(data, declared):
-    return data.to(getattr(torch, declared.dtype))
+class ReverseAxes(Op):
+    def infer_shape(self):
+        self.outputs[0].set_shape(self.inputs[0].shape[::-1])
 
-
-def _difference(found, right):
-    tolerance = TOLERANCE if oracle.is_rounded(right) else 0
-    if found.is_floating_point() != right.is_floating_point():
-        return f"the type is {found.dtype}"
-    try:
-        torch.testing.assert_close(found.to(right.dtype), right, rtol=tolerance, atol=tolerance, equal_nan=True)
-    except AssertionError as error:
-        shown = f"\nfound {found.tolist()}\nright {right.tolist()}" if right.numel() <= 32 else ""
-        return " ".join(str(error).split()) + shown
-    return None
+    def execute_(self, input_tensors, output_tensors):
+        (x,) = input_tensors
+        output_tensors[0].copy_(x.permute(list(reversed(range(x.ndim)))))
 
 
 class _Functions:
@@ -74,9 +56,13 @@ class _Functions:
     def get_state(self, key):
         return current().get_state(key)
 
-    def set_state(self, key, value, growing=False):
+    def set_state(self, key, value, growing=None):
         current().set_state(key, value)
         return value
+
+    def reverse_axes(self, x):
+        current().add_op(op := ReverseAxes([x]))
+        return op.outputs[0]
 
 
 class _Machine:
@@ -100,8 +86,8 @@ class _Machine:
     def loop(self, statement, scope):
         loop = nox.Loop(self.evaluate(statement.trips, scope))
         loop.init_inputs = [scope[name] for name in statement.starts]
-        for growth in statement.growth:
-            loop.grow(*growth)
+        for carry, axis in statement.growth * statement.declares_growth:
+            loop.grow(carry, axis, MAX_LENGTH)
         with loop, loop.body() as body:
             inner = {**scope, **dict(zip(statement.carries, body.inputs)), statement.counter: loop.iteration}
             results = run(statement.body, inner, self)

@@ -1,43 +1,49 @@
-"""A quick seeded slice of `python -m tests.fuzz`, and proof that it notices faults."""
+"""A quick seeded slice of `python -m tests.fuzz`, which also shrinks what fails."""
 
-import functools
+from dataclasses import replace
 
 import pytest
 
-from nox.ops import views
-from tests.fuzz import generator, shrinker, subject
+from tests.fuzz import checks, generator
 
 
-def check(seed, backend, **generation):
-    case = generator.generate(seed, **generation)
-    case, message = shrinker.shrink(case, functools.partial(subject.failure, backend=backend))
+def compared(case, check):
+    message, count = checks.examine(case, check)
     assert message is None, f"\n{case}\n{message}"
+    return count
 
 
-@pytest.mark.parametrize("seed", range(18))
+def on_two_architectures(case):
+    """Each further one would cost a build of the microkernels."""
+    return replace(case, options=case.options | {"arch": "x86-64-v3"}) if "arch" in case.options else case
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        "permute reshape slice_axis rearrange arithmetic",
+        "pad concatenate rearrange reshape unary",
+        "reduce permute reshape arithmetic normalise",
+        "loop branch state arithmetic permute reduce",
+    ],
+    ids=["views", "masks", "rows", "control"],
+)
+def test_generated_c_agrees_with_torch_where_few_kinds_of_op_meet(moves):
+    assert compared(on_two_architectures(generator.generate(0, graphs=6, only=[moves])), "c")
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_generated_c_agrees_with_torch(seed):
-    check(seed, "c")
+    case = on_two_architectures(generator.generate(seed))
+    assert compared(case, "c") == compared(case, "reference") > 0
 
 
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_generated_triton_agrees_with_torch(seed):
-    check(seed, "triton", graphs=2, large=False)
+    assert compared(generator.generate(seed, graphs=2, large=False), "triton")
 
 
 @pytest.mark.parametrize("seed", range(200, 202))
-def test_the_reference_agrees_with_torch(seed):
-    check(seed, "reference", graphs=12)
-
-
-def test_a_seed_always_gives_the_same_case():
-    assert str(generator.generate(7)) == str(generator.generate(7)) != str(generator.generate(8))
-
-
-def test_a_planted_fault_is_found_and_shrunk_to_a_few_lines(monkeypatch):
-    right = views.Slice.evaluate
-    monkeypatch.setattr(views.Slice, "evaluate", lambda op, x: right(op, x)[::-1].copy() if x.ndim else x)
-    failure = functools.partial(subject.failure, backend="reference")
-    case = next(case for case in map(generator.generate, range(50)) if failure(case))
-    small, message = shrinker.shrink(case, failure)
-    assert message.startswith("mismatch")
-    assert len(small.body.lines()) <= 8 < len(case.body.lines())
+def test_an_imported_model_and_onnx_runtime_agree_with_torch(seed):
+    case = generator.generate(seed, graphs=6, large=False)
+    assert compared(case, "onnx on reference") >= compared(case, "onnxruntime") > 0

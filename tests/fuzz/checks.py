@@ -1,0 +1,109 @@
+"""Runs a case in each of several ways, and says how a result differs from the oracle's."""
+
+import functools
+import traceback
+
+import torch
+
+import nox
+from nox.codegen.c.toolchain import ARCHITECTURES
+from nox.runtime.native import cpu_features
+from tests.fuzz import onnx_model, oracle, sanitizers, subject
+
+TOLERANCE = 1e-4
+"""For results that went through a rounding op. All others must be exact."""
+
+_RUNNABLE = {each.name for each in ARCHITECTURES if each.features <= cpu_features()}
+_latest = None
+
+
+def examine(case, check, device="cpu"):
+    """What is wrong, or None; and how many results were compared. Raises `Unfit` if the case has no right result.
+
+    A check is a back end, "sanitized c", "onnxruntime", or "onnx on" a back end.
+    """
+    global _latest
+    if not _latest or (_latest.case, _latest.device) != (case, device):
+        _latest = _Trial(case, device)
+    count = 0
+    try:
+        for name, point, found, right in _latest.pairs(check):
+            count += 1
+            if difference := _difference(found.cpu(), right):
+                return f"mismatch: {name} at {point}: {difference}", count
+    except Exception as error:
+        return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}", count
+    return None, count
+
+
+class _Trial:
+    """What the checks of one case share."""
+
+    def __init__(self, case, device):
+        self.case, self.device, self.calls = case, device, oracle.expected(case)
+
+    @functools.cached_property
+    def graph(self):
+        return subject.build(self.case)
+
+    @functools.cached_property
+    def model(self):
+        return onnx_model.write(self.case)
+
+    def pairs(self, check):
+        names = dict(zip(subject.output_names(self.case), self.case.body.results))
+        for call, found in self._outcomes(check):
+            right = dict(zip(names, call.results)) | call.state
+            yield from ((names.get(name, name), call.point, tensor, right[name]) for name, tensor in found.items())
+
+    def _outcomes(self, check):
+        """Each call with the results and the state that it left, by name."""
+        backend = check.split()[-1]
+        if check.startswith("onnx") and not self.model.graph.output:
+            return
+        if check == "onnxruntime":
+            yield from zip(self.calls, onnx_model.run(self.model, self.case))
+            return
+        if check.startswith("onnx"):
+            case = onnx_model.widened(self.case)
+            graph = onnx_model.load(self.model, case)
+        else:
+            case, graph = self.case, self.graph
+        compile = sanitizers.compile if check.startswith("sanitized") else nox.compile
+        module = compile(graph, **self._options(case, backend))
+        for call in self.calls:
+            given = {x.name: _laid_out(call.given[x.name], x, case.seed) for x in case.inputs if x.role == "input"}
+            found = module.run(given)
+            assert list(found) == [each.name for each in graph.outputs]
+            yield call, found | {x.name: module.state[x.name] for x in case.inputs if x.role == "state"}
+
+    def _options(self, case, backend):
+        if backend == "reference":
+            return {"backend": backend}
+        options = {**case.options, "backend": backend, "device": self.device}
+        if backend != "c" or options.get("arch") not in _RUNNABLE:
+            options.pop("arch", None)
+        if "gears" in options and subject.lengths(case):  # only the first call is sure of its lengths
+            options["gears"] = [{**case.points[0], **dict.fromkeys(subject.lengths(case), 0)}]
+        return options
+
+
+def _laid_out(data, declared, seed):
+    """In its own type, and in every other case at an address that suits no vector."""
+    storage = torch.empty(data.numel() + seed % 2, dtype=getattr(torch, declared.dtype))
+    return storage[seed % 2 :].view(data.shape).copy_(data)
+
+
+def _difference(found, right):
+    tolerance = TOLERANCE if oracle.is_rounded(right) else 0
+    if found.is_floating_point() != right.is_floating_point():
+        return f"the type is {found.dtype}"
+    found = found.to(right.dtype)
+    if torch.equal(found, right):  # much quicker
+        return None
+    try:
+        torch.testing.assert_close(found, right, rtol=tolerance, atol=tolerance, equal_nan=True)
+    except AssertionError as error:
+        shown = f"\nfound {found.tolist()}\nright {right.tolist()}" if right.numel() <= 32 else ""
+        return " ".join(str(error).split()) + shown
+    return None

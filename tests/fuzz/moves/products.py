@@ -1,0 +1,92 @@
+"""Moves that reach the templates for matmul, conv and attention."""
+
+from tests.fuzz.case import require
+from tests.fuzz.draft import FLOATS
+from tests.fuzz.moves.common import epilogue, move
+
+
+def ragged(d):
+    """An extent that ends in the midst of a vector, a tile or a panel, or just at its end."""
+    return d.extent(d.rng.choice([1, 4, 5, 7, 8, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 97, 130]))
+
+
+@move(5)
+def matmul(d):
+    x = d.pick(2, (*FLOATS, "int32"))
+    shape = d.shape(x)
+    batch = [d.extent(1) if d.chance(0.2) else n for n in shape[:-2]] if d.chance(0.5) else []
+    if d.chance(0.3):
+        y = d.let(f"{d.like([*batch, d.any_extent(), shape[-1]], x.dtype)}.transpose(-1, -2)", x.dtype)
+    else:
+        y = d.like([*batch, shape[-1], d.any_extent()], x.dtype)
+    epilogue(d, d.let(f"{x} @ {y}", x.dtype))
+
+
+@move(1)
+def project(d):
+    """Products of one operand with constant weights, which may be merged."""
+    x = d.like([*[d.any_extent() for _ in range(d.rng.randint(1, 2))], ragged(d)], d.rng.choice(FLOATS))
+    for _ in range(d.rng.randint(1, 3)):
+        w = d.like([d.shape(x)[-1], ragged(d)], x.dtype, finite=True, constant=True)
+        epilogue(d, d.let(f"{x} @ {w}", x.dtype))
+
+
+@move(3)
+def convolve(d):
+    x = d.pick(3, FLOATS)
+    n, channels, rng = x.rank - 2, d.shape(x)[1], d.rng
+    require(n <= 3)
+    if d.chance(0.25):
+        size = rng.randint(1, 3)
+        window = f"{x}, {size}, {rng.randint(1, 2)}, {rng.randint(0, size // 2)}, ceil_mode={d.chance(0.3)}"
+        if d.chance(0.7):
+            d.let(f"F.max_pool{n}d({window})", x.dtype)
+        else:
+            d.let(f"F.avg_pool{n}d({window}, count_include_pad={d.chance(0.5)})", x.dtype, "smooth")
+        return
+    groups = rng.choice([1, 1, 2, channels.values[0] or 1])
+    require(all(size and not size % groups for size in channels.values))
+    taps = [d.extent(rng.randint(1, 3)) for _ in range(n)]
+    steps = f"stride={rng.randint(1, 2)}, padding={rng.randint(0, 2)}, dilation={rng.choice([1, 1, 2])}, {groups=}"
+    if d.chance(0.2):
+        w = d.like([channels, d.extent(rng.randint(1, 3)), *taps], x.dtype, finite=True)
+        epilogue(d, d.let(f"F.conv_transpose{n}d({x}, {w}, {steps})", x.dtype))
+        return
+    filters = d.extent(groups * rng.choice([1, 2, 5, 17]))
+    w = d.like([filters, d.extent(f"{channels} // {groups}"), *taps], x.dtype, finite=True)
+    epilogue(d, d.let(f"F.conv{n}d({x}, {w}, {steps})", x.dtype))
+
+
+@move(1)
+def convolve_widely(d):
+    """Enough channels for Winograd's algorithm, which rounds."""
+    sizes = d.rng.choice(
+        [(48, 50, 14, 21), (48, 65, 17, 16), (64, 48, 15, 18), (64, 130, 9, 11), (48, 64, "2 * N", 21)]
+    )
+    channels, filters, *sides = map(d.extent, sizes)
+    x = d.like([d.extent(d.rng.choice([1, 2, "K"])), channels, *sides], "float32", fresh=True, finite=True)
+    w = d.like([filters, channels, d.extent(3), d.extent(3)], "float32", finite=True, constant=True)
+    epilogue(d, d.let(f"F.conv2d({x}, {w} / 32, padding={d.rng.choice([0, 1, 1, 1, 2])})", "float32", "smooth"))
+
+
+@move(3)
+def attend(d):
+    shape = [d.any_extent() for _ in range(d.rng.randint(1, 2))]  # the template needs a fixed depth
+    x = d.pick(2, ["float32"]) if d.chance(0.5) else d.like([*shape, ragged(d)], "float32")
+    *batch, length, depth = d.shape(x)
+    if d.chance(0.5):  # or else the keys are what is there, such as a cache
+        (q, rows), keys = (x, length), ragged(d) if d.chance(0.3) else d.any_extent()
+        k = d.like([*batch, keys, depth], "float32")
+    else:
+        (k, keys), rows = (x, length), d.rng.choice([d.extent(1), d.extent("K"), length, ragged(d)])
+        q = d.like([*batch, rows, depth], "float32")
+    v = d.like([*batch, keys, d.extent(d.rng.choice([1, 4, 17, 32]))], "float32", finite=True)
+    scores = f"{q} @ {k}.transpose(-1, -2) * 0.125"
+    if d.chance(0.4):
+        scores += f" + {d.like([d.rng.choice([rows, d.extent(1)]), keys], 'float32')}"
+    if d.chance(0.6):
+        ahead = d.rng.choice([0, 1, -1, f"{keys} - {rows}"])
+        causal = f"F.arange({keys}) > F.arange({rows}).unsqueeze(1) + ({ahead})"
+        hidden = d.like([rows, keys], "bool") if d.chance(0.5) else d.let(causal, "bool")
+        scores = f"({scores}).masked_fill({hidden}, float('-inf'))"
+    epilogue(d, d.let(f"F.softmax({scores}, -1) @ {v}", "float32", "smooth"))

@@ -1,0 +1,105 @@
+"""Moves on quantised tensors. Scales are powers of two, so that nothing depends on how a division rounds."""
+
+from tests.fuzz.case import require
+from tests.fuzz.draft import FLOATS, spell
+from tests.fuzz.moves.common import epilogue, finite, move
+from tests.fuzz.moves.products import ragged
+
+_BYTES = ("int8", "uint8")
+
+
+def parameters(d, shape, codes, result, axes, flavour="small", blocked=None):
+    """The text of a scale, a zero point, an axis and a block size. They change along at most one of `axes`.
+
+    Blocks are likely along the axis `blocked`.
+    """
+    grid, axis, block = [], 0, None
+    if axes and d.chance(0.65):
+        axis = d.rng.choice(axes)
+        grid = [shape[axis]]
+        if d.chance(0.6 if axis == blocked else 0.1):
+            block = d.rng.choice([2, 3, 8, 16, 16, 32])
+            grid = [d.extent(f"({n} + {block - 1}) // {block}") if i == axis else n for i, n in enumerate(shape)]
+    known = d.chance(0.85)
+    exponent = d.like(grid, "int32", finite=True, constant=known)
+    scale = 1
+    if result != "int32":
+        unit, nature = (1, "plain") if flavour == "small" else (2**-8, "smooth")
+        scale = d.let(f"F.cast(({exponent} & 1) + 1, {result!r}) * {unit}", result, nature)
+    zero = d.like(grid, codes, flavour=flavour, constant=known) if d.chance(0.6) else d.rng.choice([None, 3])
+    return f"{scale}, {zero}, {axis}, {block}"
+
+
+def coded(d, shape, result, axes, constant, blocked=None):
+    """A new quantised tensor. Codes of the whole range give floats that are too long to be added exactly."""
+    codes = d.rng.choice(_BYTES)
+    flavour = d.rng.choice(["small", "bytes", "bytes", "nibbles"]) if result in ("float32", "int32") else "small"
+    x = d.like(shape, codes, fresh=not constant, flavour=flavour, constant=constant)
+    return d.let(
+        f"F.dequantize_linear({x}, {parameters(d, shape, codes, result, axes, flavour, blocked)}, {result!r})", result
+    )
+
+
+@move(1)
+def requantise(d):
+    x = d.pick(dtypes=FLOATS)
+    x, codes = finite(d, x), d.rng.choice([*_BYTES, *_BYTES, "int16", "uint16"])
+    shared = parameters(d, d.shape(x), codes, x.dtype, range(x.rank))
+    q = d.let(f"F.quantize_linear({x}, {shared}, {codes!r}, {d.rng.choice([None, None, 4])})", codes, "sharp")
+    y = d.let(f"F.dequantize_linear({q}, {shared}, {x.dtype!r})", x.dtype)
+    if y.rank > 1 and d.chance(0.6):
+        epilogue(d, d.let(f"{y} @ {_weights(d, d.shape(y)[-1], ragged(d), y.dtype, 0.2)}", y.dtype))
+
+
+def _weights(d, depth, columns, result, along_depth):
+    """Often behind a view, through which the quantisation must be followed. Scales change `along_depth` so often."""
+    constant, view, axis = d.chance(0.9), d.rng.random(), int(not d.chance(along_depth))
+    if view < 0.25:
+        return d.let(f"{coded(d, [columns, depth], result, [1 - axis], constant, 1)}.transpose(0, 1)", result)
+    if view < 0.35:
+        whole = coded(d, [d.extent(f"{depth} + 8"), columns], result, [axis], constant, 0)
+        return d.let(f"F.slice_axis({whole}, 0, {d.rng.choice(['8, None', 'None, -8', '1, -7'])}, 1)", result)
+    if view < 0.45:
+        whole = coded(d, [depth, columns, d.extent(2)], result, [axis, 2], constant, 0)
+        return d.let(f"{whole}.reshape({spell([depth, f'{columns} * 2'])})", result)
+    return coded(d, [depth, columns], result, [axis], constant, 0)
+
+
+def _floats(d, shape, result):
+    """Small enough for their products with coded weights to be compared."""
+    x = d.like(shape, result, finite=True)
+    return d.let(f"{x} / 16", result, "smooth") if result == "float32" else x
+
+
+def _result_type(d):
+    return d.rng.choice(["float32"] * 5 + ["int32", "int32", "float16"])
+
+
+@move(1)
+def multiply_codes(d):
+    result, depth = _result_type(d), ragged(d)
+    rows = [d.any_extent() for _ in range(d.rng.randint(1, 2))]
+    x = coded(d, [*rows, depth], result, [len(rows) - 1] * 6 + [len(rows)], constant=False)
+    epilogue(d, d.let(f"{x} @ {_weights(d, depth, ragged(d), result, 0.1)}", result))
+
+
+@move(1)
+def multiply_by_codes(d):
+    result, depth = d.rng.choice(["float32"] * 5 + ["float16"]), ragged(d)
+    x = _floats(d, [*(d.any_extent() for _ in range(d.rng.randint(1, 2))), depth], result)
+    epilogue(d, d.let(f"{x} @ {_weights(d, depth, ragged(d), result, 0.5)}", result))
+
+
+@move(1)
+def quantised_conv(d):
+    result, rng = _result_type(d), d.rng
+    n, groups, each = rng.randint(1, 2), rng.choice([1, 1, 2, 5]), rng.choice([1, 3, 4, 6, 16, 17])
+    sides = [d.extent(rng.choice([3, 5, 8, "M + 1", "N"])) for _ in range(n)]
+    require(all(max(side.values) < 100 for side in sides))
+    image = [d.extent(rng.choice([1, 2, "K"])), d.extent(groups * each), *sides]
+    is_coded = result == "int32" or d.chance(0.6)
+    x = coded(d, image, result, rng.choice([[], [0]]), constant=False) if is_coded else _floats(d, image, result)
+    shape = [groups * rng.choice([1, 2, 5, 17]), each, *(rng.randint(1, 3) for _ in range(n))]
+    w = coded(d, list(map(d.extent, shape)), result, [0, 0, 0, 1], d.chance(0.85))
+    steps = f"stride={rng.randint(1, 2)}, padding={rng.randint(0, 2)}, dilation={rng.choice([1, 1, 2])}, {groups=}"
+    epilogue(d, d.let(f"F.conv{n}d({x}, {w}, {steps})", result))

@@ -1,0 +1,63 @@
+"""Moves that go along rows: reductions, scans, sorts and suppression."""
+
+from tests.fuzz.draft import spell
+from tests.fuzz.moves.common import NUMBERS, PRECISE, move, tamed
+
+
+def some_axes(d, x):
+    return sorted(d.rng.sample(range(x.rank), 1 if d.chance(0.7) else d.rng.randint(1, x.rank)))
+
+
+@move(9)
+def reduce(d):
+    """A reduction, often with a consumer along the same rows."""
+    x = d.pick(1)
+    axes, keep = some_axes(d, x), d.chance(0.6)
+    if x.dtype == "bool":
+        y = d.let(f"F.{d.rng.choice(['any', 'all'])}({x}, {axes}, {keep})", "bool")
+    elif d.chance(0.1):
+        y = d.let(f"F.prod({tamed(d, x)}, {axes[0]}, {keep}, {x.dtype!r})", x.dtype, "sharp")
+    elif d.chance(0.15):
+        y = d.let(f"F.{d.rng.choice(['argmax', 'argmin'])}({x}, {axes[0]}, {keep})", "int64", "sharp")
+    elif d.chance(0.5):
+        y = d.let(f"F.sum({x}, {axes}, {keep}, {x.dtype!r})", x.dtype)
+    else:
+        y = d.let(f"F.{d.rng.choice(['amax', 'amin'])}({x}, {axes}, {keep})", x.dtype)
+    if keep and x.dtype == y.dtype != "bool" and d.chance(0.6):
+        d.let(f"{x if d.chance(0.7) else d.like(d.shape(x), x.dtype)} - {y}", x.dtype)
+
+
+@move(2)
+def normalise(d):
+    x = d.pick(1, PRECISE)
+    forms = [f"F.{name}({x}, {d.axis(x)})" for name in ("softmax", "log_softmax", "mean")]
+    d.let(d.rng.choice([*forms, f"F.layer_norm({x}, {spell(d.shape(x)[-1:])}, eps=0.5)"]), x.dtype, "smooth")
+
+
+@move(2)
+def along_rows(d):
+    x = d.pick(1, NUMBERS)
+    axis = d.axis(x)
+    if d.chance(0.4):
+        d.let(f"F.cumsum({x}, {axis}, {x.dtype!r})", x.dtype)
+    elif d.chance(0.2):
+        d.let(f"F.cumprod({tamed(d, x)}, {axis}, {x.dtype!r})", x.dtype, "sharp")
+    elif d.chance(0.3):
+        count, which = d.rng.choice([1, 2, 3, "K", f"{d.shape(x)[axis]} // 2"]), d.rng.randint(0, 1)
+        d.let(f"F.topk({x}, {count}, {axis}, {d.chance(0.5)})[{which}]", "int64" if which else x.dtype, "sharp")
+    elif d.chance(0.5):
+        d.let(f"F.argsort({x}, dim={axis}, descending={d.chance(0.5)}, stable=True)", "int64", "sharp")
+    else:
+        d.let(f"F.sort({x}, dim={axis}, descending={d.chance(0.5)}, stable=True)[0]", x.dtype)
+
+
+@move(1)
+def suppress(d):
+    scores = d.pick(1, ["float32"])
+    scores = d.let(f"F.slice_axis({scores}.flatten(), 0, None, {d.rng.choice([9, 70, 150])}, 1)", "float32")
+    (count,) = d.shape(scores)
+    corners, sides = (d.like([count, d.extent(2)], "float32", finite=True) for _ in range(2))
+    boxes = d.let(f"F.cat([{corners}, {corners} + F.abs({sides}) + 1], 1)", "float32")
+    classes = d.like([count], "int8") if d.chance(0.4) else None
+    limits = f"{d.rng.choice([None, None, 0.5])}, {d.rng.choice([None, None, 0, 3, 100])}"
+    d.let(f"F.nms({boxes}, {scores}, {d.rng.choice([0.0, 0.25, 0.5])}, {limits}, {classes})", "int64", "sharp")

@@ -1,0 +1,68 @@
+"""A slice of `python -m tests.fuzz --sanitize`, and proof that it sees an overrun inside the arena."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import nox
+from nox.codegen.c import templates
+from nox.codegen.c.body import Body
+from tests.fuzz import checks, generator, sanitizers
+from tests.fuzz.workers import Died, Worker
+from tests.support import N, trace
+
+HERE = "tests.fuzz.test_sanitizers"
+TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_segments", "attend_in_segments"]
+TEMPLATE_MOVES += ["multiply_codes", "multiply_by_codes", "quantised_conv", "along_rows"]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    if not (environment := sanitizers.environment()):
+        pytest.skip("the C compiler has no sanitizer runtime")
+    with Worker(environment | {"TRITON_INTERPRET": "0"}) as worker:
+        yield worker
+
+
+def examine_templates(case):
+    """What is wrong, and the templates that the case never reached."""
+    with mock.patch("nox.codegen.c.backend.print_template", wraps=templates.print_template) as printer:
+        message, _ = checks.examine(case, "sanitized c")
+    reached = {type(call.args[0].kernel.template.op) for call in printer.call_args_list}
+    return message, [kind.__name__ for kind in templates._TEMPLATES if kind not in reached]
+
+
+def test_no_template_leaves_its_buffers(worker):
+    case = generator.generate(3, len(TEMPLATE_MOVES), large=False, only=TEMPLATE_MOVES, steps=(1, 1))
+    for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
+        message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
+        assert message is None, f"\n{case}\n{message}"
+        assert not unreached
+
+
+@pytest.mark.parametrize("moves", ["loop state sized_by_data unary", "pad concatenate gather scatter reduce integer"])
+def test_no_generic_kernel_leaves_its_buffers(worker, moves):
+    case = generator.generate(0, large=False, only=[moves])
+    message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized c")
+    assert message is None and count, f"\n{case}\n{message}"
+
+
+def run_with_overrun(compile):
+    """A kernel writes one element past what the call needs, in a buffer that is planned for more."""
+
+    def stores(body, stores, right=Body.stores):
+        right(body, stores)
+        if body.kernel.template:
+            body.line(f"{body.slots[stores[0].slot]}[dim_N] = 0;")
+
+    with mock.patch.object(Body, "stores", stores):
+        module = compile(trace(lambda x: x.cumsum(0).amax(), (N,), domain={N: (1, 100)}))
+    return module(torch.ones(5))["y0"].item()
+
+
+def test_an_overrun_that_stays_inside_the_arena_is_caught(worker):
+    assert run_with_overrun(nox.compile) == 5
+    with pytest.raises(Died, match=r"(?s)heap-buffer-overflow.*WRITE of size 4.*"):
+        worker.call(f"{HERE}.run_with_overrun", sanitizers.compile)
