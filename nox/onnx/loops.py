@@ -15,7 +15,7 @@ import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.control import Loop
-from nox.api.growth import ANY_LENGTH, Place, growth_limits
+from nox.api.control.growth import ANY_LENGTH, Place, growth_limits
 from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
 from nox.onnx import values

@@ -1,159 +1,26 @@
-"""`If` and `Loop`."""
+"""`Loop`: a subgraph runs again and again, over carried tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self
+from contextlib import contextmanager
+from typing import Any
 
 from nox import symbolic as S
-from nox.api import scope
+from nox.api.control.block import Block
+from nox.api.control.growth import ANY_LENGTH, Place, growth_limits
 from nox.api.graph import Graph
-from nox.api.growth import ANY_LENGTH, Place, growth_limits
 from nox.api.journal import Journal, journaled
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
-from nox.errors import InputError, ModelError, ShapeError
-from nox.ir.graph import Region, Value
+from nox.errors import ModelError, ShapeError
+from nox.ir.graph import Value
 from nox.ops import control
-from nox.ops.base import Op
 from nox.ops.builder import Builder
 from nox.symbolic import Dim
 
 
-class _Block(Op):
-    """An op with subgraphs, which is complete once they are."""
-
-    def __init__(self, name: str | None) -> None:
-        self.graph = scope.current()
-        self.name, self.type = name or self.graph.unique_name(type(self).__name__.lower()), type(self).__name__
-        self.attributes, self.inputs = {}, []
-        self.subgraphs = {}
-        self._results: list[Tensor] | None = None
-        self._entered = False
-        self._state_before: dict[str, Value] | None = None
-
-    def __enter__(self) -> Self:
-        self._entered = True
-        return self
-
-    def __exit__(self, error: Any, *_: Any) -> None:
-        self._entered = False
-        if error is None:
-            self._complete()
-
-    @property
-    def outputs(self) -> list[Tensor]:  # type: ignore[override]
-        return self._complete()
-
-    @property
-    def output(self) -> Tensor:
-        """The first result."""
-        if not self.outputs:
-            raise ModelError(f"{self.name!r} has no outputs; end each subgraph with add_output")
-        return self.outputs[0]
-
-    def _complete(self) -> list[Tensor]:
-        if self._results is None:
-            self.graph.unfinished[:] = [op for op in self.graph.unfinished if op is not self]
-            self._require_same_state()
-            with self.graph, self.graph.record(self):
-                self._results = self._finish()
-            for subgraph in self.subgraphs.values():
-                subgraph.is_closed = True
-        return self._results
-
-    def _finish(self) -> list[Tensor]:
-        raise NotImplementedError
-
-    def _subgraph(self, role: str) -> Graph:
-        if role in self.subgraphs or self._results is not None:
-            raise ModelError(f"{self.name!r} already has its {role} subgraph, or is complete")
-        if self._state_before is None:
-            self._state_before = dict(self.graph.state_values)
-        self._require_same_state()
-        return Graph(f"{self.name}.{role}", self.graph)
-
-    def _require_same_state(self) -> None:
-        """The subgraphs read the state as it was when the first opened, so a write beside them has no place in time."""
-        for key, value in (self._state_before or {}).items():
-            if self.graph.state_values[key] is not value:
-                raise ModelError(
-                    f"the state {key!r} was set while {self.name!r} was unfinished; set it before or after"
-                )
-
-    def _commit(self, values: Sequence[Value], keys: Sequence[str]) -> list[Tensor]:
-        """Takes the new state from the end of `values`, and returns the rest as tensors."""
-        count = len(values) - len(keys)
-        self.graph.state_values.update(zip(keys, values[count:]))
-        return [Tensor.of(value) for value in values[:count]]
-
-
-class If(_Block):
-    """Runs one of two subgraphs. `cond` is one bool or integer element, or a sympy relation between dims.
-
-    The branches give the same number of outputs, alike in rank and type; their lengths may differ.
-    """
-
-    def __init__(self, cond: Any, name: str | None = None) -> None:
-        super().__init__(name)
-        self.inputs = [cond] if isinstance(cond, Tensor) else []
-        with self.graph.builder.on_behalf_of((self.name,)):
-            self._condition = self.graph.condition_of(cond)
-        if not isinstance(cond, Tensor):
-            self.attributes["cond"] = cond
-
-    @property
-    def decided(self) -> bool | None:
-        """The value of the condition, if it is the same over the whole domain."""
-        return bool(self._condition) if isinstance(self._condition, int) else None
-
-    def then(self) -> AbstractContextManager[Graph]:
-        """Opens the subgraph that runs if the condition holds."""
-        return self._branch("then", True)
-
-    def else_(self) -> AbstractContextManager[Graph]:
-        """Opens the subgraph that runs otherwise. It can be left out if the other has no outputs."""
-        return self._branch("else", False)
-
-    @contextmanager
-    def _branch(self, role: str, when: bool) -> Iterator[Graph]:
-        graph = self._subgraph(role)
-        graph.builder.is_reachable &= self.decided in (None, when)
-        try:
-            with graph:
-                yield graph
-        except (ShapeError, InputError):
-            if self.decided in (None, when):
-                raise  # only a branch that can never run may be ill-shaped
-        self.subgraphs[role] = graph
-        if len(self.subgraphs) == 2:
-            self._complete()
-        elif not self._entered and not self.graph.is_recording:  # an importer finishes its Ifs in its own way
-            self.graph.unfinished.append(self)
-
-    def _finish(self) -> list[Tensor]:
-        live = [role for role, when in (("then", True), ("else", False)) if self.decided in (None, when)]
-        if any(role not in self.subgraphs for role in live) and any(g.outputs for g in self.subgraphs.values()):
-            raise ModelError(f"{self.name!r} has outputs, so it needs both branches: fill then() and else_()")
-        changes = {
-            role: {k: v for k, v in graph.state_values.items() if v is not self.graph.state_values[k]}
-            for role, graph in self.subgraphs.items()
-        }
-        keys = list(dict.fromkeys(key for changed in changes.values() for key in changed))
-
-        def region(role: str) -> Region:
-            graph = self.subgraphs.get(role) or Graph(role, self.graph)
-            state = [changes.get(role, {}).get(key, self.graph.state_values[key]) for key in keys]
-            return graph.builder.region([], [*graph.output_values, *state])
-
-        counts = [len(self.subgraphs[role].outputs) for role in live if role in self.subgraphs]
-        if len(set(counts)) > 1:
-            raise ShapeError(f"{self.name}: the then branch gives {counts[0]} outputs but the else branch {counts[1]}")
-        return self._commit(control.branch(self.graph.builder, self._condition, region("then"), region("else")), keys)
-
-
-class Loop(_Block):
+class Loop(Block):
     """Repeats a subgraph over carried tensors, which start as `init_inputs`.
 
     `max_iter` is an int, a dim or an integer tensor. None is no limit if the loop ends by `continue_if`; otherwise
@@ -269,13 +136,14 @@ class Loop(_Block):
         """Further axes that surely change, only rise, or follow a growing one. The others are checked in the run."""
         extents = self._extents()
         lengths = S.symbols(*(extents[place][1] for place in growing if place in extents))
-        return [
-            place
-            for place, (_, before, after) in extents.items()
-            if place not in growing
-            and (same := self.graph.builder.settle(S.eq(before, after))) != 1
-            and (same == 0 or S.bounds(after - before)[0] >= 0 or S.symbols(after) & lengths)
-        ]
+
+        def changes(before: Dim, after: Dim) -> bool:
+            stays = self.graph.builder.settle(S.eq(before, after))
+            if isinstance(stays, int):
+                return not stays
+            return S.bounds(after - before)[0] >= 0 or bool(S.symbols(after) & lengths)
+
+        return [place for place, (_, *ends) in extents.items() if place not in growing and changes(*ends)]
 
     def _grow_as_needed(self, journal: Journal, trips: Dim | None) -> None:
         """Builds the body again with any length on the axes that change, to find their bounds, and then with those."""
@@ -307,7 +175,7 @@ class Loop(_Block):
             if not limits:
                 raise
             i, axis = next(iter(limits))
-            carry = [*range(len(self.init_inputs)), *self._keys][i]
+            carry = self._carry_names()[i]
             raise ShapeError(
                 f"{self.name}: carry {carry!r} changes its extent on axis {axis}, but {error}; "
                 f"if it is meant to, call Loop.grow({carry!r}, {axis}, up_to=...) before body()"
@@ -319,8 +187,12 @@ class Loop(_Block):
             raise ModelError(f"{what} belongs inside `with loop.body():` of {self.name!r}")
         return self._body, self._loop
 
+    def _carry_names(self) -> list[int | str]:
+        """What `grow` calls each carry: its position, or for state its key."""
+        return [*range(len(self.init_inputs)), *self._keys]
+
     def _place(self, carry: int | str, axis: int, starts: Sequence[Value]) -> tuple[int, int]:
-        names = [*range(len(self.init_inputs)), *self._keys]
+        names = self._carry_names()
         if carry not in names or not -(rank := starts[names.index(carry)].rank) <= axis < rank:
             raise ModelError(f"{self.name!r} has no carry {carry!r} with an axis {axis} to grow")
         return names.index(carry), axis % rank
