@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from nox.errors import InputError
-from nox.memory.pack_heuristics import fit_in_order, sweep
-from nox.memory.pack_problem import Budget, Problem
-from nox.memory.pack_reduce import fuse
-from nox.memory.pack_search import Search
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
+from nox.memory.packing.heuristics import fit_in_order, sweep
+from nox.memory.packing.problem import Budget, Problem
+from nox.memory.packing.reduce import fuse
+from nox.memory.packing.search import Search
 
 
 def arena(buffers, offsets):

@@ -8,10 +8,10 @@ from random import Random
 
 import numpy as np
 
-from nox.memory.pack_heuristics import fit_in_order, sweep
-from nox.memory.pack_problem import Budget, Ints, Problem
-from nox.memory.pack_reduce import decompose, fuse
-from nox.memory.pack_search import Search
+from nox.memory.packing.heuristics import fit_in_order, sweep
+from nox.memory.packing.problem import Budget, Ints, Problem
+from nox.memory.packing.reduce import decompose, fuse
+from nox.memory.packing.search import Search
 
 # The search keeps a state for each level of its depth, so its memory grows with the square of this.
 _MAX_SEARCHED_BUFFERS = 1500

@@ -12,7 +12,7 @@ from random import Random
 
 import numpy as np
 
-from nox.memory.pack_problem import Budget, Ints, Mask, Problem, coverage, independent_groups
+from nox.memory.packing.problem import Budget, Ints, Mask, Problem, coverage, independent_groups
 
 # A state has one column for each unplaced buffer, the preferred first, and these rows. LOW is the lowest offset
 # that the buffer can still get. RESTS is 1 if it may be put there, and 0 if it waits for an unplaced one to lie on.

@@ -4,7 +4,7 @@ from random import Random
 
 import numpy as np
 
-from nox.memory.pack_problem import Budget, Ints, Problem
+from nox.memory.packing.problem import Budget, Ints, Problem
 
 _SWEEP_RETRIES = 150
 _SWEEP_NOISE = 0.4

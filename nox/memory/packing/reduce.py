@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from nox.memory.pack_problem import Budget, Ints, Problem, independent_groups
+from nox.memory.packing.problem import Budget, Ints, Problem, independent_groups
 
 
 @dataclass(frozen=True)

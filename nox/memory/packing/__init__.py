@@ -8,8 +8,8 @@ from itertools import accumulate
 from numbers import Integral, Real
 
 from nox.errors import InputError
-from nox.memory.pack_problem import Budget, Problem
-from nox.memory.pack_strategy import solve
+from nox.memory.packing.problem import Budget, Problem
+from nox.memory.packing.strategy import solve
 
 COMPILER_STEPS = 3500
 """The compiler's budget: about half a second when it is all spent, and nothing when a heuristic reaches the peak."""
