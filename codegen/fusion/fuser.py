@@ -59,7 +59,7 @@ class _Fuser:
         self._addressed_at: dict[Value, list[int]] = defaultdict(list)
         self._free_cost: dict[Value, int] = {}  # of values that are computed from no tensor at all
         self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
-        self._per_row: set[Value] = set()  # what is computed from the result of a reduction, once for each row
+        self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
         for node in self._positions:
             self._classify(node)
@@ -99,9 +99,10 @@ class _Fuser:
             if cost <= MAX_EAGER_COST:
                 self._free_cost[node.output] = cost
         is_elementwise = isinstance(op, Map | Cast | Bitcast | Decoder | views.Reshape)
-        follows = is_elementwise and not self._per_row.isdisjoint(inputs)
-        if follows or isinstance(op, Reduce):
-            self._per_row.add(node.output)
+        if isinstance(op, Reduce):
+            self._per_row[node.output] = inputs[0].type.numel
+        elif is_elementwise and (swept := [self._per_row[x] for x in inputs if x in self._per_row]):
+            self._per_row[node.output] = swept[0]
         follows = (is_elementwise or isinstance(op, views.Transpose)) and not self._epilogues.isdisjoint(inputs)
         if follows or (isinstance(op, Templated) and not op.is_library):
             self._epilogues.add(node.output)
@@ -199,10 +200,17 @@ class _Fuser:
         later = [*(demand.group.position for demand in others), *self._addressed_at.get(node.output, ())]
         if group.anchor or group.collides or first.read.mask != 1 or any(at <= group.position for at in later):
             return None
-        if group.rows is None or self._refusal(node, region, [first]):  # without rows, a template may take it instead
+        # A statistic of the reader's own rows, such as the scale of their codes, is stored once for each of them.
+        rows = frozenset(group.axes_of(*first.read.index))
+        is_statistic = frozenset() < rows < set(group.axes) and group.rows in (None, rows)
+        is_statistic = is_statistic and self._per_row.get(node.output) == S.product(map(extent, group.axes))
+        if (group.rows is None and not is_statistic) or self._refusal(node, region, [first]):
+            return None  # without rows, a template may take it instead
+        loops = [axis for axis in group.loops if axis in rows or not is_statistic]
+        if invert(S.flatten(first.read.index, node.output.shape), loops, node.output.type.numel, 0) is None:
             return None
-        flat = S.flatten(first.read.index, node.output.shape)
-        return first if invert(flat, group.loops, node.output.type.numel, 0) is not None else None
+        group.keep_rows(rows)
+        return first
 
     def _define(self, node: Node, demand: Demand) -> None:
         group, read = demand.group, demand.read
@@ -211,9 +219,8 @@ class _Fuser:
             group.anchor = self._anchor(site, node.op, demand)
             group.definitions[read] = K.Hole(read.dtype, "result")
             return
-        if isinstance(node.op, Reduce) and group.rows is None:
-            group.rows = frozenset(group.axes_of(*read.index))
-            group.columns = tuple(axis for axis in group.axes if axis not in group.rows)
+        if isinstance(node.op, Reduce):
+            group.keep_rows(group.axes_of(*read.index))
         group.definitions[read] = site.lower(read.index)
 
     def _anchor(self, site: Site, op: Templated, demand: Demand) -> Anchor:

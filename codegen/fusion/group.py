@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -70,6 +70,12 @@ class Group:
     @property
     def loops(self) -> tuple[Sym, ...]:
         return tuple(dict.fromkeys((*self.axes, *self.columns)))
+
+    def keep_rows(self, rows: Collection[Sym]) -> None:
+        """Divides the axes into these rows and the columns, unless that has been done."""
+        if self.rows is None:
+            self.rows = frozenset(rows)
+            self.columns = tuple(axis for axis in self.axes if axis not in rows)
 
     def axes_of(self, *dims: Dim) -> set[Sym]:
         """The loop axes that the expressions depend on, also by way of lookups."""

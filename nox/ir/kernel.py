@@ -2,7 +2,8 @@
 
 Rows are independent of each other. Every `Reduce` runs over all the columns of one row, so its value depends on the
 row alone. A store happens once for each combination of the rows and, if it depends on them, the columns. A kernel
-without reductions has no columns. Kernels name slots and not buffers, so repeated layers give equal kernels.
+has columns only if it has reductions or stores a value for each row. Kernels name slots and not buffers, so repeated
+layers give equal kernels.
 """
 
 from __future__ import annotations

@@ -29,6 +29,21 @@ def test_softmax_is_one_kernel_with_its_producer_and_consumer(axis, backend):
     assert module.plan.arena_bytes["cpu"] == 0
 
 
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_total_stored", [False, True])
+def test_a_statistic_that_a_later_kernel_reads_too_is_stored_on_the_way(axis, is_total_stored, backend):
+    def function(x, y):
+        total = (x * x).sum(axis, keepdim=True)
+        scale = total + 1
+        return x / scale, y * scale, *[total] * is_total_stored
+
+    points = [{N: 9, M: 40}, {N: 1, M: 1}, {N: 3, M: 0}, {N: 0, M: 3}]
+    specs = (N, M), ((N, 2) if axis else (2, M))
+    module = both(function, *specs, backend=backend, domain={N: (0, 9), M: (0, 40)}, points=points)
+    assert module.stats.launches == 2 + is_total_stored
+
+
 def test_layer_norm_is_one_kernel_which_also_stores_the_sum_before_it():
     def function(norm):
         return lambda x, y, weight: (norm(x + y, (24,), weight), x + y)

@@ -64,6 +64,10 @@ def test_a_conv_copies_neither_its_windows_nor_its_padding():
     assert nox.plan(graph, device="cuda").arena_bytes["cuda"] == 2 * (2 * 32 * 8 * 8)
 
 
+def test_dynamic_codes_and_their_scales_take_one_launch():
+    assert len(launches_of(QUANTISED["dynamic int8 matmul"].graph())) == 2
+
+
 def test_a_sum_that_must_wrap_round_stays_off_tensor_cores_which_saturate():
     specs = [((9, 2**17), "int8"), ((2**17, 1), "int8")]
     graph = trace(lambda x, y: whole(x) @ whole(y), *specs)
