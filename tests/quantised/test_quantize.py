@@ -20,6 +20,10 @@ def run(graph, *inputs, backend="reference"):
     return list(nox.compile(graph, backend=backend)(*inputs).values())
 
 
+def products_by(module, microkernel):
+    return {"first", "second"} & {op for kernel in module.kernels if microkernel in kernel.source for op in kernel.ops}
+
+
 def nodes(graph, kind):
     return [node for node in freeze(graph).body.walk() if isinstance(node.op, kind)]
 
@@ -57,7 +61,9 @@ def test_each_scheme_is_close_small_and_reports_its_true_error(scheme, tmp_path)
     graph, x = mlp(), torch.randn(32, 64)
     before = run(graph, x)[0]
     small = nox.quantize(graph, scheme, (each for each in (x[:7], x[7:])))
-    nox.compile(small).save(tmp_path / "m")
+    module = nox.compile(small)
+    assert products_by(module, "nox_multiply_integers" if "-" in scheme else "nox_codes") == {"first", "second"}
+    module.save(tmp_path / "m")
     found, report = nox.load(tmp_path / "m")(x)["y0"], small.quantization
     assert 0 < error(found, before) < LIMITS[scheme]
     assert report.output_errors["y0"] == pytest.approx(error(found, before), rel=0.05)
@@ -235,6 +241,15 @@ def test_control_flow_and_state_carry_over(scheme, tmp_path):
         assert 0 < error(ours(x, flag)["y"], theirs(x, flag)["y"]) < 2 * LIMITS[scheme]
     assert "layer: matmul" in nox.visualize_graph(small, tmp_path / "picture").read_text()
     assert not nox.quantize(graph, "int8", skip=["layers", "choice"]).quantization.weights
+
+
+@pytest.mark.parametrize("scheme", LIMITS)
+def test_a_graph_on_a_card_is_quantised_without_one(scheme):
+    with nox.Graph() as graph:
+        graph.add_output(nox.Tensor("x", (4, 32), device="cuda") @ torch.randn(32, 32), "y")
+    small = nox.quantize(graph, scheme, [torch.randn(4, 32)])
+    assert {value.device for node in freeze(small).body.nodes for value in node.outputs} == {"cuda"}
+    assert small.quantization.output_errors["y"] < LIMITS[scheme]
 
 
 class Doubled(nox.Op):

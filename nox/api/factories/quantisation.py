@@ -44,7 +44,8 @@ def dequantize_linear(
         raise ShapeError(f"{builder().where}the codes are {codes.dtype}; use integers of 8 or 16 bits, or int32")
     if not result.is_float and (result is not DataType.INT32 or scale.dtype.is_float):
         raise ShapeError(f"{builder().where}the result is a float, or int32 with an integer scale, not {result}")
-    grids = [_on_grid(each, codes, axis, block_size) for each in (scale, _zero_point(zero_point, codes.dtype))]
+    zero = _zero_point(zero_point, codes.dtype, codes.device)
+    grids = [_on_grid(each, codes, axis, block_size) for each in (scale, zero)]
     blocks = [1] * codes.ndim
     if block_size is not None:
         blocks[as_axis(axis, codes.ndim)] = as_count("block_size", block_size)
@@ -80,7 +81,7 @@ def quantize_linear(
         return grid.repeat_interleave(block_size, axis).narrow(axis, 0, input.dims[axis])
 
     ratio = input / spread(scale)
-    whole = typed(ratio, ratio.dtype.compute).round() + spread(_zero_point(zero_point, kind))
+    whole = typed(ratio, ratio.dtype.compute).round() + spread(_zero_point(zero_point, kind, input.device))
     low = 0 if kind.is_unsigned else -(2 ** (bits - 1))
     return typed(whole.clamp(low, low + 2**bits - 1), kind)
 
@@ -98,9 +99,9 @@ def dynamic_quantize_linear(input: Tensor, dim: Any = None) -> Codes:
     return Codes(quantize_linear(x, scale, zero, axis=0), scale, zero)
 
 
-def _zero_point(given: Any, dtype: DataType) -> Tensor:
+def _zero_point(given: Any, dtype: DataType, device: str) -> Tensor:
     if given is None or isinstance(given, int):
-        return typed(given or 0, dtype)
+        return typed(given or 0, dtype, device)
     if (zero := tensor(given)).dtype is not dtype:
         raise ShapeError(f"{builder().where}the zero point is {zero.dtype}, but the codes are {dtype}; cast it")
     return zero
