@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nox.errors import UnsupportedError
 
 MAX_NODES = 200_000  # at every depth, with each call of a function expanded
@@ -40,9 +42,16 @@ def require_rank(rank: int, what: str, limit: int = MAX_RANK) -> None:
     require(rank, limit, f"{what} has {{}} axes", "merge some of them with a reshape")
 
 
-def require_formula(depth: int, size: int) -> None:
+def require_shape(depths: Sequence[int], what: str) -> None:
+    """`depths` are those of the formulas of a tensor's dims."""
+    require_rank(len(depths), what)
+    require_formula(max(depths, default=0), 0)
+
+
+def require_formula(depth: int, size: int, spare: int = 0) -> None:
+    """`spare` levels are for what the compiler builds on a dim."""
     way_out = "simplify it, or narrow the domain so that its minimums and maximums are decided"
-    require(depth, MAX_FORMULA_DEPTH, "the formula of a dim nests {} deep", way_out)
+    require(depth, MAX_FORMULA_DEPTH + spare, "the formula of a dim nests {} deep", way_out)
     require(size, MAX_FORMULA_SIZE, "the formula of a dim has {} parts", way_out)
 
 

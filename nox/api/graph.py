@@ -346,8 +346,8 @@ class Graph:
         try:
             with self.builder.on_behalf_of((op.name,)):
                 yield op
-                for output in op.outputs:
-                    limits.require_rank(output.ndim, f"{op.name}: its result")
+                for value in filter(None, (output.value for output in op.outputs)):
+                    limits.require_shape(list(map(S.nesting, value.shape)), f"{op.name}: its result")
             for i, output in enumerate(op.outputs):
                 output.name = output.name or f"{op.name}_out{i or ''}"
                 output.producer = op
@@ -383,8 +383,8 @@ class Graph:
             raise ModelError(f"{self.builder.where}cannot use {x!r} as a tensor") from None
 
     def _declared_type(self, tensor: Tensor) -> TensorType:
-        limits.require_rank(tensor.ndim, repr(tensor.name))
         shape = tuple(map(self.dims.read, tensor.written_shape))
+        limits.require_shape(list(map(S.nesting, shape)), repr(tensor.name))
         if any(S.bounds(dim)[1] < 0 for dim in shape):
             raise ShapeError(f"{tensor.name!r} has a negative dim in {list(shape)}; use a symbol for one that varies")
         return TensorType(tuple(S.maximum(dim, 0) for dim in shape), tensor.dtype, tensor.device)

@@ -23,6 +23,7 @@ from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.domain import Domain
 
 SHARED_CONSTANT_BYTES = 4096
+_DEEPEST_LIMIT = 16
 _NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
 
 
@@ -119,6 +120,8 @@ class Builder:
 
     def fresh(self, stem: str, lo: int, limit: Dim) -> Sym:
         """A new symbol for the program to bind."""
+        if any(atom.depth > _DEEPEST_LIMIT for atom in S.atoms(limit)):  # as in a long row of selections by data
+            limit = S.ceiling(limit, lambda sym: sym.kind == "bound")
         return S.symbol(f"{stem}_{next(self.context.serials)}", lo, limit, "bound")
 
     def settle(self, dim: Dim) -> Dim:

@@ -61,7 +61,8 @@ class Instance:
             functools.partial(run_custom, each) if hasattr(getattr(each, "__self__", None), "execute_") else each
             for each in executable.externals
         ]
-        commit = functools.partial(Instance._commit, weakref.proxy(self))  # a cycle would keep the arena alive
+        itself: Any = weakref.proxy(self)  # a cycle would keep the arena alive
+        commit = functools.partial(Instance._commit, itself)
         self._versions = executable.module.instantiate(self.arenas, weights, {**self.code, "commit": commit}, externals)
         self._results = Results(self.signature.outputs)
         self._plain = [
@@ -131,10 +132,10 @@ class Instance:
             if not self._shares_arena:
                 return destinations.fill(self._run(forward, tensors, dims, new))
             results, shapes, self.launches = forward(*tensors, *dims, new)
-            results = destinations.fill(results)
+            filled = destinations.fill(results)
             keep = functools.partial(self._copy_state, self._state, self._kept, shapes, self._state_shapes)
             self._change_state(keep, shapes)
-        return results  # type: ignore[no-any-return]
+        return filled
 
     def _commit(self, copy: Callable[[], object], shapes: Shapes) -> None:
         """The last step of `forward`. In a shared arena it changes only the working copy of the state."""

@@ -24,7 +24,8 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     if prove.within(a, b):
         return 0
     if isinstance(b, int) and b >= _HUGE and (least := bounds(a)[0] // b) + 1 >= bounds(a)[1] // b:
-        return least + logic.ge(a, (least + 1) * b)
+        rise = a - (least + 1) * b + 1
+        return least + (rise if bounds(rise) == (0, 1) else logic.ge(rise, 1))
     quotient, rest = _reduce(a, b)
     if rest == 0 or prove.within(rest, b):
         return quotient

@@ -145,7 +145,7 @@ def call(kind: CallKind, *args: Dim) -> Call:
     atom = Call()
     atom.kind, atom.args, atom.size = kind, args, 1 + sum(map(size, args))
     atom.nesting = 1 + max(map(nesting, args))
-    limits.require_formula(atom.nesting, atom.size)
+    limits.require_formula(atom.nesting, atom.size, spare=16)
     atom.lo, atom.hi = call_interval(kind, [bounds(arg) for arg in args])
     _inherit_symbols(atom, [arg for arg in args if isinstance(arg, Expr)])
     atom.key = f"2{kind}({','.join(map(_key, args))})"

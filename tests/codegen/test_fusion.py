@@ -170,15 +170,11 @@ def chain(length):
     return trace(function, (N, 8), domain=DOMAIN)
 
 
-def test_a_chain_of_20000_nodes_is_planned_without_recursion():
-    assert nox.plan(chain(20_000), backend="c").arena_bytes["cpu"] <= 4 * 512
-
-
 def test_the_work_of_planning_is_proportional_to_the_length():
     def calls(length):
         graph = chain(length)
         with cProfile.Profile() as profile:
-            nox.plan(graph, backend="c")
+            assert nox.plan(graph, backend="c").arena_bytes["cpu"] <= 4 * 512
         return pstats.Stats(profile).total_calls
 
     calls(160)  # fills the caches

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 import nox
 from tests.onnx.support import assert_matches_onnxruntime, floats, parse
-from tests.support import N, check
+from tests.support import N, check, trace
 
 NODES = int(os.environ.get("NOX_CHAIN_NODES", "400"))
 SPARE_FRAMES = 300
@@ -92,7 +92,14 @@ def test_an_imported_chain_needs_no_deep_stack(kind, short_stack):
     model.graph.output.append(
         helper.make_tensor_value_info(f"v{NODES}", TensorProto.INT64 if on_shape else TensorProto.FLOAT, None)
     )
-    assert_matches_onnxruntime(model, nox.compile(nox.load_onnx(model, domain={"n": (1, 8)})), x=floats(3, 4))
+    backend = "c" if on_shape or "NOX_CHAIN_NODES" in os.environ else "reference"  # the others are built above
+    module = nox.compile(nox.load_onnx(model, domain={"n": (1, 8)}), backend=backend)
+    assert_matches_onnxruntime(model, module, x=floats(3, 4))
+
+
+def test_extents_that_data_decides_do_not_pile_up(short_stack):
+    graph = trace(chain([lambda x: x[x > 0] - 1], 120), (N,), domain={N: (1, 8)})
+    assert nox.compile(graph, backend="reference")(torch.tensor([200.0, 7.0]))["y0"].tolist() == [80]
 
 
 def test_a_chain_of_20000_nodes_compiles_and_runs():

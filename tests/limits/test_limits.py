@@ -193,10 +193,12 @@ def test_the_deepest_formula_works_and_a_deeper_one_is_refused():
     def function(x, depth):
         return nox.zeros((formula(x.dims[0], depth),))
 
-    module = nox.compile(trace(lambda x: function(x, 96), (N,), domain={N: (1, 64)}))
-    assert module(torch.ones(37))["y0"].shape == (formula(37, 96),)
+    module = nox.compile(trace(lambda x: function(x, 100), (N,), domain={N: (1, 64)}))
+    assert module(torch.ones(37))["y0"].shape == (formula(37, 100),)
     with refused("nests 101 deep"):
-        trace(lambda x: function(x, 200), (N,), domain={N: (1, 64)})
+        trace(lambda x: function(x, 101), (N,), domain={N: (1, 64)})
+    with refused("a dim nests"):
+        trace(lambda x: function(x, 2000), (N,), domain={N: (1, 64)})
 
 
 @pytest.mark.parametrize(
