@@ -210,7 +210,10 @@ class Loop(Block):
                 "add init_inputs, or stack a value with loop.collect"
             )
         if any(key not in self._keys for key in body.state_values):
-            raise ModelError(f"{self.name!r}: declare state before the loop that uses it")
+            raise ModelError(
+                f"{self.name!r}: declare state before the loop that uses it; "
+                "if the body draws random numbers, call nox.generator() before the loop"
+            )
         journal, body.journal, trips = body.journal, None, self._trips
         if self.max_iter is None and self._proceed is None:
             if count == 0:

@@ -46,6 +46,11 @@ def test_a_loop_draws_anew_on_each_trip():
     assert len(compiled(build)()["y"].unique()) == 20
 
 
+def test_a_first_draw_inside_a_loop_says_what_to_do():
+    with pytest.raises(nox.ModelError, match=r"call nox\.generator"), nox.Graph(), nox.Loop(5) as loop, loop.body():
+        loop.collect(nox.rand(4))
+
+
 def test_dropout_keeps_the_mean():
     y = compiled(lambda: nox.dropout(nox.ones(50_000), 0.2))()["y"]
     assert y.unique().tolist() == [0, 1.25]
