@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 import torch
 
 import nox
-from nox import symbolic as S
 from nox.api import scope
 from nox.api.graph import Graph
+from nox.api.importing import by_input, input_dims, named_shape, root_constant
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
 from nox.errors import DomainError, InputError, ModelError, ShapeError, UnsupportedError
@@ -102,7 +102,7 @@ class ONNXLoader:
         definitions.require_within_limits(body)
         self._walker = walker = Walker(graph, self.device, body, definitions, self._reader)
         with graph:
-            inputs = self._declare_inputs(body, walker)
+            inputs = self._declare_inputs(body)
             used = {step.proto.op_type for step, _ in definitions.steps(body)}
             if used & DRAWING_OPS and used & {"If", "Loop", "Scan", "SequenceMap"}:
                 nox.generator(self.device)  # its state must exist before a subgraph opens
@@ -138,10 +138,10 @@ class ONNXLoader:
         """A node's attributes, with text as str and tensors as torch tensors."""
         return {each.name: self._reader.attribute(each) for each in node.attribute}
 
-    def _declare_inputs(self, body: Body, walker: Walker) -> dict[str, Tensor]:
+    def _declare_inputs(self, body: Body) -> dict[str, Tensor]:
         """An initializer that is also listed as an input is a constant, unless an option names it."""
         inputs: dict[str, Tensor] = {}
-        dims: dict[str, None] = {}
+        shapes = []
         for info in self.model.graph.input:
             name = info.name
             if name in inputs:
@@ -151,29 +151,23 @@ class ONNXLoader:
             dtype = input_type(info)
             shape = self._shapes[name] if name in self._shapes else _declared_shape(info)
             if name in self._constants:
-                inputs[name] = walker.constant(_pinned(name, self._constants[name], dtype, shape), name)
+                data = _pinned(name, self._constants[name], dtype, shape)
+                inputs[name] = root_constant(self.graph, data, self.device, name)
                 self.graph.register(inputs[name])
-            elif shape is None:
-                raise ShapeError(f"the input {name!r} has no declared rank; give shapes={{{name!r}: ('batch', ...)}}")
             else:
-                inputs[name] = self.graph.add_input(Tensor(name, _with_names(name, shape), dtype, self.device))
+                inputs[name] = self.graph.add_input(Tensor(name, named_shape(name, shape), dtype, self.device))
             if (code := info.type.tensor_type.elem_type) in NARROW_TYPES:
                 inputs[name] = with_bits(inputs[name], NARROW_TYPES[code][1])
-            for dim in _with_names(name, shape or ()):
-                dims.update(dict.fromkeys(sym.name for sym in S.ordered(S.symbols(self.graph.dims.declared(dim)))))
-        if unknown := [str(key) for key in self.domain.ranges if str(key) not in dims]:
-            real = f"its dims are {list(dims)}" if dims else "its shapes are all fixed"
-            raise DomainError(f"the domain bounds {unknown}, which the model lacks: {real} (shapes= can name others)")
+            shapes.append(named_shape(name, () if shape is None else shape))
+        input_dims(shapes, self.graph.dims)
         return inputs
 
 
 def _by_input(option: str, given: Mapping[str, Any] | None, graph: onnx.GraphProto) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise InputError(f"{option}= takes a dict whose keys are the names of inputs, not {given!r}")
-    names = [each.name for each in graph.input]
-    if unknown := [name for name in given or () if name not in names]:
+    values, names = by_input(option, given), [each.name for each in graph.input]
+    if unknown := [name for name in values if name not in names]:
         raise InputError(f"{option}= names {unknown}, but the model's inputs are {_some(names)}")
-    return dict(given or {})
+    return values
 
 
 def _check_defined(body: Body) -> None:
@@ -197,16 +191,13 @@ def _declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
     """None stands for a dim with no name, or for a shape with no rank."""
     if not info.type.tensor_type.HasField("shape"):
         return None
-    return [
-        dim.dim_value if dim.HasField("dim_value") else None if dim.dim_param.lower() in _NO_NAMES else dim.dim_param
-        for dim in info.type.tensor_type.shape.dim
-    ]
+    return list(map(_declared_dim, info.type.tensor_type.shape.dim))
 
 
-def _with_names(name: str, shape: Any) -> list[Any]:
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
-        raise ShapeError(f"shapes= gives {name!r} as {shape!r}; give a tuple of ints and names, such as ('batch', 3)")
-    return [f"{name}_dim{i}" if n is None or (isinstance(n, int) and n < 0) else n for i, n in enumerate(shape)]
+def _declared_dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param.lower() in _NO_NAMES else dim.dim_param
 
 
 def _pinned(name: str, given: Any, dtype: DataType, shape: Sequence[Any] | None) -> torch.Tensor:
@@ -222,7 +213,7 @@ def _pinned(name: str, given: Any, dtype: DataType, shape: Sequence[Any] | None)
         return converted
     if data.numel() == 1:
         converted = converted.reshape((1,) * len(shape))
-    fixed = (k == n for k, n in zip(converted.shape, _with_names(name, shape)) if isinstance(n, int))
+    fixed = (k == n for k, n in zip(converted.shape, named_shape(name, shape)) if isinstance(n, int))
     if converted.ndim != len(shape) or not all(fixed):
         raise ShapeError(f"the input {name!r} has the shape {list(shape)}, but constants= gives {list(data.shape)}")
     return converted

@@ -15,6 +15,7 @@ from onnx import AttributeProto, NodeProto
 
 from nox.api import scope
 from nox.api.graph import Graph
+from nox.api.importing import blame, root_constant
 from nox.api.tensor import Tensor
 from nox.errors import ModelError, NoxError, UnsupportedError
 from nox.onnx import narrow, values
@@ -63,11 +64,6 @@ class Walker:
         """The value of a name, as the node that is being built sees it."""
         return self._find(self._frame, name)
 
-    def constant(self, data: torch.Tensor, name: str) -> Tensor:
-        """A tensor that holds `data` itself, and that every subgraph can use."""
-        with self._graph:
-            return Tensor.of(self._graph.builder.constant(data, self._device, name), name)
-
     def _find(self, frame: Frame | None, name: str) -> Any:
         while frame:
             if name in frame.values:
@@ -75,7 +71,7 @@ class Walker:
             if name in frame.body.initializers:
                 if name not in frame.constants:
                     proto = frame.body.initializers[name]
-                    constant = self.constant(self._reader.tensor(proto), name)
+                    constant = root_constant(self._graph, self._reader.tensor(proto), self._device, name)
                     frame.constants[name] = narrow.with_bits(constant, narrow.bits_of_proto(proto))
                     if frame.body is self._root.body:
                         self._graph.register(frame.constants[name])
@@ -198,9 +194,7 @@ def _blaming(step: Step, name: str) -> Iterator[None]:
     try:
         yield
     except NoxError as error:
-        if not hasattr(error, "node") and name not in str(error):
-            error.args = (f"{name}: {error}",)
-        vars(error)["node"] = name
+        blame(error, name)
         raise
     except MemoryError:
         raise

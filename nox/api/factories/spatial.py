@@ -38,6 +38,12 @@ def _steps(name: str, setting: Any, rank: int) -> tuple[int, ...]:
     return tuple(as_count(name, each) for each in per_axis(setting, rank))
 
 
+def same_padding(n: Dim, size: Dim, step: int, gap: int) -> Dim:
+    """The padding, of both sides together, with which an extent `n` has `ceil(n / step)` windows."""
+    covered = (n - 1) % step + 1  # the elements from the start of the last window on
+    return builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0))
+
+
 def _spatial_rank(x: Tensor, expected: int | None = None) -> int:
     if x.ndim < 3 or expected not in (None, x.ndim - 2):
         raise ShapeError(f"{builder().where}expected [N, C] and {expected or 'some'} spatial axes, not {x!r}")

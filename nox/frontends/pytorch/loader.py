@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from nox.api.graph import Graph
-from nox.errors import InputError, ModelError
+from nox.api.importing import by_input
+from nox.errors import ModelError
 from nox.frontends.pytorch import programs, script
 from nox.frontends.pytorch.assembly import assemble
 from nox.frontends.pytorch.signature import call_of, free_dims
@@ -44,10 +45,7 @@ def from_torch(
         dtypes: Element types by parameter name, for inputs that have no example.
         max_data_dim: Bounds each extent that only data decides.
     """
-    for option, given in (("shapes", shapes), ("dtypes", dtypes)):
-        if not isinstance(given, Mapping | None):
-            raise InputError(f"{option}= takes a dict whose keys are the names of inputs, not {given!r}")
-    shapes, dtypes, domain = shapes or {}, dtypes or {}, Domain.of(domain)
+    shapes, dtypes, domain = by_input("shapes", shapes), by_input("dtypes", dtypes), Domain.of(domain)
     model = _read(model) if isinstance(model, str | os.PathLike) else getattr(model, "_orig_mod", model)
     if not isinstance(model, torch.nn.Module | ExportedProgram | torch.jit.ScriptFunction):
         raise ModelError(

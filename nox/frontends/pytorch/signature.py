@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 
 from nox import symbolic as S
 from nox.api.dims import Dims
+from nox.api.importing import input_dims, named_shape
 from nox.dtypes import DataType, as_torch
-from nox.errors import DomainError, InputError, ShapeError
+from nox.errors import InputError, ShapeError
 from nox.symbolic import Sym, search
 
 Point = dict[Sym, int]
@@ -94,12 +95,10 @@ def shape_given(name: str, shapes: Mapping[str, Any], rank: int | None) -> tuple
     """The shape that `shapes` gives an input, if any. A dim that is None is named after its place."""
     if name not in shapes:
         return None
-    shape = shapes[name]
-    if not isinstance(shape, tuple | list):
-        raise ShapeError(f"shapes= gives {name!r} as {shape!r}; give a tuple of ints and names, such as ('batch', 3)")
+    shape = named_shape(name, shapes[name])
     if rank not in (None, len(shape)):
-        raise ShapeError(f"shapes= gives {name!r} as {shape!r}, but that input has rank {rank}")
-    return tuple(f"{name}_dim{axis}" if n is None or n == -1 else n for axis, n in enumerate(shape))
+        raise ShapeError(f"shapes= gives {name!r} as {shapes[name]!r}, but that input has rank {rank}")
+    return shape
 
 
 def check_keys(options: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> None:
@@ -110,12 +109,7 @@ def check_keys(options: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -
 
 def free_dims(inputs: Sequence[Input], dims: Dims) -> list[Sym]:
     """The symbols in the inputs' shapes. The domain may mention no others."""
-    found = list(S.ordered(S.symbols(*(dims.declared(n) for each in inputs for n in each.shape))))
-    names = [sym.name for sym in found]
-    if unknown := [str(key) for key in dims.domain.ranges if str(key) not in names]:
-        real = f"its dims are {names}" if names else "its shapes are all fixed"
-        raise DomainError(f"the domain bounds {unknown}, which the model lacks: {real} (shapes= can name others)")
-    return found
+    return S.ordered(input_dims((each.shape for each in inputs), dims))
 
 
 def leaf_names(tree: Any, stem: str) -> list[str]:

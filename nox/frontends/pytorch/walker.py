@@ -15,6 +15,7 @@ import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.graph import Graph
+from nox.api.importing import root_constant
 from nox.api.tensor import Tensor
 from nox.errors import NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch.operators import find, name_of
@@ -39,9 +40,8 @@ class Weights:
             raise UnsupportedError(f"{name!r} is a meta, quantised or sparse tensor; nox needs plain, loaded weights")
         key = (data.device, data.data_ptr(), data.shape, data.stride(), data.dtype)
         if key not in self._copies:
-            with self._graph:
-                value = self._graph.builder.constant(data.detach().to("cpu", copy=True), self._device, name)
-                self._copies[key] = data, Tensor.of(value, name)
+            copy = data.detach().to("cpu", copy=True)
+            self._copies[key] = data, root_constant(self._graph, copy, self._device, name)
         return self._copies[key][1]
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nox import symbolic as S
 from nox.api.graph import Graph
+from nox.api.importing import by_input, input_dims, named_shape
 from nox.api.tensor import Tensor
-from nox.errors import DomainError, InputError, ModelError, ShapeError, UnsupportedError
+from nox.errors import InputError, ModelError, UnsupportedError
 from nox.frontends.tensorflow.dataflow import structured
 from nox.frontends.tensorflow.files import read_model
 from nox.frontends.tensorflow.structure import Ref
@@ -60,12 +60,11 @@ class TensorFlowLoader:
         signature: str | None = None,
         max_data_dim: int | None = None,
     ) -> None:
-        if not isinstance(shapes, Mapping | None):
-            raise InputError(f"shapes= takes a dict whose keys are the names of inputs, not {shapes!r}")
+        shapes = by_input("shapes", shapes)
         self.device, self.domain = device_name(device), Domain.of(domain)
         self.model = read_model(path, signature)
         self.op_map: dict[str, Callable[..., Any]] = {}
-        self._shapes = {self._input_name(name): shape for name, shape in (shapes or {}).items()}
+        self._shapes = {self._input_name(name): shape for name, shape in shapes.items()}
         chosen = [outputs] if isinstance(outputs, str) else outputs
         self._outputs = self.model.outputs if chosen is None else dict(map(self._output, chosen))
         self._max_data_dim = max_data_dim
@@ -83,7 +82,7 @@ class TensorFlowLoader:
         read = {*body.results, *(ref for node in body.nodes for ref in node.inputs)}
         is_declared = model.has_signature and self._outputs is model.outputs  # then unused inputs stay
         shapes = {name: self._shape(name) for name, ref in inputs.items() if is_declared or ref in read}
-        self._check_domain(graph, shapes.values())
+        input_dims(shapes.values(), graph.dims)
         with graph:
             tensors = {name: graph.add_input(self._tensor(name, shape)) for name, shape in shapes.items()}
             for name, result in zip(self._outputs, walker.run(body, [tensors.get(name) for name in inputs])):
@@ -113,13 +112,9 @@ class TensorFlowLoader:
             raise InputError(f"outputs= names {given!r}, which is no tensor of the model; its outputs are {known}")
         return str(ref), self.model.outputs.get(str(ref), ref)
 
-    def _shape(self, name: str) -> list[Any]:
-        shape = self._shapes.get(name, self.model.nodes[self.model.inputs[name].node].get("shape"))
-        if shape is None:
-            raise ShapeError(f"the input {name!r} has no declared rank; give shapes={{{name!r}: ('batch', ...)}}")
-        if isinstance(shape, str) or not isinstance(shape, Iterable):
-            raise ShapeError(f"shapes= gives {name!r} as {shape!r}; give a tuple of ints and names, as in ('batch', 3)")
-        return [f"{name}_dim{i}" if n is None or (isinstance(n, int) and n < 0) else n for i, n in enumerate(shape)]
+    def _shape(self, name: str) -> tuple[Any, ...]:
+        declared = self.model.nodes[self.model.inputs[name].node].get("shape")
+        return named_shape(name, self._shapes.get(name, declared))
 
     def _tensor(self, name: str, shape: Sequence[Any]) -> Tensor:
         dtype = self.model.nodes[self.model.inputs[name].node]["dtype"]
@@ -127,9 +122,3 @@ class TensorFlowLoader:
             return Tensor(name, shape, dtype, self.device)
         except UnsupportedError as error:
             raise UnsupportedError(f"the input {name!r} has an {error}; export the numeric part of the model") from None
-
-    def _check_domain(self, graph: Graph, shapes: Iterable[Sequence[Any]]) -> None:
-        dims = sorted({sym.name for shape in shapes for sym in S.symbols(*map(graph.dims.declared, shape))})
-        if unknown := [str(key) for key in self.domain.ranges if str(key) not in dims]:
-            real = f"its dims are {dims}" if dims else "its shapes are all fixed"
-            raise DomainError(f"the domain bounds {unknown}, which the model lacks: {real} (shapes= can name others)")

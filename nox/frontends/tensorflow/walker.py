@@ -10,6 +10,7 @@ import numpy as np
 
 from nox.api import scope
 from nox.api.graph import Graph
+from nox.api.importing import blame, root_constant
 from nox.api.tensor import Tensor
 from nox.dtypes import as_torch
 from nox.errors import ModelError, NoxError, UnsupportedError
@@ -88,9 +89,7 @@ class Walker:
         try:
             return self._build(node, inputs)
         except NoxError as error:
-            if not hasattr(error, "node") and node.name not in str(error):
-                error.args = (f"{node.name}: {error}",)
-            vars(error)["node"] = node.name
+            blame(error, node.name)
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             problem = f"{type(error).__name__}: {error}"
@@ -124,6 +123,5 @@ class Walker:
             data = np.asarray(node["value"] if node.op == "Const" else self._variables.read(node))
             if data.dtype.kind in "OS":
                 return data
-            with self._graph:
-                self._constants[node] = Tensor.of(self._graph.builder.constant(as_torch(data), self._device, node.name))
+            self._constants[node] = root_constant(self._graph, as_torch(data), self._device, node.name)
         return self._constants[node]

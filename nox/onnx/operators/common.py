@@ -10,18 +10,15 @@ import onnx
 import torch
 
 from nox import symbolic as S
+from nox.api.factories.spatial import same_padding
 from nox.api.factories.support import as_dim, builder, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
 from nox.onnx.operator import Node
+from nox.onnx.tensors import ELEMENT_TYPES
 from nox.ops.folding import constant_of
 from nox.symbolic import Dim, Shape
-
-_SPELT_OTHERWISE = {DataType.FLOAT32: "FLOAT", DataType.FLOAT64: "DOUBLE"}
-ELEMENT_TYPES: dict[int, DataType] = {
-    getattr(onnx.TensorProto, _SPELT_OTHERWISE.get(dtype, dtype.name)): dtype for dtype in DataType
-}
 
 
 def element_type(code: int) -> DataType:
@@ -145,7 +142,5 @@ def windows_of(node: Node, spatial: Shape, sizes: Sequence[Dim]) -> Windows:
     pads = per_spatial_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
     padding: list[tuple[Dim, Dim]] = list(zip(pads[:rank], pads[rank:]))
     if mode.startswith("SAME"):
-        for i, (n, size, step, gap) in enumerate(zip(spatial, sizes, strides, dilations)):
-            covered = (n - 1) % step + 1  # the elements from the start of the last window on
-            padding[i] = split_padding(builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0)), mode)
+        padding = [split_padding(same_padding(*axis), mode) for axis in zip(spatial, sizes, strides, dilations)]
     return Windows(tuple(sizes), strides, dilations, tuple(padding))

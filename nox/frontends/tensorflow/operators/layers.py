@@ -9,7 +9,7 @@ from typing import Any
 import nox
 from nox import symbolic as S
 from nox.api.factories.resampling import Filter, Stretch, resize
-from nox.api.factories.support import builder
+from nox.api.factories.spatial import same_padding
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.common import dims, operator
@@ -55,12 +55,8 @@ def _padding(node: Node, extents: Sequence[Dim], sizes: Sequence[Dim]) -> list[t
     if node["padding"] == "VALID":
         return [(0, 0)] * len(sizes)
     gaps = _steps(node, "dilations") if "dilations" in node.attributes else [1] * len(sizes)
-    padding = []
-    for n, size, step, gap in zip(extents, sizes, _steps(node, "strides"), gaps, strict=True):
-        covered = (n - 1) % step + 1  # the elements from the start of the last window on
-        total = builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0))
-        padding.append((total // 2, total - total // 2))
-    return padding
+    totals = (same_padding(*axis) for axis in zip(extents, sizes, _steps(node, "strides"), gaps, strict=True))
+    return [(total // 2, total - total // 2) for total in totals]
 
 
 @operator("Conv2D", "Conv3D", "DepthwiseConv2dNative")
