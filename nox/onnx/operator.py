@@ -26,10 +26,13 @@ class Node:
     wanted: tuple[bool, ...]  # for each output, whether it has a name
     device: str
 
+    def __str__(self) -> str:
+        return f"the {self.op_type} node {self.name!r}"
+
     def __getitem__(self, name: str) -> Any:
         """An attribute that the node must have."""
         if name not in self.attributes:
-            raise ModelError(f"the {self.op_type} node {self.name!r} lacks its attribute {name!r}")
+            raise ModelError(f"{self} lacks its attribute {name!r}")
         return self.attributes[name]
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -97,9 +97,7 @@ def attention(
     lengths: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     if (past_k is None) != (past_v is None) or (past_k is not None and lengths is not None):
-        raise ModelError(
-            f"the Attention node {node.name!r} takes past_key with past_value, and then no nonpad_kv_seqlen"
-        )
+        raise ModelError(f"{node} takes past_key with past_value, and then no nonpad_kv_seqlen")
     packed = q.ndim != 4
     if packed:
         q, k, v = split_heads(q, node["q_num_heads"]), *(split_heads(x, node["kv_num_heads"]) for x in (k, v))
@@ -161,7 +159,7 @@ def rotary_embedding(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions:
 def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = as_axis(node["axis"], cache.ndim)
     if axis == 0:
-        raise ModelError(f"the TensorScatter node {node.name!r} cannot write along axis 0, which is the batch")
+        raise ModelError(f"{node} cannot write along axis 0, which is the batch")
     update = emit(views.conform, update, views.replaced(cache.dims, axis, update.dims[axis]), "the update does not fit")
     places = nox.positions(update.dims, axis, cache.device)
     if starts is not None:
@@ -202,9 +200,7 @@ def linear_attention(
     """A Loop over the tokens, whose carry is a matrix `[key depth, value depth]` for each value head."""
     rule = choice(node, "update_rule", ("linear", "gated", "delta", "gated_delta"))
     if ("gated" in rule, "delta" in rule) != (decay is not None, rate is not None):
-        raise ModelError(
-            f"the LinearAttention node {node.name!r} takes decay for a gated rule, and beta for a delta rule"
-        )
+        raise ModelError(f"{node} takes decay for a gated rule, and beta for a delta rule")
     dtype, kept = q.dtype, q.dtype if past is None else past.dtype
     keys, heads = node["kv_num_heads"], node.get("v_num_heads") or node["kv_num_heads"]
     q, k, v = (split_heads(x.cast("float32"), n) for x, n in ((q, node["q_num_heads"]), (k, keys), (v, heads)))

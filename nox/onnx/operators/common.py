@@ -36,7 +36,7 @@ def choice(node: Node, name: str, options: Sequence[Any], default: Any = None) -
     """An attribute that must be one of a few values."""
     found = node.get(name, default)
     if found not in options:
-        raise ModelError(f"the {node.op_type} node {node.name!r} has {name}={found!r}; expected one of {list(options)}")
+        raise ModelError(f"{node} has {name}={found!r}; expected one of {list(options)}")
     return found
 
 
@@ -44,10 +44,7 @@ def of_one_type(node: Node, *operands: Tensor | None) -> None:
     """ONNX never promotes, so operands that differ in type are a fault in the model."""
     dtypes = dict.fromkeys(str(x.dtype) for x in operands if x is not None)
     if len(dtypes) > 1:
-        raise ModelError(
-            f"the {node.op_type} node {node.name!r} has inputs of types {' and '.join(dtypes)}; "
-            "they must be of one type, so add a Cast"
-        )
+        raise ModelError(f"{node} has inputs of types {' and '.join(dtypes)}; they must be of one type, so add a Cast")
 
 
 def known(x: Tensor) -> torch.Tensor | None:
@@ -58,7 +55,7 @@ def known(x: Tensor) -> torch.Tensor | None:
 def not_static(node: Node, what: str) -> UnsupportedError:
     """The error for a parameter that must be known at import, and is not."""
     return UnsupportedError(
-        f"the {node.op_type} node {node.name!r} needs its {what} at import, but that depends on the model's inputs; "
+        f"{node} needs its {what} at import, but that depends on the model's inputs; "
         "pin the input that it comes from with load_onnx(..., constants={name: value})"
     )
 
@@ -113,7 +110,7 @@ def per_spatial_axis(node: Node, name: str, count: int, default: int) -> tuple[i
     """A list attribute that has `count` entries, if it is there."""
     found = tuple(node.get(name) or [default] * count)
     if len(found) != count:
-        raise ModelError(f"the {node.op_type} node {node.name!r} has {name}={list(found)}; expected {count} values")
+        raise ModelError(f"{node} has {name}={list(found)}; expected {count} values")
     return found
 
 
@@ -133,12 +130,11 @@ def windows_of(node: Node, spatial: Shape, sizes: Sequence[Dim]) -> Windows:
     rank, mode = len(spatial), auto_pad(node)
     if len(sizes) != rank or not rank:
         raise ModelError(
-            f"the {node.op_type} node {node.name!r} has a kernel in {len(sizes)} dims, "
-            f"but its input has {rank} axes after the batch and the channels"
+            f"{node} has a kernel in {len(sizes)} dims, but its input has {rank} axes after the batch and the channels"
         )
     strides, dilations = per_spatial_axis(node, "strides", rank, 1), per_spatial_axis(node, "dilations", rank, 1)
     if min(*strides, *dilations) < 1:
-        raise ModelError(f"the {node.op_type} node {node.name!r} needs positive strides and dilations")
+        raise ModelError(f"{node} needs positive strides and dilations")
     pads = per_spatial_axis(node, "pads", 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
     padding: list[tuple[Dim, Dim]] = list(zip(pads[:rank], pads[rank:]))
     if mode.startswith("SAME"):

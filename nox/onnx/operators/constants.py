@@ -26,10 +26,10 @@ _LITERALS = {
 @operator("Constant")
 def constant(node: Node) -> Tensor:
     if "value_string" in node.attributes or "value_strings" in node.attributes:
-        raise UnsupportedError(f"the Constant node {node.name!r} holds text, and nox has only numbers and bools")
+        raise UnsupportedError(f"{node} holds text, and nox has only numbers and bools")
     given = [name for name in _LITERALS if name in node.attributes]
     if len(given) != 1:
-        raise ModelError(f"the Constant node {node.name!r} has {given}; expected exactly one of {list(_LITERALS)}")
+        raise ModelError(f"{node} has {given}; expected exactly one of {list(_LITERALS)}")
     return Tensor.of(builder().constant(torch.as_tensor(node[given[0]], dtype=_LITERALS[given[0]]), node.device))
 
 
@@ -42,7 +42,7 @@ def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
 @operator("EyeLike")
 def eye_like(node: Node, x: Tensor) -> Tensor:
     if x.ndim != 2:
-        raise ModelError(f"the EyeLike node {node.name!r} takes a matrix, not {x!r}")
+        raise ModelError(f"{node} takes a matrix, not {x!r}")
     rows, columns = (nox.positions(x.dims, axis, x.device) for axis in (0, 1))
     return nox.cast(columns - rows == node["k"], element_type(node["dtype"]) if node.get("dtype") else x.dtype)
 

@@ -27,7 +27,7 @@ def unique(node: Node, x: Tensor) -> tuple[Tensor, ...]:
 @operator("TfIdfVectorizer")
 def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
     if node.get("pool_strings"):
-        raise UnsupportedError(f"the TfIdfVectorizer node {node.name!r} works on strings; nox has only numbers")
+        raise UnsupportedError(f"{node} works on strings; nox has only numbers")
     builder().require(int(x.ndim in (1, 2)), f"the tokens have rank 1 or 2, not {x.ndim}")
     pool, columns = torch.tensor(node["pool_int64s"]), torch.tensor(node["ngram_indexes"])
     mode = choice(node, "mode", ("TF", "IDF", "TFIDF"))
@@ -38,9 +38,7 @@ def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
         count, rest = divmod(end - start, length)
         own, done = slice(done, done + count), done + count
         if rest or count < 0 or done > min(len(columns), len(weights)):
-            raise ModelError(
-                f"the TfIdfVectorizer node {node.name!r} has a pool that does not fit its other attributes"
-            )
+            raise ModelError(f"{node} has a pool that does not fit its other attributes")
         if count and node["min_gram_length"] <= length <= node["max_gram_length"]:
             grams = pool[start:end].reshape(count, length)
             steps = range(1, node["max_skip_count"] + 2) if length > 1 else [1]

@@ -29,7 +29,7 @@ def gather_elements(node: Node, data: Tensor, indices: Tensor) -> Tensor:
 def gather_nd(node: Node, data: Tensor, indices: Tensor) -> Tensor:
     batch = node.get("batch_dims", 0)
     if not 0 <= batch < min(data.ndim, indices.ndim):
-        raise ModelError(f"the GatherND node {node.name!r} has batch_dims={batch}, for {data!r} and {indices!r}")
+        raise ModelError(f"{node} has batch_dims={batch}, for {data!r} and {indices!r}")
     indices = emit(views.conform, indices, data.dims[:batch] + indices.dims[batch:], "the batch dims differ")
     samples = [nox.positions(indices.dims[:-1], axis, data.device) for axis in range(batch)]
     return data.index([*samples, *_coordinates(node, indices)])

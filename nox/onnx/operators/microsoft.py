@@ -45,7 +45,7 @@ def _activated(node: Node, x: Tensor, settings: Sequence[Any]) -> Tensor:
         return x
     if name.lower() not in _FUSED_ACTIVATIONS:
         raise UnsupportedError(
-            f"the {node.op_type} node {node.name!r} has the activation {name!r}, which nox does not have; "
+            f"{node} has the activation {name!r}, which nox does not have; "
             "use the model as it was before ONNX Runtime optimised it"
         )
     function, defaults = _FUSED_ACTIVATIONS[name.lower()]

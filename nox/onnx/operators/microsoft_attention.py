@@ -21,7 +21,7 @@ def _refuse(node: Node, features: Mapping[str, Any]) -> None:
     """Each feature is a flag, or a tensor that is None unless it is used."""
     if used := [name for name, x in features.items() if isinstance(x, Tensor) or x]:
         raise UnsupportedError(
-            f"the {node.op_type} node {node.name!r} uses {' and '.join(used)}, which nox does not have; "
+            f"{node} uses {' and '.join(used)}, which nox does not have; "
             "use the model as it was before ONNX Runtime optimised it"
         )
 
@@ -146,7 +146,7 @@ def group_query_attention(
     places = starts + nox.arange(length, device=q.device)
     if node.get("do_rotary"):
         if cos is None or sin is None:
-            raise ModelError(f"the GroupQueryAttention node {node.name!r} has do_rotary, so it needs both caches")
+            raise ModelError(f"{node} has do_rotary, so it needs both caches")
         angles = [table[places if positions is None else positions] for table in (cos, sin)]
         q, k = (rotated(x, angles[0], angles[1], bool(node.get("rotary_interleaved"))) for x in (q, k))
     capacity = S.clamp(total, S.maximum(held, length), held + length)

@@ -78,7 +78,7 @@ def global_lp_pool(node: Node, x: Tensor) -> Tensor:
 def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
     """The maximum over a bin is that over its columns of that over its rows. An empty bin gives 0."""
     if x.ndim != 4 or not node["pooled_shape"]:
-        raise ModelError(f"the MaxRoiPool node {node.name!r} takes [N, C, H, W] and a pooled_shape, not {x!r}")
+        raise ModelError(f"{node} takes [N, C, H, W] and a pooled_shape, not {x!r}")
     rois = emit(views.conform, rois, (*rois.dims[:1], 5), "a region is a sample's index and two corners")
     scaled = rois[:, 1:].cast(rois.dtype.compute) * node["spatial_scale"]
     corners = (scaled + scaled.sign() * 0.5).trunc()

@@ -20,7 +20,7 @@ def mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     of_one_type(node, a, b, c)
     if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
-        raise ModelError(f"the Gemm node {node.name!r} multiplies matrices, not {a!r} and {b!r}")
+        raise ModelError(f"{node} multiplies matrices, not {a!r} and {b!r}")
     y = nox.matmul(a.transpose(-1, -2) if node["transA"] and a.ndim > 1 else a, b.T if node["transB"] else b)
     y = _scaled(y, node["alpha"])
     if c is not None and node["beta"] != 0:
@@ -36,10 +36,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 def _windows(node: Node, x: Tensor, w: Tensor) -> Windows:
     if x.ndim > 5:
-        raise UnsupportedError(f"the {node.op_type} node {node.name!r} has {x.ndim - 2} spatial dims; nox has 1 to 3")
+        raise UnsupportedError(f"{node} has {x.ndim - 2} spatial dims; nox has 1 to 3")
     declared = node.get("kernel_shape") or w.dims[2:]
     if len(declared) != w.ndim - 2 or any(S.eq(a, b) == 0 for a, b in zip(declared, w.dims[2:])):
-        raise ModelError(f"the {node.op_type} node {node.name!r} has kernel_shape={declared}, but its weight is {w!r}")
+        raise ModelError(f"{node} has kernel_shape={declared}, but its weight is {w!r}")
     return windows_of(node, x.dims[2:], w.dims[2:])
 
 
@@ -58,7 +58,7 @@ def conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None)
     wanted = node.get("output_shape") or (mode.startswith("SAME") and [n * k for n, k in zip(spatial, windows.strides)])
     if wanted:
         if len(wanted) not in (len(spatial), x.ndim):
-            raise ModelError(f"the ConvTranspose node {node.name!r} has output_shape={wanted}, for the input {x!r}")
+            raise ModelError(f"{node} has output_shape={wanted}, for the input {x!r}")
         for i, size in enumerate(wanted[-len(spatial) :]):
             span = (windows.sizes[i] - 1) * windows.dilations[i] + 1
             total = (spatial[i] - 1) * windows.strides[i] + span + extra[i] - size

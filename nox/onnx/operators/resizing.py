@@ -31,10 +31,10 @@ def resize_(node: Node, x: Tensor, *parameters: Tensor | None) -> Tensor:
             Stretch.by(x, axis, factor) for axis, factor in zip(axes, _numbers(node, "scales", scales, len(axes)))
         ]
     else:
-        raise ModelError(f"the Resize node {node.name!r} needs either scales or sizes, and not both")
+        raise ModelError(f"{node} needs either scales or sizes, and not both")
     if alignment == "tf_crop_and_resize":
         if roi is None:
-            raise ModelError(f"the Resize node {node.name!r} crops, so it needs its input roi")
+            raise ModelError(f"{node} crops, so it needs its input roi")
         edges = _numbers(node, "roi", roi, 2 * len(axes))
         stretches = [_cropped(x, *each) for each in zip(stretches, edges, edges[len(axes) :])]
     how = Filter(
@@ -61,7 +61,7 @@ def upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
 def _elements(node: Node, name: str, vector: Tensor, count: int) -> list[Tensor]:
     """Exporters join what is known, for the batch and the channels, to what they compute; this keeps the two apart."""
     if vector.ndim != 1 or S.eq(vector.dims[0], count) == 0:
-        raise ModelError(f"the {node.op_type} node {node.name!r} needs {count} {name} values, but has {vector!r}")
+        raise ModelError(f"{node} needs {count} {name} values, but has {vector!r}")
     whole = value(vector.reshape(count))
     return [element for part in (whole.operands if whole.made_by(Concat) else [whole]) for element in Tensor.of(part)]
 

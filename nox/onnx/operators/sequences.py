@@ -17,7 +17,7 @@ from nox.symbolic import Dim
 
 def _length(node: Node, sequence: Any) -> Dim:
     if not isinstance(sequence, list | Stacked | Joined):
-        raise ModelError(f"the {node.op_type} node {node.name!r} takes a sequence, not {form(sequence)}")
+        raise ModelError(f"{node} takes a sequence, not {form(sequence)}")
     if isinstance(sequence, list):
         return len(sequence)
     return builder().settle(sequence.edges.dims[0] - 1 if isinstance(sequence, Joined) else sequence.tensor.dims[0])

@@ -50,7 +50,7 @@ def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
         ones = [builder().settle(S.eq(n, 1)) for n in x.dims]
         if unsure := [str(n) for n, one in zip(x.dims, ones) if not isinstance(one, int)]:
             raise UnsupportedError(
-                f"the Squeeze node {node.name!r} names no axes, so its rank depends on whether {', '.join(unsure)} "
+                f"{node} names no axes, so its rank depends on whether {', '.join(unsure)} "
                 "is 1; narrow the domain to decide that, or give the node its axes"
             )
         return x.squeeze()
@@ -168,13 +168,10 @@ def space_to_depth(node: Node, x: Tensor) -> Tensor:
 
 def _image_dims(node: Node, x: Tensor) -> Shape:
     if x.ndim != 4 or node["blocksize"] < 1:
-        raise ModelError(
-            f"the {node.op_type} node {node.name!r} takes [N, C, H, W] and a positive blocksize, "
-            f"not {x!r} and {node['blocksize']}"
-        )
+        raise ModelError(f"{node} takes [N, C, H, W] and a positive blocksize, not {x!r} and {node['blocksize']}")
     return x.dims
 
 
 def _require_count(node: Node, name: str, values: Shape, count: int) -> None:
     if len(values) != count:
-        raise ModelError(f"the {node.op_type} node {node.name!r} has {len(values)} {name} values; expected {count}")
+        raise ModelError(f"{node} has {len(values)} {name} values; expected {count}")

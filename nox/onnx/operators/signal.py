@@ -83,7 +83,7 @@ def _by_convolution(x: Complex, size: int) -> Complex:
 def _as_complex(node: Node, x: Tensor) -> Complex:
     """Splits the last axis, which holds a real part and maybe an imaginary one."""
     if x.ndim < 2 or x.dims[-1] not in (1, 2):
-        raise ModelError(f"the {node.op_type} node {node.name!r} needs a last axis fixed at 1 or 2, but has {x!r}")
+        raise ModelError(f"{node} needs a last axis fixed at 1 or 2, but has {x!r}")
     real, *imag = x.cast(x.dtype.compute).unbind(-1)
     return Complex(real, imag[0] if imag else real.zeros_like())
 
