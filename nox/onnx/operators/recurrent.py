@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import nox
 from nox import symbolic as S
@@ -35,14 +36,27 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
+class Operands(NamedTuple):
+    """The inputs of an LSTM, in their order. RNN and GRU have those up to `h`."""
+
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    bias: Tensor | None = None
+    lengths: Tensor | None = None
+    h: Tensor | None = None
+    c: Tensor | None = None
+    peepholes: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class Cell:
     """The parameters of one direction."""
 
-    direction: int
     recurrence: Tensor  # [hidden, gates * hidden]
     input_bias: Tensor
     hidden_bias: Tensor
+    peepholes: Tensor | None
     activations: Sequence[Activation]
     clip: float | None
 
@@ -51,31 +65,15 @@ class Cell:
 
 
 @operator("RNN")
-def rnn(
-    node: Node,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-) -> tuple[Tensor | None, ...]:
+def rnn(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
     def define(cell: Cell) -> tuple[Tensor, Step]:
         return cell.input_bias + cell.hidden_bias, lambda x, h: [cell.gate(0, x + h @ cell.recurrence)]
 
-    return _layer(node, define, 1, ["tanh"], x, w, r, bias, lengths, [h])
+    return _layer(node, Operands(*operands), define, ["tanh"], gates=1, states=1)
 
 
 @operator("GRU")
-def gru(
-    node: Node,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-) -> tuple[Tensor | None, ...]:
+def gru(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
     def define(cell: Cell) -> tuple[Tensor, Step]:
         hidden = cell.recurrence.dims[0]
         for_gates, for_candidate = cell.recurrence.split([2 * hidden, hidden], 1)
@@ -94,23 +92,13 @@ def gru(
             return cell.input_bias, reset_after_product
         return cell.input_bias + cell.hidden_bias, reset_before_product
 
-    return _layer(node, define, 3, ["sigmoid", "tanh"], x, w, r, bias, lengths, [h])
+    return _layer(node, Operands(*operands), define, ["sigmoid", "tanh"], gates=3, states=1)
 
 
 @operator("LSTM")
-def lstm(
-    node: Node,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-    c: Tensor | None = None,
-    peepholes: Tensor | None = None,
-) -> tuple[Tensor | None, ...]:
+def lstm(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
     def define(cell: Cell) -> tuple[Tensor, Step]:
-        peeps = None if peepholes is None else peepholes[cell.direction].chunk(3)
+        peeps = None if cell.peepholes is None else cell.peepholes.chunk(3)
 
         def step(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
             gates = (x + h @ cell.recurrence).chunk(4, 1)  # input, output, forget and candidate
@@ -124,22 +112,19 @@ def lstm(
 
         return cell.input_bias + cell.hidden_bias, step
 
-    return _layer(node, define, 4, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [h, c])
+    return _layer(node, Operands(*operands), define, ["sigmoid", "tanh", "tanh"], gates=4, states=2)
 
 
 def _layer(
     node: Node,
+    operands: Operands,
     define: Callable[[Cell], tuple[Tensor, Step]],
-    gates: int,
     usual_activations: list[str],
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None,
-    lengths: Tensor | None,
-    initial: Sequence[Tensor | None],
+    gates: int,
+    states: int,
 ) -> tuple[Tensor | None, ...]:
     """Runs each direction. `define` gives the bias that joins the projection of the input, and the step."""
+    x, w, r, bias, lengths, h, c, peepholes = operands
     directions, batch_first = _RUNS_BACKWARDS.get(node["direction"]), bool(node.get("layout"))
     if directions is None:
         raise ModelError(f"{node.name}: direction is {node['direction']!r}; use one of {list(_RUNS_BACKWARDS)}")
@@ -154,7 +139,7 @@ def _layer(
 
     w, r = operand("W", w, count, gates * hidden, w.dims[-1]), operand("R", r, count, gates * hidden, hidden)
     bias = operand("B", bias, count, 2 * gates * hidden)
-    initial = [state.transpose(0, 1) if batch_first and state is not None else state for state in initial]
+    initial = [state.transpose(0, 1) if batch_first and state is not None else state for state in (h, c)[:states]]
     starts = [operand("an initial state", state, count, batch, hidden) for state in initial]
     if lengths is not None:
         lengths = emit(views.conform, lengths, (batch,), "sequence_lens needs one length for each sample").unsqueeze(1)
@@ -163,10 +148,11 @@ def _layer(
     runs = []
     for i, backwards in enumerate(directions):
         input_bias, hidden_bias = bias[i].chunk(2)
-        shift, step = define(Cell(i, r[i].T, input_bias, hidden_bias, activations[i], node.get("clip")))
-        states = [start[i] for start in starts]
-        runs.append(_walk(step, nox.linear(x, w[i], shift), states, lengths, backwards, node.wanted[0]))
-    finals = [nox.stack(each, int(batch_first)).cast(dtype) for each in zip(*(states for _, states in runs))]
+        peeps = None if peepholes is None else peepholes[i]
+        shift, step = define(Cell(r[i].T, input_bias, hidden_bias, peeps, activations[i], node.get("clip")))
+        own = [start[i] for start in starts]
+        runs.append(_walk(step, nox.linear(x, w[i], shift), own, lengths, backwards, node.wanted[0]))
+    finals = [nox.stack(each, int(batch_first)).cast(dtype) for each in zip(*(last for _, last in runs))]
     if not node.wanted[0]:
         return None, *finals
     outputs = nox.stack([outputs for outputs, _ in runs], 1).cast(dtype)
