@@ -122,7 +122,11 @@ class Tile:
         return [side for side in self.vectors if any(axis in axes for axis in side.axes)]
 
     def shape(self, sides: Sequence[Side]) -> str:
-        return str([side.size if side in sides else 1 for side in self.vectors])
+        sizes = [side.size if side in sides else 1 for side in self.vectors]
+        lie = (
+            self.vectors[0].lie if len(sizes) == 1 else ""
+        )  # a side that lies in a tile of two has two dims, even alone
+        return str([*[1] * (lie == ACROSS), *sizes, *[1] * (lie == DOWN)])
 
     def flattened(self, dim: Dim) -> Dim:
         for side in self.sides:

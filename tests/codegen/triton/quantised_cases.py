@@ -108,6 +108,8 @@ INTEGER = {
     ),
 }
 
+_COLUMN = weights_of((2, 1), ())
+
 DECODING = {
     "int8 weights": decoding([(N, 80)], weights_of((80, 72), (72,), has_zero=False), lambda x, w: nox.relu(x @ w)),
     "int8 weights with one scale": decoding([(N, 77)], weights_of((77, 35), ()), rows=(40, 2)),
@@ -129,6 +131,12 @@ DECODING = {
         weights_of((96, 72), (3, 72), dtype=torch.bfloat16, axis=0, block_size=32),
         rows=(70, 1),
         tolerance=2e-2,
+    ),
+    "one column of weights and a lookup": Case(
+        lambda x, table, i: x @ _COLUMN() + table[i],
+        [(N, 2), (10,), ((N, 1), "int64")],
+        at((9,), (2,)),
+        "nm.decoded",
     ),
     "a stack of weights": decoding([(2, 3, N, 32)], weights_of((3, 32, 10), (3, 1, 10), 4), rows=(20, 1)),
     "weights on the left": decoding([(2, 32, N)], weights_of((10, 32), (10,), axis=0), lambda x, w: w @ x, (20, 1)),
