@@ -77,9 +77,8 @@ def main() -> int:
         print(f"  {part:10}  median {statistics.median(seconds):.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}")
     heavy = sorted({name for run in runs for name in run["heavy"]})
     is_met = statistics.median(run["total"] for run in runs) <= TARGET_SECONDS and not heavy
-    print(
-        f"the target of {TARGET_SECONDS} s is {'met' if is_met else 'missed'}" + f"; it imported {heavy}" * bool(heavy)
-    )
+    verdict = f"the target of {TARGET_SECONDS} s is {'met' if is_met else 'missed'}"
+    print(f"{verdict}; it imported {heavy}" if heavy else verdict)
     return 0 if is_met else 1
 
 

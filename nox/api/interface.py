@@ -62,7 +62,8 @@ def _uses(function: Function, symbols: frozenset[Sym]) -> tuple[Dim, ...]:
 
     def note(dim: Dim) -> Dim:
         if all(sym.kind == "dim" for sym in S.symbols(dim)):
-            found.update({dim: None} if S.symbols(dim) & symbols else {})
+            if S.symbols(dim) & symbols:
+                found[dim] = None
         else:
             for atom in S.atoms(dim):
                 for part in [atom] if all(s.kind == "dim" for s in atom.symbols) else getattr(atom, "args", ()):
@@ -96,5 +97,6 @@ def gears_of(gears: Sequence[Mapping[Any, Any]] | None, signature: Signature) ->
         for sym, n in point.items():
             signature.require_allowed(sym, n, f"in {given}")
         point = signature.bind([], {sym: operator.index(n) for sym, n in point.items()})
-        points += [point] * bool(needed and point not in points)
+        if needed and point not in points:
+            points.append(point)
     return points

@@ -182,7 +182,8 @@ class Residence:
         arrived = {s: as_tensor(s.spec, inputs[s.spec.name]) for s in slots("input")}
         state = {slot: module.state[slot.spec.name] for slot in slots("state")}
         sizing.resolve(self.layout.graph, {slot.tensor: value.shape for slot, value in arrived.items()})
-        for slot, value in {**{s: x for s, x in arrived.items() if s.spec.name in named}, **state}.items():
+        newly_set = {slot: value for slot, value in arrived.items() if slot.spec.name in named}
+        for slot, value in (newly_set | state).items():
             self.store(slot, value)
             slot.tensor.concrete_shape = tuple(value.shape)
         for slot in slots("output"):

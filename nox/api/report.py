@@ -15,6 +15,7 @@ from nox.memory.plan import Plan, PlannedBuffer, human
 from nox.runtime.compiled import Compiled
 from nox.runtime.listing import Cost
 from nox.runtime.profile import Profile
+from nox.runtime.signature import Signature
 
 
 @dataclass(eq=False)
@@ -36,7 +37,6 @@ class _Item:
 
 def write_report(compiled: Compiled, profile: Profile | None, path: str | os.PathLike[str]) -> Path:
     executable, plan = compiled.executable, compiled.plan
-    signature = executable.signature
     costs = [cost for site in executable.sites for cost in site.costs]
     covers = [(part.name, part.ops) for part in costs] or [(part.name, part.ops) for part in compiled.kernels]
     nodes = _numbered("node", (name for _, ops in covers for name in ops))
@@ -58,19 +58,12 @@ def write_report(compiled: Compiled, profile: Profile | None, path: str | os.Pat
             owner.buffers.append(buffer)
             buffer.nodes.append(owner)
 
-    roles = (("input", signature.inputs), ("state", signature.state), ("output", signature.outputs))
-    facts = [(role, str(spec)) for role, specs in roles for spec in specs]
-    facts += [
-        ("dim", f"{sym}: {f'{sym.lo} to {sym.hi}' if isinstance(values, range) else list(values)}")
-        for sym, values in signature.values.items()
-    ]
-    facts += [("where", text) for _, text in signature.constraints]
     title = re.match(r'"""(.*), compiled by nox', executable.source)
     page = render(
         "templates/report.html.j2",
         title=title[1] if title else "A compiled module",
         version=nox.__version__,
-        facts=facts,
+        facts=_facts(executable.signature),
         plan=plan,
         pictures={device: _picture(plan, device, buffers) for device, size in plan.arena_bytes.items() if size},
         nodes=list(nodes.values()),
@@ -86,6 +79,15 @@ def write_report(compiled: Compiled, profile: Profile | None, path: str | os.Pat
     except OSError as error:
         raise InputError(f"cannot write the report to {str(path)!r}: {error.strerror}; name another file") from None
     return target
+
+
+def _facts(signature: Signature) -> list[tuple[str, str]]:
+    roles = (("input", signature.inputs), ("state", signature.state), ("output", signature.outputs))
+    facts = [(role, str(spec)) for role, specs in roles for spec in specs]
+    for sym, values in signature.values.items():
+        facts.append(("dim", f"{sym}: {sym.lo} to {sym.hi}" if isinstance(values, range) else f"{sym}: {list(values)}"))
+    facts += [("where", text) for _, text in signature.constraints]
+    return facts
 
 
 def _numbered(kind: str, names: Iterable[str]) -> dict[str, _Item]:

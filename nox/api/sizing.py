@@ -117,8 +117,10 @@ def plan_memory(graph: Graph, options: Mapping[str, Any]) -> tuple[dict[str, tor
         for tensor in op.outputs:
             tensor.offset = buffer.offset if buffer and buffer.max_bytes == tensor.max_size else None
     for tensor in graph.tensors:
-        slot = layout.find(tensor)
-        tensor.offset = slot.offset_bytes if slot else None if tensor.is_declared else tensor.offset
+        if slot := layout.find(tensor):
+            tensor.offset = slot.offset_bytes
+        elif tensor.is_declared:
+            tensor.offset = None
     for slot in reversed(layout.slots):
         slot.tensor.offset = slot.offset_bytes
     return buffers, layout

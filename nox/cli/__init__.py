@@ -38,15 +38,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (NoxError, OSError) as error:
-        hints = [
-            hint for pattern, hint in _OPTIONS.items() if re.search(pattern, str(error)) and "--" not in str(error)
-        ]
-        _print(f"noxc: error: {error}" + "".join(f"\n  (here, {hint})" for hint in hints), sys.stderr)
+        _print(f"noxc: error: {_with_hints(str(error))}", sys.stderr)
         if args.json:
             _print(json.dumps({"error": str(error), "kind": type(error).__name__}), sys.stdout)
         return MISTAKE
     _print(json.dumps(outcome.facts, indent=2) if args.json else "\n".join(outcome.lines), sys.stdout)
     return 0 if outcome.ok else FAILED
+
+
+def _with_hints(message: str) -> str:
+    if "--" in message:  # it already speaks of options
+        return message
+    hints = (hint for pattern, hint in _OPTIONS.items() if re.search(pattern, message))
+    return message + "".join(f"\n  (here, {hint})" for hint in hints)
 
 
 def _show_warning(message: Any, *where: Any, **more: Any) -> None:

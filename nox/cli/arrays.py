@@ -57,9 +57,10 @@ def inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
         if equals and (name in names or not os.path.exists(argument)):
             named.append((name, value(name, text)))
         elif isinstance(found := read(argument), dict):
-            is_positional = list(found) == [f"arr_{i}" for i in range(len(found))] and "arr_0" not in names
-            unnamed += found.values() if is_positional else ()
-            named += () if is_positional else found.items()
+            if list(found) == [f"arr_{i}" for i in range(len(found))] and "arr_0" not in names:  # saved by position
+                unnamed += found.values()
+            else:
+                named += found.items()
         elif Path(argument).stem in names:
             named.append((Path(argument).stem, found))
         else:

@@ -68,7 +68,8 @@ def run(args: Namespace) -> Outcome:
         arrays.write(path, results)
     facts = [{"name": name, "dtype": str(x.dtype), "shape": x.shape} for name, x in results.items()]
     rows = [(name, f"{x.dtype}{list(x.shape)}", _first_elements(x)) for name, x in results.items()]
-    return Outcome({"outputs": facts, "file": args.output}, [*table(rows), *[f"wrote {path}"] * bool(path)])
+    lines = [*table(rows), f"wrote {path}"] if path else table(rows)
+    return Outcome({"outputs": facts, "file": args.output}, lines)
 
 
 def bench(args: Namespace) -> Outcome:
@@ -96,14 +97,17 @@ def bench(args: Namespace) -> Outcome:
 
 
 def draw(args: Namespace) -> Outcome:
-    is_compiled = models.is_artifact(args.model)
-    usual = "svg" if args.memory else "html" if is_compiled else "svg" if shutil.which("dot") else "dot"
+    if args.memory:
+        usual, kinds = "svg", ["svg"]
+    elif models.is_artifact(args.model):
+        usual, kinds = "html", ["html"]
+    else:
+        usual, kinds = "svg" if shutil.which("dot") else "dot", ["svg", "png", "pdf", "dot", "html"]
     path = Path(args.output or f"{Path(args.model).stem}.{usual}")
-    kinds = ["svg"] if args.memory else ["html"] if is_compiled else ["svg", "png", "pdf", "dot", "html"]
     if path.suffix[1:] not in kinds:
-        note = " (an artifact holds no graph to draw, but --memory draws its plan)" * (kinds == ["html"])
+        note = " (an artifact holds no graph to draw, but --memory draws its plan)" if kinds == ["html"] else ""
         raise InputError(f"-o is given {str(path)!r}, but must end in .{' or .'.join(kinds)}{note}")
-    if len(args.at) > (path.suffix == ".html"):
+    if len(args.at) > (1 if path.suffix == ".html" else 0):
         raise InputError("--at gives the one point at which an .html report is timed; give it once, and only for that")
     if args.memory:
         picture = models.open_module(args).plan.svg()
@@ -148,4 +152,4 @@ def _vector(name: str, numbers: list[Any], dtype: nox.DataType) -> torch.Tensor:
 
 def _first_elements(array: arrays.Array) -> str:
     shown = (f"{x:.5g}" if isinstance(x, float) else str(x) for x in array.flat[:_SHOWN_ELEMENTS].tolist())
-    return " ".join(shown) + " ..." * (array.size > _SHOWN_ELEMENTS)
+    return " ".join([*shown, "..."] if array.size > _SHOWN_ELEMENTS else shown)

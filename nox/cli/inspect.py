@@ -47,7 +47,8 @@ def describe(module: Module, path: str) -> Outcome:
     built = "; ".join(
         f"{t['backend']} on {t['device']} for {', '.join(t['arch']) or 'the interpreter'}" for t in targets
     )
-    built += f", quantised to {facts['quantization']}" * bool(facts["quantization"])
+    if facts["quantization"]:
+        built += f", quantised to {facts['quantization']}"
     lines = [f"{path}: an artifact of nox {manifest['versions']['nox']}, {built}", *lines]
     lines += _section("dims", [*facts["dims"].items(), *(("where", text) for text in facts["where"])])
     lines.append(f"kernels: {facts['kernels']}, library calls: {facts['library_calls']}")
@@ -115,14 +116,13 @@ def _onnx(args: Namespace) -> Outcome:
     lines += _section("dims", [(name, values or "needs a bound") for name, values in facts["dims"].items()])
     lines += _section("ops", ops.most_common())
     lines += _section("unsupported", [(name, len(nodes), f"such as {nodes[0]!r}") for name, nodes in lacking.items()])
-    if problem is None:
-        options = models.dim_options([name for name, values in dims.items() if values is None])
-        lines.append(
-            "nox imports this model"
-            + f"; with your own ranges, run\n  noxc compile {shlex.quote(args.model)} {options}" * bool(options)
-        )
+    if problem is not None:
+        lines.append("nox cannot import this model" if lacking else f"nox cannot import this model: {problem}")
+    elif options := models.dim_options([name for name, values in dims.items() if values is None]):
+        lines.append("nox imports this model; with your own ranges, run")
+        lines.append(f"  noxc compile {shlex.quote(args.model)} {options}")
     else:
-        lines.append("nox cannot import this model" + f": {problem}" * (not lacking))
+        lines.append("nox imports this model")
     return Outcome(facts, lines, ok=problem is None)
 
 

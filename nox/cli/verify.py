@@ -117,7 +117,7 @@ def _summary(verdicts: Sequence[Verdict], tolerance: float) -> str:
         return "nothing was verified: ONNX Runtime refused every point; give valid inputs with --fill and --at"
     verb, count = ("differs from", differs) if differs else ("agrees with", same)
     text = f"nox {verb} ONNX Runtime at {count} of {len(verdicts)} points, with a tolerance of {tolerance:g}"
-    return text + f"; {skipped} could not be compared" * bool(skipped)
+    return f"{text}; {skipped} could not be compared" if skipped else text
 
 
 def _first_node(args: Namespace, module: Module, trial: Trial, tolerance: float) -> tuple[dict[str, Any] | None, str]:
@@ -138,5 +138,5 @@ def _first_node(args: Namespace, module: Module, trial: Trial, tolerance: float)
         if gap.error > tolerance:
             node = {"node": step.label, "op": step.proto.op_type, "value": name, "text": gap.text}
             return node, f"the first to differ is {step}: its result {name!r} {gap.text}"
-    causes = "the artifact was edited, or made from another model or with other options; or " * bool(args.artifact)
+    causes = "the artifact was edited, or made from another model or with other options; or " if args.artifact else ""
     return None, f"no node differs once each result is an output: {causes}fusing the nodes changes the result"

@@ -65,14 +65,14 @@ class _Plot:
     def buffer(self, buffer: PlannedBuffer, fill: str) -> str:
         left, top = self.x(buffer.first_step), self.y(buffer.offset + aligned(buffer.max_bytes))
         width, height = self.x(buffer.end_step) - left, self.y(buffer.offset) - top
-        formula = f" ({buffer.size} bytes)" * bool(buffer.dims)
+        formula = f" ({buffer.size} bytes)" if buffer.dims else ""
         title = f"{buffer.name}: {human(buffer.max_bytes)}{formula} at offset {buffer.offset}"
         label = _text(left + width / 2, top + height / 2 + 4, buffer.name, 'text-anchor="middle"')
         fits = height >= 13 and width >= len(buffer.name) * _CHARACTER_WIDTH + 4
         return (
             f"<g><title>{_escaped(title)}</title>"
             f'<rect x="{left:.1f}" y="{top:.1f}" width="{width:.2f}" height="{height:.2f}" fill="{fill}" '
-            f'stroke="#555" stroke-width="0.5"/>{label * fits}</g>'
+            f'stroke="#555" stroke-width="0.5"/>{label if fits else ""}</g>'
         )
 
     def peak(self, live: list[PlannedBuffer]) -> Iterator[str]:

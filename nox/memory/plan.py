@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 ALIGNMENT_BYTES = 256
+_SHOWN_BUFFERS = 12
 
 
 def aligned(size_bytes: int) -> int:
@@ -69,23 +70,25 @@ class Plan:
         return draw(self, device or max(self.arena_bytes, key=self.arena_bytes.__getitem__))
 
     def __repr__(self) -> str:
-        lines = []
-        for device, size in self.arena_bytes.items():
-            peak = self.at_peak(device)
-            if not peak and len(self.arena_bytes) > 1:
-                continue
-            count = sum(buffer.device == device for buffer in self.buffers)
-            lines += [
-                f"{device}: an arena of {human(size)} ({size} bytes) for {count} "
-                f"buffers, and {human(self.weight_bytes[device])} of weights",
-                f"  at most {human(self.lower_bound_bytes[device])} is live at once; "
-                f"without reuse it would take {human(self.unshared_bytes[device])}",
-            ]
-            if drivers := self.drivers(device):
-                lines.append(
-                    f"  the peak grows with {', '.join(f'{dim} ({share:.0%})' for dim, share in drivers.items())}"
-                )
-            lines += [f"  live at the peak:\n    {'offset':>12} {'max size':>11}  name = bytes"] * bool(peak)
-            lines += [f"    {b.offset:>12} {human(b.max_bytes):>11}  {b.name} = {b.size}" for b in peak[:12]]
-            lines += [f"    and {len(peak) - 12} smaller ones"] * (len(peak) > 12)
-        return "\n".join(lines)
+        shown = [device for device in self.arena_bytes if len(self.arena_bytes) == 1 or self.at_peak(device)]
+        return "\n".join(line for device in shown for line in self._summary(device))
+
+    def _summary(self, device: str) -> Iterator[str]:
+        size, peak = self.arena_bytes[device], self.at_peak(device)
+        count = sum(buffer.device == device for buffer in self.buffers)
+        yield (
+            f"{device}: an arena of {human(size)} ({size} bytes) for {count} buffers, "
+            f"and {human(self.weight_bytes[device])} of weights"
+        )
+        yield (
+            f"  at most {human(self.lower_bound_bytes[device])} is live at once; "
+            f"without reuse it would take {human(self.unshared_bytes[device])}"
+        )
+        if drivers := self.drivers(device):
+            yield f"  the peak grows with {', '.join(f'{dim} ({share:.0%})' for dim, share in drivers.items())}"
+        if peak:
+            yield f"  live at the peak:\n    {'offset':>12} {'max size':>11}  name = bytes"
+        for buffer in peak[:_SHOWN_BUFFERS]:
+            yield f"    {buffer.offset:>12} {human(buffer.max_bytes):>11}  {buffer.name} = {buffer.size}"
+        if len(peak) > _SHOWN_BUFFERS:
+            yield f"    and {len(peak) - _SHOWN_BUFFERS} smaller ones"

@@ -49,14 +49,14 @@ def place(programs: Sequence[Program]) -> Placement:
                 arena[device] = max(arena[device], offsets[buffer] + aligned(sizes[buffer]))
             peak[device] = max(peak[device], lasting[device] + peak_bytes(problem))
             unshared[device] = max(unshared[device], lasting[device] + sum(size for *_, size in problem))
-        for buffer, span in spans.items() if program is programs[0] else ():
-            dims = tuple(sym.name for sym in _context(buffer.numel, "dim"))
-            planned.append(
-                PlannedBuffer(
-                    buffer.name, buffer.device, offsets[buffer], sizes[buffer], str(buffer.size_bytes), dims, *span
-                )
-            )
+        if program is programs[0]:
+            planned = [_planned(buffer, offsets[buffer], sizes[buffer], span) for buffer, span in spans.items()]
     return Placement(Plan(arena, peak, unshared, weights, tuple(planned)), offsets, sizes)
+
+
+def _planned(buffer: Buffer, offset_bytes: int, max_bytes: int, span: tuple[int, int]) -> PlannedBuffer:
+    dims = tuple(sym.name for sym in _context(buffer.numel, "dim"))
+    return PlannedBuffer(buffer.name, buffer.device, offset_bytes, max_bytes, str(buffer.size_bytes), dims, *span)
 
 
 def _lay_out_in_turn(
@@ -76,6 +76,7 @@ def _lay_out_in_turn(
 
 
 def _identity(data: torch.Tensor) -> Any:
+    """What two weights share if one copy serves both: the bytes of a small one, and the memory of any other."""
     if data.numel() * data.itemsize <= 4096 and data.numel():
         return data.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
     return data.data_ptr(), data.dtype, data.shape, data.stride()

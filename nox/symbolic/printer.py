@@ -106,9 +106,8 @@ class Printer:
             return self.syntax.as_integer.format(self._test(atom)), PRIMARY
         a, b = atom.args
         if atom.kind in ("min", "max"):
-            return (self.syntax.minimum if atom.kind == "min" else self.syntax.maximum).format(
-                self(a), self(b)
-            ), PRIMARY
+            spelling = self.syntax.minimum if atom.kind == "min" else self.syntax.maximum
+            return spelling.format(self(a), self(b)), PRIMARY
         if self.guard_divisors and bounds(b)[0] < 1:
             b = call("max", b, 1)
         if self.syntax.floor_div and isinstance(b, int):  # machine code would cut it short, perhaps to 0

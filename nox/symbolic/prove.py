@@ -55,8 +55,10 @@ def _atom_ceiling(atom: Atom, unwanted: Callable[[Sym], bool]) -> Dim:
         return ceiling(atom.args[0], unwanted) // atom.args[1]
     if atom.kind in ("min", "max"):
         a, b = sorted((ceiling(arg, unwanted) for arg in atom.args), key=lambda top: bounds(top)[1])
-        if atom.kind == "min" or at_most(a, b):
-            return a if atom.kind == "min" else b
+        if atom.kind == "min":
+            return a
+        if at_most(a, b):
+            return b
     return atom.hi
 
 

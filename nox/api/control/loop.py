@@ -92,7 +92,8 @@ class Loop(Block):
         body, _ = self._open("continue_if")
         with body, body.builder.on_behalf_of((self.name,)):
             self._proceed = body.condition_of(condition) * (1 if self._proceed is None else self._proceed)
-        body.other_uses += [("continue if", condition)] if isinstance(condition, Tensor) else []
+        if isinstance(condition, Tensor):
+            body.other_uses.append(("continue if", condition))
 
     @journaled(lambda self: self._body)
     def collect(self, tensor: Any, max_length: int | None = None) -> Tensor:
@@ -103,7 +104,8 @@ class Loop(Block):
         body, _ = self._open("collect")
         with body:
             self._collected.append((body.value_of(tensor), Tensor.pending()))
-        body.other_uses += [("collect", tensor)] if isinstance(tensor, Tensor) else []
+        if isinstance(tensor, Tensor):
+            body.other_uses.append(("collect", tensor))
         if max_length is not None:
             self._capacity = min(max_length, self._capacity or max_length)
         return self._collected[-1][1]

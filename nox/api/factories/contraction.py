@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nox import symbolic as S
 from nox.api.factories.promotion import promote
-from nox.api.factories.support import builder, emit, factory
+from nox.api.factories.support import builder, emit, factory, listed
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError
 from nox.ops import views
@@ -35,7 +35,7 @@ class _Term(NamedTuple):
 @factory
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Sums products over the labels that the result lacks, as in `einsum("bij,bjk->bik", a, b)`."""
-    tensors = promote(*(operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands))
+    tensors = promote(*listed(operands))
     inputs, output = _parse(equation, [tensor.ndim for tensor in tensors])
     result, *waiting = (_without_repeats(_Term(*each)) for each in zip(tensors, inputs))
     while waiting:  # a partner that shares a label comes first, which avoids outer products

@@ -11,7 +11,19 @@ from nox import symbolic as S
 from nox.api import scope
 from nox.api.dims import is_dim
 from nox.api.factories.promotion import promoted_type, typed
-from nox.api.factories.support import as_axis, as_dim, as_dims, builder, emit, factory, named, one_of, tensor, value
+from nox.api.factories.support import (
+    as_axis,
+    as_dim,
+    as_dims,
+    builder,
+    emit,
+    factory,
+    listed,
+    named,
+    one_of,
+    tensor,
+    value,
+)
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
@@ -106,10 +118,7 @@ def linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = 
 def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
     """Each vector, spread along its own axis of a common grid. "xy" swaps the first two axes."""
     one_of("indexing", indexing, ("ij", "xy"))
-    vectors = [
-        tensor(x).flatten()
-        for x in (tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
-    ]
+    vectors = [tensor(x).flatten() for x in listed(tensors)]
     shape = [x.dims[0] for x in vectors]
     grids = [x.reshape(n, *[1] * (len(shape) - 1 - i)).expand(shape) for i, (x, n) in enumerate(zip(vectors, shape))]
     return tuple(grid.transpose(0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)

@@ -66,5 +66,6 @@ def unique(
     x, axis = (input.flatten(), 0) if dim is None else (input, as_axis(dim, input.ndim))
     found = groups(x, axis)
     inverse = found.inverse.reshape(input.dims) if dim is None else found.inverse
-    results = (x.index_select(axis, found.first), *[inverse] * return_inverse, *[found.counts] * return_counts)
-    return results if len(results) > 1 else results[0]
+    distinct = x.index_select(axis, found.first)
+    extras = [extra for extra, is_wanted in ((inverse, return_inverse), (found.counts, return_counts)) if is_wanted]
+    return (distinct, *extras) if extras else distinct

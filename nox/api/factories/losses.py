@@ -37,12 +37,8 @@ def nll_loss(
 ) -> Tensor:
     """Minus the element of `[N, C, ...]` that each class of `[N, ...]` names. The mean is weighted."""
     axis = as_axis(min(input.ndim - 1, 1), input.ndim)
-    classes = emit(
-        views.conform,
-        as_indices(target).cast("int64"),
-        input.dims[:axis] + input.dims[axis + 1 :],
-        "the target does not fit",
-    )
+    others = input.dims[:axis] + input.dims[axis + 1 :]
+    classes = emit(views.conform, as_indices(target).cast("int64"), others, "the target does not fit")
     ignored = classes.zeros_like(dtype=bool) if ignore_index is None else classes == ignore_index
     # A negative class must fail like any other that is out of range, and not count from the end.
     classes = where(ignored, 0, where(classes < 0, classes - input.dims[axis], classes))

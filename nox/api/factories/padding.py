@@ -53,15 +53,13 @@ def _continued(x: Tensor, axis: int, low: Dim, high: Dim, mode: str) -> Tensor:
     b.require(S.either(S.ge(n, 1), S.eq(size, 0)), f"axis {axis} is empty, so it has nothing to pad with")
     if all(S.within(amount, n) for amount in (low, high)):
         starts = {"reflect": (low, n - 2), "replicate": (0, n - 1), "circular": (n - low, 0)}[mode]
-        if mode == "replicate":
-            sides = [
-                expand(narrow(x, axis, at, 1), views.replaced(x.dims, axis, k)) for at, k in zip(starts, (low, high))
-            ]
-        else:
-            sides = [
-                emit(views.narrow, x, axis, at, k, -1 if mode == "reflect" else 1) for at, k in zip(starts, (low, high))
-            ]
-        return cat([sides[0], x, sides[1]], axis)
+
+        def side(start: Dim, count: Dim) -> Tensor:
+            if mode == "replicate":
+                return expand(narrow(x, axis, start, 1), views.replaced(x.dims, axis, count))
+            return emit(views.narrow, x, axis, start, count, -1 if mode == "reflect" else 1)
+
+        return cat([side(starts[0], low), x, side(starts[1], high)], axis)
     i = arange(size, device=x.device) - low
     if mode == "reflect":
         folded = i % S.maximum(2 * n - 2, 1)

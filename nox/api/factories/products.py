@@ -26,7 +26,8 @@ def matmul(a: Any, b: Any) -> Tensor:
         raise ShapeError(f"{builder().where}matmul takes numbers of rank 1 or more, not {x!r} and {y!r}")
     product = emit(primitives.matmul, x.unsqueeze(0) if x.ndim == 1 else x, y.unsqueeze(1) if y.ndim == 1 else y)
     *stack, rows, columns = product.dims
-    return product.reshape([*stack, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)])
+    kept = [n for n, operand in ((rows, x), (columns, y)) if operand.ndim > 1]  # a vector's added axis goes again
+    return product.reshape([*stack, *kept])
 
 
 @factory
@@ -64,7 +65,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Attention over `[..., heads, length, depth]`. A bool mask says what may be seen; a float mask is added."""
-    if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
+    if min(query.ndim, key.ndim, value.ndim) < (3 if enable_gqa else 2):
         raise ShapeError(f"{builder().where}expected [..., heads, length, depth], not {query!r}, {key!r} and {value!r}")
     if enable_gqa:
         key, value = (x.repeat_interleave(query.dims[-3] // S.maximum(x.dims[-3], 1), -3) for x in (key, value))

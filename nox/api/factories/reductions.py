@@ -147,15 +147,15 @@ def log_of_shifted_sum(shifted: Tensor, dim: Any) -> Tensor:
     The maximum's own term, 1, is left out of the sum, where it would drown the small ones.
     """
     is_peak = shifted == 0
-    return (
-        sum(shifted.exp().masked_fill(is_peak, 0), dim, True) + (sum(is_peak, dim, True, shifted.dtype) - 1)
-    ).log1p()
+    small_terms = sum(shifted.exp().masked_fill(is_peak, 0), dim, True)
+    other_peaks = sum(is_peak, dim, True, shifted.dtype) - 1
+    return (small_terms + other_peaks).log1p()
 
 
 def position_of_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool = False, last: bool = False) -> Tensor:
     """Where the "min" or "max" first, or last, occurs."""
     if dim is None:
-        return position_of_extreme(op, x.flatten(), 0, last=last).reshape([1] * x.ndim * keepdim)
+        return position_of_extreme(op, x.flatten(), 0, last=last).reshape([1] * x.ndim if keepdim else [])
     axis = as_axis(dim, x.ndim)
     builder().require(S.ge(x.dims[axis], 1), f"axis {axis} is empty, so it has no {op}")
     return _kept(emit(reduction.position_of_extreme, op, x, axis, last), [axis], keepdim)
@@ -210,7 +210,7 @@ def _running(op: str, x: Tensor, axis: int) -> Tensor:
 @factory
 def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:
     """The differences between neighbours, taken `n` times."""
-    for _ in range(n and as_count("n", n)):
+    for _ in range(0 if n == 0 else as_count("n", n)):
         later, earlier = input.slice_axis(dim, 1), input.slice_axis(dim, 0, -1)
         input = later ^ earlier if input.dtype is DataType.BOOL else later - earlier
     return input

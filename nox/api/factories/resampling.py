@@ -135,9 +135,8 @@ def _resize_axis(x: Tensor, stretch: Stretch, how: Filter) -> Tensor:
         y = _blended(x, stretch, how, top, bottom)
     elif how.rounding == "ceil_if_shrinking":
         p, q = _as_ratio(stretch.scale, x.device)
-        y = x.index_select(
-            axis, where(p < q, _rounded(top, bottom, "ceil"), _rounded(top, bottom, "floor")).clamp(0, last)
-        )
+        nearest = where(p < q, _rounded(top, bottom, "ceil"), _rounded(top, bottom, "floor"))
+        y = x.index_select(axis, nearest.clamp(0, last))
     else:
         y = x.index_select(axis, _rounded(top, bottom, how.rounding).clamp(0, last))
     if stretch.crop is None:
@@ -243,6 +242,5 @@ def interpolate(
         raise UnsupportedError(f"{builder().where}antialias cannot be combined with align_corners; drop one of them")
     kind = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     alignment = "align_corners" if align_corners else "half_pixel"
-    return resize(
-        input, stretches, Filter(kind, alignment, "floor", -0.5 if antialias else -0.75, antialias, antialias)
-    )
+    how = Filter(kind, alignment, cubic_a=-0.5 if antialias else -0.75, antialias=antialias, exclude_outside=antialias)
+    return resize(input, stretches, how)

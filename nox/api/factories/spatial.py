@@ -60,7 +60,7 @@ def conv(
     strides, dilations = _steps("stride", stride, rank), _steps("dilation", dilation, rank)
     if isinstance(padding, str):
         one_of("padding at this stride", padding, ("same", "valid") if set(strides) == {1} else ("valid",))
-        spans = [(k - 1) * d * (padding == "same") for k, d in zip(w.dims[2:], dilations)]
+        spans = [(k - 1) * d if padding == "same" else 0 for k, d in zip(w.dims[2:], dilations)]
         padding = [(span // 2, span - span // 2) for span in spans]
     y = emit(linear.conv, x, w, linear.Conv(strides, dilations, *_sides(padding, rank), as_count("groups", groups)))
     return y if bias is None else y + per_channel(y, bias)[0]

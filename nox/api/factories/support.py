@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from nox.api import scope
@@ -26,9 +26,8 @@ def factory(function: Callable[..., R]) -> Callable[..., R]:
     A number or an array that is passed for a parameter annotated `Tensor` arrives as a constant.
     """
     signature = inspect.signature(function)
-    operands = {
-        key for i, (name, p) in enumerate(signature.parameters.items()) if p.annotation == "Tensor" for key in (i, name)
-    }
+    places = {name: i for i, (name, p) in enumerate(signature.parameters.items()) if p.annotation == "Tensor"}
+    operands = {*places, *places.values()}  # by name and by position
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         return function(
@@ -108,6 +107,11 @@ def as_dims(*items: Any) -> Shape:
     if len(items) == 1 and (items[0].ndim if isinstance(items[0], Tensor) else _is_sequence(items[0])):
         items = tuple(items[0])
     return tuple(map(as_dim, items))
+
+
+def listed(items: Sequence[Any]) -> Sequence[Any]:
+    """Operands that are given one by one, or as one list."""
+    return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
 
 
 def as_axis(dim: Any, rank: int) -> int:

@@ -27,12 +27,9 @@ _MODE_DEPENDENT = ("dropout", "batch_norm", "rrelu")
 def signature_of(model: Any) -> inspect.Signature:
     is_module = isinstance(model, torch.jit.ScriptModule)
     kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-    return inspect.Signature(
-        [
-            inspect.Parameter(each.name, kind, default=each.default_value if each.has_default_value() else empty)
-            for each in (model.forward if is_module else model).schema.arguments[is_module:]
-        ]
-    )
+    arguments = model.forward.schema.arguments[1:] if is_module else model.schema.arguments  # without `self`
+    defaults = {each.name: each.default_value if each.has_default_value() else empty for each in arguments}
+    return inspect.Signature([inspect.Parameter(name, kind, default=default) for name, default in defaults.items()])
 
 
 def load(model: Any, call: Call, domain: Domain, home: torch.device, device: str, max_data_dim: int | None) -> Graph:

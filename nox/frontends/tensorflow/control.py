@@ -73,7 +73,7 @@ def _branch(
 ) -> list[Any]:
     block = If(condition, scope.current().unique_name(f"{op.name}/if"))
     if block.decided is not None:
-        return sides[not block.decided]()
+        return sides[0 if block.decided else 1]()
     built = []
     with block:
         for opened, side in zip((block.then, block.else_), sides):

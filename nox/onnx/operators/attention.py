@@ -111,8 +111,10 @@ def attention(
         offset = lengths - q.dims[2]
     before, after = node.get("left_window_size", -1), 0 if node["is_causal"] else node.get("right_window_size", -1)
     may_be_blind = bool(masks) or before >= 0
-    masks += [lookahead(q, k, offset) >= -before] if before >= 0 else []
-    masks += [lookahead(q, k, offset) <= after] if after >= 0 else []
+    if before >= 0:
+        masks.append(lookahead(q, k, offset) >= -before)
+    if after >= 0:
+        masks.append(lookahead(q, k, offset) <= after)
 
     precision = element_type(node["softmax_precision"]) if node.get("softmax_precision") else None
     found = attend(q, k, v, masks, node.get("scale"), node["softcap"], precision)
@@ -120,7 +122,8 @@ def attention(
         seen = (each if each.dtype is DataType.BOOL else each != -math.inf for each in masks)
         sees = functools.reduce(nox.logical_and, seen).any(-1, True)
         found = found._replace(result=nox.where(sees, found.result, 0), weights=nox.where(sees, found.weights, 0))
-    stage = found[1 + choice(node, "qk_matmul_output_mode", range(4))]
+    stages = found.scaled, found.capped, found.masked, found.weights
+    stage = stages[choice(node, "qk_matmul_output_mode", range(len(stages)))]
     return join_heads(found.result) if packed else found.result, k, v, stage
 
 

@@ -47,6 +47,12 @@ def of_one_type(node: Node, *operands: Tensor | None) -> None:
         raise ModelError(f"{node} has inputs of types {' and '.join(dtypes)}; they must be of one type, so add a Cast")
 
 
+def optional_inputs(given: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
+    """`count` inputs, with None for each that is left out. Older opsets write that as an empty tensor."""
+    present = [None if x is None or 0 in x.dims else x for x in given]
+    return present + [None] * (count - len(present))
+
+
 def known(x: Tensor) -> torch.Tensor | None:
     """The elements of a tensor, if they are known at import."""
     return constant_of(value(x))

@@ -158,9 +158,8 @@ def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *s
 
     def trip(counter: Tensor, carries: list[Any]) -> Trip:
         counter = counter.reshape([1] * subgraph.body.declared_rank(0))
-        running = nox.full(
-            cond.dims if cond is not None else [1] * subgraph.body.declared_rank(1), True, "bool", node.device
-        )
+        shape = [1] * subgraph.body.declared_rank(1) if cond is None else cond.dims
+        running = nox.full(shape, True, "bool", node.device)
         proceed, *results = subgraph.build([counter, running, *carries], _keeping_ranks([None, *carries]))
         proceed = _boolean(node, proceed, "the condition that its body gives")
         is_counted = cond is None and count is not None  # the standard then ignores the body's condition

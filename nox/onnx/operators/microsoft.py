@@ -49,7 +49,7 @@ def _activated(node: Node, x: Tensor, settings: Sequence[Any]) -> Tensor:
             "use the model as it was before ONNX Runtime optimised it"
         )
     function, defaults = _FUSED_ACTIVATIONS[name.lower()]
-    return function(x, *(*settings, *defaults[len(settings) :])[: len(defaults)])
+    return function(x, *settings[: len(defaults)], *defaults[len(settings) :])
 
 
 def _with_defaults(node: Node, **defaults: Any) -> Node:

@@ -15,7 +15,7 @@ from nox.api.factories.selection import suppress
 from nox.api.factories.support import as_dim, builder, emit, value
 from nox.api.tensor import Tensor
 from nox.onnx.operator import Node, operator
-from nox.onnx.operators.common import Windows, choice, required_dims, windows_of
+from nox.onnx.operators.common import Windows, choice, optional_inputs, required_dims, windows_of
 from nox.ops import linear, views
 from nox.symbolic import Dim, Shape
 
@@ -24,9 +24,7 @@ _UNROLLED_SAMPLES = 4
 
 @operator("NonMaxSuppression")
 def non_max_suppression(node: Node, boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> Tensor:
-    limit, overlap, threshold = (
-        None if s is None or 0 in s.dims else s.reshape(()) for s in (*settings, *[None] * 3)[:3]
-    )
+    limit, overlap, threshold = (None if s is None else s.reshape(()) for s in optional_inputs(settings, 3))
     builder().require(int(scores.ndim == 3), f"scores are [batch, classes, boxes], not of rank {scores.ndim}")
     batch, classes, count = scores.dims
     boxes = emit(views.conform, boxes, (batch, count, 4), "the boxes do not fit the scores")

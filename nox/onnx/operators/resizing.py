@@ -12,7 +12,7 @@ from nox.api.factories.support import as_axes, value
 from nox.api.tensor import Tensor
 from nox.errors import ModelError
 from nox.onnx.operator import Node, operator
-from nox.onnx.operators.common import choice, known, required_dims
+from nox.onnx.operators.common import choice, known, optional_inputs, required_dims
 from nox.ops.indexing import Concat
 from nox.symbolic import Dim
 
@@ -21,8 +21,7 @@ from nox.symbolic import Dim
 def resize_(node: Node, x: Tensor, *parameters: Tensor | None) -> Tensor:
     if node.opset < 11:
         return upsample(node, x, *parameters)
-    # Opset 11 has no optional inputs, and gives an empty tensor for one that is not used.
-    roi, scales, sizes = (None if p is None or 0 in p.dims else p for p in (*parameters, None, None, None)[:3])
+    roi, scales, sizes = optional_inputs(parameters, 3)
     axes, alignment = as_axes(node.get("axes") or None, x.ndim), node["coordinate_transformation_mode"]
     if sizes is not None and scales is None:
         stretches = _to_sizes(node, x, axes, _elements(node, "sizes", sizes, len(axes)))
