@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api import scope
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
@@ -33,31 +33,31 @@ _REDUCTIONS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin", "All"
 
 @operator(*_FACTORIES)
 def factory(node: Node, *operands: Tensor) -> Any:
-    return getattr(nox, _FACTORIES[node.op])(*operands)
+    return getattr(F, _FACTORIES[node.op])(*operands)
 
 
 OPERATORS.update(
-    AddN=lambda node, *terms: functools.reduce(nox.add, terms),
+    AddN=lambda node, *terms: functools.reduce(F.add, terms),
     Cast=lambda node, x: x.cast(node["DstT"]),
-    DivNoNan=lambda node, a, b: nox.where(b == 0, 0, a / b),
-    Einsum=lambda node, *operands: nox.einsum(node["equation"], *operands),
+    DivNoNan=lambda node, a, b: F.where(b == 0, 0, a / b),
+    Einsum=lambda node, *operands: F.einsum(node["equation"], *operands),
     Erfc=lambda node, x: 1 - x.erf(),
     LeakyRelu=lambda node, x: x.leaky_relu(node["alpha"]),
-    MulNoNan=lambda node, a, b: nox.where(b == 0, 0, a * b),
+    MulNoNan=lambda node, a, b: F.where(b == 0, 0, a * b),
     SquaredDifference=lambda node, a, b: (a - b).square(),
-    TruncateDiv=lambda node, a, b: nox.div(a, b, "trunc"),
+    TruncateDiv=lambda node, a, b: F.div(a, b, "trunc"),
 )
 
 
 @operator("Div", "RealDiv")
 def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return nox.div(a, b, None if a.dtype.is_float else "trunc")
+    return F.div(a, b, None if a.dtype.is_float else "trunc")
 
 
 @operator("Select")
 def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Unlike SelectV2, it lines a vector of conditions up with the first axis."""
-    return nox.where(condition.reshape([*condition.dims, *[1] * (a.ndim - condition.ndim)]), a, b)
+    return F.where(condition.reshape([*condition.dims, *[1] * (a.ndim - condition.ndim)]), a, b)
 
 
 @operator(*_REDUCTIONS)
@@ -65,14 +65,14 @@ def reduce(node: Node, x: Tensor, axes: Tensor) -> Any:
     along = ints(axes)
     if node.op == "Mean" and not x.dtype.is_float:
         total = x.sum(along, node["keep_dims"], "int64")
-        count = nox.full((), S.product(x.dims[axis] for axis in along), "int64", x.device)
-        return nox.div(total, count, "trunc").cast(x.dtype)
-    return getattr(nox, _REDUCTIONS[node.op])(x, along, node["keep_dims"]).cast(x.dtype)
+        count = F.full((), S.product(x.dims[axis] for axis in along), "int64", x.device)
+        return F.div(total, count, "trunc").cast(x.dtype)
+    return getattr(F, _REDUCTIONS[node.op])(x, along, node["keep_dims"]).cast(x.dtype)
 
 
 @operator("ArgMax", "ArgMin")
 def position_of_extreme(node: Node, x: Tensor, axis: Tensor) -> Any:
-    return getattr(nox, node.op.lower())(x, *ints(axis)).cast(node["output_type"])
+    return getattr(F, node.op.lower())(x, *ints(axis)).cast(node["output_type"])
 
 
 @operator("Cumsum", "Cumprod")
@@ -82,7 +82,7 @@ def accumulate(node: Node, x: Tensor, axis: Tensor) -> Any:
     if node["exclusive"]:
         shifted = x.movedim(along, -1).pad([1, 0], "constant", int(node.op == "Cumprod"))
         x = shifted.narrow(-1, 0, x.dims[along]).movedim(-1, along)
-    y = getattr(nox, node.op.lower())(x, along).cast(x.dtype)
+    y = getattr(F, node.op.lower())(x, along).cast(x.dtype)
     return y.flip(along) if node["reverse"] else y
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.support import as_axis
 from nox.api.tensor import Tensor
 from nox.frontends.tensorflow.operators.common import dims, ints, operator
@@ -46,7 +46,7 @@ def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -
     along = batch if axis is None else as_axis(ints(axis)[0], x.ndim)
     if not batch:
         return x.index_select(along, indices)
-    samples = [nox.positions(indices.dims, i, x.device) for i in range(batch)]
+    samples = [F.positions(indices.dims, i, x.device) for i in range(batch)]
     picked = x.movedim(along, batch).index([*samples, indices])
     between = range(along - batch)  # the axes after the batch and before the one that is gathered
     return picked.movedim([indices.ndim + i for i in between], [batch + i for i in between])
@@ -64,18 +64,18 @@ def scatter_into(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Ten
 
 @operator("ScatterNd")
 def scatter_nd(node: Node, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
-    return nox.full(dims(shape), 0, updates.dtype, updates.device).index_put(list(indices.unbind(-1)), updates, True)
+    return F.full(dims(shape), 0, updates.dtype, updates.device).index_put(list(indices.unbind(-1)), updates, True)
 
 
 @operator("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
-    is_hot = indices.unsqueeze(-1) == nox.arange(dims(depth)[0], device=indices.device)
-    return nox.where(is_hot, on, off).movedim(-1, node["axis"])
+    is_hot = indices.unsqueeze(-1) == F.arange(dims(depth)[0], device=indices.device)
+    return F.where(is_hot, on, off).movedim(-1, node["axis"])
 
 
 @operator("TopKV2")
 def top_k(node: Node, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    values, positions = nox.topk(x, dims(k)[0])
+    values, positions = F.topk(x, dims(k)[0])
     return values, positions.cast(node.get("index_type", "int32"))
 
 
@@ -87,5 +87,5 @@ def where(node: Node, x: Tensor) -> Tensor:
 @operator("MatrixBandPart")
 def band(node: Node, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     """A negative limit keeps that whole triangle."""
-    below = nox.positions(x.dims[-2:], 0, x.device) - nox.positions(x.dims[-2:], 1, x.device)
-    return nox.where(((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper)), x, nox.zeros_like(x))
+    below = F.positions(x.dims[-2:], 0, x.device) - F.positions(x.dims[-2:], 1, x.device)
+    return F.where(((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper)), x, F.zeros_like(x))

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.resampling import Filter, Stretch, resize
 from nox.api.factories.spatial import same_padding
 from nox.api.tensor import Tensor
@@ -108,7 +108,7 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
     if node["is_training"]:
         axes = [0, *range(2, x.ndim)]
         mean, variance = wide.mean(axes), wide.var(axes, unbiased=False)
-    return nox.batch_norm(wide, mean, variance, scale, offset, eps=node["epsilon"]).cast(x.dtype)
+    return F.batch_norm(wide, mean, variance, scale, offset, eps=node["epsilon"]).cast(x.dtype)
 
 
 @operator("DepthToSpace")

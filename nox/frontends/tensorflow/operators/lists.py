@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.support import builder, emit
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
@@ -30,21 +30,21 @@ class TensorList:
         """With elements of this shape, if it has none yet. Those that are never written are zero."""
         if self.elements is not None:
             return self
-        return replace(self, elements=nox.full([self.length, *shape], 0, self.dtype, self.device))
+        return replace(self, elements=F.full([self.length, *shape], 0, self.dtype, self.device))
 
     def stacked(self, element_shape: Tensor) -> Tensor:
         if self.elements is not None:
             return self.elements
         if not element_shape.ndim or -1 in (shape := dims(element_shape)):
             raise UnsupportedError("a TensorArray is read before its first write; give it a full element_shape")
-        return nox.full([self.length, *shape], 0, self.dtype, self.device)
+        return F.full([self.length, *shape], 0, self.dtype, self.device)
 
 
 OPERATORS.update(
     TensorListFromTensor=lambda node, x, shape: TensorList(x.dims[0], node["element_dtype"], x.device, x),
     TensorListGather=lambda node, items, indices, shape: items.stacked(shape).index_select(0, indices),
     TensorListGetItem=lambda node, items, index, shape: items.stacked(shape).index_select(0, index),
-    TensorListLength=lambda node, items: nox.full((), items.length, "int32", items.device),
+    TensorListLength=lambda node, items: F.full((), items.length, "int32", items.device),
     TensorListStack=lambda node, items, shape: items.stacked(shape),
 )
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import nox
 from nox import symbolic as S
+from nox.api import factories as F
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
 from nox.frontends.tensorflow.operators.common import OPERATORS, dims, ints, operator, pairs
@@ -17,10 +17,10 @@ OPERATORS.update(
     BroadcastTo=lambda node, x, shape: x.expand(dims(shape)),
     ExpandDims=lambda node, x, axis: x.unsqueeze(*ints(axis)),
     Fill=lambda node, shape, fill: fill.expand(dims(shape)),
-    Rank=lambda node, x: nox.full((), x.ndim, "int32", x.device),
+    Rank=lambda node, x: F.full((), x.ndim, "int32", x.device),
     Reshape=lambda node, x, shape: x.reshape(dims(shape)),
     ReverseV2=lambda node, x, axes: x.flip(ints(axes)),
-    Size=lambda node, x: nox.full((), S.product(x.dims), node["out_type"], x.device),
+    Size=lambda node, x: F.full((), S.product(x.dims), node["out_type"], x.device),
     Tile=lambda node, x, counts: x.repeat(dims(counts)),
     Transpose=lambda node, x, order: x.permute(ints(order)),
 )
@@ -28,12 +28,12 @@ OPERATORS.update(
 
 @operator("ConcatV2")
 def concat(node: Node, *operands: Tensor) -> Tensor:
-    return nox.cat(operands[:-1], *ints(operands[-1]))
+    return F.cat(operands[:-1], *ints(operands[-1]))
 
 
 @operator("Pack")
 def pack(node: Node, *parts: Tensor) -> Tensor:
-    return nox.stack(parts, node["axis"])
+    return F.stack(parts, node["axis"])
 
 
 @operator("Shape", "ShapeN")
@@ -53,7 +53,7 @@ def ensure_shape(node: Node, x: Tensor) -> Tensor:
 def range_(node: Node, *bounds: Tensor) -> Tensor:
     like = bounds[0]
     start, end, step = bounds if like.dtype.is_float else [dims(x)[0] for x in bounds]
-    return nox.arange(start, end, step, like.dtype, like.device)
+    return F.arange(start, end, step, like.dtype, like.device)
 
 
 @operator("Squeeze")
@@ -73,14 +73,14 @@ def unpack(node: Node, x: Tensor) -> tuple[Tensor, ...]:
 @operator("Split")
 def split(node: Node, axis: Tensor, x: Tensor) -> Any:
     (along,), count = ints(axis), node["num_split"]
-    return nox.split(x, [x.dims[along] // count] * count, along)
+    return F.split(x, [x.dims[along] // count] * count, along)
 
 
 @operator("SplitV")
 def split_by_sizes(node: Node, x: Tensor, sizes: Tensor, axis: Tensor) -> Any:
     (along,), given = ints(axis), dims(sizes)
     rest = x.dims[along] - S.total(n for n in given if n != -1)
-    return nox.split(x, [rest if n == -1 else n for n in given], along)
+    return F.split(x, [rest if n == -1 else n for n in given], along)
 
 
 def _padded(x: Tensor, sides: Sequence[tuple[Dim, Dim]], mode: str = "constant", fill: Any = 0) -> Tensor:
@@ -99,7 +99,7 @@ def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
         return _padded(x, pairs(paddings), "reflect")
     for axis, (before, after) in enumerate(pairs(paddings)):
         head, tail = x.narrow(axis, 0, before), x.narrow(axis, x.dims[axis] - after, after)
-        x = nox.cat([head.flip(axis), x, tail.flip(axis)], axis)
+        x = F.cat([head.flip(axis), x, tail.flip(axis)], axis)
     return x
 
 
