@@ -13,7 +13,7 @@ from nox import symbolic as S
 from nox.api import scope
 from nox.api.control import If
 from nox.api.factories.support import as_axis, as_dim, builder
-from nox.api.graph import Graph
+from nox.api.recorder import Recorder
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import InputError, ModelError, NoxError, ShapeError, UnsupportedError
@@ -25,7 +25,7 @@ from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subg
 from nox.ops import control
 from nox.symbolic import Dim
 
-_FACTS: WeakKeyDictionary[Graph, Dim] = WeakKeyDictionary()
+_FACTS: WeakKeyDictionary[Recorder, Dim] = WeakKeyDictionary()
 """The condition that holds in each branch."""
 
 
