@@ -110,6 +110,8 @@ def linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = 
     (count,) = extents([steps])
     device = next((x.device for x in (start, end) if isinstance(x, Tensor) and device is None), _device(device))
     low, high = (full((), x, "float64", device) for x in (start, end))
+    if not DataType.of(dtype or "float32").is_float:  # as in torch, the ends lose their fractions first
+        low, high = low.trunc(), high.trunc()
     covered = _iota(count, device).cast("float64") * (high - low) / S.maximum(count - 1, 1)
     return (low + covered).cast(dtype or "float32")
 

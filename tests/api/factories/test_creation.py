@@ -13,6 +13,7 @@ CASES = [
     ("T.arange(m, n)", "torch.arange(m, max(m, n))"),
     ("T.arange(T.full((), m, 'int32')), T.arange(T.full((), m, 'float32'))", "T.arange(m).int(), T.arange(m).float()"),
     "T.linspace(0, 1, m), T.linspace(-3, 5, n), T.linspace(0, m, 4, dtype=torch.float64), T.linspace(0, 1, z)",
+    "T.linspace(4.5, -3.5, 50, dtype=torch.int64)",
     "T.meshgrid(v, mat[:, 0], indexing='ij')",
     "T.meshgrid([v, mat[:, 0], special], indexing='xy')",
     "T.eye(n), T.eye(n, m), T.eye(3, dtype=torch.bool)",
