@@ -240,13 +240,24 @@ def bounds(dim: Dim) -> Interval:
 
 def interval(dim: Dim, box: Mapping[Sym, Interval]) -> Interval:
     """A range that holds every value while the symbols stay in `box`; symbols outside it keep their own range."""
-    if isinstance(dim, int):
-        return dim, dim
-    if isinstance(dim, Sym):
-        return box[dim] if dim in box else (dim.lo, max(dim.lo, interval(dim.limit, box)[1]))
-    if isinstance(dim, Call):
-        return call_interval(dim.kind, [interval(arg, box) for arg in dim.args])
-    return sum_interval(dim.terms, {atom: interval(atom, box) for atom in atoms(dim)})
+    return _Ranges(box.items()).of(dim)
+
+
+class _Ranges(dict["Atom", Interval]):
+    """The range of each atom, which is worked out once however often a formula repeats it."""
+
+    def of(self, dim: Dim) -> Interval:
+        if isinstance(dim, int):
+            return dim, dim
+        return self[dim] if isinstance(dim, Atom) else sum_interval(dim.terms, self)
+
+    def __missing__(self, atom: Atom) -> Interval:
+        if isinstance(atom, Sym):
+            self[atom] = atom.lo, max(atom.lo, self.of(atom.limit)[1])
+        else:
+            assert isinstance(atom, Call)
+            self[atom] = call_interval(atom.kind, [self.of(arg) for arg in atom.args])
+        return self[atom]
 
 
 def evaluate(dim: Dim, values: Mapping[Sym, int]) -> int:
