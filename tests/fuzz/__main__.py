@@ -1,6 +1,7 @@
 """Compares nox with torch and ONNX Runtime on random graphs, and prints each failure in its smallest form."""
 
 import argparse
+import itertools
 import os
 import random
 import sys
@@ -15,6 +16,7 @@ from tests.fuzz import planted, shrinker
 from tests.fuzz.workers import Died, Worker
 
 _SHRUNK_OF_A_KIND = 3
+_CASES_BETWEEN_REPORTS = 50
 
 
 def parse():
@@ -24,6 +26,7 @@ def parse():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(10**12), help="of the first case; others count on")
     parser.add_argument("--per-case", type=int, default=4, help="independent graphs in one compilation")
+    parser.add_argument("--steps", type=int, nargs=2, default=(3, 8), help="the fewest and the most moves of a graph")
     parser.add_argument("--moves", nargs="+", default=(), help="use only these, such as: loop state attend")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--shrink-seconds", type=float, default=20)
@@ -41,23 +44,27 @@ class Hunt:
         self.arguments, self.only = arguments, [" ".join(arguments.moves)] * bool(arguments.moves)
         self.is_interpreted = arguments.backend == "triton" and arguments.device == "cpu"
         self.failed, self.kinds, self.compared, self._lock = [], Counter(), Counter(), threading.Lock()
+        self._counter = itertools.count(1)
 
     def checks(self, seed):
         if self.arguments.sanitize:
             return ["sanitized c"]
-        # An imported model costs a second build, and its kernels are much like the others.
-        importing = {0: [f"onnx on {self.arguments.backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
-        return list(dict.fromkeys([self.arguments.backend, "reference", "onnxruntime", *importing]))
+        # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
+        backend = self.arguments.backend
+        importing = {0: [f"onnx on {backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
+        return list(dict.fromkeys([backend, "reference", *["onnxruntime"] * (seed % 2 == 0), *importing]))
 
     def work(self, seeds, environment):
         with Worker(environment, self.arguments.hang_seconds) as worker:
             for seed in seeds:
                 self.try_seed(worker, seed)
+                if (done := next(self._counter)) % _CASES_BETWEEN_REPORTS == 0:
+                    print(f"{done * self.arguments.per_case} graphs done, {len(self.failed)} cases failed", flush=True)
 
     def try_seed(self, worker, seed):
         options = {"graphs": self.arguments.per_case, "large": not self.is_interpreted, "only": self.only}
         try:
-            case = worker.call("tests.fuzz.generator.generate", seed, **options)
+            case = worker.call("tests.fuzz.generator.generate", seed, steps=self.arguments.steps, **options)
         except Exception as error:
             self.report(seed, "the generator", f"seed {seed}", "".join(traceback.format_exception_only(error)))
             return

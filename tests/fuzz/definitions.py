@@ -1,5 +1,6 @@
 """What `F` means to the oracle: torch, with what nox defines where torch refuses or has another name."""
 
+import functools
 import math
 
 import torch
@@ -18,6 +19,8 @@ class Functions:
         self.state = state
 
     def __getattr__(self, name):
+        if name in ("conv1d", "conv2d", "conv3d"):
+            return functools.partial(_convolve, getattr(torch, name))
         return getattr(torch.nn.functional if hasattr(torch.nn.functional, name) else torch, name)
 
     def get_state(self, key):
@@ -138,6 +141,11 @@ class Functions:
             )  # as torch's attention has it
             parts.append(weights @ values)
         return torch.cat(parts, 1).transpose(0, 1)
+
+
+def _convolve(function, x, *arguments, **options):
+    require(x.shape[1])  # without channels torch gives no filters either
+    return function(x, *arguments, **options)
 
 
 def _spread(parameter, x, axis, block):

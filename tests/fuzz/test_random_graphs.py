@@ -1,4 +1,4 @@
-"""A quick seeded slice of `python -m tests.fuzz`, which also shrinks what fails."""
+"""A quick seeded slice of `python -m tests.fuzz`. `--planted` shows that it catches faults."""
 
 from dataclasses import replace
 
