@@ -61,9 +61,15 @@ def attention(
     score_bias: Tensor | None = None,
     past_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
+    return self_attention(node, x @ weights if bias is None else x @ weights + bias, mask, past, score_bias)
+
+
+def self_attention(
+    node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, score_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """On queries, keys and values that lie side by side."""
     _refuse(node, {name: node.get(name) for name in ("do_rotary", "past_present_share_buffer")})
-    projected = x @ weights if bias is None else x @ weights + bias
-    widths = node.get("qkv_hidden_sizes") or [weights.dims[1] // 3] * 3
+    widths = node.get("qkv_hidden_sizes") or [projected.dims[-1] // 3] * 3
     q, k, v = (split_heads(part, node["num_heads"]) for part in projected.split(widths, -1))
     if past is not None:
         k, v = nox.cat([past[0], k], 2), nox.cat([past[1], v], 2)

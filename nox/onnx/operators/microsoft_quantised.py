@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,8 +17,10 @@ from nox.errors import ModelError, UnsupportedError
 from nox.onnx.narrow import bits_of
 from nox.onnx.operator import OPERATORS, Node
 from nox.onnx.operators.common import choice, known, not_static
-from nox.onnx.operators.microsoft import contributed
+from nox.onnx.operators.microsoft import contributed, embed_layer_normalization
+from nox.onnx.operators.microsoft_attention import self_attention
 from nox.onnx.operators.quantisation import dequantize_linear, lined_up, mat_mul_integer, quantize_linear, rounded
+from nox.onnx.operators.recurrent import lstm
 from nox.symbolic import Dim
 
 contributed("QuantizeLinear")(quantize_linear)
@@ -138,6 +141,46 @@ def dynamic_quantize_mat_mul(
 ) -> Tensor:
     codes, scale, zero = nox.dynamic_quantize_linear(a)
     return mat_mul_integer_to_float(node, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@contributed("QAttention")
+def q_attention(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    past: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    projected = mat_mul_integer_to_float(node, x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    return self_attention(node, projected, mask, past)
+
+
+@contributed("QEmbedLayerNormalization")
+def q_embed_layer_normalization(node: Node, tokens: Tensor, segments: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    """`rest` is the codes of three tables, a scale and a shift, then the mask, their scales and their zero points."""
+    if len(rest) != 16:
+        raise ModelError(f"the {node.op_type} node {node.name!r} has {len(rest) + 2} inputs, but needs 18")
+    real: list[Any] = [None if parts[0] is None else _real(*parts) for parts in zip(rest[:5], rest[6:11], rest[11:])]
+    return embed_layer_normalization(node, tokens, segments, *real, rest[5])[:2]
+
+
+@contributed("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(node: Node, x: Tensor, w: Tensor, r: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """`rest` is LSTM's five other inputs, and the scale and the zero point of each weight. Activations stay floats."""
+    if len(rest) != 9:
+        raise ModelError(f"the {node.op_type} node {node.name!r} has {len(rest) + 3} inputs, but needs 12")
+
+    def weights(codes: Tensor, *parameters: Tensor) -> Tensor:
+        scale, zero = (each.reshape(codes.dims[0], 1, -1) for each in parameters)
+        return nox.dequantize_linear(codes, scale, zero).transpose(1, 2)
+
+    plain = replace(node, attributes={"direction": "forward", **node.attributes})
+    return lstm(plain, x, weights(w, *rest[5:7]), weights(r, *rest[7:]), *rest[:5])
 
 
 def _unpacked(data: Tensor, bits: int, length: Dim | None = None) -> Tensor:

@@ -65,3 +65,43 @@ def test_q_linear_where():
     codes = ints("n", 6, high=255, dtype=np.uint8)
     operands = [codes, f32(0.031), stored(), stored(6), f32(0.017), np.array(3, np.uint8)]
     check("QLinearWhere", [ints("n", 1, high=1, dtype=bool), *operands, f32(0.0413), stored()], POINTS, **MICROSOFT)
+
+
+@pytest.mark.parametrize("columns", [(), (48,)])
+def test_q_attention(columns):
+    """The weights have 7 bits, since ONNX Runtime's own AVX2 kernels saturate with 8."""
+    codes, w = ints(2, "n", 16, high=255, dtype=np.uint8), stored(16, 48, dtype=np.int8, low=-64, high=63)
+    scales, lengths = (
+        f32(abs(weights(*columns or [1])).reshape(columns) / 100),
+        ints(2, low=1, high="n", dtype=np.int32),
+    )
+    inputs = [codes, w, weights(48), f32(0.01), scales, lengths, stored(), np.zeros(columns, np.int8)]
+    check("QAttention", inputs, POINTS, num_heads=2, **MICROSOFT)
+
+
+def test_q_embed_layer_normalization():
+    ids = [ints(2, "n", high=high, dtype=np.int32) for high in (6, 1, 1)]
+    codes = [stored(*shape) for shape in [(7, 8), (5, 8), (2, 8), (8,), (8,)]]
+    parameters = [*(f32(0.002 * i) for i in range(1, 6)), *(np.array(40 * i, np.uint8) for i in range(5))]
+    check(
+        "QEmbedLayerNormalization",
+        [*ids[:2], *codes, ids[2], *parameters],
+        POINTS,
+        outputs=2,
+        epsilon=1e-5,
+        **MICROSOFT,
+    )
+
+
+@pytest.mark.parametrize(("grid", "direction"), [((1,), "forward"), ((2, 32), "bidirectional")])
+def test_dynamic_quantize_lstm(grid, direction):
+    """ONNX Runtime rounds the activations too."""
+    w, r = (stored(grid[0], depth, 32, dtype=np.int8, low=-64, high=63) for depth in (12, 8))
+    parameters = [
+        abs(weights(*grid)) / 200,
+        np.zeros(grid, np.int8),
+        abs(weights(*grid)) / 100,
+        np.zeros(grid, np.int8),
+    ]
+    inputs = [floats("n", 2, 12), w, r, weights(grid[0], 64), None, None, None, None, *parameters]
+    check("DynamicQuantizeLSTM", inputs, POINTS, outputs=3, atol=5e-3, hidden_size=8, direction=direction, **MICROSOFT)
