@@ -14,8 +14,8 @@ from nox.dtypes import DataType
 from nox.ir.graph import Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import uniform
-from nox.ops.indexing import Concat, Pad, Scatter
+from nox.ops.elementwise import Cast, Map, uniform
+from nox.ops.indexing import Concat, Gather, Pad, Scatter
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.ops.reduction import Reduce
@@ -38,10 +38,11 @@ class Activation:
 def activations_for(readers: Readers, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
     """Each product's input is quantised as early as that gives the same codes: before any views and max pools."""
     found: dict[Value, Activation] = {}
+    delicate = _delicate(readers)
 
     def needs_no_float(value: Value) -> bool:
-        users = readers.of(value)
-        return bool(value.made_by(Primitive)) and all(n and _takes_codes(n) and not is_among(n, skip) for n in users)
+        is_plain = bool(value.made_by(Primitive)) and value not in delicate
+        return is_plain and all(n and _takes_codes(n) and not is_among(n, skip) for n in readers.of(value))
 
     for product in products:
         value, reader = product.inputs[0], product
@@ -53,6 +54,29 @@ def activations_for(readers: Readers, products: Sequence[Node], skip: Collection
         # Where the floats are stored anyway, the other readers may as well have them.
         activation.readers |= dict.fromkeys(filter(None, readers.of(value)) if needs_no_float(value) else [reader])
     return list(found.values())
+
+
+def _delicate(readers: Readers) -> set[Value]:
+    """What leads, element by element, to a function with a pole: a small value that is rounded to 0 would hit it."""
+    nodes = (node for region in readers.regions for node in region.nodes)
+    pending = [x for node in nodes if (x := _at_pole(node))]
+    found: set[Value] = set()
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            op = value.producer.op if value.producer else None
+            # An exponential is never 0, so the division in a sigmoid is safe.
+            if isinstance(op, Map | Cast | ViewPrimitive | Concat | Pad | Gather) and op != Map("exp"):
+                pending += value.operands
+    return found
+
+
+def _at_pole(node: Node) -> Value | None:
+    """The operand that must not be 0."""
+    name = node.op.op if isinstance(node.op, Map) else None
+    if name == "log" or (name == "pow" and (uniform(node.inputs[1]) or 0) < 1):
+        return node.inputs[0]
+    return node.inputs[1] if name == "div" else None
 
 
 def _commutes(node: Node) -> bool:

@@ -118,6 +118,16 @@ def test_a_tensor_that_is_also_an_output_keeps_its_floats():
     assert [torch.equal(a, b) for a, b in zip(found, expected)] == [True, False, True]
 
 
+@pytest.mark.parametrize("reader", [nox.log, lambda p: (p + 1e-9).rsqrt(), lambda p: p.flip(1) ** -0.3])
+def test_a_tensor_that_meets_a_pole_keeps_its_floats(reader):
+    def model(x):
+        power = (x * 3).exp()
+        return power @ torch.randn(32, 32), reader(power)
+
+    graph, x = trace(model, (N, 32), domain={N: (1, 8)}), torch.randn(8, 32)
+    torch.testing.assert_close(run(nox.quantize(graph, "static-int8", [x]), x)[1], run(graph, x)[1])
+
+
 def test_a_rare_outlier_does_not_decide_a_range():
     x = torch.randn(20000, 64)
     x[0, 0] = 30
