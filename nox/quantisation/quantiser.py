@@ -62,6 +62,11 @@ def quantize(
     is_static = chosen.activations == "static"
     calibrator = Calibrator(function, found.uses if is_static else (), skipped)
     expected = list(run(function, samples, calibrator.watchers)) if samples else []
+    if calibrator.unreached and len(calibrator.unreached) == sum(use.is_product for use in found.uses):
+        raise InputError(
+            f"the calibration data gives {name_of(calibrator.unreached[0])!r} and every other product an empty input "
+            "or none, so there are no ranges; give inputs like those that the model will meet"
+        )
     found.left |= dict.fromkeys(calibrator.unreached, "the calibration data never reached it")
 
     changes, encoder = Changes(), Encoder(chosen, found.uses)

@@ -128,6 +128,12 @@ def test_a_tensor_that_meets_a_pole_keeps_its_floats(reader):
     torch.testing.assert_close(run(nox.quantize(graph, "static-int8", [x]), x)[1], run(graph, x)[1])
 
 
+def test_calibration_that_reaches_no_product_is_refused():
+    graph = trace(lambda x, gain: x @ torch.randn(32, 32) * gain, (N, 32), (1,), domain={N: (0, 8)})
+    with pytest.raises(nox.InputError, match="every other product an empty input"):
+        nox.quantize(graph, "static-int8", [(torch.ones(0, 32), torch.ones(1))])
+
+
 def test_a_rare_outlier_does_not_decide_a_range():
     x = torch.randn(20000, 64)
     x[0, 0] = 30
