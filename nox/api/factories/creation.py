@@ -10,7 +10,7 @@ import torch
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.dims import is_dim
-from nox.api.factories.promotion import promoted_type, typed
+from nox.api.factories.promotion import promoted_type, require_fit, typed
 from nox.api.factories.support import (
     as_axis,
     as_dim,
@@ -61,7 +61,9 @@ def full(size: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> T
     if isinstance(fill_value, Tensor):
         return fill_value.reshape(()).cast(dtype or fill_value.dtype).expand(extents(size))
     if is_dim(fill_value):
-        return emit(elementwise.full, extents(size), as_dim(fill_value), DataType.of(dtype or "int64"), _device(device))
+        dtype = DataType.of(dtype or "int64")
+        require_fit(fill_value, dtype)
+        return emit(elementwise.full, extents(size), as_dim(fill_value), dtype, _device(device))
     return constant(fill_value, dtype, device).expand(extents(size))
 
 

@@ -26,13 +26,19 @@ _NORMAL_IN_FLOAT16 = (2.0**-14, 65504.0)
 def typed(x: Any, dtype: DataType, device: str | None = None) -> Tensor:
     """A tensor cast to `dtype`, or the constant of that type for a weak operand, which is rounded only once."""
     graph = scope.current()
-    if dtype.is_integer and (misfits := _beyond(x, dtype)):
-        problem = f" does not fit {dtype}; cast the tensor to a wider type"
-        if not is_dim(x):
-            raise ShapeError(f"{graph.builder.where}the number {misfits[0]}{problem}")
-        n, (least, most) = as_dim(x), dtype.limits
-        graph.builder.require(S.ge(n, least) * S.le(n, most), "the number ", n, problem)
+    require_fit(x, dtype)
     return Tensor.of(elementwise.cast(graph.builder, graph.value_of(x, dtype, device), dtype))
+
+
+def require_fit(x: Any, dtype: DataType) -> None:
+    """Refuses a weak operand that an integer type would wrap: a dim when it has such a value, and others at once."""
+    if not dtype.is_integer or not (misfits := _beyond(x, dtype)):
+        return
+    problem = f" does not fit {dtype}; cast the tensor to a wider type"
+    if not is_dim(x):
+        raise ShapeError(f"{builder().where}the number {misfits[0]}{problem}")
+    n, (least, most) = as_dim(x), dtype.limits
+    builder().require(S.ge(n, least) * S.le(n, most), "the number ", n, problem)
 
 
 def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataType:

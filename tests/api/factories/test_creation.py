@@ -28,6 +28,7 @@ REFUSALS = [
     ("T.zeros(1.5)", "1.5"),
     ("T.full((2,), x)", "cannot reshape"),
     ("T.full((2,), 300, 'uint8')", "300 does not fit uint8"),
+    ("T.full((2,), n * 100, 'uint8')", "400 does not fit uint8"),
     ("T.arange(0, 5, 0)", "step of a range is 0"),
     ("T.arange(0.5, inf)", "never ends"),
     ("T.positions((n, m), 2)", "axis 2 is out of range"),
