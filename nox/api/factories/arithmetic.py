@@ -109,9 +109,11 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return scalar_op("div", a, b, at_least=DataType.FLOAT32)
     one_of("rounding_mode", rounding_mode, (None, "trunc", "floor"))
+    if (dtype := promoted_type(a, b)) is not dtype.compute:  # a number is not rounded to 16 bits: the result would jump
+        device = next((x.device for x in (a, b) if isinstance(x, Tensor)), None)
+        a, b = (typed(cast(x, dtype) if isinstance(x, Tensor) else x, dtype.compute, device) for x in (a, b))
+        return cast(div(a, b, rounding_mode), dtype)
     a, b = promote(a, b)
-    if a.dtype is not a.dtype.compute:
-        return cast(div(cast(a, a.dtype.compute), b, rounding_mode), a.dtype)
     if a.dtype.is_integer and elementwise.uniform(value(b)) == 1:
         return mul(a, b)
     if rounding_mode == "trunc":

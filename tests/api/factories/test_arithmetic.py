@@ -51,6 +51,7 @@ CASES = [
         "i < n * 100, i > -200, abs(i) == 257",
     ),
     ("(p := (x * 100).half()) / (m * 10**4), p / np.float32(1e5)", "(p := (x * 100).half()) / (m * 10**4), p / 1e5"),
+    "(p := T.arange(200).half()) // 0.3, T.div(p, 0.3, rounding_mode='trunc'), p // 1e-2",
     ("T.cast(0.1, 'float64'), np.ones((3, 1)) + x", "torch.tensor(0.1, dtype=torch.float64), 1 + x"),
     ("T.bitcast(x, 'int32'), T.bitcast(i, 'uint64')", "x.view(torch.int32), i.view(torch.uint64)"),
     ("i // (j * 0), T.fmod(i, j * 0)", "i * 0, i * 0"),

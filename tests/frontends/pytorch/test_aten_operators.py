@@ -82,3 +82,9 @@ def test_composite_layers_and_slices_hold_down_to_a_size_of_1(make, shapes, size
     module = imported(model, shapes=shapes, domain=domain)
     for size in sizes:
         assert_matches(module, model, torch.randn(size))
+
+
+def test_rounding_to_decimals_does_not_overflow_float16():
+    model = model_of(lambda self, x: (x.round(decimals=3), x.round(decimals=-1)))
+    x = torch.tensor([0.12345, 25.0, 138.6, -60000.0]).half()
+    assert_matches(imported(model, x), model, x)

@@ -68,7 +68,6 @@ aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
 aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
 aten("__lshift__")(_in_result_type(F.bitwise_left_shift))
 aten("__rshift__")(_in_result_type(F.bitwise_right_shift))
-aten("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
 aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 
 
@@ -76,6 +75,12 @@ aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 @with_node
 def where(node: fx.Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return F.where(condition, a.cast(node.meta["val"].dtype), b.cast(node.meta["val"].dtype))
+
+
+@aten("round.decimals")
+def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
+    wide, scale = x.cast(x.dtype.compute), 10.0 ** abs(decimals)  # scaling would overflow 16 bits
+    return (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
 
 
 @aten("elu")
