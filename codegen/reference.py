@@ -26,6 +26,11 @@ from nox.runtime.executable import Slot
 from nox.symbolic import Dim, Sym
 
 
+def _at_once(write: Callable[[], object], shapes: object) -> None:
+    """The commit of a module that was pickled before the runtime had one."""
+    write()
+
+
 @dataclass(frozen=True)
 class Interpreter:
     """Stands where a generated `forward` would. Only the state lies in the arena."""
@@ -34,7 +39,7 @@ class Interpreter:
     dims: Sequence[Sym]
     state_slots: Sequence[Slot]
 
-    def __call__(self, arenas: Mapping[str, torch.Tensor], commit: Any, *arguments: Any) -> tuple[Any, ...]:
+    def __call__(self, arenas: Mapping[str, torch.Tensor], *arguments: Any, commit: Any = _at_once) -> tuple[Any, ...]:
         body, given = self.function.body, len(self.function.input_names)
         *dims, new_output = arguments[given:]
         run = _Run(dict(zip(self.dims, dims)), {})

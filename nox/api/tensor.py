@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import nox
 from nox import symbolic as S
 from nox.api import scope
-from nox.api.size import Size, UnknownSize
 from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError, UnknownLengthError
 from nox.ir.graph import Value
@@ -171,17 +170,16 @@ class Tensor:
         return self.value.device if self.value else self._device
 
     @property
-    def size(self) -> Any:
-        """The bytes of `concrete_shape`, unpadded, if that is known. `size()` and `size(axis)` are as in torch."""
-        if (shape := self.concrete_shape) is not None:
-            return Size(math.prod(shape) * self.dtype.itemsize, self)
-        return UnknownSize(self) if scope.innermost() else None
+    def size(self) -> int | None:
+        """The bytes of `concrete_shape`, unpadded, if that is known. For torch's `size(axis)`, read `shape[axis]`."""
+        shape = self.concrete_shape
+        return None if shape is None else math.prod(shape) * self.dtype.itemsize
 
     @property
     def max_size(self) -> int | None:
         """The most bytes that the tensor takes anywhere in its graph's domain, unpadded."""
         if self.graph is None:
-            return int(size) if isinstance(size := self.size, int) else None
+            return self.size
         self._note_shape_read()
         value = self.value or self.graph.root.declare(self)
         return self.graph.domain.maximum(value.type.numel) * self.dtype.itemsize

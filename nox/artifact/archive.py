@@ -76,7 +76,7 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
 
 def _oldest_format(executable: Executable) -> int:
     """A module that needs nothing new stays readable by earlier releases."""
-    return 2 if any(slot.growing_axis is not None for slot in executable.state_slots) else 1
+    return 2 if executable.state_slots else 1
 
 
 def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False) -> Loaded:

@@ -102,22 +102,18 @@ def test_a_memory_manager_takes_inputs_by_name_only():
         nox.execute_graph(graph, torch.ones(2))
 
 
-def test_len_and_size_are_as_in_torch_and_size_is_still_the_bytes():
+def test_len_is_as_in_torch_and_size_is_the_bytes():
     with nox.Graph(domain={"n": (1, 4)}) as graph:
         fixed, varying = nox.Tensor("fixed", (3, 2)), nox.Tensor("varying", ("n", 2)).relu()
-        assert (len(fixed), fixed.size, fixed.size(), fixed.size(-1)) == (3, 24, (3, 2), 2)
-        assert varying.reshape(varying.size(0), 1, varying.size(dim=1)).shape == (varying.shape[0], 1, 2)
+        assert (len(fixed), fixed.size) == (3, 24) and varying.size is None
         for unsized in (varying, fixed.sum()):
             with pytest.raises(TypeError, match="no fixed length") as caught:
                 len(unsized)
             assert isinstance(caught.value, nox.ShapeError)
-        with pytest.raises(nox.ShapeError, match="has 2 axes"):
-            fixed.size(2)
         ops = len(graph.ops)
         with pytest.raises(nox.ModelError, match="as a tensor"):
             graph.value_of([fixed, fixed])
         assert len(graph.ops) == ops
-    assert varying.size is None
 
 
 def test_an_unknown_name_is_a_key_error_that_lists_the_known_ones():

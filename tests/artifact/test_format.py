@@ -1,11 +1,12 @@
-"""Format 1 must load in every later release.
+"""Each format must load in every later release.
 
-`tests/runtime/format1/` holds the text files of two artifacts of the first release. Never write them anew: if a test
-here fails, then users' artifacts have stopped loading too.
+`format1/` and `format2/` hold the text files of artifacts from the first release of each. Never write them anew: if a
+test here fails, then users' artifacts have stopped loading too.
 """
 
 import dataclasses
 import inspect
+import json
 import re
 import shutil
 import struct
@@ -24,12 +25,14 @@ from nox.runtime.cuda import Cubins
 from nox.runtime.cuda_launch import Cubin
 from nox.runtime.executable import Executable, Slot
 from nox.runtime.faults import Faults
+from nox.runtime.instance import Instance
 from nox.runtime.interpreted import Device, Entry
 from nox.runtime.listing import Cost, KernelInfo, Site
 from nox.runtime.native import Native
 from nox.runtime.signature import Signature, TensorSpec
+from tests.support import trace
 
-FORMAT1 = Path(__file__).parents[1] / "runtime" / "format1"
+FORMAT1, FORMAT2 = (Path(__file__).parent / name for name in ("format1", "format2"))
 
 TABLE = torch.arange(64.0) / 64
 HEADER = b'{"weights": {"dtype": "U8", "shape": [256], "data_offsets": [0, 256]}}'.ljust(248)
@@ -91,6 +94,29 @@ def test_an_artifact_of_the_first_release_still_runs(backend, tmp_path):
     torch.testing.assert_close(module(at)["sum"], 2 * TABLE[at].exp().sum())
     assert module.domain.volume() == 6 and module.inputs["at"].shape[0].is_integer
     assert "grow" in module.kernels[0].ops and len(module.compiled.executable.sites) == 2
+
+
+def test_an_artifact_of_format_2_keeps_its_cache_and_its_state():
+    module, x = nox.load(FORMAT2), torch.randn(2, 3)
+    module.state["cache"] = x
+    for calls in (1, 2):
+        torch.testing.assert_close(module(x)["sums"], (calls + 1) * x.sum(1))
+    with pytest.raises(nox.DomainError, match="reaches 12"):
+        module(x)
+    assert torch.equal(module.state["cache"], x.repeat(1, 3)) and module.state["calls"] == 2
+
+
+def test_only_a_module_with_state_needs_format_2(tmp_path):
+    for version, module in ((1, nox.compile(trace(nox.relu, (3,)))), (2, nox.load(FORMAT2))):
+        module.save(tmp_path / "saved")
+        assert json.loads((tmp_path / "saved" / "manifest.json").read_text())["format"] == version
+
+
+def test_a_pickled_reference_module_of_the_first_release_still_calls_its_interpreter():
+    compiled = nox.compile(trace(nox.relu, ("n",), domain={"n": (1, 4)}), backend="reference").compiled
+    source = "import functools\ninstantiate = lambda arenas, *rest: {None: functools.partial(rest[2][0], arenas)}"
+    old = Instance(dataclasses.replace(compiled.executable, source=source))
+    assert old([torch.tensor([-1.0, 2.0])])[0].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("function", CALLED_BY_OLD_MODULES, ids=lambda function: function.__qualname__)

@@ -302,8 +302,3 @@ def test_copies_of_a_module_keep_the_order_of_its_cache(tmp_path):
         assert twin.profile([x]).kernels
         torch.testing.assert_close(twin(x)["y0"], torch.cat([old, x], 2).sum(2))
         assert twin.state["cache"].is_contiguous() and torch.equal(twin.state["cache"], torch.cat([old, x], 2))
-
-
-def test_a_module_without_a_cache_is_still_saved_in_format_1(tmp_path):
-    nox.compile(stateful(COPYING["sliding window"])).save(tmp_path / "saved")
-    assert json.loads((tmp_path / "saved" / "manifest.json").read_text())["format"] == 1
