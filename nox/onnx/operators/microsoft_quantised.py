@@ -166,7 +166,7 @@ def q_embed_layer_normalization(node: Node, tokens: Tensor, segments: Tensor | N
     if len(rest) != 16:
         raise ModelError(f"the {node.op_type} node {node.name!r} has {len(rest) + 2} inputs, but needs 18")
     real: list[Any] = [None if parts[0] is None else _real(*parts) for parts in zip(rest[:5], rest[6:11], rest[11:])]
-    return embed_layer_normalization(node, tokens, segments, *real, rest[5])[:2]
+    return embed_layer_normalization(node, tokens, segments, *real, *rest[5:6])[:2]
 
 
 @contributed("DynamicQuantizeLSTM")
