@@ -122,7 +122,7 @@ class Recorder:
             yield op
             return
         limits.require_nodes(self.root.op_count + 1)
-        op.name = self._claim_name(op.name, op.type)
+        op.name = self.claim_name(op.name, op.type)
         self.is_recording = True
         try:
             with self.builder.on_behalf_of((op.name,)):
@@ -148,7 +148,7 @@ class Recorder:
             pass
         return name
 
-    def _claim_name(self, name: str | None, kind: str) -> str:
+    def claim_name(self, name: str | None, kind: str) -> str:
         name = name or self.unique_name(kind.lower())
         if name in self._op_names:
             raise ModelError(f"{self.name!r} already has an op named {name!r}; names are unique in a graph")
