@@ -17,7 +17,7 @@ from nox.ops.quantised import Dequantize, Nibbles, Quantised, parts_of
 
 def pack_codes(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
     """A rule for `rebuild`. A back end's products read their weights before it, and pack them in their own way."""
-    if not isinstance(op, Dequantize) or inputs[0].rank < 2:
+    if not isinstance(op, Dequantize) or sum(n != 1 for n in inputs[0].shape) < 2:  # a vector is not worth it
         return None
     found = unsigned(b, parts_of(b, op, inputs))
     if found is None or found[1] != 4:

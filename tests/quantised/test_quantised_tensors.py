@@ -81,3 +81,11 @@ def test_a_table_stays_as_small_as_its_codes_allow(target, low, high, bits):
 def test_parts_that_do_not_fit_are_refused(build, message):
     with pytest.raises(nox.ShapeError, match=message):
         trace(build, ((4, 6), "int8"), (4, 6))
+
+
+def test_a_vector_of_few_values_is_not_packed():
+    """Such as a norm's gains. Unpacking them would slow down every element that they multiply."""
+    gains = torch.randint(120, 128, (64, 1), dtype=torch.int8)
+    module = nox.compile(trace(lambda x: x * nox.dequantize_linear(gains, 0.01), (64, 8)))
+    assert not any("nibbles" in kernel.name for kernel in module.kernels)
+    torch.testing.assert_close(*module(torch.ones(64, 8)).values(), (gains * 0.01).expand(64, 8))
