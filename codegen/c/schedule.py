@@ -36,11 +36,18 @@ def schedule(kernel: Kernel) -> Schedule:
     def contiguous(axis: Sym, among: list[K.Load]) -> int:
         return sum(strides_of(load.offset, [axis]) == (1,) for load in among)
 
+    def beats(lane: Sym, last: Sym, among: list[K.Load]) -> bool:
+        if contiguous(lane, among) != contiguous(last, among):
+            return contiguous(lane, among) > contiguous(last, among)
+        # In a weighted sum down the columns of a matrix, the weights are contiguous one way and the matrix the other.
+        strided = [sum(strides_of(load.offset, [axis])[0] not in (0, 1) for load in among) for axis in (lane, last)]
+        return strided[0] == 0 < strided[1] and lane.hi >= 2 * _SHORT
+
     if kernel.columns:
         last = kernel.columns[-1]
         swept = [load for load in loads if kernel.axes_of(load).intersection(kernel.columns)]
         lane = max(reversed(rows), key=lambda axis: contiguous(axis, swept) * (axis.hi >= _SHORT), default=None)
-        if lane is None or not (last.hi < 2 * _SHORT <= lane.hi or contiguous(lane, swept) > contiguous(last, swept)):
+        if lane is None or not (last.hi < 2 * _SHORT <= lane.hi or beats(lane, last, swept)):
             return Schedule(tuple(rows), None, 0)
         size = lane.hi + 1
         block = size if size <= 96 else next((n for n in _LANE_BLOCKS if size % n == 0), _LANE_BLOCKS[0])
