@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nox import symbolic as S
+from nox.api.dim_name import DimName
 from nox.symbolic import Dim, Sym
 from nox.symbolic.bridge import from_sympy, to_sympy
 from nox.symbolic.domain import Domain
@@ -13,7 +14,7 @@ from nox.symbolic.lazy_sympy import is_sympy, sympy
 
 def is_dim(x: Any) -> bool:
     """Whether `x` is a symbolic integer, nox's own or sympy's."""
-    return isinstance(x, S.Expr) or is_sympy(x)
+    return isinstance(x, S.Expr | DimName) or is_sympy(x)
 
 
 class Dims:
@@ -26,7 +27,7 @@ class Dims:
 
     def declared(self, dim: Any) -> Dim:
         """`dim` as written: a symbol that the domain fixes stays a symbol."""
-        return self._symbol(dim) if isinstance(dim, str) else from_sympy(dim, self._symbol)
+        return self._symbol(str(dim)) if isinstance(dim, str) else from_sympy(dim, self._symbol)
 
     def read(self, dim: Any) -> Dim:
         """`dim`, with the values of fixed symbols put in."""

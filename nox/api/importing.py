@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -22,12 +23,16 @@ def by_input(option: str, given: Any) -> dict[str, Any]:
 
 
 def named_shape(name: str, shape: Any) -> tuple[Any, ...]:
-    """The shape of an input, in which each dim that is None or -1 is named after its place."""
+    """The shape of an input, in which each dim that is None or negative is named after its place."""
     if shape is None:
         raise ShapeError(f"the input {name!r} has no declared rank; give shapes={{{name!r}: ('batch', ...)}}")
     if isinstance(shape, str | Set | Mapping) or not isinstance(shape, Iterable):
         raise ShapeError(f"shapes= gives {name!r} as {shape!r}; give a tuple of ints and names, such as ('batch', 3)")
-    return tuple(f"{name}_dim{axis}" if n is None or n == -1 else n for axis, n in enumerate(shape))
+    return tuple(f"{name}_dim{axis}" if _is_unnamed(n) else n for axis, n in enumerate(shape))
+
+
+def _is_unnamed(dim: Any) -> bool:
+    return dim is None or (isinstance(dim, Integral) and int(dim) < 0)
 
 
 def input_dims(shapes: Iterable[Iterable[Any]], dims: Dims) -> list[S.Sym]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import nox
 from nox import symbolic as S
 from nox.api import scope
+from nox.api.dim_name import DimName
 from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError, UnknownLengthError
 from nox.ir.graph import Value
@@ -108,7 +109,7 @@ class Tensor:
         """Declares the shape of a custom op's result."""
         if isinstance(shape, str) or not hasattr(shape, "__iter__"):
             raise ShapeError(f"the shape of {self.name!r} is {shape!r}; give a tuple of dims, such as (3,) or (N, 3)")
-        self._shape = tuple(shape)
+        self._shape = tuple(str(dim) if isinstance(dim, DimName) else dim for dim in shape)
 
     def set_dtype(self, dtype: Any) -> None:
         """Declares the element type of a custom op's result."""
@@ -121,8 +122,8 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Ints and sympy expressions. A dim that was given by its name is that symbol."""
-        return tuple(self._symbol(dim) if isinstance(dim, str) else dim for dim in self.written_shape)
+        """Ints and sympy expressions. A dim that was given by its name is a `DimName`, which serves as that symbol."""
+        return tuple(DimName(self._symbol(dim)) if isinstance(dim, str) else dim for dim in self.written_shape)
 
     @property
     def written_shape(self) -> tuple[Any, ...]:

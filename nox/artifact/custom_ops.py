@@ -40,6 +40,8 @@ def read(record: Json) -> Any:
 def _write(value: Any, what: str) -> Any:
     """None, a bool, an int or a str stands for itself, and anything else is `[kind, *content]`."""
     kind = type(value)
+    if isinstance(value, str) and hasattr(value, "_sympy_"):  # a dim's name, from a tensor's shape
+        return str(value)
     if value is None or kind in (bool, int, str):
         return value
     if kind in _COLLECTIONS.values():

@@ -78,9 +78,15 @@ def test_a_malformed_graph_is_refused(program, message):
         nox.plan(trace(program, (3,)))
 
 
-def test_a_dim_given_by_name_is_a_symbol_in_the_shape():
+def test_a_dim_given_by_name_is_both_that_name_and_its_symbol():
     with nox.Graph(domain={"rows": (1, 4)}) as graph:
         x = nox.Tensor("x", ("rows", 3))
         graph.add_output(x.reshape(x.numel()) / (x.shape[0] * 2), "y")
-    assert x.shape == (sympy.Symbol("rows"), 3)
-    assert nox.execute_graph(graph, {"x": torch.ones(2, 3)}, backend="reference")["y"].tolist() == [0.25] * 6
+        rows = x.shape[0]
+        counts = [x.sum() / rows, rows * x.sum(), nox.arange(rows).sum(), x[rows - 1, 0] * -rows]
+        graph.add_output(nox.stack([each.float() for each in counts]), "counts")
+        graph.add_output(nox.Tensor("like", x.shape).reshape(3, rows).sum(0) + rows**2 // 2, "sums")
+    assert x.shape == (sympy.Symbol("rows"), 3) == x.shape == ("rows", 3) and "n_" + rows == "n_rows"
+    assert (rows > 2, sympy.Min(rows, 2)) == (sympy.Symbol("rows") > 2, sympy.Min(sympy.Symbol("rows"), 2))
+    found = nox.execute_graph(graph, dict.fromkeys(("x", "like"), torch.ones(2, 3)), backend="reference")
+    assert [each.tolist() for each in found.values()] == [[0.25] * 6, [3, 12, 1, -2], [5, 5]]
