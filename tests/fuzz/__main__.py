@@ -1,7 +1,7 @@
 """Compares nox with torch and ONNX Runtime on random graphs, and prints each failure in its smallest form."""
 
 import argparse
-import itertools
+import math
 import os
 import random
 import sys
@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.fuzz import planted, shrinker
@@ -24,6 +24,7 @@ def parse():
     parser.add_argument("--backend", default="c", choices=["c", "triton", "reference"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--graphs", type=int, default=1000)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after which no further case is begun")
     parser.add_argument("--seed", type=int, default=random.randrange(10**12), help="of the first case; others count on")
     parser.add_argument("--per-case", type=int, default=4, help="independent graphs in one compilation")
     parser.add_argument("--steps", type=int, nargs=2, default=(3, 8), help="the fewest and the most moves of a graph")
@@ -44,7 +45,7 @@ class Hunt:
         self.arguments, self.only = arguments, [" ".join(arguments.moves)] * bool(arguments.moves)
         self.is_interpreted = arguments.backend == "triton" and arguments.device == "cpu"
         self.failed, self.kinds, self.compared, self._lock = [], Counter(), Counter(), threading.Lock()
-        self._counter = itertools.count(1)
+        self.done, self.deadline = 0, time.monotonic() + 60 * arguments.minutes
 
     def checks(self, seed):
         if self.arguments.sanitize:
@@ -57,9 +58,13 @@ class Hunt:
     def work(self, seeds, environment):
         with Worker(environment, self.arguments.hang_seconds) as worker:
             for seed in seeds:
+                if time.monotonic() > self.deadline:
+                    return
                 self.try_seed(worker, seed)
-                if (done := next(self._counter)) % _CASES_BETWEEN_REPORTS == 0:
-                    print(f"{done * self.arguments.per_case} graphs done, {len(self.failed)} cases failed", flush=True)
+                with self._lock:
+                    self.done += self.arguments.per_case
+                    if self.done % (_CASES_BETWEEN_REPORTS * self.arguments.per_case) == 0:
+                        print(f"{self.done} graphs done, {len(self.failed)} cases failed", flush=True)
 
     def try_seed(self, worker, seed):
         options = {"graphs": self.arguments.per_case, "large": not self.is_interpreted, "only": self.only}
@@ -72,7 +77,7 @@ class Hunt:
             message, count = self.examine(worker, case, check)
             with self._lock:
                 self.compared[check] += count
-            if message:
+            if message and self.deadline:
                 self.kinds[kind := (check, message.partition(":")[0])] += 1
                 if self.kinds[kind] <= _SHRUNK_OF_A_KIND:
                     failure = lambda smaller, check=check: self.examine(worker, smaller, check)[0]  # noqa: E731
@@ -87,6 +92,8 @@ class Hunt:
             return str(death), 0
 
     def report(self, seed, check, case, message):
+        if not self.deadline:  # Ctrl-C ends the workers too
+            return
         with self._lock:
             self.failed.append(seed)
             print(f"{case}\nFAILED in {check}: {message}\n", flush=True)
@@ -107,16 +114,16 @@ def hunt(arguments):
         environment = sanitizers.environment() or sys.exit("the C compiler has no sanitizer runtime; install libasan")
     count = -(-arguments.graphs // arguments.per_case)
     backend = "sanitized c" if arguments.sanitize else arguments.backend
-    title = f"{count * arguments.per_case} graphs from seed {arguments.seed} on {backend}"
-    print(title, flush=True)
+    title = f"graphs from seed {arguments.seed} on {backend}"
+    print(f"trying {count * arguments.per_case} {title}", flush=True)
     seeds, start = iter(range(arguments.seed, arguments.seed + count)), time.monotonic()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         try:
             for job in [pool.submit(state.work, seeds, environment) for _ in range(min(arguments.jobs, count))]:
                 job.result()
         finally:
-            deque(seeds, 0)  # after Ctrl-C or an error, the other jobs end too
-    print(f"{title} in {time.monotonic() - start:.0f} s; failing seeds: {sorted(state.failed)}")
+            state.deadline = 0  # after Ctrl-C or an error, the other jobs end too
+    print(f"{state.done} {title} in {time.monotonic() - start:.0f} s; failing seeds: {sorted(state.failed)}")
     print(f"results compared: {', '.join(f'{n} in {check}' for check, n in state.compared.items())}")
     return int(bool(state.failed))
 
