@@ -44,7 +44,7 @@ def test_no_template_leaves_its_buffers(worker):
 
 @pytest.mark.parametrize("moves", ["loop state sized_by_data unary", "pad concatenate gather scatter reduce integer"])
 def test_no_generic_kernel_leaves_its_buffers(worker, moves):
-    case = generator.generate(0, large=False, only=[moves])
+    case = generator.generate(0, 3, large=False, only=[moves], steps=(3, 6))
     message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized c")
     assert message is None and count, f"\n{case}\n{message}"
 
