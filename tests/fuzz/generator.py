@@ -137,6 +137,13 @@ def _shaped_as(d, model):
     return d.let(f"F.clamp({total}, 0, 9)", model.dtype) if d.chance(0.6) else total
 
 
+def _kept_from_growing(d, x, carry):
+    """A next value may have its shape from something that grows, which no point shows if none makes a trip."""
+    text = next((each.lines()[0] for each in d.statements if each.names == (x.name,)), "")
+    is_settled = x is carry or not x.rank or re.search(rf"\[{carry}\.shape|F\.clamp\(v\d+, 0, 9\)", text)
+    return x if is_settled else d.let(f"{x}.reshape({spell(d.shape(carry))})", x.dtype)
+
+
 def branch(d):
     condition = _condition(d)
     taken = [bool(value) for value in d.values(condition)]
@@ -184,6 +191,8 @@ def loop(d):
                 results.append(digest)
             else:
                 results.append(carry if d.chance(0.1) else _shaped_as(d, carry))
+        if growth or any("set_state" in line for statement in statements for line in statement.lines()):
+            results = [x if i in dict(growth) else _kept_from_growing(d, x, carries[i]) for i, x in enumerate(results)]
         for _ in range(d.rng.choice([0, 0, 1, 2])):
             collected = _shaped_as(d, carries[0])
             results.append(d.let(f"{collected}.reshape({spell(d.shape(carries[0]))})", collected.dtype))
