@@ -30,13 +30,23 @@ def print_loops(body: Body) -> None:
         if kernel.columns:
             _Passes(body, plan, lanes).print()
             return
-        with contextlib.ExitStack() as stack:
-            if plan.lane is not None:
-                body.lanes = plan.lane, lanes[0], min(plan.block, plan.lane.hi + 1)
-                stack.enter_context(body.loop(plan.lane, *lanes, pragma=None if kernel.collides else "omp simd"))
-            for axis in plan.unrolled:
-                stack.enter_context(body.loop(axis, pragma=f"GCC unroll {axis.hi + 1}"))
-            body.stores(kernel.stores)
+        for piece in _pieces(body, *lanes):
+            with contextlib.ExitStack() as stack:
+                if plan.lane is not None:
+                    body.lanes = plan.lane, lanes[0], min(plan.block, plan.lane.hi + 1)
+                    stack.enter_context(body.loop(plan.lane, *piece, pragma=None if kernel.collides else "omp simd"))
+                for axis in plan.unrolled:
+                    stack.enter_context(body.loop(axis, pragma=f"GCC unroll {axis.hi + 1}"))
+                body.stores(kernel.stores)
+
+
+def _pieces(body: Body, begin: str, end: str) -> list[tuple[str, str]]:
+    """A loop over bytes takes 64 at a time, and gcc leaves a rest of less than 32 scalar unless it is a loop itself."""
+    has_bytes = any(slot.dtype.is_integer and slot.dtype.itemsize == 1 for slot in body.kernel.slots)
+    if has_bytes and begin == "0" and end.isdigit() and int(end) > 32 and int(end) % 32 >= 8:
+        middle = str(int(end) - int(end) % 32)
+        return [(begin, middle), (middle, end)]
+    return [(begin, end)]
 
 
 @contextlib.contextmanager

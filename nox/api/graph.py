@@ -215,9 +215,12 @@ class Graph(Recorder):
     @journaled(lambda self: self._innermost())
     def set_state(self, key: str, value: Any) -> None:
         """Replaces the state from this point of the program on. The module keeps it once the call has succeeded."""
+        from nox.api.factories.promotion import require_fit
+
         graph = self._innermost()
         old = graph._state(key)
         with graph:
+            require_fit(value, old.dtype)
             new = graph.value_of(value, old.dtype, old.device)
         declared = self.root.declare(self.state_tensors[key]).shape  # an axis with a symbol of its own may move
         differs = any(S.eq(a, b) == 0 for a, b in zip(declared, new.shape) if not isinstance(a, Sym))

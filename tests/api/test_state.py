@@ -83,3 +83,9 @@ def test_state_grows_inside_a_loop_from_a_preset_length(target):
     for n in (2, 0, 3):
         module(n)
     assert module.state["log"].tolist() == [0, 0, 1, 0, 1, 2]
+
+
+def test_a_number_that_the_state_would_wrap_is_refused():
+    graph = nox.Graph(state_tensors={"count": nox.Tensor("count", (), "uint8")})
+    with pytest.raises(nox.ShapeError, match="300 does not fit uint8"):
+        graph.set_state("count", 300)

@@ -89,3 +89,10 @@ def test_a_vector_of_few_values_is_not_packed():
     module = nox.compile(trace(lambda x: x * nox.dequantize_linear(gains, 0.01), (64, 8)))
     assert not any("nibbles" in kernel.name for kernel in module.kernels)
     torch.testing.assert_close(*module(torch.ones(64, 8)).values(), (gains * 0.01).expand(64, 8))
+
+
+@pytest.mark.parametrize("width", [40, 144])
+def test_rows_of_codes_are_right_where_they_end_between_vectors(width):
+    x, zero = codes(3, width), codes(3, 1)
+    graph = trace(lambda x: nox.pad(nox.dequantize_linear(x, 0.5, zero), (0, 0, 1, 0)), ((3, width), "int8"))
+    assert_results(nox.compile(graph)(x), torch.nn.functional.pad((x.float() - zero) / 2, (0, 0, 1, 0)))
