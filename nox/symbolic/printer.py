@@ -97,6 +97,9 @@ class Printer:
         for monomial, coefficient in terms(dim):
             # Only a leading quotient can go without brackets, and a minus sign in front would bind to its dividend.
             parts = [self(a, PRIMARY if i or coefficient < 0 else PRODUCT) for i, a in enumerate(monomial)]
+            if coefficient == -(2**63):  # the least int64 has no positive twin to put behind a minus sign
+                summands.append((True, " * ".join(parts) or "1"))
+                coefficient += 1
             parts += [str(abs(coefficient))] * (abs(coefficient) != 1 or not parts)
             summands.append((coefficient < 0, " * ".join(parts)))
         return summands
