@@ -52,6 +52,8 @@ def fill(f: Filler) -> dict[str, Any]:
 
     few = min(_FEW_QUERIES, f.architecture.lanes // 2)
     result = f"line[{body.kernel.rows[-1].name}] * scale"
+    # A row whose weights are all 0 keeps its sums, which are 0 unless a value is not finite.
+    unless_masked = f"sum == 0.0f ? line[{body.kernel.rows[-1].name}] : {result}"
     return {
         "width": f.architecture.lanes * f.architecture.vectors,
         "key_block": _KEY_BLOCK,
@@ -73,9 +75,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "value_start": f.pointer(v, *f.stack, key, 0, reach=value_depth),
         "adjust_queries": adjust(query, ("first", "first + count"), "line[query - first]"),
         "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "scores[key - first_key]"),
-        "result": {"none": result, "masked": f"sum == 0.0f ? 0.0f : {result}", "nan": f"sum > 0.0f ? {result} : 0.0f"}[
-            op.zeroed
-        ],
+        "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],
     }
 
 

@@ -64,3 +64,11 @@ def test_skipping_the_keys_that_a_causal_mask_hides_changes_no_result():
         q, k, v = torch.randn(3, n, 8), torch.randn(3, m, 8), torch.randn(3, m, 8)
         k[1, -1, 0], v[2, -1, 3] = math.nan, math.inf
         assert_results(module(q, k, v), tuple(reference(q, k, v).values()))
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+def test_a_wholly_masked_row_is_zero_except_where_a_value_is_not_finite(target, queries):
+    q, k, v, mask = torch.randn(queries, 16), torch.randn(3, 16), torch.randn(3, 16), torch.zeros(queries, 3).bool()
+    v[1, 5] = torch.inf
+    graph = trace(nox.scaled_dot_product_attention, *(x.shape for x in (q, k, v)), (mask.shape, "bool"))
+    assert_results(nox.compile(graph, **target)(q, k, v, mask), torch.zeros(queries, 3) @ v)
