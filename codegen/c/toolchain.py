@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import shlex
 import shutil
-import signal
-import subprocess
-import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache as remembered
-from pathlib import Path
 
+from nox.codegen.c.jobs import MAKE_ROOM, Jobs, cores, output_of
 from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
@@ -67,7 +62,6 @@ ARCHITECTURES = (  # best first
 _FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _CONTRACT = "-ffp-contract=fast"
 _KERNEL_BYTES_PER_JOB = 8000
-_MAKE_ROOM = "make room in the temporary folder, or name another in TMPDIR"
 
 
 def architectures(names: Sequence[str]) -> list[Architecture]:
@@ -133,11 +127,11 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     if (image := cache.read(name)) is not None:
         return image, False
 
-    jobs = max(1, min(3 * _cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
+    jobs = max(1, min(3 * cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
     by_size = sorted(kernels, key=len)
     units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
     try:
-        with scratch_folder("nox-build-") as folder, contextlib.closing(_Jobs(folder)) as build:
+        with scratch_folder("nox-build-") as folder, contextlib.closing(Jobs(folder)) as build:
             objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
             if tiles:
                 objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{tiles}"))
@@ -146,84 +140,19 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
             build.pool.submit(build.call, [*compiler, "-shared", openmp, *paths, "-lm", "-o", str(target)]).result()
             image = target.read_bytes()
     except OSError as error:
-        raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {_MAKE_ROOM}") from error
+        raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {MAKE_ROOM}") from error
     cache.write(name, image)
     return image, True
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class _Jobs:
-    """The compiler's processes for one library. Closing ends those that are left, so that Ctrl-C need not wait."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.pool = folder, ThreadPoolExecutor(_cores())
-        self._started: list[subprocess.Popen[str]] = []
-        self._starting, self._is_closed = threading.Lock(), False
-
-    def compile(self, command: Sequence[str], source: str, target: str) -> Path:
-        self.call([*command, "-pipe", "-c", "-x", "c", "-", "-o", str(self.folder / target)], source)
-        return self.folder / target
-
-    def tiles(self, identity: str, command: Sequence[str], source: str) -> Path:
-        """The microkernels, which all modules share."""
-        name = f"nox_{cache.key_of(identity, *command, source)}.object"
-        if (image := cache.read(name)) is not None:
-            (self.folder / "tiles.o").write_bytes(image)
-        else:
-            cache.write(name, self.compile(command, source, "tiles.o").read_bytes())
-        return self.folder / "tiles.o"
-
-    def call(self, command: Sequence[str], source: str = "") -> None:
-        with self._starting:
-            if self._is_closed:
-                raise CancelledError
-            self._started.append(process := _start(command, os.environ | {"TMPDIR": str(self.folder)}))
-        _finish(process, command, source)
-
-    def close(self) -> None:
-        with self._starting:
-            self._is_closed = True
-        for process in self._started:
-            if process.returncode is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        self.pool.shutdown(cancel_futures=True)
-
-
-def _start(command: Sequence[str], environment: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
-    """In a group of its own, because a compiler is several processes."""
-    pipe = subprocess.PIPE
-    try:
-        return subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace", env=environment, process_group=0
-        )
-    except OSError as error:
-        raise CompileError(f"cannot run the C compiler {command[0]} ({error.strerror}); name another in CC") from None
-
-
-def _finish(process: subprocess.Popen[str], command: Sequence[str], source: str) -> str:
-    output, complaints = process.communicate(source)
-    if process.returncode:
-        way_out = _MAKE_ROOM * (os.strerror(errno.ENOSPC) in complaints)
-        raise CompileError(f"the C compiler failed: {shlex.join(command)}\n{complaints[:3000]}{way_out}")
-    return output
-
-
-def _call(command: Sequence[str], source: str = "") -> str:
-    return _finish(_start(command), command, source)
 
 
 @remembered
 def _probe(compiler: tuple[str, ...]) -> tuple[str, str]:
     """What tells this compiler from others, and the flag for as much of OpenMP as it can link."""
-    identity = _call([*compiler, "--version"]) + _call([*compiler, "-dumpmachine"])
+    identity = output_of([*compiler, "--version"]) + output_of([*compiler, "-dumpmachine"])
     if "clang" not in identity:
         return identity, "-fopenmp"
     try:
-        _call([*compiler, "-fopenmp", "-shared", "-x", "c", "-", "-o", os.devnull], "int nothing;")
+        output_of([*compiler, "-fopenmp", "-shared", "-x", "c", "-", "-o", os.devnull], "int nothing;")
     except CompileError:
         warnings.warn(
             f"{compiler[0]} has no OpenMP library, so kernels will run on one thread; install libomp", stacklevel=2

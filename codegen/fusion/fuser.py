@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from nox import symbolic as S
 from nox.codegen.fusion.axes import invert
 from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, fresh_axes
+from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.control import ReadDim
 from nox.ir.graph import Node, Region, Value
@@ -32,6 +33,7 @@ MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
 MAX_EAGER_COST = 12
 MAX_INLINE_PARTS = 4  # of a concat that is read through masks
+_TO_CODES = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
 
@@ -145,13 +147,7 @@ class _Fuser:
         if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):
             return "templates can write its parts in place"
         is_cut_off = any(each.group.anchor or each.group.rows is not None or each.read.mask != 1 for each in demands)
-        if (
-            is_cut_off
-            and node.output in self._epilogues
-            and isinstance(op, Cast)
-            and op.dtype.is_integer
-            and op.dtype.itemsize == 1
-        ):
+        if op in _TO_CODES and is_cut_off and node.output in self._epilogues:
             return "its template cannot join this kernel, and can store it in fewer bytes than its own result"
         if isinstance(op, Gather | Reduce | Templated) and any(demand.hook_axes is not None for demand in demands):
             return "a template's hook reads it"
