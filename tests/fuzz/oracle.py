@@ -89,7 +89,15 @@ class Oracle:
             is_large = any(scope[name].numel() > (2000 if scope["N"] > 99 else 60_000) for name in variables(text))
             with _Thrifty() if is_large else contextlib.nullcontext():
                 return eval(text, {"F": self.functions}, scope)
-        except (RuntimeError, AssertionError, IndexError, ValueError, ZeroDivisionError, TypeError) as error:
+        except (
+            RuntimeError,
+            AssertionError,
+            IndexError,
+            ValueError,
+            ZeroDivisionError,
+            TypeError,
+            MemoryError,
+        ) as error:
             raise Unfit(f"{text}: {error}") from error
 
     def let(self, statement, scope):

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pickle
+import resource
 import select
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from tests import interpreter
 ROOT = Path(__file__).parents[2]
 
 _CALLS_IN_A_LIFE = 1000  # a loaded library is never unloaded
+_MOST_BYTES = 3 << 30  # so that the oracle drops a huge result, where it would otherwise fill the machine
 _SHOWN_LINES = 30
 
 
@@ -41,7 +43,7 @@ class Worker:
 
     def call(self, function, *arguments, **options):
         """`function` is a dotted path, so that the caller need not import it."""
-        if not self._process or self._calls >= _CALLS_IN_A_LIFE:
+        if not self._process or self._calls >= _CALLS_IN_A_LIFE or self._peak_kib * 1024 > _MOST_BYTES // 2:
             self._start()
         self._calls += 1
         self._log.truncate(0)
@@ -51,7 +53,7 @@ class Worker:
             if not select.select([self._process.stdout], [], [], self.patience_seconds)[0]:
                 self._process.send_signal(signal.SIGABRT)  # which prints where it is
                 raise self._died(f"hang: no answer in {self.patience_seconds} s")
-            result, error = pickle.load(self._process.stdout)
+            result, error, self._peak_kib = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
             raise self._died(f"crash: exit status {self._process.wait()}") from None
         if error:
@@ -60,6 +62,7 @@ class Worker:
 
     def _start(self):
         self.__exit__()
+        self._peak_kib = 0
         self._calls, self._log = 0, tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, env=self._environment, **pipes)
@@ -77,6 +80,7 @@ def _serve():
     os.dup2(2, 1)
     if not os.environ.pop("LD_PRELOAD", None):  # a sanitizer reports crashes itself, and would slow the C compiler
         faulthandler.enable()
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     if os.environ.get("TRITON_INTERPRET") == "1":
         interpreter.choose()
     gc.set_threshold(50_000)
@@ -88,7 +92,7 @@ def _serve():
         except Exception as error:
             error.add_note("".join(traceback.format_tb(error.__traceback__)))
             answer = None, error
-        pickle.dump(answer, answers)
+        pickle.dump((*answer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss), answers)
         answers.flush()
 
 

@@ -222,3 +222,10 @@ def test_packing_takes_lists_arrays_and_empty_sequences():
     ]:
         with pytest.raises(nox.InputError, match=message):
             nox.pack_sequences(bad)
+
+
+def test_many_queries_whose_segment_has_no_keys_give_zeros(target):
+    q, k = torch.randn(40, 1, 16), torch.randn(3, 1, 16)
+    graph = trace(lambda q: nox.segment_attention(q, k, k, [0, 20, 40], key_offsets=[0, 3, 3]), q.shape)
+    found = nox.compile(graph, **target)(q)["y0"]
+    assert found[:20].all() and not found[20:].any()
