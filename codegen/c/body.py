@@ -21,6 +21,7 @@ from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
 _LONGEST_DESCENT = 32
+_UNKNOWN_ZERO = S.symbol("unknown_zero", 0, 1, "bound")
 _WHERE = {DataType.FLOAT32: "nox_wheref", DataType.INT32: "nox_where"}
 
 
@@ -29,6 +30,7 @@ class Scope:
     axes: frozenset[Sym]  # those that have a value here
     lines: list[str] = field(default_factory=list)
     names: dict[Scalar | Sym, str] = field(default_factory=dict)
+    lane: Sym | None = None  # the axis of its loop, if that is vectorised
 
 
 class Body:
@@ -80,9 +82,9 @@ class Body:
         return f"{stem}{next(self._serials)}"
 
     @contextmanager
-    def scope(self, header: Sequence[str], axes: Iterable[Sym] = ()) -> Iterator[Scope]:
+    def scope(self, header: Sequence[str], axes: Iterable[Sym] = (), lane: Sym | None = None) -> Iterator[Scope]:
         """A block, such as a loop, in which more axes have values. What it hoists ends up in front of it."""
-        scope = Scope(self.scopes[-1].axes.union(axes))
+        scope = Scope(self.scopes[-1].axes.union(axes), lane=lane)
         self.scopes.append(scope)
         yield scope
         self.scopes.pop()
@@ -92,7 +94,8 @@ class Body:
         self, axis: Sym, begin: str = "0", end: str | None = None, pragma: str | None = None
     ) -> AbstractContextManager[Scope]:
         header = f"for (int64_t {axis.name} = {begin}; {axis.name} < {end or self.dim(axis.limit + 1)}; {axis.name}++)"
-        return self.scope([f"#pragma {pragma}", header] if pragma else [header], [axis])
+        lane = axis if pragma and pragma.startswith("omp simd") else None
+        return self.scope([f"#pragma {pragma}", header] if pragma else [header], [axis], lane)
 
     def known(self, item: Scalar | Sym) -> str | None:
         return next((scope.names[item] for scope in self.scopes if item in scope.names), None)
@@ -199,7 +202,7 @@ class Body:
             element = self.element(scalar.slot, scalar.offset)
             if scalar.mask == 1:
                 return element, True
-            return f"{self._condition(scalar.mask)} ? {element} : 0", False
+            return f"{self._load_condition(scalar.mask)} ? {element} : 0", False
         assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
         if (padded := _padded(scalar)) and (row := self._row_or_fill(*padded)):
             return row, True
@@ -238,6 +241,16 @@ class Body:
         choice = f"{self._condition(load.mask)} ? {row} : {self._fills[key]}"
         outside.lines.append(f"const {kind} *const {name} = {choice};")
         return f"{name}[{lane.name}{skip.replace('+', '-')}]"
+
+    def _load_condition(self, mask: Dim) -> str:
+        """A mask that the compiler could work out for each lane is hidden from it. See `nox_unknown_zero` for why."""
+        lanes = {scope.lane for scope in self.scopes if scope.lane is not None}
+        if not any(lanes & call.symbols and call.symbols.isdisjoint(self._dims) for call in S.calls(mask)):
+            return self._condition(mask)
+        if _UNKNOWN_ZERO not in self.scopes[0].names:
+            self.scopes[0].names[_UNKNOWN_ZERO] = _UNKNOWN_ZERO.name
+            self.scopes[0].lines.append(f"const int64_t {_UNKNOWN_ZERO.name} = nox_unknown_zero();")
+        return self.dim.condition(S.substitute(mask, {lane: lane + _UNKNOWN_ZERO for lane in lanes}), PRIMARY)
 
     def _condition(self, mask: Dim) -> str:
         shared = K.index(mask, DataType.BOOL)

@@ -34,6 +34,13 @@ NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
     return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
 }
 
+/* With AVX-512, gcc before 12.4 turns a masked load whose mask is a constant into a whole one, which can fault. */
+NOX_INLINE int64_t nox_unknown_zero(void) {
+    int64_t zero = 0;
+    __asm__("" : "+r"(zero));
+    return zero;
+}
+
 NOX_INLINE void nox_prefetch(const void *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 2);
 }

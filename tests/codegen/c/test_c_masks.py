@@ -1,0 +1,32 @@
+"""A masked load must not touch what it masks. gcc before 12.4 makes a whole load of one whose mask is a constant."""
+
+import ctypes
+import mmap
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nox
+from tests.support import N, assert_results, trace
+
+
+def between_guard_pages(data, at_end):
+    pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    whole = torch.frombuffer(pages, dtype=torch.uint8)
+    for page in (0, 2):
+        address = ctypes.c_void_p(whole.data_ptr() + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = 2 * mmap.PAGESIZE - data.nbytes if at_end else mmap.PAGESIZE
+    return whole[start : start + data.nbytes].view(data.dtype).view(data.shape).copy_(data)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32", "int64"])
+def test_a_concat_or_a_pad_reads_nothing_beside_its_operand(dtype):
+    def model(lib, pad):
+        return lambda x: [lib.cat([x, x, x], 1), pad(x, (2, 3)), pad(x, (1, 0)) + 1, pad(x, (3, 2), value=1).sum(1)]
+
+    module = nox.compile(trace(model(nox, nox.pad), ((N, 3), dtype), domain={N: (1, 8)}), backend="c")
+    x = torch.arange(12).reshape(4, 3).to(getattr(torch, dtype))
+    for at_end in (False, True):
+        assert_results(module(between_guard_pages(x, at_end)), model(torch, F.pad)(x))
