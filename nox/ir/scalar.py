@@ -9,7 +9,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from nox.ir.graph import Value
 from nox.ir.vocabulary import SCALAR_OPS
 from nox.symbolic import Dim, Shape
 
+_LARGEST_FORMULA = 64
 _LONGEST_FORMULA, _DEEPEST_FORMULA = 2000, 32
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
@@ -153,7 +154,7 @@ def apply(op: str, *args: Scalar) -> Scalar:
     dims = [as_dim(arg) for arg in args]
     if op == "where" and (isinstance(dims[0], int) or args[1] is args[2]):
         return args[2] if dims[0] == 0 else args[1]
-    if None not in dims:
+    if None not in dims and not _is_unwieldy([dim for dim in dims if dim is not None]):
         symbolic = S.negate if op == "not" and dtype is DataType.BOOL else rule.symbolic
         result = symbolic(*dims) if symbolic else None  # type: ignore[arg-type]
         if result is not None and _is_short(result) and (dtype is DataType.BOOL or fits(result, dtype)):
@@ -164,6 +165,11 @@ def apply(op: str, *args: Scalar) -> Scalar:
 def _is_short(dim: Dim) -> bool:
     """A longer formula is left to scalar ops, which share their parts and need no proofs."""
     return S.size(dim) <= _LONGEST_FORMULA and S.nesting(dim) <= _DEEPEST_FORMULA
+
+
+def _is_unwieldy(dims: Sequence[Dim]) -> bool:
+    """Whether a kernel had better compute with these values than multiply out their formulas, as of a table lookup."""
+    return max(map(S.size, dims)) > _LARGEST_FORMULA and any(sym.kind == "axis" for sym in S.symbols(*dims))
 
 
 def cast(scalar: Scalar, dtype: DataType) -> Scalar:

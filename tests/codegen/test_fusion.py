@@ -179,3 +179,12 @@ def test_the_work_of_planning_is_proportional_to_the_length():
 
     calls(160)  # fills the caches
     assert calls(1280) < 4.4 * calls(320)
+
+
+def test_positions_that_the_host_computes_from_a_table_can_index_a_tensor(target):
+    table = torch.randint(-99, 99, (64,))
+
+    def model(lib):
+        return lambda x: x[(lib.constant(table) if lib is nox else table) % x.shape[0]]
+
+    check(model(nox), model(torch), (N,), domain={N: (1, 300)}, points=[{N: 1}, {N: 37}], **target)
