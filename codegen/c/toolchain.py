@@ -103,7 +103,8 @@ def tiles_for(kernels: Iterable[str]) -> str:
 
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:
-    return (*_FLAGS, *architecture.flags)
+    # gcc can pass a value through an MMX register and not clean up, after which the thread's next `fmod` gives NaN.
+    return (*_FLAGS, *architecture.flags, *["-mno-mmx"] * ("x86_64" in architecture.features))
 
 
 def build_library(

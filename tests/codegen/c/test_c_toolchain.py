@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nox
-from nox.codegen.c import body
+from nox.codegen.c import body, toolchain
 from nox.runtime import native
 from tests.support import N, trace
 
@@ -93,3 +93,9 @@ def test_debug_poisons_dead_buffers_and_keeps_the_result():
 def test_importing_nox_loads_none_of_the_compiler():
     code = "import sys, nox; assert not {'torch', 'sympy', 'onnx', 'jinja2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("arch", ["native", "portable"])
+def test_no_kernel_may_use_mmx_whose_state_would_turn_a_later_fmod_into_nan(arch):
+    source = "#ifdef __MMX__\n#error MMX is on\n#endif\nint fine;"
+    assert toolchain.build_library([], source, toolchain.architectures([arch])[0])[0]
