@@ -145,6 +145,7 @@ class Functions:
 
 def _convolve(function, x, *arguments, **options):
     require(x.shape[1])  # without channels torch gives no filters either
+    require(all(x.shape[2:]) or "transpose" not in function.__name__)  # torch takes that only in an empty batch
     return function(x, *arguments, **options)
 
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nox import symbolic as S
-from nox.api.factories.creation import arange, extents, full
+from nox.api.factories.creation import arange, extents, full, zeros
+from nox.api.factories.joining import cat
 from nox.api.factories.normalisation import per_channel
+from nox.api.factories.phases import Phases, by_phase
 from nox.api.factories.promotion import in_float32, promote
 from nox.api.factories.reductions import Picked, amax, mean
 from nox.api.factories.support import as_count, as_dim, builder, emit, factory, named, one_of, per_axis, tensor
@@ -79,28 +81,34 @@ def conv_transpose(
 ) -> Tensor:
     """Transposed convolution in 1 to 3 dims, for a weight `[C, O / groups, *taps]`.
 
-    Each of the `stride` phases of the output meets only every `stride`-th tap. So this is one ordinary conv that has
-    a set of filters for each phase, and a view that interleaves them: no zeros are multiplied.
+    Each of the `stride` phases of the output meets only every `stride`-th tap. So this is an ordinary conv that has
+    a set of filters for each phase, or a few where the phases differ, and a view that interleaves them.
     """
     x, w = promote(input, weight)
     rank = _spatial_rank(x, _spatial_rank(w))
     strides, (before, after) = _steps("stride", stride, rank), _sides(padding, rank)
     extra, groups = [as_dim(n) for n in per_axis(output_padding, rank)], as_count("groups", groups)
     builder().require(S.eq(w.dims[0] % groups, 0), f"{groups} groups do not divide ", w.dims[0], " channels")
-    for axis, gap in enumerate(_steps("dilation", dilation, rank), 2):
-        spaced = _padded(w.unsqueeze(axis + 1), {axis + 1: (0, gap - 1)})
-        w = spaced.flatten(axis, axis + 1).narrow(axis, 0, (w.dims[axis] - 1) * gap + 1)
-    channels, per_group, *spans = w.dims
+    gaps, (channels, per_group, *sizes), batch = _steps("dilation", dilation, rank), w.dims, x.dims[0]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps)]
     taps = [S.ceildiv(span, step) for span, step in zip(spans, strides)]
-    w = _padded(w, {2 + i: (0, taps[i] * strides[i] - spans[i]) for i in range(rank)})
-    w = w.reshape(groups, channels // groups, per_group, *(n for pair in zip(taps, strides) for n in pair))
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-    w = w.flip(tap_axes).permute(0, *phase_axes, 2, 1, *tap_axes)
-    w = w.reshape(groups * S.product(strides) * per_group, channels // groups, *taps)
+    counts = [n + k - 1 for n, k in zip(x.dims[2:], taps)]
 
-    y = conv(x, w, padding=[n - 1 for n in taps], groups=groups)
-    batch, _, *counts = y.dims
-    y = y.reshape(batch, groups, *strides, per_group, *counts)
+    def phases(w: Tensor, runs: Sequence[Phases]) -> Tensor:
+        """`[N, groups, *phases, O / groups, *counts]`, for these runs along the first axes and all along the others."""
+        if (i := len(runs)) < rank:
+            parts = [phases(part, [*runs, run]) for run, part in by_phase(w, 2 + 2 * i, strides[i], gaps[i])]
+            return parts[0] if len(parts) == 1 else cat(parts, 2 + i)
+        shape = (batch, groups, *(run.count for run in runs), per_group, *counts)
+        if any(run.taps == 0 for run in runs):
+            return zeros(shape, dtype=x.dtype, device=x.device)
+        tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
+        w = w.reshape(groups, channels // groups, *w.dims[1:]).flip(tap_axes).permute(0, *phase_axes, 2, 1, *tap_axes)
+        w = w.reshape(S.product(shape[1 : 3 + rank]), channels // groups, *(run.taps for run in runs))
+        sides = [(run.start + (run.taps - 1) * run.gap, k - 1 - run.start) for run, k in zip(runs, taps)]
+        return conv(x, w, padding=sides, dilation=[run.gap for run in runs], groups=groups).reshape(shape)
+
+    y = phases(w, [])
     y = y.permute(0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)))
     y = y.reshape(batch, groups * per_group, *(n * step for n, step in zip(counts, strides)))
     surplus = [n * step - span for n, step, span in zip(taps, strides, spans)]

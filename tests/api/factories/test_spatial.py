@@ -1,6 +1,12 @@
 """Convolution and pooling, against torch."""
 
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nox
 from tests.api.factories.twins import table_tests
+from tests.support import assert_results, trace
 
 CASES = [
     "T.conv1d(line, W(6, 4, 3), W(6)), T.conv1d(line, W(6, 2, 2), None, 2, 1, 3, 2), T.conv1d(line[0], W(2, 4, 3))",
@@ -64,3 +70,17 @@ REFUSALS = [
 ]
 
 TestSpatial = table_tests(CASES, REFUSALS)
+
+
+@pytest.mark.parametrize("backend", ["reference", "c"])
+def test_a_transposed_conv_takes_an_infinity_only_as_far_as_its_taps_reach(backend):
+    settings = [((3, 3), (2, 2), (1, 1)), ((2, 5), (3, 2), (1, 3)), ((4, 3), (2, 1), (2, 2)), ((3, 1), (4, 2), (6, 1))]
+    weights = [torch.randn(4, 3, *size) for size, _, _ in settings]
+    x = torch.randn(2, 4, 5, 4).index_put((torch.tensor(1),) * 4, torch.tensor(torch.inf))
+
+    def convs(lib):
+        each = [{"stride": stride, "dilation": gap, "padding": 1, "groups": 2} for _, stride, gap in settings]
+        return lambda x: [lib.conv_transpose2d(x, w, **options) for w, options in zip(weights, each)]
+
+    graph = trace(convs(nox), (2, 4, "n", 4), domain={"n": (2, 6)})
+    assert_results(nox.compile(graph, backend=backend)(x), convs(F)(x))
