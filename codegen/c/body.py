@@ -13,7 +13,7 @@ from nox.codegen.c import spelling
 from nox.codegen.render import indented
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Kernel, Store
+from nox.ir.kernel import Kernel, Store, strides_of
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT, Printer
@@ -199,10 +199,9 @@ class Body:
                 return "0", True
             if row := self._row_or_fill(scalar, None):
                 return row, True
-            element = self.element(scalar.slot, scalar.offset)
             if scalar.mask == 1:
-                return element, True
-            return f"{self._load_condition(scalar.mask)} ? {element} : 0", False
+                return self.element(scalar.slot, scalar.offset), True
+            return self._masked(scalar), False
         assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
         if (padded := _padded(scalar)) and (row := self._row_or_fill(*padded)):
             return row, True
@@ -242,15 +241,18 @@ class Body:
         outside.lines.append(f"const {kind} *const {name} = {choice};")
         return f"{name}[{lane.name}{skip.replace('+', '-')}]"
 
-    def _load_condition(self, mask: Dim) -> str:
-        """A mask that the compiler could work out for each lane is hidden from it. See `nox_unknown_zero` for why."""
-        lanes = {scope.lane for scope in self.scopes if scope.lane is not None}
-        if not any(lanes & call.symbols and call.symbols.isdisjoint(self._dims) for call in S.calls(mask)):
-            return self._condition(mask)
-        if _UNKNOWN_ZERO not in self.scopes[0].names:
+    def _masked(self, load: K.Load) -> str:
+        """A constant mask and a constant stride are hidden from the compiler. See `nox_unknown_zero` for why."""
+        offset, mask = load.offset, load.mask
+        for lane in (scope.lane for scope in self.scopes if scope.lane is not None):
+            if any(lane in call.symbols and call.symbols.isdisjoint(self._dims) for call in S.calls(mask)):
+                mask = S.substitute(mask, {lane: lane + _UNKNOWN_ZERO})
+            if isinstance(stride := strides_of(offset, [lane])[0], int) and abs(stride) > 1:
+                offset += lane * _UNKNOWN_ZERO
+        if _UNKNOWN_ZERO in S.symbols(offset, mask) and _UNKNOWN_ZERO not in self.scopes[0].names:
             self.scopes[0].names[_UNKNOWN_ZERO] = _UNKNOWN_ZERO.name
             self.scopes[0].lines.append(f"const int64_t {_UNKNOWN_ZERO.name} = nox_unknown_zero();")
-        return self.dim.condition(S.substitute(mask, {lane: lane + _UNKNOWN_ZERO for lane in lanes}), PRIMARY)
+        return f"{self._condition(mask)} ? {self.element(load.slot, offset)} : 0"
 
     def _condition(self, mask: Dim) -> str:
         shared = K.index(mask, DataType.BOOL)

@@ -34,7 +34,8 @@ NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
     return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
 }
 
-/* With AVX-512, gcc before 12.4 turns a masked load whose mask is a constant into a whole one, which can fault. */
+/* Hides a constant from gcc 12, which miscompiles two kinds of masked load. One whose mask is a constant can become a
+ * whole load, which may fault. Interleaved ones, of a constant stride, can give wrong elements. */
 NOX_INLINE int64_t nox_unknown_zero(void) {
     int64_t zero = 0;
     __asm__("" : "+r"(zero));

@@ -1,4 +1,4 @@
-"""A masked load must not touch what it masks. gcc before 12.4 makes a whole load of one whose mask is a constant."""
+"""The masked loads that gcc 12 miscompiles unless their constants are hidden from it."""
 
 import ctypes
 import mmap
@@ -30,3 +30,14 @@ def test_a_concat_or_a_pad_reads_nothing_beside_its_operand(dtype):
     x = torch.arange(12).reshape(4, 3).to(getattr(torch, dtype))
     for at_end in (False, True):
         assert_results(module(between_guard_pages(x, at_end)), model(torch, F.pad)(x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int16"])
+def test_short_rows_of_a_concat_come_from_their_own_part(dtype):
+    specs = [((rows, width), dtype) for width in (2, 4) for rows in (12, 5, 17)]
+
+    def model(lib):
+        return lambda *x: [lib.cat(x[i : i + 2], 0) != x[i + 2] for i in (0, 3)]
+
+    parts = [torch.randint(2, shape).to(getattr(torch, dtype)) for shape, _ in specs]
+    assert_results(nox.compile(trace(model(nox), *specs), backend="c")(*parts), model(torch)(*parts))
