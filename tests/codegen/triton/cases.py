@@ -185,13 +185,13 @@ TEMPLATES = {
         "the mask hides",
     ),
     "masked attention": Case(
-        attend, [(2, N, 16), (2, M, 16), (2, M, 16), ((N, M), "bool")], at((20, 70), (3, 1)), "total != 0", blind_rows
+        attend, [(2, N, 16), (2, M, 16), (2, M, 16), ((N, M), "bool")], at((20, 70), (3, 1)), "total == 0", blind_rows
     ),
     "attention that zeroes NaN": Case(
         lambda bias, *qkv: nan_to_zero(*qkv, bias),
         [(6, 70), (2, 6, 8), (2, 70, 8), (2, 70, 8)],
         [{}],
-        "total > 0",
+        "total != total",
         special,
     ),
     "attention that keeps NaN": Case(
