@@ -19,8 +19,7 @@ from nox.ir.graph import Value
 from nox.ir.vocabulary import SCALAR_OPS
 from nox.symbolic import Dim, Shape
 
-_LARGEST_FORMULA = 64
-_LONGEST_FORMULA, _DEEPEST_FORMULA = 2000, 32
+_LONGEST_INDEX_OPERAND, _LONGEST_RESULT, _DEEPEST_RESULT = 64, 2000, 32
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
@@ -154,22 +153,21 @@ def apply(op: str, *args: Scalar) -> Scalar:
     dims = [as_dim(arg) for arg in args]
     if op == "where" and (isinstance(dims[0], int) or args[1] is args[2]):
         return args[2] if dims[0] == 0 else args[1]
-    if None not in dims and not _is_unwieldy([dim for dim in dims if dim is not None]):
+    if None not in dims:
         symbolic = S.negate if op == "not" and dtype is DataType.BOOL else rule.symbolic
-        result = symbolic(*dims) if symbolic else None  # type: ignore[arg-type]
-        if result is not None and _is_short(result) and (dtype is DataType.BOOL or fits(result, dtype)):
+        result = _short_formula(symbolic, [dim for dim in dims if dim is not None]) if symbolic else None
+        if result is not None and (dtype is DataType.BOOL or fits(result, dtype)):
             return const(result, dtype) if isinstance(result, int) else Index(dtype, result)
     return Apply(dtype, op, args)
 
 
-def _is_short(dim: Dim) -> bool:
-    """A longer formula is left to scalar ops, which share their parts and need no proofs."""
-    return S.size(dim) <= _LONGEST_FORMULA and S.nesting(dim) <= _DEEPEST_FORMULA
-
-
-def _is_unwieldy(dims: Sequence[Dim]) -> bool:
-    """Whether a kernel had better compute with these values than multiply out their formulas, as of a table lookup."""
-    return max(map(S.size, dims)) > _LARGEST_FORMULA and any(sym.kind == "axis" for sym in S.symbols(*dims))
+def _short_formula(symbolic: Callable[..., Dim | None], dims: Sequence[Dim]) -> Dim | None:
+    """None for a long one, which is left to scalar ops: they share their parts and need no proofs."""
+    if max(map(S.size, dims)) > _LONGEST_INDEX_OPERAND and any(sym.kind == "axis" for sym in S.symbols(*dims)):
+        return None  # as of a lookup in a table, which could pass the limit on formulas while it is multiplied out
+    result = symbolic(*dims)
+    is_short = result is not None and S.size(result) <= _LONGEST_RESULT and S.nesting(result) <= _DEEPEST_RESULT
+    return result if is_short else None
 
 
 def cast(scalar: Scalar, dtype: DataType) -> Scalar:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from nox.ir.program import Buffer, Program
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
 from nox.memory.plan import Plan, PlannedBuffer, aligned
-from nox.symbolic.domain import Domain
+from nox.memory.sizes import Sizes
 
 _UNBOUNDED_ELEMENTS = 2**28
 
@@ -28,10 +28,9 @@ class Placement:
 
 def place(programs: Sequence[Program]) -> Placement:
     """Plans a general program and its specialised versions, which share its arena, state and weights."""
-    domain = programs[0].function.domain
     buffers = [buffer for program in programs for buffer in program.buffers()]
     devices = list(dict.fromkeys(["cpu", *(buffer.device for buffer in buffers)]))
-    sizes = {b: _max_bytes(b, domain) for b in buffers if b.kind not in ("input", "output")}
+    sizes = dict(pair for program in programs for pair in _sized(program))
     offsets: dict[Buffer, int] = {}
 
     # What outlives a call comes first, in the same place for every version.
@@ -87,12 +86,13 @@ def _context(dim: S.Dim, kind: str) -> list[S.Sym]:
     return S.ordered(sym for sym in dim.context if sym.kind == kind) if isinstance(dim, S.Expr) else []
 
 
-def _max_bytes(buffer: Buffer, domain: Domain) -> int:
-    numel = max(domain.maximum(buffer.numel), 0)
-    from_data = any(S.bounds(sym.limit)[0] >= 2**31 - 1 for sym in _context(buffer.numel, "bound"))
-    if from_data and numel >= _UNBOUNDED_ELEMENTS:
-        raise DomainError(
-            f"data alone decides the size of {buffer.name!r}, {buffer.numel} elements, so it has no bound; "
-            "pass max_data_dim to the Graph or to the importer"
-        )
-    return numel * buffer.dtype.itemsize
+def _sized(program: Program) -> Iterator[tuple[Buffer, int]]:
+    sizes = Sizes(program)
+    for buffer in (each for each in program.buffers() if each.kind not in ("input", "output")):
+        from_data = any(S.bounds(sym.limit)[0] >= 2**31 - 1 for sym in _context(buffer.numel, "bound"))
+        if from_data and sizes.max_bytes(buffer) >= _UNBOUNDED_ELEMENTS * buffer.dtype.itemsize:
+            raise DomainError(
+                f"data alone decides the size of {buffer.name!r}, {buffer.numel} elements, so it has no bound; "
+                "pass max_data_dim to the Graph or to the importer"
+            )
+        yield buffer, sizes.max_bytes(buffer)

@@ -17,14 +17,15 @@ from nox.ir.program import Buffer, Program, Step
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import peak_bytes
 from nox.memory.plan import aligned
+from nox.memory.sizes import Sizes
 
 _LOOKAHEAD = 32  # how many of the steps that could come next are compared, which keeps a wide graph linear
 
 
 def order_for_memory(program: Program) -> Program:
     spans = lifetimes(program)
-    domain = program.function.domain
-    sizes = {b: aligned(max(domain.maximum(b.size_bytes), 0)) for b in spans if b.kind == "temporary"}
+    largest = Sizes(program)
+    sizes = {b: aligned(largest.max_bytes(b)) for b in spans if b.kind == "temporary"}
     timed = (step for step in P.walk(program.steps) if isinstance(step, P.Launch | P.Call | P.Fetch))
     times: dict[Step, int] = {step: time for time, step in enumerate(timed)}
 

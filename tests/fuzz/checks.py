@@ -9,6 +9,7 @@ import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
 from nox.runtime.native import cpu_features
 from tests.fuzz import onnx_model, oracle, sanitizers, subject
+from tests.guard_pages import between_guard_pages
 
 TOLERANCE = 1e-4
 """For results that went through a rounding op. All others must be exact."""
@@ -71,11 +72,19 @@ class _Trial:
             case, graph = self.case, self.graph
         compile = sanitizers.compile if check.startswith("sanitized") else nox.compile
         module = compile(graph, **self._options(case, backend))
-        for call in self.calls:
-            given = {x.name: _laid_out(call.given[x.name], x, case.seed) for x in case.inputs if x.role == "input"}
-            found = module.run(given)
+        for turn, call in enumerate(self.calls, case.seed):
+            given = {x.name: _laid_out(call.given[x.name], x, turn) for x in case.inputs if x.role == "input"}
+            found = module.run(given, out=self._targets(module, call, turn) if turn % 3 and check == "c" else None)
             assert list(found) == [each.name for each in graph.outputs]
             yield call, found | {x.name: module.state[x.name] for x in case.inputs if x.role == "state"}
+
+    def _targets(self, module, call, turn):
+        """Tensors for the outputs, full of bytes that would show where one was not written."""
+        shapes = dict(zip(subject.output_names(self.case), (result.shape for result in call.results)))
+        blanks = {each.name: torch.empty(shapes[each.name], dtype=each.dtype.torch) for each in module.outputs}
+        for blank in blanks.values():
+            blank.view(-1).view(torch.uint8).fill_(1 if blank.dtype is torch.bool else 0x7B)
+        return {name: between_guard_pages(blank, turn % 2) for name, blank in blanks.items()}
 
     def _options(self, case, backend):
         if backend == "reference":
@@ -88,10 +97,9 @@ class _Trial:
         return options
 
 
-def _laid_out(data, declared, seed):
-    """In its own type, and in every other case at an address that suits no vector."""
-    storage = torch.empty(data.numel() + seed % 2, dtype=getattr(torch, declared.dtype))
-    return storage[seed % 2 :].view(data.shape).copy_(data)
+def _laid_out(data, declared, turn):
+    """In its own type, and by turns against the guard page before it and the one behind it."""
+    return between_guard_pages(data.to(getattr(torch, declared.dtype)), turn % 2)
 
 
 def _difference(found, right):

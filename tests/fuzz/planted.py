@@ -75,9 +75,9 @@ FAULTS = [
     ),
     Fault(
         "packing: a buffer is sized for one element too few",
-        "nox/memory/planner.py",
-        "max(domain.maximum(buffer.numel), 0)",
-        "max(domain.maximum(buffer.numel) - 1, 0)",
+        "nox/memory/sizes.py",
+        "max(self._search(buffer.numel), 0)",
+        "max(self._search(buffer.numel) - 1, 0)",
     ),
 ]
 

@@ -158,6 +158,42 @@ def test_the_branches_of_an_if_share_their_workspace():
     assert both.arena_bytes == one.arena_bytes
 
 
+def either(condition, *results):
+    branch = nox.If(condition)
+    for opened, result in zip((branch.then, branch.else_), results):
+        with opened() as graph:
+            graph.add_output(result())
+    return branch.output
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_what_follows_an_if_is_sized_for_a_branch_and_not_for_the_longest_of_each_axis(turns):
+    def function(x, turn):
+        for i in range(turns):
+            x = nox.cumsum(either(turn[i], lambda x=x: x.t() + 1, lambda x=x: x * 2), 0)
+        return x.sum()
+
+    graph = trace(function, (N, 2), ((turns,), "bool"), domain={N: (1, 1000)})
+    assert max(buffer.max_bytes for buffer in nox.plan(graph, backend="c").buffers) == 1000 * 2 * 4
+    if turns == 2:
+        module, x = nox.compile(graph, backend="c", debug=True), torch.ones(1000, 2, dtype=torch.float32)
+        for turn in itertools.product([False, True], repeat=turns):
+            right = x
+            for is_turned in turn:
+                right = (right.t() + 1 if is_turned else right * 2).cumsum(0)
+            torch.testing.assert_close(module(x, torch.tensor(turn))["y0"], right.sum())
+
+
+def test_a_row_of_ifs_with_too_many_ways_to_try_is_still_sized_for_the_largest():
+    def function(x, widen):
+        for i in range(12):
+            x = either(widen[i], lambda x=x: nox.pad(x, (0, 1)), lambda x=x: nox.pad(x, (0, 0, 0, 1)))
+        return nox.cumsum(x, 0).sum()
+
+    plan = nox.plan(trace(function, (1, 1), ((12,), "bool")), backend="c")
+    assert 7 * 7 * 4 <= max(buffer.max_bytes for buffer in plan.buffers) < 13 * 13 * 4
+
+
 def test_gears_share_the_arena_and_the_weights():
     graph = trace(layers, (N, 16), domain={N: (1, 64)})
     general, geared = (nox.plan(graph, backend="c", gears=gears) for gears in (None, [{N: 1}, {N: 64}]))

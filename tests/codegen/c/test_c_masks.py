@@ -1,24 +1,12 @@
 """The masked loads that gcc 12 miscompiles unless their constants are hidden from it."""
 
-import ctypes
-import mmap
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nox
+from tests.guard_pages import between_guard_pages
 from tests.support import N, assert_results, trace
-
-
-def between_guard_pages(data, at_end):
-    pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
-    whole = torch.frombuffer(pages, dtype=torch.uint8)
-    for page in (0, 2):
-        address = ctypes.c_void_p(whole.data_ptr() + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = 2 * mmap.PAGESIZE - data.nbytes if at_end else mmap.PAGESIZE
-    return whole[start : start + data.nbytes].view(data.dtype).view(data.shape).copy_(data)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float32", "int64"])
