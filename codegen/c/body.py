@@ -199,9 +199,10 @@ class Body:
                 return "0", True
             if row := self._row_or_fill(scalar, None):
                 return row, True
-            if scalar.mask == 1:
-                return self.element(scalar.slot, scalar.offset), True
-            return self._masked(scalar), False
+            offset, mask = self._disguised(scalar)
+            if mask == 1:
+                return self.element(scalar.slot, offset), True
+            return f"{self._condition(mask)} ? {self.element(scalar.slot, offset)} : 0", False
         assert isinstance(scalar, K.Apply), f"{scalar} has not been given a value"
         if (padded := _padded(scalar)) and (row := self._row_or_fill(*padded)):
             return row, True
@@ -241,18 +242,18 @@ class Body:
         outside.lines.append(f"const {kind} *const {name} = {choice};")
         return f"{name}[{lane.name}{skip.replace('+', '-')}]"
 
-    def _masked(self, load: K.Load) -> str:
-        """A constant mask and a constant stride are hidden from the compiler. See `nox_unknown_zero` for why."""
+    def _disguised(self, load: K.Load) -> tuple[Dim, Dim]:
+        """The offset and the mask, with some constants hidden from the compiler. See `nox_unknown_zero` for why."""
         offset, mask = load.offset, load.mask
         for lane in (scope.lane for scope in self.scopes if scope.lane is not None):
             if any(lane in call.symbols and call.symbols.isdisjoint(self._dims) for call in S.calls(mask)):
                 mask = S.substitute(mask, {lane: lane + _UNKNOWN_ZERO})
-            if isinstance(stride := strides_of(offset, [lane])[0], int) and abs(stride) > 1:
+            if isinstance(stride := strides_of(offset, [lane])[0], int) and (stride < -1 or (stride > 1 and mask != 1)):
                 offset += lane * _UNKNOWN_ZERO
         if _UNKNOWN_ZERO in S.symbols(offset, mask) and _UNKNOWN_ZERO not in self.scopes[0].names:
             self.scopes[0].names[_UNKNOWN_ZERO] = _UNKNOWN_ZERO.name
             self.scopes[0].lines.append(f"const int64_t {_UNKNOWN_ZERO.name} = nox_unknown_zero();")
-        return f"{self._condition(mask)} ? {self.element(load.slot, offset)} : 0"
+        return offset, mask
 
     def _condition(self, mask: Dim) -> str:
         shared = K.index(mask, DataType.BOOL)

@@ -1,10 +1,11 @@
-"""The masked loads that gcc 12 miscompiles unless their constants are hidden from it."""
+"""The loads that gcc 12 miscompiles unless their constants are hidden from it."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nox
+from nox.runtime.native import cpu_features
 from tests.guard_pages import between_guard_pages
 from tests.support import N, assert_results, trace
 
@@ -29,3 +30,18 @@ def test_short_rows_of_a_concat_come_from_their_own_part(dtype):
 
     parts = [torch.randint(2, shape).to(getattr(torch, dtype)) for shape, _ in specs]
     assert_results(nox.compile(trace(model(nox), *specs), backend="c")(*parts), model(torch)(*parts))
+
+
+@pytest.mark.parametrize("arch", ["native", "x86-64-v3"])
+def test_rows_that_are_read_backwards_read_nothing_behind_their_operand(arch):
+    if arch != "native" and not {"avx2", "fma"} <= cpu_features():
+        pytest.skip("this CPU lacks AVX2")
+    specs = [((N, 2), "uint8"), ((N, 2), "float32"), ((N, 2), "int16"), ((N, 4), "float16")]
+
+    def model(a, b, c, d):
+        return a.flip(0)[::2] + 1, b.flip(0)[::2] + 1, c.flip(0)[::2].flip(1).float().cumsum(0), d.flip(0)[:, 1:].T + 1
+
+    module = nox.compile(trace(model, *specs, domain={N: (1, 300)}), backend="c", arch=arch)
+    for rows in (9, 17, 300):
+        inputs = [torch.randint(9, (rows, width)).to(getattr(torch, dtype)) for (_, width), dtype in specs]
+        assert_results(module(*(between_guard_pages(x, at_end=True) for x in inputs)), model(*inputs))
