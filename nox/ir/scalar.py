@@ -132,10 +132,12 @@ def index(dim: Dim, dtype: DataType = DataType.INT64) -> Scalar:
 
 
 def fits(dim: Dim, dtype: DataType) -> bool:
-    """Whether every value of `dim` is one of this integer or boolean type. A size always fits 64 bits."""
+    """Whether every value of `dim` is one of this integer or boolean type."""
     (low, high), (least, most) = S.bounds(dim), dtype.limits
     if dtype is DataType.INT64 and not isinstance(dim, int) and all(s.hi <= S.UNBOUNDED for s in dim.symbols):
-        return any(s.hi == S.UNBOUNDED for s in dim.context) or (least <= low and high <= most)
+        # A graph with a dim that has no bound is never run. Its shapes must still be inferred, to name all such dims.
+        lacks_bound = any(s.hi == S.UNBOUNDED and s.kind == "dim" for s in dim.context)
+        return lacks_bound or (least <= low and high <= most)
     return (least <= low and high <= most) or (S.at_most(least, dim) and S.at_most(dim, most))
 
 
