@@ -28,6 +28,7 @@ def parse():
     parser.add_argument("--seed", type=int, default=random.randrange(10**12), help="of the first case; others count on")
     parser.add_argument("--per-case", type=int, default=4, help="independent graphs in one compilation")
     parser.add_argument("--steps", type=int, nargs=2, default=(3, 8), help="the fewest and the most moves of a graph")
+    parser.add_argument("--large", type=float, default=0.3, help="the share of cases with a long dim")
     parser.add_argument("--moves", nargs="+", default=(), help="use only these, such as: loop state attend")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--shrink-seconds", type=float, default=20)
@@ -67,7 +68,8 @@ class Hunt:
                         print(f"{self.done} graphs done, {len(self.failed)} cases failed", flush=True)
 
     def try_seed(self, worker, seed):
-        options = {"graphs": self.arguments.per_case, "large": not self.is_interpreted, "only": self.only}
+        large = 0 if self.is_interpreted else self.arguments.large
+        options = {"graphs": self.arguments.per_case, "large": large, "only": self.only}
         try:
             case = worker.call("tests.fuzz.generator.generate", seed, steps=self.arguments.steps, **options)
         except Exception as error:

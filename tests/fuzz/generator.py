@@ -15,7 +15,7 @@ from tests.fuzz.draft import DTYPES, Draft, Variable, spell
 MAX_DEPTH = 3
 
 _RANGES = [(0, 5), (0, 9), (1, 6), (1, 12), (2, 7), (0, 1), (1, 2), [2, 4, 8], [1, 5], (3, 20)]
-_LARGE_RANGES = [(1, 300), (0, 1100), (1, 40_000)]
+_LARGE_RANGES = [(1, 70), (0, 140), (1, 300), (0, 1100), (1, 40_000)]
 # An append may be done in place. The others only look like one.
 _EXTENSIONS = [
     *["F.cat([{old}, {more}], {axis})"] * 20,
@@ -26,8 +26,8 @@ _EXTENSIONS = [
 ]
 
 
-def generate(seed, graphs=4, large=True, only=(), steps=(3, 10)):
-    """Sizes are now and then `large` enough for several threads, blocks and split reductions.
+def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10)):
+    """`large` is the share of cases whose sizes reach whole vectors, several threads, blocks and split reductions.
 
     `only` gives the graphs their moves in turn, as in ["loop state pad", "attend"]. Each makes a number of `steps`.
     """
@@ -54,7 +54,7 @@ def generate(seed, graphs=4, large=True, only=(), steps=(3, 10)):
 
 def _domain(seed, rng, large):
     ranges = {"N": rng.choice(_RANGES), "M": rng.choice(_RANGES), "K": rng.choice([(0, 3), (1, 3), (1, 4), 2])}
-    if large and rng.random() < 0.15:
+    if large and rng.random() < large:
         ranges["N"] = rng.choice(_LARGE_RANGES)
     allowed = {
         name: range(spec[0], spec[1] + 1) if isinstance(spec, tuple) else spec if isinstance(spec, list) else [spec]

@@ -41,7 +41,7 @@ def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
         for move in WITH_MANY_FORMS + LOWERED if seed else generator.BY_NAME:
             if missing:
                 steps = 30 if move in WITH_MANY_FORMS else 3
-                graph = subject.build(generator.generate(seed, 1, large=False, only=[move], steps=(steps, steps)))
+                graph = subject.build(generator.generate(seed, 1, large=0, only=[move], steps=(steps, steps)))
                 note(freeze(graph))
                 if move in LOWERED:
                     nox.plan(graph, backend="c")
@@ -49,7 +49,7 @@ def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
 
 
 def test_a_seed_always_gives_the_same_case():
-    assert generator.generate(7, 2, large=False) == generator.generate(7, 2, large=False) != generator.generate(8, 2)
+    assert generator.generate(7, 2, large=0) == generator.generate(7, 2, large=False) != generator.generate(8, 2)
 
 
 def test_a_mismatch_is_shrunk_to_a_few_lines(monkeypatch):

@@ -40,10 +40,10 @@ def test_generated_c_agrees_with_torch(seed):
 
 @pytest.mark.parametrize("seed", range(100, 103))
 def test_generated_triton_agrees_with_torch(seed):
-    assert compared(generator.generate(seed, graphs=2, large=False), "triton")
+    assert compared(generator.generate(seed, graphs=2, large=0), "triton")
 
 
 @pytest.mark.parametrize("seed", range(200, 202))
 def test_an_imported_model_and_onnx_runtime_agree_with_torch(seed):
-    case = generator.generate(seed, graphs=6, large=False)
+    case = generator.generate(seed, graphs=6, large=0)
     assert compared(case, "onnx on reference") >= compared(case, "onnxruntime") > 0

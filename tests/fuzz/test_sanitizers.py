@@ -35,7 +35,7 @@ def examine_templates(case):
 
 
 def test_no_template_leaves_its_buffers(worker):
-    case = generator.generate(3, len(TEMPLATE_MOVES), large=False, only=TEMPLATE_MOVES, steps=(1, 1))
+    case = generator.generate(3, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
     for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
         message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
         assert message is None, f"\n{case}\n{message}"
@@ -44,7 +44,7 @@ def test_no_template_leaves_its_buffers(worker):
 
 @pytest.mark.parametrize("moves", ["loop state sized_by_data unary", "pad concatenate gather scatter reduce integer"])
 def test_no_generic_kernel_leaves_its_buffers(worker, moves):
-    case = generator.generate(0, 3, large=False, only=[moves], steps=(3, 6))
+    case = generator.generate(0, 3, large=0, only=[moves], steps=(3, 6))
     message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized c")
     assert message is None and count, f"\n{case}\n{message}"
 
