@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -37,9 +38,10 @@ def in_order(specs: Sequence[TensorSpec], args: Sequence[Any], named: Mapping[An
 def as_tensor(spec: TensorSpec, value: Any, role: str = "input") -> torch.Tensor:
     """The value as a torch tensor of the declared type, on any device and with any strides."""
     if isinstance(value, bool | int | float) and not hasattr(value, "dtype"):
-        low, high = (value, value) if spec.dtype.is_float else spec.dtype.limits
-        if not spec.dtype.is_float and (isinstance(value, float) or not low <= value <= high):
-            raise InputError(f"the {role} {spec.name!r} is {value!r}, which is no {spec.dtype}")
+        low, high = (-sys.float_info.max, sys.float_info.max) if spec.dtype.is_float else spec.dtype.limits
+        if not (spec.dtype.is_float if isinstance(value, float) else low <= value <= high):
+            shown = repr(value) if isinstance(value, float) or abs(value) < 10**40 else "an int of over 40 digits"
+            raise InputError(f"the {role} {spec.name!r} is {shown}, which is no {spec.dtype}")
         return torch.tensor(value, dtype=torch.float64 if spec.dtype.is_float else spec.dtype.torch).to(
             spec.dtype.torch
         )
@@ -51,9 +53,19 @@ def as_tensor(spec: TensorSpec, value: Any, role: str = "input") -> torch.Tensor
         tensor = None
     if tensor is None or tensor.dtype is not spec.dtype.torch:
         raise InputError(f"the {role} {spec.name!r} has the type {value.dtype}, but must be {spec.dtype}; convert it")
-    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or not torch._C._has_storage(tensor):
+    if not _has_data(tensor):
         raise InputError(f"the {role} {spec.name!r} holds no ordinary dense data; pass a plain tensor")
     return tensor
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
+    """Whether memory stands behind each element. Offloading frees a tensor's storage, and leaves its shape."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or not torch._C._has_storage(tensor):
+        return False
+    if not tensor.numel():
+        return True
+    stored = tensor.untyped_storage()
+    return not (tensor._is_zerotensor() or stored.device.type == "meta") and stored.nbytes() > 0
 
 
 def as_dense(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from nox.runtime import cache, storage
 from nox.runtime.listing import Site
 from nox.runtime.signature import Signature
+
+_PICKLED_BYTES = 1 << 30  # in one piece; the protocol of `torch.save` holds none of 4 GiB
 
 
 class Binary(Protocol):
@@ -71,4 +74,22 @@ class Executable:
         return self._placed.get(device, self.weights[device])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{name: part for name, part in vars(self).items() if name != "module"}, "_placed": {}}
+        """The weights go as arrays: `multiprocessing` would move a tensor away from the address that kernels read."""
+        weights = {device: _pieces(blob) for device, blob in self.weights.items()}
+        kept = {name: part for name, part in vars(self).items() if name != "module"}
+        return {**kept, "weights": weights, "_placed": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, weights={device: _joined(parts) for device, parts in state["weights"].items()})
+
+
+def _pieces(blob: torch.Tensor) -> list[Any]:
+    return np.split(blob.numpy(), range(_PICKLED_BYTES, len(blob), _PICKLED_BYTES))
+
+
+def _joined(parts: Any) -> torch.Tensor:
+    if isinstance(parts, torch.Tensor):  # as earlier releases pickled it
+        return parts
+    blob = storage.allocate(sum(map(len, parts)), "cpu", "the weights")
+    np.concatenate(parts, out=blob.numpy())
+    return blob

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from nox import symbolic as S
-from nox.errors import DomainError, NoxError
+from nox.errors import DomainError, InputError, NoxError, UnsupportedError
 from nox.runtime import storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, torch_device
 from nox.runtime.custom import run_custom
@@ -33,12 +33,15 @@ _SHARED_DTYPES = frozenset(map(np.dtype, ("float32", "int64", "int32", "bool")))
 _instances: weakref.WeakSet[Instance] = weakref.WeakSet()
 _forking = threading.RLock()
 _held_for_fork = contextlib.ExitStack()
+_has_loaded = False
 
 
 class Instance:
     def __init__(
         self, executable: Executable, threads: int | None = None, arenas: Mapping[str, torch.Tensor] | None = None
     ) -> None:
+        global _has_loaded
+        _has_loaded = True
         self.executable, self.signature = executable, executable.signature
         self.launches = 0
         self.lock, self._committing = threading.RLock(), threading.RLock()
@@ -51,6 +54,7 @@ class Instance:
             for device, size in executable.arena_bytes.items()
         }
         self._shares_arena = bool(given)
+        self._given_addresses = {device: self.arenas[device].data_ptr() for device in given if device in self.arenas}
         # Others may use a shared arena between calls, so state is then kept in memory of its own in the meantime.
         self._state = [self._bytes(slot) for slot in executable.state_slots]
         self._kept = [torch.empty_like(part) for part in self._state] if self._shares_arena else self._state
@@ -78,22 +82,31 @@ class Instance:
     def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
         tensors, shapes = [], []
         for (spec, dtype, device, alignment), value in zip(self._plain, arguments):
-            if type(value) is np.ndarray and value.dtype in _SHARED_DTYPES and value.flags.carray:
-                value = torch.from_numpy(value) if min(value.strides, default=0) >= 0 else value
-            if not (
-                type(value) is torch.Tensor
-                and value.dtype is dtype
-                and value.device == device
-                and value.layout is torch.strided
-                and value.is_contiguous()
-                and not (value.requires_grad or value.is_neg() or value.data_ptr() % alignment)
-            ):
-                value = as_tensor(spec, value)
-                shapes.append(value.shape)
-                tensors.append(as_dense(spec, value) if value.ndim == len(spec.dims) else value)
-            else:
-                shapes.append(value.shape)
-                tensors.append(value)
+            try:
+                if type(value) is np.ndarray and value.dtype in _SHARED_DTYPES and value.flags.carray:
+                    value = torch.from_numpy(value)
+                if (
+                    type(value) is torch.Tensor
+                    and value.dtype is dtype
+                    and value.device == device
+                    and value.layout is torch.strided
+                    and value.is_contiguous()
+                    and (address := value.data_ptr())
+                    and not (value.requires_grad or value.is_neg() or address % alignment)
+                ):
+                    shapes.append(value.shape)
+                    tensors.append(value)
+                    continue
+            except (ValueError, RuntimeError):  # strides that torch lacks, or no plain data; the slow path tells which
+                pass
+            value = as_tensor(spec, value)
+            shapes.append(value.shape)
+            tensors.append(as_dense(spec, value) if value.ndim == len(spec.dims) else value)
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise UnsupportedError(
+                "the module was called during its own call, as from a custom op or a signal handler, and the two would "
+                "overwrite each other's arena; make the inner call on module.clone()"
+            )
         with self.lock:
             key = (*shapes, *self._state_shapes)
             forward, dims = self._bindings.get(key) or self._bind(key)
@@ -115,6 +128,12 @@ class Instance:
     def _run_with_care(
         self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], out: Any
     ) -> Sequence[torch.Tensor]:
+        for device, address in self._given_addresses.items():
+            if self.arenas[device].data_ptr() != address:
+                raise InputError(
+                    f"the arena that was given for {device} has moved in memory, as after share_memory_ or resize_; "
+                    "do that before you compile, or call module.clone(), which has an arena of its own"
+                )
         destinations = Destinations(self.signature.outputs, () if out is None else out, tensors)
 
         def new(index: int, shape: Sequence[int]) -> torch.Tensor:
@@ -252,6 +271,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     """A thread that was inside a call does not exist here, so its lock and the faults that it met are dropped."""
     _in_parent()
+    if _has_loaded:  # any back end may have started OpenMP's threads, for which torch would now wait for ever
+        torch.set_num_threads(1)
     for instance in _instances:
         instance.lock = threading.RLock()
         for words in (words for words in instance._fault_words if words.is_cpu):

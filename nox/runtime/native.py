@@ -16,7 +16,7 @@ import torch  # before any of our libraries, so that they share its OpenMP runti
 from nox.errors import CompileError, DeviceError
 from nox.runtime import cache
 
-_in_forked_child = _has_loaded = False
+_in_forked_child = False
 
 
 @functools.cache
@@ -52,8 +52,6 @@ class Native:
     """The library of one instance. ctypes releases the GIL during each run."""
 
     def __init__(self, library: ctypes.CDLL, threads: int | None) -> None:
-        global _has_loaded
-        _has_loaded = True
         self._library, self._threads = library, threads
         self.frame: Any = None
 
@@ -81,11 +79,9 @@ class Native:
 
 
 def _after_fork() -> None:
-    """OpenMP's threads do not survive a fork, and waiting for them would hang: in torch too, as they are shared."""
+    """OpenMP's threads do not survive a fork, and waiting for them would hang."""
     global _in_forked_child
     _in_forked_child = True
-    if _has_loaded:
-        torch.set_num_threads(1)
 
 
 os.register_at_fork(after_in_child=_after_fork)

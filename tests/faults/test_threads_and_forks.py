@@ -1,12 +1,15 @@
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 
 import nox
 from nox.ops.base import Op
+from nox.runtime import executable, instance
 from tests.faults.support import diary, in_child, note, state_of
 from tests.support import N, assert_results, trace
 
@@ -111,3 +114,59 @@ def test_no_child_sees_half_of_a_commit():
         finally:
             done.set()
     calls.result()
+
+
+def test_a_child_leaves_torchs_threads_alone_only_if_no_module_may_have_started_them(monkeypatch):
+    def child(expected):
+        assert torch.get_num_threads() == expected
+
+    before = torch.get_num_threads()
+    monkeypatch.setattr(instance, "_has_loaded", False)
+    torch.set_num_threads(2)
+    try:
+        in_child(child, 2)
+        nox.compile(diary(), backend="reference")
+        in_child(child, 1)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_sending_a_module_to_another_process_leaves_its_weights_where_its_kernels_read_them(tmp_path, monkeypatch):
+    weight = torch.randn(100_000)
+    compiled = nox.compile(trace(lambda x: x * weight, (len(weight),)))
+    compiled.save(tmp_path / "model.nox")
+    monkeypatch.setattr(executable, "_PICKLED_BYTES", 70_000)
+
+    def child(module):
+        address = module.compiled.executable.weights["cpu"].data_ptr()
+        received = pickle.loads(ForkingPickler.dumps(module))
+        assert module.compiled.executable.weights["cpu"].data_ptr() == address
+        assert all(torch.equal(each(torch.ones_like(weight))["y0"], weight) for each in (module, received))
+
+    for module in (compiled, nox.load(tmp_path / "model.nox")):
+        in_child(child, module)
+
+
+def test_a_callers_arena_that_has_moved_is_refused():
+    module = nox.compile(diary(), arena=(arena := torch.empty(1 << 20, dtype=torch.uint8)))
+    note(module, 1)
+    arena.share_memory_()
+    with pytest.raises(nox.InputError, match="has moved"):
+        note(module, 2)
+    assert state_of(module) == ([1], 1)
+
+
+def test_a_call_during_the_modules_own_call_is_refused_and_one_on_a_clone_works():
+    class Caller(Gate):
+        def execute_(self, inputs, outputs):
+            outputs[0].fill_(note(waiting.pop(), 100) if waiting else 0)
+
+    waiting = []
+    with diary() as graph:
+        graph.add_output(graph.add_op(Caller([graph.outputs[0]])).outputs[0], "inner")
+    module = nox.compile(graph)
+    waiting.append(module)
+    with pytest.raises(nox.UnsupportedError, match="during its own call"):
+        note(module, 1)
+    waiting.append(module.clone())
+    assert note(module, 1) == 3 and state_of(module) == ([1], 1)

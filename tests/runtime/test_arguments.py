@@ -18,6 +18,11 @@ def ids(*shape):
     return torch.zeros(shape, dtype=torch.int64)
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 BAD_CALLS = [
     ({"x0": GOOD["x0"]}, nox.InputError, "'x1' is missing"),
     ({**GOOD, "mask": 1}, nox.InputError, "'mask' is unknown"),
@@ -25,6 +30,9 @@ BAD_CALLS = [
     ({**GOOD, "x1": np.ones((1, 3, 4))}, nox.InputError, "'x1' has the type float64"),
     ({**GOOD, "x1": "text"}, nox.InputError, "'x1' is a str"),
     ({**GOOD, "x1": torch.ones(1, 3, 4).to_sparse()}, nox.InputError, "'x1' holds no ordinary dense data"),
+    ({**GOOD, "x1": freed(torch.ones(1, 3, 4))}, nox.InputError, "'x1' holds no ordinary dense data"),
+    ({**GOOD, "x1": torch._efficientzerotensor(1, 3, 4)}, nox.InputError, "'x1' holds no ordinary dense data"),
+    ({**GOOD, "x1": 10**5000}, nox.InputError, "'x1' is an int of over 40 digits"),
     ({**GOOD, "x1": torch.ones(3, 4)}, nox.ShapeError, "'x1' has rank 2"),
     ({**GOOD, "x1": torch.ones(1, 3, 5)}, nox.ShapeError, "axis 2 of the input 'x1' is 5"),
     ({**GOOD, "x1": torch.ones(1, 2, 4)}, nox.ShapeError, "M is 3 on axis 1 of the input 'x0'"),
@@ -75,6 +83,12 @@ def test_inputs_may_be_arrays_numbers_or_tensors_of_any_strides(target):
         expected = torch.tensor(x.tolist()) * 2
         assert torch.equal(module(x, 2)["y0"].cpu(), expected)
         assert torch.equal(module.run([x, np.float32(2)])["y0"].cpu(), expected)
+
+
+def test_an_array_of_one_element_may_have_any_stride():
+    module = nox.compile(trace(lambda x: x * 2, (1,)), backend="reference")
+    record = np.array([(3, 1)], dtype=[("x", "f4"), ("flag", "u1")])
+    assert [module(x)["y0"].item() for x in (record["x"], np.float32([3])[::-1])] == [6, 6]
 
 
 def test_a_dim_inside_a_formula_is_solved_for_and_an_ambiguous_one_refused():
