@@ -15,7 +15,7 @@ import torch
 
 import nox
 from nox.artifact import code, custom_ops, records, weights
-from nox.artifact.folder import Json, Reader, blaming_manifest, replacing
+from nox.artifact.folder import Json, Reader, blaming_manifest, reading, replacing
 from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.runtime.compiled import Compiled, CRecipe
 from nox.runtime.executable import Executable
@@ -81,11 +81,14 @@ def _oldest_format(executable: Executable) -> int:
 
 def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False) -> Loaded:
     """Reads and checks every file. No kernel is loaded yet, so this works on any machine."""
-    reader = Reader(path, allows_edits=rebuild)
+    return reading(path, rebuild, functools.partial(_read, device=device))
+
+
+def _read(reader: Reader, device: Any) -> Loaded:
     manifest, source = reader.manifest, reader.text(SOURCE)
     if device is not None:
         manifest, source = _moved(manifest, source, device_name(device))
-    if rebuild:
+    if reader.allows_edits:
         _require_python(source, reader)
     elif manifest["system"] != platform.system() and any(each["backend"] == "c" for each in manifest["targets"]):
         raise DeviceError(

@@ -8,23 +8,25 @@ import json
 import mmap
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from nox.artifact import schema
 from nox.errors import InputError, ModelError, NoxError, UnsupportedError
-from nox.utils.scratch import scratch_folder
+from nox.utils.scratch import locked, scratch_folder
 
 FORMAT = 2  # the newest that this nox reads
 MANIFEST = "manifest.json"
 _KIND = "nox artifact"
 _AGAIN = "copy the artifact again, or compile it anew"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_READINGS = 50
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 def checksum(data: Any) -> str:
@@ -104,6 +106,28 @@ class Reader:
         return ModelError(f"the artifact {str(self.path)!r} is damaged: {name} {problem}; {way_out}")
 
 
+def reading(path: str | os.PathLike[str], allows_edits: bool, read: Callable[[Reader], T]) -> T:
+    """What `read` makes of one whole artifact. It starts again if a save has replaced the folder under it."""
+    for _ in range(_READINGS):
+        edition = _edition(_as_path(path))
+        try:
+            result = read(Reader(path, allows_edits))
+            if not allows_edits or _edition(Path(path)) == edition:  # sources that may be edited have no checksum
+                return result
+        except NoxError:
+            if _edition(Path(path)) == edition:
+                raise
+    raise ModelError(f"{os.fspath(path)!r} was saved again each time that it was read; load it once the saves pause")
+
+
+def _edition(path: Path) -> tuple[int, int] | None:
+    try:
+        facts = (path / MANIFEST).stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_mtime_ns
+
+
 @contextlib.contextmanager
 def blaming_manifest(part: str) -> Iterator[None]:
     """For the readers of what the schema leaves open: formulas, and the attributes of custom ops."""
@@ -145,29 +169,38 @@ class Writer:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Writer]:
     """Gives a draft beside `path`, which takes its place once it is whole. Files that nox did not write are kept."""
-    target = _as_path(path).resolve()
+    target = Path(os.path.realpath(_as_path(path)))
     try:
         if not target.exists() and _set_aside(target).exists():
             _set_aside(target).rename(target)
-        strangers = _strangers_in(target)
+        with locked(target):
+            _strangers_in(target)  # refuses before the work
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(".nox-draft-", target.parent, mode=0o777) as draft:
             yield Writer(draft)
-            for each in strangers:
-                if os.path.lexists(kept := draft / each.relative_to(target)):
-                    raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(each, kept, follow_symlinks=False)
-            for folder, _, _ in os.walk(draft):
-                _flush(folder)
-            if target.exists():
-                shutil.copymode(target, draft)
-                _exchange(draft, target)
-            else:
-                draft.rename(target)
-            _flush(target.parent)
+            with locked(target):  # or the files of another save would be taken for the user's
+                _put_in_place(draft, target)
     except OSError as error:
         raise InputError(f"cannot save to {str(target)!r}: {error.strerror or error}; choose another place") from None
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    for each in _strangers_in(target):
+        if os.path.lexists(kept := draft / each.relative_to(target)):
+            raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(each, kept, follow_symlinks=False)
+    for folder, _, _ in os.walk(draft):
+        _flush(folder)
+    if target.exists():
+        shutil.copymode(target, draft)
+    try:
+        draft.rename(target)
+    except OSError:
+        if not target.is_dir():
+            raise
+        _exchange(draft, target)
+    _flush(target.parent)
 
 
 def _strangers_in(target: Path) -> list[Path]:
@@ -213,7 +246,12 @@ def _flush(folder: str | Path) -> None:
 
 
 def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if (
+        not isinstance(path, str | os.PathLike)
+        or not isinstance(text := os.fspath(path), str)
+        or not text
+        or "\0" in text
+    ):
         raise InputError(f"an artifact is named by the path of its folder, not by {path!r:.60}")
     return Path(path)
 

@@ -84,6 +84,7 @@ _BUFFER = {"name": str, "device": _device, "offset": _count, "max_bytes": _count
 _COST = {"name": str, "ops": [str], "bytes": str, "operations": str}
 _MANIFEST = {
     "format": _count,
+    "versions": {"nox": str},
     "system": str,
     "signature": {
         "inputs": [_TENSOR],
@@ -122,6 +123,13 @@ def flaws(manifest: dict[str, Any]) -> Iterator[str]:
     for i, target in enumerate(manifest["targets"]):
         form = _C if target["backend"] == "c" else {"kernels": [_ENTRY]} if target["device"] == "cpu" else _CUDA
         yield from _misfits(target, form, f"targets[{i}]")
+        if target.get("architectures") == []:
+            yield f"has no architectures in targets[{i}]"
+    if not manifest["targets"]:
+        yield "has no targets"
+    weighty = {arena["device"] for arena in manifest["plan"]["arenas"] if arena["weight_bytes"]}
+    for device in sorted(weighty - {blob["device"] for blob in manifest["weights"]}):
+        yield f"has no weights for {device}"
     sizes = {arena["device"]: arena["bytes"] for arena in manifest["plan"]["arenas"]}
     slots = [(slot, slot["bytes"]) for slot in (*manifest["state_slots"], *manifest["fault_slots"])]
     for place, size in (*slots, *((buffer, buffer["max_bytes"]) for buffer in manifest["plan"]["buffers"])):

@@ -32,11 +32,24 @@ def scratch_folder(prefix: str, parent: Path | None = None, mode: int = 0o700) -
     finally:
         if os.getpid() == owner:  # and not a forked child
             shutil.rmtree(path, ignore_errors=True)
-        if handle is not None:
-            os.close(handle)
+        _release(handle, owner)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits until no other thread or process is in such a block for this folder, if there is one to lock."""
+    handle, owner = None, os.getpid()
+    try:
+        with contextlib.suppress(OSError):
+            while handle is None:
+                handle = _claim(path)
+        yield
+    finally:
+        _release(handle, owner)
 
 
 def _claim(path: Path) -> int | None:
+    """None if the folder was removed or replaced while this waited for its lock."""
     handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     with contextlib.suppress(OSError):  # on a file system without locks nothing is swept either
         fcntl.flock(handle, fcntl.LOCK_EX)
@@ -45,6 +58,14 @@ def _claim(path: Path) -> int | None:
             return handle
     os.close(handle)
     return None
+
+
+def _release(handle: int | None, owner: int) -> None:
+    if handle is not None:
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):
+                fcntl.flock(handle, fcntl.LOCK_UN)  # closing is not enough, since a forked child may have a copy
+        os.close(handle)
 
 
 def _sweep(parent: Path, prefix: str) -> None:

@@ -1,7 +1,10 @@
 """Damage gives an error, never a crash, and saving destroys nothing."""
 
+import fcntl
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import torch
 import nox
 from nox.artifact import folder, weights
 from nox.runtime import native
+from tests.faults.support import diary
 from tests.support import trace
 
 
@@ -98,6 +102,46 @@ def test_replacing_keeps_running_modules_and_the_users_files(path, swaps_at_once
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("rebuild", [False, True])
+def test_a_load_that_a_save_overtakes_gives_one_whole_artifact(path, rebuild, monkeypatch):
+    read, waiting = weights.read, [adder(2)]
+
+    def overtaken(*arguments):
+        if waiting:
+            waiting.pop().save(path)
+        return read(*arguments)
+
+    monkeypatch.setattr(weights, "read", overtaken)
+    assert amount_in(nox.load(path, rebuild=rebuild)) == 2
+
+
+def test_a_save_takes_no_file_of_the_save_before_it_for_the_users(path, monkeypatch):
+    first, second, strangers_in = nox.compile(diary()), adder(2), folder._strangers_in
+
+    def must_be_locked(target):
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(handle := os.open(target, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(handle)
+        return strangers_in(target)
+
+    monkeypatch.setattr(folder, "_strangers_in", must_be_locked)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda module: module.save(path), [first, second] * 6))
+    second.save(path)
+    files = {each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file()}
+    assert files == {"manifest.json", *folder.Reader(path).manifest["files"]}
+    assert amount_in(nox.load(path)) == 2 and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("key", ["versions", "targets", "weights"])
+def test_a_sealed_manifest_with_an_empty_part_is_refused(path, key):
+    manifest = json.loads((path / "manifest.json").read_text())
+    manifest[key].clear()
+    (path / "manifest.json").write_text(json.dumps(manifest | {"checksum": folder._seal(manifest)}))
+    with pytest.raises(nox.ModelError, match=key):
+        nox.load(path)
+
+
 def test_a_failed_save_leaves_the_old_artifact(path, monkeypatch):
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
@@ -117,6 +161,10 @@ def test_saving_refuses_what_is_not_its_own(path, monkeypatch):
         with pytest.raises(nox.InputError, match="is no nox artifact"):
             module.save(taken)
     assert (site / "module.py").read_text() == module.source
+    path.with_name("loop").symlink_to("loop")
+    for impossible in (path.with_name("loop"), "a\0b"):
+        with pytest.raises(nox.InputError):
+            module.save(impossible)
     monkeypatch.chdir(path)
     with pytest.raises(nox.InputError, match="current"):
         module.save(".")
