@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import warnings
@@ -24,7 +25,8 @@ TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tile_body.h spells out
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
 
 MISSING_COMPILER = (
-    "found no C compiler; install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
+    "found no C compiler; if CC is set, correct it; "
+    "otherwise install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
 )
 
 
@@ -77,7 +79,11 @@ def architectures(names: Sequence[str]) -> list[Architecture]:
 
 def find_compiler() -> tuple[str, ...] | None:
     """The command in `CC`, or else the first usual compiler on the path."""
-    commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise CompileError(f"CC is {os.environ['CC']!r}, which is no command ({error}); correct it") from None
+    commands = [named] if named else [["cc"], ["gcc"], ["clang"]]
     return next(((path, *command[1:]) for command in commands if (path := shutil.which(command[0]))), None)
 
 
@@ -150,6 +156,14 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
 def _probe(compiler: tuple[str, ...]) -> tuple[str, str]:
     """What tells this compiler from others, and the flag for as much of OpenMP as it can link."""
     identity = output_of([*compiler, "--version"]) + output_of([*compiler, "-dumpmachine"])
+    macros = output_of([*compiler, "-dM", "-E", "-x", "c", "-"])
+    if "__STDC__" not in macros:
+        raise CompileError(f"{shlex.join(compiler)} is no C compiler; name gcc or clang in CC")
+    if re.search(r"__(FAST_MATH|FINITE_MATH_ONLY|ASSOCIATIVE_MATH|RECIPROCAL_MATH|NO_SIGNED_ZEROS)__ 1", macros):
+        raise CompileError(
+            f"the C compiler {shlex.join(compiler)} uses fast math, which gives wrong results where a value is NaN, "
+            "infinite or tiny; take -ffast-math, -Ofast and their like out of CC"
+        )
     if "clang" not in identity:
         return identity, "-fopenmp"
     try:

@@ -26,6 +26,9 @@ LIMIT_BYTES = 2 << 30  # unless NOX_CACHE_SIZE says otherwise
 _DIGEST_BYTES = 32
 _ENTRY = re.compile(r"nox_([a-z]+_)?[0-9a-f]{32}(\.[a-z]+)?")
 _PARTIAL = "nox_partial_"
+_UNLINKED = (
+    "not found|undefined symbol|cannot open shared object file|Error loading shared library"  # glibc's and musl's
+)
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 _libraries: dict[str, ctypes.CDLL] = {}
@@ -98,6 +101,11 @@ def load_library(image: bytes) -> ctypes.CDLL:
                 _libraries[key] = ctypes.CDLL(str(path))
             break
         except OSError as error:
+            if error.errno is None and re.search(_UNLINKED, str(error)):
+                raise CompileError(
+                    f"this system lacks something that the kernels link to ({str(error).removeprefix(f'{path}: ')}); "
+                    "install it, or load the artifact with rebuild=True"
+                ) from None
             problems.append(error.strerror or str(error))
     if key not in _libraries:
         raise CompileError(

@@ -44,6 +44,28 @@ def test_without_a_compiler_auto_warns_and_c_says_what_to_install(monkeypatch):
         nox.compile(doubling(), backend="c")
 
 
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("cc -Ofast", "fast math"),
+        ("cc -ffinite-math-only", "fast math"),
+        ("true", "no C compiler"),
+        ("cc '", "command"),
+    ],
+)
+def test_a_compiler_that_cannot_build_right_kernels_is_refused(command, problem, monkeypatch):
+    monkeypatch.setenv("CC", command)
+    with pytest.raises(nox.CompileError, match=f"{problem}.*(CC|correct)"):
+        nox.compile(doubling())
+
+
+def test_a_library_that_needs_what_the_system_lacks_does_not_blame_the_cache():
+    source = "void absent(void); void run(void) { absent(); }"
+    image, _ = toolchain.build_sources("", [], source, "", ["-fPIC"])
+    with pytest.raises(nox.CompileError, match=r"lacks .*absent.*rebuild=True"):
+        native.cache.load_library(image)
+
+
 @pytest.mark.skipif("avx2" not in native.cpu_features(), reason="needs AVX2")
 def test_a_module_for_several_architectures_runs_on_the_best_that_the_cpu_has(monkeypatch):
     w, x = torch.randn(20, 150), torch.randn(9, 20)
