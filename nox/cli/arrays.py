@@ -15,7 +15,7 @@ import torch
 
 from nox.cli import notation
 from nox.errors import InputError, NoxError
-from nox.runtime.signature import Signature
+from nox.runtime.signature import Signature, TensorSpec
 
 Array = np.ndarray[Any, Any]
 
@@ -48,14 +48,16 @@ def value(name: str, text: str) -> Any:
     return found[name] if isinstance(found, dict) else found
 
 
-def inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+def inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Any]:
     """The arguments of `run`, by input. An `.npy` file with no name goes to the first input that is left."""
+    names, vectors = [spec.name for spec in specs], {spec.name for spec in specs if len(spec.dims) == 1}
     named: list[tuple[str, Any]] = []
     unnamed: list[Any] = []
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if equals and (name in names or not os.path.exists(argument)):
-            named.append((name, value(name, text)))
+            data = value(name, text)
+            named.append((name, [data] if name in vectors and isinstance(data, int | float) else data))
         elif isinstance(found := read(argument), dict):
             if list(found) == [f"arr_{i}" for i in range(len(found))] and "arr_0" not in names:  # saved by position
                 unnamed += found.values()
@@ -71,7 +73,7 @@ def inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
         raise InputError(f"the input {twice!r} is given twice; give it once")
     left = [name for name in names if name not in given]
     if len(unnamed) > len(left):
-        raise InputError(f"{len(given) + len(unnamed)} arrays were given, but the model takes {list(names)}")
+        raise InputError(f"{len(given) + len(unnamed)} arrays were given, but the model takes {names}")
     return given | dict(zip(left, unnamed))
 
 
@@ -80,7 +82,7 @@ def samples(path: str, signature: Signature) -> list[dict[str, Any]]:
 
     That axis is a further one, or the batch where the domain does not allow a batch of that size.
     """
-    given = inputs([path], [spec.name for spec in signature.inputs])
+    given = inputs([path], signature.inputs)
     specs = [spec for spec in signature.inputs if spec.name in given]
     counts = {np.shape(x)[:1] for x in given.values()}
     if len(specs) != len(given) or len(counts) != 1 or counts <= {(), (0,)}:

@@ -48,10 +48,10 @@ def run(args: Namespace) -> Outcome:
         raise InputError(f"-o is given {args.output!r}; name an .npz file, or an .npy file for a single result")
     if models.is_artifact(args.model):
         module = models.open_module(args)
-        inputs = arrays.inputs(args.inputs, module.inputs.keys())
+        inputs = arrays.inputs(args.inputs, module.compiled.executable.signature.inputs)
     else:
         specs = [spec for spec in models.declared_inputs(args) if spec.name not in models.state_of(args)]
-        inputs = arrays.inputs(args.inputs, [spec.name for spec in specs])
+        inputs = arrays.inputs(args.inputs, specs)
         if missing := [str(spec) for spec in specs if spec.name not in inputs]:
             raise InputError(f"no array was given for {'; '.join(missing)}; pass NAME=FILE.npy, or an .npz file")
         axes = [(dim, n) for spec in specs for dim, n in zip(spec.dims, np.shape(inputs[spec.name]))]

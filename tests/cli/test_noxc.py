@@ -80,6 +80,16 @@ def test_run_reads_and_writes_both_kinds_of_file(noxc):
     np.testing.assert_allclose(np.load("y.npy"), 3 * x)
 
 
+def test_one_number_can_be_a_vector(noxc):
+    write_model("neg.onnx", "neg (int64[n] x) => (int64[n] y) { y = Neg(x) }")
+    assert noxc("run neg.onnx x=7 --backend reference").out.split() == ["y", "int64[1]", "-7"]
+
+
+@pytest.mark.parametrize("device", ["cuda:256", "cuda:01", "cuda:99999999999"])
+def test_a_card_that_torch_cannot_name_is_refused(noxc, device):
+    assert "unknown device" in noxc(f"compile net.onnx {DIMS} --device {device}", status=2).err
+
+
 def test_verify_names_the_first_node_that_differs(noxc, monkeypatch):
     monkeypatch.setitem(OPERATORS, ("", "Tanh"), lambda node, x: nox.sigmoid(x))
     facts = noxc(f"verify net.onnx {DIMS} --json", status=1)
