@@ -32,7 +32,7 @@ def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
     """What can fail moves only out of a loop that surely makes a trip, and nothing moves past a check on its dims."""
     entered = S.substitute(loop.condition, {merge.symbol: merge.first for merge in loop.merges})
     surely_runs = entered == 1 and (loop.trips is None or S.at_most(1, loop.trips))
-    pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds}
+    pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds, *_vouched_for(loop.counter)}
     moved: list[Node] = []
     kept: list[Node] = []
     for node in loop.body.nodes:
@@ -43,3 +43,16 @@ def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
             kept.append(node)
             pinned.update(node.outputs, node.op.binds, node.symbols if isinstance(node.op, Check) else ())
     return moved, kept
+
+
+def _vouched_for(counter: Sym) -> set[Sym]:
+    """The dims of which the body knows more because a trip is under way, and may so have needed no check.
+
+    In a loop of `N` trips, `x[: i + 1][0]` is `x[0]`, which exists only because `i < N`.
+    """
+    found: set[Sym] = set()
+    last = counter.limit
+    while not S.nonnegative(last) and (new := S.symbols(last) - found):
+        found |= new
+        last = S.ceiling(last, new.__contains__)
+    return found
