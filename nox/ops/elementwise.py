@@ -22,6 +22,7 @@ from nox.symbolic import Dim, Shape
 
 # The operand that changes nothing, and on which sides. `x + 0` differs from `x` only in the sign of a zero.
 _NEUTRAL = {"add": (0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,)), "pow": (1, (1,))}
+_TO_WHOLE_NUMBERS = {"floor", "ceil", "round"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Map(Primitive):
         return np.asarray(SCALAR_OPS[self.op].reference(*inputs))
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
-        return K.apply(self.op, *(at.read(i, index) for i in range(len(at.inputs))))
+        operands = [at.read(i, index) for i in range(len(at.inputs))]
+        if SCALAR_OPS[self.op].compares or self.op in _TO_WHOLE_NUMBERS:
+            operands = [x if isinstance(x, K.Const) else _as_stored(x, at.inputs[0].dtype) for x in operands]
+        return K.apply(self.op, *operands)
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         numbers = [uniform(value) for value in inputs]
@@ -70,7 +74,8 @@ class Cast(Primitive):
         return inputs[0].astype(self.dtype.compute.value)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
-        return K.cast(K.cast(at.read(0, index), self.dtype), self.dtype.compute)
+        operand = at.read(0, index)
+        return _as_stored(operand if self.dtype.is_float else _as_stored(operand, at.inputs[0].dtype), self.dtype)
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         return inputs[0] if inputs[0].dtype is self.dtype else _before_broadcast(b, self, inputs)
@@ -164,6 +169,15 @@ def uniform(value: Value) -> float | None:
 def unbroadcast(value: Value) -> Value:
     """The value before it was broadcast, if it was."""
     return value.operands[0] if value.made_by(views.Broadcast) else value
+
+
+def _as_stored(scalar: Scalar, dtype: DataType) -> Scalar:
+    """The scalar as it would be read back from a tensor of this type.
+
+    A 16-bit float is rounded only if it passes through memory, and one reader may load what another computes. So an op
+    that turns the last bit into a decision rounds first, or a row's stored maximum would equal none of its elements.
+    """
+    return K.cast(K.cast(scalar, dtype), dtype.compute)
 
 
 def _before_broadcast(b: Builder, op: Primitive, inputs: Sequence[Value]) -> Value | None:
