@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from nox.dtypes import DataType
 from nox.ir.graph import Function, Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
@@ -50,6 +51,9 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
     steps = list(_steps(node.output, axis, readers))
     if not any(step.op in ("mul", "div") for step in steps):
         return {}
+    last = steps[-1]
+    if not _ends_as(last.node.output, node.output.dtype, readers):
+        return {}
     scale, shift = torch.ones_like(steps[0].numbers), torch.zeros_like(steps[0].numbers)
     for step in steps:
         combine = getattr(torch, step.op)
@@ -58,7 +62,6 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
             combine(shift, step.numbers),
         )
     exact = data.double().movedim(weight_axis, -1) * scale
-    last = steps[-1]
     weights, bias = exact.to(data.dtype).movedim(-1, weight_axis), shift.to(last.node.output.dtype.torch)
     peaks = exact.abs().reshape(-1, len(scale)).amax(0)
     underflows = ((peaks > 0) & (peaks < _HEADROOM * torch.finfo(data.dtype).tiny)).any()
@@ -75,6 +78,16 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
         return apply(b, "add", x, b.constant(lined_up, x.device)) if bias.any() else x
 
     return {node: scaled, **{step.node: passing_on(step.place) for step in steps}, last.node: shifted}
+
+
+def _ends_as(value: Value, dtype: DataType, readers: Readers) -> bool:
+    """Whether the value has this type, or is only rounded to it. If not, it may be more than a scaled product holds."""
+    if value.dtype is dtype:
+        return True
+    node = readers.only(value)
+    if node is None or not (node.op == Cast(dtype) or isinstance(node.op, views.Reshape)):
+        return False
+    return _ends_as(node.output, dtype, readers)
 
 
 def _steps(value: Value, axis: int, readers: Readers) -> Iterator[_Step]:

@@ -78,3 +78,13 @@ def test_scales_fold_inside_a_loop_and_leave_the_graph_as_it_was():
     expected = (x @ W * (COLUMNS / 4)) @ W * (COLUMNS / 4)
     for backend in ("c", "reference", "c"):
         torch.testing.assert_close(nox.compile(graph, backend=backend)(x)["y0"], expected)
+
+
+def test_a_scale_behind_a_widening_folds_only_if_the_result_is_narrowed_again():
+    w, spec = torch.full((8, 8), 10.0).half(), ((N, 8), "float16")
+
+    def scaled(x):
+        return (x @ w).to(torch.float32) * 1000  # more than float16 holds
+
+    assert labels(scaled, spec) == ["matmul", "cast", "mul"]
+    assert "mul" not in labels(lambda x: scaled(x).flatten().to(torch.float16), spec)
