@@ -42,6 +42,8 @@ def find_caches(function: Function, stored: bool = False) -> dict[Value, Cache]:
         members = None if root in found else tracer.cycle(root, following)
         if members and any(value.made_by(Concat) for value in members):
             if isinstance(owner, Node):
+                if S.symbols(*_without(root.shape, members[root])).intersection(owner.op.binds):
+                    continue  # its rows have no shape until the loop starts
                 members[owner.outputs[owner.op.regions[0].params.index(root)]] = members[root]
             found.update(dict.fromkeys(members, Cache(root, members, owner)))
     return found

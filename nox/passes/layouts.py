@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from nox import symbolic as S
+from nox.ir.control import ReadDim
 from nox.ir.graph import Function, Operation, Value
 from nox.ir.kernel import strides_of
 from nox.ops.builder import Builder
@@ -103,7 +104,7 @@ class Layouts:
 
     def prepare(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         """The operands of a node, each copied if the node cannot use it where it lies."""
-        if not isinstance(op, Templated | Custom):
+        if not isinstance(op, Templated | Custom | ReadDim):
             return inputs
         template = op if isinstance(op, Templated) else None
         count = template.addressed(len(inputs)) if template else len(inputs)
@@ -115,7 +116,7 @@ class Layouts:
 
     def _suits(self, op: Templated | None, operand: int, value: Value) -> bool:
         address = self.address(value, op.padding(operand) if op else None)
-        if address.base.constant is None and address.base.contents is not None:
+        if address.base.constant is None and address.base.contents is not None:  # host integers lie in no buffer
             return False
         return op.accepts(operand, value.shape, address.strides) if op else is_dense(value.shape, address.strides)
 

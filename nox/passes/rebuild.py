@@ -103,7 +103,7 @@ class _Rebuild:
         if isinstance(op, ReadDim):
             known = b.known_dim(inputs[0])
             if known is None:
-                b.bind(inputs[0], self.renewed(b, op.symbol))
+                b.bind(self.prepared(b, op, inputs)[0], self.renewed(b, op.symbol))
             else:
                 self.dims[op.symbol] = known
             return []
@@ -116,9 +116,12 @@ class _Rebuild:
         changed = self.rule(b, op, inputs) if self.rule else None
         if changed is not None:
             return [changed]
-        inputs = list(self.prepare(b, op, inputs)) if self.prepare else inputs
+        inputs = self.prepared(b, op, inputs)
         kinds = [self.type(output.type) for output in node.outputs]
         return [b.emit(op, *inputs, result=kinds[0])] if isinstance(op, Primitive) else b.append(op, inputs, kinds)
+
+    def prepared(self, b: Builder, op: Operation, inputs: list[Value]) -> list[Value]:
+        return list(self.prepare(b, op, inputs)) if self.prepare else inputs
 
     def branch(self, b: Builder, node: Node, op: If) -> Sequence[Value]:
         condition = b.settle(self.dim(op.condition))

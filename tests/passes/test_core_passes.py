@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import nox
 from nox.api.freeze import freeze
@@ -81,6 +82,43 @@ def test_hoisting_leaves_a_check_and_what_it_guards_in_a_loop_that_may_make_no_t
     assert only(only(body, Loop).body, Check).error is InputError
     points = [{N: 0, M: 2}, {N: 3, M: 2}]
     check(function, lambda x, y: y + len(x) * x[:1].exp().sum(), (N,), (M,), domain=DOMAIN, points=points, **target)
+
+
+def test_hoisting_leaves_what_is_in_range_only_because_a_trip_is_made():
+    def hoisted(trips, domain):
+        def function(x, y):
+            loop = nox.Loop(trips(x))
+            loop.init_inputs = [y]
+            with loop.body() as body:
+                body.add_output(body.inputs[0] + x[: loop.iteration + 1][0].exp())
+            return loop.output
+
+        return "exp" in labels(hoist_invariants(remove_dead_code(function_of(function, (N,), (), domain=domain))).body)
+
+    for trips in (lambda x: N, lambda x: x.nonzero().shape[0]):
+        assert not hoisted(trips, {N: (0, 8)})
+    assert hoisted(lambda x: N, {N: (1, 8)})
+
+
+def test_the_host_reads_a_slice_of_a_shape_at_a_position_from_data():
+    def function(x, axis):
+        return repeat(nox.shape_of(x)[axis : axis + 1], [x], lambda a: [a + 1])
+
+    module = nox.compile(trace(function, (N, M), ((), "int64"), domain=DOMAIN), backend="c")
+    assert [module(torch.zeros(2, 3), axis)["y0"][0, 0].item() for axis in (0, 1)] == [2, 3]
+
+
+def test_a_carry_may_be_appended_to_while_another_axis_is_declared_to_grow():
+    def function(x):
+        loop = nox.Loop(3)
+        loop.init_inputs = [x]
+        loop.grow(0, 0, 20)
+        loop.grow(0, 1, 20)
+        with loop.body() as body:
+            body.add_output(nox.cat([body.inputs[0], body.inputs[0][:1] + 1]))
+        return loop.output
+
+    check(function, lambda x: torch.cat([x, *[x[:1] + 1] * 3]), (2, 3), backend="c")
 
 
 def test_a_gear_decides_control_flow():
