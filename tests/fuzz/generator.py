@@ -139,8 +139,10 @@ def _shaped_as(d, model):
 
 def _kept_from_growing(d, x, carry):
     """A next value may have its shape from something that grows, which no point shows if none makes a trip."""
-    text = next((each.lines()[0] for each in d.statements if each.names == (x.name,)), "")
-    is_settled = x is carry or not x.rank or re.search(rf"\[{carry}\.shape|F\.clamp\(v\d+, 0, 9\)", text)
+    texts = {each.names[0]: each.lines()[0] for each in d.statements}
+    clamped = re.search(r"= F\.clamp\((v\d+), 0, 9\)", texts.get(x.name, ""))
+    text = texts.get(clamped[1] if clamped else x.name, "")
+    is_settled = x is carry or not x.rank or f".reshape({spell(d.shape(carry))})" in text
     return x if is_settled else d.let(f"{x}.reshape({spell(d.shape(carry))})", x.dtype)
 
 
