@@ -15,9 +15,9 @@ from nox.memory.step_order import order_for_memory
 from nox.ops.external import Custom
 
 
-def coalesce(program: Program, in_place: bool = True) -> Program:
+def coalesce(program: Program) -> Program:
     """Removes copies by writing their source straight to their target, and overwrites operands at their last use."""
-    merger = _Merger(program.steps, in_place)
+    merger = _Merger(program.steps)
     steps = merger.block(program.steps)
     merged = {buffer: merger.find(buffer) for buffer in list(merger.merged)}
     steps = _without_idle_copies(P.rename(steps, merged))
@@ -25,8 +25,7 @@ def coalesce(program: Program, in_place: bool = True) -> Program:
 
 
 class _Merger:
-    def __init__(self, steps: Sequence[Step], in_place: bool) -> None:
-        self.in_place = in_place
+    def __init__(self, steps: Sequence[Step]) -> None:
         self.merged: dict[Buffer, Buffer] = {}
         self.mentions = P.mentions(steps)
 
@@ -42,7 +41,7 @@ class _Merger:
         block = _Block(self, [P.map_blocks(step, self.block) for step in steps])
         # Copies from last to first, so that a chain of them ends in its final target.
         dropped = {i for i in reversed(range(len(steps))) if block.elide_copy(i)}
-        for i in range(len(steps) if self.in_place else 0):
+        for i in range(len(steps)):
             if i not in dropped:
                 block.overwrite_operand(i)
         return tuple(step for i, step in enumerate(block.steps) if i not in dropped)

@@ -81,7 +81,7 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
 
 
 def _ends_as(value: Value, dtype: DataType, readers: Readers) -> bool:
-    """Whether the value has this type, or is only rounded to it. If not, it may be more than a scaled product holds."""
+    """Whether the value has this type, or is only rounded to it. A wider one may hold what the product cannot."""
     if value.dtype is dtype:
         return True
     node = readers.only(value)

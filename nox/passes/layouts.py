@@ -103,7 +103,7 @@ class Layouts:
         return Address(value, axes, S.dot(index, self.strides(value)), mask)
 
     def prepare(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        """The operands of a node, each copied if the node cannot use it where it lies."""
+        """The operands of a node, each copied if the node, or the host, cannot use it where it lies."""
         if not isinstance(op, Templated | Custom | ReadDim):
             return inputs
         template = op if isinstance(op, Templated) else None
