@@ -153,6 +153,8 @@ class _Lowering:
             op = node.op
             if isinstance(op, Check):
                 yield op
+            elif isinstance(op, ReadDim) and (contents := node.inputs[0].contents):
+                yield P.Bind((op.symbol,), contents)
             elif isinstance(op, ReadDim):
                 yield P.Fetch(op.symbol, self._operand(self._fusion.operands[node][0]))
             elif isinstance(op, If):

@@ -84,7 +84,8 @@ class _Fuser:
             op = node.op
             for inner in op.regions:
                 self.visit(inner)
-            if isinstance(op, ReadDim | Custom) or (isinstance(op, Templated) and op.is_library):
+            is_fetch = isinstance(op, ReadDim) and node.inputs[0].contents is None
+            if is_fetch or isinstance(op, Custom) or (isinstance(op, Templated) and op.is_library):
                 self.operands[node] = [self._address(value, self._positions[node]) for value in node.inputs]
             elif isinstance(op, Primitive):
                 self._place(node, region)

@@ -24,6 +24,7 @@ from nox.symbolic.domain import Domain
 
 SHARED_CONSTANT_BYTES = 4096
 _DEEPEST_LIMIT = 16
+_LONGEST_EXTENT, _LONGEST_LIMIT = 400, 40  # in parts of a formula
 _NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
 
 
@@ -36,6 +37,8 @@ class Context:
     origin: tuple[str, ...] = ()  # the model's nodes on whose behalf nodes are being emitted
     literals: dict[Any, Value] = field(default_factory=dict)
     serials: Iterator[int] = field(default_factory=itertools.count)
+    abbreviations: dict[Sym, Dim] = field(default_factory=dict)  # the formula that each stands for
+    broadcasts: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # the extents that each was made from
     given_bytes: int = 0  # of constants
     folded_bytes: int = 0
 
@@ -152,6 +155,20 @@ class Builder:
         problem = ("data asks for an extent of ", dim, f", but max_data_dim is {cap}; compile with a larger one")
         self.require(S.le(dim, cap), *problem, error=DomainError)
         return S.minimum(dim, cap)
+
+    def abbreviated(self, dim: Dim) -> Dim:
+        """`dim`, or a symbol for it if its formula is long. Each slice or broadcast repeats an extent several times."""
+        if S.size(dim) <= _LONGEST_EXTENT:
+            return dim
+        if ("abbreviation", dim) not in self._known:
+            low, high = self.context.domain.min_max(dim)
+            if low == high:
+                return low
+            limit = top if S.size(top := S.ceiling(dim)) <= _LONGEST_LIMIT and S.bounds(top)[1] <= high else high
+            symbol = self.fresh("extent", max(low, 0) if S.nonnegative(dim) else low, limit)
+            self.append(ReadDim(symbol), [self.scalar(dim, DataType.INT64, "cpu")], [])
+            self._known["abbreviation", dim], self.context.abbreviations[symbol] = symbol, dim
+        return self._known["abbreviation", dim]  # type: ignore[no-any-return]
 
     def has_natural_bound(self, dim: Dim) -> bool:
         """Whether something other than the range of an integer type limits what data can make of `dim`."""

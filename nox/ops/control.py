@@ -120,6 +120,7 @@ class LoopBuilder:
             condition = b.fresh("running", 0, 1)
             merges.append(Merge(condition, self._enter, proceed))
         length = self._stack_length(merges, condition, capacity) if collected else 0
+        collected = [self._unabbreviated(value) for value in collected]
         body = self.body.region(self.carries, [*nexts, *collected])
         varying = body.binds | {self.counter, *self._extents.values()}
         for value in collected:
@@ -140,6 +141,14 @@ class LoopBuilder:
         shape = [value.shape[axis] if (i, axis) in self._extents else n for axis, n in enumerate(carry.shape)]
         problem = f"carry {i} changes its shape in the body (declare an axis that grows with Loop.grow)"
         return views.conform(self.body, value, shape, problem)
+
+    def _unabbreviated(self, value: Value) -> Value:
+        """A stack's shape is needed outside the body, where the symbols that stand for long formulas have no value."""
+        formulas, shape = self.body.context.abbreviations, value.shape
+        own = {sym for node in self.body.nodes for sym in node.op.binds if sym in formulas}
+        while left := S.symbols(*shape) & own:
+            shape = tuple(S.substitute(n, {sym: formulas[sym] for sym in left}) for n in shape)
+        return views.conform(self.body, value, shape) if shape != value.shape else value
 
     def _require_room(self, b: Builder, i: int, value: Value) -> None:
         for axis, n in enumerate(value.shape):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -196,22 +197,26 @@ def broadcast_shape(b: Builder, *shapes: Shape) -> Shape:
     result: list[Dim] = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         candidates = sorted(dict.fromkeys(n for n in extents if n != 1), key=lambda n: not isinstance(n, int))
-        extent: Dim = candidates[0] if candidates else 1
-        for other in candidates[1:]:
-            if b.settle(S.eq(extent, other)) == 1 or b.settle(S.eq(extent, 1)) == 0:
-                continue
-            if b.settle(S.eq(other, 1)) == 0:
-                extent = other
-            else:  # either may be 1, and 0 wins over 1
-                extent = S.maximum(extent, other) * S.ge(extent, 1) * S.ge(other, 1)
-        result.append(extent)
+        result.append(functools.reduce(functools.partial(_broadcast_extent, b), candidates or [1]))
     return tuple(result)
+
+
+def _broadcast_extent(b: Builder, extent: Dim, other: Dim) -> Dim:
+    sources, other_sources = (b.context.broadcasts.get(n, frozenset([n])) for n in (extent, other))
+    if other_sources <= sources or b.settle(S.eq(extent, other)) == 1 or b.settle(S.eq(extent, 1)) == 0:
+        return extent
+    if sources <= other_sources or b.settle(S.eq(other, 1)) == 0:
+        return other
+    # Either may be 1, and 0 wins over 1.
+    both = b.abbreviated(S.maximum(extent, other) * S.ge(extent, 1) * S.ge(other, 1))
+    b.context.broadcasts[both] = sources | other_sources
+    return both
 
 
 def narrow(b: Builder, x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
     """Slices one axis, within its range."""
     starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
-    return b.emit(Slice(starts, steps, replaced(x.shape, axis, length)), x)
+    return b.emit(Slice(starts, steps, replaced(x.shape, axis, b.abbreviated(length))), x)
 
 
 def conform(b: Builder, x: Value, shape: Sequence[Dim], *message: str | Dim) -> Value:

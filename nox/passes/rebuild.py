@@ -105,7 +105,7 @@ class _Rebuild:
             if known is None:
                 b.bind(self.prepared(b, op, inputs)[0], self.renewed(b, op.symbol))
             else:
-                self.dims[op.symbol] = known
+                self.dims[op.symbol] = b.abbreviated(known)
             return []
         op = op.map_dims(self.dim) if self.dims else op
         if isinstance(op, Check):

@@ -8,6 +8,7 @@ from functools import lru_cache
 from nox.symbolic.expr import Atom, Call, Dim, Expr, Sym, atoms, bounds, interval, split
 
 _MAX_STEPS = 16
+_LONGEST_FORMULA = 4000  # a proof multiplies formulas out, and must not take one past its limit
 
 
 def nonnegative(dim: Dim) -> bool:
@@ -67,7 +68,7 @@ def _nonnegative(dim: Dim, steps: int) -> bool:
     """Replaces one atom at a time by a bound on its unfavourable side, until intervals settle the question."""
     if bounds(dim)[0] >= 0:
         return True
-    if isinstance(dim, int) or steps == 0 or _has_counterexample(dim):
+    if isinstance(dim, int) or steps == 0 or dim.size > _LONGEST_FORMULA or _has_counterexample(dim):
         return False
 
     def holds(other: Dim) -> bool:
