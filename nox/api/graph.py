@@ -204,6 +204,7 @@ class Graph(Recorder):
         self.state_tensors[key] = tensor
         for graph in self.ancestry():
             graph.state_values.setdefault(key, self.root.declare(tensor))
+        self.root.revision += 1
 
     @journaled(lambda self: self._innermost())
     def get_state(self, key: str) -> Tensor:

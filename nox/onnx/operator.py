@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nox.errors import ModelError
@@ -25,6 +25,7 @@ class Node:
     attributes: dict[str, Any]  # text as str, tensors as torch tensors, with the schema's defaults filled in
     wanted: tuple[bool, ...]  # for each output, whether it has a name
     device: str
+    asked: set[str] = field(default_factory=set)  # the attributes that the function has looked for
 
     def __str__(self) -> str:
         return f"the {self.op_type} node {self.name!r}"
@@ -33,10 +34,11 @@ class Node:
         """An attribute that the node must have."""
         if name not in self.attributes:
             raise ModelError(f"{self} lacks its attribute {name!r}")
-        return self.attributes[name]
+        return self.get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute that the node may have."""
+        self.asked.add(name)
         return self.attributes.get(name, default)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nox.api.factories.promotion import as_float, holding, in_float32, promote, promoted_type, typed
+from nox.api.factories.promotion import as_float, both_in_float32, holding, in_float32, promote, promoted_type, typed
 from nox.api.factories.support import builder, emit, factory, named, one_of, tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
@@ -216,13 +216,17 @@ def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neg
     return masked_fill(result, isnan(input), nan)
 
 
-@in_float32
+@both_in_float32
 def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
-    """`input + weight * (end - input)`."""
-    return input + mul(sub(end, input), weight)
+    """`input + weight * (end - input)`, from the nearer end, so that a weight of 1 gives `end` itself."""
+    span = sub(end, input)
+    if isinstance(weight, int | float):
+        return input + span * weight if -0.5 < weight < 0.5 else end - span * (1 - weight)
+    share = typed(weight, span.dtype, input.device)
+    return where(abs(share) < 0.5, input + span * share, end - span * (1 - share))
 
 
-@in_float32
+@both_in_float32
 def logaddexp(input: Tensor, other: Any) -> Tensor:
     """`log(exp(input) + exp(other))`, without overflow."""
     gap = where(input == other, 0, abs(input - other))  # equal infinities are no distance apart
@@ -237,8 +241,10 @@ def rsqrt(input: Tensor) -> Tensor:
 
 def _logarithm(base: int) -> Callable[..., Tensor]:
     def function(input: Any) -> Tensor:
-        x = as_float(input)  # worked out in float64, so that a power of the base gives a whole number
-        return cast(log(cast(x, DataType.FLOAT64)) / math.log(base), x.dtype)
+        """A power of the base gives a whole number: by rounding from float64, or in that type by a test."""
+        x = as_float(input)
+        y = log(cast(x, DataType.FLOAT64)) / math.log(base)
+        return where(pow(base, round(y)) == x, round(y), y) if x.dtype is y.dtype else cast(y, x.dtype)
 
     return named(f"log{base}", f"The logarithm to base {base}.", function)
 

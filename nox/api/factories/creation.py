@@ -98,12 +98,18 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
     low, high, delta = (
         x.reshape(()).cast("float64") if isinstance(x, Tensor) else full((), x, torch.float64, device) for x in limits
     )
+    # As in torch, integers start and step by whole numbers, and those of int64 are also counted so.
+    kind = DataType.of(dtype or own)
+    if kind is DataType.INT64:
+        low, high, delta = low.trunc(), high.trunc(), delta.trunc()
     steps = ((high - low) / delta).ceil()
     known = elementwise.uniform(value(steps))
     if known is not None and not math.isfinite(known):
         raise ShapeError(f"{b.where}a range from {limits[0]} to {limits[1]} in steps of {limits[2]} never ends")
     count = S.maximum(as_dim(steps.clamp(0, S.UNBOUNDED).cast("int64")), 0)
-    return (_iota(count, device).cast("float64") * delta + low).cast(dtype or own)
+    if not kind.is_float:
+        low, delta = low.trunc(), delta.trunc()
+    return (_iota(count, device).cast("float64") * delta + low).cast(kind)
 
 
 @factory

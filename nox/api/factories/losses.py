@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nox.api.factories.arithmetic import where
-from nox.api.factories.promotion import in_float32, promote
+from nox.api.factories.promotion import both_in_float32, in_float32, promote
 from nox.api.factories.selection import as_indices
 from nox.api.factories.support import as_axis, emit, one_of
 from nox.api.tensor import Tensor
@@ -19,13 +19,13 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-@in_float32
+@both_in_float32
 def mse_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     """The squared differences."""
     return _reduced((input - target).square(), reduction)
 
 
-@in_float32
+@both_in_float32
 def l1_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     """The absolute differences."""
     return _reduced((input - target).abs(), reduction)

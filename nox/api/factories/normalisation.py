@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nox import symbolic as S
-from nox.api.factories.promotion import in_float32, promote
+from nox.api.factories.promotion import both_in_float32, in_float32, promote
 from nox.api.factories.shaping import broadcast_tensors
 from nox.api.factories.support import as_axis, as_count, as_dims, builder, emit
 from nox.api.tensor import Tensor
@@ -21,7 +21,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -
     return input / input.norm(p, dim, True).maximum(eps)
 
 
-@in_float32
+@both_in_float32
 def cosine_similarity(input: Tensor, other: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along an axis."""
     a, b = broadcast_tensors(*promote(input, other))

@@ -69,7 +69,8 @@ def scaled_dot_product_attention(
         raise ShapeError(f"{builder().where}expected [..., heads, length, depth], not {query!r}, {key!r} and {value!r}")
     if enable_gqa:
         key, value = (x.repeat_interleave(query.dims[-3] // S.maximum(x.dims[-3], 1), -3) for x in (key, value))
-    scale = full((), query.dims[-1], "float32", query.device).rsqrt().cast(query.dtype) if scale is None else scale
+    if scale is None:
+        scale = full((), query.dims[-1], query.dtype.compute, query.device).rsqrt().cast(query.dtype)
     scores = matmul(query, key.transpose(-1, -2)) * scale
     if is_causal:
         scores = where(full(scores.dims[-2:], True, device=query.device).tril(), scores, -math.inf)

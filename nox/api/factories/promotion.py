@@ -6,6 +6,7 @@ Numbers, dims and arrays are weak: they count only as bool, integer or float, an
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,6 +83,18 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def widened(input: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = as_float(input)
         return typed(function(typed(x, x.dtype.compute), *args, **kwargs), x.dtype)
+
+    return factory(widened)
+
+
+def both_in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Like `in_float32`, where the first two arguments are peers, and the result has their common type."""
+    second = list(inspect.signature(function).parameters)[1]
+
+    @functools.wraps(function)
+    def widened(input: Any, *args: Any, **kwargs: Any) -> Tensor:
+        dtype = promoted_type(input, args[0] if args else kwargs[second], at_least=DataType.FLOAT32)
+        return typed(function(typed(input, dtype.compute), *args, **kwargs), dtype)
 
     return factory(widened)
 

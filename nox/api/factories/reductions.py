@@ -7,6 +7,9 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from nox import symbolic as S
 from nox.api.factories.promotion import as_float, typed
 from nox.api.factories.support import as_axes, as_axis, as_count, builder, emit, factory, named
@@ -176,7 +179,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 @factory
 def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """The maximum of all elements; along an axis, also its position; or with a second tensor, the larger of each."""
-    if isinstance(dim, Tensor):
+    if isinstance(dim, Tensor | torch.Tensor | np.ndarray):
         return input.maximum(dim)
     return amax(input, None, keepdim) if dim is None else Picked(amax(input, dim, keepdim), argmax(input, dim, keepdim))
 
@@ -184,7 +187,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
 @factory
 def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """The counterpart of `max`."""
-    if isinstance(dim, Tensor):
+    if isinstance(dim, Tensor | torch.Tensor | np.ndarray):
         return input.minimum(dim)
     return amin(input, None, keepdim) if dim is None else Picked(amin(input, dim, keepdim), argmin(input, dim, keepdim))
 

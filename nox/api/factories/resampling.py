@@ -18,7 +18,7 @@ from nox import symbolic as S
 from nox.api.factories.arithmetic import add, where
 from nox.api.factories.creation import arange, extents, full
 from nox.api.factories.spatial import adaptive_avg_pool
-from nox.api.factories.support import as_dim, builder, factory, per_axis
+from nox.api.factories.support import as_dim, builder, factory, per_axis, value
 from nox.api.tensor import Tensor
 from nox.errors import ShapeError, UnsupportedError
 from nox.symbolic import Dim
@@ -28,6 +28,7 @@ __all__ = ["interpolate"]
 Scale = tuple[Dim, Dim] | Tensor
 """Results for each source element: a ratio of dims, or a float32 scalar that only the run knows."""
 
+_MOST_SIZES_TRIED = 1 << 20
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "ceil_if_shrinking")
 _ALIGNMENTS = (
@@ -51,14 +52,16 @@ class Stretch:
     crop: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def by(cls, x: Tensor, axis: int, factor: float | Tensor) -> Stretch:
+    def by(cls, x: Tensor, axis: int, factor: float | Tensor, precision: str = "float32") -> Stretch:
+        """The new extent is `floor(n * factor)`, as floats of that `precision` give it."""
         n = x.dims[axis]
         if isinstance(factor, Tensor):
             return cls(axis, extents([(factor * n).floor().cast("int64")])[0], factor)
         if not 0 < factor < math.inf:
             raise ShapeError(f"{builder().where}the scale of axis {axis} is {factor}, but must be positive")
         p, q = _intended_ratio(factor)
-        return cls(axis, n * p // q, (p, q))
+        is_exact = q.bit_count() == 1
+        return cls(axis, n * p // q if is_exact else _rounded_extent(n, factor, p, q, precision, x.device), (p, q))
 
     @classmethod
     def to(cls, x: Tensor, axis: int, size: Any) -> Stretch:
@@ -90,6 +93,19 @@ def _intended_ratio(factor: float) -> tuple[int, int]:
     candidates = (exact.limit_denominator(1 << bits) for bits in range(0, 25, 4))
     simple = next((c for c in candidates if np.float32(float(c)) == np.float32(factor)), None)
     return (simple or Fraction(float(np.float32(factor)))).as_integer_ratio()
+
+
+def _rounded_extent(n: Dim, factor: float, p: int, q: int, precision: str, device: str) -> Dim:
+    """In float64, 0.7 makes 62 of 90. Unless `n * p // q` holds for every `n`, the run finds the extent."""
+    low, high = S.bounds(n)
+    sizes = np.arange(low, min(high, low + _MOST_SIZES_TRIED) + 1)
+    products = (sizes.astype(precision) * np.array(factor, precision)).astype(np.int64)
+    if low == high:
+        return int(products[0])
+    if high - low <= _MOST_SIZES_TRIED and (products == sizes * p // q).all():
+        return n * p // q
+    product = (full((), n, precision, device) * factor).cast("int64")
+    return builder().read_dim(value(product), (0, n * p // q + 1), "extent")
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
@@ -228,7 +244,8 @@ def interpolate(
     if not axes or (size is None) == (scale_factor is None):
         raise ShapeError(f"{builder().where}interpolate takes [N, C, *spatial], and either size or scale_factor")
     if size is None:
-        stretches = [Stretch.by(input, axis, each) for axis, each in zip(axes, per_axis(scale_factor, len(axes)))]
+        factors = per_axis(scale_factor, len(axes))
+        stretches = [Stretch.by(input, axis, each, "float64") for axis, each in zip(axes, factors)]
         size = [stretch.size for stretch in stretches]
     if scale_factor is None or recompute_scale_factor:
         sizes = list(size) if isinstance(size, Tensor) and size.ndim else per_axis(size, len(axes))

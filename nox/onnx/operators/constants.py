@@ -56,7 +56,8 @@ def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 @operator("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count, index = as_dim(depth.cast("int64")), indices.cast("int64")
-    hot = nox.where(index < 0, index + count, index).unsqueeze(-1) == nox.positions([count], 0, indices.device)
+    index = nox.where(index < 0, index + count, index) if node.opset >= 11 else index
+    hot = index.unsqueeze(-1) == nox.positions([count], 0, indices.device)
     off, on = nox.unbind(values.reshape(2))
     return nox.where(hot, on, off).movedim(-1, as_axis(node["axis"], hot.ndim))
 

@@ -9,6 +9,7 @@ CASES = [
     "T.zeros_like(x), T.ones_like(b), T.full_like(i, 3), T.full_like(x, 2, dtype=torch.uint8)",
     "T.arange(m), T.arange(1, m, 3), T.arange(m, -n, -2), T.arange(z), T.arange(5), T.arange(n, dtype=torch.float32)",
     "T.arange(0, 1, 0.25), T.arange(0.5, m), T.arange(0.0, m), T.arange(two.clamp(0, 9)), T.arange(0, 9, two)",
+    "T.arange(3.5, dtype=torch.long), T.arange(0, 7, 1.5, dtype=torch.long), T.arange(-0.9, 4.1, 2, dtype=torch.int32)",
     ("T.arange(0, m, 2**63 - 1)", "T.arange(1)"),
     ("T.arange(m, n)", "torch.arange(m, max(m, n))"),
     ("T.arange(T.full((), m, 'int32')), T.arange(T.full((), m, 'float32'))", "T.arange(m).int(), T.arange(m).float()"),

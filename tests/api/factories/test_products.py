@@ -5,6 +5,7 @@ from tests.api.factories.twins import table_tests
 ATTENTION = "T.scaled_dot_product_attention"
 
 CASES = [
+    f"{ATTENTION}(x.double(), y.double(), y.double())",
     "x @ v, v @ v, v @ mat.T, mat @ mat.T, x @ y.transpose(1, 2), W(2, 3) @ x, x[:, None] @ y.transpose(1, 2)",
     "i @ j.transpose(1, 2), void @ W(3, 2), void.T @ void, x.to(torch.float64) @ v.to(torch.float64)",
     "T.matmul(image.transpose(1, 3), W(4, 5)), T.mm(mat.T, mat)",

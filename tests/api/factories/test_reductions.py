@@ -3,6 +3,7 @@
 from tests.api.factories.twins import table_tests
 
 CASES = [
+    "T.max(i, torch.tensor(0)), T.min(x, W(3, 1))",
     *(
         f"T.{name}(x), T.{name}(x, 1), T.{name}(x, (0, -1), keepdim=True), T.{name}(x.to(torch.bfloat16), 2)"
         for name in ("sum", "mean", "amax", "amin", "var", "std", "any", "all")

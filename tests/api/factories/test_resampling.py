@@ -13,6 +13,8 @@ CASES = [
     "T.interpolate(image, (4, m), mode='bilinear', antialias=True)",
     "T.interpolate(image, (m, 3), mode='bicubic', antialias=True)",
     "T.interpolate(image, 2, mode='area')",
+    # In floats, 0.7 makes 62 of 90.
+    "T.interpolate(T.ones(1, 1, 90), scale_factor=0.7), T.interpolate(T.ones(1, 1, 89 + n), scale_factor=0.7)",
     "T.interpolate(image.to(torch.float16), scale_factor=2, mode='bilinear')",
 ]
 REFUSALS = [

@@ -88,3 +88,15 @@ def test_rounding_to_decimals_does_not_overflow_float16():
     model = model_of(lambda self, x: (x.round(decimals=3), x.round(decimals=-1)))
     x = torch.tensor([0.12345, 25.0, 138.6, -60000.0]).half()
     assert_matches(imported(model, x), model, x)
+
+
+def scalars_and_bytes(self, half, tenth, mask):
+    compared = half == tenth, half[0] == 0.1, half < 1e-8, half.bfloat16() >= tenth, mask == 256
+    return *compared, half % tenth, half.index_put((mask,), tenth.half(), True)
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_compared_scalar_takes_the_type_of_the_tensor_and_a_uint8_index_is_a_mask():
+    inputs = torch.tensor([0.1, 0, 0.3]).half(), torch.tensor(0.1), torch.tensor([0, 0, 1], dtype=torch.uint8)
+    model = model_of(scalars_and_bytes)
+    assert_matches(imported(model, inputs), model, *inputs)

@@ -1,7 +1,10 @@
 """Constants, casts, and tensors made from a shape."""
 
+import numpy as np
+
 import nox
 from tests.onnx.operators.expressions import load, table_tests
+from tests.onnx.support import compiled, parse
 
 CASES = [
     (13, "Add(i, Constant(value_int=2)), Constant(value_floats=[1.0, 2.5]), Constant(value_float=1.5)"),
@@ -25,11 +28,19 @@ REFUSALS = [
     (13, "Constant()", nox.ModelError, "exactly one"),
     (13, "ConstantOfShape(k)", nox.UnsupportedError, "constants="),
     (13, "ConstantOfShape([-1])", nox.ShapeError, "negative"),
+    (13, "Cast(x, to=FLOAT, saturate=1)", nox.ModelError, r"attribute 'saturate', but in opset 13 it takes \['to'\]"),
+    (18, "Mish(x, alpha=2.0)", nox.ModelError, "attribute 'alpha'"),
+    (17, "SoftmaxCrossEntropyLoss(mat, k, ignore=1)", nox.ModelError, "attribute 'ignore'"),
     (13, "EyeLike(x)", nox.ModelError, "a matrix"),
     (13, "Range(0, 5, Sub(two, two))", nox.ShapeError, "step of a range is 0"),
 ]
 
 TestConstants = table_tests(CASES, REFUSALS)
+
+
+def test_a_negative_index_is_never_hot_before_opset_11():
+    model = parse("g (int64[2] i) => (float[] y) <int64 n = {2}, float[2] v = {0, 1}> { y = OneHot(i, n, v) }", 9)
+    assert compiled(model)(np.array([-1, 1]))["y"].tolist() == [[0, 0], [0, 1]]
 
 
 def test_a_range_of_floats_up_to_a_dim_has_that_dim_as_its_extent():

@@ -71,6 +71,11 @@ def test_a_scale_means_the_fraction_that_it_was_rounded_from():
     check("Resize", [IMAGE, None, f32([1, 1, 0.7, 1 / 3])], POINTS, mode="linear")
 
 
+def test_the_extent_is_the_scale_times_the_old_one_in_float32():
+    """1.3 makes 13 of 10, but 116 of 90."""
+    check("Resize", [floats(1, 1, 90, "w"), None, f32([1, 1, 1.3, 1.3])], [{"w": 10}, {"w": 90}], mode="linear")
+
+
 def test_scales_and_sizes_may_come_from_data():
     check("Resize", [IMAGE, None, fed([1.5, 0.5])], POINTS, axes=[2, 3], mode="linear", max_data_dim=32)
     check("Resize", [IMAGE, None, fed([1.5, 0.5])], POINTS, axes=[2, 3], mode="linear", antialias=1, max_data_dim=32)

@@ -30,13 +30,22 @@ def _in_result_type(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return promoted
 
 
-def _comparison(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _in_common_type(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch first rounds or wraps a scalar to the type of the other operand, so a float16 0.1 equals 0.1."""
+
     @with_node
     def promoted(node: fx.Node, *args: Any) -> Tensor:
         traced = [each.meta["val"] if isinstance(each, fx.Node) else each for each in node.args]
-        return function(*_promoted(args, torch.result_type(*map(_stand_in, traced))))
+        dtype = torch.result_type(*map(_stand_in, traced))
+        return function(*(_converted(x, dtype) for x in args))
 
     return promoted
+
+
+def _converted(x: Any, dtype: torch.dtype) -> Any:
+    if isinstance(x, int | float):
+        return F.constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(dtype))
+    return x.cast(dtype) if isinstance(x, Tensor) else x
 
 
 def _stand_in(traced: Any) -> Any:
@@ -58,12 +67,12 @@ def _scaled(x: Any, alpha: Any) -> Any:
 
 _ARITHMETIC = (
     "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min div "
-    "div.Scalar_mode div.Tensor_mode floor_divide fmod maximum minimum mul pow remainder"
+    "div.Scalar_mode div.Tensor_mode floor_divide maximum minimum mul pow"
 )
 for _name in _ARITHMETIC.split():
     aten(_name)(_in_result_type(getattr(F, _name.partition(".")[0])))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    aten(_name)(_comparison(getattr(F, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "fmod", "remainder"):
+    aten(_name)(_in_common_type(getattr(F, _name)))
 aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
 aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
 aten("__lshift__")(_in_result_type(F.bitwise_left_shift))

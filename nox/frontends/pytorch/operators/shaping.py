@@ -11,18 +11,19 @@ from nox import symbolic as S
 from nox.api import factories as F
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
+from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 from nox.frontends.pytorch.sizes import formula
 
 same_as_factory(
-    "diagonal flip index index_put masked_scatter masked_select nonzero permute pixel_shuffle pixel_unshuffle repeat "
+    "diagonal flip masked_scatter masked_select nonzero permute pixel_shuffle pixel_unshuffle repeat "
     "scatter.reduce scatter.src scatter.value scatter.value_reduce scatter_add select.int transpose.int tril triu "
     "unfold unsqueeze view"
 )
 aten("_unsafe_view")(F.reshape)
-aten("_unsafe_index")(F.index)
-aten("_unsafe_index_put")(F.index_put)
+aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
+aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
 aten("split_with_sizes")(F.split)
 aten("expand")(lambda x, size, implicit=False: x.expand(size))
 aten("slice")(lambda x, dim=0, start=None, end=None, step=1: x.slice_axis(dim, start, end, step))
@@ -34,6 +35,11 @@ aten("gather")(lambda x, dim, index, sparse_grad=False: x.gather(dim, index))
 aten("index_select")(lambda x, dim, index: x.index_select(dim, index.flatten()))
 aten("embedding")(lambda weight, indices, *training_options: F.embedding(indices, weight))
 aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
+
+
+def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """To torch, a uint8 index is a mask."""
+    return [key.cast("bool") if key is not None and key.dtype is DataType.UINT8 else key for key in indices]
 
 
 @aten("cat")
