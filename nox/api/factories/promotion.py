@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +50,8 @@ def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataTyp
     """
     if dtype is DataType.FLOAT16:
         least, most = _NORMAL_IN_FLOAT16
-        fits = all(n == 0 or least <= abs(n) <= most for x in operands for n in _extremes(x))
+        finite = (x for x in operands if not (isinstance(x, float) and math.isinf(x)))
+        fits = all(n == 0 or least <= abs(n) <= most for x in finite for n in _extremes(x))
         return dtype if fits else DataType.FLOAT32
     if compares and dtype.is_integer and any(_beyond(x, dtype) for x in operands):
         return DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64

@@ -35,6 +35,7 @@ CASES = [
     "special // special[:, None], special % special[:, None], special / special[:, None]",
     "T.maximum(special, special[:, None]), T.minimum(special, special[:, None])",
     "T.logaddexp(special, special[:, None]), T.lerp(x, y, 0.3), T.lerp(x, y, v)",
+    "T.isinf(special.half() * 3e4), T.isfinite(special.half() * 3e4)",
     "T.lerp(x * 1e8, y, 1), T.lerp(x * 1e8, y, T.ones_like(y)), T.logaddexp(x, y.double() + 40)",
     "T.floor(T.log10(T.arange(1, 1001).double())), T.ceil(T.log2(2.0 ** T.arange(100).double()))",
     "T.where(b, x, y), T.where(b, i, 0.5), T.where(b, 1, 2), T.where(b, c, b), T.where(v > 0, x, -inf)",
