@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -147,7 +148,7 @@ class Walker:
             _check_signature(step, proto, schema)
         operator = OPERATORS.get((step.domain, proto.op_type))
         if operator is None:
-            _refuse_unknown_attributes(step, proto, schema, opset, ())
+            _warn_of_ignored_attributes(step, proto, schema, opset, ())
             function = self._definitions.standard(schema, proto, opset, list(map(values.type_proto, inputs)))
             return self._call(frame, function, proto, inputs, rest)
         given = default_attributes(schema) | {each.name: each for each in proto.attribute}
@@ -160,7 +161,7 @@ class Walker:
             inputs.pop()
         bits = narrow.passed_on(proto.op_type, inputs) or ("value" in given and narrow.bits_of_proto(given["value"].t))
         results = _listed(operator(node, *inputs, *[None] * (_arity(operator) - len(inputs))))
-        _refuse_unknown_attributes(step, proto, schema, opset, node.asked)
+        _warn_of_ignored_attributes(step, proto, schema, opset, node.asked)
         return [narrow.with_bits(result, bits) for result in results] if bits else results
 
     def _enter(self, outer: Frame, body: Body, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
@@ -220,13 +221,14 @@ def _check_signature(step: Step, proto: NodeProto, schema: Any) -> None:
             raise ModelError(f"{step} lacks its input {i}, {name!r}")
 
 
-def _refuse_unknown_attributes(step: Step, proto: NodeProto, schema: Any, opset: int, used: Collection[str]) -> None:
-    """To ignore one would change what the model means, as where a Clip of opset 10 was merely relabelled as 11."""
+def _warn_of_ignored_attributes(step: Step, proto: NodeProto, schema: Any, opset: int, used: Collection[str]) -> None:
+    """Most are harmless leftovers of a converter, but not the limits of a Clip that was relabelled as a newer opset."""
     for name in (each.name for each in proto.attribute) if schema else ():
         if name not in _attribute_types(schema) and name not in used and not name.startswith("_"):
-            raise ModelError(
-                f"{step} has the attribute {name!r}, but in opset {opset} it takes {list(_attribute_types(schema))}; "
-                "correct the node, or the opset that the model declares"
+            warnings.warn(
+                f"nox ignores the attribute {name!r} of {step}, which in opset {opset} takes "
+                f"{list(_attribute_types(schema))}; if it matters, correct the node or the model's opset",
+                stacklevel=2,
             )
 
 

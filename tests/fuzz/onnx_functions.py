@@ -234,6 +234,8 @@ class Functions:
         return self.permute(self.node("NonZero", x, dtype="int64", rank=2), [1, 0])
 
     def _reduce(self, op, x, axes=None, keep=False, dtype=None):
+        if op == "Prod" and x.dtype != "float32":
+            raise Inexpressible("ONNX Runtime saturates a product of integers")
         axes = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         rank = x.rank - len(axes) * (not keep)
         return self.node(f"Reduce{op}", *self._alike(x), self.vector(axes), rank=rank, keepdims=int(keep))

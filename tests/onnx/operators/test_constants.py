@@ -1,6 +1,7 @@
 """Constants, casts, and tensors made from a shape."""
 
 import numpy as np
+import pytest
 
 import nox
 from tests.onnx.operators.expressions import load, table_tests
@@ -28,14 +29,19 @@ REFUSALS = [
     (13, "Constant()", nox.ModelError, "exactly one"),
     (13, "ConstantOfShape(k)", nox.UnsupportedError, "constants="),
     (13, "ConstantOfShape([-1])", nox.ShapeError, "negative"),
-    (13, "Cast(x, to=FLOAT, saturate=1)", nox.ModelError, r"attribute 'saturate', but in opset 13 it takes \['to'\]"),
-    (18, "Mish(x, alpha=2.0)", nox.ModelError, "attribute 'alpha'"),
-    (17, "SoftmaxCrossEntropyLoss(mat, k, ignore=1)", nox.ModelError, "attribute 'ignore'"),
     (13, "EyeLike(x)", nox.ModelError, "a matrix"),
     (13, "Range(0, 5, Sub(two, two))", nox.ShapeError, "step of a range is 0"),
 ]
 
 TestConstants = table_tests(CASES, REFUSALS)
+
+
+@pytest.mark.parametrize(
+    ("opset", "text", "name"), [(13, "Cast(x, to=FLOAT, saturate=1)", "saturate"), (18, "Mish(x, alpha=2.0)", "alpha")]
+)
+def test_an_attribute_that_the_opset_lacks_is_not_ignored_in_silence(opset, text, name):
+    with pytest.warns(UserWarning, match=f"ignores the attribute '{name}'"):
+        assert load(opset, text).outputs
 
 
 def test_a_negative_index_is_never_hot_before_opset_11():
