@@ -102,8 +102,8 @@ def apply(op: str, dtype: DataType, arguments: Sequence[Argument]) -> Text:
     function = (_FLOAT32 if dtype is DataType.FLOAT32 else _FLOAT64 if dtype.is_float else _INTEGER).get(op)
     head = [typed(arguments[0], DataType.BOOL)] if op == "where" else []
     rest, last = arguments[len(head) :], arguments[-1]
-    if op in ("quotient", "remainder", "shl", "shr") and dtype.is_integer and not isinstance(last, Text):
-        function = None if 0 < last < (dtype.itemsize * 8 if op in ("shl", "shr") else math.inf) else function
+    if not isinstance(last, Text) and _needs_no_guard(op, dtype, last):
+        function = None
     is_infix = function is None and op in _INFIX
     has_type = any(isinstance(each, Text) for each in rest) or (op == "where" and dtype is DataType.FLOAT32)
     spell = plain if has_type and (is_infix or op in ("where", "min", "max", "div")) else typed
@@ -139,6 +139,13 @@ def reduce(op: str, dtype: DataType, tile: Text, rank: int) -> Text:
         name = "min" if op == "and" else "max"
         return Text(f"nm.reduce_{name}({tile.within(PRIMARY)}.to(tl.int32), {along}) != 0", COMPARISON)
     return Text(f"nm.reduce_{op}({tile.code}, {along})")
+
+
+def _needs_no_guard(op: str, dtype: DataType, constant: float) -> bool:
+    """Whether Triton's own operator is right for this second operand, whatever the first."""
+    if op in ("shl", "shr"):
+        return 0 < constant < dtype.itemsize * 8
+    return op in ("quotient", "remainder") and dtype.is_unsigned and constant > 0
 
 
 def _is_negative_zero(value: float) -> bool:

@@ -174,13 +174,23 @@ steps = _interpreted_steps if INTERPRETED else tl.range
 @_device
 def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Rounds down, for a positive divisor. Triton's `//` rounds towards zero."""
-    return (a - floor_mod(a, b)) // b
+    quotient = tl.where(a < 0, ~a, a) // b
+    return tl.where(a < 0, ~quotient, quotient)
 
 
 @_device
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    rest = a % b
-    return tl.where(rest < 0, rest + b, rest)
+    return a - floor_div(a, b) * b
+
+
+@_device
+def _dividend(a: tl.tensor) -> tl.tensor:
+    """`a`, in a form in which Triton sees no run of consecutive numbers. No negative one may meet `//` or `%` bare.
+
+    Triton divides only the first of an aligned run, which is wrong below zero: -16 // 16 is -1, but -15 // 16 is 0.
+    """
+    zero = tl.full((), 0, a.dtype)
+    return tl.maximum(a, zero) | tl.minimum(a, zero)
 
 
 @_device
@@ -196,12 +206,12 @@ def _safe_divisor(b: tl.tensor) -> tl.tensor:
 def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Rounds towards zero, and gives 0 for a divisor of 0."""
     divisor = _safe_divisor(b)
-    return tl.where(divisor == b, a // divisor, a * b)
+    return tl.where(divisor == b, _dividend(a) // divisor, a * b)
 
 
 @_device
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a % _safe_divisor(b)
+    return _dividend(a) % _safe_divisor(b)
 
 
 @_device
