@@ -11,7 +11,7 @@ from typing import Any
 from nox.runtime import cuda_driver
 
 _SLOT_BYTES = 8
-_FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q"}
+_FORMATS = {"i32": "i4x", "i64": "q"}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ turns a masked row of a softmax into NaN; `tl.dot` and libdevice keep their own 
 
 _triton_lock = threading.RLock()  # the interpreter keeps the running program in globals
 _NUMPY_TOO_NEW = "this Triton's interpreter cannot run loops under NumPy 2.4 or later; upgrade triton, or use numpy<2.4"
-_BYTE_TYPES = {"*u8": torch.uint8, "*i8": torch.int8, "*i1": torch.bool, "*u1": torch.bool}
+_BYTE_TYPES = {"*u8": torch.uint8, "*i8": torch.int8}
 
 
 @dataclass(frozen=True)
