@@ -1,4 +1,7 @@
-"""Runs the interpreter's programs in shuffled order, and finds the bytes on which two programs of a launch race."""
+"""Runs the interpreter's programs in shuffled order, and finds the bytes on which two programs of a launch race.
+
+A masked load that names no other value gives rubbish here, as it may on a card, and not the interpreter's zeros.
+"""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -42,9 +45,14 @@ def watched():
     def set_grid_idx(x, y, z):
         real.set_grid_idx(builder, int(launches[-1].order[x]), y, z)
 
-    def create_masked_load(pointers, mask, *rest, **options):
+    def create_masked_load(pointers, mask, other, *rest, **options):
         launches[-1].note(launches[-1].reads, pointers, mask)
-        return real.create_masked_load(builder, pointers, mask, *rest, **options)
+        loaded = real.create_masked_load(builder, pointers, mask, other, *rest, **options)
+        if other is None:
+            loaded.data[~np.broadcast_to(mask.data, loaded.data.shape)] = (
+                np.nan if loaded.data.dtype.kind == "f" else 127
+            )
+        return loaded
 
     def create_masked_store(pointers, value, mask, *rest, **options):
         launches[-1].note(launches[-1].writes, pointers, mask)
