@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import nox
-from nox import symbolic as S
 from nox.api import scope
 from nox.api.dim_name import DimName
 from nox.dtypes import DataType
@@ -145,8 +144,8 @@ class Tensor:
             return self._found_shape
         if self.graph is None:
             return self._shape if all(isinstance(dim, int) for dim in self._shape or ()) else None
-        dims, known = (self.value or self.graph.declare(self)).shape, self.graph.dim_values
-        return tuple(S.evaluate(dim, known) for dim in dims) if S.symbols(*dims) <= known.keys() else None
+        dims = (self.value or self.graph.declare(self)).shape
+        return self.graph.builder.context.evaluated(dims, self.graph.dim_values)
 
     @concrete_shape.setter
     def concrete_shape(self, shape: tuple[int, ...] | None) -> None:

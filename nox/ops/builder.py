@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,6 +41,14 @@ class Context:
     broadcasts: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # the extents that each was made from
     given_bytes: int = 0  # of constants
     folded_bytes: int = 0
+
+    def evaluated(self, shape: Shape, point: Mapping[Sym, int]) -> tuple[int, ...] | None:
+        """The shape where the dims have these values, if they decide it."""
+        known = dict(point)
+        for symbol, formula in () if S.symbols(*shape) <= known.keys() else self.abbreviations.items():
+            if S.symbols(formula) <= known.keys():  # it can mention only earlier ones
+                known[symbol] = S.evaluate(formula, known)
+        return tuple(S.evaluate(dim, known) for dim in shape) if S.symbols(*shape) <= known.keys() else None
 
 
 class Builder:
@@ -192,17 +200,18 @@ class Builder:
         self.append(ReadDim(symbol), [value], [])
 
     @contextmanager
-    def on_behalf_of(self, origin: tuple[str, ...]) -> Iterator[None]:
-        """Attributes the nodes of a block to the model's nodes, and takes them back if the block fails."""
+    def on_behalf_of(self, origin: tuple[str, ...], undo: bool = True) -> Iterator[None]:
+        """Attributes the nodes of a block to the model's nodes. With `undo`, takes them back if the block fails."""
         outer, nodes, known = self.context.origin, len(self.nodes), self._known.maps[0]
         entries = len(known)
         self.context.origin = origin
         try:
             yield
         except BaseException:
-            del self.nodes[nodes:]
-            while len(known) > entries:
-                known.popitem()
+            if undo:
+                del self.nodes[nodes:]
+                while len(known) > entries:
+                    known.popitem()
             raise
         finally:
             self.context.origin = outer

@@ -29,14 +29,15 @@ def _hoist(region: Region) -> Region:
 
 
 def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
-    """What can fail moves only out of a loop that surely makes a trip, and nothing moves past a check on its dims."""
+    """What can fail moves only if it is sure to be reached before any effect. Nothing passes a check on its dims."""
     entered = S.substitute(loop.condition, {merge.symbol: merge.first for merge in loop.merges})
-    surely_runs = entered == 1 and (loop.trips is None or S.at_most(1, loop.trips))
+    may_fail_early = entered == 1 and (loop.trips is None or S.at_most(1, loop.trips))
     pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds, *_vouched_for(loop.counter)}
     moved: list[Node] = []
     kept: list[Node] = []
     for node in loop.body.nodes:
-        movable = surely_runs if isinstance(node.op, Check | Gather | Scatter) else isinstance(node.op, Primitive)
+        may_fail_early &= not node.has_effect
+        movable = may_fail_early if isinstance(node.op, Check | Gather | Scatter) else isinstance(node.op, Primitive)
         if movable and pinned.isdisjoint(node.inputs) and pinned.isdisjoint(node.symbols):
             moved.append(node)
         else:

@@ -7,15 +7,16 @@ with the substitutions applied.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.errors import DomainError, InputError, ShapeError
+from nox.errors import DomainError, InputError, NoxError, ShapeError
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Operation, Region, TensorType, Value
-from nox.ops import views
+from nox.ops import control, views
 from nox.ops.builder import Builder, Context
 from nox.ops.elementwise import Iota, full
 from nox.ops.external import Transfer
@@ -88,7 +89,7 @@ class _Rebuild:
 
     def region(self, b: Builder, old: Region) -> list[Value]:
         for node in old.nodes:
-            with b.on_behalf_of(node.origin):
+            with b.on_behalf_of(node.origin, undo=False):  # what comes before a failure may have effects
                 for before, after in zip(node.outputs, self.node(b, node), strict=True):
                     self.values[before] = _spelt(b, after, self.type(before.type))
         return [self.value(b, result) for result in old.results]
@@ -131,7 +132,7 @@ class _Rebuild:
             try:
                 regions.append(inner.region([], self.region(inner, old)))
             except _FAILS_WHEN_REACHED as error:
-                b.check(Check(1 - taken, type(error), (str(error),)))
+                _fail_if(b, taken, inner, error)
                 condition = int(old is op.otherwise)
                 break
         if isinstance(condition, int):
@@ -159,10 +160,19 @@ class _Rebuild:
                     pass
                 return outputs
             except _FAILS_WHEN_REACHED as error:
-                b.check(Check(1 - entered, type(error), (str(error),)))
+                _fail_if(b, entered, self.first_trip(b, op, starts, firsts) if node.has_effect else b.child(), error)
         self.dims.update(firsts)
         stacks = [self.type(output.type) for output in node.outputs[len(starts) :]]
         return [*starts, *(full(b, stack.shape, 0, stack.dtype, stack.device) for stack in stacks)]
+
+    def first_trip(self, b: Builder, op: Loop, starts: Sequence[Value], firsts: Mapping[Sym, Dim]) -> Builder:
+        """The body of a loop that must fail, as far as it gets."""
+        inner = b.child()
+        self.dims.update({**firsts, op.counter: 0})
+        self.values.update(zip(op.body.params, starts))
+        with contextlib.suppress(*_FAILS_WHEN_REACHED):
+            self.region(inner, op.body)
+        return inner
 
     def loop_with_counters(
         self, b: Builder, node: Node, op: Loop, starts: Sequence[Value], counters: list[int]
@@ -201,6 +211,13 @@ class _Rebuild:
         kinds = [self.type(node.outputs[i].type) for i in kept]
         outputs.update(zip(kept, b.append(loop, [starts[i] for i in carried], kinds)))
         return [outputs[i] for i in range(len(results))]
+
+
+def _fail_if(b: Builder, condition: Dim, before: Builder, error: NoxError) -> None:
+    """Stands for a region that must fail. Only the effects of what comes `before` the failure are left of it."""
+    if any(node.has_effect for node in before.nodes):
+        control.branch(b, condition, before.region([], []), Region((), (), ()))
+    b.check(Check(1 - condition, type(error), (str(error),)))
 
 
 def _in_step(merges: Sequence[Merge]) -> dict[Sym, Sym]:

@@ -3,7 +3,7 @@ import torch
 
 import nox
 from nox.ops.base import Op
-from tests.api.flow import lists, repeat
+from tests.api.flow import BOOL, INT, cond, lists, repeat
 from tests.support import N
 
 
@@ -56,3 +56,47 @@ def test_a_control_edge_against_the_flow_of_data_is_refused():
         graph.add_control_edge("late", "early")
     with pytest.raises(nox.ModelError, match=r"'late' before 'early'.*cycle"):
         nox.plan(graph)
+
+
+def test_a_control_edge_holds_through_an_op_that_leaves_no_node():
+    log = []
+    with nox.Graph() as graph:
+        x = nox.Tensor("x", ())
+        graph.add_output(x + 1)
+        idle, repeated, link = x.clone(), x + 1, x.reshape(())
+        graph.add_op(Note([idle], "idle", log))
+        graph.add_op(Note([repeated * 2], "repeated", log))
+        graph.add_control_edge(link, graph.add_op(Note([x], "linked", log)))
+        with nox.If(True, "decided") as branch, branch.then():
+            graph.add_op(Note([x], "inlined", log))
+        first = graph.add_op(Note([x], "first", log))
+        for after in (idle, repeated, link, branch):
+            graph.add_control_edge(first, after)
+    nox.compile(graph, backend="reference")(0.0)
+    assert [name for name, _ in log] == ["first", "idle", "repeated", "linked", "inlined"]
+
+
+def test_a_custom_op_runs_although_what_follows_it_fails():
+    log = []
+    with nox.Graph(domain={N: (1, 4)}) as graph:
+        x, i, flag = nox.Tensor("x", (N,)), nox.Tensor("i", (1,), "int64"), nox.Tensor("flag", *BOOL)
+
+        def noted(name, result):
+            graph.add_op(Note([x[0]], name, log))
+            return result()
+
+        (y,) = cond(flag, lambda: noted("branch", lambda: x[2]), lambda: x[0])
+        (y,) = repeat(nox.Tensor("trips", *INT), [y], lambda _, a: noted("maybe", lambda: a + x[3]))
+        (y,) = repeat(2, [y], lambda _, a: noted("surely", lambda: a + x[1] + x[i].exp().sum()))
+        graph.add_output(y)
+    module = nox.compile(graph, backend="c", gears=[{N: 2}])
+    for n, index, taken, trips, name in [
+        (1, 0, False, 0, "surely"),  # a check that no trip changes
+        (3, 7, False, 0, "surely"),  # and such an index
+        (2, 0, True, 0, "branch"),  # the gear knows that these two fail
+        (2, 0, False, 1, "maybe"),
+    ]:
+        log.clear()
+        with pytest.raises(nox.InputError):
+            module(torch.ones(n), torch.tensor([index]), taken, trips)
+        assert log[:1] == [(name, 1)]
