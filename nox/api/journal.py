@@ -59,8 +59,11 @@ class Journal:
         finally:
             self._is_in_call = False
         self._ops, self._nodes = self._ops + self._size()[0] - ops, self._nodes + self._size()[1] - nodes
-        named = {**kwargs, "name": self._body.ops[-1].name} if len(self._body.ops) > ops else kwargs
-        self._calls.append(_Call(function, _mapped(args, self._kept), _mapped(named, self._kept), _tensors(result)))
+        results = _tensors(result)
+        # A factory keeps its op's name. Other calls take none, though they add an op if they are given a dim.
+        if len(self._body.ops) > ops and any(tensor.producer is self._body.ops[-1] for tensor in results):
+            kwargs = {**kwargs, "name": self._body.ops[-1].name}
+        self._calls.append(_Call(function, _mapped(args, self._kept), _mapped(kwargs, self._kept), results))
         return result
 
     def repeat(self) -> None:

@@ -68,3 +68,18 @@ def test_growth_that_nothing_bounds_is_refused():
 def test_a_carry_that_is_replaced_by_another_shape_is_still_a_mistake():
     with pytest.raises(nox.ShapeError, match=r"found \[2, 4\], expected \[2, 3\]"):
         trace(lambda x: repeat(2, [x], lambda _, y: y @ torch.ones(3, 4)), (2, 3))
+
+
+def test_a_body_that_stores_or_collects_a_dim_can_be_built_again():
+    with nox.Graph(domain={N: (1, 4)}, state_tensors={"n": nox.Tensor("n", *INT)}) as graph:
+        x = nox.Tensor("x", (N,))
+
+        def step(loop, y):
+            graph.set_state("n", N)
+            loop.collect(N + 1)
+            return nox.cat([y, x])
+
+        for result in repeat(2, [x], step):
+            graph.add_output(result)
+    module = nox.compile(graph, backend="reference")
+    assert (lists(module(torch.ones(2))), module.state["n"]) == ([[1] * 6, [3, 3]], 2)
