@@ -74,11 +74,12 @@ class _Run:
         return tuple(map(self.dim, value.shape))
 
     def value(self, value: Value) -> torch.Tensor:
+        if value in self.values:  # first, because `add_const` may since have made an input of the graph a literal
+            return self.values[value]
         if value.constant is not None:
             return value.constant
-        if value.contents is not None:
-            return torch.tensor(list(map(self.dim, value.contents)), dtype=value.dtype.torch).reshape(self.shape(value))
-        return self.values[value]
+        assert value.contents is not None
+        return torch.tensor(list(map(self.dim, value.contents)), dtype=value.dtype.torch).reshape(self.shape(value))
 
     def region(self, region: Region, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self.values.update(zip(region.params, arguments, strict=True))

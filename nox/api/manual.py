@@ -17,7 +17,7 @@ from nox.api.sizing import Layout, Slot
 from nox.api.tensor import Tensor
 from nox.errors import InputError, ModelError
 from nox.runtime import storage
-from nox.runtime.arguments import as_tensor
+from nox.runtime.arguments import as_tensor, overlap
 from nox.runtime.results import Outputs
 from nox.runtime.signature import channels_last_order
 
@@ -214,7 +214,7 @@ class Residence:
 
     def overlaps(self, other: Residence) -> bool:
         pairs = [(mine, other._buffers[device]) for device, mine in self._buffers.items() if device in other._buffers]
-        return any(a.data_ptr() < b.data_ptr() + len(b) and b.data_ptr() < a.data_ptr() + len(a) for a, b in pairs)
+        return any(overlap(a, b) for a, b in pairs)
 
     def _module_for(self, options: Mapping[str, Any]) -> Module:
         """Options other than the plan's make another plan, which gets an arena of its own."""

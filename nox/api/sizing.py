@@ -19,6 +19,7 @@ from nox.api.module import HIDDEN_STATE_PREFIX
 from nox.api.targets import Options, backends_for, placed, prepared
 from nox.api.tensor import Tensor
 from nox.codegen import pipeline
+from nox.codegen.lower import parameter_buffers
 from nox.errors import DeviceError, DomainError, InputError, ModelError, ShapeError
 from nox.ir.graph import Value
 from nox.memory.plan import aligned
@@ -51,12 +52,14 @@ class Layout(dict[str, int]):
         self.total_bytes = dict(self.plan.arena_bytes)
         self.slots: list[Slot] = []
         self._aliases = compiler.aliases(graph)
+        state_room = {b.name: b.size_bytes for b in parameter_buffers(freeze(graph)) if b.kind == "state"}
         for role, tensor, spec, value in _ports(graph):
             if not all(map(graph.builder.has_natural_bound, value.shape)):
                 raise DomainError(f"data alone decides the size of the {role} {spec}; pass max_data_dim to the Graph")
             spec = replace(spec, device=device_name(options.get("device") or spec.device))
             offset = aligned(self.total_bytes.get(spec.device, 0))
-            self.total_bytes[spec.device] = offset + aligned(_max_bytes(graph, value))
+            size = graph.domain.maximum(state_room[spec.name]) if role == "state" else _max_bytes(graph, value)
+            self.total_bytes[spec.device] = offset + aligned(size)
             self.slots.append(Slot(role, tensor, spec, offset))
         super().__init__(self._offsets())
 

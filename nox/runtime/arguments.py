@@ -89,7 +89,7 @@ def torch_device(name: str) -> torch.device:
 class Destinations:
     """The caller's tensors for some outputs. Kernels write straight into one unless that could be seen too early."""
 
-    def __init__(self, specs: Sequence[TensorSpec], out: Any, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], out: Any, in_use: Sequence[torch.Tensor]) -> None:
         self._specs = specs
         names = [spec.name for spec in specs]
         listed = [out] if hasattr(out, "dtype") else out
@@ -107,7 +107,7 @@ class Destinations:
             if is_copy or any(step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape)):
                 raise InputError(f"the out tensor {name!r} cannot be written to; pass an ordinary, writable one")
             self._given[names.index(name)] = tensor
-        self._others = [*inputs, *self._given.values()]
+        self._others = [*in_use, *self._given.values()]
         self._targets: dict[int, torch.Tensor] = {}
 
     def direct(self, index: int, shape: Sequence[int]) -> torch.Tensor | None:
@@ -128,7 +128,7 @@ class Destinations:
             )
         self._targets[index] = target = target[tuple(map(slice, shape))] if any(from_data) else target
         usable = target.is_contiguous() and target.device == torch_device(spec.device) and not target.is_neg()
-        shared = sum(_overlap(target, other) for other in self._others) > 1
+        shared = sum(overlap(target, other) for other in self._others) > 1
         return target if usable and not shared and target.data_ptr() % alignment_bytes(spec) == 0 else None
 
     def fill(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -141,7 +141,8 @@ class Destinations:
         return targets
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the stretches of memory from each one's first element to its last meet."""
     (low, high), (start, end) = _span(a), _span(b)
     return a.device == b.device and low < end and start < high
 

@@ -18,7 +18,7 @@ import torch
 from nox import symbolic as S
 from nox.errors import DomainError, InputError, NoxError, UnsupportedError
 from nox.runtime import storage
-from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, torch_device
+from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
 from nox.runtime.custom import run_custom
 from nox.runtime.executable import Executable, Slot
 from nox.runtime.results import Results
@@ -134,7 +134,10 @@ class Instance:
                     f"the arena that was given for {device} has moved in memory, as after share_memory_ or resize_; "
                     "do that before you compile, or call module.clone(), which has an arena of its own"
                 )
-        destinations = Destinations(self.signature.outputs, () if out is None else out, tensors)
+        arenas = [self.arenas[device] for device in self._given_addresses]  # the caller's tensors may lie in these
+        if arenas:
+            tensors = [x.clone() if any(overlap(x, arena) for arena in arenas) else x for x in tensors]
+        destinations = Destinations(self.signature.outputs, () if out is None else out, [*tensors, *arenas])
 
         def new(index: int, shape: Sequence[int]) -> torch.Tensor:
             direct = destinations.direct(index, shape)
@@ -151,10 +154,9 @@ class Instance:
             if not self._shares_arena:
                 return destinations.fill(self._run(forward, tensors, dims, new))
             results, shapes, self.launches = forward(*tensors, *dims, new)
-            filled = destinations.fill(results)
             keep = functools.partial(self._copy_state, self._state, self._kept, shapes, self._state_shapes)
             self._change_state(keep, shapes)
-        return filled
+            return destinations.fill(results)
 
     def _commit(self, copy: Callable[[], object], shapes: Shapes) -> None:
         """The last step of `forward`. In a shared arena it changes only the working copy of the state."""

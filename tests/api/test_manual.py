@@ -246,3 +246,29 @@ def test_a_subgraph_gives_its_workspace_in_bytes():
     assert empty.plan_memory() == 0
     assert 2 * matrix <= large.plan_memory() <= 3 * matrix
     assert body.plan_memory() >= large.plan_memory()
+
+
+def test_a_state_that_outgrows_a_constraint_keeps_to_its_own_slot():
+    domain = nox.Domain({N: (1, 4), M: (0, 64)}, [N * M <= 64])
+    with nox.Graph(domain=domain, state_tensors={"seen": nox.Tensor("seen", (N, M))}) as graph:
+        x = nox.Tensor("x", (N, 10))
+        graph.set_state("seen", nox.cat([graph.get_state("seen"), x], 1))
+        graph.add_output(-x)
+    manager = nox.MemoryManager()
+    manager.initialize(*graph.plan_memory(backend="reference"))
+    for _ in range(2):
+        manager.execute(graph, {"x": torch.ones(4, 10)})
+    close(manager.get_tensor("seen"), torch.ones(4, 20))
+
+
+def test_symbols_resolve_an_extent_whose_formula_is_long():
+    def trimmed(x):
+        for _ in range(6):
+            x = x[-20:19][1:-1]
+        return x
+
+    graph = trace(trimmed, (N,), domain={N: (0, 30)})
+    assert graph.builder.context.abbreviations
+    for n in (25, 15, 3):
+        graph.resolve_symbols({graph.inputs[0].id: (n,)})
+        assert graph.outputs[0].concrete_shape == trimmed(torch.ones(n)).shape

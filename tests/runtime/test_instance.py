@@ -117,3 +117,25 @@ def test_a_smaller_result_reuses_the_pages_of_a_dropped_one_and_keeps_its_values
     kept = [module(torch.full((70_001,), float(i)))["y0"] for i in range(4)]
     assert kept[0].data_ptr() == address and kept[0].untyped_storage().nbytes() == kept[0].nbytes
     assert [y.unique().tolist() for y in kept] == [[1], [2], [3], [4]]
+
+
+def test_inputs_and_outputs_may_lie_in_a_given_arena():
+    with nox.Graph(state_tensors={"sum": nox.Tensor("sum", (64,))}) as graph:
+        x = nox.Tensor("x", (64,))
+        graph.set_state("sum", graph.get_state("sum") + x)
+        graph.add_output(x.cumsum(0).flip(0) + x, "y")
+    arena = torch.zeros(nox.plan(graph, backend="c").arena_bytes["cpu"], dtype=torch.uint8)
+    module, x = nox.compile(graph, backend="c", arena=arena), torch.arange(64.0)
+    places = arena.view(torch.float32).unfold(0, 64, 64)
+    for place in places:
+        assert torch.equal(module(place.copy_(x))["y"], x.cumsum(0).flip(0) + x)
+        module.run([x], out=[place])
+        assert torch.equal(place, x.cumsum(0).flip(0) + x)
+    assert len(places) > 1 and torch.equal(module.state["sum"], 2 * len(places) * x)
+
+
+def test_a_module_keeps_an_input_that_its_graph_later_makes_a_constant():
+    graph = trace(lambda x, w: x * w, (2,), (2,))
+    module = nox.compile(graph, backend="reference")
+    graph.add_const(graph.inputs[1], torch.tensor([5.0, 5.0]))
+    assert module(torch.ones(2), torch.ones(2))["y0"].tolist() == [1, 1]
