@@ -18,7 +18,7 @@ from nox.api.control import Loop
 from nox.api.control.growth import ANY_LENGTH, Place, growth_limits
 from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
-from nox.onnx import values
+from nox.onnx import scan_outputs, values
 from nox.onnx.subgraph import Divergence
 from nox.ops.base import Op
 from nox.symbolic import Dim, Sym
@@ -113,8 +113,9 @@ class _Trials:
         with block, block.body() as body:
             carries = dict(zip(self._carried, values.rebuilt(given, iter(body.inputs))))
             trip = self._loop.trip(block.iteration, [carries.get(i, []) for i in range(len(self._starts))])
-            varying = values.bound_in(body) | S.symbols(body.dim_of(block.iteration))
-            varying |= {body.inputs[i].dims[axis] for i, axis in self._limits}
+            at_start: dict[Any, Dim] = dict.fromkeys(S.symbols(body.dim_of(block.iteration)), 0)
+            at_start |= {body.inputs[i].dims[axis]: starts[i].dims[axis] for i, axis in self._limits}
+            varying = values.bound_in(body) | at_start.keys()
             self._settle_forms(carries, trip.nexts, varying)
             nexts = values.tensors_in(self._general(trip.nexts))
             self._settle_shapes(starts, body.inputs, nexts)
@@ -123,7 +124,8 @@ class _Trials:
             appended = [trip.nexts[i][0] for i in self._appended]
             if any(S.symbols(*element.dims) & varying for element in appended):
                 raise self._irregular("the elements that it adds to a sequence change their shape")
-            stacks = [block.collect(tensor) for tensor in (*appended, *trip.collected)]
+            stacks = [block.collect(tensor) for tensor in appended]
+            scanned = [scan_outputs.collect(block, tensor, varying, at_start) for tensor in trip.collected]
             block.continue_if(trip.proceed)
         self._loop.op.subgraphs = block.subgraphs
         finals = dict(zip(self._carried, values.rebuilt(given, iter(block.outputs))))
@@ -132,7 +134,7 @@ class _Trials:
             if element is None or element.ragged_axis is not None:
                 raise self._irregular("the elements that it adds to a sequence are unlike the earlier ones")
             finals[i] = values.Stacked(nox.cat([values.packed(self._starts[i], element).tensor, stack]))
-        return [finals[i] for i in range(len(self._starts))], stacks[len(appended) :]
+        return [finals[i] for i in range(len(self._starts))], [each.trimmed() for each in scanned]
 
     def _general(self, carries: Sequence[Any]) -> list[Any]:
         """The carries, in the forms that the body takes."""

@@ -47,6 +47,31 @@ def test_scan_outputs_have_one_row_for_each_trip_made(target):
     assert module(x=floats(0, 3), h0=floats(3))["all"].shape == (0, 3)
 
 
+def test_a_scan_output_need_not_provably_keep_its_shape(target):
+    """The extents follow from a carry that is broadcast, from the counter, and from an offset that is data."""
+    model = parse("""g (float[a] h0, float[n, b] x, int64 trips, int64[1] from) => (float[] p, float[] q, float[] r)
+      <bool yes = {1}, int64[1] zero = {0}, int64[1] one = {1}> {
+        h, to, p, q, r = Loop(trips, yes, h0, from) <body = b (int64 i, bool go, float[] v, int64[1] at)
+          => (bool more, float[] v2, int64[1] at2, float[] sum, float[] counted, float[] offset) {
+            more = Identity(go)  row = Gather(x, i)  v2 = Add(v, row)  sum = Neg(v2)
+            start = Unsqueeze(i, zero)  end = Add(start, one)  counted = Slice(x, start, end)
+            at2 = Add(at, one)  offset = Slice(x, at, at2) }> }""")
+    module = compiled(model, target, domain={"a": (1, 4), "b": (1, 4), "n": (1, 5)}, max_data_dim=5)
+    for a, n, b, trips, offset in [(3, 4, 3, 4, 0), (1, 5, 4, 3, 2), (2, 1, 1, 1, 0), (2, 2, 2, 2, 3)]:
+        assert_matches_onnxruntime(model, module, h0=floats(a), x=floats(n, b), trips=trips, **{"from": [offset]})
+    feeds = {"h0": floats(2), "x": floats(3, 2), "from": np.array([2])}
+    assert [len(stack) for stack in results(module, **feeds, trips=0)] == [0, 0, 0]
+    with pytest.raises(nox.ShapeError, match="one shape in all trips, but its axis 0 changes"):
+        module(**feeds, trips=2)
+
+
+def test_a_scan_output_that_grows_is_refused_in_the_call():
+    model = over_rows("h2 = Concat<axis=0>(h, row)  out = Neg(h2)", nexts="float[] h2, float[] out", outputs="y, all")
+    module = check(model, None, lengths=[1])
+    with pytest.raises(nox.ShapeError, match=r"one shape in all trips: found \[9\], expected \[6\]"):
+        module(x=floats(2, 3), h0=floats(3))
+
+
 def test_a_growing_carry_is_bounded_by_its_trips(target):
     model = over_rows("h2 = Concat<axis=0>(h, row)")
     check(model, target)
