@@ -186,7 +186,7 @@ def _rounded(top: Tensor, bottom: Tensor, rounding: str) -> Tensor:
     if rounding.startswith("round"):  # to prefer the lower neighbour is to go half a step down, and round up from there
         lower = rounding == "round_prefer_floor"
         return _rounded(2 * top - bottom if lower else 2 * top + bottom, 2 * bottom, "ceil" if lower else "floor")
-    if top.dtype.is_float:
+    if top.dtype.is_float or bottom.dtype.is_float:
         return ((top / bottom).ceil() if rounding == "ceil" else (top / bottom).floor()).cast("int64")
     # No position lies below -1. A numerator that is plainly not negative keeps the index a single division.
     return (top + (2 * bottom - 1 if rounding == "ceil" else bottom)).maximum(0).div(bottom, "trunc") - 1

@@ -82,6 +82,11 @@ def test_scales_and_sizes_may_come_from_data():
     check("Resize", [IMAGE, None, None, fed([8, 4], np.int64)], POINTS, axes=[2, 3], mode="cubic", max_data_dim=32)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_asymmetric_positions_may_have_scales_from_data(mode):
+    check("Upsample", [IMAGE, fed([1, 1, 2, 1.5])], POINTS, opset=9, mode=mode, max_data_dim=32)
+
+
 def test_sizes_may_follow_the_shape_of_another_tensor():
     nodes = [
         helper.make_node("Shape", ["like"], ["sizes"]),
