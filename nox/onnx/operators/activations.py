@@ -7,13 +7,13 @@ from collections.abc import Callable
 import nox
 from nox import symbolic as S
 from nox.api.factories.reductions import log_of_shifted_sum
-from nox.api.factories.support import as_axis, value
+from nox.api.factories.support import as_axis, emit, value
 from nox.api.tensor import Tensor
 from nox.ir.graph import Value
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, of_one_type
 from nox.ops.elementwise import Cast, Map, unbroadcast
-from nox.ops.reduction import Reduce
+from nox.ops.reduction import Reduce, position_of_extreme
 
 _ACTIVATIONS: dict[str, Callable[[Node, Tensor], Tensor]] = {
     "Celu": lambda node, x: x.celu(node["alpha"]),
@@ -73,9 +73,9 @@ def _reduced(result: Value, op: str) -> tuple[Value, tuple[int, ...]] | None:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    if x.dims[axis] == 0:
-        return x
-    return nox.eq(nox.positions(x.dims, axis, x.device), x.argmax(axis, True)).cast(x.dtype)
+    """Unlike ArgMax, this has a result for an empty axis."""
+    peak = emit(position_of_extreme, "max", x, axis)
+    return nox.eq(nox.positions(x.dims, axis, x.device), peak).cast(x.dtype)
 
 
 _ALONG_AN_AXIS = {"Softmax": nox.softmax, "LogSoftmax": nox.log_softmax, "Hardmax": _hardmax}

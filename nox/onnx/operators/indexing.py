@@ -7,9 +7,9 @@ from collections.abc import Callable
 import nox
 from nox.api.factories.support import as_axis, builder, emit
 from nox.api.tensor import Tensor
-from nox.errors import ModelError
+from nox.errors import ModelError, UnsupportedError
 from nox.onnx.operator import Node, operator
-from nox.onnx.operators.common import choice, not_static, of_one_type
+from nox.onnx.operators.common import choice, of_one_type
 from nox.ops import views
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -43,6 +43,10 @@ def scatter_elements(node: Node, data: Tensor, indices: Tensor, updates: Tensor)
 
 @operator("ScatterND")
 def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    depth = indices.dims[as_axis(-1, indices.ndim)]
+    if not isinstance(depth, int):  # the ranks tell it
+        told = max(data.ndim + indices.ndim - 1 - updates.ndim, 0)
+        indices = emit(views.conform, indices, (*indices.dims[:-1], told), "the indices do not fit the updates' rank")
     coordinates = _coordinates(node, indices)
     expected = indices.dims[:-1] + data.dims[len(coordinates) :]
     updates = emit(views.conform, updates, expected, "there must be one update for each index")
@@ -53,8 +57,11 @@ def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Te
 
 
 def _coordinates(node: Node, indices: Tensor) -> list[Tensor]:
-    if not isinstance(builder().settle(indices.dims[as_axis(-1, indices.ndim)]), int):
-        raise not_static(node, "number of coordinates")
+    if not isinstance(depth := builder().settle(indices.dims[as_axis(-1, indices.ndim)]), int):
+        raise UnsupportedError(
+            f"{node} has indices of {depth} coordinates, which decides its rank, so that number must be known at "
+            "import; fix it with load_onnx's domain={...}, shapes={...} or constants={...}"
+        )
     return list(nox.unbind(indices, -1))
 
 

@@ -82,8 +82,12 @@ def _by_convolution(x: Complex, size: int) -> Complex:
 
 def _as_complex(node: Node, x: Tensor) -> Complex:
     """Splits the last axis, which holds a real part and maybe an imaginary one."""
-    if x.ndim < 2 or x.dims[-1] not in (1, 2):
-        raise ModelError(f"{node} needs a last axis fixed at 1 or 2, but has {x!r}")
+    parts = builder().settle(x.dims[-1]) if x.ndim >= 2 else 0
+    if not isinstance(parts, int):
+        builder().require(S.ge(parts, 1) * S.le(parts, 2), "the last axis must have 1 or 2 parts, not ", parts)
+        x = x.pad((0, 2 - x.dims[-1]))
+    elif parts not in (1, 2):
+        raise ModelError(f"{node} needs a last axis of 1 or 2, but has {x!r}")
     real, *imag = x.cast(x.dtype.compute).unbind(-1)
     return Complex(real, imag[0] if imag else real.zeros_like())
 

@@ -1,7 +1,12 @@
 """The gather and scatter family, and the operators that pick by value."""
 
+import numpy as np
+import pytest
+
 import nox
 from tests.onnx.operators.expressions import table_tests
+from tests.onnx.operators.one_node import check, floats, ints, model_of, weights
+from tests.onnx.support import assert_matches_onnxruntime, compiled
 
 ROWS = "Sub(Mod(i, 3), 2)"
 PAIRS = "Concat(Unsqueeze(Mod(k, n), [1]), Unsqueeze(Neg(k), [1]), axis=1)"
@@ -40,3 +45,17 @@ REFUSALS = [
 ]
 
 TestIndexing = table_tests(CASES, REFUSALS)
+
+
+def test_the_ranks_tell_how_many_coordinates_scatter_nd_has():
+    inputs = [floats(4, 2), ints("rows", "depth", low=-4, high=3), floats("rows", 2)]
+    model = model_of("ScatterND", inputs, reduction="add")
+    module = compiled(model, domain={"rows": (0, 3), "depth": (1, 2)})
+    feeds = {"x0": weights(4, 2), "x2": weights(3, 2)}
+    assert_matches_onnxruntime(model, module, **feeds, x1=[[1], [-1], [1]])
+    with pytest.raises(nox.ShapeError, match="do not fit the updates' rank"):
+        module(**feeds, x1=np.zeros((3, 2), np.int64))
+
+
+def test_hardmax_takes_an_axis_that_may_be_empty():
+    check("Hardmax", [floats(2, "n")], [{"n": 0}, {"n": 3}])

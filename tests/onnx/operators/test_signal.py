@@ -25,6 +25,14 @@ def test_short_long_prime_and_symbolic_lengths(points, parts):
     check("DFT", [floats(2, "n", parts)], points, oracle=lambda x: as_pairs(np.fft.fft(as_complex(x))), atol=1e-4)
 
 
+def test_whether_a_signal_is_complex_may_be_symbolic():
+    points = [{"parts": 1}, {"parts": 2}]
+    check("DFT", [floats(2, 5, "parts")], points)
+    module = nox.compile(load(model_of("DFT", [floats(2, 5, "parts")]), [*points, {"parts": 3}]), backend="reference")
+    with pytest.raises(nox.ShapeError, match="1 or 2 parts, not 3"):
+        module(weights(2, 5, 3))
+
+
 def test_a_long_transform_needs_no_square_table():
     graph = load(model_of("DFT", [floats(1, 2**16, 2)]))
     tables = [value.constant for node in graph.builder.nodes for value in node.inputs if value.constant is not None]
