@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from nox.dtypes import DataType
 from nox.ir.graph import Function, Node, Operation, Region, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Map, unbroadcast
+from nox.ops.elementwise import Cast, Map, unbroadcast
+from nox.ops.indexing import Concat, Gather, Pad
+from nox.ops.primitive import ViewPrimitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.rebuild import Rule, rebuild
 
@@ -65,6 +68,23 @@ class Readers:
         """The node that reads the value, if nothing else does and it reads it once."""
         found = self._readers[value]
         return found[0] if len(found) == 1 else None
+
+
+def leading_to(values: Iterable[Value], passes: Callable[[Operation], bool] = lambda op: True) -> set[Value]:
+    """These floats, and those from which they follow element by element, by ops that `passes` accepts."""
+    pending, found = list(values), set[Value]()
+    while pending:
+        if (value := pending.pop()) not in found and value.dtype.is_float:
+            found.add(value)
+            op = value.producer.op if value.producer else None
+            if isinstance(op, Map | Cast | ViewPrimitive | Concat | Pad | Gather) and passes(op):
+                pending += value.operands
+    return found
+
+
+def makes_indices(node: Node) -> bool:
+    """Whether it is a cast to a type that positions and sizes have. Codes and pixels are narrower."""
+    return isinstance(node.op, Cast) and node.output.dtype in (DataType.INT32, DataType.INT64)
 
 
 def per_channel(value: Value, axis: int) -> torch.Tensor | None:

@@ -2,36 +2,45 @@
 
 Narrow values begin at matmuls, convs, attention and embedding tables, and stay narrow through what only moves, adds or
 selects them. All else reads them widened, which fusion makes free: so statistics, powers and exponentials are float32,
-and so are floats that stand for positions or sizes. A constant that the narrow type cannot hold, such as a mask of
--3.4e38, keeps its operation in float32. Inputs, outputs, state and the values that cross control flow keep their types.
+and so are floats that stand for positions or sizes, or become indices. A constant that the narrow type cannot hold,
+such as a mask of -3.4e38, keeps its operation in float32. Inputs, outputs, state and the values that cross control flow
+keep their types.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
-from nox.ir.graph import Function, Operation, Value
+from nox.ir.graph import Function, Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Copy, Map, cast, unbroadcast
+from nox.ops.elementwise import Cast, Copy, Map, apply, cast, unbroadcast, uniform
 from nox.ops.external import Transfer
 from nox.ops.indexing import Concat, Gather, Pad
 from nox.ops.linear import Attention, Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
 from nox.passes.caches import find_caches
 from nox.passes.dead_code import remove_dead_code
-from nox.passes.rebuild import rebuild
+from nox.passes.node_rules import Readers, leading_to, makes_indices, passing_on, rewrite
+from nox.passes.rebuild import Rule, rebuild
 
 _WIDE = DataType.FLOAT32
 _STAYING_NARROW = {"add", "sub", "neg", "abs", "min", "max", "where"}
 _LEAST_TABLE_ELEMENTS = 4096
 _HEADROOM = 4  # a constant must leave room for what is added to it
+_LEAST_GRID = 16  # whole and half numbers that reach this far are coordinates, and would swallow what is added to them
+_LEAST_EARLY_FACTOR = 2**-6  # a smaller one would push an operand into the subnormal numbers
+
+_Site = tuple[tuple[str, ...], Primitive]
+"""An origin and an op, by which a node is known again while its function is rebuilt."""
 
 
 def lower_precision(function: Function, dtype: Any) -> Function:
@@ -41,7 +50,42 @@ def lower_precision(function: Function, dtype: Any) -> Function:
     if narrow is _WIDE:
         return function
     function = remove_dead_code(rebuild(function, recover_attention))  # first, so that scores are never rounded
-    return remove_dead_code(rebuild(function, _Narrower(narrow, _attending_to_caches(function)).rule))
+    function = _scaled_early(function) if narrow is DataType.FLOAT16 else function
+    narrower = _Narrower(narrow, _attending_to_caches(function), _making_indices(function))
+    return remove_dead_code(rebuild(function, narrower.rule))
+
+
+def _scaled_early(function: Function) -> Function:
+    """Turns `(q @ k) * c` into `(q * c) @ k`. The unscaled scores of attention that was not recovered overflow."""
+
+    def scaled(factor: float, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+        return b.emit(Matmul(), apply(b, "mul", inputs[0], b.scalar(factor, _WIDE, inputs[0].device)), inputs[1])
+
+    readers, rules = Readers(function), dict[Node, Rule]()
+    for node in function.body.walk():
+        if not isinstance(node.op, Map) or node.op.op not in ("mul", "div") or node.output.dtype is not _WIDE:
+            continue
+        place = int(node.op.op == "mul" and uniform(node.inputs[0]) is not None)
+        value, number = node.inputs[place], uniform(node.inputs[1 - place])
+        while value.made_by(views.Reshape) and readers.only(value):
+            value = value.operands[0]
+        if number and value.producer and value.made_by(Matmul) and readers.only(value):
+            factor = number if node.op.op == "mul" else 1 / number
+            if _LEAST_EARLY_FACTOR <= abs(factor) < 1 and not any(map(_is_weight, value.operands)):
+                rules |= {value.producer: partial(scaled, factor), node: passing_on(place)}
+    return rewrite(function, rules)
+
+
+def _is_weight(value: Value) -> bool:
+    while value.made_by(ViewPrimitive) or value.made_by(Dequantize):
+        value = value.operands[0]
+    return value.is_literal
+
+
+def _making_indices(function: Function) -> set[_Site]:
+    """What computes floats that become integers, back to the nearest product: 16 bits count only to 256 or 2048."""
+    floats = leading_to(node.inputs[0] for node in function.body.walk() if makes_indices(node))
+    return {(x.producer.origin, op) for x in floats if x.producer and (op := x.made_by(Primitive))}
 
 
 def _attending_to_caches(function: Function) -> set[tuple[str, ...]]:
@@ -58,8 +102,8 @@ def _attending_to_caches(function: Function) -> set[tuple[str, ...]]:
 class _Narrower:
     """Every replaced value is a narrow one, widened again. Readers look behind the widening, which then dies."""
 
-    def __init__(self, dtype: DataType, wide_attention: set[tuple[str, ...]]) -> None:
-        self._dtype, self._wide_attention = dtype, wide_attention
+    def __init__(self, dtype: DataType, wide_attention: set[tuple[str, ...]], exact: set[_Site]) -> None:
+        self._dtype, self._wide_attention, self._exact = dtype, wide_attention, exact
         self._constants: dict[Value, Value] = {}
         self._stored: dict[tuple[Builder, Value], Value] = {}  # the narrow copies that matmuls and convs asked for
         self._from_shapes: set[Value] = set()  # computed from dims and constants alone
@@ -71,13 +115,15 @@ class _Narrower:
             self._from_shapes.add(b.emit(op, *inputs))
             return None
         data = [x for x in (inputs[:3] if isinstance(op, Attention) else inputs) if x.dtype is _WIDE]
-        if not data or not self._applies(b, op, data) or not all(map(self._fits, data)):
+        if not data or not self._applies(b, op, data) or not all(self._fits(op, x) for x in data):
             return None
         count = 3 if isinstance(op, Attention) else len(inputs)
         operands = [self._narrowed(b, x) if i < count and x in data else x for i, x in enumerate(inputs)]
         return cast(b, b.emit(op, *operands), _WIDE)
 
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
+        if (b.context.origin, op) in self._exact:
+            return False
         if isinstance(op, Attention):
             return b.context.origin not in self._wide_attention
         if isinstance(op, Matmul | Conv):
@@ -91,13 +137,17 @@ class _Narrower:
         known = all(unbroadcast(x).constant is not None or self._existing(b, x) for x in data)
         return known and any(map(self._behind_widening, data))
 
-    def _fits(self, value: Value) -> bool:
-        """False for a constant whose magnitude is out of the narrow type's range. Infinities are in range."""
+    def _fits(self, op: Primitive, value: Value) -> bool:
+        """False for a constant that is out of the narrow type's range, or holds positions. Infinities are in range."""
         data, limits = unbroadcast(value).constant, torch.finfo(self._dtype.torch)
         if data is None or not data.numel():
             return True
         ends = torch.stack((data.min(), data.max()))
         peak = (ends if ends.isfinite().all() else data.nan_to_num(0, 0, 0)).abs().max().item()
+        if op in (Map("add"), Map("sub")) and _LEAST_GRID <= peak < 2**24 and not (data * 2).frac().any():
+            return False
+        if 2 / limits.eps < peak < 2**24 and not data.frac().any() and (data.to(self._dtype.torch) != data).any():
+            return False
         return peak == 0 or limits.tiny <= peak <= limits.max / _HEADROOM
 
     def _behind_widening(self, value: Value) -> Value | None:

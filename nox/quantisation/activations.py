@@ -14,14 +14,16 @@ from nox.dtypes import DataType
 from nox.ir.graph import Node, Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Map, uniform
-from nox.ops.indexing import Concat, Gather, Pad, Scatter
+from nox.ops.elementwise import Map, uniform
+from nox.ops.indexing import Concat, Pad, Scatter
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.ops.reduction import Reduce
-from nox.passes.node_rules import Readers
+from nox.passes.node_rules import Readers, leading_to, makes_indices
 from nox.quantisation.ranges import Histogram, Range
 from nox.quantisation.survey import is_among
+
+_DELICATE = {"log", "log1p", "sqrt", "asin", "acos", "acosh", "atanh", "eq", "ne"}
 
 
 @dataclass(eq=False)
@@ -30,7 +32,7 @@ class Activation:
 
     value: Value
     products: list[Node] = field(default_factory=list)
-    entrances: dict[Node, None] = field(default_factory=dict)  # its readers on the way to the products
+    watched: dict[Node, None] = field(default_factory=dict)  # the nodes whose first operands give the range
     readers: dict[Node, None] = field(default_factory=dict)  # all that are to read the codes
     histogram: Histogram = field(default_factory=Histogram)
 
@@ -44,39 +46,50 @@ def activations_for(readers: Readers, products: Sequence[Node], skip: Collection
         is_plain = bool(value.made_by(Primitive)) and value not in delicate
         return is_plain and all(n and _takes_codes(n) and not is_among(n, skip) for n in readers.of(value))
 
+    def step_behind(value: Value) -> Node | None:
+        step = value.producer
+        if step is None or not _commutes(step) or not needs_no_float(value):
+            return None
+        # A max pool is passed whole or not at all, since its windows hold a padding of -inf.
+        inner = step.inputs[0]
+        return None if _is_inside_pool(inner) and not step_behind(inner) else step
+
     for product in products:
-        value, reader = product.inputs[0], product
-        while (step := value.producer) and _commutes(step) and needs_no_float(value):
+        value, reader, watched, is_pooled = product.inputs[0], product, product, False
+        while step := step_behind(value):
             value, reader = value.operands[0], step
+            # What only a max pool sees and drops, such as a mask of -1e9, may saturate: it has no say in the range.
+            is_pooled = (is_pooled or isinstance(step.op, Reduce)) and readers.only(value) is step
+            watched = watched if is_pooled or _is_inside_pool(value) else step
         activation = found.setdefault(value, Activation(value))
         activation.products.append(product)
-        activation.entrances[reader] = None
+        activation.watched[watched] = None
         # Where the floats are stored anyway, the other readers may as well have them.
         activation.readers |= dict.fromkeys(filter(None, readers.of(value)) if needs_no_float(value) else [reader])
     return list(found.values())
 
 
+def _is_inside_pool(value: Value) -> bool:
+    is_padded = value.made_by(Pad) is not None and uniform(value.operands[1]) == -math.inf
+    return is_padded or value.made_by(views.Window) is not None
+
+
 def _delicate(readers: Readers) -> set[Value]:
-    """What leads, element by element, to a function with a pole: a small value that is rounded to 0 would hit it."""
-    nodes = (node for region in readers.regions for node in region.nodes)
-    pending = [x for node in nodes if (x := _at_pole(node))]
-    found: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            op = value.producer.op if value.producer else None
-            # An exponential is never 0, so the division in a sigmoid is safe.
-            if isinstance(op, Map | Cast | ViewPrimitive | Concat | Pad | Gather) and op != Map("exp"):
-                pending += value.operands
-    return found
+    """What leads, element by element, to an operand that half a step of rounding would ruin."""
+    operands = (x for region in readers.regions for node in region.nodes for x in _delicate_operands(node))
+    # An exponential is never 0, so the division in a sigmoid is safe.
+    return leading_to(operands, lambda op: op != Map("exp"))
 
 
-def _at_pole(node: Node) -> Value | None:
-    """The operand that must not be 0."""
+def _delicate_operands(node: Node) -> Sequence[Value]:
+    """Those that may meet a pole or the end of a function's domain, become indices, or are tested for equality."""
     name = node.op.op if isinstance(node.op, Map) else None
-    if name == "log" or (name == "pow" and (uniform(node.inputs[1]) or 0) < 1):
-        return node.inputs[0]
-    return node.inputs[1] if name == "div" else None
+    if name in _DELICATE or makes_indices(node):
+        return node.inputs
+    if name == "pow":
+        exponent = uniform(node.inputs[1]) or 0
+        return node.inputs[:1] if exponent < 1 or exponent % 1 else ()
+    return node.inputs[1:] if name == "div" else ()
 
 
 def _commutes(node: Node) -> bool:

@@ -36,8 +36,8 @@ class Calibrator:
     def watchers(self) -> dict[Node, list[Watcher]]:
         found: dict[Node, list[Watcher]] = defaultdict(list)
         for activation in self._activations:
-            for entrance in activation.entrances:
-                found[entrance].append(partial(_note_range, activation))
+            for node in activation.watched:
+                found[node].append(partial(_note_range, activation))
         for product in self._products:
             found[product].append(partial(self._note_mean, product))
         return found
@@ -68,7 +68,7 @@ class Calibrator:
     def _note_mean(self, product: Node, x: torch.Tensor) -> None:
         if x.numel():
             channel = _channel_axis(product) % x.ndim
-            sums = x.float().sum([axis for axis in range(x.ndim) if axis != channel]).double()
+            sums = x.sum([axis for axis in range(x.ndim) if axis != channel], dtype=torch.float64)
             totals, count = self._totals.get(product, (torch.zeros_like(sums), 0))
             # A depth that changes from call to call is a slice of the weight, whose bias is not corrected.
             totals = totals + sums if len(totals) == len(sums) else sums

@@ -109,6 +109,30 @@ def test_embeddings_are_narrowed_but_tables_of_whole_numbers_are_not(table, stor
     assert types(lambda ids: nox.embedding(ids, table), ((N,), "int64"))["gather"] == {stored}
 
 
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+def test_indices_and_coordinates_held_in_floats_are_not_rounded(dtype):
+    w, labels, table = torch.randn(8, 8) / 30, torch.arange(3000.0, 3008).view(8, 1), torch.arange(2001.0, 2065)
+
+    def net(x, seen):
+        y, chosen = x @ w, (x > 0).cast("float32") @ table.view(8, 8)
+        counts = (seen.cast("float32") @ torch.ones(2049, 2)).cast("int64")
+        return nox.cat([y, labels], 1)[:, 8], nox.where(y > 0, labels, y).amax(1), y + 100.5, chosen, counts
+
+    graph = trace(net, (8, 8), ((1, 2049), "bool"))
+    inputs = torch.randn(8, 8), torch.ones(1, 2049, dtype=torch.bool)
+    found, wanted = (nox.compile(graph, backend="reference", dtype=each)(*inputs) for each in (dtype, None))
+    torch.testing.assert_close(list(found.values()), list(wanted.values()), rtol=0, atol=0.01)
+    assert types(net, (8, 8), ((1, 2049), "bool"), dtype=dtype)["matmul"] == {dtype, "float32"}
+
+
+def test_scores_are_scaled_before_they_overflow_where_attention_is_not_recovered():
+    def net(x):
+        return (x @ x.transpose(-1, -2) / 20).softmax(-1) @ x
+
+    assert types(net, (2, 4, 400))["matmul"] == {"float16"}
+    assert_near(net, net, [torch.randn(2, 4, 400) * 20], [(2, 4, 400)])
+
+
 def test_weights_beyond_the_range_keep_their_matmul_wide():
     w = torch.randn(4, 4) * 1e6
     assert types(lambda x: x @ w, (N, 4))["matmul"] == {"float32"}

@@ -128,6 +128,26 @@ def test_a_tensor_that_meets_a_pole_keeps_its_floats(reader):
     torch.testing.assert_close(run(nox.quantize(graph, "static-int8", [x]), x)[1], run(graph, x)[1])
 
 
+@pytest.mark.parametrize(
+    "reader", [nox.acos, lambda y: (1 - y * y).sqrt(), lambda y: (y * 1000).cast("int64"), lambda y: y.flip(0) == 1]
+)
+def test_a_tensor_whose_reader_needs_exact_values_keeps_its_floats(reader):
+    graph = trace(lambda x: ((y := x.clamp(-1, 1)) @ torch.randn(32, 32), reader(y)), (8, 32))
+    x = torch.randn(8, 32)
+    torch.testing.assert_close(run(nox.quantize(graph, "static-int8", [x]), x)[1], run(graph, x)[1])
+
+
+@pytest.mark.parametrize(("fill", "with_indices"), [(-1e9, False), (-torch.inf, False), (-1e9, True)])
+def test_what_a_max_pool_drops_has_no_say_in_the_range(fill, with_indices):
+    def model(x):
+        pooled = nox.max_pool2d(x.masked_fill(torch.eye(8) > 0, fill), 3, 2, 1, return_indices=with_indices)
+        y, *indices = pooled if with_indices else [pooled]
+        return nox.conv2d(y, torch.randn(8, 8, 3, 3)), *indices
+
+    graph, x = trace(model, (2, 8, 8, 8)), torch.randn(2, 8, 8, 8)
+    assert max(nox.quantize(graph, "static-int8", [x]).quantization.output_errors.values()) < LIMITS["static-int8"]
+
+
 def test_calibration_that_reaches_no_product_is_refused():
     graph = trace(lambda x, gain: x @ torch.randn(32, 32) * gain, (N, 32), (1,), domain={N: (0, 8)})
     with pytest.raises(nox.InputError, match="every other product an empty input"):

@@ -85,9 +85,12 @@ def q_linear_mat_mul(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
-    sums = mat_mul_integer(node, a, b, a_zero, b_zero)
+    # The scales lie along the rows and the columns, so a vector is a matrix until they are applied.
+    left, right = a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b
+    sums = mat_mul_integer(node, left, right, a_zero, b_zero)
     factor = lined_up(a_scale, sums, -2).cast("float32") * lined_up(b_scale, sums, -1) / lined_up(scale, sums, -2)
-    return rounded(sums * factor, zero)
+    *batch, rows, columns = sums.dims
+    return rounded(sums * factor, zero).reshape([*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
 
 
 @operator("ConvInteger")

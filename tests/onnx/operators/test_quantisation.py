@@ -60,6 +60,18 @@ def test_q_linear_mat_mul_with_a_scale_for_each_column():
     )
 
 
+@pytest.mark.parametrize("vector_first", [False, True])
+def test_scales_for_each_row_or_column_line_up_when_the_other_operand_is_a_vector(vector_first):
+    stack, vector, scales = stored(3, 3, 3) // 64, np.uint8([1, 2, 3]), np.float32([1, 2, 3])
+    many = [stack, scales.reshape(1, 1, 3) if vector_first else scales, np.uint8(0)]
+    one = [vector, f32(1), np.uint8(0)]
+    operands = [*one, *many] if vector_first else [*many, *one]
+    inputs = [np.asarray(each) for each in (*operands, f32(1), np.uint8(0))]
+    node = helper.make_node("QLinearMatMul", [f"x{i}" for i in range(8)], ["y"])
+    (found,) = backend.run_node(node, inputs)
+    np.testing.assert_array_equal(found, (vector @ stack if vector_first else stack @ vector) * scales)
+
+
 def test_integer_convs_pad_with_the_zero_point():
     x, w, options = codes(1, 4, "n", 5), stored(6, 2, 3, 3), {"opset": 10, "group": 2, "auto_pad": "SAME_UPPER"}
     check("ConvInteger", [x, w, stored(), np.array(7, np.uint8)], POINTS, strides=[2, 1], **options)
