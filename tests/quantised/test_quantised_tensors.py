@@ -96,3 +96,22 @@ def test_rows_of_codes_are_right_where_they_end_between_vectors(width):
     x, zero = codes(3, width), codes(3, 1)
     graph = trace(lambda x: nox.pad(nox.dequantize_linear(x, 0.5, zero), (0, 0, 1, 0)), ((3, width), "int8"))
     assert_results(nox.compile(graph)(x), torch.nn.functional.pad((x.float() - zero) / 2, (0, 0, 1, 0)))
+
+
+def test_a_scale_of_symbolic_length_may_be_one_number_in_a_call(target):
+    w = codes(6, 5)
+
+    def net(x, scale, zero):
+        whole = nox.quantize_linear(x, scale, zero, axis=0)
+        return nox.dequantize_linear(whole, scale, zero, axis=0) @ nox.dequantize_linear(w, 1.0)
+
+    module = nox.compile(trace(net, (N, 6), (M,), ((M,), "int8"), domain={N: (1, 4), M: (1, 4)}), **target)
+    for length in (1, 4):
+        x, scale, zero = (
+            codes(4, 6, low=-9, high=9) * 4.0,
+            2.0 ** torch.arange(length) / 2,
+            codes(length, low=0, high=9),
+        )
+        torch.testing.assert_close(module(x, scale, zero)["y0"].cpu(), x @ w.float())
+    with pytest.raises(nox.ShapeError, match="does not fit its tensor"):
+        module(x, scale[:2], zero[:2])

@@ -117,6 +117,11 @@ def _on_grid(parameter: Tensor, x: Tensor, axis: int, block_size: int | None) ->
     if block_size is not None:
         axis = as_axis(axis, x.ndim)
         grid = views.replaced(grid, axis, S.ceildiv(grid[axis], as_count("block_size", block_size)))
-    if parameter.ndim == x.ndim:
-        grid = tuple(1 if given == 1 else n for given, n in zip(parameter.dims, grid))
-    return emit(views.conform, parameter, grid, "a scale or a zero point does not fit its tensor")
+    problem = "a scale or a zero point does not fit its tensor"
+    if parameter.ndim != x.ndim:
+        return emit(views.conform, parameter, grid, problem)
+    grid = tuple(1 if given == 1 else n for given, n in zip(parameter.dims, grid))
+    # A symbolic extent may turn out to be 1 in a call, and then stands for the whole axis too.
+    fits = S.product(S.either(S.eq(given, n), S.eq(given, 1)) for given, n in zip(parameter.dims, grid))
+    builder().require(fits, problem, ": found ", *views.spell(parameter.dims), ", expected ", *views.spell(grid))
+    return emit(views.broadcast, parameter, grid)
