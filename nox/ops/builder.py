@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from nox import limits
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.errors import DeviceError, DomainError, NoxError, ShapeError
+from nox.errors import DeviceError, DomainError, NoxError, ShapeError, UnsupportedError
 from nox.ir.control import Check, ReadDim
 from nox.ir.graph import Node, Operation, Region, TensorType, Value
 from nox.ops import folding
@@ -41,6 +41,13 @@ class Context:
     broadcasts: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # the extents that each was made from
     given_bytes: int = 0  # of constants
     folded_bytes: int = 0
+
+    def spelt_out(self, dim: Dim, symbols: Set[Sym]) -> Dim:
+        """`dim` with formulas for the abbreviations among `symbols`, as far as the limit on its length allows."""
+        with suppress(UnsupportedError):
+            while left := [sym for sym in S.symbols(dim) if sym in symbols and sym in self.abbreviations]:
+                dim = S.substitute(dim, {sym: self.abbreviations[sym] for sym in left})
+        return dim
 
     def evaluated(self, shape: Shape, point: Mapping[Sym, int]) -> tuple[int, ...] | None:
         """The shape where the dims have these values, if they decide it."""

@@ -13,7 +13,7 @@ from nox.ir.graph import Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
-from nox.symbolic import Dim, Sym
+from nox.symbolic import Dim, Shape, Sym
 
 
 def truth(b: Builder, value: Value) -> Dim:
@@ -47,6 +47,9 @@ def branch(b: Builder, condition: Dim, then: Region, otherwise: Region) -> list[
             limit = S.maximum(*(S.ceiling(dim, local.__contains__) for dim in (first, second)))
             low = max(0, min(S.bounds(first)[0], S.bounds(second)[0]))
             merges[first, second] = Merge(b.fresh("length", low, limit), first, second)
+            formula = b.context.spelt_out(first, local)
+            if formula == b.context.spelt_out(second, local) and not S.symbols(formula) & local:
+                b.context.abbreviations[merges[first, second].symbol] = formula  # each branch had a name for it
         return merges[first, second].symbol
 
     results: dict[int, Value] = {}
@@ -130,6 +133,11 @@ class LoopBuilder:
         op = Loop(self.counter, self.trips, condition, body, tuple(merges), length)
         return list(b.append(op, self._starts, [*(carry.type for carry in self.carries), *stacks]))
 
+    def spelt_out(self, shape: Shape) -> Shape:
+        """A shape without the abbreviations that the body made, which hide how it follows from the carries."""
+        own = self.body.region([], []).binds if self.body.context.abbreviations else set()
+        return tuple(self.body.context.spelt_out(n, own) for n in shape)
+
     def _next(self, i: int, value: Value) -> Value:
         carry = self.carries[i]
         if (value.rank, value.dtype, value.device) != (carry.rank, carry.dtype, carry.device):
@@ -144,10 +152,7 @@ class LoopBuilder:
 
     def _unabbreviated(self, value: Value) -> Value:
         """A stack's shape is needed outside the body, where the symbols that stand for long formulas have no value."""
-        formulas, shape = self.body.context.abbreviations, value.shape
-        own = {sym for node in self.body.nodes for sym in node.op.binds if sym in formulas}
-        while left := S.symbols(*shape) & own:
-            shape = tuple(S.substitute(n, {sym: formulas[sym] for sym in left}) for n in shape)
+        shape = self.spelt_out(value.shape)
         return views.conform(self.body, value, shape) if shape != value.shape else value
 
     def _require_room(self, b: Builder, i: int, value: Value) -> None:

@@ -83,3 +83,23 @@ def test_a_body_that_stores_or_collects_a_dim_can_be_built_again():
             graph.add_output(result)
     module = nox.compile(graph, backend="reference")
     assert (lists(module(torch.ones(2))), module.state["n"]) == ([[1] * 6, [3, 3]], 2)
+
+
+def test_extents_with_long_formulas_grow_and_are_collected():
+    def trimmed(x):
+        for _ in range(6):
+            x = x[-20:19][1:-1]
+        return x
+
+    def function(x):
+        def step(loop):
+            loop.collect(cond(loop.iteration > 0, lambda: trimmed(x.repeat(2)), lambda: trimmed(-x.repeat(2)))[0])
+            return ()
+
+        return [*repeat(2, [x], lambda _, y: trimmed(nox.cat([y, x]))), *repeat(2, [], step)]
+
+    graph, x = trace(function, (N,), domain={N: (1, 30)}), torch.arange(10.0)
+    assert graph.builder.context.abbreviations
+    last = trimmed(torch.cat([trimmed(torch.cat([x, x])), x]))
+    stack = torch.stack([trimmed(-x.repeat(2)), trimmed(x.repeat(2))])
+    assert lists(nox.compile(graph, backend="reference")(x)) == [last.tolist(), stack.tolist()]

@@ -126,12 +126,13 @@ class Loop(Block):
 
     def _extents(self) -> dict[Place, tuple[Dim, Dim, Dim]]:
         """Each axis of each carry: at the start, and before and after a trip."""
-        values = zip(self._starts, self._open("outputs")[1].carries, self._nexts())
+        _, loop = self._open("outputs")
+        values = zip(self._starts, loop.carries, self._nexts())
         return {
             (i, axis): extents
             for i, (start, carry, following) in enumerate(values)
             if carry.rank == following.rank
-            for axis, extents in enumerate(zip(start.shape, carry.shape, following.shape))
+            for axis, extents in enumerate(zip(start.shape, carry.shape, loop.spelt_out(following.shape)))
         }
 
     def _changing(self, growing: Collection[Place]) -> list[Place]:
