@@ -177,12 +177,18 @@ class Residence:
         if unset := [slot.spec.name for slot in slots("input") if slot.spec.name not in inputs]:
             raise InputError(f"the inputs {unset} are not set; call set_tensor, or pass them in input_tensors")
         module.state = {slot.spec.name: held[slot] for slot in slots("state") if slot in held}
-        results = module.run(inputs, {slot.spec.name: held[slot] for slot in slots("output") if slot in self._shared})
-
+        filled = {slot: as_tensor(slot.spec, held[slot], "output") for slot in slots("output") if slot in self._shared}
         arrived = {s: as_tensor(s.spec, inputs[s.spec.name]) for s in slots("input")}
+        # A shared output may overwrite the very tensor that was given.
+        newly_set = {
+            slot: value.clone() if any(overlap(value, each) for each in filled.values()) else value
+            for slot, value in arrived.items()
+            if slot.spec.name in named
+        }
+        results = module.run(inputs, {slot.spec.name: held[slot] for slot in filled})
+
         state = {slot: module.state[slot.spec.name] for slot in slots("state")}
         sizing.resolve(self.layout.graph, {slot.tensor: value.shape for slot, value in arrived.items()})
-        newly_set = {slot: value for slot, value in arrived.items() if slot.spec.name in named}
         for slot, value in (newly_set | state).items():
             self.store(slot, value)
             slot.tensor.concrete_shape = tuple(value.shape)

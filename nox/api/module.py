@@ -257,7 +257,11 @@ class State(MutableMapping[str, torch.Tensor]):
         return self._instance.read_state(self._place(name))
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._instance.write_state(self._place(name), value)
+        self.update({name: value})
+
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        """Assigns all of these, or if one is refused, none."""
+        self._instance.write_state({self._place(name): value for name, value in dict(other, **named).items()})
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

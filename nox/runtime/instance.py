@@ -231,13 +231,15 @@ class Instance:
                 return torch.zeros_like(self._state_view(index, shape), memory_format=torch.contiguous_format)
             return self._state_view(index, shape).clone(memory_format=torch.contiguous_format)
 
-    def write_state(self, index: int, value: Any) -> None:
-        spec = self.signature.state[index]
-        tensor = as_tensor(spec, value, "state")
-        self.signature.bind([(spec, tensor.shape)], {})
+    def write_state(self, values: Mapping[int, Any]) -> None:
+        """Assigns all of these states, or none."""
+        tensors = {i: as_tensor(self.signature.state[i], value, "state") for i, value in values.items()}
+        for i, tensor in tensors.items():
+            self.signature.bind([(self.signature.state[i], tensor.shape)], {})
         with self.lock, self._on_devices():
-            shapes = [tuple(tensor.shape) if i == index else s for i, s in enumerate(self._state_shapes)]
-            self._change_state(functools.partial(self._state_view(index, tensor.shape).copy_, tensor), shapes)
+            shapes = [tuple(tensors[i].shape) if i in tensors else s for i, s in enumerate(self._state_shapes)]
+            pairs = [(self._state_view(i, tensor.shape), tensor) for i, tensor in tensors.items()]
+            self._change_state(lambda: [target.copy_(tensor) for target, tensor in pairs], shapes)
 
     def _state_view(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         spec, size = self.signature.state[index], self._size_bytes(index, shape)

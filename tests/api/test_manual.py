@@ -272,3 +272,11 @@ def test_symbols_resolve_an_extent_whose_formula_is_long():
     for n in (25, 15, 3):
         graph.resolve_symbols({graph.inputs[0].id: (n,)})
         assert graph.outputs[0].concrete_shape == trimmed(torch.ones(n)).shape
+
+
+def test_an_input_is_set_to_what_was_given_although_a_shared_output_overwrites_that():
+    graph, manager, both = trace(lambda x: x + 1, (2,)), nox.MemoryManager(), torch.zeros(2)
+    manager.initialize(*graph.plan_memory(backend="reference"))
+    manager.share_tensor(graph.outputs[0], both)
+    manager.execute(graph, {graph.inputs[0].id: both})
+    assert (manager.get_tensor(graph.inputs[0]).tolist(), both.tolist()) == ([0, 0], [1, 1])

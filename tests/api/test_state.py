@@ -89,3 +89,11 @@ def test_a_number_that_the_state_would_wrap_is_refused():
     graph = nox.Graph(state_tensors={"count": nox.Tensor("count", (), "uint8")})
     with pytest.raises(nox.ShapeError, match="300 does not fit uint8"):
         graph.set_state("count", 300)
+
+
+def test_an_assignment_of_several_states_that_is_refused_changes_none():
+    graph = nox.Graph(state_tensors={key: nox.Tensor(key, (2,)) for key in "ab"})
+    module = nox.compile(graph, backend="reference")
+    with pytest.raises(nox.ShapeError, match="'b'"):
+        module.state = {"a": torch.ones(2), "b": torch.ones(3)}
+    assert not module.state["a"].any()
