@@ -181,6 +181,21 @@ def test_scan_walks_any_axis_in_either_direction(target):
         assert_matches_onnxruntime(model, module, h0=floats(2), a=floats(2, n), b=floats(n, 2))
 
 
+def test_scan_of_opset_8_stops_each_sample_at_its_length(target):
+    model = parse(
+        """g (int64[m] lengths, float[m, 2] h0, float[m, n, 2] a, float[m, n, 2] b) => (float[] h, float[] p) {
+        h, p = Scan(lengths, h0, a, b) <num_scan_inputs = 2, directions = [0, 1],
+            body = s (float[2] v, float[2] u, float[2] w) => (float[2] v2, float[2] o) {
+                t = Mul(v, u)  v2 = Add(t, w)  o = Neg(v2) }> }""",
+        opset=8,
+    )
+    module = compiled(model, target, domain={"m": (1, 3), "n": (1, 4)})
+    feeds = {"h0": floats(3, 2), "a": floats(3, 4, 2), "b": floats(3, 4, 2) + 1}
+    assert_matches_onnxruntime(model, module, lengths=[4, 1, 3], **feeds)
+    with pytest.raises(nox.InputError, match="sequence_lens has 5"):
+        module(lengths=np.array([4, 5, 3]), **feeds)
+
+
 def test_random_numbers_differ_from_trip_to_trip():
     body = "h2 = Identity(h)  out = RandomUniformLike<seed=1.0>(row)"
     module = compiled(over_rows(body, nexts="float[] h2, float[] out", outputs="y, all"), domain=DOMAIN)

@@ -16,7 +16,7 @@ from nox.api.factories.support import as_axis, as_dim, builder
 from nox.api.recorder import Recorder
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
-from nox.errors import InputError, ModelError, NoxError, ShapeError, UnsupportedError
+from nox.errors import InputError, ModelError, NoxError, ShapeError
 from nox.onnx import values
 from nox.onnx.loops import Repetition, Trip, repeat
 from nox.onnx.operator import Node, operator
@@ -214,18 +214,21 @@ def scan(node: Node, *operands: Any) -> tuple[Any, ...]:
     if node.opset >= 9:
         return _scan(node, operands, node.get("scan_input_directions"))
     lengths, *batched = operands
-    if lengths is not None:
-        raise UnsupportedError(
-            f"{node.name}: Scan of opset 8 with sequence_lens is not supported; use opset 9 or later"
-        )
 
     def trip(counter: Tensor, _: list[Any]) -> Trip:
-        return Trip([], list(_scan(node, [nox.select(x, 0, counter) for x in batched], node.get("directions"))))
+        sample = [nox.select(x, 0, counter) for x in batched]
+        return Trip(
+            [], list(_scan(node, sample, node.get("directions"), None if lengths is None else lengths[counter]))
+        )
 
-    return tuple(repeat(Repetition(node["body"].op, _length(batched), 1, trip, node.device), [])[1])
+    samples = _length(batched if lengths is None else operands)
+    return tuple(repeat(Repetition(node["body"].op, samples, 1, trip, node.device), [])[1])
 
 
-def _scan(node: Node, operands: Sequence[Tensor], directions: Sequence[int] | None) -> tuple[Any, ...]:
+def _scan(
+    node: Node, operands: Sequence[Tensor], directions: Sequence[int] | None, length: Tensor | None = None
+) -> tuple[Any, ...]:
+    """With a `length`, only so many steps are scanned, and the scan outputs are filled up with zeros."""
     subgraph: Subgraph = node["body"]
     scanned = node["num_scan_inputs"]
     if not 1 <= scanned <= len(operands):
@@ -234,13 +237,22 @@ def _scan(node: Node, operands: Sequence[Tensor], directions: Sequence[int] | No
     _check_body(node, subgraph.body, len(operands), len(starts), outputs)
     axes = node.get("scan_input_axes") or [0] * scanned
     sources = [nox.movedim(x, axis, 0) for x, axis in zip(operands[-scanned:], axes, strict=True)]
+    whole = steps = _length(sources)
+    if length is not None:
+        steps = as_dim(length)
+        problem = ("sequence_lens has ", steps, ", but the scanned inputs have the length ", whole)
+        builder().require(S.ge(steps, 0) * S.le(steps, whole), *problem, error=InputError)
+        steps = S.clamp(steps, 0, whole)
+        sources = [nox.narrow(x, 0, 0, steps) for x in sources]
     sources = [nox.flip(x, 0) if back else x for x, back in zip(sources, directions or [0] * scanned, strict=True)]
 
     def trip(counter: Tensor, carries: list[Any]) -> Trip:
         results = subgraph.build([*carries, *(nox.select(x, 0, counter) for x in sources)], _keeping_ranks(carries))
         return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]))
 
-    finals, stacks = repeat(Repetition(subgraph.op, _length(sources), 1, trip, node.device), starts)
+    finals, stacks = repeat(Repetition(subgraph.op, steps, 1, trip, node.device), starts)
+    if length is not None:
+        stacks = [nox.pad(stack, [0, 0] * (stack.ndim - 1) + [0, whole - steps]) for stack in stacks]
     settings = (node.get(f"scan_output_{name}") or [0] * len(stacks) for name in ("directions", "axes"))
     for stack, back, axis in zip(stacks, *settings, strict=True):
         finals.append(nox.movedim(nox.flip(stack, 0) if back else stack, 0, axis))
