@@ -83,8 +83,11 @@ def static_values(node: Node, name: str, given: Tensor | None = None) -> list[An
     return data.flatten().tolist()
 
 
-def dim_values(node: Node, name: str, given: Tensor | None = None) -> Shape | None:
-    """Like `static_values` for integers, but they may be symbolic or read at run time. Only their count is fixed."""
+def dim_values(node: Node, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape | None:
+    """Like `static_values` for integers, but they may be symbolic or read at run time. Only their count is fixed.
+
+    Where the length of `given` is symbolic, the count is the `expected` one, and the run checks that.
+    """
     if given is None:
         found = static_values(node, name)
         return None if found is None else tuple(found)
@@ -92,13 +95,16 @@ def dim_values(node: Node, name: str, given: Tensor | None = None) -> Shape | No
     if contents is not None:
         return contents
     if not isinstance(count, int):
-        raise not_static(node, f"number of {name} values")
+        if expected is None:
+            raise not_static(node, f"number of {name} values")
+        builder().require(S.eq(count, expected), "there are ", count, f" {name} values; expected {expected}")
+        count = expected
     return tuple(map(as_dim, given.reshape(count)))
 
 
-def required_dims(node: Node, name: str, given: Tensor | None = None) -> Shape:
+def required_dims(node: Node, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape:
     """`dim_values` for a parameter that the node must have."""
-    found = dim_values(node, name, given)
+    found = dim_values(node, name, given, expected)
     return tuple(node[name]) if found is None else found
 
 

@@ -156,7 +156,7 @@ def max_unpool(node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | No
         axes = zip(x.dims[2:], windows.strides, windows.sizes, windows.padding)
         shape = extents(*x.dims[:2], *((n - 1) * step + size - sum(sides) for n, step, size, sides in axes))
     else:
-        shape = extents(required_dims(node, "output_shape", output_shape))
+        shape = extents(required_dims(node, "output_shape", output_shape, x.ndim))
     places = emit(views.conform, indices, x.dims, "there must be one index for each element").flatten()
     # Where indices collide the last one wins, so each place first finds the last element that names it.
     nobody = nox.zeros(S.product(shape), dtype="int64", device=x.device)

@@ -84,7 +84,7 @@ def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Tile")
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = required_dims(node, "repeats", repeats)
+    counts = required_dims(node, "repeats", repeats, x.ndim)
     _require_count(node, "repeats", counts, x.ndim)
     return x.repeat(counts)
 
@@ -98,7 +98,7 @@ def concat(node: Node, *parts: Tensor) -> Tensor:
 @operator("Split")
 def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
     count, n = len(node.wanted), x.dims[as_axis(node["axis"], x.ndim)]
-    parts = dim_values(node, "split", sizes)
+    parts = dim_values(node, "split", sizes, count)
     if not parts and node.opset >= 18:
         choice(node, "num_outputs", [count], count)
         ends = [S.minimum(S.ceildiv(n, count) * i, n) for i in range(count)] + [n]
@@ -117,9 +117,10 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts, lasts = required_dims(node, "starts", starts), required_dims(node, "ends", ends)
-    along = as_axes(static_values(node, "axes", axes) or range(len(firsts)), x.ndim)
-    strides = dim_values(node, "steps", steps) or (1,) * len(firsts)
+    named = static_values(node, "axes", axes)
+    firsts = required_dims(node, "starts", starts, len(named) if named else x.ndim)
+    lasts, along = required_dims(node, "ends", ends, len(firsts)), as_axes(named or range(len(firsts)), x.ndim)
+    strides = dim_values(node, "steps", steps, len(firsts)) or (1,) * len(firsts)
     for name, values in (("ends", lasts), ("axes", tuple(along)), ("steps", strides)):
         _require_count(node, name, values, len(firsts))
     for axis, first, last, step in zip(along, firsts, lasts, strides):
@@ -133,8 +134,9 @@ def slice_(
 def pad(
     node: Node, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    mode, amounts = _PAD_MODES[choice(node, "mode", list(_PAD_MODES))], required_dims(node, "pads", pads)
+    mode = _PAD_MODES[choice(node, "mode", list(_PAD_MODES))]
     along = as_axes(static_values(node, "axes", axes), x.ndim)
+    amounts = required_dims(node, "pads", pads, 2 * len(along))
     _require_count(node, "pads", amounts, 2 * len(along))
     sides = dict(zip(along, zip(amounts, amounts[len(along) :])))
     pairs = [n for axis in reversed(range(x.ndim)) for n in sides.get(axis, (0, 0))]

@@ -1,7 +1,11 @@
 """Views, joins, splits and padding."""
 
+import numpy as np
+import pytest
+
 import nox
 from tests.onnx.operators.expressions import each, load, table_tests
+from tests.onnx.support import assert_matches_onnxruntime, compiled, floats, parse
 
 CASES = [
     (7, "Reshape(x, [0, -1]), Reshape(x, [-1, 0, 1]), Reshape(x, Concat(m, [-1], axis=0)), Reshape(two, [1, 1])"),
@@ -83,3 +87,13 @@ TestShaping = table_tests(CASES, REFUSALS)
 def test_shape_arithmetic_stays_a_plain_expression(case):
     opset, expression, shape = case
     assert str(load(opset, expression).outputs[0].shape) == shape
+
+
+def test_a_vector_of_symbolic_length_has_as_many_values_as_its_node_needs():
+    model = parse("""g (float[3, 2] x, int64[i] pair, int64[j] pads) => (float[] p, float[] q, float[] r, float[] s) {
+        tiled = Tile(x, pair)  p = Pad(tiled, pads)  q, r = Split(x, pair)  ends = Add(pair, pair)
+        s = Slice(p, pair, ends, "", pair) }""")
+    module = compiled(model, domain={"i": (1, 4), "j": (1, 4)}, max_data_dim=8)
+    assert_matches_onnxruntime(model, module, x=floats(3, 2), pair=[1, 2], pads=[1, 0, -1, 2])
+    with pytest.raises(nox.ShapeError, match="3 pads values; expected 4"):
+        module(x=floats(3, 2), pair=np.array([1, 2]), pads=np.array([1, 0, 1]))
