@@ -69,9 +69,13 @@ def scaled_dot_product_attention(
         raise ShapeError(f"{builder().where}expected [..., heads, length, depth], not {query!r}, {key!r} and {value!r}")
     if enable_gqa:
         key, value = (x.repeat_interleave(query.dims[-3] // S.maximum(x.dims[-3], 1), -3) for x in (key, value))
+    shrinks = scale is None or (isinstance(scale, int | float) and abs(scale) <= 1)
     if scale is None:
         scale = full((), query.dims[-1], query.dtype.compute, query.device).rsqrt().cast(query.dtype)
-    scores = matmul(query, key.transpose(-1, -2)) * scale
+    if shrinks and query.dtype is DataType.FLOAT16:  # the unscaled product can overflow where the scores do not
+        scores = matmul(query * scale, key.transpose(-1, -2))
+    else:
+        scores = matmul(query, key.transpose(-1, -2)) * scale
     if is_causal:
         scores = where(full(scores.dims[-2:], True, device=query.device).tril(), scores, -math.inf)
     if attn_mask is not None:

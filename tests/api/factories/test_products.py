@@ -1,5 +1,8 @@
 """Matrix products and attention, against torch."""
 
+import torch
+
+import nox
 from tests.api.factories.twins import table_tests
 
 ATTENTION = "T.scaled_dot_product_attention"
@@ -26,3 +29,12 @@ REFUSALS = [
 ]
 
 TestProducts = table_tests(CASES, REFUSALS)
+
+
+def test_float16_attention_scales_before_its_product_can_overflow():
+    q = (torch.randn(1, 2, 5, 64, generator=torch.Generator().manual_seed(0)) * 60).half()
+    with nox.Graph() as graph:
+        x = nox.Tensor("x", q.shape, nox.DataType.FLOAT16)
+        graph.add_output(nox.scaled_dot_product_attention(x, x, x))
+    (found,) = nox.compile(graph, backend="reference")(q).values()
+    torch.testing.assert_close(found, torch.nn.functional.scaled_dot_product_attention(q, q, q))
