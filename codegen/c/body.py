@@ -88,7 +88,8 @@ class Body:
         self.scopes.append(scope)
         yield scope
         self.scopes.pop()
-        self.line(*header[:-1], f"{header[-1]} {{", *indented(scope.lines), "}")
+        if scope.lines:
+            self.line(*header[:-1], f"{header[-1]} {{", *indented(scope.lines), "}")
 
     def loop(
         self, axis: Sym, begin: str = "0", end: str | None = None, pragma: str | None = None

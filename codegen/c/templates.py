@@ -59,4 +59,6 @@ def print_template(body: Body, architecture: Architecture) -> None:
         "batch": filler.batch,
         "store": filler.store,
     }
+    if not S.nonnegative(body.kernel.rows[-1].limit):  # the epilogue loads ahead of its loop what does not change in it
+        body.line(f"if ({common['length']} == 0) return;")
     body.line(*render(f"kernels/c/{name}.c.j2", **common, **fill(filler)).splitlines())

@@ -43,11 +43,7 @@ def unrolled(kernel: Kernel) -> Kernel:
     for scalar in kernel.scalars:
         if isinstance(scalar, K.Apply):
             done[scalar] = K.Apply(scalar.dtype, scalar.op, tuple(done.get(arg, arg) for arg in scalar.args))
-    stores = (
-        replace(s, value=done.get(s.value, s.value), guard=s.guard and done.get(s.guard, s.guard))
-        for s in kernel.stores
-    )
-    return replace(kernel, columns=(), stores=tuple(stores))
+    return replace(kernel, columns=()).map_scalars(lambda scalar: done.get(scalar, scalar))
 
 
 def _is_product(term: Scalar) -> bool:

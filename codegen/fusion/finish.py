@@ -91,7 +91,7 @@ def finish(group: Group, storage: Storage) -> Launch:
         kernel = kernel.map_dims(lambda dim: S.substitute(dim, anchor.renaming))
         kernel = replace(kernel, rows=anchor.axes, template=Template(op, tuple(operands), hook, scratch))
     kernel = replace(kernel, slots=tuple(Slot(buffer.dtype, written) for buffer, written in slots))
-    kernel, dims = parameterise(normalise(kernel))
+    kernel, dims = parameterise(_unmasked_within_sweeps(normalise(kernel), group))
     verify_kernel(kernel)
 
     first = group.anchor.node if group.anchor else None
@@ -115,11 +115,34 @@ def _sweeps_that_may_be_empty(group: Group) -> set[Sym]:
 
 
 def _exists(group: Group, read: K.Read, offset: Dim) -> Dim:
-    """The bounds check of a load that can be moved out of its sweep, and so runs even if the sweep is empty."""
+    """The mask for a load that is moved out of a sweep, and so runs even if the sweep is empty.
+
+    Splitting an axis can still free a load from a sweep that it now depends on.
+    """
     sweeps = _sweeps_that_may_be_empty(group)
-    if not sweeps or sweeps <= group.axes_of(offset):
+    if not sweeps:
         return 1
-    return S.product(S.ge(i, 0) * S.lt(i, n) for i, n in zip(read.index, read.value.shape))
+    own = sweeps & group.axes_of(offset)
+    inside = [S.ge(i, 0) * S.lt(i, n) for i, n in zip(read.index, read.value.shape)] if own != sweeps else []
+    return S.product([*inside, *map(_makes_a_trip, own)])
+
+
+def _makes_a_trip(axis: Sym) -> Dim:
+    return S.ge(axis.limit, 0)
+
+
+def _unmasked_within_sweeps(kernel: Kernel, group: Group) -> Kernel:
+    """Takes back what `_exists` added, from the loads that stay within all their sweeps."""
+    conditions = map(_makes_a_trip, _sweeps_that_may_be_empty(group))
+    holding: dict[S.Atom, Dim] = {each: 1 for each in conditions if isinstance(each, S.Atom)}
+    sweeps = {axis for axis in kernel.columns if not S.nonnegative(axis.limit)}
+
+    def leaf(scalar: Scalar) -> Scalar:
+        if isinstance(scalar, K.Load) and sweeps <= kernel.axes_of(scalar):
+            return K.Load(scalar.dtype, scalar.slot, scalar.offset, S.substitute(scalar.mask, holding))
+        return scalar
+
+    return kernel.map_scalars(K.rewriter(leaf)) if holding else kernel
 
 
 def _fault_word(fault: Fault, resolve: Callable[[Scalar], Scalar]) -> Scalar:

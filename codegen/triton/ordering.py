@@ -49,6 +49,7 @@ class _Rows:
         self.column = template.side(frame, "i", launch.kernel.rows[1], across, ACROSS if down > 1 else "", *alignment)
         self.tile = Tile(frame, self.row, self.column)
         self.programs, self.definitions = spread(frame, [self.row])
+        self.programs *= S.ge(self.column.extent, 1)  # the epilogue loads what is the same along a row with no mask
         self.inside = [side.inside for side in self.tile.vectors if side.inside]
 
     def lines(self, file: str, uses: Sequence[str] = (), **values: object) -> list[str]:

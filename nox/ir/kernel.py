@@ -172,19 +172,22 @@ class Kernel:
         same = isinstance(store.value, K.Load) and store.value.dims == (position, 1) and store.offset == position
         return S.product(map(extent, self.rows)) if same else None
 
+    def map_scalars(self, rewrite: Callable[[Scalar], Scalar]) -> Kernel:
+        """Applies `rewrite` to what the stores and the lookups compute."""
+        stores = (replace(s, value=rewrite(s.value), guard=s.guard and rewrite(s.guard)) for s in self.stores)
+        lookups = (replace(each, value=rewrite(each.value)) for each in self.lookups)
+        return replace(self, stores=tuple(stores), lookups=tuple(lookups))
+
     def map_dims(self, change: Callable[[Dim], Dim]) -> Kernel:
         """Applies `change` to the body. The lists of rows, columns and dims are the caller's to replace."""
         rewrite = K.dim_rewriter(change)
-        stores = tuple(
-            Store(s.slot, change(s.offset), rewrite(s.value), s.guard and rewrite(s.guard), s.combine)
-            for s in self.stores
-        )
-        lookups = tuple(Lookup(map_dims(each.symbol, change), rewrite(each.value)) for each in self.lookups)
+        stores = tuple(replace(store, offset=change(store.offset)) for store in self.stores)
+        lookups = tuple(replace(each, symbol=map_dims(each.symbol, change)) for each in self.lookups)
         template = self.template
         if template:
             hook = template.hook and Hook(map_dims(template.hook.axes, change), rewrite(template.hook.value))
             template = replace(map_dims(replace(template, hook=None), change), hook=hook)
-        return replace(self, stores=stores, lookups=lookups, template=template)
+        return replace(self, stores=stores, lookups=lookups, template=template).map_scalars(rewrite)
 
 
 def strides_of(offset: Dim, axes: Sequence[Sym]) -> tuple[Dim | None, ...]:

@@ -140,6 +140,17 @@ def test_an_empty_sweep_loads_nothing(backend):
     both(lambda x, y: (x * y[:, None]).sum(1), (K,), (N,), domain=domain, points=points, backend=backend, debug=True)
 
 
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_nor_does_one_that_is_split_in_two_or_the_epilogue_of_an_empty_row(backend):
+    def function(x, one, table):
+        spread = (table[(table > 0).long()] + x.sum(1).repeat(3)[:, None, None]).flatten()
+        library = nox if isinstance(x, nox.Tensor) else torch
+        return (spread * library.arange(spread.shape[0])).sum(), x.cumsum(1) + one, x.argsort(dim=1, stable=True) + one
+
+    points, domain = [{K: 1, M: 5}, {K: 0, M: 0}], {K: (0, 1), M: [0, 5]}
+    both(function, (2, M), (K,), (6, K), domain=domain, points=points, backend=backend, debug=True)
+
+
 def test_rows_whose_length_data_decides_are_normalised():
     def function(x, keep):
         rows = x[keep].t()

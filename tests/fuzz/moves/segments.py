@@ -8,6 +8,7 @@ from tests.fuzz.moves.products import ragged
 
 def offsets(d, cuts, total):
     """From data, with empty segments and long ones."""
+    require(max(cuts.values) <= 1100)  # the oracle takes them one by one
     places = f"F.remainder({d.like([cuts], 'int64', finite=True)} * 23, {total} + 1)"
     inner = d.let(f"F.sort({places}, dim=0, stable=True)[0]", "int64")
     return d.cast(
