@@ -7,11 +7,12 @@ edge would end there, so what it implies for custom ops is worked out on the gra
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from nox.api.graph import Graph
 from nox.ops.base import Op
 from nox.ops.external import Custom
+from nox.passes.control_edges import Path, Place, regions_within
 
 Event = tuple[int, str]
 """The start or the end of an op, by its id, since a user's op need not be hashable."""
@@ -20,14 +21,29 @@ Waits = dict[Event, list[tuple[Event, bool]]]
 """The events that each one follows, and whether a control edge says so."""
 
 
-def named_edges(graph: Graph) -> list[tuple[str, str]]:
-    edges = [(before.name, after.name) for before, after in graph.control_edges]
-    nodes = graph.builder.region([], []).walk() if edges else ()
-    owners = (getattr(node.op.execute, "__self__", None) for node in nodes if isinstance(node.op, Custom))
+def placed_edges(graph: Graph) -> list[tuple[Place, Place]]:
+    if not graph.control_edges:
+        return []
+    body = graph.builder.region([], [])
+    owners = (getattr(node.op.execute, "__self__", None) for node in body.walk() if isinstance(node.op, Custom))
     custom = [op for op in owners if isinstance(op, Op)]
-    waits, ends = _waits(graph) if custom else {}, {_end(op): op.name for op in custom}
-    edges += [(ends[event], op.name) for op in custom for event in _ordered_before(op, waits) if event in ends]
-    return list(dict.fromkeys(edges))
+    waits, ends = _waits(graph) if custom else {}, {_end(op): op for op in custom}
+    implied = [(ends[event], op) for op in custom for event in _ordered_before(op, waits) if event in ends]
+    paths = dict(_paths(graph, (), {path for path, _ in regions_within(body)}))
+
+    def place(op: Op) -> Place:
+        return paths.get(id(op), ()), op.name
+
+    return list(dict.fromkeys((place(before), place(after)) for before, after in [*graph.control_edges, *implied]))
+
+
+def _paths(graph: Graph, path: Path, existing: Collection[Path]) -> Iterator[tuple[int, Path]]:
+    """Where the nodes of each op lie, by its id. Those of a subgraph that has no region lie in its parent's."""
+    for op in graph.ops:
+        yield id(op), path
+        for role, part in op.subgraphs.items():
+            inner = (*path, (op.name, int(role == "else")))
+            yield from _paths(part, inner if inner in existing else path, existing)
 
 
 def _start(op: Op) -> Event:

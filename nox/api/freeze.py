@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nox import symbolic as S
-from nox.api.edges import named_edges
+from nox.api.edges import placed_edges
 from nox.api.graph import Graph
 from nox.api.tensor import FORMATS, Tensor
 from nox.dtypes import DataType
@@ -51,7 +51,7 @@ def freeze(graph: Graph, with_formats: bool = True) -> Function:
     return Function(
         graph.name,
         graph.domain,
-        respect_edges(body, named_edges(graph)),
+        respect_edges(body, placed_edges(graph)),
         tuple(inputs.keys()),
         tuple(graph.outputs.keys()),
         tuple(states),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nox.errors import ModelError
@@ -12,17 +12,37 @@ from nox.ir.control import Check
 from nox.ir.graph import Node, Region, Value
 from nox.symbolic import Sym
 
+Path = tuple[tuple[str, int], ...]
+"""The way to a region: the name of each If or Loop around it, and which of its regions is entered."""
 
-def respect_edges(region: Region, edges: Sequence[tuple[str, str]]) -> Region:
-    """An edge names two ops. One that lies in a subgraph stands, seen from outside, for its whole If or Loop."""
+Place = tuple[Path, str]
+"""An op. Its name is unique only within its own graph."""
+
+
+def regions_within(region: Region, path: Path = ()) -> Iterator[tuple[Path, Region]]:
+    """The region and all that it holds, at every depth."""
+    yield path, region
+    for node in region.nodes:
+        for way, inner in zip(_paths_into(node, path), node.op.regions):
+            yield from regions_within(inner, way)
+
+
+def _paths_into(node: Node, path: Path) -> list[Path]:
+    return [(*path, (next(iter(node.origin), ""), i)) for i in range(len(node.op.regions))]
+
+
+def respect_edges(region: Region, edges: Sequence[tuple[Place, Place]], path: Path = ()) -> Region:
+    """An op that lies in a subgraph stands, seen from outside, for its whole If or Loop."""
     if not edges:
         return region
-    nodes = [node.map_regions(lambda inner: respect_edges(inner, edges)) for node in region.nodes]
-    covering: dict[str, set[int]] = defaultdict(set)
-    for i, node in enumerate(nodes):
-        for each in (node, *(inner for part in node.op.regions for inner in part.walk())):
-            for name in each.origin:
-                covering[name].add(i)
+    nodes = []
+    covering: dict[Place, set[int]] = defaultdict(set)
+    for i, node in enumerate(region.nodes):
+        ways = iter(_paths_into(node, path))
+        nodes.append(node.map_regions(lambda inner, ways=ways: respect_edges(inner, edges, next(ways))))  # type: ignore[misc]
+        for way, part in regions_within(Region((), (node,), ()), path):
+            for name in (name for each in part.nodes for name in each.origin):
+                covering[way, name].add(i)
     waits_for = _dependences(nodes)
     for before, after in edges:
         for i in covering[after]:
@@ -40,8 +60,8 @@ def respect_edges(region: Region, edges: Sequence[tuple[str, str]]) -> Region:
             if not waits_for[i]:
                 heapq.heappush(ready, i)
     if len(order) < len(nodes):
-        stuck = {name for name, places in covering.items() if any(waits_for[i] for i in places)}
-        culprits = ", ".join(f"{a!r} before {b!r}" for a, b in edges if a in stuck and b in stuck)
+        stuck = {place for place, held in covering.items() if any(waits_for[i] for i in held)}
+        culprits = ", ".join(f"{a[1]!r} before {b[1]!r}" for a, b in edges if a in stuck and b in stuck)
         raise ModelError(f"the control edges ({culprits}) form a cycle with each other or with the flow of data")
     return replace(region, nodes=tuple(nodes[i] for i in order))
 

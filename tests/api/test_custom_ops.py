@@ -50,6 +50,23 @@ def test_effects_run_on_every_trip_and_in_the_order_of_control_edges(target):
     assert log == [("trip", 5), ("trip", 6), ("second", 15), ("first", 10)]
 
 
+def test_a_control_edge_leaves_ops_of_the_same_names_in_other_graphs_alone():
+    log = []
+    with nox.Graph() as graph:
+        x, branch = nox.Tensor("x", (1,)), nox.If(nox.Tensor("holds", (), "bool"))
+        for opened in (branch.else_, branch.then):
+            with opened() as inner:
+                a, b, c = (inner.add_op(Note([x], name, log)) for name in "abc")
+        graph.add_control_edge(c, a)
+        a, b = (graph.add_op(Note([x], name, log)) for name in "ab")
+        graph.add_control_edge(b, a)
+    module = nox.compile(graph, backend="reference")
+    for holds, order in [(True, "bcaba"), (False, "abcba")]:
+        log.clear()
+        module(torch.ones(1), holds)
+        assert "".join(name for name, _ in log) == order
+
+
 def test_a_control_edge_against_the_flow_of_data_is_refused():
     with nox.Graph() as graph:
         graph.add_output(nox.Tensor("x", (3,)).exp(name="early").sin(name="late"))
