@@ -41,7 +41,7 @@ def collect(block: Loop, x: Tensor, varying: Set[Sym], at_start: Mapping[Sym, Di
     """Collects `x` in the open body. `at_start` has the first trip's values of those `varying` symbols that it can."""
     shape, extents = list(x.dims), {}
     for axis, n in enumerate(x.dims):
-        formula = _written_out(n, varying)
+        formula = builder().context.spelt_out(n, varying)
         if not S.symbols(formula) & varying:
             continue
         first = S.maximum(S.substitute(formula, at_start), 0)
@@ -55,11 +55,3 @@ def collect(block: Loop, x: Tensor, varying: Set[Sym], at_start: Mapping[Sym, Di
         spare = tuple(shape[axis] - n if axis + 1 in extents else 0 for axis, n in enumerate(x.dims))
         x = emit(indexing.pad, x, (0,) * x.ndim, spare, 0)
     return ScanOutput(block.collect(x if x.dims == tuple(shape) else emit(views.conform, x, shape, _PROBLEM)), extents)
-
-
-def _written_out(n: Dim, local: Set[Sym]) -> Dim:
-    """`n` without the `local` symbols that only stand for a long formula."""
-    formulas = builder().context.abbreviations
-    while short := S.symbols(n) & local & formulas.keys():
-        n = S.substitute(n, {sym: formulas[sym] for sym in short})
-    return n
