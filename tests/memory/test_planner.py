@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import random
 
@@ -50,13 +51,33 @@ def live_spans(program, path):
     return spans
 
 
-def bytes_at(buffer, point, rng):
-    """The size at a point, with any value for each symbol that only the run decides."""
-    values = {}
-    for sym in sorted(getattr(buffer.numel, "context", ()), key=lambda sym: (sym.depth, sym.key)):
-        top = point.get(sym.name, sym.hi) if sym.kind == "dim" else max(sym.lo, S.evaluate(sym.limit, values))
-        values[sym] = top if sym.kind == "dim" or rng.random() < 0.7 else rng.randint(sym.lo, top)
-    return S.evaluate(buffer.size_bytes, values)
+def lengths_after_ifs(program, rng):
+    """What each symbol that an If binds is, where a random branch of each is taken."""
+    found = {}
+    for branch in (step for step in P.walk(program.steps) if isinstance(step, P.Branch)):
+        sides = [dict(zip(block[-1].symbols, block[-1].values)) for block in P.blocks(branch) if ends_in_bind(block)]
+        found |= rng.choice(sides) if sides else {}
+    return found
+
+
+def ends_in_bind(block):
+    return bool(block) and isinstance(block[-1], P.Bind)
+
+
+def bytes_at(buffer, point, lengths, rng):
+    """The size at a point, with any value for each other symbol that only the run decides."""
+
+    def evaluate(dim):
+        return S.evaluate(dim, {sym: value(sym) for sym in S.ordered(S.symbols(dim))})
+
+    @functools.cache
+    def value(sym):
+        if sym.kind == "dim" or sym in lengths:
+            return point.get(sym.name, sym.hi) if sym.kind == "dim" else evaluate(lengths[sym])
+        top = max(sym.lo, evaluate(sym.limit))
+        return top if rng.random() < 0.7 else rng.randint(sym.lo, top)
+
+    return evaluate(buffer.size_bytes)
 
 
 @pytest.mark.parametrize("seed", range(300, 312))
@@ -65,7 +86,8 @@ def test_live_buffers_never_overlap_or_outgrow_their_slots(seed, scheduled):
     (program,), placement = scheduled(subject.build(case))
     for point in case.points:
         spans = live_spans(program, list(one_path(program.steps, rng)))
-        sizes = {buffer: bytes_at(buffer, point, rng) for buffer, _, _ in spans}
+        lengths = lengths_after_ifs(program, rng)
+        sizes = {buffer: bytes_at(buffer, point, lengths, rng) for buffer, _, _ in spans}
         for buffer, size in sizes.items():
             assert size <= placement.sizes[buffer]
             assert placement.offsets[buffer] + size <= placement.plan.arena_bytes["cpu"]
