@@ -23,6 +23,7 @@ from nox.errors import CompileError, InputError
 from nox.utils.scratch import scratch_folder
 
 LIMIT_BYTES = 2 << 30  # unless NOX_CACHE_SIZE says otherwise
+_SPARE_SHARE = 64  # trimming looks at every entry, so it leaves one part in so many free, and waits until that is used
 _DIGEST_BYTES = 32
 _ENTRY = re.compile(r"nox_([a-z]+_)?[0-9a-f]{32}(\.[a-z]+)?")
 _PARTIAL = "nox_partial_"
@@ -33,6 +34,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 _libraries: dict[str, ctypes.CDLL] = {}
 _stand_ins: dict[tuple[Path, int], Path] = {}
+_spare_bytes: dict[tuple[Path, int], int] = {}  # by folder and limit
 
 
 def key_of(*parts: str | bytes) -> str:
@@ -116,13 +118,15 @@ def load_library(image: bytes) -> ctypes.CDLL:
 
 
 def trim() -> None:
-    """Deletes the least recently used entries beyond the size limit. It leaves files that nox did not name."""
-    room, entries = limit_bytes(), []
+    """Deletes the least recently used entries, until a little room is left. It leaves files that nox did not name."""
+    limit, entries = limit_bytes(), []
     with contextlib.suppress(OSError):
-        for entry in os.scandir(folder()):
+        for entry in os.scandir(home := folder()):
             if _ENTRY.fullmatch(entry.name):
                 with contextlib.suppress(OSError):  # other processes delete entries too
                     entries.append((entry.stat(follow_symlinks=False), entry.path))
+        _spare_bytes[home, limit] = limit // _SPARE_SHARE
+    room = limit - limit // _SPARE_SHARE
     for facts, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         room -= facts.st_size
         if room < 0:
@@ -178,6 +182,9 @@ def _write_files(files: Mapping[str, bytes]) -> None:
                 if (home / name).is_dir():
                     shutil.rmtree(home / name, ignore_errors=True)  # which does not follow a link
                 os.replace(scratch / name, home / name)
+        _spare_bytes[home, room] = _spare_bytes.get((home, room), 0) - sum(map(len, files.values()))
+        if _spare_bytes[home, room] > 0:
+            return
     except OSError as error:
         _warn(f"nox cannot write to its cache ({error.strerror}), so builds will not be kept; make room, or set")
     trim()

@@ -213,6 +213,16 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(cache, monkeypa
     assert {path.name for path in cache.iterdir()} == {a, c, d, "nox_notes.txt"}
 
 
+def test_a_full_cache_stays_within_its_limit_though_few_writes_look_at_every_entry(cache, monkeypatch):
+    monkeypatch.setenv("NOX_CACHE_SIZE", "64000")
+    scans, trim = [], disk.trim
+    monkeypatch.setattr(disk, "trim", lambda: scans.append(trim()))
+    for i in range(400):
+        disk.write(f"nox_cubin_{disk.key_of(str(i))}", bytes(168))
+        assert i % 7 or size_of(cache) <= 64000
+    assert size_of(cache) > 60000 and len(scans) <= 400 // 4
+
+
 @pytest.mark.parametrize("limit", [0, 2000])
 def test_what_loading_writes_obeys_the_limit(cache, limit, tmp_path, monkeypatch):
     for factor in (2, 3):
