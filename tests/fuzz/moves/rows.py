@@ -2,6 +2,7 @@
 
 from tests.fuzz.draft import spell
 from tests.fuzz.moves.common import NUMBERS, PRECISE, move, tamed
+from tests.fuzz.oracle import MAX_ROUNDED_TERMS, is_rounded
 
 
 def some_axes(d, x):
@@ -31,7 +32,10 @@ def reduce(d):
 def normalise(d):
     x = d.pick(1, PRECISE)
     forms = [f"F.{name}({x}, {d.axis(x)})" for name in ("softmax", "log_softmax", "mean")]
-    d.let(d.rng.choice([*forms, f"F.layer_norm({x}, {spell(d.shape(x)[-1:])}, eps=0.5)"]), x.dtype, "smooth")
+    # The oracle limits the rounded terms of a sum, but does not see the sum inside a normalisation.
+    if not any(is_rounded(scope[x.name]) and scope[x.name].shape[-1] > MAX_ROUNDED_TERMS for scope in d.scopes):
+        forms.append(f"F.layer_norm({x}, {spell(d.shape(x)[-1:])}, eps=0.5)")
+    d.let(d.rng.choice(forms), x.dtype, "smooth")
 
 
 @move(2)
