@@ -80,7 +80,7 @@ class Hunt:
             with self._lock:
                 self.compared[check] += count
             if message and self.deadline:
-                self.kinds[kind := (check, message.partition(":")[0])] += 1
+                self.kinds[kind := (check, shrinker.kind(message))] += 1
                 if self.kinds[kind] <= _SHRUNK_OF_A_KIND:
                     failure = lambda smaller, check=check: self.examine(worker, smaller, check)[0]  # noqa: E731
                     case, message = shrinker.shrink(case, message, failure, self.arguments.shrink_seconds)

@@ -19,7 +19,7 @@ class Functions:
         self.state = state
 
     def __getattr__(self, name):
-        if name in ("conv1d", "conv2d", "conv3d"):
+        if name.startswith("conv"):
             return functools.partial(_convolve, getattr(torch, name))
         return getattr(torch.nn.functional if hasattr(torch.nn.functional, name) else torch, name)
 
@@ -144,8 +144,10 @@ class Functions:
 
 
 def _convolve(function, x, *arguments, **options):
-    require(x.shape[1])  # without channels torch gives no filters either
-    require(all(x.shape[2:]) or "transpose" not in function.__name__)  # torch takes that only in an empty batch
+    if "transpose" in function.__name__:
+        require(all(x.shape[2:]))  # torch takes an empty image only in an empty batch
+    else:
+        require(x.shape[1])  # without channels torch gives no filters either
     return function(x, *arguments, **options)
 
 

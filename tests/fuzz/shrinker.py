@@ -21,11 +21,16 @@ def shrink(case, message, failure, seconds=20):
                 found = failure(candidate)
             except Unfit:
                 continue
-            if found and found.partition(":")[0] == message.partition(":")[0]:
+            if found and kind(found) == kind(message):
                 case, message = candidate, found
                 break
         else:
             return case, message
+
+
+def kind(message):
+    """A mismatch, a crash, a hang, or an error's type with the op that it names."""
+    return re.match(r"[^:]*(: \w+(?=:))?", message)[0]
 
 
 def _simpler(case, message):

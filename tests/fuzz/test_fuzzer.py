@@ -65,6 +65,17 @@ def test_a_mismatch_is_shrunk_to_a_few_lines(monkeypatch):
     assert len(small.body.lines()) <= 8 < len(case.body.lines())
 
 
+def test_an_error_is_not_shrunk_into_that_of_another_op():
+    def failure(case):
+        return "ShapeError: flip: no fit" if ".flip(" in str(case) else "ShapeError: loop: no fit"
+
+    cases = (generator.generate(seed, 1, large=0) for seed in itertools.count())
+    case = next(each for each in cases if ".flip(" in str(each))
+    small, message = shrinker.shrink(case, failure(case), failure)
+    assert message == failure(case) == failure(small)
+    assert len(small.body.lines()) < len(case.body.lines())
+
+
 def test_a_worker_outlives_a_crash_and_a_hang():
     with Worker({"TRITON_INTERPRET": "0"}) as worker:
         with pytest.raises(Died, match=r"crash: exit status -11\n.*Segmentation fault"):

@@ -84,3 +84,13 @@ def test_a_transposed_conv_takes_an_infinity_only_as_far_as_its_taps_reach(backe
 
     graph = trace(convs(nox), (2, 4, "n", 4), domain={"n": (2, 6)})
     assert_results(nox.compile(graph, backend=backend)(x), convs(F)(x))
+
+
+@pytest.mark.parametrize("backend", ["reference", "c"])
+def test_a_transposed_conv_refuses_a_call_that_leaves_it_no_window(backend):
+    weight, x = torch.randn(4, 3, 2), torch.randn(2, 4, 1)
+    graph = trace(lambda x: nox.conv_transpose1d(x, weight, stride=2), (2, 4, "n"), domain={"n": (0, 3)})
+    module = nox.compile(graph, backend=backend)
+    with pytest.raises(nox.ShapeError, match=r"conv_transpose1d: .* extent of 0"):
+        module(x[..., :0])
+    assert_results(module(x), [F.conv_transpose1d(x, weight, stride=2)])
