@@ -36,6 +36,8 @@ def build(job: dict[str, Any], path: Path) -> dict[str, Any]:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    # Triton's own cache ends with the folder, so its key need not hash all of Triton, which can take seconds.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
     path.write_text(job["source"])  # Triton reads a kernel's source from its file
     spec = util.spec_from_file_location(f"nox_kernel_{path.stem}", path)
     assert spec is not None and spec.loader is not None
