@@ -20,7 +20,7 @@ from functools import cache
 from pathlib import Path
 
 from nox.errors import CompileError, InputError
-from nox.utils.scratch import scratch_folder
+from nox.utils.scratch import scratch_folder, sweep
 
 LIMIT_BYTES = 2 << 30  # unless NOX_CACHE_SIZE says otherwise
 _SPARE_SHARE = 64  # trimming looks at every entry, so it leaves one part in so many free, and waits until that is used
@@ -121,7 +121,8 @@ def trim() -> None:
     """Deletes the least recently used entries, until a little room is left. It leaves files that nox did not name."""
     limit, entries = limit_bytes(), []
     with contextlib.suppress(OSError):
-        for entry in os.scandir(home := folder()):
+        sweep(home := folder(), _PARTIAL)
+        for entry in os.scandir(home):
             if _ENTRY.fullmatch(entry.name):
                 with contextlib.suppress(OSError):  # other processes delete entries too
                     entries.append((entry.stat(follow_symlinks=False), entry.path))
@@ -175,7 +176,7 @@ def _read_file(name: str) -> bytes | None:
 def _write_files(files: Mapping[str, bytes]) -> None:
     room = limit_bytes()
     try:
-        with scratch_folder(_PARTIAL, home := folder()) as scratch:
+        with scratch_folder(_PARTIAL, home := folder(), sweeps=False) as scratch:  # trimming sweeps
             for name in (name for name in files if len(files[name]) <= room):
                 (scratch / name).touch(0o600)
                 (scratch / name).write_bytes(files[name])

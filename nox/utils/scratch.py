@@ -14,13 +14,14 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def scratch_folder(prefix: str, parent: Path | None = None, mode: int = 0o700) -> Iterator[Path]:
+def scratch_folder(prefix: str, parent: Path | None = None, mode: int = 0o700, sweeps: bool = True) -> Iterator[Path]:
     """A new folder in `parent`, or in the temporary folder, which goes when the block ends.
 
     It is locked while in use. The system drops a lock with its process, so one that is not locked is debris.
     """
     parent, owner = parent or Path(tempfile.gettempdir()), os.getpid()
-    _sweep(parent, prefix)
+    if sweeps:
+        sweep(parent, prefix)
     handle = None
     path = parent / f"{prefix}{uuid.uuid4().hex[:12]}"
     try:
@@ -68,7 +69,8 @@ def _release(handle: int | None, owner: int) -> None:
         os.close(handle)
 
 
-def _sweep(parent: Path, prefix: str) -> None:
+def sweep(parent: Path, prefix: str) -> None:
+    """Removes the debris. It lists all of `parent`."""
     try:
         names = [name for name in os.listdir(parent) if name.startswith(prefix)]
     except OSError:

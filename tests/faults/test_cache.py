@@ -223,6 +223,15 @@ def test_a_full_cache_stays_within_its_limit_though_few_writes_look_at_every_ent
     assert size_of(cache) > 60000 and len(scans) <= 400 // 4
 
 
+def test_the_first_write_removes_debris_and_the_next_lists_nothing(cache, monkeypatch):
+    (disk.folder() / f"nox_partial_{'0' * 12}").mkdir()
+    disk.write(first := f"nox_cubin_{disk.key_of('first')}", b"1")
+    assert os.listdir(cache) == [first]
+    monkeypatch.setattr(os, "listdir", pytest.fail)
+    disk.write(second := f"nox_cubin_{disk.key_of('second')}", b"2")
+    assert disk.read(second) == b"2"
+
+
 @pytest.mark.parametrize("limit", [0, 2000])
 def test_what_loading_writes_obeys_the_limit(cache, limit, tmp_path, monkeypatch):
     for factor in (2, 3):
