@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -22,7 +23,15 @@ def target(request):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    # Without a card, torch.manual_seed records a traceback for each kind of accelerator that might come later.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so the garbage collector need not walk it again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):

@@ -66,7 +66,7 @@ class _Names(dict):
 def sample(point, name):
     shape, fill = INPUTS[name]
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(list(INPUTS).index(name))
+        torch.default_generator.manual_seed(list(INPUTS).index(name))
         return fill([point.get(dim, dim) for dim in shape])
 
 
