@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test test-extras test-oldest-triton fuzz lint bench gpu-check install
+.PHONY: demo test test-slow test-extras test-oldest-triton fuzz lint bench gpu-check install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # TensorFlow and Ray constrain NumPy and protobuf, so they get an environment of their own.
 test-extras:

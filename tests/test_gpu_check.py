@@ -11,6 +11,7 @@ from bench import gpu
 from bench.gpu_models import Network, cases
 
 
+@pytest.mark.slow
 def test_a_dry_run_reports_every_figure_for_every_runtime(tmp_path):
     path = tmp_path / "report.json"
     status = gpu.main(["--dry-run", "--cases", "minilm", "softmax", "distilgpt2_int4", "--report", str(path)])

@@ -96,5 +96,6 @@ def test_installed_from_a_wheel_it_compiles_and_runs(wheel, tmp_path):
     assert_compiles_and_runs(wheel, tmp_path)
 
 
+@pytest.mark.slow
 def test_installed_from_a_git_url_it_compiles_and_runs(source, tmp_path):
     assert_compiles_and_runs(f"git+{source.as_uri()}", tmp_path)

@@ -39,6 +39,7 @@ def test_kernels_are_built_once_for_each_architecture(monkeypatch, tmp_path):
     assert len(entry_parameters(kernel.ptx)) == len(cubin.types) + cubin.hidden_pointers
 
 
+@pytest.mark.slow
 def test_quantised_layers_build_without_spills_with_wide_loads_and_tensor_cores():
     weights, conv = weights_of((1536, 384), (1536, 12), 4, block_size=32), partial(nox.conv2d, padding=1)
     rows, images = {N: (1, 1024)}, {N: (1, 16)}

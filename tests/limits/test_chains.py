@@ -102,6 +102,7 @@ def test_extents_that_data_decides_do_not_pile_up(short_stack):
     assert nox.compile(graph, backend="reference")(torch.tensor([200.0, 7.0]))["y0"].tolist() == [80]
 
 
+@pytest.mark.slow
 def test_a_chain_of_20000_nodes_compiles_and_runs():
     function = chain(ROUNDS["elementwise"], 20_000)
     check(function, function, (4,), atol=1e-3)

@@ -72,6 +72,7 @@ def problems(checked):
 
 
 @pytest.mark.parametrize("dtype", cubins.DTYPES)
+@pytest.mark.slow
 def test_models_build_without_spills_with_wide_accesses_and_tensor_cores(dtype):
     checked = cubins.check([cubins.program_of(model(name), dtype) for name in ("conv", "encoder", "decoder")])
     assert problems(checked) == {}
@@ -89,6 +90,7 @@ def test_a_transformer_layer_is_at_most_8_launches(name, dtype):
     assert 0 < three - two <= 8
 
 
+@pytest.mark.slow
 def test_ragged_streams_get_wide_accesses():
     names = ["map", "map of bytes", "pad", "concat", "transpose", "gather of rows", "softmax", "looped layer norm"]
     names += ["looped softmax", "down columns", "pool", "depthwise", "scan"]
@@ -98,6 +100,7 @@ def test_ragged_streams_get_wide_accesses():
         assert cubins.WIDE_LOAD.search(each.built.ptx) and cubins.WIDE_STORE.search(each.built.ptx), each.printed.source
 
 
+@pytest.mark.slow
 def test_kernels_by_segment_build_without_spills():
     graphs = [case.graph() for name, case in CASES.items() if "segment" in name]
     for heads in [((N, 4, 32), "float16"), (N, 4, 128)]:
@@ -119,6 +122,7 @@ def launches_of(graph):
     return [(step, Settings(program.function.domain)) for step in program.steps if isinstance(step, Launch)]
 
 
+@pytest.mark.slow
 def test_kernels_build_with_wide_indices_and_debug_checks(monkeypatch):
     monkeypatch.setattr(frame, "NARROW_LIMIT", 0)
     names = ["flip", "gather at a reduction", "scatter add", "scatter max of floats", "pool", "looped softmax"]

@@ -114,6 +114,7 @@ def test_ops_and_conversions_agree_with_the_vocabulary(dtype, tmp_path):
         assert torch.equal(next(results).view(torch.uint8), a.view(torch.uint8)), f"bitcast to {target}"
 
 
+@pytest.mark.slow
 def test_they_all_build_with_exact_division_and_denormals():
     settings = Settings(Domain(), variant=Variant((32,), 1))
     launches = [kernel_of(dtype, constants_of(dtype)[-1:], 32) for dtype in DataType]
