@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import tempfile
@@ -31,6 +32,7 @@ def pytest_collection_finish():
     """What has been imported stays, so the garbage collector need not walk it again and again."""
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report their objects as leaked
     gc.set_threshold(20_000)
 
 
