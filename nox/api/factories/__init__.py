@@ -16,6 +16,7 @@ from nox.api.factories.randomness import *  # noqa: F403
 from nox.api.factories.reductions import *  # noqa: F403
 from nox.api.factories.resampling import *  # noqa: F403
 from nox.api.factories.sampling import *  # noqa: F403
+from nox.api.factories.searching import *  # noqa: F403
 from nox.api.factories.selection import *  # noqa: F403
 from nox.api.factories.shaping import *  # noqa: F403
 from nox.api.factories.spatial import *  # noqa: F403

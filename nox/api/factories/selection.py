@@ -8,7 +8,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.api.factories.creation import full, positions
 from nox.api.factories.joining import stack
-from nox.api.factories.promotion import promote, typed
+from nox.api.factories.promotion import typed
 from nox.api.factories.reductions import Picked
 from nox.api.factories.shaping import broadcast_tensors
 from nox.api.factories.support import as_axis, as_dim, builder, emit, factory, one_of, tensor, value
@@ -18,9 +18,9 @@ from nox.errors import ShapeError
 from nox.ops import indexing, ordering, views
 
 __all__ = [
-    "argsort", "bucketize", "compress", "embedding", "gather", "index", "index_add", "index_copy", "index_put",
+    "argsort", "compress", "embedding", "gather", "index", "index_add", "index_copy", "index_put",
     "index_select", "masked_scatter", "masked_select", "nms", "nonzero", "one_hot", "scatter", "scatter_add",
-    "scatter_reduce", "searchsorted", "sort", "take_along_dim", "topk",
+    "scatter_reduce", "sort", "take_along_dim", "topk",
 ]  # fmt: skip
 
 _COMBINERS = {None: None, "add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
@@ -178,21 +178,6 @@ def masked_scatter(input: Tensor, mask: Any, source: Tensor) -> Tensor:
     """Puts the elements of `source`, in order, where the mask holds."""
     chosen = emit(ordering.true_positions, tensor(mask).cast(bool).expand(input.dims).flatten())
     return index_put(input.flatten(), [chosen], source.flatten().narrow(0, 0, chosen.dims[0])).reshape(input.dims)
-
-
-@factory
-def searchsorted(sorted_sequence: Tensor, input: Any, *, right: bool = False) -> Tensor:
-    """Where each element would go in the sorted last axis: before its equals, or with `right` after them."""
-    edges, x = promote(sorted_sequence, input)
-    as_axis(-1, edges.ndim)
-    edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
-    return ((edges <= x if right else edges < x) | x.isnan()).sum(-1)
-
-
-@factory
-def bucketize(input: Any, boundaries: Any, *, right: bool = False) -> Tensor:
-    """`searchsorted` in a vector of boundaries."""
-    return searchsorted(promote(input, boundaries)[1], input, right=right)
 
 
 @factory
