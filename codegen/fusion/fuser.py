@@ -253,7 +253,7 @@ class _Fuser:
         if isinstance(op, Scatter):
             site.group.writes.append(Write(value, index, site.read(0, index)))
             site, index = start(node.inputs[1].shape, range(node.inputs[1].rank), collides=True)  # type: ignore[arg-type]
-            place, valid = locate(site, op.sources, index, first=2, report=not op.drop)
+            place, valid = locate(site, op.sources, index, first=2, report=not op.drop, wrap=op.wrap)
             guard = None if K.as_dim(valid) == 1 else valid
             site.group.writes.append(Write(value, place, site.read(1, index), guard, op.combine))
             return

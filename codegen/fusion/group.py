@@ -157,13 +157,13 @@ class Site:
         self.fuser.demand(Demand(self.group, read, self.hook_axes))
         return read
 
-    def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
-        if (known := folding.known_position(position, extent)) is not None:
+    def lookup(self, position: Scalar, extent: Dim, report: bool, wrap: bool) -> tuple[Dim, Scalar]:
+        if (known := folding.known_position(position, extent, wrap)) is not None:
             return known, K.const(True, DataType.BOOL)
         if position.dtype is DataType.UINT64:  # the upper half must not turn into negative indices
             position = K.apply("min", position, K.const(DataType.INT64.limits[1], position.dtype))
         given, size, zero = K.cast(position, DataType.INT64), K.index(extent), K.index(0)
-        wrapped = K.apply("where", K.apply("lt", given, zero), K.apply("add", given, size), given)
+        wrapped = K.apply("where", K.apply("lt", given, zero), K.apply("add", given, size), given) if wrap else given
         valid = K.apply("and", K.apply("le", zero, wrapped), K.apply("lt", wrapped, size))
         if report:
             failed = K.apply("not", valid)

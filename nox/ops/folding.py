@@ -162,8 +162,8 @@ class _Elements:
             self.followed[value, index] = op.lower(earlier, index)
         return self.followed[value, index]
 
-    def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
-        known = known_position(position, extent)
+    def lookup(self, position: Scalar, extent: Dim, report: bool, wrap: bool) -> tuple[Dim, Scalar]:
+        known = known_position(position, extent, wrap)
         if known is None:
             raise NotImplementedError
         return known, K.const(True, DataType.BOOL)
@@ -184,7 +184,9 @@ def element(value: Value, index: Shape) -> Scalar:
     return K.const(chosen, value.dtype) if isinstance(chosen, int) else K.Index(value.dtype, chosen)
 
 
-def known_position(position: Scalar, extent: Dim) -> Dim | None:
+def known_position(position: Scalar, extent: Dim, wrap: bool) -> Dim | None:
     """The index that `position` stands for, if it is an expression that is proved to be in range."""
     dim = K.as_dim(position)
-    return None if dim is None else next((i for i in (dim, dim + extent) if S.within(i, extent)), None)
+    if dim is None:
+        return None
+    return next((i for i in ((dim, dim + extent) if wrap else (dim,)) if S.within(i, extent)), None)

@@ -102,19 +102,23 @@ class Append(Concat):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """Takes elements of the first operand. An index out of range fails the call."""
+    """Takes elements of the first operand. An index out of range fails the call.
+
+    With `wrap` a negative index counts from the end. Without, it is out of range.
+    """
 
     sources: Sources
+    wrap: bool = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(inputs[1].shape)
 
     def evaluate(self, *inputs: Array) -> Array:
-        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], report=True)
+        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], report=True, wrap=self.wrap)
         return np.asarray(inputs[0][positions]) if valid.size else np.empty(valid.shape, inputs[0].dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
-        position, _ = locate(at, self.sources, index, first=1, report=True)
+        position, _ = locate(at, self.sources, index, first=1, report=True, wrap=self.wrap)
         looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
         return at.read(0, position, S.product(S.ge(n, 1) for n in looked_up))
 
@@ -127,18 +131,20 @@ class Scatter(Primitive):
     """The first operand with the elements of the second put in, or merged in with the scalar op `combine`.
 
     Where plain updates collide, one of them wins. An index out of range fails the call, or with `drop` is skipped.
+    `wrap` is as in `Gather`.
     """
 
     sources: Sources
     combine: str | None = None
     drop: bool = False
+    wrap: bool = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0]
 
     def evaluate(self, *inputs: Array) -> Array:
         result = np.array(inputs[0])
-        positions, valid = _positions(self.sources, result.shape, inputs[2:], report=not self.drop)
+        positions, valid = _positions(self.sources, result.shape, inputs[2:], report=not self.drop, wrap=self.wrap)
         kept = tuple(position[valid] for position in positions)
         if self.combine is None:
             result[kept] = inputs[1][valid]
@@ -150,13 +156,13 @@ class Scatter(Primitive):
         return orders[0]
 
 
-def locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool) -> tuple[Shape, Scalar]:
+def locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool, wrap: bool) -> tuple[Shape, Scalar]:
     """The position in the indexed tensor of the moved element at `index`, and whether it is in range."""
     operands, valid = itertools.count(first), K.const(True, DataType.BOOL)
     position: list[Dim] = []
     for source, extent in zip(sources, at.inputs[0].shape):
         if source is None:
-            found, in_range = at.lookup(at.read(next(operands), index), extent, report)
+            found, in_range = at.lookup(at.read(next(operands), index), extent, report, wrap)
             valid = in_range if K.as_dim(valid) == 1 else K.apply("and", valid, in_range)
         position.append(found if source is None else index[source])
     return tuple(position), valid
@@ -183,22 +189,22 @@ def concat(b: Builder, parts: Sequence[Value], axis: int) -> Value:
     return b.emit(Concat(axis), *alike)
 
 
-def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+def take(b: Builder, x: Value, axis: int, indices: Value, wrap: bool = True) -> Value:
     """Replaces one axis of `x` by the axes of `indices`."""
     if indices.contents is not None and len(indices.contents) == 1:  # the host knows it, so this is a view
         (i,), n = indices.contents, x.shape[axis]
         problem = ("index ", i, f" is out of range for axis {axis}, of size ", n)
-        b.require(S.ge(i, -n) * S.lt(i, n), *problem, error=InputError)
+        b.require(S.ge(i, -n if wrap else 0) * S.lt(i, n), *problem, error=InputError)
         row = views.narrow(b, x, axis, i + n * S.lt(i, 0), 1)
         return views.reshape(b, row, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     behind = x.rank - axis - 1
     shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     spread = views.broadcast(b, views.reshape(b, indices, indices.shape + (1,) * behind), shape)
-    return b.emit(Gather((*range(axis), None, *range(len(shape) - behind, len(shape)))), x, spread)
+    return b.emit(Gather((*range(axis), None, *range(len(shape) - behind, len(shape))), wrap), x, spread)
 
 
 def _positions(
-    sources: Sources, shape: Sequence[int], indices: Sequence[Array], report: bool
+    sources: Sources, shape: Sequence[int], indices: Sequence[Array], report: bool, wrap: bool
 ) -> tuple[tuple[Array, ...], Array]:
     moved = indices[0].shape
     grids, given = np.indices(moved, sparse=True), iter(indices)
@@ -209,7 +215,7 @@ def _positions(
             positions.append(np.broadcast_to(grids[source], moved))
             continue
         position = next(given)
-        inside = (position >= -extent) & (position < extent)
+        inside = (position >= (-extent if wrap else 0)) & (position < extent)
         if report and not inside.all():
             raise InputError(f"index {position[~inside].flat[0]} is out of range for an axis of size {extent}")
         valid &= inside

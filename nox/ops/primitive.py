@@ -33,8 +33,8 @@ class Lowering(Protocol):
     def read(self, operand: int, index: Shape, mask: Dim = 1) -> Scalar:
         """An element of an operand, in its compute type. The index need only be in range where the mask holds."""
 
-    def lookup(self, position: Scalar, extent: Dim, report: bool = True) -> tuple[Dim, Scalar]:
-        """An index from data, made safe, and whether it was in range. A negative one counts from the end.
+    def lookup(self, position: Scalar, extent: Dim, report: bool, wrap: bool) -> tuple[Dim, Scalar]:
+        """An index from data, made safe, and whether it was in range. With `wrap` a negative one counts from the end.
 
         Unless `report` is off, one that is out of range fails the call.
         """

@@ -6,7 +6,7 @@ from typing import Any
 
 from nox.api.factories.arithmetic import where
 from nox.api.factories.promotion import both_in_float32, in_float32, promote
-from nox.api.factories.selection import as_indices
+from nox.api.factories.selection import as_indices, gather, index_select
 from nox.api.factories.support import as_axis, emit, one_of
 from nox.api.tensor import Tensor
 from nox.ops import views
@@ -40,12 +40,12 @@ def nll_loss(
     others = input.dims[:axis] + input.dims[axis + 1 :]
     classes = emit(views.conform, as_indices(target).cast("int64"), others, "the target does not fit")
     ignored = classes.zeros_like(dtype=bool) if ignore_index is None else classes == ignore_index
-    # A negative class must fail like any other that is out of range, and not count from the end.
-    classes = where(ignored, 0, where(classes < 0, classes - input.dims[axis], classes))
-    weights = (
-        classes.ones_like(dtype=input.dtype) if weight is None else promote(input, weight)[1].index_select(0, classes)
-    )
-    losses = where(ignored, 0, -input.gather(axis, classes.unsqueeze(axis)).squeeze(axis) * weights)
+    classes = where(ignored, 0, classes)
+    if weight is None:
+        weights = classes.ones_like(dtype=input.dtype)
+    else:
+        weights = index_select(promote(input, weight)[1], 0, classes, wrap=False)
+    losses = where(ignored, 0, -gather(input, axis, classes.unsqueeze(axis), wrap=False).squeeze(axis) * weights)
     return losses.sum() / where(ignored, 0, weights).sum() if reduction == "mean" else _reduced(losses, reduction)
 
 

@@ -1,4 +1,8 @@
-"""Picking and placing by index, sorting, and the results whose length data decides."""
+"""Picking and placing by index, sorting, and the results whose length data decides.
+
+An index that is out of range is an error. A negative one counts from the end, but with `wrap=False` it is an error too,
+as in most operators of torch and TensorFlow. The kernel that reads the index checks it.
+"""
 
 from __future__ import annotations
 
@@ -35,9 +39,9 @@ def as_indices(index: Any) -> Tensor:
 
 
 @factory
-def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
-    """Replaces one axis by the axes of `index`. A negative index counts from the end; one out of range is an error."""
-    return emit(indexing.take, input, as_axis(dim, input.ndim), as_indices(index))
+def index_select(input: Tensor, dim: int, index: Any, *, wrap: bool = True) -> Tensor:
+    """Replaces one axis by the axes of `index`. A negative index counts from the end, unless `wrap` is off."""
+    return emit(indexing.take, input, as_axis(dim, input.ndim), as_indices(index), wrap)
 
 
 @factory
@@ -55,19 +59,19 @@ def _along(input: Tensor, dim: int, index: Tensor) -> indexing.Sources:
 
 
 @factory
-def gather(input: Tensor, dim: int, index: Any) -> Tensor:
+def gather(input: Tensor, dim: int, index: Any, *, wrap: bool = True) -> Tensor:
     """For each element of `index`, the element of `input` at the same place but for its position along `dim`."""
     index = as_indices(index)
-    return Tensor.of(builder().emit(indexing.Gather(_along(input, dim, index)), value(input), value(index)))
+    return Tensor.of(builder().emit(indexing.Gather(_along(input, dim, index), wrap), value(input), value(index)))
 
 
 @factory
-def scatter(input: Tensor, dim: int, index: Any, src: Any, reduce: str | None = None) -> Tensor:
+def scatter(input: Tensor, dim: int, index: Any, src: Any, reduce: str | None = None, *, wrap: bool = True) -> Tensor:
     """The inverse of `gather`. `reduce` (sum, prod, mean, amax or amin) merges updates with what is there."""
     index, src = as_indices(index), typed(src, input.dtype, input.device)
     for axis, n in enumerate(index.dims if src.ndim == index.ndim else ()):
         src = src.narrow(axis, 0, n)
-    return _scatter(input, _along(input, dim, index), [index], src, reduce)
+    return _scatter(input, _along(input, dim, index), [index], src, reduce, wrap)
 
 
 @factory
@@ -94,31 +98,35 @@ def index_copy(input: Tensor, dim: int, index: Any, source: Any) -> Tensor:
     return index_put(input, [*[None] * as_axis(dim, input.ndim), index], source)
 
 
-def _scatter(input: Tensor, sources: indexing.Sources, indices: list[Tensor], src: Any, reduce: str | None) -> Tensor:
+def _scatter(
+    input: Tensor, sources: indexing.Sources, indices: list[Tensor], src: Any, reduce: str | None, wrap: bool
+) -> Tensor:
     one_of("reduce", reduce, [*_COMBINERS, "mean"])
     updates = emit(views.broadcast, typed(src, input.dtype, input.device), indices[0].dims)
     if reduce == "mean":
-        return _scattered_mean(input, sources, indices, updates)
+        return _scattered_mean(input, sources, indices, updates, wrap)
     wide = DataType.INT32 if input.dtype is DataType.BOOL else input.dtype.compute
     if reduce and wide is not input.dtype:
-        return _scatter(input.cast(wide), sources, indices, updates, reduce).cast(input.dtype)
-    op = indexing.Scatter(sources, _COMBINERS[reduce])
+        return _scatter(input.cast(wide), sources, indices, updates, reduce, wrap).cast(input.dtype)
+    op = indexing.Scatter(sources, _COMBINERS[reduce], wrap=wrap)
     return Tensor.of(builder().emit(op, value(input), value(updates), *map(value, indices)))
 
 
-def _scattered_mean(input: Tensor, sources: indexing.Sources, indices: list[Tensor], updates: Tensor) -> Tensor:
+def _scattered_mean(
+    input: Tensor, sources: indexing.Sources, indices: list[Tensor], updates: Tensor, wrap: bool
+) -> Tensor:
     """An integer mean is rounded down. Quotients and remainders are added up apart, so no sum overflows."""
     if input.dtype is DataType.BOOL:
         raise ShapeError(f"{builder().where}bools have no mean; cast them to a number type")
 
     def total(start: Tensor, terms: Any) -> Tensor:
-        return _scatter(start, sources, indices, terms, "sum")
+        return _scatter(start, sources, indices, terms, "sum", wrap)
 
     wide = input.dtype.compute if input.dtype.is_float or input.dtype.itemsize == 8 else DataType.INT64
     x, terms, counts = input.cast(wide), updates.cast(wide), total(input.ones_like(dtype="int64"), 1).cast(wide)
     if wide.is_float:
         return (total(x, terms) / counts).cast(input.dtype)
-    shares = Tensor.of(builder().emit(indexing.Gather(sources), value(counts), *map(value, indices)))
+    shares = Tensor.of(builder().emit(indexing.Gather(sources, wrap), value(counts), *map(value, indices)))
     return (total(x // counts, terms // shares) + total(x % counts, terms % shares) // counts).cast(input.dtype)
 
 
@@ -150,17 +158,19 @@ def _spread(input: Tensor, indices: Sequence[Any]) -> tuple[indexing.Sources, li
 
 
 @factory
-def index(input: Tensor, indices: Sequence[Any]) -> Tensor:
+def index(input: Tensor, indices: Sequence[Any], *, wrap: bool = True) -> Tensor:
     """`input[indices]` for integer tensors and masks, from the first axis on; None keeps an axis whole."""
     sources, spread = _spread(input, indices)
-    return Tensor.of(builder().emit(indexing.Gather(sources), value(input), *map(value, spread)))
+    return Tensor.of(builder().emit(indexing.Gather(sources, wrap), value(input), *map(value, spread)))
 
 
 @factory
-def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bool | str = False) -> Tensor:
+def index_put(
+    input: Tensor, indices: Sequence[Any], values: Any, accumulate: bool | str = False, *, wrap: bool = True
+) -> Tensor:
     """A copy of `input` with `[indices]` set to `values`. `accumulate` adds, or names a `reduce` of `scatter`."""
     reduce = accumulate if isinstance(accumulate, str) else "sum" if accumulate else None
-    return _scatter(input, *_spread(input, indices), values, reduce)
+    return _scatter(input, *_spread(input, indices), values, reduce, wrap)
 
 
 @factory

@@ -1,6 +1,11 @@
 """Gathering, scattering, sorting and compaction, against torch."""
 
+import pytest
+import torch
+
+import nox
 from tests.api.factories.twins import table_tests
+from tests.support import trace
 
 ROWS = "abs(i) % 3"
 BOXES = "T.constant([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6], [0, 0, 1, 1.0]]) + special[0]"
@@ -50,3 +55,28 @@ REFUSALS = [
 ]
 
 TestSelection = table_tests(CASES, REFUSALS)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, i, **wrap: x.index_select(0, i, **wrap),
+        lambda x, i, **wrap: x.gather(0, i, **wrap) + x.index([i], **wrap),
+        lambda x, i, **wrap: x.scatter(0, i, 1.0, "mean", **wrap),
+        lambda x, i, **wrap: x.index_put([i], 1.0, **wrap),
+    ],
+)
+def test_without_wrap_a_negative_index_is_out_of_range(pick, target):
+    specs, x, inside = ((4,), ((2,), "int64")), torch.randn(4), torch.tensor([0, 3])
+    strict = nox.compile(trace(lambda x, i: pick(x, i, wrap=False), *specs), **target)
+    wrapping = nox.compile(trace(pick, *specs), backend="reference")
+    torch.testing.assert_close(strict(x, inside)["y0"].cpu(), wrapping(x, torch.tensor([0, -1]))["y0"])
+    with pytest.raises(nox.InputError, match="index -1 is out of range"):
+        strict(x, torch.tensor([0, -1]))
+
+
+@pytest.mark.parametrize("indices", [[-1], [0, -1]])
+def test_without_wrap_a_negative_constant_is_not_folded_away(indices, target):
+    with pytest.raises(nox.InputError, match="index -1 is out of range"):
+        graph = trace(lambda x: x + nox.index_select([1, 2, 3], 0, indices, wrap=False).sum(), (2,))
+        nox.compile(graph, **target)(torch.ones(2))
