@@ -24,10 +24,10 @@ test-extras:
 	.venv-extras/bin/python -m pip install --quiet --editable '.[tensorflow,ray]' pytest
 	.venv-extras/bin/python -m pytest tests/extras $(ARGS)
 
-# Builds kernels, and launches them above the stand-in driver, with the oldest Triton that nox supports.
+# Builds kernels, scans their machine code, and launches them above the stand-in driver, with the oldest Triton.
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
-		tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py
+		tests/codegen/triton/test_triton_hazards.py tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py
 
 # Each run prints its fresh seed; `ARGS="--seed 7"` repeats one.
 fuzz: $(INSTALLED)

@@ -1,8 +1,9 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
 A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
-or multiplies 16-bit floats or 8-bit codes without tensor cores. A transformer layer fails if it takes more than 8
-launches, or 10 with quantised activations. Launches and bytes are counted from the program.
+multiplies 16-bit floats or 8-bit codes without tensor cores, or overwrites registers that they are still using. A
+transformer layer fails if it takes more than 8 launches, or 10 with quantised activations. Launches and bytes are
+counted from the program.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import nox
-from bench import cli
+from bench import cli, hazards
 from bench.model import Point, label
 from bench.runtimes import Job
 from nox import symbolic as S
@@ -97,6 +98,8 @@ def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) ->
         yield f"spills {built.spill_bytes} bytes"
     if built.cubin.shared_bytes > card.shared_bytes:
         yield f"needs {built.cubin.shared_bytes} bytes of shared memory"
+    if races := hazards.races(built):
+        yield f"has {len(races)} instructions that overwrite registers in flight"
     loads = [(scalar.offset, scalar.dtype.itemsize) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
     stores = [(s.offset, s.value.dtype.itemsize) for s in kernel.stores if not (s.guard or s.combine)]
     if kernel.template and isinstance(kernel.template.op, SegmentReduce):  # its result is little of the traffic

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from nox.utils.scratch import scratch_folder
 _MAX_WORKERS = 16
 _KEPT_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH")
 """Of Triton's environment variables, these say where tools are. The others would change the code behind our back."""
+_DOT_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{")
+_PARTIAL_WAIT = re.compile(r"wgmma\.wait_group\S*\s+[1-9]")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,25 @@ class Built:
 
 
 def build_cubins(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
-    """Builds each kernel for its card."""
+    """Builds each kernel for its card.
+
+    The printers await every dot that could race. A source from an artifact may not, and then gives up its pipeline.
+    """
+    built = _build(jobs)
+    if racing := [i for i, each in enumerate(built) if _may_race(each.ptx)]:
+        for i, safe in zip(racing, _build([(replace(jobs[i][0], num_stages=1), jobs[i][1]) for i in racing])):
+            built[i] = safe
+    return built
+
+
+def _may_race(ptx: str) -> bool:
+    """Whether a dot from registers is left in flight by a Triton that then overwrites them; see `nm.awaited`."""
+    if not (_DOT_FROM_REGISTERS.search(ptx) and _PARTIAL_WAIT.search(ptx)):
+        return False
+    return tuple(map(int, metadata.version("triton").split(".")[:2])) < (3, 9)
+
+
+def _build(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
     toolchain = toolchain_key()
     texts = [json.dumps(_describe(kernel, card)) for kernel, card in jobs]
     names = [f"nox_cubin_{cache.key_of(toolchain, text)}" for text in texts]

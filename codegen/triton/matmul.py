@@ -161,8 +161,10 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
     else:
         a, b = factors.left(frame, [*batch, m], *across), factors.right(frame, [*batch, n], *down)
     result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
-    product = f"sums = nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
-    lines = _loop(frame, definitions, [each.size for each in result.sides], step, a, b, product, [], result)
+    product = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
+    if is_transposed and any(card.has_asynchronous_dots for card in settings.cards):
+        product = f"nm.awaited({product})"
+    lines = _loop(frame, definitions, [each.size for each in result.sides], step, a, b, f"sums = {product}", [], result)
     order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
 

@@ -29,6 +29,11 @@ class Card:
         """Whether its tensor cores multiply TF32 more than three times as fast as its other cores do float32."""
         return self.capability in (80, 90, 100, 103)
 
+    @property
+    def has_asynchronous_dots(self) -> bool:
+        """Whether its tensor cores read registers while the warp goes on."""
+        return self.capability == 90
+
 
 CARDS = {
     card.name: card

@@ -96,6 +96,16 @@ def _from_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32)
 
 
+@_device
+def _used(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@_device
+def _unchanged(x: tl.tensor) -> tl.tensor:
+    return x
+
+
 def _erf(x: Any) -> Any:
     import torch  # not at the top, where it would be most of a build worker's start
 
@@ -165,6 +175,9 @@ reduce_mul = _reduction(_reduce_mul, np.multiply)
 reduce_min = _reduction(_reduce_min, np.minimum)
 reduce_max = _reduction(_reduce_max, np.maximum)
 dot = _interpreted_dot if INTERPRETED else tl.dot
+# On sm_90 a loop's next step may begin while a dot is still at work, unless the loop uses its result. Triton before 3.9
+# lets that step overwrite a left operand that was computed in registers, so such a dot must be awaited.
+awaited = _unchanged if INTERPRETED or tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9) else _used
 steps = _interpreted_steps if INTERPRETED else tl.range
 
 
