@@ -15,11 +15,11 @@ import nox
 from nox.api.factories.support import as_axis
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import OPERATORS, F, Node, operator
 from nox.onnx.operators.products import conv, gemm
 from nox.onnx.operators.recurrent import ACTIVATIONS
 
-contributed = functools.partial(operator, domain="com.microsoft")
+_DOMAIN = "com.microsoft"
 
 _FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     **ACTIVATIONS,
@@ -29,12 +29,41 @@ _FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] =
 }
 
 
+def contributed(*names: str, attributes: str = "") -> Callable[[F], F]:
+    """Registers a function for operators that have these attributes.
+
+    ONNX Runtime adds attributes without a new version of its domain, so any other one is refused: it may change the
+    result. The function honours or refuses each listed one, unless it only tunes ONNX Runtime's kernel.
+    """
+    known = attributes.split()
+
+    def register(function: F) -> F:
+        @functools.wraps(function)
+        def checked(node: Node, *inputs: Tensor | None) -> Any:
+            if unknown := [name for name in node.attributes if name not in known and not name.startswith("_")]:
+                raise UnsupportedError(
+                    f"{node} has the attributes {unknown}, but nox knows only {known}; "
+                    "use the model as it was before ONNX Runtime optimised it"
+                )
+            return function(node, *inputs)
+
+        OPERATORS.update({(_DOMAIN, name): checked for name in names})
+        return function
+
+    return register
+
+
+def rows_of(table: Tensor, indices: Tensor) -> Tensor:
+    """In this domain a negative index is out of range, and does not count from the end."""
+    return table.index_select(0, indices, wrap=False)
+
+
 @contributed("Gelu", "BiasGelu", "FastGelu")
 def gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return nox.gelu(x if bias is None else x + bias, "tanh" if node.op_type == "FastGelu" else "none")
 
 
-@contributed("QuickGelu")
+@contributed("QuickGelu", attributes="alpha")
 def quick_gelu(node: Node, x: Tensor) -> Tensor:
     return x * nox.sigmoid(x * node.get("alpha", 1.702))
 
@@ -56,7 +85,7 @@ def _with_defaults(node: Node, **defaults: Any) -> Node:
     return replace(node, attributes=defaults | node.attributes)
 
 
-@contributed("FusedMatMul", "TransposeMatMul")
+@contributed("FusedMatMul", "TransposeMatMul", attributes="alpha transA transB transBatchA transBatchB")
 def fused_mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     def arranged(x: Tensor, which: str) -> Tensor:
         x = x.movedim(0, -2) if node.get(f"transBatch{which}") else x
@@ -65,14 +94,16 @@ def fused_mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return nox.mul(arranged(a, "A") @ arranged(b, "B"), node.get("alpha", 1.0))
 
 
-@contributed("FusedGemm")
+@contributed(
+    "FusedGemm", attributes="activation activation_alpha activation_beta activation_gamma alpha beta transA transB"
+)
 def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     y = gemm(_with_defaults(node, transA=0, transB=0, alpha=1.0, beta=1.0), a, b, c)
     settings = (node.get(f"activation_{key}") for key in ("alpha", "beta", "gamma"))
     return _activated(node, y, [setting for setting in settings if setting is not None])
 
 
-@contributed("FusedConv")
+@contributed("FusedConv", attributes="activation activation_params auto_pad dilations group kernel_shape pads strides")
 def fused_conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
     y = conv(_with_defaults(node, group=1), x, w, bias)
     return _activated(node, y if addend is None else y + addend, node.get("activation_params", ()))
@@ -90,13 +121,13 @@ def _normalised(
 
 
 @operator("SimplifiedLayerNormalization")  # ONNX Runtime puts this one into the standard's own domain
-@contributed("SimplifiedLayerNormalization")
+@contributed("SimplifiedLayerNormalization", attributes="axis epsilon stash_type")
 def simplified_layer_normalization(node: Node, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     y, _, inverse = _normalised(x, node.get("axis", -1), node.get("epsilon", 1e-5), False, scale)
     return y, inverse
 
 
-@contributed("SkipLayerNormalization")
+@contributed("SkipLayerNormalization", attributes="epsilon")
 def skip_layer_normalization(
     node: Node, x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
@@ -105,14 +136,14 @@ def skip_layer_normalization(
     return *_normalised(total, -1, node.get("epsilon", 1e-12), centre, scale, shift), total
 
 
-@contributed("SkipSimplifiedLayerNormalization")
+@contributed("SkipSimplifiedLayerNormalization", attributes="epsilon")
 def skip_simplified_layer_normalization(
     node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     return skip_layer_normalization(node, x, skip, scale, None, bias)
 
 
-@contributed("EmbedLayerNormalization")
+@contributed("EmbedLayerNormalization", attributes="epsilon mask_index_type")
 def embed_layer_normalization(
     node: Node,
     tokens: Tensor,
@@ -127,11 +158,10 @@ def embed_layer_normalization(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The second result is the number of tokens in each sample, which Attention takes as its mask."""
     batch, length = tokens.dims
-    total = word_table[tokens] + (
-        position_table.narrow(0, 0, length) if positions is None else position_table[positions]
-    )
+    places = position_table.narrow(0, 0, length) if positions is None else rows_of(position_table, positions)
+    total = rows_of(word_table, tokens) + places
     if segments is not None and segment_table is not None:
-        total = total + segment_table[segments]
+        total = total + rows_of(segment_table, segments)
     lengths = (
         nox.zeros(batch, dtype="int32", device=tokens.device) if mask is None else (mask == 1).sum(1, dtype="int32")
     )

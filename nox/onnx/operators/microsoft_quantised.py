@@ -18,13 +18,17 @@ from nox.onnx.narrow import bits_of
 from nox.onnx.operator import OPERATORS, Node
 from nox.onnx.operators.common import choice, known, not_static
 from nox.onnx.operators.microsoft import contributed, embed_layer_normalization
-from nox.onnx.operators.microsoft_attention import self_attention
+from nox.onnx.operators.microsoft_attention import SELF_ATTENTION, self_attention
 from nox.onnx.operators.quantisation import dequantize_linear, lined_up, mat_mul_integer, quantize_linear, rounded
 from nox.onnx.operators.recurrent import lstm
 from nox.symbolic import Dim
 
-contributed("QuantizeLinear")(quantize_linear)
-contributed("DequantizeLinear")(dequantize_linear)
+_LINEAR = "axis block_size output_dtype precision saturate"
+_POOLING = "auto_pad ceil_mode channels_last count_include_pad dilations kernel_shape pads strides"
+_LSTM = "activation_alpha activation_beta activations clip direction hidden_size input_forget layout"
+
+contributed("QuantizeLinear", attributes=_LINEAR)(quantize_linear)
+contributed("DequantizeLinear", attributes=_LINEAR)(dequantize_linear)
 
 
 def _standard(name: str, **defaults: object) -> Callable[..., Tensor]:
@@ -56,7 +60,7 @@ def _codes(x: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tenso
     return nox.quantize_linear(x, scale.reshape(()), None if zero is None else zero.reshape(()), dtype=like.dtype)
 
 
-@contributed(*_UNARY)
+@contributed(*_UNARY, attributes=f"alpha axis opset {_POOLING}")
 def q_linear_unary(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
@@ -87,7 +91,7 @@ def _triples(node: Node, inputs: tuple[Tensor, ...]) -> list[Tensor]:
     return [_real(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
-@contributed("QLinearConcat")
+@contributed("QLinearConcat", attributes="axis")
 def q_linear_concat(node: Node, scale: Tensor, zero: Tensor, *parts: Tensor) -> Tensor:
     return nox.cat([_codes(part, scale, zero, zero) for part in _triples(node, parts)], node["axis"])
 
@@ -97,7 +101,7 @@ def q_linear_where(node: Node, condition: Tensor, *rest: Tensor) -> Tensor:
     return _codes(nox.where(condition, *_triples(node, rest[:-2])), rest[-2], rest[-1], rest[0])
 
 
-@contributed("QGemm")
+@contributed("QGemm", attributes="alpha transA transB")
 def q_gemm(
     node: Node,
     a: Tensor,
@@ -143,7 +147,7 @@ def dynamic_quantize_mat_mul(
     return mat_mul_integer_to_float(node, codes, b, scale, b_scale, zero, b_zero, bias)
 
 
-@contributed("QAttention")
+@contributed("QAttention", attributes=SELF_ATTENTION)
 def q_attention(
     node: Node,
     x: Tensor,
@@ -160,7 +164,7 @@ def q_attention(
     return self_attention(node, projected, mask, past)
 
 
-@contributed("QEmbedLayerNormalization")
+@contributed("QEmbedLayerNormalization", attributes="epsilon mask_index_type")
 def q_embed_layer_normalization(node: Node, tokens: Tensor, segments: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     """`rest` is the codes of three tables, a scale and a shift, then the mask, their scales and their zero points."""
     if len(rest) != 16:
@@ -169,7 +173,7 @@ def q_embed_layer_normalization(node: Node, tokens: Tensor, segments: Tensor | N
     return embed_layer_normalization(node, tokens, segments, *real, *rest[5:6])[:2]
 
 
-@contributed("DynamicQuantizeLSTM")
+@contributed("DynamicQuantizeLSTM", attributes=_LSTM)
 def dynamic_quantize_lstm(node: Node, x: Tensor, w: Tensor, r: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     """`rest` is LSTM's five other inputs, and the scale and the zero point of each weight. Activations stay floats."""
     if len(rest) != 9:
@@ -189,7 +193,7 @@ def _unpacked(data: Tensor, bits: int, length: Dim | None = None) -> Tensor:
     return codes if length is None else codes.narrow(-1, 0, length)
 
 
-@contributed("MatMulNBits")
+@contributed("MatMulNBits", attributes="K N accuracy_level bits block_size weight_prepacked")
 def mat_mul_n_bits(
     node: Node,
     a: Tensor,
@@ -230,7 +234,7 @@ def _grouping(node: Node, groups: Tensor, depth: int, block: int) -> torch.Tenso
     return order
 
 
-@contributed("GatherBlockQuantized")
+@contributed("GatherBlockQuantized", attributes="bits block_size gather_axis quantize_axis")
 def gather_block_quantized(
     node: Node, data: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None
 ) -> Tensor:

@@ -58,3 +58,15 @@ def test_an_unknown_activation_is_refused():
     model = model_of("FusedGemm", [floats(2, 8), weights(8, 5)], domain="com.microsoft", activation="Wobble")
     with pytest.raises(nox.UnsupportedError, match="Wobble"):
         load(model)
+
+
+def test_an_attribute_that_nox_does_not_know_is_refused():
+    with pytest.raises(nox.UnsupportedError, match=r"the attributes \['beta'\], but nox knows only \['alpha'\]"):
+        load(model_of("QuickGelu", [floats(2)], domain="com.microsoft", beta=2.0))
+
+
+def test_a_negative_token_is_out_of_range():
+    inputs = [ints(1, 2, high=0, dtype=np.int32), None, weights(20, 8), weights(10, 8), None, *weights(2, 8)]
+    module = nox.compile(load(model_of("EmbedLayerNormalization", inputs, domain="com.microsoft")), backend="reference")
+    with pytest.raises(nox.InputError, match="index -1"):
+        module(np.int32([[3, -1]]))

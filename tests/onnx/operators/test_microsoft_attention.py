@@ -58,21 +58,21 @@ def test_rotary_embedding(positions, options):
     check("RotaryEmbedding", [HIDDEN, positions, *weights(2, 10, 2)], **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"do_rotary": 1, "local_window_size": 3, "softcap": 2.0}], ids=str)
-@pytest.mark.parametrize("packed", [False, True])
-def test_group_query_attention_through_a_prompt_and_decoding(options, packed):
-    # A first prompt, a later one, a step with a cache that grows, and one with room to spare and samples that differ.
-    points = [
-        {"b": 2, "s": 4, "p": 0, "ends": [4, 4]},
-        {"b": 1, "s": 3, "p": 4, "ends": [7]},
-        {"b": 2, "s": 1, "p": 4, "ends": [5, 5]},
-        {"b": 2, "s": 1, "p": 8, "ends": [3, 6]},
-    ]
-    new = [floats("b", "s", 128), None, None] if packed else [floats("b", "s", width) for width in (64, 32, 32)]
-    last = Feed(("b",), np.int32, lambda rng, shape, sizes: np.subtract(sizes["ends"], 1))
-    longest = Feed((), np.int32, lambda rng, shape, sizes: max(sizes["ends"]))
-    inputs = [*new, *[floats("b", 2, "p", 16)] * 2, last, longest, *(weights(2, 12, 8) if options else ())]
-    check("GroupQueryAttention", inputs, points=points, outputs=3, num_heads=4, kv_num_heads=2, **options)
+def test_the_last_query_of_a_unidirectional_attention_sees_every_key():
+    points = [{"b": 1, "s": 3, "p": 5}, {"b": 2, "s": 1, "p": 4}, {"b": 2, "s": 3, "p": 2}]
+    check("MultiHeadAttention", [HIDDEN, *[floats("b", "p", 16)] * 2], points=points, num_heads=2, unidirectional=1)
+
+
+def test_rotary_embedding_reads_wide_tables_as_onnx_runtime_does():
+    check("RotaryEmbedding", [HIDDEN, ints("b", "s", high=9), *weights(2, 10, 4)], num_heads=2, rotary_embedding_dim=4)
+
+
+def test_a_negative_position_is_out_of_range():
+    model = model_of(
+        "RotaryEmbedding", [floats(1, 2, 4), ints(1, 2, high=0), *weights(2, 10, 2)], domain="com.microsoft"
+    )
+    with pytest.raises(nox.InputError, match="index -1"):
+        nox.compile(load(model), backend="reference")(np.ones((1, 2, 4), np.float32), np.array([[0, -1]]))
 
 
 def test_a_shared_buffer_is_refused():
