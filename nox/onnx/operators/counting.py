@@ -49,10 +49,23 @@ def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
 
 
 def _occurrences(tokens: Tensor, grams: torch.Tensor, step: int) -> Tensor:
-    """How often each of the n-grams occurs in each row, with its items `step` apart."""
-    places = S.maximum(tokens.dims[1] - (grams.shape[1] - 1) * step, 0)
-    matches = nox.constant(True, device=tokens.device)
+    """How often each of the n-grams occurs in each row, with its items `step` apart.
+
+    Prefixes are numbered one item at a time, so each place in a row takes two binary searches for each item.
+    """
+    rows, places = tokens.dims[0], S.maximum(tokens.dims[1] - (grams.shape[1] - 1) * step, 0)
+    found, numbers = nox.zeros(rows, places, dtype="int64", device=tokens.device), torch.zeros(len(grams)).long()
     for i, items in enumerate(grams.T):
         seen = tokens.narrow(1, S.minimum(i * step, tokens.dims[1] - places), places)
-        matches = matches & (seen.unsqueeze(1) == items.unsqueeze(1))
-    return matches.sum(-1, dtype="float32")
+        words, ranks = items.unique(return_inverse=True)
+        prefixes, numbers = (numbers * (len(words) + 1) + ranks).unique(return_inverse=True)
+        found = _place_in(prefixes, found * (len(words) + 1) + _place_in(words, seen))
+    counts = nox.zeros(rows, len(prefixes) + 1, device=tokens.device).scatter_add(1, found, 1.0)
+    return counts.index_select(1, nox.constant(numbers, device=tokens.device))
+
+
+def _place_in(known: torch.Tensor, x: Tensor) -> Tensor:
+    """The position of each element in a sorted vector, or the vector's length for one that is not in it."""
+    table = nox.constant(known, device=x.device)
+    place = nox.searchsorted(table, x).minimum(len(known) - 1)
+    return nox.where(table[place] == x, place, len(known))

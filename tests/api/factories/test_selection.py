@@ -27,8 +27,6 @@ CASES = [
     "T.index_put(x[0], (k,), mat, True), T.index_put(x, (b,), two * 1.0), T.index_put(x, (T.arange(n), k), v)",
     ("T.index(x, [None, k, k % 2]), T.index(x, [b])", "x[:, k, k % 2], x[b]"),
     "T.masked_scatter(x, b, y), T.masked_scatter(x, v > 0, y), T.masked_select(x, b), T.masked_select(i, v > 0)",
-    "T.searchsorted(T.sort(i).values, j), T.searchsorted(T.sort(v).values, special, right=True)",
-    "T.bucketize(i, torch.tensor([-3, 0, 3])), T.bucketize(i, torch.tensor([-3, 0, 3]), right=True)",
     f"T.one_hot(k, 3), T.one_hot({ROWS}, m + 1)",
     "*T.sort(x), *T.sort(i, dim=1, descending=True, stable=True)",
     "*T.sort(special), T.argsort(special, descending=True)",

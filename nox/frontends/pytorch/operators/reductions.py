@@ -51,4 +51,4 @@ def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
 def searchsorted(
     edges: Tensor, x: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    return F.searchsorted(edges if sorter is None else edges.gather(-1, sorter), x, right=right or side == "right")
+    return F.searchsorted(edges, x, right=right, side=side, sorter=sorter)
