@@ -27,7 +27,7 @@ test-extras:
 # Builds kernels, scans their machine code, and launches them above the stand-in driver, with the oldest Triton.
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
-		tests/codegen/triton/test_triton_hazards.py tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py
+		tests/codegen/triton/test_triton_hazards.py tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py tests/runtime/test_cuda_neighbours.py
 
 # Each run prints its fresh seed; `ARGS="--seed 7"` repeats one.
 fuzz: $(INSTALLED)

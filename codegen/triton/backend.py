@@ -29,10 +29,9 @@ from nox.passes.integer_products import IntegerProducts
 from nox.runtime import storage
 from nox.runtime.compiled import CudaRecipe
 from nox.runtime.cuda import Cubins
+from nox.runtime.cuda_graphs import LEAST_NODES
 from nox.runtime.interpreted import Entry, Interpreted, require_interpreter
 from nox.runtime.listing import KernelInfo
-
-_LEAST_REPLAYED_STEPS = 3  # fewer are launched faster than a graph is updated and replayed
 
 
 @dataclass
@@ -93,7 +92,7 @@ class TritonBackend(Backend):
         for is_replayable, group in itertools.groupby(steps, _is_replayable):
             run = list(group)
             body = [line for step in run for line in self._step(host, step)]
-            is_long = len(run) >= _LEAST_REPLAYED_STEPS and not self._debug
+            is_long = len(run) >= LEAST_NODES and not self._debug
             lines += self._straight_run(host, run, body) if is_replayable and is_long else body
         return lines
 

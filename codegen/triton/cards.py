@@ -29,7 +29,7 @@ def own_card(device: str) -> Card | None:
         return None
     index, capability = cuda.index_of(device), cuda.capability_of(device)
     if capability < _OLDEST.capability:
-        raise DeviceError(f"{device} is sm_{capability}, but nox needs {_OLDEST.name} or newer; use device='cpu'")
+        raise DeviceError(f"{device} is sm_{capability}, but {cuda.way_out(capability)}")
     processors = torch.cuda.get_device_properties(index).multi_processor_count
     return replace(
         _OLDEST, capability=capability, shared_bytes=cuda_driver.shared_limit_bytes(index), processors=processors

@@ -117,7 +117,7 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
         for place, built in usable.items():
             printed = contest.kernels[place]
             grid = tuple(S.evaluate(dim, values) for dim in printed.grid)
-            kernel = Kernel(built.cubin, card.index, card.queue)
+            kernel = Kernel(built.cubin, card.queue)
             times[place] = _milliseconds(card, partial(kernel, grid, *map(argument, printed.parameters)))
     best = min(times, key=times.__getitem__)
     return best if times[best] < _WORTHWHILE * times[0] else 0
@@ -125,16 +125,16 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
 
 def _milliseconds(card: cuda.Card, launch: Callable[[], None]) -> float:
     """The best of several rounds. A round is one graph, or the host's time to launch would hide a short kernel's."""
-    graphs = Graphs(card.index, card.queue)
+    graphs = Graphs(card.queue)
 
     def steps() -> None:
         for _ in range(_LAUNCHES):
             launch()
 
-    graphs.run(steps, (), (), at_once=True)
+    graphs.run(steps, (), ())
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]  # type: ignore[no-untyped-call]
     for event in events:
-        graphs.run(steps, (), (), at_once=True)
+        graphs.run(steps, (), ())
         event.record(torch.cuda.current_stream(card.index))
     events[-1].synchronize()
     return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,8 @@ from nox.runtime.arguments import torch_device
 from nox.runtime.cuda_graphs import Graphs
 from nox.runtime.cuda_launch import Cubin, Kernel, Queue
 from nox.runtime.interpreted import Device, Entry, Launcher
+
+CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that `arch` can name
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,20 @@ class Cubins:
         if not fitting:
             raise DeviceError(
                 f"this module was built for {built}, but {device} is sm_{own}, with {room // 1024} KiB of shared "
-                f"memory; compile it again with arch='sm_{own}'"
+                f"memory; {way_out(own)}"
             )
         if self.uses_cudnn and not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
             raise DeviceError("the module's convs need cuDNN, which this torch lacks; install a standard CUDA build")
         return Card(device, self.entries, self.builds[max(fitting)], self.debug)
+
+
+def way_out(capability: int) -> str:
+    """How to get a module for a GPU that cannot run the one at hand."""
+    if capability < min(CAPABILITIES):
+        return f"nox needs sm_{min(CAPABILITIES)} or newer, so compile with device='cpu' or use a newer GPU"
+    if capability in CAPABILITIES:
+        return f"compile it again with arch='sm_{capability}'"
+    return "compile it again on this machine, with no arch"
 
 
 def index_of(device: str) -> int:
@@ -67,19 +79,21 @@ class Card(Device):
 
     def __init__(self, name: str, entries: Mapping[str, Entry], cubins: Sequence[Cubin], debug: bool) -> None:
         super().__init__(name, entries)
-        self.index, self.queue = index_of(name), Queue()
-        self.graphs = Graphs(self.index, self.queue)
-        self.captures_at_once = False
+        self.index = index_of(name)
+        self.queue = Queue(self.index)
+        self.graphs = Graphs(self.queue)
+        self.conv = partial(self.queue.call_library, "conv", self.conv)
+        self.matmul = partial(self.queue.call_library, "matmul", self.matmul)
         self.library_peak_bytes = 0
         self.debug, self._context = debug, cuda_driver.context(self.index)
         self._replays = not debug and os.environ.get("NOX_CUDA_GRAPHS") != "0"
-        self._done = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._done = self.queue.resources.done
         self._last_stream: int | None = None
         self._streams: dict[int, Any] = {}  # the driver's handle for each stream that has been used
         self._memory: list[torch.Tensor] = []
         self._calls: list[tuple[Any, torch.cuda.Stream, bool, Any]] = []  # a custom op may enter again
         with self:
-            self._kernels = {} if debug else {cubin.name: Kernel(cubin, self.index, self.queue) for cubin in cubins}
+            self._kernels = {} if debug else {cubin.name: Kernel(cubin, self.queue) for cubin in cubins}
 
     def __enter__(self) -> Card:
         guard, outer = torch.cuda.device(self.index), self.queue.stream
@@ -121,7 +135,7 @@ class Card(Device):
         if is_captured or not self._replays:
             steps(*tensors)
         else:
-            self.graphs.run(steps, dims, tensors, self.captures_at_once)
+            self.graphs.run(steps, dims, tensors)
 
     def make_current(self) -> None:
         torch.cuda.set_device(self.index)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -53,13 +55,7 @@ def shared_limit_bytes(index: int) -> int:
     return int(call("cuDeviceGetAttribute", attribute, *call("cuDeviceGet", index))[0])
 
 
-@cache
-def function(index: int, cubin: bytes, name: str, shared_bytes: int) -> Any:
-    """Loads a kernel into the context of this card, which must be current.
-
-    It stays for the life of the process: instances share it, and launches may be in flight when the last one goes.
-    """
-    (module,) = call("cuModuleLoadData", cubin)
+def function(module: Any, name: str, shared_bytes: int) -> Any:
     (loaded,) = call("cuModuleGetFunction", module, name.encode())
     if shared_bytes > DEFAULT_SHARED_BYTES:
         attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -81,8 +77,22 @@ def is_capturing(stream: Any) -> bool:
     return bool(call("cuStreamIsCapturing", stream)[0])
 
 
-def last_captured_node(stream: Any) -> Any:
-    """The graph node of the launch that has just been captured: the one on which the next would depend."""
-    _status, _id, _graph, dependencies, *_ = call("cuStreamGetCaptureInfo", stream)
-    (node,) = dependencies
-    return node
+@contextlib.contextmanager
+def using(context: Any) -> Iterator[None]:
+    """Makes a context current in a thread that may have another, or none."""
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+@contextlib.contextmanager
+def relaxed() -> Iterator[None]:
+    """For loading, building and freeing. Otherwise the driver may refuse these while any thread captures a stream in
+    torch's default mode, and break that capture too."""
+    (mode,) = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", mode)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from nox.runtime import cuda_driver
+from nox.runtime.cuda_resources import Resources
 
 _SLOT_BYTES = 8
 _FORMATS = {"i32": "i4x", "i64": "q"}
@@ -48,33 +50,61 @@ class Block:
         self._values[index] = address
 
 
-class Queue:
-    """Where the launches of one instance go at the moment."""
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    arguments: Sequence[Any]
 
-    def __init__(self) -> None:
+
+@dataclass(frozen=True)
+class LibraryCall:
+    name: str  # "conv" or "matmul"
+    run: Callable[[], None]
+
+
+class Queue:
+    """Where the work of one instance on one GPU goes at the moment. Its resources last as long as any kernel of it."""
+
+    def __init__(self, index: int) -> None:
+        self.resources = Resources(index)
         self.stream: Any = None  # a driver handle
+        self.recording: list[Launch | LibraryCall] | None = None  # while there is one, work goes here and is not done
         self.issued = 0  # launches and replays
-        self.observer: Any = None  # hears of each launch as (kernel, grid, arguments), and of each replay as ()
+        self.observer: Callable[[], None] | None = None  # hears of each
+
+    def note_issued(self) -> None:
+        self.issued += 1
+        if self.observer is not None:
+            self.observer()
+
+    def call_library(self, name: str, function: Callable[..., None], *tensors: Any, **options: Any) -> None:
+        """The last tensor is the result. A call with an empty one has no kernels, and so is left out of a graph."""
+        if self.recording is None:
+            function(*tensors, **options)
+        elif tensors[-1].numel():
+            self.recording.append(LibraryCall(name, partial(function, *tensors, **options)))
 
 
 class Kernel:
     """A loaded cubin. Call it with the grid and the arguments, while its card is current."""
 
-    def __init__(self, cubin: Cubin, index: int, queue: Queue) -> None:
+    def __init__(self, cubin: Cubin, queue: Queue) -> None:
         self.cubin, self._queue, self._block = cubin, queue, Block(cubin)
-        self.function = cuda_driver.function(index, cubin.image, cubin.name, cubin.shared_bytes)
+        self.function = queue.resources.function(cubin.image, cubin.name, cubin.shared_bytes)
         self._launch = cuda_driver.api().cuLaunchKernel
 
     def __call__(self, grid: tuple[int, ...], *arguments: Any) -> None:
         x, y, z = (*grid, 1, 1)[:3]
         if x > 0 and y > 0 and z > 0:
             cubin, queue, block = self.cubin, self._queue, self._block
+            if queue.recording is not None:
+                queue.recording.append(Launch(self, (x, y, z), arguments))
+                return
             block.fill(arguments)
             (status,) = self._launch(
                 self.function, x, y, z, cubin.threads, 1, 1, cubin.shared_bytes, queue.stream, block.address, 0
             )
             if status:
                 raise cuda_driver.failure(f"the launch of {cubin.name}", status)
-            queue.issued += 1
-            if queue.observer is not None:
-                queue.observer(self, (x, y, z), arguments)
+            queue.note_issued()

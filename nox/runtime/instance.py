@@ -76,6 +76,7 @@ class Instance:
         self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
         self._state_shapes: Shapes = ()
         self.reset_state({})
+        self._on_devices().close()  # a first call on another stream waits for all that was enqueued above
         with _forking:
             _instances.add(self)
 

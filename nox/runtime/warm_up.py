@@ -70,6 +70,13 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
         finally:
             for part, before in zip(lasting, saved):
                 part.copy_(before)
+        failures = {card.name: card.graphs.capture_failure for card in cards if card.graphs.capture_failure}
+    for device, failure in failures.items():
+        warnings.warn(
+            f"capturing a call of cuDNN or cuBLAS on {device} failed ({failure}), so such calls stay outside CUDA "
+            "graphs, which is slower; if another thread synchronized the GPU meanwhile, call warm_up again",
+            stacklevel=3,
+        )
 
 
 def _rehearse(signature: Signature, versions: Mapping[Any, Callable[..., Any]], point: Point) -> None:
@@ -98,7 +105,7 @@ def _rehearse(signature: Signature, versions: Mapping[Any, Callable[..., Any]], 
 
 @contextlib.contextmanager
 def _rehearsing(card: Card) -> Iterator[None]:
-    """Captures graphs at first sight, bounds the work, and measures what each library call allocates."""
+    """Lets runs be captured, bounds the work, and measures what each library call allocates."""
 
     def allocated_bytes() -> int:
         return int(torch.cuda.memory_stats(card.index).get("allocated_bytes.all.allocated", 0))  # it only ever grows
@@ -111,16 +118,17 @@ def _rehearsing(card: Card) -> Iterator[None]:
 
         return call
 
-    def bound(*launch: Any) -> None:
+    def bound() -> None:
         if card.queue.issued > MAX_LAUNCHES:
             raise _LongEnough
 
     conv, matmul = card.conv, card.matmul
-    card.conv, card.matmul, card.captures_at_once, card.queue.observer = measured(conv), measured(matmul), True, bound
+    card.conv, card.matmul, card.queue.observer = measured(conv), measured(matmul), bound
+    card.graphs.is_warming_up, card.graphs.capture_failure = True, None
     try:
         yield
     finally:
-        card.conv, card.matmul, card.captures_at_once, card.queue.observer = conv, matmul, False, None
+        card.conv, card.matmul, card.queue.observer, card.graphs.is_warming_up = conv, matmul, None, False
 
 
 def _cards(instance: Instance) -> list[Card]:

@@ -1,19 +1,24 @@
 """Makes torch on a CPU pass for two cards behind the stand-in driver. Each call must fit torch's real signature."""
 
 import contextlib
-import gc
+import ctypes.util
 import inspect
 import sys
 import threading
-import weakref
+from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch._prims_common import suggest_memory_format
 
 from nox.codegen.triton import backend, build, tuning
-from nox.runtime import cuda_driver, library, storage
-from tests.runtime.stand_in_driver import Capture, Driver
+from nox.runtime import cuda_driver, cuda_resources, library, storage
+from tests.runtime.stand_in_driver import GLOBAL, RELAXED, THREAD_LOCAL, Driver
+
+without_a_driver = pytest.mark.skipif(
+    torch.cuda.is_available() or bool(ctypes.util.find_library("cuda")), reason="a real driver is installed"
+)
 
 
 def like(real):
@@ -36,10 +41,53 @@ def like(real):
     return checked
 
 
+class Allocator:
+    """The private pools of torch's allocator, and the workspace that cuBLAS keeps for each stream."""
+
+    def __init__(self):
+        self.references, self.routes = Counter(), {}  # by pool; from a thread to its pool
+        self.cublas_workspaces, self.used_pools = {}, set()  # the first from a stream to its pool
+        self.allocated_bytes = 0
+
+    def begin(self, device, pool):
+        assert self.references.get(pool) != 0, "torch cannot reuse a pool that has been released"
+        assert pool not in self.routes.values()
+        self.references[pool] += 1
+        self.routes[threading.get_ident()] = pool
+
+    def end(self, device, pool):
+        assert self.routes.pop(threading.get_ident()) == pool
+
+    def release(self, device, pool):
+        assert self.references[pool] > 0
+        self.references[pool] -= 1
+
+    def workspace(self, name, stream):
+        """Gives the pool of a library call's workspace, or None for the ordinary one."""
+        self.allocated_bytes += 512
+        pool = self.routes.get(threading.get_ident())
+        pool = self.cublas_workspaces.setdefault(stream, pool) if name == "matmul" else pool
+        self.used_pools.add(pool)
+        return pool
+
+    def reserved_pools(self):
+        """Those whose memory `empty_cache` would not free."""
+        return {
+            pool for pool in self.used_pools if self.references[pool] or pool in self.cublas_workspaces.values()
+        } - {None}
+
+
 @contextlib.contextmanager
 def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     driver = Driver(shared_bytes)
-    driver.pools, driver.workspace_bytes, driver.convs = {}, 0, []
+    driver.allocator, driver.convs = Allocator(), []
+    driver.generator_is_captured = False  # torch then refuses the random draws of streams that do not capture
+    for name, fake in [
+        ("beginAllocateCurrentThreadToPool", "begin"),
+        ("endAllocateToPool", "end"),
+        ("releasePool", "release"),
+    ]:
+        monkeypatch.setattr(torch._C, f"_cuda_{name}", getattr(driver.allocator, fake), raising=False)
     fakes = _streams_and_graphs(driver)
     for name, fake in {**fakes, **_card(driver, capability)}.items():
         monkeypatch.setattr(torch.cuda, name, like(getattr(torch.cuda, name))(fake))
@@ -56,27 +104,46 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
         driver.images.update({each.cubin.image: (printed, each) for each, (printed, _) in zip(built, jobs)})
         return built
 
-    def on_the_stream(function):
+    def on_the_stream(name, function):
         def call(*arguments, **options):
-            driver.workspace_bytes += 512
-            driver.submit(torch.cuda.current_stream().cuda_stream, lambda: function(*arguments, **options))
+            stream = torch.cuda.current_stream().cuda_stream
+            pool, is_captured = driver.allocator.workspace(name, stream), stream in driver.captures
+
+            def work():
+                assert not is_captured or driver.allocator.references[pool], "the graph's workspace is not reserved"
+                function(*arguments, **options)
+
+            driver.log.append(("library", stream))
+            _check(driver.submit(stream, work))
 
         return call
 
+    def retire(shared, *arguments, real=cuda_resources.Shared.retire):
+        if is_open:  # a module may outlive its test
+            real(shared, *arguments)
+
+    is_open = True
+    monkeypatch.setattr(cuda_resources.Shared, "retire", retire)
     for module in (backend, tuning):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
     for name in ("conv", "matmul"):
-        monkeypatch.setattr(library, name, on_the_stream(getattr(library, name)))
+        monkeypatch.setattr(library, name, on_the_stream(name, getattr(library, name)))
     monkeypatch.setattr(library, "on_card", lambda tensor: True)
     try:
         with torch.library._scoped_library("aten", "IMPL") as aten:
             aten.impl("cudnn_convolution.out", lambda *a, out: _cudnn_convolution(driver, *a, out=out), "CPU")
             yield driver
     finally:
-        cuda_driver.function.cache_clear()
+        is_open = False
+        cuda_resources.shared.cache_clear()
         cuda_driver.context.cache_clear()
     if driver.errors:
         raise driver.errors[0]
+
+
+def _check(status):
+    if status:
+        raise RuntimeError(f"CUDA error {status}")
 
 
 def _present(require_present):
@@ -103,8 +170,13 @@ def _card(driver, capability):
         "get_device_capability": lambda index: capability,
         "get_device_properties": lambda index: properties,
         "get_device_name": lambda index: "stand-in",
-        "memory_stats": lambda index: {"allocated_bytes.all.allocated": driver.workspace_bytes},
-        "memory_snapshot": lambda: [{"segment_pool_id": pool, "total_size": 2**21} for pool in [(0, 0), *driver.pools]],
+        "memory_stats": lambda index: {"allocated_bytes.all.allocated": driver.allocator.allocated_bytes},
+        "memory_snapshot": lambda: [
+            {"segment_pool_id": pool, "total_size": 2**21} for pool in [(0, 0), *driver.allocator.reserved_pools()]
+        ],
+        "get_allocator_backend": lambda: "native",
+        "graph_pool_handle": lambda: (0, next(driver.handles)),
+        "synchronize": lambda device=None: _check(driver.break_captures(list(driver.captures.values()))),
     }
 
 
@@ -123,10 +195,6 @@ def _streams_and_graphs(driver):
             assert self.cuda_stream not in driver.captures
             driver.log.append(("wait", self.cuda_stream, event.stream))
 
-        def wait_stream(self, other):
-            assert not {self.cuda_stream, other.cuda_stream} & driver.captures.keys()
-            driver.log.append(("follow", self.cuda_stream, other.cuda_stream))
-
     class Event:
         def __init__(self, enable_timing=False):
             self.stream = None
@@ -134,6 +202,11 @@ def _streams_and_graphs(driver):
         def record(self, stream):
             assert stream.cuda_stream not in driver.captures
             self.stream, self.time = stream.cuda_stream, driver.clock
+            driver.log.append(("record", self.stream))
+
+        def query(self):
+            _check(driver.unsafe_call())
+            return not driver.is_busy
 
         def synchronize(self):
             assert self.stream is not None
@@ -170,35 +243,26 @@ def _streams_and_graphs(driver):
             thread.streams[new.index] = old
 
     class CUDAGraph:
-        def __init__(self, keep_graph=False):
-            self.keeps_graph, self.executable = keep_graph, None
+        """As in torch 2.11, where a failed capture leaves the allocator and the generator as they were during it."""
+
+        def __init__(self):
+            self.graph, self.executable = (ctypes.c_uint64 * 1)(), (ctypes.c_uint64 * 1)()
 
         def capture_begin(self, pool=None, capture_error_mode="global"):
-            self.capture, self.index = Capture(current_stream().cuda_stream), thread.device
-            assert not gc.isenabled() or capture_error_mode == "global"
-            assert self.capture.stream and self.capture.stream not in driver.captures
-            self.pool_id = pool or (next(driver.handles), 0)
-            assert pool is None or driver.pools[pool], "torch cannot reuse a pool whose graphs have all gone"
-            driver.pools.setdefault(self.pool_id, weakref.WeakSet()).add(self)
-            driver.captures[self.capture.stream] = self.capture
+            self.index, self.pool_id = thread.device, pool or (next(driver.handles), 0)
+            driver.generator_is_captured = True
+            driver.allocator.begin(self.index, self.pool_id)
+            mode = {"global": GLOBAL, "thread_local": THREAD_LOCAL, "relaxed": RELAXED}[capture_error_mode]
+            driver.cuStreamBeginCapture(current_stream().cuda_stream, mode)
 
         def capture_end(self):
-            del driver.captures[current_stream().cuda_stream]
-
-        def instantiate(self):
-            assert self.keeps_graph
-            self.executable = next(driver.handles)
-            driver.executables[self.executable] = dict(self.capture.nodes)
-
-        def raw_cuda_graph_exec(self):
-            assert self.executable
-            return self.executable
-
-        def pool(self):
-            return self.pool_id
+            _check(driver.cuStreamEndCapture(current_stream().cuda_stream, self.graph))
+            driver.allocator.end(self.index, self.pool_id)
+            driver.generator_is_captured = False
+            driver.cuGraphInstantiateWithFlags(self.executable, self.graph[0], 0)
 
         def replay(self):
-            driver.cuGraphLaunch(self.executable, current_stream(self.index).cuda_stream)
+            driver.cuGraphLaunch(self.executable[0], current_stream(self.index).cuda_stream)
 
     fakes = (ExternalStream, Event, set_device, device, current_stream, stream, CUDAGraph)
     return {fake.__name__: fake for fake in fakes}

@@ -1,7 +1,5 @@
 """The CUDA layer on real cubins and the real cuda-bindings, above a stand-in driver. No GPU takes part."""
 
-import ctypes.util
-import pickle
 import threading
 from dataclasses import replace
 
@@ -16,12 +14,10 @@ from nox.ops.base import Op
 from nox.runtime import cuda, cuda_graphs, warm_up
 from nox.runtime.cuda_launch import Kernel
 from tests.codegen.triton.quantised_cases import QUANTISED
-from tests.runtime.stand_in_torch import stand_in
+from tests.runtime.stand_in_torch import stand_in, without_a_driver
 from tests.support import N, assert_results, trace
 
-pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available() or bool(ctypes.util.find_library("cuda")), reason="a real driver is installed"
-)
+pytestmark = without_a_driver
 DOMAIN = {N: (0, 40)}
 
 
@@ -71,7 +67,7 @@ def test_a_quantised_matmul_is_launched_for_few_rows_and_for_many(driver):
 def test_a_repeated_shape_is_replayed_on_new_addresses(driver):
     module, kept = compile_chain(), []
     same = torch.randn(3, 8)
-    for _ in range(cuda_graphs.SIGHTINGS):  # so it is captured with one tensor for both inputs
+    for _ in range(cuda_graphs.SIGHTINGS):  # so it is recorded with one tensor for both inputs
         kept.append(module(same, same))
     driver.log.clear()
     kept += [call(module) for _ in range(3)]
@@ -94,11 +90,10 @@ def test_the_cache_of_graphs_is_bounded_and_does_not_churn(driver, monkeypatch):
     driver.executes = False
     for n in [1, 2, 3, 4] * 8:
         module(torch.zeros(n, 8), torch.zeros(n, 8))
-    assert len(driver.executables) == 2
+    assert driver.count("instantiate") == 2
     for _ in range(12):
         module(torch.zeros(9, 8), torch.zeros(9, 8))
-    assert len(driver.executables) == 3 and len(module.instance.code["cuda"].graphs) == 2
-    assert len(driver.pools) == 1 and module.library_workspace["cuda"].graph_pool_bytes == 2**21
+    assert driver.count("instantiate") == 3 and len(driver.executables) == len(driver.graphs) == 2
 
 
 def test_a_call_waits_for_the_last_one_only_on_another_stream(driver):
@@ -121,23 +116,6 @@ def test_a_call_waits_for_the_last_one_only_on_another_stream(driver):
     assert driver.count("wait") == 2 and ("protect", own) in driver.log
 
 
-def test_a_capture_takes_its_turn_on_the_callers_stream(driver):
-    module, side = compile_chain(gears=[{N: 3}]), new_stream(driver)
-    with torch.cuda.stream(side):
-        call(module)
-    own, order = side.cuda_stream, list(dict.fromkeys(each for each in driver.log if each[0] in ("follow", "capture")))
-    private = order[1][1]
-    assert order == [("follow", private, own), ("capture", private), ("follow", own, private)]
-
-
-def test_clones_share_code_but_no_pool_or_capture_stream(driver):
-    module = compile_chain(gears=[{N: 3}])
-    for each in (module, module.clone(), pickle.loads(pickle.dumps(module))):
-        call(each)
-    assert len(driver.functions) == len(module.kernels)
-    assert len(driver.pools) == len({entry[1] for entry in driver.log if entry[0] == "capture"}) == 3
-
-
 @pytest.mark.parametrize("device", ["cuda", "cuda:1"])
 def test_a_new_thread_gets_the_context_of_the_right_card(driver, device):
     module, done = compile_chain(device=device, gears=[{N: 3}]), []
@@ -157,31 +135,29 @@ def test_a_graph_spans_two_cards_and_the_cpu(driver):
 
     x = torch.randn(3, 8)
     near = (x + 1).softmax(1)
-    assert_results(nox.compile(trace(net, (N, 8), domain=DOMAIN))(x), near.softmax(0) * near - x)
+    module = nox.compile(trace(net, (N, 8), domain=DOMAIN))
+    assert_results(module(x), near.softmax(0) * near - x)
     assert {function.device for function in driver.functions.values()} == {0, 1}
 
 
 def test_the_caller_can_capture_a_call(driver):
-    module, graph = compile_chain(gears=[{N: 3}]), torch.cuda.CUDAGraph(keep_graph=True)
+    module, graph = compile_chain(gears=[{N: 3}]), torch.cuda.CUDAGraph()
     x, y, _ = call(module)
     with torch.cuda.stream(new_stream(driver)):
         graph.capture_begin()
         results = module(x, y)
         graph.capture_end()
-    graph.instantiate()
     x.normal_()
     graph.replay()
     assert_results(results, chain(x, y))
 
 
-@pytest.mark.parametrize("while_capturing", [False, True])
-def test_a_failed_launch_is_named_and_the_next_call_works(driver, while_capturing):
+def test_a_failed_launch_is_named_and_the_next_call_works(driver):
     module = compile_chain(gears=[{N: 3}])
-    driver.failing = lambda stream: 701 * ((stream in driver.captures) == while_capturing)
+    driver.failing["cuLaunchKernel"] = 701
     with pytest.raises(nox.DeviceError, match=r"LAUNCH_OUT_OF_RESOURCES to the launch of .*_kernel"):
         call(module)
-    driver.failing = None
-    assert not driver.captures
+    driver.failing.clear()
     call(module)
     call(module)
 
@@ -208,8 +184,9 @@ def test_convs_reach_cudnn_channels_last_and_are_replayed(driver, tf32):
         return lambda x: ops.conv2d(ops.relu(ops.conv2d(x, first, bias)), second, bias)
 
     module = nox.compile(trace(net(nox), (2, 3, 5, 5)), device="cuda", tf32=tf32)
-    for x in torch.randn(2, 2, 3, 5, 5):
-        assert_results(module(x), net(F)(x), atol=1e-4)
+    module.warm_up()
+    x = torch.randn(2, 3, 5, 5)
+    assert_results(module(x), net(F)(x), atol=1e-4)
     assert driver.convs == [(torch.channels_last, False, tf32)] * 4 and driver.count("replay") == 1
 
 
@@ -262,7 +239,7 @@ def wide(x, out, small, large):
     driver.images[built.cubin.image] = printed, built
     x, out = torch.eye(128).half(), torch.zeros(128, 128, dtype=torch.int64)
     with cuda.Card("cuda", {}, [], debug=False) as card:
-        Kernel(built.cubin, 0, card.queue)((1,), x, out, -7, 2**40)
+        Kernel(built.cubin, card.queue)((1,), x, out, -7, 2**40)
     assert built.cubin.shared_bytes > 48 * 1024
     assert out.equal(x.long() + 2**40 - 7)
 
@@ -287,6 +264,16 @@ def test_only_cubins_that_the_card_can_run_are_loaded(monkeypatch, card, built, 
         else:
             assert_results(module(torch.zeros(4)), torch.ones(4))
             assert all(f".target sm_{chosen}" in function.built.ptx for function in driver.functions.values())
+
+
+@pytest.mark.parametrize(("card", "advice"), [(75, "sm_80 or newer, so compile with device='cpu'"), (110, "no arch")])
+def test_the_advice_never_names_an_arch_that_is_refused(monkeypatch, card, advice):
+    with stand_in(monkeypatch, divmod(card, 10)):
+        module = nox.compile(trace(lambda x: x + 1, (4,)), arch="sm_90")
+        with pytest.raises(nox.DeviceError, match=advice) as caught:
+            module(torch.zeros(4))
+    assert "arch=" not in str(caught.value)
+    assert [f"sm_{n}" for n in cuda.CAPABILITIES] == list(CARDS)
 
 
 def test_a_cubin_that_needs_more_shared_memory_than_the_card_has_is_refused(driver):
@@ -362,7 +349,7 @@ def test_warming_up_ends_where_zeros_would_loop_for_ever(driver, monkeypatch, is
     monkeypatch.setattr(warm_up, "MAX_LAUNCHES", 10)
     module = nox.compile(trace(net, (2, 2)), device="cuda")
     module.warm_up()
-    assert sum(map(driver.count, ("launch", "capture", "replay"))) == 11
+    assert driver.count("launch") + driver.count("replay") == 11
     assert bool(driver.count("replay")) == is_replayed
     x = torch.full((2, 2), 0.5)
     assert_results(module(x), step(step(x)))

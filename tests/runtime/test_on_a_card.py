@@ -1,6 +1,8 @@
 """What only a real card can show. Each has a twin above the stand-in driver."""
 
+import contextlib
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.runtime import cuda_graphs
+from nox.runtime import cuda_graphs, library
 from tests.support import N, assert_results, trace
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*CUDA graph")]  # a fallback would hide a fault
 DOMAIN, SPEC = {N: (0, 64)}, (N, 8, 6, 6)
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 FILTERS, MATRIX = torch.randn(2, 8, 8, 3, 3, generator=torch.Generator().manual_seed(0)) / 8, torch.eye(6)[:, :5] + 0.1
@@ -35,8 +37,11 @@ def calls(module, sizes, device="cuda"):
         assert_results(results, net(F)(x), atol=1e-4)
 
 
-def test_graphs_follow_moving_inputs_and_outputs():
+@pytest.mark.parametrize("is_warmed_up", [False, True])
+def test_graphs_follow_moving_inputs_and_outputs(is_warmed_up):
     module = compiled(gears=[{N: 2}])
+    if is_warmed_up:
+        module.warm_up()
     calls(module, [2, 5, 0, 64] * 6)
     assert len(module.instance.code["cuda"].graphs) >= 3
 
@@ -46,6 +51,7 @@ def test_evicting_a_graph_leaves_the_others_workspace_intact(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "IDLE_RUNS", 1)
     module = compiled()
     for n in range(2, 8):
+        module.warm_up([{N: n}, {N: 1}])
         calls(module, [n, 1] * 4)
         torch.cuda.empty_cache()
 
@@ -67,6 +73,7 @@ def test_calls_on_different_streams_take_turns():
 def test_clones_run_side_by_side_in_threads():
     def work(module):
         with torch.cuda.stream(torch.cuda.Stream()):
+            module.warm_up([{N: 7}])
             calls(module, [7] * 10)
 
     module = compiled()
@@ -74,10 +81,70 @@ def test_clones_run_side_by_side_in_threads():
         list(pool.map(work, [module, module.clone(), module.clone()]))
 
 
+def test_another_thread_may_synchronize_and_draw_during_calls():
+    def disturb():
+        while not done.is_set():
+            torch.randn(8, device="cuda")
+            torch.cuda.synchronize()
+
+    module, done = compiled(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(disturb)
+        try:
+            calls(module, [*range(1, 9)] * 4)
+        finally:
+            done.set()
+    other.result()
+
+
+def test_a_failed_capture_leaves_the_module_and_torch_usable(monkeypatch):
+    def disturbed(*arguments, real=library.matmul, **options):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool, contextlib.suppress(RuntimeError):
+                pool.submit(torch.cuda.synchronize).result()
+        real(*arguments, **options)
+
+    monkeypatch.setattr(library, "matmul", disturbed)
+    module = compiled()
+    with pytest.warns(UserWarning, match="stay outside CUDA graphs"):
+        module.warm_up([{N: 3}])
+    calls(module, [3] * 4)
+    assert torch.randn(64, device="cuda").std() > 0
+    torch.cuda.empty_cache()
+
+
+def test_dropped_modules_leave_no_memory_behind():
+    def reserved_after_one_more():
+        module = compiled()
+        module.warm_up()
+        calls(module, [64])
+        del module
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    reserved = [reserved_after_one_more() for _ in range(4)]
+    assert reserved[-1] <= reserved[0]
+
+
+def test_a_module_can_be_used_and_dropped_while_another_thread_captures():
+    def use_and_drop():
+        with torch.cuda.stream(side):
+            modules.pop()(x)
+            gc.collect()
+
+    x, side, graph = torch.ones(3, 8, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    modules = [nox.compile(trace(lambda x: x.softmax(1).softmax(0).softmax(1), (3, 8)), device="cuda")]
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        doubled = x * 2
+        pool.submit(use_and_drop).result()
+    graph.replay()
+    assert doubled.eq(2).all()
+
+
 def test_the_caller_can_capture_a_call():
     module, x, graph = compiled(), torch.zeros(3, *SPEC[1:], device="cuda"), torch.cuda.CUDAGraph()
     module(x)
-    gc.collect()  # destroying an earlier test's graphs would abort the capture
     with torch.cuda.graph(graph):
         results = module(x)
     x.normal_()
