@@ -59,7 +59,8 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     assert kernel.template and kernel.template.hook and isinstance(kernel.template.op, Attention)
     (q, k, v, *offsets), hook = kernel.template.operands, kernel.template.hook
     variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
-    frame = Frame(launch, settings, [*variables.split(), *segments.VARIABLES, "key_begin", "key_stop"])
+    reserved = [*variables.split(), *segments.VARIABLES, *template.BANKING_VARIABLES, "key_begin", "key_stop"]
+    frame = Frame(launch, settings, reserved)
 
     def whole(variable: str, axis: Sym, lie: str) -> Side:
         return template.side(frame, variable, axis, max(power_of_two(longest([axis], settings)), SMALLEST_SIDE), lie)
@@ -102,6 +103,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         queries=height,
         depth=e.size,
         step=step,
+        section=template.section(v.dtype, settings.domain.maximum(n.extent), step),
         first_key="key_begin" if offsets else 0,
         length="key_stop" if offsets else frame.dim(n.extent),
         visible=None if visible is None else frame.dim(visible),

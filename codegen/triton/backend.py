@@ -13,7 +13,14 @@ from nox.codegen.render import indented
 from nox.codegen.triton import printer, tuning
 from nox.codegen.triton.build import build_cubins
 from nox.codegen.triton.cards import cards_for
-from nox.codegen.triton.library import LibraryConv, LibraryMatmul, library_conv, library_matmul
+from nox.codegen.triton.library import (
+    LibraryConv,
+    LibraryMatmul,
+    chunked_matmul,
+    halved_conv,
+    is_too_long,
+    library_matmul,
+)
 from nox.codegen.triton.matmul import TiledMatmul, prefers_template
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.spec import IMPORTS, Parameter, PrintedKernel, Settings, Variant
@@ -69,7 +76,7 @@ class TritonBackend(Backend):
         if (integer := self._integer_products(b, op, inputs)) is not None:
             return integer
         if isinstance(op, Conv):
-            return (library_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
+            return (halved_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
         if type(op) is not Matmul:
             return None
         x, y = inputs
@@ -77,6 +84,8 @@ class TritonBackend(Backend):
             return decoding
         if prefers_template(x.type, y.type, b.context.domain):
             return b.emit(TiledMatmul(), x, y)
+        if is_too_long(x.dtype, x.shape[-1], b.context.domain):
+            return chunked_matmul(b, x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)
 
     def takes(self, step: P.Step) -> bool:

@@ -13,10 +13,22 @@ from nox.ir.graph import TensorType, Value
 from nox.ir.program import View
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.elementwise import apply
 from nox.ops.indexing import pad
-from nox.ops.linear import Conv, Matmul
-from nox.ops.primitive import Array, Templated
+from nox.ops.linear import Conv, Matmul, conv_as_reduction
+from nox.ops.primitive import Array, Templated, ints
+from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
+from nox.symbolic.domain import Domain
+
+LONGEST_SUM = 1 << 14  # of float32 terms that a library is given at once
+CHUNK = 1 << 12
+_MOST_CONVS = 128
+
+
+def is_too_long(dtype: DataType, terms: Dim, domain: Domain) -> bool:
+    """Whether a library could lose digits of such a sum."""
+    return dtype is DataType.FLOAT32 and domain.maximum(terms) > LONGEST_SUM
 
 
 @dataclass(frozen=True)
@@ -94,11 +106,48 @@ def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     return views.move_axis(b, y, axis, 1)
 
 
+def halved_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
+    """A float conv. One whose filters are too long for cuDNN is the sum of the convs with their halves."""
+    terms = S.product(w.shape[1:])
+    if not is_too_long(x.dtype, terms, b.context.domain):
+        return library_conv(b, op, x, w)
+    if not isinstance(terms, int) or terms > _MOST_CONVS * LONGEST_SUM:
+        return conv_as_reduction(b, op, x, w)
+    sizes = ints(w.shape)
+    axis = max(range(1, w.rank), key=sizes.__getitem__)
+    half, parts = sizes[axis] // 2, []
+    if axis == 1:
+        grouped = views.reshape(b, x, (x.shape[0], op.groups, sizes[1], *x.shape[2:]))
+        for part in _cut(b, grouped, 2, half):
+            parts.append(views.reshape(b, part, views.replaced(x.shape, 1, op.groups * part.shape[2])))
+    else:
+        none, dilation = (0,) * len(op.strides), op.dilations[axis - 2]
+        x, op = pad(b, x, (0, 0, *op.before), (0, 0, *op.after)), replace(op, before=none, after=none)
+        parts.append(views.narrow(b, x, axis, 0, x.shape[axis] - (sizes[axis] - half) * dilation))
+        parts.append(views.narrow(b, x, axis, half * dilation, x.shape[axis] - half * dilation))
+    return apply(b, "add", *(halved_conv(b, op, *pair) for pair in zip(parts, _cut(b, w, axis, half))))
+
+
 def library_matmul(b: Builder, x: Value, y: Value) -> Value:
     count = S.product(x.shape[:-2])
     stack = () if count == 1 else (count,)
     product = b.emit(LibraryMatmul(), *(views.reshape(b, each, (*stack, *each.shape[-2:])) for each in (x, y)))
     return views.reshape(b, product, (*x.shape[:-1], y.shape[-1]))
+
+
+def chunked_matmul(b: Builder, x: Value, y: Value) -> Value:
+    """A stack of products over chunks of K, summed. Left whole, cuBLAS may add all of K's terms one after another."""
+    (*batch, rows, depth), columns = x.shape, y.shape[-1]
+    chunks, axis = depth // CHUNK, len(batch)
+    (x_whole, x_rest), (y_whole, y_rest) = _cut(b, x, axis + 1, chunks * CHUNK), _cut(b, y, axis, chunks * CHUNK)
+    xs = views.move_axis(b, views.reshape(b, x_whole, (*batch, rows, chunks, CHUNK)), -2, -3)
+    products = library_matmul(b, xs, views.reshape(b, y_whole, (*batch, chunks, CHUNK, columns)))
+    sums = views.reshape(b, reduce(b, "add", products, [axis]), (*batch, rows, columns))
+    return sums if x_rest.shape[-1] == 0 else apply(b, "add", sums, library_matmul(b, x_rest, y_rest))
+
+
+def _cut(b: Builder, x: Value, axis: int, place: Dim) -> tuple[Value, Value]:
+    return views.narrow(b, x, axis, 0, place), views.narrow(b, x, axis, place, x.shape[axis] - place)
 
 
 def _moved(dims: Shape, source: int, target: int) -> Shape:

@@ -10,6 +10,7 @@ from nox import symbolic as S
 from nox.codegen.render import indented
 from nox.codegen.triton import factors, spelling, template
 from nox.codegen.triton.frame import Definition, Frame, defined
+from nox.codegen.triton.library import CHUNK, is_too_long
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
@@ -65,11 +66,14 @@ def prefers_template(x: TensorType, y: TensorType, domain: Domain) -> bool:
 
     The template saves a launch and one trip of the result through memory. That outweighs a better inner loop unless
     the product is deep and narrow, where cuBLAS can also split the depth among programs. It needs tensor cores, and
-    rows of whole 16-byte words to feed them.
+    rows of whole 16-byte words to feed them. It also takes a product that cuBLAS would be given in chunks, if their
+    results would need much memory.
     """
     depth, width = y.shape[-2:]
     if x.dtype.compute is not DataType.FLOAT32:
         return False
+    if is_too_long(x.dtype, depth, domain) and min(domain.maximum(n) for n in (x.shape[-2], width)) > CHUNK // 4:
+        return True
     is_aligned = all(is_multiple(n * x.dtype.itemsize, VECTOR_BYTES) and n != 0 for n in (depth, width))
     return is_aligned and domain.maximum(depth) <= max(DEEP, domain.maximum(width))
 
@@ -101,7 +105,9 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 
     options = (_DECODING_TILES if isinstance(form.op, DecodingMatmul) else _TILES)[form.operands[0].dtype.itemsize]
     options = _NARROW_TILES if is_narrow else options
-    is_heavy = len(kernel.scalars) > 32  # such an epilogue needs the registers of a large tile
+    # A long epilogue needs the registers of a large tile, and so do the banked sums of a 16-bit one.
+    dtype = form.operands[0].dtype
+    is_heavy = len(kernel.scalars) > 32 or (dtype.itemsize == 2 and template.section(dtype, sizes[2], 1) is not None)
     filling = (each for each in options[is_heavy:] if programs(each) >= settings.cards[0].processors)
     return list(dict.fromkeys(map(fitted, [next(filling, options[-1]), *options])))
 
@@ -123,7 +129,7 @@ def _row_tile(elements: int, batch: int, columns: int, depth: int, settings: Set
 
 
 def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
-    frame = Frame(launch, settings, [*_VARIABLES, *factors.VARIABLES])
+    frame = Frame(launch, settings, [*_VARIABLES, *factors.VARIABLES, *template.BANKING_VARIABLES])
     few = has_few_rows(launch.kernel)
     if isinstance(few, int):
         summary, lines, programs = _by_row(frame, *variant.tile[3:]) if few else _by_tile(frame, *variant.tile)
@@ -164,7 +170,8 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
     product = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
     if is_transposed and any(card.has_asynchronous_dots for card in settings.cards):
         product = f"nm.awaited({product})"
-    lines = _loop(frame, definitions, [each.size for each in result.sides], step, a, b, f"sums = {product}", [], result)
+    shape = [each.size for each in result.sides]
+    lines = _loop(frame, definitions, shape, step, a, b, f"sums = {product}", [], result)
     order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
 
@@ -183,7 +190,7 @@ def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
     a = replace(a, code=template.computed(x, a.code))
     product = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
     total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
-    lines = _loop(frame, definitions, [width, step], step, a, b, product, [total], Tile(frame, m, n))
+    lines = _loop(frame, definitions, [width, step], step, a, b, product, [total], Tile(frame, m, n), lanes=step)
     return _Schedule(f"A program takes {width} columns of one row, and its threads share the depth.", lines, programs)
 
 
@@ -197,10 +204,12 @@ def _loop(
     product: str,
     total: Sequence[str],
     result: Tile,
+    lanes: int = 1,
 ) -> list[str]:
     form = frame.kernel.template
     assert form
     dtype = DataType.INT32 if isinstance(form.op, IntegerMatmul) else DataType.FLOAT32
+    depth = factors.depth_of(form)
     # Triton moves a product to the threads that hold its last operand, so for one row the weights must come last.
     loads = [*a.definitions, ("a", a.code), *b.definitions, ("b", b.code)]
     return template.lines_of(
@@ -208,8 +217,9 @@ def _loop(
         definitions,
         shape=shape,
         dtype=spelling.type_name(dtype),
-        depth=frame.dim(factors.depth_of(form)),
+        depth=frame.dim(depth),
         step=step,
+        section=template.section(form.operands[0].dtype, frame.settings.domain.maximum(depth), step, lanes),
         multiplying=defined(list(dict.fromkeys(loads)), [product]),
         epilogue=[*total, *template.epilogue(result, "sums", dtype)],
     )

@@ -69,7 +69,8 @@ def print_reduce(launch: Launch, name: str, settings: Settings, variant: Variant
     kernel, (step, width) = launch.kernel, variant.tile
     assert kernel.template and isinstance(kernel.template.op, SegmentReduce)
     (x, offsets), op = kernel.template.operands, kernel.template.op.op
-    frame = Frame(launch, settings, [*VARIABLES, "row", "column", "across", "start", "terms", "running", "result"])
+    variables = ["row", "column", "across", "start", "terms", "running", "result"]
+    frame = Frame(launch, settings, [*VARIABLES, *template.BANKING_VARIABLES, *variables])
     segment = template.side(frame, "segment", kernel.rows[0], 1)
     column = template.side(frame, "column", kernel.rows[1], width)
     across = template.side(frame, "across", S.axis("across", column.extent), width, ACROSS)
@@ -89,6 +90,7 @@ def print_reduce(launch: Launch, name: str, settings: Settings, variant: Variant
         start=spelling.literal(neutral, wide),
         running_type=spelling.type_name(wide),
         step=step,
+        section=template.section(x.dtype, settings.domain.maximum(x.shape[0]), step, step) if op == "add" else None,
         indices=template.assignments(row.enter(frame.widened("start")), load.code, terms.code),
         terms=load.code,
         combined=spelling.apply(op, wide, [Text("running"), terms]).code,

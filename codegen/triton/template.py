@@ -15,6 +15,22 @@ from nox.dtypes import DataType
 from nox.ir.kernel import Operand, extent
 from nox.symbolic import Dim, Sym
 
+BANKING_VARIABLES = ("section", "banked", "banked_peak", "banked_total", "banked_fading")
+# By the bytes of an operand: the longest sum that is left whole, and the additions of a section of a longer one.
+_LONGEST_WHOLE, _SECTION_ADDITIONS = {4: 4096, 2: 65536}, {4: 512, 2: 8192}
+
+
+def section(dtype: DataType, length: int, step: int, lanes: int = 1) -> int | None:
+    """After how many terms a loop must bank its running sums, if it must. `lanes` sums share the terms of a step.
+
+    Each addition to a float32 sum rounds, and on tensor cores always towards zero, so the error grows with their
+    number. A result of 16 bits hides that for longer.
+    """
+    if dtype.compute is not DataType.FLOAT32:
+        return None
+    terms = max(_SECTION_ADDITIONS[dtype.itemsize] * lanes, step)
+    return terms if length > max(_LONGEST_WHOLE[dtype.itemsize], terms) else None
+
 
 def side(frame: Frame, name: str, axis: Sym, size: int, lie: str = "", group: int = 1, origin: Dim = 0) -> Side:
     """A side along one axis, which the template calls `name`."""

@@ -277,6 +277,14 @@ def checked(
 
 
 @_device
+def bank(banked: tl.tensor, running: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Moves a running sum into `banked`. What the addition rounds off stays behind, so their sum loses nothing."""
+    total = banked + running
+    rest = running - (total - banked)
+    return total, tl.where(tl.abs(rest) < float("inf"), rest, 0.0)
+
+
+@_device
 def nibbles(packed: tl.tensor) -> tl.tensor:
     """Two codes for each byte of a row, the low half first."""
     return tl.reshape(tl.join(packed & 15, packed >> 4), [packed.shape[0], 2 * packed.shape[1]])

@@ -11,6 +11,7 @@ from nox.api.factories.selection import suppress
 from tests.support import K, M, N, assert_results, sample, trace
 
 F16, BF16, I64 = "float16", "bfloat16", "int64"
+LONG = 10**6
 attend = nox.scaled_dot_product_attention
 
 
@@ -22,10 +23,11 @@ class Case:
     shows: str = ""  # a piece of source by which the intended schedule is known
     prepare: Callable = lambda *inputs: inputs
     tolerance: float = 2e-5
+    bounds: dict = field(default_factory=dict)  # ranges that reach beyond the points
 
     def graph(self):
         domain = {dim: (min(p[dim] for p in self.points), max(p[dim] for p in self.points)) for dim in self.points[0]}
-        return trace(self.function, *self.specs, domain=domain)
+        return trace(self.function, *self.specs, domain=domain | self.bounds)
 
     def inputs(self, point):
         return self.prepare(*(sample(spec, point) for spec in self.specs))
@@ -238,6 +240,46 @@ TEMPLATES = {
         at((70,), (2,)),
         "of one segment",
         lambda *inputs: uneven(*special(*inputs)),
+    ),
+    "long attention": Case(
+        lambda bias, q, k, v: nox.softmax(q @ k.transpose(1, 2) + bias) @ v,
+        [(6, M), (2, 6, 32), (2, M, 32), (2, M, 32)],
+        [{M: 600}, {M: 5}],
+        "nm.bank",
+        special,
+        bounds={M: (1, LONG)},
+    ),
+    "long causal attention": Case(
+        lambda *qkv: attend(*qkv, is_causal=True),
+        [((2, N, 64), F16)] * 3,
+        at((70,), (1,)),
+        "nm.bank",
+        tolerance=4e-3,
+        bounds={N: (1, LONG)},
+    ),
+    "long segment attention": Case(
+        nox.segment_attention,
+        [(N, 1, 32)] * 3 + [((5,), I64)],
+        at((90,), (0,)),
+        "nm.bank",
+        uneven,
+        bounds={N: (0, LONG)},
+    ),
+    "long segment sum": Case(
+        lambda x, offsets: nox.segment_reduce(x, offsets, "sum"),
+        [(N, 40), ((4,), I64)],
+        at((8300,), (5,)),
+        "nm.bank",
+        lambda x, offsets: uneven(*special(x / 64, offsets)),
+        bounds={N: (0, LONG)},
+    ),
+    "long matmul": Case(
+        lambda x, w: x @ w,
+        [(N, 4 * K), (4 * K, 4 * M)],
+        at((5, 66, 140), (1, 1, 1)),
+        "nm.bank",
+        lambda x, w: (x / 16, w),
+        bounds=dict.fromkeys((N, M, K), (1, 5000)),
     ),
     "scan": Case(lambda x: x.cumsum(1) * 2, [(N, M)], at((3, 2100), (1, 1), (0, 3), (3, 0)), "carry"),
     "scan of short rows": Case(lambda x: x.cumprod(0), [((N, M), "int32")], at((7, 300), (1, 1)), "cumprod"),
