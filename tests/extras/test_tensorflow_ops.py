@@ -52,6 +52,24 @@ CASES = {
         tf.nn.space_to_depth(x[:, :4], 2),
     ],
     "resize": resized,
+    "ranges": lambda x: [
+        tf.range(0.0, 1.0, 0.01),
+        tf.floor(tf.range(0.1, 3.0, 0.1) * 10),
+        tf.range(0.0, tf.cast(tf.shape(x)[1], tf.float32) * 0.3, 0.3),
+        tf.range(*(tf.constant(n, tf.float64) for n in (0.1, 3.0, 0.1))),
+    ],
+    "rounded quotients": lambda x: [
+        function(tf.cast(tf.round(x * 9), dtype), tf.cast(tf.ones_like(x) * 0.1, dtype))
+        for function in (tf.math.floordiv, tf.math.floormod)
+        for dtype in (tf.float32, tf.float64, tf.float16)
+    ],
+    "remainders and powers": lambda x: [
+        tf.truncatemod(x, 0.3),
+        whole(x) ** 3,
+        tf.abs(x) ** x,
+        tf.math.log(tf.math.erfc(x * 2)),
+    ],
+    "clips": lambda x: [raw.ClipByValue(t=x, clip_value_min=low, clip_value_max=0.5) for low in (-0.5, 1.0)],
     "integers": lambda x: [whole(x) // -4, whole(x) % -4, tf.truncatediv(whole(x), 4), tf.reduce_mean(whole(x), 1)],
     "activations": lambda x: [tf.nn.gelu(x), tf.nn.silu(x), tf.nn.leaky_relu(x), tf.nn.relu6(x * 9), tf.nn.softmax(x)],
     "guarded": lambda x: [tf.math.divide_no_nan(x, tf.nn.relu(x)), tf.clip_by_value(x, -1, 1), tf.add_n([x, x, x])],
@@ -101,7 +119,7 @@ def assert_matches(function, folder):
     concrete = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None, None, 6, 4], name="x"))
     path = tf.io.write_graph(concrete.graph.as_graph_def(), str(folder), "model.pb", as_text=False)
     outputs = [each.name for each in concrete.outputs]
-    graph = nox.load_tensorflow(path, domain={"x_dim0": (1, 3), "x_dim1": (4, 9)}, outputs=outputs, max_data_dim=16)
+    graph = nox.load_tensorflow(path, domain={"x_dim0": (1, 3), "x_dim1": (4, 9)}, outputs=outputs, max_data_dim=128)
     module = nox.compile(graph, backend="reference")
     for x in (random(1, 5, 6, 4), random(3, 8, 6, 4)):
         for found, expected in zip(module(x).values(), tf.nest.flatten(concrete(x)), strict=True):
@@ -116,9 +134,53 @@ def test_a_family_of_ops_matches_tensorflow(name, tmp_path):
 def test_the_ops_that_are_one_factory_match_tensorflow(tmp_path):
     def applied(op, x):
         x = x[0, 0]
-        special = {"ClipByValue": (x, -0.5, 0.5), "SelectV2": (x > 0, x, 1.0)}
+        special = {"SelectV2": (x > 0, x, 1.0)}
         x = x > 0 if op.startswith("Logical") else whole(x) if op.startswith(("Bitwise", "Invert")) else x
         count = len(tf.compat.v1.get_default_graph().op_def_for_type(op).input_arg)
         return getattr(raw, op).__wrapped__(*special.get(op, (x, x[::-1])[:count]))
 
     assert_matches(lambda x: [applied(op, x) for op in _FACTORIES], tmp_path)
+
+
+def imported(function, folder, specs, **options):
+    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    path = tf.io.write_graph(concrete.graph.as_graph_def(), str(folder), "model.pb", as_text=False)
+    return nox.compile(nox.load_tensorflow(path, outputs=[each.name for each in concrete.outputs], **options))
+
+
+def test_every_pair_of_sizes_gives_the_pixels_of_tensorflow(tmp_path):
+    def function(a, b):
+        modes = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
+        ops = (raw.ResizeBilinear, raw.ResizeNearestNeighbor)
+        return [op(images=a, size=[tf.shape(b)[0], 3], **mode) for op in ops for mode in modes]
+
+    specs = [tf.TensorSpec([1, None, 2, 1], name="a"), tf.TensorSpec([None], name="b")]
+    module = imported(function, tmp_path, specs, domain={"a_dim1": (1, 600), "b_dim0": (1, 600)})
+    for source, target in [(480, 224), (1, 5), (5, 1), *np.random.default_rng(0).integers(1, 600, (300, 2)).tolist()]:
+        a, b = random(1, source, 2, 1), random(target)
+        for found, expected in zip(module(a=a, b=b).values(), function(a, b), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=0, atol=2e-6, strict=True)
+
+
+REFUSED = {
+    "gather": lambda i: tf.gather(random(4), i),
+    "gather_nd": lambda i: tf.gather_nd(random(4), [[i]]),
+    "scatter": lambda i: tf.scatter_nd([[i]], [1.0], [3]),
+    "slice": lambda i: tf.slice(random(4), [i], [1]),
+    "list": lambda i: tf.TensorArray(tf.float32, 4).unstack(random(4)).write(i, 1.0).stack(),
+    "division": lambda i: 7 // (i + 1),
+    "modulo": lambda i: 7 % (i + 1),
+    "power": lambda i: tf.pow(2, i),
+    "range": lambda i: tf.range(0, i),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_tensorflow_refuses_is_refused(name, tmp_path):
+    function = tf.function(REFUSED[name], autograph=False)
+    module = imported(REFUSED[name], tmp_path, [tf.TensorSpec([], tf.int32, name="i")], max_data_dim=8)
+    np.testing.assert_array_equal(*module(np.array(2, np.int32)).values(), function(tf.constant(2)))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        function(tf.constant(-1))
+    with pytest.raises(nox.InputError):
+        module(np.array(-1, np.int32))

@@ -5,6 +5,8 @@ from nox.api.factories.arithmetic import *  # noqa: F403
 from nox.api.factories.contraction import *  # noqa: F403
 from nox.api.factories.creation import *  # noqa: F403
 from nox.api.factories.distinct import *  # noqa: F403
+from nox.api.factories.error_function import *  # noqa: F403
+from nox.api.factories.interpolation import *  # noqa: F403
 from nox.api.factories.joining import *  # noqa: F403
 from nox.api.factories.losses import *  # noqa: F403
 from nox.api.factories.normalisation import *  # noqa: F403
@@ -14,7 +16,6 @@ from nox.api.factories.quantisation import *  # noqa: F403
 from nox.api.factories.ragged import *  # noqa: F403
 from nox.api.factories.randomness import *  # noqa: F403
 from nox.api.factories.reductions import *  # noqa: F403
-from nox.api.factories.resampling import *  # noqa: F403
 from nox.api.factories.sampling import *  # noqa: F403
 from nox.api.factories.searching import *  # noqa: F403
 from nox.api.factories.selection import *  # noqa: F403

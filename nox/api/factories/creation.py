@@ -102,14 +102,18 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
     kind = DataType.of(dtype or own)
     if kind is DataType.INT64:
         low, high, delta = low.trunc(), high.trunc(), delta.trunc()
-    steps = ((high - low) / delta).ceil()
-    known = elementwise.uniform(value(steps))
-    if known is not None and not math.isfinite(known):
-        raise ShapeError(f"{b.where}a range from {limits[0]} to {limits[1]} in steps of {limits[2]} never ends")
-    count = S.maximum(as_dim(steps.clamp(0, S.UNBOUNDED).cast("int64")), 0)
+    count = range_length((high - low) / delta, *limits)
     if not kind.is_float:
         low, delta = low.trunc(), delta.trunc()
     return (_iota(count, device).cast("float64") * delta + low).cast(kind)
+
+
+def range_length(steps: Tensor, start: Any, end: Any, step: Any) -> Dim:
+    """The number of elements in a range of floats. `steps` is its span over its step, in the caller's arithmetic."""
+    known = elementwise.uniform(value(steps))
+    if known is not None and not math.isfinite(known):
+        raise ShapeError(f"{builder().where}a range from {start} to {end} in steps of {step} never ends")
+    return S.maximum(as_dim(steps.ceil().cast("float64").clamp(0, S.UNBOUNDED).cast("int64")), 0)
 
 
 @factory
@@ -117,11 +121,34 @@ def linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = 
     """`steps` evenly spaced numbers, with both ends among them."""
     (count,) = extents([steps])
     device = next((x.device for x in (start, end) if isinstance(x, Tensor) and device is None), _device(device))
-    low, high = (full((), x, "float64", device) for x in (start, end))
-    if not DataType.of(dtype or "float32").is_float:  # as in torch, the ends lose their fractions first
+    kind = DataType.of(dtype or "float32")
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.cast(kind).cast("float64") if kind.is_float else x
+
+    # Each rounding is torch's, because models cut these numbers to indices: 4.9999995 is not 5.
+    low, high = (rounded(full((), x, "float64", device)) for x in (start, end))
+    if not kind.is_float:
         low, high = low.trunc(), high.trunc()
-    covered = _iota(count, device).cast("float64") * (high - low) / S.maximum(count - 1, 1)
-    return (low + covered).cast(dtype or "float32")
+    step = rounded(rounded(high - low) / rounded(full((), S.maximum(count - 1, 1), "float64", device)))
+    i = _iota(count, device)
+    from_start = i < S.maximum(count // 2, 1)
+    nearer_end, steps_away = from_start.where(low, high), rounded(from_start.where(i, i - (count - 1)).cast("float64"))
+    if kind is DataType.FLOAT32:  # float64 holds the product exactly
+        return (nearer_end + steps_away * step).cast(kind)
+    if kind is not kind.compute:
+        return (nearer_end + rounded(steps_away * step)).cast(kind)
+    return _fused_multiply_add(steps_away, step, nearer_end).cast(kind)
+
+
+def _fused_multiply_add(count: Tensor, step: Tensor, start: Tensor) -> Tensor:
+    """`count * step + start` in float64, with the product not rounded, for whole counts below 2**26."""
+    head = (step.bitcast("int64") & -(1 << 27)).bitcast("float64")
+    product = count * head
+    total = start + product
+    added = total - start
+    lost = (start - (total - added)) + (product - added)
+    return total + (lost + count * (step - head))
 
 
 @factory

@@ -28,7 +28,7 @@ from nox.api.graph import Graph
 from nox.api.module import Module
 from nox.api.tensor import Tensor
 from nox.errors import DomainError, InputError, UnsupportedError
-from nox.frontends.pytorch.operators import find
+from nox.frontends.pytorch.operators import find, resizing
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import Weights, check_supported, declare_generator, walk
 from nox.symbolic.domain import Domain
@@ -77,7 +77,8 @@ def compile_graph(
         inference_compiler=lambda graph, _: Runner(graph, settings),
         decompositions=decompositions,
     )
-    return backend(module, example_inputs)
+    with resizing.kept_whole():
+        return backend(module, example_inputs)
 
 
 @dataclass

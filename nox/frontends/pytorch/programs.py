@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from nox import symbolic as S
 from nox.api.dims import Dims
 from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
-from nox.frontends.pytorch.operators import find
+from nox.frontends.pytorch.operators import find, resizing
 from nox.frontends.pytorch.signature import Input, check_keys, shape_given
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import check_supported
@@ -62,7 +62,8 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, leas
         del table[op]
     with calling_torch("decompose the model", "export it with this version of torch"), torch.no_grad():
         _replay_saved_guards(program)
-        core = program.run_decompositions(table)
+        with resizing.kept_whole():
+            core = program.run_decompositions(table)
     for spec in core.graph_signature.output_specs:
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             raise UnsupportedError(

@@ -67,7 +67,7 @@ def test_opset_11_gives_empty_tensors_for_unused_inputs():
     )
 
 
-def test_a_scale_means_the_fraction_that_it_was_rounded_from():
+def test_a_scale_need_not_be_a_binary_fraction():
     check("Resize", [IMAGE, None, f32([1, 1, 0.7, 1 / 3])], POINTS, mode="linear")
 
 
@@ -126,3 +126,39 @@ def test_grid_sample_of_opset_16(mode, padding):
 
 def test_affine_grid_with_a_size_from_data():
     check("AffineGrid", [floats(2, 2, 3), fed([2, 1, 4, 5], np.int64)], opset=20, max_data_dim=8)
+
+
+def test_a_scale_is_the_float32_that_it_is_and_sizes_are_exact():
+    """In float32, 9 / 0.6 is a little less than 15."""
+    options, x = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}, np.arange(20, dtype="f")
+    for parameters, pixel in (([f32([0.6])], 14), ([None, i64([12])], 15)):
+        module = nox.compile(load(model_of("Resize", [floats(20), None, *parameters], **options)), backend="reference")
+        assert module(x)["y0"][9] == pixel
+
+
+@pytest.mark.parametrize("alignment", [*ALIGNMENTS, "tf_half_pixel_for_nn"])
+def test_nearest_takes_the_pixels_of_onnx_runtime_at_any_scale(alignment):
+    rng = np.random.default_rng(0)
+    for rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"):
+        options = {"coordinate_transformation_mode": alignment, "nearest_mode": rounding}
+        model = model_of("Resize", [floats("n"), None, floats(1)], **options)
+        graph, oracle = load(model, [{"n": 10}, {"n": 60}], max_data_dim=200), onnx_runtime(model)
+        module = nox.compile(graph, backend="c" if rounding == "floor" else "reference")
+        for _ in range(25):
+            feeds = {"x0": np.arange(rng.integers(10, 60), dtype="f"), "x2": f32([rng.integers(3, 60) / 20])}
+            np.testing.assert_array_equal(module.run(feeds)["y0"], oracle(feeds)[0], err_msg=f"{rounding} {feeds}")
+
+
+def test_opset_10_rounds_a_float32_position():
+    check("Resize", [floats(1, 1, "h", "w"), f32([1, 1, 0.7, 1.2])], [{"h": 40, "w": 30}], opset=10)
+
+
+@pytest.mark.parametrize("options", [{"mode": "nearest"}, {"mode": "linear"}, {"mode": "linear", "antialias": 1}])
+def test_scales_that_change_no_extent_copy_the_input(options):
+    check("Resize", [IMAGE, None, f32([1, 1, 1.2, 1.1])], [*POINTS, {"h": 4, "w": 16}], **options)
+
+
+def test_the_edges_of_a_crop_are_float32():
+    """As a float32, 0.7 is a little less than that, but ten times it is 7."""
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "nearest_mode": "floor"}
+    check("Resize", [floats(11), f32([0.7, 0.9]), None, i64([3])], **options)

@@ -1,11 +1,10 @@
-"""Products, attention, normalisation, convolution, pooling and resampling.
+"""Products, attention, normalisation, convolution, pooling and sampling on a grid.
 
 None stands for a result that only a backward pass reads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -121,21 +120,6 @@ def convolution(
     return F.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _nearest(mode: str) -> Callable[..., Tensor]:
-    return lambda x, size, scales: x.interpolate(size, scales, mode)
-
-
-def _blended(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
-    return lambda x, size, align_corners, scales: x.interpolate(size, scales, mode, align_corners, antialias=antialias)
-
-
-for _rank, _mode in enumerate(("linear", "bilinear", "trilinear"), 1):
-    aten(f"upsample_nearest{_rank}d.vec")(_nearest("nearest"))
-    aten(f"_upsample_nearest_exact{_rank}d.vec")(_nearest("nearest-exact"))
-    aten(f"upsample_{_mode}{_rank}d.vec")(_blended(_mode))
-aten("upsample_bicubic2d.vec")(_blended("bicubic"))
-aten("_upsample_bilinear2d_aa.vec")(_blended("bilinear", True))
-aten("_upsample_bicubic2d_aa.vec")(_blended("bicubic", True))
 aten("affine_grid_generator")(F.affine_grid)
 
 

@@ -7,28 +7,24 @@ from typing import Any
 
 from nox import symbolic as S
 from nox.api import factories as F
-from nox.api import scope
-from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
-from nox.errors import InputError
-from nox.frontends.tensorflow.operators.common import OPERATORS, ints, operator
+from nox.frontends.tensorflow.operators.common import OPERATORS, ints, operator, require_all
 from nox.frontends.tensorflow.structure import Node
 
 _SAME_NAME = (
     "Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Cos", "Cosh", "Elu", "Erf",
     "Exp", "Expm1", "Floor", "Greater", "IsFinite", "IsInf", "IsNan", "Less", "Log", "Log1p", "Maximum", "Minimum",
-    "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Relu6", "Round", "Rsqrt", "Selu", "Sigmoid", "Sign", "Sin", "Sinh",
+    "Mul", "Neg", "Reciprocal", "Relu", "Relu6", "Round", "Rsqrt", "Selu", "Sigmoid", "Sign", "Sin", "Sinh",
     "Softmax", "Softplus", "Softsign", "Sqrt", "Square", "Sub", "Tan", "Tanh",
 )  # fmt: skip
 _FACTORIES = {op: op.lower() for op in _SAME_NAME} | {
     "AddV2": "add", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
-    "ClipByValue": "clamp", "Equal": "eq", "FloorDiv": "floor_divide", "FloorMod": "remainder", "GreaterEqual": "ge",
-    "Inv": "reciprocal", "Invert": "bitwise_not", "LessEqual": "le", "LogSoftmax": "log_softmax",
-    "LogicalAnd": "logical_and", "LogicalNot": "logical_not", "LogicalOr": "logical_or", "Mod": "fmod",
-    "NotEqual": "ne", "OnesLike": "ones_like", "Rint": "round", "SelectV2": "where", "TruncateMod": "fmod",
-    "ZerosLike": "zeros_like",
+    "Equal": "eq", "GreaterEqual": "ge", "Inv": "reciprocal", "Invert": "bitwise_not", "LessEqual": "le",
+    "LogSoftmax": "log_softmax", "LogicalAnd": "logical_and", "LogicalNot": "logical_not", "LogicalOr": "logical_or",
+    "NotEqual": "ne", "OnesLike": "ones_like", "Rint": "round", "SelectV2": "where", "ZerosLike": "zeros_like",
 }  # fmt: skip
 _REDUCTIONS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin", "All": "all", "Any": "any", "Mean": "mean"}
+_DIVISION_BY_ZERO = "an integer is divided by 0"
 
 
 @operator(*_FACTORIES)
@@ -39,19 +35,40 @@ def factory(node: Node, *operands: Tensor) -> Any:
 OPERATORS.update(
     AddN=lambda node, *terms: functools.reduce(F.add, terms),
     Cast=lambda node, x: x.cast(node["DstT"]),
+    ClipByValue=lambda node, x, low, high: x.minimum(high).maximum(low),
     DivNoNan=lambda node, a, b: F.where(b == 0, 0, a / b),
     Einsum=lambda node, *operands: F.einsum(node["equation"], *operands),
-    Erfc=lambda node, x: 1 - x.erf(),
+    Erfc=lambda node, x: F.erfc(x),
     LeakyRelu=lambda node, x: x.leaky_relu(node["alpha"]),
     MulNoNan=lambda node, a, b: F.where(b == 0, 0, a * b),
     SquaredDifference=lambda node, a, b: (a - b).square(),
-    TruncateDiv=lambda node, a, b: F.div(a, b, "trunc"),
 )
 
 
-@operator("Div", "RealDiv")
+@operator("Div", "RealDiv", "FloorDiv", "TruncateDiv")
 def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return F.div(a, b, None if a.dtype.is_float else "trunc")
+    """Floats round to their own type before they round to a whole number, so `1. // .1` is 10, and not Python's 9."""
+    if not a.dtype.is_float:
+        return _checked(F.div(a, b, "floor" if node.op == "FloorDiv" else "trunc"), b != 0, _DIVISION_BY_ZERO)
+    return (a / b).floor() if node.op == "FloorDiv" else (a / b).trunc() if node.op == "TruncateDiv" else a / b
+
+
+@operator("FloorMod", "Mod", "TruncateMod")
+def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    rest = F.remainder(a, b) if node.op == "FloorMod" else F.fmod(a, b)
+    return rest if a.dtype.is_float else _checked(rest, b != 0, _DIVISION_BY_ZERO)
+
+
+@operator("Pow")
+def power(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    problem = "an integer is raised to a negative power; cast it to a float first"
+    return F.pow(a, b) if a.dtype.is_float else _checked(F.pow(a, b), b >= 0, problem)
+
+
+def _checked(result: Tensor, is_valid: Tensor, problem: str) -> Tensor:
+    """A bad operand fails the call, unless the result is empty."""
+    require_all(is_valid | F.full((), S.eq(S.product(result.dims), 0), "bool", result.device), problem)
+    return result
 
 
 @operator("Select")
@@ -96,12 +113,11 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Assert")
 def assert_(node: Node, condition: Tensor) -> tuple[()]:
-    builder().require(scope.current().condition_of(condition.all()), "the model's assertion fails", error=InputError)
+    require_all(condition, "the model's assertion fails")
     return ()
 
 
 @operator("CheckNumerics")
 def check_numerics(node: Node, x: Tensor) -> Tensor:
-    problem = f"{node['message']}: the tensor holds NaN or infinity"
-    builder().require(scope.current().condition_of(x.isfinite().all()), problem, error=InputError)
+    require_all(x.isfinite(), f"{node['message']}: the tensor holds NaN or infinity")
     return x

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nox import symbolic as S
+from nox.api import scope
 from nox.api.factories.support import as_dim, builder, value
 from nox.api.tensor import Tensor
-from nox.errors import UnsupportedError
+from nox.errors import InputError, UnsupportedError
 from nox.ops.folding import constant_of
 from nox.symbolic import Dim
 
@@ -24,6 +25,11 @@ def operator(*names: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def require_all(holds: Tensor, problem: str) -> None:
+    """Fails as TensorFlow does: at import if that is certain, and otherwise in the call."""
+    builder().require(scope.current().condition_of(holds.all()), problem, error=InputError)
 
 
 def dims(x: Tensor) -> list[Dim]:

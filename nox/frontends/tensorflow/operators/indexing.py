@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from nox import symbolic as S
 from nox.api import factories as F
-from nox.api.factories.support import as_axis
+from nox.api.factories.support import as_axis, builder
 from nox.api.tensor import Tensor
+from nox.errors import InputError
 from nox.frontends.tensorflow.operators.common import dims, ints, operator
 from nox.frontends.tensorflow.structure import Node
 
@@ -13,6 +14,7 @@ from nox.frontends.tensorflow.structure import Node
 @operator("Slice")
 def slice_(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     for axis, (n, start, length) in enumerate(zip(x.dims, dims(begin), dims(size), strict=True)):
+        builder().require(S.ge(start, 0), f"a slice of axis {axis} begins at ", start, ", below 0", error=InputError)
         x = x.narrow(axis, start, S.select(S.eq(length, -1), n - start, length))
     return x
 
@@ -45,26 +47,27 @@ def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -
     batch += indices.ndim * (batch < 0)
     along = batch if axis is None else as_axis(ints(axis)[0], x.ndim)
     if not batch:
-        return x.index_select(along, indices)
+        return x.index_select(along, indices, wrap=False)
     samples = [F.positions(indices.dims, i, x.device) for i in range(batch)]
-    picked = x.movedim(along, batch).index([*samples, indices])
+    picked = x.movedim(along, batch).index([*samples, indices], wrap=False)
     between = range(along - batch)  # the axes after the batch and before the one that is gathered
     return picked.movedim([indices.ndim + i for i in between], [batch + i for i in between])
 
 
 @operator("GatherNd", "ResourceGatherNd")
 def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
-    return x.index(list(indices.unbind(-1)))
+    return x.index(list(indices.unbind(-1)), wrap=False)
 
 
 @operator("TensorScatterUpdate", "TensorScatterAdd")
 def scatter_into(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return x.index_put(list(indices.unbind(-1)), updates, node.op == "TensorScatterAdd")
+    return x.index_put(list(indices.unbind(-1)), updates, node.op == "TensorScatterAdd", wrap=False)
 
 
 @operator("ScatterNd")
 def scatter_nd(node: Node, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
-    return F.full(dims(shape), 0, updates.dtype, updates.device).index_put(list(indices.unbind(-1)), updates, True)
+    zeros = F.full(dims(shape), 0, updates.dtype, updates.device)
+    return zeros.index_put(list(indices.unbind(-1)), updates, True, wrap=False)
 
 
 @operator("OneHot")

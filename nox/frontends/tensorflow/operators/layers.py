@@ -8,7 +8,7 @@ from typing import Any
 
 from nox import symbolic as S
 from nox.api import factories as F
-from nox.api.factories.resampling import Filter, Stretch, resize
+from nox.api.factories.resampling import Filter, Stretch, placed, resize
 from nox.api.factories.spatial import same_padding
 from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
@@ -130,8 +130,25 @@ def resize_image(node: Node, x: Tensor, size: Tensor) -> Tensor:
     alignment = (
         "align_corners" if node["align_corners"] else "half_pixel" if node["half_pixel_centers"] else "asymmetric"
     )
-    stretches = [Stretch.to(x, axis, n) for axis, n in zip((1, 2), dims(size), strict=True)]
     if node.op == "ResizeBilinear":
-        return resize(x.cast("float32"), stretches, Filter("linear", alignment))
-    rounding = "floor" if alignment == "asymmetric" else "round_prefer_ceil"
-    return resize(x, stretches, Filter("nearest", alignment, rounding))
+        x, how = x.cast("float32"), Filter("linear", alignment)
+    else:
+        how = Filter("nearest", alignment, "floor" if alignment == "asymmetric" else "round_prefer_ceil")
+    stretches = []
+    for axis, extent in zip((1, 2), dims(size), strict=True):
+        stretch, n = Stretch.to(x, axis, extent), x.dims[axis]
+        is_copy = int(stretch.size == n)
+        stretches.append(placed(x, stretch, how, functools.partial(_source_positions, n, stretch.size, how), is_copy))
+    return resize(x, stretches, how)
+
+
+def _source_positions(n: Dim, size: Dim, how: Filter, i: Tensor) -> Tensor:
+    """TensorFlow multiplies by a step that is already rounded to float32."""
+    if how.alignment == "align_corners":
+        n, size = n - 1, size - 1
+    step = F.full((), n, "float32", i.device) / S.maximum(size, 1)
+    positions = (i.cast("float32") + (0.5 if how.alignment == "half_pixel" else 0)) * step
+    if how.mode != "nearest":
+        return positions - 0.5 if how.alignment == "half_pixel" else positions
+    below = positions.floor()
+    return F.where(positions - below >= 0.5, below + 1, below) if how.alignment == "align_corners" else below

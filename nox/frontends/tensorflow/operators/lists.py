@@ -42,8 +42,8 @@ class TensorList:
 
 OPERATORS.update(
     TensorListFromTensor=lambda node, x, shape: TensorList(x.dims[0], node["element_dtype"], x.device, x),
-    TensorListGather=lambda node, items, indices, shape: items.stacked(shape).index_select(0, indices),
-    TensorListGetItem=lambda node, items, index, shape: items.stacked(shape).index_select(0, index),
+    TensorListGather=lambda node, items, indices, shape: items.stacked(shape).index_select(0, indices, wrap=False),
+    TensorListGetItem=lambda node, items, index, shape: items.stacked(shape).index_select(0, index, wrap=False),
     TensorListLength=lambda node, items: F.full((), items.length, "int32", items.device),
     TensorListStack=lambda node, items, shape: items.stacked(shape),
 )
@@ -63,4 +63,4 @@ def set_item(node: Node, items: TensorList, index: Tensor, item: Tensor) -> Tens
     elements = items.sized(item.dims).elements
     assert elements is not None
     item = emit(views.conform, item, elements.dims[1:], "the elements of a TensorArray must have one shape")
-    return replace(items, elements=elements.index_copy(0, index.reshape(1), item.unsqueeze(0)))
+    return replace(items, elements=elements.index_put([index.reshape(1)], item.unsqueeze(0), wrap=False))

@@ -7,9 +7,10 @@ from typing import Any
 
 from nox import symbolic as S
 from nox.api import factories as F
+from nox.api.factories.creation import range_length
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
-from nox.frontends.tensorflow.operators.common import OPERATORS, dims, ints, operator, pairs
+from nox.frontends.tensorflow.operators.common import OPERATORS, dims, ints, operator, pairs, require_all
 from nox.frontends.tensorflow.structure import Node
 from nox.symbolic import Dim
 
@@ -51,9 +52,15 @@ def ensure_shape(node: Node, x: Tensor) -> Tensor:
 
 @operator("Range")
 def range_(node: Node, *bounds: Tensor) -> Tensor:
-    like = bounds[0]
-    start, end, step = bounds if like.dtype.is_float else [dims(x)[0] for x in bounds]
-    return F.arange(start, end, step, like.dtype, like.device)
+    """Floats are counted and stepped in their own type, where 1 / 0.01 is 100. In float64 it is a little more."""
+    start, end, step = (x.reshape(()) for x in bounds)
+    leads_to_end = ((step > 0) & (start <= end)) | ((step < 0) & (start >= end))
+    require_all(leads_to_end, "the step of a range must lead from its start towards its end, and cannot be 0")
+    dtype, device = start.dtype, start.device
+    if not dtype.is_float:
+        return F.arange(*(dims(x)[0] for x in bounds), dtype, device)
+    count = range_length((end - start) / step, start, end, step)
+    return start + F.arange(count, device=device).cast(dtype) * step
 
 
 @operator("Squeeze")
