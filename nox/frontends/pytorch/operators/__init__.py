@@ -1,9 +1,19 @@
 """`op_map`: a short function over the factories for each of torch's operators. Importing a family registers it."""
 
-from nox.frontends.pytorch.operators import control, creation, layers, pointwise, reductions, resizing, scalars, shaping
+from nox.frontends.pytorch.operators import (
+    control,
+    creation,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    resizing,
+    scalars,
+    shaping,
+)
 from nox.frontends.pytorch.operators.table import find, name_of, op_map
 
 __all__ = [
-    "control", "creation", "find", "layers", "name_of", "op_map", "pointwise", "reductions", "resizing",
+    "control", "creation", "find", "indexing", "layers", "name_of", "op_map", "pointwise", "reductions", "resizing",
     "scalars", "shaping",
 ]  # fmt: skip

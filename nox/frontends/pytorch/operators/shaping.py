@@ -1,4 +1,4 @@
-"""Views, joins, padding, and picking and placing by index."""
+"""Views, joins, padding, and writes through views."""
 
 from __future__ import annotations
 
@@ -11,19 +11,15 @@ from nox import symbolic as S
 from nox.api import factories as F
 from nox.api.factories.support import builder
 from nox.api.tensor import Tensor
-from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 from nox.frontends.pytorch.sizes import formula
 
 same_as_factory(
-    "diagonal flip masked_scatter masked_select nonzero permute pixel_shuffle pixel_unshuffle repeat "
-    "scatter.reduce scatter.src scatter.value scatter.value_reduce scatter_add select.int transpose.int tril triu "
-    "unfold unsqueeze view"
+    "diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int transpose.int tril triu unfold unsqueeze "
+    "view"
 )
 aten("_unsafe_view")(F.reshape)
-aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
-aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
 aten("split_with_sizes")(F.split)
 aten("expand")(lambda x, size, implicit=False: x.expand(size))
 aten("slice")(lambda x, dim=0, start=None, end=None, step=1: x.slice_axis(dim, start, end, step))
@@ -31,15 +27,6 @@ aten("constant_pad_nd")(lambda x, pad, value=0: x.pad(pad, "constant", value))
 aten("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, pad: x.pad(pad, "reflect"))
 aten("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pad: x.pad(pad, "replicate"))
 aten("roll")(lambda x, shifts, dims=(): x.roll(shifts, dims or None))
-aten("gather")(lambda x, dim, index, sparse_grad=False: x.gather(dim, index))
-aten("index_select")(lambda x, dim, index: x.index_select(dim, index.flatten()))
-aten("embedding")(lambda weight, indices, *training_options: F.embedding(indices, weight))
-aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
-
-
-def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """To torch, a uint8 index is a mask."""
-    return [key.cast("bool") if key is not None and key.dtype is DataType.UINT8 else key for key in indices]
 
 
 @aten("cat")
@@ -75,14 +62,18 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
     return x.index_copy(dim, F.full([1], index, "int64"), source.unsqueeze(dim % x.ndim))
 
 
-@aten("scatter_reduce.two")
-def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Tensor:
-    if include_self:
-        return x.scatter_reduce(dim, index, src, reduce)
-    if reduce == "mean":
-        if not x.dtype.is_float:
-            raise UnsupportedError("scatter_reduce has no integer mean with include_self=False; use floats")
-        counts = x.zeros_like().scatter_add(dim, index, 1).clamp_min(1)
-        return scatter_reduce(x, dim, index, src, "sum", False) / counts
-    # Any one of the updates is as good a start for a maximum or a minimum as the identity is.
-    return x.scatter(dim, index, {"sum": 0, "prod": 1}.get(reduce, src)).scatter_reduce(dim, index, src, reduce)
+@aten("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    steps = F.arange(source.dims[-1])
+    rows, columns = steps + S.maximum(-offset, 0), steps + S.maximum(offset, 0)
+    matrices = x.movedim((dim1, dim2), (-2, -1))
+    written = matrices.index_put([*[None] * (x.ndim - 2), rows, columns], source.cast(x.dtype))
+    return written.movedim((-2, -1), (dim1, dim2))
+
+
+@aten("unfold_backward")
+def written_windows(windows: Tensor, shape: Sequence[Any], dim: int, size: Any, step: Any) -> Tensor:
+    """torch traces a write through `unfold` as this, which would zero the elements that are in no window."""
+    if step != size or windows.dims[dim % len(shape)] * size != shape[dim]:
+        raise UnsupportedError("the model writes through unfold, whose windows may overlap or leave gaps; use slices")
+    return windows.movedim(-1, dim % len(shape) + 1).reshape(shape)
