@@ -21,14 +21,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 import nox
-from nox import symbolic as S
 from nox.api import compiler
 from nox.api.factories.support import tensor
 from nox.api.graph import Graph
 from nox.api.module import Module
 from nox.api.tensor import Tensor
 from nox.errors import DomainError, InputError, UnsupportedError
+from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
 from nox.frontends.pytorch.operators import find, resizing
+from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import Weights, check_supported, declare_generator, walk
 from nox.symbolic.domain import Domain
@@ -71,12 +72,17 @@ def compile_graph(
             "call the model under torch.no_grad() or torch.inference_mode(), or use model.requires_grad_(False)"
         )
 
+    def for_inference(traced: fx.GraphModule, _: Any) -> Runner:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata is not None
+        guard_memory(traced, metadata, module)
+        views = split_off_views(traced, metadata)
+        allow_strided_ops(traced)
+        return Runner(traced, views, metadata.static_input_indices, settings)
+
+    alias_idle_dropouts(module)
     decompositions = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not find(op)}
-    backend = aot_autograd(
-        fw_compiler=for_training,
-        inference_compiler=lambda graph, _: Runner(graph, settings),
-        decompositions=decompositions,
-    )
+    backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference, decompositions=decompositions)
     with resizing.kept_whole():
         return backend(module, example_inputs)
 
@@ -112,16 +118,15 @@ class Runner:
 
     _boxed_call = True  # torch passes the arguments as one list
 
-    def __init__(self, traced: fx.GraphModule, options: Options) -> None:
+    def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: Options) -> None:
         check_supported(traced)
-        self._traced, self._options = traced, options
+        self._traced, self._views, self._options = traced, views, options
         self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
         results: Any = traced.graph.output_node().args[0]
-        self._outputs = [each.meta["val"] if isinstance(each, fx.Node) else each for each in results]
+        self._outputs = [each.meta["val"] for each in results]
         self._orders = [_memory_order(x) if isinstance(x, torch.Tensor) else None for x in self._outputs]
         self._variables = _variables(traced, options)
-        metadata = TracingContext.get().fw_metadata
-        self._weights = set(metadata.static_input_indices) if options.freeze and metadata else set()
+        self._weights = set(weights) if options.freeze else set()
         self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}  # each with its address and version
         self._module: Module | None = None
         self._lock = threading.Lock()
@@ -140,7 +145,7 @@ class Runner:
             tensors = [x for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
             integers = [torch.empty(v.read(args) - v.values[0], 0) for v in self._variables.values() if v.axis is None]
             results = self._module(*tensors, *integers)
-        return [self._as_traced(i, results.get(f"output_{i}")) for i in range(len(self._outputs))]
+        return self._views(args, [self._as_traced(i, results[f"output_{i}"]) for i in range(len(self._outputs))])
 
     def _compile(self, args: Sequence[Any]) -> Module:
         # An int, which may be negative, arrives as the extent of an empty tensor, counted from its least value.
@@ -166,8 +171,8 @@ class Runner:
                 if variable.axis is None:
                     graph.add_input(Tensor(variable.name, (variable.name, 0), device=device))
             declare_generator(self._traced, device)
-            for i, result in enumerate(walk(self._traced, operands, weights, sizes)):
-                graph.add_output(tensor(0 if result is None else result), f"output_{i}")
+            for i, result in enumerate(walk(self._traced, operands, weights, sizes) or [0]):  # a graph needs an output
+                graph.add_output(tensor(result), f"output_{i}")
         return nox.compile(graph, **self._options.for_compile)
 
     def _as_traced(self, position: int, result: Any) -> Any:
@@ -175,7 +180,9 @@ class Runner:
         traced, order = self._outputs[position], self._orders[position]
         if isinstance(traced, torch.Tensor):
             result = result.to(traced.device)
-            return result.movedim(order, sorted(order)).contiguous().movedim(sorted(order), order) if order else result
+            if order:
+                return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+            return result
         kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(traced))
         return kind(result.item()) if kind else traced
 
@@ -229,9 +236,8 @@ def _shifted(values: Sequence[int], offset: int) -> Any:
 
 
 def _memory_order(traced: torch.Tensor) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, unless that is their own order."""
-    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in traced.stride()]
-    order = sorted(range(traced.ndim), key=lambda axis: -(strides[axis] or S.UNBOUNDED))
+    """None if the axes lie in memory in their own order."""
+    order = memory_order(traced)
     return None if order == sorted(order) else order
 
 

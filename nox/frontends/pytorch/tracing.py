@@ -15,6 +15,7 @@ from torch.fx.experimental import _config as symbolic_config
 from nox import symbolic as S
 from nox.api.dims import Dims
 from nox.errors import UnsupportedError
+from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
 from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
 
@@ -69,4 +70,6 @@ def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device
     given = ", ".join(f"{each.name}: {x.dtype}{list(x.shape)}" for each, x in zip(call.inputs, examples))
     way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
     with calling_torch(f"export the model for ({given})", way_out), torch.no_grad():
-        return torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
+        program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
+    alias_idle_dropouts(program.graph_module)
+    return program
