@@ -1,12 +1,14 @@
-# Each target but gpu-check first makes the virtual environment, or adopts the one that is there.
+# Each target but gpu-check and gpu-packages first makes the virtual environment, or adopts the one that is there.
 # ARGS goes to the command: `make test ARGS="-k domain"`, `make bench ARGS="--models minilm"`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+GPU_PYTHON ?= 3.12
+GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test test-slow test-extras test-oldest-triton fuzz lint bench gpu-check install
+.PHONY: demo test test-slow test-extras test-oldest-triton fuzz lint bench gpu-check gpu-packages install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -51,6 +53,11 @@ bench: $(INSTALLED)
 # Installs nothing, so that it needs no network: without the virtual environment it takes the machine's own torch.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu $(ARGS)
+
+# For a GPU machine with no network, which has torch, NumPy and onnx: the small packages that gpu-check needs besides.
+gpu-packages:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pip install --quiet --upgrade --no-compile --target .gpu-packages \
+		--only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) structlog graphviz xxhash pytest
 
 install: $(INSTALLED)
 

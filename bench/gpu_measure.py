@@ -1,24 +1,45 @@
-"""Measures one runtime on the GPU benchmark's cases. Each runtime has a process of its own, which may be cut short."""
+"""Measures one runtime on the GPU benchmark's cases. It is a worker of `gpu-check`, and may be cut short."""
 
 import copy
 import gc
 import random
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 import nox
-from bench.gpu_models import Case, Network
+from bench import gpu_jobs
+from bench.gpu_models import Case, Network, cases
 
 Call = Callable[[torch.Tensor], torch.Tensor]
 Figures = dict[str, Any]
 
-RUNTIMES = ("nox", "eager", "compile")
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2}  # in relative L2 norm, from torch in float32 on the CPU
 ROUNDS = 7
+
+
+@torch.no_grad()
+def main(runtime: str, device: str, *names: str) -> None:
+    jobs = {
+        f"{case.name} {dtype}": (case, dtype)
+        for dtype in ("float16", "float32")
+        for case in cases(tiny=device == "cpu")
+        if case.name in (names or [case.name]) and not (case.scheme if dtype == "float32" else case.is_bandwidth)
+    }
+    for job in gpu_jobs.claim(list(jobs)):
+        try:
+            for figures in measure(runtime, *jobs[job], device):
+                gpu_jobs.note(job, **figures)
+            gpu_jobs.note(job, status="ok")
+        except Exception:
+            gpu_jobs.note(job, status="failed", output=traceback.format_exc(limit=-3))
+        if gpu_jobs.gpu_error():
+            break
 
 
 def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figures]:
@@ -79,6 +100,8 @@ def _open(
     if graph is not None:
         gears = None if network.case.is_bandwidth else [network.case.timed]
         module = nox.compile(graph, device=device, dtype=dtype, gears=gears)
+        if gears:
+            module.warm_up(gears)  # which alone brings cuDNN's calls into the graph
 
         def facts() -> Figures:
             workspace = {name: vars(each) for name, each in module.library_workspace.items()}
@@ -126,3 +149,7 @@ def _reset_memory(on_card: bool) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     return torch.cuda.memory_reserved()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -28,6 +28,25 @@ def _seeded():
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
+@pytest.fixture
+def driver(monkeypatch):
+    """Makes torch and nox see two GPUs, behind the stand-in driver."""
+    from tests.runtime.stand_in_torch import stand_in
+
+    with stand_in(monkeypatch) as driver:
+        yield driver
+
+
+@pytest.fixture(autouse=True)
+def _stand_in_if_asked(request):
+    if request.config.getoption("stand_in") and request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("driver")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run the tests marked gpu above the stand-in driver")
+
+
 def pytest_collection_finish():
     """What has been imported stays, so the garbage collector need not walk it again and again."""
     gc.collect()
@@ -36,7 +55,7 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not (config.getoption("stand_in") or torch.cuda.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

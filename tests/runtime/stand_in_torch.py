@@ -99,8 +99,8 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     monkeypatch.setattr(storage, "require_present", _present(storage.require_present))
     monkeypatch.setattr(storage, "Transfers", lambda size: lambda source, target: target.copy_(source))
 
-    def build_cubins(jobs):
-        built = build.build_cubins(jobs)
+    def build_cubins(jobs, real=build.build_cubins):
+        built = real(jobs)
         driver.images.update({each.cubin.image: (printed, each) for each, (printed, _) in zip(built, jobs)})
         return built
 
@@ -124,7 +124,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
 
     is_open = True
     monkeypatch.setattr(cuda_resources.Shared, "retire", retire)
-    for module in (backend, tuning):
+    for module in (backend, build, tuning):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
     for name in ("conv", "matmul"):
         monkeypatch.setattr(library, name, on_the_stream(name, getattr(library, name)))

@@ -21,12 +21,6 @@ pytestmark = without_a_driver
 DOMAIN = {N: (0, 40)}
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    with stand_in(monkeypatch) as driver:
-        yield driver
-
-
 def chain(x, y):
     """Three or more kernels, with an input read at both ends."""
     return (x.softmax(1).softmax(0) + y).softmax(1) * x
@@ -236,7 +230,6 @@ def wide(x, out, small, large):
     kinds = {"x": "*fp16", "out": "*i64", "small": "i32", "large": "i64"}
     printed = PrintedKernel("wide", source, tuple(Parameter(*each, 1, "dim") for each in kinds.items()), (1,), 8, 1)
     (built,) = build.build_cubins([(printed, CARDS["sm_90"])])
-    driver.images[built.cubin.image] = printed, built
     x, out = torch.eye(128).half(), torch.zeros(128, 128, dtype=torch.int64)
     with cuda.Card("cuda", {}, [], debug=False) as card:
         Kernel(built.cubin, card.queue)((1,), x, out, -7, 2**40)

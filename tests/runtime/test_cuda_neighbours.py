@@ -11,18 +11,12 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nox
-from tests.runtime.stand_in_torch import stand_in, without_a_driver
+from tests.runtime.stand_in_torch import without_a_driver
 from tests.runtime.test_cuda_layer import call, compile_chain, new_stream
 from tests.support import N, assert_results, trace
 
 pytestmark = without_a_driver
 FILTERS, MATRIX = torch.eye(2).double().view(2, 2, 1, 1) + 0.5, torch.eye(4).double() + 0.1
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    with stand_in(monkeypatch) as driver:
-        yield driver
 
 
 def net(ops):

@@ -90,28 +90,35 @@ def assert_identical(found, expected, what):
         assert torch.equal(found.signbit()[numbers], expected.signbit()[numbers]), what
 
 
-@pytest.mark.parametrize("dtype", DataType, ids=str)
 @np.errstate(all="ignore")
-def test_ops_and_conversions_agree_with_the_vocabulary(dtype, tmp_path):
+def results_beside_expected(dtype, run):
+    """(found, expected, name) for each op and conversion. `run` takes the launch and its inputs, and gives outputs."""
     edges, constants = edge_values(dtype), constants_of(dtype)
     pairs = torch.tensor(list(itertools.product(range(len(edges)), repeat=2))).T
     a, b = (torch.stack([edges[i] for i in side]) for side in pairs)
-    results = iter(interpret(kernel_of(dtype, constants, len(a)), [a, b], tmp_path))
-    arrays = {"a": as_array(a), "b": as_array(b)}
+    results = iter(run(kernel_of(dtype, constants, len(a)), [a, b]))
+    arrays, triples = {"a": as_array(a), "b": as_array(b)}, []
     for op, operands in operations(dtype, constants):
         args = [arrays[x] if isinstance(x, str) else np.full_like(arrays["a"], x) for x in operands]
         expected = SCALAR_OPS[op].reference(*[arrays["a"] < arrays["b"]] * (op == "where"), *args)
         found = next(results)
-        assert_identical(found, torch.from_numpy(expected).to(found.dtype), f"{op}{operands}")
+        triples.append((found, torch.from_numpy(expected).to(found.dtype), f"{op}{operands}"))
     for target in DataType:
         expected = torch.from_numpy(arrays["a"].astype(target.compute.value)).to(target.torch)
         found = next(results)
         if dtype.is_float and target.is_integer:  # what does not fit is unspecified
             fits = torch.from_numpy((arrays["a"] >= target.limits[0]) & (arrays["a"] < target.limits[1]))
             found, expected = (torch.from_numpy(x.numpy()[fits]) for x in (found, expected))
-        assert_identical(found, expected, f"cast to {target}")
+        triples.append((found, expected, f"cast to {target}"))
     for target in same_size(dtype):
-        assert torch.equal(next(results).view(torch.uint8), a.view(torch.uint8)), f"bitcast to {target}"
+        triples.append((next(results).view(torch.uint8), a.view(torch.uint8), f"bitcast to {target}"))
+    return triples
+
+
+@pytest.mark.parametrize("dtype", DataType, ids=str)
+def test_ops_and_conversions_agree_with_the_vocabulary(dtype, tmp_path):
+    for triple in results_beside_expected(dtype, lambda launch, inputs: interpret(launch, inputs, tmp_path)):
+        assert_identical(*triple)
 
 
 @pytest.mark.slow
