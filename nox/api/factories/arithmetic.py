@@ -109,7 +109,8 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return scalar_op("div", a, b, at_least=DataType.FLOAT32)
     one_of("rounding_mode", rounding_mode, (None, "trunc", "floor"))
-    if (dtype := promoted_type(a, b)) is not dtype.compute:  # a number is not rounded to 16 bits: the result would jump
+    dtype, by_number = promoted_type(a, b), not (isinstance(b, Tensor) and b.ndim)
+    if dtype is not dtype.compute and by_number:  # a number is not rounded to 16 bits: the result would jump
         device = next((x.device for x in (a, b) if isinstance(x, Tensor)), None)
         a, b = (typed(cast(x, dtype) if isinstance(x, Tensor) else x, dtype.compute, device) for x in (a, b))
         return cast(div(a, b, rounding_mode), dtype)
@@ -119,9 +120,13 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
         return trunc(div(a, b)) if a.dtype.is_float else scalar_op("quotient", a, b)
     rest = fmod(a, b)
-    # Dividing what is left once the remainder is gone is exact, where flooring a rounded quotient is not.
-    whole = where(b == 0, a / b, round((a - rest) / b)) if a.dtype.is_float else scalar_op("quotient", a, b)
-    return whole - cast(_signs_differ(rest, b), a.dtype)
+    borrowed = cast(_signs_differ(rest, b), a.dtype)
+    if not a.dtype.is_float:
+        return scalar_op("quotient", a, b) - borrowed
+    # Once the remainder is gone the quotient is whole but for rounding, where flooring `a / b` can be off by one.
+    quotient = _stored(_stored(_stored(a - rest) / b) - borrowed)
+    below = floor(quotient)
+    return where(b == 0, a / b, where(quotient - below > 0.5, below + 1, below))
 
 
 @factory
@@ -136,6 +141,11 @@ def remainder(a: Any, b: Any) -> Tensor:
     a, b = promote(a, b)
     rest = fmod(a, b)
     return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """`x`, rounded to its type. A fused kernel would keep a 16-bit float in float32."""
+    return cast(cast(x, x.dtype.compute), x.dtype)
 
 
 def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:

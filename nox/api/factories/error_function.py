@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.polynomial import chebyshev
 
@@ -32,7 +32,7 @@ def erfc(input: Tensor) -> Tensor:
 def _coefficients(degree: int) -> list[float]:
     """Of the polynomial in `u` that is `exp(x * x) * erfc(x) / t`, a smooth curve from 0.28 to 1. Highest first."""
 
-    def curve(u: np.ndarray) -> np.ndarray:
+    def curve(u: Any) -> Any:
         t = torch.from_numpy((u + 1) / 2)
         return (torch.special.erfcx(2 / t - 2) / t).numpy()
 

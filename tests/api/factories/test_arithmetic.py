@@ -1,5 +1,9 @@
 """The elementwise factories and the Python operators, against torch."""
 
+import pytest
+import torch
+
+import nox
 from tests.api.factories.twins import table_tests
 
 UNARY = (
@@ -81,3 +85,15 @@ REFUSALS = [
 ]
 
 TestArithmetic = table_tests(CASES, REFUSALS, in_c=CASES[::3])  # all of them make hundreds of kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_rounded_quotient_of_16_bit_tensors_is_that_of_torch(dtype):
+    grid = torch.meshgrid(torch.arange(-1000, 1000) / 10, torch.arange(-10, 10) / 10, indexing="ij")
+    a, b = (x.to(dtype).contiguous() for x in grid)
+    with nox.Graph("quotients") as graph:
+        operands = [nox.Tensor(name, a.shape, dtype) for name in "ab"]
+        for mode in ("floor", "trunc"):
+            graph.add_output(nox.div(*operands, mode), name=mode)
+    for mode, found in nox.compile(graph)(a=a, b=b).items():
+        torch.testing.assert_close(found, torch.div(a, b, rounding_mode=mode), rtol=0, atol=0, equal_nan=True)

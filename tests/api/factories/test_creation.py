@@ -16,8 +16,8 @@ CASES = [
     "T.linspace(0, 1, m), T.linspace(-3, 5, n), T.linspace(0, m, 4, dtype=torch.float64), T.linspace(0, 1, z)",
     "T.linspace(4.5, -3.5, 50, dtype=torch.int64)",
     # The last bit decides which frames such numbers pick.
-    "T.cat([T.linspace(0, 4, 83), T.linspace(0, 26, 23), T.linspace(0, 26, 15 + m)]).to(torch.int64)",
-    "T.cat([T.linspace(0, 30, 23, dtype=torch.int64), T.linspace(0, 2, 99, dtype=torch.int64)])",
+    "T.cat([T.linspace(0, 2, 15), T.linspace(0, 94, 21 + m)]).to(torch.int64)",
+    "T.cat([T.linspace(0, 50, 23, dtype=torch.int64), T.linspace(0, 62, 31, dtype=torch.int64)])",
     "T.linspace(-7.7, 300, 97, dtype=torch.bfloat16).to(torch.float64)",
     "T.meshgrid(v, mat[:, 0], indexing='ij')",
     "T.meshgrid([v, mat[:, 0], special], indexing='xy')",
