@@ -6,6 +6,7 @@ Arithmetic is never done in a 16-bit float: only a load, a cast or a stored valu
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import threading
 import weakref
@@ -155,12 +156,20 @@ def apply(op: str, *args: Scalar) -> Scalar:
     dims = [as_dim(arg) for arg in args]
     if op == "where" and (isinstance(dims[0], int) or args[1] is args[2]):
         return args[2] if dims[0] == 0 else args[1]
+    if op == "pow" and isinstance(args[1], Const) and args[1].value == 0.5:
+        return _half_power(args[0])
     if None not in dims:
         symbolic = S.negate if op == "not" and dtype is DataType.BOOL else rule.symbolic
         result = _short_formula(symbolic, [dim for dim in dims if dim is not None]) if symbolic else None
         if result is not None and (dtype is DataType.BOOL or fits(result, dtype)):
             return const(result, dtype) if isinstance(result, int) else Index(dtype, result)
     return Apply(dtype, op, args)
+
+
+def _half_power(x: Scalar) -> Scalar:
+    """`pow(x, 0.5)`, which unlike a square root is inf at -inf and +0 at -0. gcc's vectoriser forgets that."""
+    is_least = apply("eq", x, const(-math.inf, x.dtype))
+    return apply("where", is_least, const(math.inf, x.dtype), apply("abs", apply("sqrt", x)))
 
 
 def _short_formula(symbolic: Callable[..., Dim | None], dims: Sequence[Dim]) -> Dim | None:

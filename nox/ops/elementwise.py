@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,8 +21,8 @@ from nox.ops.builder import Builder
 from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
 from nox.symbolic import Dim, Shape
 
-# The operand that changes nothing, and on which sides. `x + 0` differs from `x` only in the sign of a zero.
-_NEUTRAL = {"add": (0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,)), "pow": (1, (1,))}
+# The operand that changes nothing, and on which sides. The sign of a float zero counts: -0.0 + 0.0 is 0.0.
+_NEUTRAL = {"add": (-0.0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,)), "pow": (1, (1,))}
 _TO_WHOLE_NUMBERS = {"floor", "ceil", "round"}
 
 
@@ -49,9 +50,9 @@ class Map(Primitive):
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         numbers = [uniform(value) for value in inputs]
-        neutral, sides = _NEUTRAL.get(self.op, (None, ()))
+        neutral, sides = _NEUTRAL.get(self.op, (0, ()))
         for side in sides:
-            if numbers[side] == neutral:
+            if _is_same(numbers[side], neutral):
                 return inputs[1 - side]
         if self.op == "where" and numbers[0] is not None:
             return inputs[1 if numbers[0] else 2]
@@ -169,6 +170,10 @@ def uniform(value: Value) -> float | None:
 def unbroadcast(value: Value) -> Value:
     """The value before it was broadcast, if it was."""
     return value.operands[0] if value.made_by(views.Broadcast) else value
+
+
+def _is_same(number: float | None, other: float) -> bool:
+    return number == other and (not isinstance(number, float) or math.copysign(1, number) == math.copysign(1, other))
 
 
 def _as_stored(scalar: Scalar, dtype: DataType) -> Scalar:

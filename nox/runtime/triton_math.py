@@ -112,6 +112,11 @@ def _erf(x: Any) -> Any:
     return torch.tensor(x).erf().numpy()
 
 
+def _power(a: Any, b: Any) -> Any:
+    """For one exponent of 0.5 NumPy takes a square root, which differs at -0 and -inf."""
+    return np.power(np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), a), b)
+
+
 def _rounded_bits(x: Any) -> Any:
     bits = x.view(np.uint32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -165,7 +170,7 @@ cosh = _elementwise(libdevice.cosh, np.cosh)
 asinh = _elementwise(libdevice.asinh, np.arcsinh)
 acosh = _elementwise(libdevice.acosh, np.arccosh)
 atanh = _elementwise(libdevice.atanh, np.arctanh)
-pow = _elementwise(libdevice.pow, np.power)
+pow = _elementwise(libdevice.pow, _power)
 fmod = _elementwise(libdevice.fmod, np.fmod)
 round = _elementwise(libdevice.rint, np.rint)
 to_bfloat16 = _elementwise(_to_bfloat16, _rounded_bits, tl.bfloat16)

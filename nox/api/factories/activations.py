@@ -58,7 +58,7 @@ def sigmoid(input: Tensor) -> Tensor:
 @in_float32
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(x))`, without underflow."""
-    return -softplus(-input)
+    return 0 - softplus(-input)
 
 
 @in_float32

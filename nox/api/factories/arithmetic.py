@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,7 @@ floor, ceil, round = map(_rounding, ("floor", "ceil", "round"))
 neg, abs, bitwise_not = _unary("neg", None, None), _unary("abs", None, None), _unary("bitwise_not", "not", None)
 add, sub, mul = _binary("add", on_bools="or"), _binary("sub"), _binary("mul", on_bools="and")
 minimum, maximum = _binary("minimum", "min", "and"), _binary("maximum", "max", "or")
-pow, fmod = _binary("pow"), _binary("fmod", "remainder")
+fmod = _binary("fmod", "remainder")
 eq, ne, lt, le = map(_binary, ("eq", "ne", "lt", "le"))
 gt, ge = _binary("gt", "lt", swap=True), _binary("ge", "le", swap=True)
 greater, greater_equal = _binary("greater", "lt", swap=True), _binary("greater_equal", "le", swap=True)
@@ -126,7 +127,26 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     # Once the remainder is gone the quotient is whole but for rounding, where flooring `a / b` can be off by one.
     quotient = _stored(_stored(_stored(a - rest) / b) - borrowed)
     below = floor(quotient)
-    return where(b == 0, a / b, where(quotient - below > 0.5, below + 1, below))
+    whole = where(quotient - below > 0.5, below + 1, below)
+    return where(b == 0, a / b, where(quotient == 0, a / b * 0, whole))  # a zero has the sign of `a / b`
+
+
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    0.5: sqrt,
+    -0.5: lambda x: div(1, sqrt(x)),
+    -1: lambda x: div(1, x),
+    -2: lambda x: div(1, x * x),
+}
+
+
+@factory
+def pow(a: Any, b: Any) -> Tensor:
+    """`a` to the power `b`, as C's `pow`. As in torch, the numbers 0.5, -0.5, -1 and -2 take roots and reciprocals."""
+    dtype = promoted_type(a, b)
+    shortcut = _POWERS.get(float(b)) if isinstance(b, numbers.Real) and dtype.is_float else None
+    if shortcut is None or dtype is DataType.FLOAT16:  # torch's CPU kernel for that type has no shortcuts
+        return scalar_op("pow", a, b)
+    return typed(shortcut(typed(a, dtype.compute)), dtype)
 
 
 @factory
@@ -194,7 +214,7 @@ def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1; a NaN stays."""
     if input.dtype is DataType.BOOL:
         return input
-    return where(input > 0, 1, input if input.dtype.is_unsigned else where(input < 0, -1, input))
+    return where(input > 0, 1, input if input.dtype.is_unsigned else where(input < 0, -1, abs(input)))
 
 
 @factory

@@ -12,6 +12,7 @@ from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.ops import views
+from nox.ops.elementwise import uniform
 from nox.ops.quantised import Dequantize
 
 __all__ = ["dequantize_linear", "dynamic_quantize_linear", "quantize_linear"]
@@ -81,7 +82,9 @@ def quantize_linear(
         return grid.repeat_interleave(block_size, axis).narrow(axis, 0, input.dims[axis])
 
     ratio = input / spread(scale)
-    whole = typed(ratio, ratio.dtype.compute).round() + spread(_zero_point(zero_point, kind, input.device))
+    whole, zero = typed(ratio, ratio.dtype.compute).round(), spread(_zero_point(zero_point, kind, input.device))
+    if uniform(value(zero)) != 0:  # adding 0.0 would cost an instruction, for the sign of a zero
+        whole = whole + zero
     low = 0 if kind.is_unsigned else -(2 ** (bits - 1))
     return typed(whole.clamp(low, low + 2**bits - 1), kind)
 
