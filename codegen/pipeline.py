@@ -96,6 +96,7 @@ def generate(
         _state_slots(programs[0], placement),
         _slots([buffer for program in programs for buffer in program.faults], "faults", placement),
         tuple(host.sites),
+        function.initial_state,
     )
     kernels = [kernel for build in builds.values() for kernel in build.kernels]
     log.info("compiled", graph=function.name, kernels=len(kernels), arena_bytes=placement.plan.arena_bytes)
@@ -113,9 +114,9 @@ def interpret(function: Function, signature: Signature) -> Compiled:
     listing = (one_line(line, 400).replace('"', "'") for line in print_function(function).splitlines())
     source = render("templates/reference.py.j2", listing=listing)
     interpreter = Interpreter(function, tuple(signature.values), slots)
-    return Compiled(
-        Executable(source, signature, placement.plan.arena_bytes, {}, {}, (interpreter,), slots, ()), placement.plan
-    )
+    arenas, initial = placement.plan.arena_bytes, function.initial_state
+    executable = Executable(source, signature, arenas, {}, {}, (interpreter,), slots, (), initial_state=initial)
+    return Compiled(executable, placement.plan)
 
 
 def _slots(buffers: Sequence[Buffer], kind: str, placement: Placement) -> tuple[Slot, ...]:

@@ -29,14 +29,14 @@ _EXPORTS = {
     "nox.runtime.sequences": ["pack_sequences"],
     "nox.ops.base": ["Op"],
     "nox.api.tensor": ["Tensor"],
-    "nox.api.graph": ["Graph"],
+    "nox.api.graph": ["Graph", "get_state", "set_state"],
     "nox.api.control": ["If", "Loop"],
     "nox.api.compiler": ["compile", "execute_graph", "plan"],
     "nox.api.module": ["Module", "load"],
     "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
     "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.quantisation": ["quantize"],
-    "nox.onnx": ["load_onnx"],
+    "nox.onnx": ["ONNXLoader", "load_onnx"],
     "nox.frontends.pytorch": ["from_torch"],
     "nox.frontends.tensorflow": ["load_tensorflow"],
 }
@@ -65,6 +65,8 @@ if TYPE_CHECKING:
     from nox.api.control import Loop as Loop
     from nox.api.factories import *  # noqa: F403
     from nox.api.graph import Graph as Graph
+    from nox.api.graph import get_state as get_state
+    from nox.api.graph import set_state as set_state
     from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager
     from nox.api.manual import MemoryManager as MemoryManager
     from nox.api.module import Module as Module
@@ -76,6 +78,7 @@ if TYPE_CHECKING:
     from nox.frontends.pytorch import from_torch as from_torch
     from nox.frontends.tensorflow import load_tensorflow as load_tensorflow
     from nox.memory import BestFitAllocator as BestFitAllocator
+    from nox.onnx import ONNXLoader as ONNXLoader
     from nox.onnx import load_onnx as load_onnx
     from nox.ops.base import Op as Op
     from nox.quantisation import quantize as quantize

@@ -27,6 +27,16 @@ if TYPE_CHECKING:
     from nox.quantisation import Report
 
 
+def get_state(key: str) -> Tensor:
+    """`Graph.get_state` of the open graph."""
+    return scope.current().get_state(key)
+
+
+def set_state(key: str, value: Any) -> None:
+    """`Graph.set_state` of the open graph."""
+    scope.current().set_state(key, value)
+
+
 class Graph(Recorder):
     """A model, or with `parent` the body of an If or a Loop. Factories add to the innermost `with graph:`.
 
@@ -53,6 +63,7 @@ class Graph(Recorder):
         self.outputs: Named[Tensor] = Named()
         self.output_values: list[Value] = []
         self.control_edges: list[tuple[Op, Op]] = parent.control_edges if parent else []
+        self.initial_state: dict[str, torch.Tensor] = parent.initial_state if parent else {}  # the others start at zero
         self.other_uses: list[tuple[str, Tensor]] = []  # of a Loop's body: what it collects and what ends it
         self.unfinished: list[Op] = parent.unfinished if parent else []  # Ifs that wait for their other branch
         self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
@@ -150,12 +161,7 @@ class Graph(Recorder):
             raise ModelError(f"add_const takes a Tensor and then its value, not {tensor!r}")
         if not tensor.is_declared or any(tensor is state for state in root.state_tensors.values()):
             raise ModelError(f"{tensor.name!r} is a result or state, so it cannot be a constant")
-        old, given = root.declare(tensor), self.data_of(value).cpu()
-        data = given.to(tensor.dtype.torch, copy=True)
-        if tensor.dtype.is_integer and given.dtype is not data.dtype and not torch.equal(data.double(), given.double()):
-            raise ShapeError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold its value; round it or widen it")
-        if data.numel() == 1 == old.type.numel:
-            data = data.reshape((1,) * old.rank)
+        old, data = root.declare(tensor), self._data_for(tensor, value)
         in_use = tensor in root._used
         fits = (n == k or not (in_use or isinstance(n, int)) for n, k in zip(old.shape, data.shape))
         if old.rank != data.ndim or not all(fits):
@@ -195,12 +201,20 @@ class Graph(Recorder):
         self.control_edges.append((self._find_op(before), self._find_op(after)))
         self.root.revision += 1
 
-    def add_state(self, key: str, tensor: Tensor) -> None:
-        """Declares a tensor that starts at zero and lasts from call to call."""
+    def add_state(self, key: str, tensor: Tensor, initial: Any = None) -> None:
+        """Declares a tensor that lasts from call to call. It starts at a copy of `initial`, or else at zero."""
         if key in self.state_tensors and self.state_tensors[key] is not tensor:
             raise ModelError(f"the graph already has a state named {key!r}")
         if not isinstance(tensor, Tensor) or not tensor.is_declared:
             raise ModelError(f"the state {key!r} must be a Tensor that you constructed, not {tensor!r}")
+        if initial is not None:
+            data, declared = self._data_for(tensor, initial), self.root.declare(tensor).type
+            if data.shape != declared.shape:
+                raise ShapeError(
+                    f"the state {key!r} is {declared}, but its initial value has shape {list(data.shape)}; "
+                    "a state with an initial value needs that fixed shape"
+                )
+            self.initial_state[key] = data.clone(memory_format=torch.contiguous_format)
         self.state_tensors[key] = tensor
         for graph in self.ancestry():
             graph.state_values.setdefault(key, self.root.declare(tensor))
@@ -260,6 +274,14 @@ class Graph(Recorder):
         """Empties a subgraph, so that it can be built again."""
         self.root.op_count -= sum(len(graph.ops) for graph in self.walk())
         Graph.__init__(self, self.name, self.parent)
+
+    def _data_for(self, tensor: Tensor, value: Any) -> torch.Tensor:
+        """A copy of the value on the CPU, in the type of a declared tensor."""
+        declared, given = self.root.declare(tensor), self.data_of(value).cpu()
+        data = given.to(tensor.dtype.torch, copy=True)
+        if tensor.dtype.is_integer and given.dtype is not data.dtype and not torch.equal(data.double(), given.double()):
+            raise ShapeError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold its value; round it or widen it")
+        return data.reshape((1,) * declared.rank) if data.numel() == 1 == declared.type.numel else data
 
     def _innermost(self) -> Graph:
         """State is read and written where the program is, through whichever graph of the model one asks."""

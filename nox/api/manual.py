@@ -163,8 +163,10 @@ class Residence:
         if slot.role == "input" and slot in self._shared:
             return as_tensor(slot.spec, self._shared[slot]).clone()
         if slot.role == "state":
-            zeros, shape = self.module.state[slot.spec.name], slot.tensor.concrete_shape
-            return zeros if shape is None else zeros.new_zeros(shape)
+            fresh, shape = self.module.state[slot.spec.name], slot.tensor.concrete_shape
+            return (
+                fresh if shape is None or slot.spec.name in self.layout.graph.initial_state else fresh.new_zeros(shape)
+            )
         way_out = "call set_tensor" if slot.role == "input" else "call execute_graph"
         raise InputError(f"the {slot.role} {slot.spec.name!r} has no value yet; {way_out} first")
 

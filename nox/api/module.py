@@ -152,7 +152,7 @@ class Module:
         self.state.update(values)
 
     def reset_state(self, /, **dims: int) -> None:
-        """Zeroes the state, which then takes the dims of the next call. `dims` gives those that no input has."""
+        """Starts the state again. It takes the dims of the next call, and `dims` for those that no input has."""
         self.instance.reset_state(dims)
 
     def warm_up(self, shapes: Sequence[Mapping[Any, int]] | None = None) -> None:
@@ -204,7 +204,7 @@ class Module:
         archive.save(path, self.compiled, self.domain, self._aliases)
 
     def clone(self) -> Module:
-        """Another instance, with its own arena and zero state, that shares this one's weights and code."""
+        """Another instance, with its own arena, initial state and random key, that shares this one's weights and code."""
         return Module(self.compiled, self._domain, self._aliases, self._threads, eager=self._instance is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -272,7 +272,7 @@ class State(MutableMapping[str, torch.Tensor]):
         return self._places[name]
 
     def __delitem__(self, name: str) -> None:
-        raise InputError(f"the state {name!r} cannot be removed; reset_state() zeroes it")
+        raise InputError(f"the state {name!r} cannot be removed; reset_state() starts it again")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

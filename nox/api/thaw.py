@@ -27,7 +27,7 @@ def thaw(function: Function, like: Graph, altered: Collection[str] = ()) -> Grap
             graph.add_input(tensor)
         for key, t in like.state_tensors.items():
             declared.append(Tensor(t.name, t.written_shape, t.dtype, t.device, t.format))
-            graph.add_state(key, declared[-1])
+            graph.add_state(key, declared[-1], like.initial_state.get(key))
         params = list(map(graph.declare, declared))
         results = replay(graph.builder, function, params)
         models = {op.name: (op, [] if op.name in altered else op.outputs) for part in like.walk() for op in part.ops}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 import platform
 import re
@@ -14,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import nox
-from nox.artifact import code, custom_ops, records, weights
-from nox.artifact.folder import Json, Reader, blaming_manifest, reading, replacing
+from nox.artifact import code, custom_ops, records, schema, weights
+from nox.artifact.folder import MANIFEST, Json, Reader, blaming_manifest, checksum, reading, replacing
 from nox.errors import CompileError, DeviceError, UnsupportedError
+from nox.runtime import storage
 from nox.runtime.compiled import Compiled, CRecipe
 from nox.runtime.executable import Executable
 from nox.runtime.listing import LibraryCall
+from nox.runtime.signature import Signature
 from nox.utils.devices import device_name
 
 if TYPE_CHECKING:
@@ -53,6 +56,10 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
             {"device": device, "file": weights.write(writer, f"{_folder(device)}/weights.safetensors", blob)}
             for device, blob in executable.weights.items()
         ]
+        initial = [
+            {"name": name, "file": weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8))}
+            for i, (name, x) in enumerate(executable.initial_state.items())
+        ]
         writer.finish(
             {
                 "versions": _versions(uses_triton=any(target["backend"] == "triton" for target in targets)),
@@ -63,20 +70,15 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
                 "quantization": compiled.quantization,
                 "targets": targets,
                 "weights": blobs,
+                "initial_state": initial,
                 "custom_ops": list(map(custom_ops.write, executable.externals)),
                 "library_calls": [{"name": call.name, "ops": call.ops} for call in compiled.library_calls],
                 "state_slots": records.write_slots(executable.state_slots),
                 "fault_slots": records.write_slots(executable.fault_slots),
                 "plan": records.write_plan(compiled.plan),
                 "sites": records.write_sites(executable.sites, executable.source),
-            },
-            _oldest_format(executable),
+            }
         )
-
-
-def _oldest_format(executable: Executable) -> int:
-    """A module that needs nothing new stays readable by earlier releases."""
-    return 2 if executable.state_slots else 1
 
 
 def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False) -> Loaded:
@@ -86,6 +88,9 @@ def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False
 
 def _read(reader: Reader, device: Any) -> Loaded:
     manifest, source = reader.manifest, reader.text(SOURCE)
+    is_edited = checksum(source.encode()) != manifest["files"].get(SOURCE, {}).get("xxh3_128")
+    if not is_edited and (flaw := next(schema.disagreements(manifest, source), None)):
+        raise reader.damage(MANIFEST, flaw)
     if device is not None:
         manifest, source = _moved(manifest, source, device_name(device))
     if reader.allows_edits:
@@ -111,6 +116,7 @@ def _read(reader: Reader, device: Any) -> Loaded:
         records.read_slots(manifest["state_slots"]),
         records.read_slots(manifest["fault_slots"]),
         records.read_sites(manifest["sites"], source),
+        _initial_state(reader, signature),
     )
     compiled = Compiled(
         executable,
@@ -122,6 +128,15 @@ def _read(reader: Reader, device: Any) -> Loaded:
         str(manifest["quantization"]) if manifest.get("quantization") else None,
     )
     return Loaded(compiled, functools.partial(_read_domain, manifest["domain"]), manifest["aliases"])
+
+
+def _initial_state(reader: Reader, signature: Signature) -> dict[str, torch.Tensor]:
+    specs, values = {spec.name: spec for spec in signature.state}, {}
+    for record in reader.manifest.get("initial_state", ()):
+        with blaming_manifest("the initial state"):
+            spec, data = specs[record["name"]], weights.read(reader, record["file"])
+            values[spec.name] = storage.typed(data, spec.dtype.torch).view([*map(operator.index, spec.dims)])
+    return values
 
 
 def _codes(compiled: Compiled) -> dict[str, code.Code]:

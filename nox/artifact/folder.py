@@ -18,7 +18,7 @@ from nox.artifact import schema
 from nox.errors import InputError, ModelError, NoxError, UnsupportedError
 from nox.utils.scratch import locked, scratch_folder
 
-FORMAT = 2  # the newest that this nox reads
+FORMAT = 3  # the one that this nox writes, and the newest that it reads
 MANIFEST = "manifest.json"
 _KIND = "nox artifact"
 _AGAIN = "copy the artifact again, or compile it anew"
@@ -54,9 +54,9 @@ class Reader:
                 "upgrade nox, or compile the model again with this one"
             )
         if manifest.get("checksum") != _seal(manifest):
-            raise self._damage(MANIFEST, "does not match its checksum")
+            raise self.damage(MANIFEST, "does not match its checksum")
         if flaw := next(schema.flaws(manifest), None):
-            raise self._damage(MANIFEST, flaw)
+            raise self.damage(MANIFEST, flaw)
 
     def text(self, name: str) -> str:
         """A source file, as any editor may have saved it."""
@@ -81,7 +81,7 @@ class Reader:
                 self._check_size(name, os.fstat(file.fileno()).st_size, _AGAIN)
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         except OSError as error:
-            raise self._damage(name, f"cannot be read ({error.strerror})") from None
+            raise self.damage(name, f"cannot be read ({error.strerror})") from None
         self._check(name, pages)
         return pages
 
@@ -89,20 +89,20 @@ class Reader:
         try:
             return (self.path / name).read_bytes()
         except OSError as error:
-            raise self._damage(name, f"cannot be read ({error.strerror})") from None
+            raise self.damage(name, f"cannot be read ({error.strerror})") from None
 
     def _check(self, name: str, data: bytes | mmap.mmap, way_out: str = _AGAIN) -> None:
         self._check_size(name, len(data), way_out)
         if checksum(data) != self.manifest["files"][name]["xxh3_128"]:
-            raise self._damage(name, "does not match its checksum", way_out)
+            raise self.damage(name, "does not match its checksum", way_out)
 
     def _check_size(self, name: str, size_bytes: int, way_out: str) -> None:
         if name not in self.manifest["files"]:
-            raise self._damage(MANIFEST, f"does not list {name}")
+            raise self.damage(MANIFEST, f"does not list {name}")
         if size_bytes != (expected := self.manifest["files"][name]["bytes"]):
-            raise self._damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
+            raise self.damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
 
-    def _damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
+    def damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
         return ModelError(f"the artifact {str(self.path)!r} is damaged: {name} {problem}; {way_out}")
 
 
@@ -161,8 +161,8 @@ class Writer:
             os.fsync(file.fileno())
         return name
 
-    def finish(self, content: Json, format_number: int = 1) -> None:
-        manifest = {"kind": _KIND, "format": format_number, **content, "files": dict(self._files)}
+    def finish(self, content: Json) -> None:
+        manifest = {"kind": _KIND, "format": FORMAT, **content, "files": dict(self._files)}
         self.add(MANIFEST, _pretty({**manifest, "checksum": _seal(manifest)}), "\n")
 
 

@@ -98,6 +98,7 @@ _MANIFEST = {
     "aliases": {"*": str},
     "targets": [{"device": _device, "backend": {"c", "triton"}}],
     "weights": [{"device": _device, "file": _file}],
+    "initial_state?": [{"name": str, "file": _file}],
     "custom_ops": [{"class": str, "attributes": {"*": _anything}}],
     "library_calls": [{"name": str, "ops": [str]}],
     "state_slots": [_SLOT],
@@ -125,6 +126,8 @@ def flaws(manifest: dict[str, Any]) -> Iterator[str]:
         yield from _misfits(target, form, f"targets[{i}]")
         if target.get("architectures") == []:
             yield f"has no architectures in targets[{i}]"
+    if manifest["format"] >= 3 and "initial_state" not in manifest:
+        yield "lacks initial_state"
     if not manifest["targets"]:
         yield "has no targets"
     weighty = {arena["device"] for arena in manifest["plan"]["arenas"] if arena["weight_bytes"]}
@@ -146,6 +149,21 @@ def flaws(manifest: dict[str, Any]) -> Iterator[str]:
         ends = [values["low"], values["high"]] if isinstance(values, dict) else values[:1] + values[-1:]
         if not isinstance(dim, list) or dim[0] != "symbol" or dim[2:4] != ends or ends != sorted(ends):
             yield f"gives the dim {dim} the values {values}"
+
+
+def disagreements(manifest: dict[str, Any], source: str) -> Iterator[str]:
+    """Where a manifest without flaws lists more or fewer things than the generated module uses."""
+    signature = manifest["signature"]
+    for what, listed, use in (
+        ("outputs", signature["outputs"], r"\w+ = new_output\((\d+),"),
+        ("custom_ops", manifest["custom_ops"], r"\w+ = externals\[(\d+)\]"),
+    ):
+        if len(listed) != (used := max(map(int, re.findall(rf"^ +{use}", source, re.MULTILINE)), default=-1) + 1):
+            yield f"lists {len(listed)} {what}, but the module has {used}"
+    listed = len(signature["inputs"]) + len(signature["dims"])
+    for parameters in re.findall(r"^    def forward\((.*)\):$", source, re.MULTILINE):
+        if listed != (used := parameters.count(",")):
+            yield f"lists {listed} inputs and dims, but the module takes {used}"
 
 
 def _misfits(value: Any, form: Any, path: str) -> Iterator[str]:

@@ -219,6 +219,8 @@ class Function:
     """The ("input", name) and ("output", name) whose channels are axis 1 to the caller, but last in the body."""
     growing_axes: Mapping[str, int] = field(default_factory=dict)
     """The states that are only appended to, each with the axis that grows. In the body that axis comes first."""
+    initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The states that do not start at zero, on the CPU and as the caller sees them."""
 
     def next_state_shapes(self) -> list[Shape]:
         """As the caller sees them."""

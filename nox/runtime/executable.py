@@ -50,6 +50,7 @@ class Executable:
     state_slots: Sequence[Slot]
     fault_slots: Sequence[Slot]
     sites: Sequence[Site] = ()
+    initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # on the CPU; other states start at zero
     _placed: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -87,9 +88,7 @@ def _pieces(blob: torch.Tensor) -> list[Any]:
     return np.split(blob.numpy(), range(_PICKLED_BYTES, len(blob), _PICKLED_BYTES))
 
 
-def _joined(parts: Any) -> torch.Tensor:
-    if isinstance(parts, torch.Tensor):  # as earlier releases pickled it
-        return parts
+def _joined(parts: list[Any]) -> torch.Tensor:
     blob = storage.allocate(sum(map(len, parts)), "cpu", "the weights")
     np.concatenate(parts, out=blob.numpy())
     return blob

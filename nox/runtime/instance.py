@@ -17,7 +17,7 @@ import torch
 
 from nox import symbolic as S
 from nox.errors import DomainError, InputError, NoxError, UnsupportedError
-from nox.runtime import storage
+from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
 from nox.runtime.custom import run_custom
 from nox.runtime.executable import Executable, Slot
@@ -26,7 +26,8 @@ from nox.symbolic import Sym
 
 Parts = Sequence[torch.Tensor]
 Shapes = Sequence[Sequence[int] | None]
-"""One for each state. None stands for a state that is zero at any shape, whatever its bytes hold."""
+"""One for each state. None stands for a state that has its initial value, or is zero at any shape, whatever its
+bytes hold."""
 
 _REMEMBERED_SHAPES = 1024
 _SHARED_DTYPES = frozenset(map(np.dtype, ("float32", "int64", "int32", "bool")))  # the usual ones, for a quick path
@@ -58,6 +59,9 @@ class Instance:
         # Others may use a shared arena between calls, so state is then kept in memory of its own in the meantime.
         self._state = [self._bytes(slot) for slot in executable.state_slots]
         self._kept = [torch.empty_like(part) for part in self._state] if self._shares_arena else self._state
+        self._initial = dict(executable.initial_state)
+        if any(spec.name == randomness.KEY and spec.name not in self._initial for spec in self.signature.state):
+            self._initial[randomness.KEY] = randomness.draw_key()
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
         weights = {device: executable.weights_on(device) for device in executable.weights}
@@ -151,7 +155,7 @@ class Instance:
                 self._copy_state(self._kept, self._state, self._state_shapes)
                 for part in (part for part in self._kept if part.is_cuda):
                     part.record_stream(torch.cuda.current_stream(part.device))
-            self._zero_fresh_state(dims)
+            self._fill_fresh_state(dims)
             if not self._shares_arena:
                 return destinations.fill(self._run(forward, tensors, dims, new))
             results, shapes, self.launches = forward(*tensors, *dims, new)
@@ -174,10 +178,12 @@ class Instance:
                 self._state_shapes = shapes
                 raise
 
-    def _zero_fresh_state(self, dims: Sequence[int]) -> None:
+    def _fill_fresh_state(self, dims: Sequence[int]) -> None:
         """Only a call tells how much of it is in use. A call that failed may have appended to it since the reset."""
         for index, (spec, shape) in enumerate(zip(self.signature.state, self._state_shapes)):
-            if shape is None:
+            if shape is None and (initial := self._initial.get(spec.name)) is not None:
+                self._state_view(index, initial.shape, self._state).copy_(initial)
+            elif shape is None:
                 point = dict(zip(self.signature.values, dims))
                 self._state[index][: self._size_bytes(index, [S.evaluate(dim, point) for dim in spec.dims])].zero_()
 
@@ -203,7 +209,7 @@ class Instance:
         return self._bindings[key]
 
     def reset_state(self, dims: Mapping[str, int]) -> None:
-        """Zeroes the state. It then takes the dims of the next call, and `dims` for those that no input has."""
+        """Starts the state again. It then takes the dims of the next call, and `dims` for those that no input has."""
         known = {sym.name: sym for sym in self.signature.values}
         for name, n in dims.items():
             if name not in known:
@@ -217,20 +223,21 @@ class Instance:
     def copy_state_from(self, other: Instance) -> None:
         """Takes over the state of another instance of the same executable."""
         with other.lock, other._on_devices(), self.lock, self._on_devices():
-            self._state_shapes, self._preset = other._state_shapes, other._preset
+            self._state_shapes, self._preset, self._initial = other._state_shapes, other._preset, other._initial
             self._copy_state(other._kept, self._kept, self._state_shapes)
 
     def read_state(self, index: int) -> torch.Tensor:
         with self.lock, self._on_devices():
-            shape = self._state_shapes[index]
+            shape, spec = self._state_shapes[index], self.signature.state[index]
+            if shape is None and spec.name in self._initial:
+                return self._initial[spec.name].to(torch_device(spec.device), copy=True)
             if shape is None:
-                known = [
-                    (spec, each) for spec, each in zip(self.signature.state, self._state_shapes) if each is not None
-                ]
+                pairs = zip(self.signature.state, self._state_shapes)
+                known = [(other, held) for other, held in pairs if held is not None]
                 bound = self.signature.bind(known, self._preset)
-                shape = [S.evaluate(dim, bound) for dim in self.signature.state[index].dims]
-                return torch.zeros_like(self._state_view(index, shape), memory_format=torch.contiguous_format)
-            return self._state_view(index, shape).clone(memory_format=torch.contiguous_format)
+                shape = [S.evaluate(dim, bound) for dim in spec.dims]
+                return torch.zeros(shape, dtype=spec.dtype.torch, device=torch_device(spec.device))
+            return self._state_view(index, shape, self._kept).clone(memory_format=torch.contiguous_format)
 
     def write_state(self, values: Mapping[int, Any]) -> None:
         """Assigns all of these states, or none."""
@@ -239,14 +246,14 @@ class Instance:
             self.signature.bind([(self.signature.state[i], tensor.shape)], {})
         with self.lock, self._on_devices():
             shapes = [tuple(tensors[i].shape) if i in tensors else s for i, s in enumerate(self._state_shapes)]
-            pairs = [(self._state_view(i, tensor.shape), tensor) for i, tensor in tensors.items()]
+            pairs = [(self._state_view(i, tensor.shape, self._kept), tensor) for i, tensor in tensors.items()]
             self._change_state(lambda: [target.copy_(tensor) for target, tensor in pairs], shapes)
 
-    def _state_view(self, index: int, shape: Sequence[int]) -> torch.Tensor:
+    def _state_view(self, index: int, shape: Sequence[int], parts: Parts) -> torch.Tensor:
         spec, size = self.signature.state[index], self._size_bytes(index, shape)
-        if size > len(self._kept[index]):
+        if size > len(parts[index]):
             raise NoxError(f"the state {spec.name!r} has no room for the shape {list(shape)}")
-        data = storage.typed(self._kept[index][:size], spec.dtype.torch)
+        data = storage.typed(parts[index][:size], spec.dtype.torch)
         axis = self.executable.state_slots[index].growing_axis
         if not axis:
             return data.view(tuple(shape))

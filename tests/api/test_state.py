@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -97,3 +99,65 @@ def test_an_assignment_of_several_states_that_is_refused_changes_none():
     with pytest.raises(nox.ShapeError, match="'b'"):
         module.state = {"a": torch.ones(2), "b": torch.ones(3)}
     assert not module.state["a"].any()
+
+
+def counter(initial, dtype="float32", shape=(2,)):
+    with nox.Graph() as graph:
+        graph.add_state("count", nox.Tensor("count", shape, dtype), initial)
+        nox.set_state("count", nox.get_state("count") + nox.Tensor("x", shape, dtype))
+        graph.add_output(nox.get_state("count"), "y")
+    return graph
+
+
+def test_state_starts_at_its_initial_value_and_takes_zeros_like_any_other(target):
+    initial, one = torch.tensor([5.0, 7.0]), torch.ones(2)
+    module = nox.compile(counter(initial), **target)
+    initial.zero_()
+    module.state["count"].zero_()
+    assert module.state["count"].tolist() == [5, 7]
+    assert [lists(module(one)) for _ in range(2)] == [[[6, 8]], [[7, 9]]]
+    assert lists(module.clone()(one)) == lists(pickle.loads(pickle.dumps(module))(one)) == [[6, 8]]
+    module.state["count"] = torch.zeros(2)
+    assert lists(module(one)) == [[1, 1]]
+    module.reset_state()
+    assert lists(module(one)) == [[6, 8]]
+
+
+@pytest.mark.parametrize(
+    ("initial", "dtype", "shape"), [(3, "int64", ()), ([[1, 2]], "bfloat16", (1, 2)), ([], "float32", (0,))]
+)
+def test_an_artifact_keeps_the_initial_state_and_not_the_present_one(initial, dtype, shape, tmp_path):
+    module, one = nox.compile(counter(initial, dtype, shape)), torch.ones(shape, dtype=getattr(torch, dtype))
+    first = module(one)["y"]
+    module.save(tmp_path / "saved")
+    loaded = nox.load(tmp_path / "saved")
+    assert loaded.state["count"].tolist() == initial
+    assert torch.equal(loaded(one)["y"], first)
+
+
+def test_the_initial_state_reaches_a_shared_arena_the_manual_api_and_a_quantised_graph():
+    graph, one, manager = counter([5, 7]), torch.ones(2), nox.MemoryManager()
+    module = nox.compile(graph, arena=(arena := torch.empty(4096, dtype=torch.uint8)))
+    arena.fill_(255)
+    assert lists(module(one)) == lists(nox.compile(nox.quantize(graph, "int8"))(one)) == [[6, 8]]
+    manager.initialize(*graph.plan_memory())
+    graph.resolve_symbols({"x": (2,), "count": (2,)})
+    assert manager.get_tensor(graph.state_tensors["count"]).tolist() == [5, 7]
+
+
+@pytest.mark.parametrize(
+    ("initial", "dtype", "shape"), [([1], "float32", (2,)), ([0.5], "int32", (1,)), ([1], "float32", (N,))]
+)
+def test_an_initial_value_that_the_state_cannot_hold_is_refused(initial, dtype, shape):
+    with pytest.raises(nox.ShapeError, match="'count' is"):
+        counter(initial, dtype, shape)
+
+
+def test_the_state_functions_act_on_the_open_graph_at_any_depth():
+    with nox.Graph(state_tensors={"total": nox.Tensor("total", ())}) as graph:
+        with nox.Loop(3) as loop, loop.body():
+            nox.set_state("total", nox.get_state("total") + 2)
+        graph.add_output(nox.get_state("total"), "y")
+    assert nox.compile(graph)()["y"] == 6
+    with pytest.raises(nox.ModelError, match="no graph is open"):
+        nox.get_state("total")

@@ -65,7 +65,7 @@ CALLED_BY_OLD_KERNELS = """
 """
 SAVED_FIELDS = {
     Compiled: "executable plan kernels library_calls compilations recipes quantization",
-    Executable: "source signature arena_bytes weights binaries externals state_slots fault_slots sites",
+    Executable: "source signature arena_bytes weights binaries externals state_slots fault_slots sites initial_state",
     Signature: "inputs outputs state values constraints indirect",
     TensorSpec: "name dims dtype device channels_last",
     Slot: "device offset_bytes size_bytes growing_axis",
@@ -106,10 +106,10 @@ def test_an_artifact_of_format_2_keeps_its_cache_and_its_state():
     assert torch.equal(module.state["cache"], x.repeat(1, 3)) and module.state["calls"] == 2
 
 
-def test_only_a_module_with_state_needs_format_2(tmp_path):
-    for version, module in ((1, nox.compile(trace(nox.relu, (3,)))), (2, nox.load(FORMAT2))):
-        module.save(tmp_path / "saved")
-        assert json.loads((tmp_path / "saved" / "manifest.json").read_text())["format"] == version
+def test_an_old_artifact_is_saved_again_in_the_newest_format(tmp_path):
+    nox.load(FORMAT2).save(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved" / "manifest.json").read_text())["format"] == 3
+    assert nox.load(tmp_path / "saved")(torch.ones(2, 3))["sums"].tolist() == [3, 3]
 
 
 def test_a_pickled_reference_module_of_the_first_release_still_calls_its_interpreter():

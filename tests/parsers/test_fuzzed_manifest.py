@@ -17,8 +17,8 @@ X, AT = torch.arange(6.0), torch.tensor([4, 0])
 
 
 def model():
-    states = {"total": nox.Tensor("total", (2,))}
-    with nox.Graph(state_tensors=states, domain=nox.Domain({N: (1, 8)}, [sympy.Min(N**2, 99) // 2 <= 24])) as graph:
+    with nox.Graph(domain=nox.Domain({N: (1, 8)}, [sympy.Min(N**2, 99) // 2 <= 24])) as graph:
+        graph.add_state("total", nox.Tensor("total", (2,)), [0, 1])
         picked = nox.Tensor("x", (2 * N,)).index_select(0, nox.Tensor("at", (2,), "int64")) * torch.tensor([2.0, 3.0])
         graph.set_state("total", graph.get_state("total") + picked)
         graph.add_output(graph.get_state("total"), "y")
@@ -52,8 +52,8 @@ def use(path, runs):
         loaded = nox.artifact.archive.load(path)
         return str(loaded.compiled.plan), loaded.domain()
     module = nox.load(path)
-    assert [y.tolist() for y in module(X, AT).values()] == [[8, 0]]
-    assert module.state["total"].tolist() == [8, 0]
+    assert [y.tolist() for y in module(X, AT).values()] == [[8, 1]]
+    assert module.state["total"].tolist() == [8, 1]
     with pytest.raises(nox.NoxError):
         module(X, AT + 2)
     return repr(module), str(module.plan), module.domain.volume(), module.inputs
@@ -74,3 +74,14 @@ def test_a_spoilt_manifest_gives_a_right_result_or_a_clear_error(options, tmp_pa
         (path / "manifest.json").write_text(mutated(rng, text), errors="surrogateescape")
         with case("a slip in the text"):
             use(path, runs)
+
+
+@pytest.mark.parametrize("key", ["outputs", "inputs"])
+@pytest.mark.parametrize("change", [lambda items: [], lambda items: items * 2], ids=["none", "twice"])
+def test_a_manifest_that_lists_more_or_less_than_its_module_uses_is_refused(key, change, tmp_path):
+    nox.compile(model()).save(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["signature"][key] = change(manifest["signature"][key])
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"checksum": folder._seal(manifest)}))
+    with pytest.raises(nox.ModelError, match=rf"damaged: manifest.json lists \d+ {key}"):
+        nox.load(tmp_path)

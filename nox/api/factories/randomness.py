@@ -1,7 +1,8 @@
-"""Random numbers, from a counter-based generator: each is a hash of the seed, the draw's number and its own position.
+"""Random numbers, from a counter-based generator: each is a hash of a key, the draw's number and its own position.
 
 The number of draws is hidden state, so each op, each trip of a loop and each call gets new numbers, and a module
-repeats its sequence after `reset_state`. Without a `seed` the seed is 0.
+repeats its sequence after `reset_state`. The key is the op's `seed`, or else the one that the module drew when it was
+made.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from nox.api.factories.support import builder, factory, tensor
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.runtime.randomness import KEY
 
 __all__ = ["bernoulli", "dropout", "generator", "rand", "rand_like", "randn", "randn_like"]
 
@@ -32,6 +34,23 @@ def generator(device: Any = None) -> Tensor:
     if _DRAWS not in graph.state_tensors:
         graph.add_state(_DRAWS, Tensor(_DRAWS, (), DataType.INT64, device or graph.default_device))
     return graph.get_state(_DRAWS)
+
+
+def take_key_as_input(device: str) -> None:
+    """Adds an input that alone decides the numbers of each call, in the place of the module's own key."""
+    graph = scope.current()
+    graph.add_input(Tensor(KEY, (), DataType.INT64, device))
+    generator(device)
+    graph.set_state(_DRAWS, 0)
+
+
+def _key(seed: float | None, device: str) -> Tensor | int:
+    if seed is not None:
+        return int(struct.unpack("Q", struct.pack("d", seed + 0.0))[0])
+    root = scope.current().root
+    if KEY not in root.inputs and KEY not in root.state_tensors:
+        root.add_state(KEY, Tensor(KEY, (), DataType.INT64, device))  # it never changes, so no open Loop must carry it
+    return root.tensors[KEY].cast("uint64")
 
 
 def _splitmix(position: Tensor) -> Tensor:
@@ -50,7 +69,7 @@ def rand(*size: Any, dtype: Any = "float32", device: Any = None, seed: float | N
         raise ShapeError(f"{builder().where}random numbers have a float type, not {dtype}")
     draws = generator(device)
     scope.current().set_state(_DRAWS, draws + 1)
-    (key,) = struct.unpack("Q", struct.pack("d", seed or 0.0))
+    key = _key(seed, draws.device)
     start = _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
     bits = _splitmix(arange(S.product(shape), device=start.device).cast("uint64") + start)
     kept = _PRECISION_BITS[dtype]  # with more, rounding could give 1

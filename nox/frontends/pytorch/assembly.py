@@ -45,7 +45,9 @@ def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], dev
     }
     with graph:
         declared = [graph.add_input(Tensor(each.name, each.shape, each.dtype, device)) for each in inputs]
-        buffers = {name: _resumed(graph, name, initial, weights, device) for name, initial in mutated.items()}
+        for name, initial in mutated.items():
+            graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device), initial)
+        buffers = {name: graph.get_state(name) for name in mutated}
         for trace in traces:
             declare_generator(trace.program.graph_module, device)
         outputs, changed = _dispatch(traces, _Operands(declared, buffers, weights), [])
@@ -54,19 +56,6 @@ def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], dev
         for name, result in zip(buffers, changed):
             graph.set_state(name, result)
     return graph
-
-
-def _resumed(graph: Graph, name: str, initial: torch.Tensor, weights: Weights, device: str) -> Tensor:
-    """A buffer as state. State starts at zero, so until it has been written, zeros stand for the buffer's own value."""
-    graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device))
-    state = graph.get_state(name)
-    if not initial.any():
-        return state
-    flag = f"{name}.is_set"
-    graph.add_state(flag, Tensor(flag, (), "bool", device))
-    is_set = graph.get_state(flag) | state.any()
-    graph.set_state(flag, True)
-    return nox.where(is_set, state, weights.constant(initial, name))
 
 
 def _dispatch(

@@ -1,7 +1,10 @@
+import pickle
+
 import pytest
 import torch
 
 import nox
+from tests.api.flow import cond
 
 
 def compiled(build, backend="auto"):
@@ -23,6 +26,41 @@ def test_the_seed_alone_decides_the_numbers():
     a, b, c = (compiled(lambda seed=seed: nox.rand(100, seed=seed), backend)()["y"] for backend, seed in runs)
     assert torch.equal(a, b)
     assert not torch.isin(a, c).any()
+
+
+def instances(seed, folder):
+    module = compiled(lambda: nox.rand(100, seed=seed))
+    module.save(folder / "saved")
+    return [module, module.clone(), nox.load(folder / "saved"), pickle.loads(pickle.dumps(module))]
+
+
+def test_without_a_seed_each_instance_takes_a_key_from_torchs_generator(tmp_path):
+    def draws(seed):
+        torch.manual_seed(seed)
+        return torch.cat([module()["y"] for module in instances(None, tmp_path)])
+
+    assert torch.equal(draws(1), draws(1))
+    assert len(torch.cat([draws(1), draws(2)]).unique()) == 800
+
+
+def test_with_a_seed_every_instance_draws_the_same_and_leaves_torchs_generator_alone(tmp_path):
+    before = torch.get_rng_state()
+    first, *others = (module()["y"] for module in instances(0, tmp_path))
+    assert all(torch.equal(first, other) for other in others)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_first_draw_without_a_seed_may_lie_in_a_growing_loop():
+    def build():
+        nox.generator()
+        loop = nox.Loop(3)
+        loop.init_inputs = [nox.zeros(0)]
+        with loop, loop.body() as body:
+            body.add_output(nox.cat([body.inputs[0], nox.rand(2)]))
+        return nox.cat([loop.output, *cond(nox.rand(()) < 2, lambda: nox.rand(2), lambda: nox.zeros(2))])
+
+    module = compiled(build)
+    assert len(torch.cat([module()["y"], module.clone()()["y"]]).unique()) == 16
 
 
 def test_normal_numbers_are_independent_between_ops_and_neighbours():

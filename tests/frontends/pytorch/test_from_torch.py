@@ -131,6 +131,10 @@ def test_mutated_buffers_are_state_that_starts_at_their_values():
     module.reset_state()
     module.state["level"] = torch.full((3,), 5.0)
     assert module(torch.zeros(3))["output"].tolist() == [5, 5, 5]
+    module.reset_state()
+    assert {name: x.tolist() for name, x in module.state.items()} == {"calls": 0, "level": [1, 1, 1]}
+    module.state["level"] = torch.zeros(3)
+    assert module(torch.ones(3))["output"].tolist() == [-1, -1, -1]
 
 
 def test_nested_inputs_and_outputs_get_names():
