@@ -22,26 +22,33 @@ class Phases(NamedTuple):
     count: int  # type: ignore[assignment]
     taps: Dim
     gap: int  # between the taps, counted in positions of one phase
-    start: int  # the position that the first tap of the first input reaches
+    start: Dim  # the position that the first tap of the first input reaches
+    has_taps: Dim  # if not, these phases are zero, whatever `taps` is
 
 
 def by_phase(w: Tensor, axis: int, stride: int, gap: int) -> Iterator[tuple[Phases, Tensor]]:
     """Each run of phases, and the weight with that run's `(taps, count)` in place of one axis.
 
-    No phase is filled up with zeros, which would turn an infinite input into NaN, unless the size is symbolic.
+    No phase is filled up with zeros, which would turn an infinite input into NaN.
     """
-    size = w.dims[axis]
-    if not isinstance(size, int) or (gap == 1 and size % stride == 0):
-        spaced = _extended(w.unsqueeze(axis + 1), axis + 1, gap).flatten(axis, axis + 1)
-        taps = S.ceildiv((size - 1) * gap + 1, stride)
-        yield Phases(stride, taps, 1, 0), _extended(spaced, axis, taps * stride).unflatten(axis, (taps, stride))
+    size, period = w.dims[axis], stride // math.gcd(gap, stride)
+    if gap == 1 and size % stride == 0:
+        yield Phases(stride, size // stride, 1, 0, 1), w.unflatten(axis, (size // stride, stride))
+        return
+    if not isinstance(size, int):  # which phases are alike is not known, so each is a run
+        for phase in range(stride):
+            first = next((tap for tap in range(period) if tap * gap % stride == phase), size)
+            part, start = w.slice_axis(axis, first, None, period), S.minimum(first, size - 1) * gap // stride
+            taps = S.maximum(part.dims[axis], 1)
+            run = Phases(1, taps, gap * period // stride, start, S.ge(part.dims[axis], 1))
+            yield run, _extended(part, axis, taps).unsqueeze(axis + 1)
         return
     own = [[tap for tap in range(size) if tap * gap % stride == phase] for phase in range(stride)]
     runs = itertools.groupby(own, lambda each: (len(each), min(each, default=0) * gap // stride))
     for (taps, start), alike in runs:
         picks = torch.tensor(list(alike), dtype=torch.int64).T
         part = w.index_select(axis, picks.flatten()).unflatten(axis, tuple(picks.shape))
-        yield Phases(picks.shape[1], taps, gap // math.gcd(gap, stride), start), part
+        yield Phases(picks.shape[1], taps, gap * period // stride, start, int(taps > 0)), part
 
 
 def _extended(x: Tensor, axis: int, length: Dim) -> Tensor:

@@ -100,13 +100,14 @@ def conv_transpose(
             parts = [phases(part, [*runs, run]) for run, part in by_phase(w, 2 + 2 * i, strides[i], gaps[i])]
             return parts[0] if len(parts) == 1 else cat(parts, 2 + i)
         shape = (batch, groups, *(run.count for run in runs), per_group, *counts)
-        if any(run.taps == 0 for run in runs):
+        if (has_taps := S.product(run.has_taps for run in runs)) == 0:
             return zeros(shape, dtype=x.dtype, device=x.device)
         tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
         w = w.reshape(groups, channels // groups, *w.dims[1:]).flip(tap_axes).permute(0, *phase_axes, 2, 1, *tap_axes)
         w = w.reshape(S.product(shape[1 : 3 + rank]), channels // groups, *(run.taps for run in runs))
         sides = [(run.start + (run.taps - 1) * run.gap, k - 1 - run.start) for run, k in zip(runs, taps)]
-        return conv(x, w, padding=sides, dilation=[run.gap for run in runs], groups=groups).reshape(shape)
+        y = conv(x, w, padding=sides, dilation=[run.gap for run in runs], groups=groups).reshape(shape)
+        return y if has_taps == 1 else y.masked_fill(full((), has_taps, device=x.device) == 0, 0)
 
     y = phases(w, [])
     y = y.permute(0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)))

@@ -87,6 +87,17 @@ def test_a_transposed_conv_takes_an_infinity_only_as_far_as_its_taps_reach(backe
 
 
 @pytest.mark.parametrize("backend", ["reference", "c"])
+@pytest.mark.parametrize(("stride", "gap"), [(1, 1), (1, 2), (3, 1), (4, 2), (2, 3), (3, 5)])
+def test_a_transposed_conv_of_symbolic_size_takes_an_infinity_no_further(stride, gap, backend):
+    options = {"stride": stride, "dilation": gap, "padding": 1, "groups": 2}
+    graph = trace(lambda x, w: nox.conv_transpose1d(x, w, **options), (2, 4, 6), (4, 3, "k"), domain={"k": (1, 7)})
+    module, x = nox.compile(graph, backend=backend), torch.randn(2, 4, 6)
+    x[1, 1, 2] = torch.inf
+    for w in (torch.randn(4, 3, size) for size in range(1, 8)):
+        assert_results(module(x, w), F.conv_transpose1d(x, w, **options))
+
+
+@pytest.mark.parametrize("backend", ["reference", "c"])
 def test_a_transposed_conv_refuses_a_call_that_leaves_it_no_window(backend):
     weight, x = torch.randn(4, 3, 2), torch.randn(2, 4, 1)
     graph = trace(lambda x: nox.conv_transpose1d(x, weight, stride=2), (2, 4, "n"), domain={"n": (0, 3)})
