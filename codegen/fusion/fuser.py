@@ -171,8 +171,12 @@ class _Fuser:
             if axes != set(loops[: len(axes)]) and (node.output not in self._per_row or demand.hook_axes is not None):
                 return "it would be recomputed in an inner loop"
             work += S.product(map(extent, axes))
-        slack = 2 if any(demand.read.mask != 1 for demand in demands) else 1
-        return None if S.at_most(work, slack * node.output.type.numel) else "it would be recomputed"
+        numel = node.output.type.numel
+        if all(demand.read.mask == 1 for demand in demands):
+            return None if S.at_most(work, numel) else "it would be recomputed"
+        # Padding may double the work. Padding to whole blocks dwarfs a small tensor, so there the largest one counts.
+        is_blocked = len(demands) == 1 and S.bounds(work)[1] <= 1.125 * S.bounds(numel)[1]
+        return None if is_blocked or S.at_most(work, 2 * numel) else "it would be recomputed"
 
     def _row_refusal(self, node: Node, op: Reduce, demand: Demand) -> str | None:
         group, rows = demand.group, frozenset(demand.group.axes_of(*demand.read.index))

@@ -18,6 +18,7 @@ from nox.ops.reduction import Reduce, reduce
 
 LONGEST_ROW = 1 << 15
 CHUNK = 1 << 12
+_LEAST_CHUNK = 64  # the results of smaller ones would take much memory
 
 
 def split_long_reduction(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
@@ -29,22 +30,22 @@ def split_long_reduction(b: Builder, op: Operation, inputs: Sequence[Value]) -> 
     if b.context.domain.maximum(S.product(x.shape[axis] for axis in op.axes)) <= LONGEST_ROW:
         return None
     wide = cast(b, x, x.dtype.compute)
-    inner = list(op.axes[-1:])
-    for axis in reversed(op.axes[:-1]):  # whole axes make a chunk without any padding
-        if S.bounds(S.product(longest[each] for each in (axis, *inner)))[1] > LONGEST_ROW:
-            break
-        inner.append(axis)
-    if len(inner) == len(op.axes) and len(inner) > 1:
+    outer, inner, size = list(op.axes), list[int](), 1
+    while outer and size * longest[outer[-1]] <= LONGEST_ROW:  # whole axes make a chunk without any padding
+        size *= longest[outer[-1]]
+        inner.append(outer.pop())
+    if not outer:
         return None
-    if longest[inner[0]] <= LONGEST_ROW:
+    if size >= _LEAST_CHUNK:
         partial = reduce(b, op.op, wide, inner)
     else:
-        axis, none = inner[0], (0,) * x.rank
-        chunks = S.ceildiv(x.shape[axis], CHUNK)
-        missing = views.replaced(none, axis, S.maximum(chunks * CHUNK - x.shape[axis], 0))
+        axis, none, length = outer[-1], (0,) * x.rank, CHUNK // size
+        chunks = S.ceildiv(x.shape[axis], length)
+        missing = views.replaced(none, axis, S.maximum(chunks * length - x.shape[axis], 0))
         padded = pad(b, wide, none, missing, identity(op.op, wide.dtype))
-        split = b.emit(views.Reshape((*x.shape[:axis], chunks, CHUNK, *x.shape[axis + 1 :])), padded)
-        partial = b.emit(views.Reshape(views.replaced(x.shape, axis, chunks)), reduce(b, op.op, split, [axis + 1]))
+        split = b.emit(views.Reshape((*x.shape[:axis], chunks, length, *x.shape[axis + 1 :])), padded)
+        sums = reduce(b, op.op, split, [each + 1 for each in (axis, *inner)])
+        partial = b.emit(views.Reshape((*sums.shape[: axis + 1], *sums.shape[axis + 2 :])), sums)
     rest = Reduce(op.op, tuple(axis for axis in op.axes if partial.shape[axis] != 1))
     again = split_long_reduction(b, rest, [partial]) if rest.axes else None
     return cast(b, again or b.emit(rest, partial), x.dtype)
