@@ -36,6 +36,10 @@ class Backend(ABC):
     def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
         """A rule for `rebuild`: rewrites matmul and conv into templates, library calls or plain primitives."""
 
+    def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
+        """Plans the memory beside the arena that each CPU thread works in, given all of the device's launches."""
+        return 0
+
     def takes(self, step: P.Step) -> bool:
         """Whether the step can be part of one of this back end's straight runs."""
         return isinstance(step, P.Launch) and step.device == self.device

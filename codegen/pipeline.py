@@ -18,7 +18,7 @@ from nox.codegen.reference import Interpreter
 from nox.codegen.render import render
 from nox.ir.graph import Function, Operation, Value
 from nox.ir.printing import print_function, print_steps
-from nox.ir.program import Buffer, Program
+from nox.ir.program import Buffer, Launch, Program, walk
 from nox.ir.verify import verify_function, verify_program
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
@@ -60,7 +60,9 @@ def schedule(
     placement = place(programs)
     for program in programs:
         validate(program, placement)
-    return programs, placement
+    launches = [step for program in programs for step in walk(program.steps) if isinstance(step, Launch)]
+    scratch_bytes = max(each.thread_scratch_bytes(list(filter(each.takes, launches))) for each in backends.values())
+    return programs, replace(placement, plan=replace(placement.plan, thread_scratch_bytes=scratch_bytes))
 
 
 def _program(function: Function) -> Program:

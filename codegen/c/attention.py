@@ -7,6 +7,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c.body import Body
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.toolchain import LONG_SUM
 from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir import scalar as K
@@ -67,6 +68,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "visible": None if visible is None else body.dim(visible),
         "seen": "end_key" if visible is None else "seen",
         "has_few": bool(offsets) or not S.at_most(few + 1, queries),
+        "is_long": S.bounds(keys)[1] > LONG_SUM,
         "has_many": not S.at_most(queries, few),
         "is_few": f"count <= {few}",
         "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=depth),

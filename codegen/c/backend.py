@@ -53,6 +53,8 @@ class CBackend(Backend):
         self._architectures, self._debug = toolchain.architectures(architectures), debug
         self._products = Products(self._architectures[0])
         self._kernels: dict[Kernel, _Printed] = {}
+        self._bodies: dict[Kernel, Body] = {}
+        self._scratch_bytes = 0  # for each thread
         self._runs: list[_Run] = []
         self._fields: dict[str, str] = {}  # of the frame, with their C declarations
         self._at_entry: dict[str, None] = {}  # the fields that stay the same throughout a call, as assignments
@@ -60,6 +62,10 @@ class CBackend(Backend):
 
     def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
         return self._products(b, op, inputs)
+
+    def thread_scratch_bytes(self, launches: Sequence[Launch]) -> int:
+        self._scratch_bytes = max((self._body(launch.kernel).scratch_bytes for launch in launches), default=0)
+        return self._scratch_bytes
 
     def takes(self, step: P.Step) -> bool:
         return step.buffer.device == self.device if isinstance(step, P.Allocate) else super().takes(step)
@@ -78,7 +84,7 @@ class CBackend(Backend):
     def _handles(self, host: Host) -> tuple[str, str]:
         """The variables of the loaded library and of the frame."""
         native = host.at_load("native", "code['cpu']")
-        memory = "arena=arenas['cpu'], weights=weights['cpu']"
+        memory = f"arena=arenas['cpu'], weights=weights['cpu'], scratch={native}.scratch({self._scratch_bytes})"
         return native, host.at_load("frame", f"{native}.make_frame(Frame, {memory})")
 
     def _field(self, host: Host, item: Sym | Buffer) -> tuple[str, str]:
@@ -136,17 +142,18 @@ class CBackend(Backend):
         return ["import ctypes"] * bool(self._runs or self._fields)
 
     def print_definitions(self) -> str:
-        names = ["threads", "clock", "strayed", "stray_offset", "arena", "weights", *self._fields]
+        names = ["threads", "clock", "strayed", "stray_offset", "arena", "weights", "scratch", *self._fields]
         return render("templates/c/frame.py.j2", fields=names) if self._runs or self._fields else ""
 
     def build(self) -> Build:
         printed = list(self._kernels.values())
-        fields = ["char *arena", "char *weights", *self._fields.values()]
+        fields = ["char *arena", "char *weights", "char *scratch", *self._fields.values()]
         runs = render(
             "templates/c/runs.c.j2",
             fields=fields,
             prototypes=[k.prototype for k in printed],
             runs=self._runs,
+            scratch_bytes=self._scratch_bytes,
             debug=self._debug,
         )
         libraries, compilations = {}, 0
@@ -166,14 +173,19 @@ class CBackend(Backend):
             return dim(buffer.numel) if self._debug else ""
         return str(host.placement.sizes[buffer] // buffer.dtype.itemsize)
 
-    def _printed(self, launch: Launch) -> _Printed:
-        kernel = launch.kernel
-        if kernel not in self._kernels:
-            name, body = self._namer.identifier(f"{launch.label}_kernel"), Body(unrolled(kernel), self._debug)
+    def _body(self, kernel: Kernel) -> Body:
+        if kernel not in self._bodies:
+            self._bodies[kernel] = body = Body(unrolled(kernel), self._debug)
             if kernel.template:
                 print_template(body, self._architectures[0])
             else:
                 print_loops(body)
+        return self._bodies[kernel]
+
+    def _printed(self, launch: Launch) -> _Printed:
+        kernel = launch.kernel
+        if kernel not in self._kernels:
+            name, body = self._namer.identifier(f"{launch.label}_kernel"), self._body(kernel)
             prototype = f"NOX_KERNEL void {name}({', '.join(body.parameters())})"
             source = "\n".join([f"{prototype} {{", *indented(body.scopes[0].lines), "}\n"])
             self._kernels[kernel] = _Printed(name, prototype, source, {})

@@ -21,6 +21,7 @@ from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
 _LONGEST_DESCENT = 32
+_STACK_ARRAY_BYTES = 16 << 10  # of one kernel, in all
 _UNKNOWN_ZERO = S.symbol("unknown_zero", 0, 1, "bound")
 _WHERE = {DataType.FLOAT32: "nox_wheref", DataType.INT32: "nox_where"}
 
@@ -48,6 +49,7 @@ class Body:
         self._fills: dict[tuple[DataType, Scalar | None], str] = {}
         self._is_narrow = any(slot.dtype.itemsize < 4 for slot in kernel.slots)
         self._serials = itertools.count()
+        self.scratch_bytes = self._stack_bytes = 0  # that its arrays take, for each thread
         self._reduced: set[Scalar] = set()  # what depends on a reduction
         self._milestones: dict[Scalar, None] = {}  # printed first, in order, so that `_value` never recurses far
         heights: dict[Scalar, int] = {}
@@ -80,6 +82,18 @@ class Body:
 
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._serials)}"
+
+    def array(self, kind: str, name: str, length: int) -> str:
+        """The declaration of an array that one thread works in: on its stack if it is small, or else in its scratch."""
+        size_bytes, typed = (
+            -(-max(length, 1) * spelling.size_bytes(kind) // 64) * 64,
+            kind if "*" in kind else f"{kind} ",
+        )
+        if self._stack_bytes + size_bytes <= _STACK_ARRAY_BYTES:
+            self._stack_bytes += size_bytes
+            return f"{typed}{name}[{max(length, 1)}] NOX_ALIGNED;"
+        offset_bytes, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + size_bytes
+        return f"{typed}*const restrict {name} = nox_scratch(team, {offset_bytes}); /* [{length}] */"
 
     @contextmanager
     def scope(self, header: Sequence[str], axes: Iterable[Sym] = (), lane: Sym | None = None) -> Iterator[Scope]:

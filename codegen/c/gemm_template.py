@@ -9,7 +9,7 @@ from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
 from nox.codegen.c.schedule import cost_per_element
-from nox.codegen.c.toolchain import TILE_ROWS
+from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
 from nox.ir.kernel import Kernel, extent
 from nox.symbolic import Dim
 
@@ -56,6 +56,8 @@ def fill(f: Filler) -> dict[str, Any]:
         "width": width,
         "whole_panels": S.exact_quotient(columns, width) is not None,
         "most_taps": most_taps,
+        "decoded_floats": f.architecture.decoded_floats,
+        "is_long": a.dtype.is_float and most_taps * most_depth > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
         "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],

@@ -18,7 +18,9 @@ from nox.ir.vocabulary import SCALAR_OPS, identity
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT
 
-_KEPT_BYTES = 1 << 18  # on the stack
+_KEPT_BYTES = 1 << 18  # for each thread
+_LONGEST_FLOAT_SUM = 512  # terms in one lane; a longer sum runs in double, so that it loses no digits
+_USUAL_LANES = 8
 _PREFETCHED_ROWS = range(64, 4097)  # lengths
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
@@ -165,9 +167,14 @@ class _Passes:
         starts = [spelling.constant(identity(each.op, each.dtype), each.dtype) for each in members]
         # Vector code for a float minimum or maximum skips NaN, so whether there was one is reduced beside it.
         watched = [t for t, r in zip(totals, members) if not in_lanes and r.dtype.is_float and r.op in ("min", "max")]
+        is_long = self._row_length() > _LONGEST_FLOAT_SUM * (1 if in_lanes else _USUAL_LANES)
+        widened = [t for t, r in zip(totals, members) if is_long and r.dtype is DataType.FLOAT32 and r.op == "add"]
         for total, start, member in zip(totals, starts, members):
             kind = "int" if member.dtype is DataType.BOOL else spelling.value_type(member.dtype)
-            body.line(f"{kind} {total}[{self.plan.block}] NOX_ALIGNED;" if in_lanes else f"{kind} {total} = {start};")
+            kind = "double" if total in widened else kind
+            body.line(body.array(kind, total, self.plan.block) if in_lanes else f"{kind} {total} = {start};")
+        results = [f"{total}[{self.slot}]" if in_lanes else total for total in totals]
+        results = [f"((float){result})" if total in widened else result for total, result in zip(totals, results)]
         body.line(*(f"int {total}_nan = 0;" for total in watched))
         if in_lanes:
             totals = [f"{total}[{self.slot}]" for total in totals]
@@ -184,7 +191,7 @@ class _Passes:
                 body.line(*self._accumulate(total, member, total in watched))
         body.line(*(f"if ({total}_nan) {total} = NOX_NAN;" for total in watched))
         self.in_arrays.update(arrays)
-        (self.in_arrays if in_lanes else body.scopes[-1].names).update(zip(members, totals))
+        (self.in_arrays if in_lanes else body.scopes[-1].names).update(zip(members, results))
 
     def _accumulate(self, total: str, member: K.Reduce, is_watched: bool) -> list[str]:
         body, element = self.body, member.body
@@ -198,7 +205,7 @@ class _Passes:
 
     def _array(self, scalar: Scalar, length: int) -> str:
         name = self.body.fresh("kept")
-        self.body.line(f"{spelling.value_type(scalar.dtype)} {name}[{max(length, 1)}] NOX_ALIGNED;")
+        self.body.line(self.body.array(spelling.value_type(scalar.dtype), name, length))
         return name
 
     def _row_length(self) -> int:

@@ -19,7 +19,7 @@ from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
 from nox.passes.integer_products import IntegerProducts
 
-MOST_TAPS = 1024  # whose row pointers still fit on the stack
+MOST_TAPS = 1024  # each row of a block has a pointer for each
 _FEW_CHANNELS = 16
 _FEW_COLUMNS = 3
 _FEW_ROWS = 2
@@ -87,8 +87,10 @@ class Products:
         counts = op.counts(x.shape[2:], (3, 3))
         after = [high + S.maximum(S.ceildiv(n, outputs) * outputs - n, 0) for n, high in zip(counts, op.after)]
         padded = views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
-        filters = packed(b, self._target, b.constant(winograd.transformed(w.constant, outputs), w.device, w.name))
-        return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, filters), -1, 1)
+        taps = w.constant.permute(2, 3, 1, 0).reshape(-1, len(w.constant)).contiguous()
+        matrices = winograd.transformed(taps, outputs), taps
+        filters = [packed(b, self._target, b.constant(each, w.device, w.name)) for each in matrices]
+        return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, *filters), -1, 1)
 
 
 def _widened(b: Builder, x: Value) -> Value:

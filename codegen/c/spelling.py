@@ -41,6 +41,11 @@ def value_type(dtype: DataType) -> str:
     return "bool" if dtype is DataType.BOOL else storage_type(dtype)
 
 
+def size_bytes(kind: str) -> int:
+    """Of a C type that kernels make arrays of."""
+    return 8 if kind.endswith("*") else {"int": 4, **{value_type(each): each.itemsize for each in DataType}}[kind]
+
+
 def constant(value: float, dtype: DataType) -> str:
     if dtype is DataType.BOOL:
         return "true" if value else "false"

@@ -56,6 +56,7 @@ def print_template(body: Body, architecture: Architecture) -> None:
         "stacked": body.dim(S.product(map(extent, body.kernel.rows[:-2])), PRODUCT),
         "cycles": body.dim(template_cycles(body.kernel)),
         "scratch": "0" if template.scratch is None else body.slots[template.scratch],
+        "array": body.array,
         "batch": filler.batch,
         "store": filler.store,
     }

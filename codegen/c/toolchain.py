@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
-import shlex
-import shutil
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache as remembered
+from pathlib import Path
 
-from nox.codegen.c.jobs import MAKE_ROOM, Jobs, cores, output_of
+from nox.codegen.c.compiler import MISSING_COMPILER, confined, find_compiler, probe
+from nox.codegen.c.jobs import MAKE_ROOM, Jobs, cores
 from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
@@ -22,12 +18,10 @@ from nox.utils.progress import wait_with_progress
 from nox.utils.scratch import scratch_folder
 
 TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tile_body.h spells out each height up to it
+LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are added up in double
+STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
+_FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
-
-MISSING_COMPILER = (
-    "found no C compiler; if CC is set, correct it; "
-    "otherwise install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
-)
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,11 @@ class Architecture:
     lanes: int  # floats in a vector
     vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
     codes: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
+
+    @property
+    def decoded_floats(self) -> int:
+        """How many quantised weights a matmul turns into floats at a time."""
+        return 512 * self.lanes
 
 
 def _x86(name: str, features: str, lanes: int, vectors: int) -> Architecture:
@@ -51,17 +50,19 @@ def _x86(name: str, features: str, lanes: int, vectors: int) -> Architecture:
 
 _V2 = "ssse3 sse4_1 sse4_2 popcnt"
 _V3 = f"{_V2} avx avx2 fma f16c bmi2"
+_BASELINES = {"x86_64": ("-march=x86-64",), "aarch64": ("-march=armv8-a",)}
 ARCHITECTURES = (  # best first
     _x86("x86-64-v4", f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl", 16, 4),
     _x86("x86-64-v3", _V3, 8, 2),
     _x86("x86-64-v2", _V2, 4, 2),
     _x86("x86-64", "", 4, 2),
     Architecture("armv8-a", frozenset(["aarch64"]), ("-march=armv8-a",), 4, 4, DataType.INT8),
-    Architecture("portable", frozenset([machine()]), (), 4, 2),
+    Architecture("portable", frozenset([machine()]), _BASELINES.get(machine(), ()), 4, 2),
 )
 
 # No fast-math. Multiplies and adds fuse only where the source says so, so equal expressions give equal results.
 _FLAGS = ("-std=gnu11", "-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_REPORT_STACK = "-fstack-usage"
 _CONTRACT = "-ffp-contract=fast"
 _KERNEL_BYTES_PER_JOB = 8000
 
@@ -77,16 +78,6 @@ def architectures(names: Sequence[str]) -> list[Architecture]:
     ]
 
 
-def find_compiler() -> tuple[str, ...] | None:
-    """The command in `CC`, or else the first usual compiler on the path."""
-    try:
-        named = shlex.split(os.environ.get("CC", ""))
-    except ValueError as error:
-        raise CompileError(f"CC is {os.environ['CC']!r}, which is no command ({error}); correct it") from None
-    commands = [named] if named else [["cc"], ["gcc"], ["clang"]]
-    return next(((path, *command[1:]) for command in commands if (path := shutil.which(command[0]))), None)
-
-
 def prelude(architecture: Architecture) -> str:
     """The text in front of all generated C."""
     settings = {
@@ -95,6 +86,8 @@ def prelude(architecture: Architecture) -> str:
         "TILE_ROWS": TILE_ROWS,
         "SIGNED_CODES": int(not architecture.codes.is_unsigned),
         "GRAIN": GRAIN_CYCLES,
+        "LONG_SUM": LONG_SUM,
+        "DECODED_FLOATS": architecture.decoded_floats,
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
     names = ("nox", "math", "tile", "attention", "segments", "sort", "debug")
@@ -110,7 +103,7 @@ def tiles_for(kernels: Iterable[str]) -> str:
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:
     # gcc can pass a value through an MMX register and not clean up, after which the thread's next `fmod` gives NaN.
-    return (*_FLAGS, *architecture.flags, *["-mno-mmx"] * ("x86_64" in architecture.features))
+    return (*_FLAGS, _REPORT_STACK, *architecture.flags, *["-mno-mmx"] * ("x86_64" in architecture.features))
 
 
 def build_library(
@@ -126,14 +119,12 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     compiler = find_compiler()
     if compiler is None:
         raise CompileError(MISSING_COMPILER)
-    identity, openmp = _probe(compiler)
-    command = [*compiler, *flags, openmp]
-    if any(word.endswith("=native") for word in command):  # nox's own flags spell out the CPU, but CC may not
-        identity += " ".join(sorted(cpu_features()))
-    name = f"nox_{cache.key_of(identity, *command, head, tiles, runs, *kernels)}.library"
+    identity, openmp = probe(compiler)
+    name = f"nox_{cache.key_of(identity, *compiler, *flags, openmp, head, tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
         return image, False
 
+    command = [*confined(compiler, tuple(flags)), openmp]
     jobs = max(1, min(3 * cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
     by_size = sorted(kernels, key=len)
     units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
@@ -144,6 +135,7 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
                 objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{tiles}"))
             wait_with_progress(objects, f"building {len(kernels)} kernels")
             paths, target = [str(each.result()) for each in objects], folder / "module.so"
+            _require_small_frames(folder)
             build.pool.submit(build.call, [*compiler, "-shared", openmp, *paths, "-lm", "-o", str(target)]).result()
             image = target.read_bytes()
     except OSError as error:
@@ -152,25 +144,12 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     return image, True
 
 
-@remembered
-def _probe(compiler: tuple[str, ...]) -> tuple[str, str]:
-    """What tells this compiler from others, and the flag for as much of OpenMP as it can link."""
-    identity = output_of([*compiler, "--version"]) + output_of([*compiler, "-dumpmachine"])
-    macros = output_of([*compiler, "-dM", "-E", "-x", "c", "-"])
-    if "__STDC__" not in macros:
-        raise CompileError(f"{shlex.join(compiler)} is no C compiler; name gcc or clang in CC")
-    if re.search(r"__(FAST_MATH|FINITE_MATH_ONLY|ASSOCIATIVE_MATH|RECIPROCAL_MATH|NO_SIGNED_ZEROS)__ 1", macros):
-        raise CompileError(
-            f"the C compiler {shlex.join(compiler)} uses fast math, which gives wrong results where a value is NaN, "
-            "infinite or tiny; take -ffast-math, -Ofast and their like out of CC"
-        )
-    if "clang" not in identity:
-        return identity, "-fopenmp"
-    try:
-        output_of([*compiler, "-fopenmp", "-shared", "-x", "c", "-", "-o", os.devnull], "int nothing;")
-    except CompileError:
-        warnings.warn(
-            f"{compiler[0]} has no OpenMP library, so kernels will run on one thread; install libomp", stacklevel=2
-        )
-        return identity, "-fopenmp-simd"
-    return identity, "-fopenmp"
+def _require_small_frames(folder: Path) -> None:
+    """Reads the compiler's reports of each function's stack, which it makes if the flags ask for them."""
+    for line in (line for report in folder.glob("*.su") for line in report.read_text().splitlines()):
+        place, size_bytes, _ = line.rsplit("\t", 2)
+        if int(size_bytes) > _FRAME_BYTES:
+            raise CompileError(
+                f"{place.rpartition(':')[2]} needs {size_bytes} bytes of stack, but a kernel may have {_FRAME_BYTES}; "
+                "unless you edited it, this is a fault in nox, so please report it with the model"
+            )

@@ -1,6 +1,7 @@
 """Winograd's algorithm for 3 by 3 convs with constant weights: up to four times fewer multiplications.
 
-Its rounding error is a few times that of the direct sum, and a NaN or an infinity reaches the whole of its tile.
+Its rounding error is a few times that of the direct sum. A tile with an outlier, a NaN or an infinity, which the
+transforms would spread over all its outputs, is summed directly.
 """
 
 from __future__ import annotations
@@ -22,17 +23,19 @@ from nox.symbolic import Dim, Shape
 from nox.symbolic.printer import PRODUCT
 
 BLOCK_TILES = 30
-PLANE_GAP = 16  # floats
+PLANE_GAP = 16  # floats; the first gap holds a flag for each tile of the block
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in kernels/c/winograd_body.h
 _LEAST_CHANNELS = 48
+_MOST_TAP_CONTRAST = 64
 _ROWS_PER_FETCH = 24  # fetching a weight from memory takes about as long as using it for this many rows
 
 
 @dataclass(frozen=True)
 class Winograd(Templated):
-    """Padded `[N, H, W, C]` with packed, transformed filters `[panels, points * C, width]`, to `[N, *counts, filters]`.
+    """Padded `[N, H, W, C]` to `[N, *counts, filters]`.
 
+    The filters come packed twice: transformed, as `[panels, points * C, width]`, and plain, with 9 taps for the points.
     The padding reaches to the end of the last tile of `outputs` by `outputs`.
     """
 
@@ -63,7 +66,7 @@ class Winograd(Templated):
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
     """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
     plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
-    if not plain or w.constant is None or x.constant is not None or not bool(w.constant.sum().isfinite()):
+    if not plain or w.constant is None or x.constant is not None:
         return None
     filters, channels = ints(w.shape[:2])
     if min(filters, channels) < _LEAST_CHANNELS or channels % 16:
@@ -75,16 +78,23 @@ def best_tile(op: Conv, x: Value, w: Value) -> int | None:
         return (outputs + 2) ** 2 * (max(tiles, _ROWS_PER_FETCH) + tiles * transforms)
 
     best = min(_POINTS, key=cost)
-    return best if cost(best) < 0.7 * 9 * max(math.prod(sizes), _ROWS_PER_FETCH) else None
+    gains = cost(best) < 0.7 * 9 * max(math.prod(sizes), _ROWS_PER_FETCH)
+    return best if gains and _is_even(w.constant) else None
 
 
-def transformed(weights: torch.Tensor, outputs: int) -> torch.Tensor:
-    """Filters `[O, C, 3, 3]` as the matrix `[points * C, O]`. Unlike torch, NumPy never lowers the precision."""
+def _is_even(filters: torch.Tensor) -> bool:
+    """Whether all taps are finite, and none is so large that it would spoil an output for which it meets padding."""
+    norms = torch.linalg.vector_norm(filters, dim=1)
+    in_corners = norms.unfold(1, 2, 1).unfold(2, 2, 1).amax((3, 4)).amin((1, 2))
+    return bool(norms.sum().isfinite() and (norms.amax((1, 2)) <= _MOST_TAP_CONTRAST * in_corners).all())
+
+
+def transformed(taps: torch.Tensor, outputs: int) -> torch.Tensor:
+    """Filters `[9 * C, O]` as the matrix `[points * C, O]`. Unlike torch, NumPy never lowers the precision."""
     points = _POINTS[outputs]
     rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
     line = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64)
-    taps = weights.permute(2, 3, 1, 0).reshape(9, -1)
-    return torch.from_numpy(torch.kron(line, line).float().numpy() @ taps.numpy()).view(-1, len(weights))
+    return torch.from_numpy(torch.kron(line, line).float().numpy() @ taps.view(9, -1).numpy()).view(-1, taps.shape[1])
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -93,12 +103,12 @@ def cycles(kernel: Kernel) -> Dim:
 
 
 def fill(f: Filler) -> dict[str, Any]:
-    op, (x, w), dim = f.template.op, f.template.operands, f.body.dim
+    op, (x, w, plain), dim = f.template.op, f.template.operands, f.body.dim
     assert isinstance(op, Winograd)
     image, line = f.body.kernel.rows[:2]
     channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
     at: tuple[Dim, ...] = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
-    point = S.axis("point", (op.outputs + 2) ** 2)
+    point, panel = S.axis("point", (op.outputs + 2) ** 2), S.axis("panel", w.shape[0])
     return {
         "outputs": op.outputs,
         "channels": channels,
@@ -111,5 +121,6 @@ def fill(f: Filler) -> dict[str, Any]:
         "images": dim(extent(image), PRODUCT),
         "height": dim(extent(line)),
         "pixel_start": f.row_or_zeros(x, *at),
-        "panel_start": f.pointer(w, S.axis("panel", w.shape[0]), point * channels, 0, reach=channels * width),
+        "panel_start": f.pointer(w, panel, point * channels, 0, reach=channels * width),
+        "direct_start": f.pointer(plain, panel, 0, 0, reach=9 * channels * width),
     }

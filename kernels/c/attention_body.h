@@ -25,7 +25,7 @@ void nox_multiply_keys(const float *query, const float *const *keys, const float
         for (int64_t i = 0; i < count; i++) scores[i] += query[d] * keys[i][d];
 }
 
-float nox_softmax_row(float *restrict scores, int64_t count, float *restrict peak, float *restrict total) {
+float nox_softmax_row(float *restrict scores, int64_t count, float *restrict peak, double *restrict total) {
     const int64_t padded = nox_ceil_div(count, NOX_LANES) * NOX_LANES;
     for (int64_t i = count; i < padded; i++) scores[i] = -NOX_INF;
     float tops[NOX_LANES], sums[NOX_LANES] = {0}, top = *peak;
@@ -38,22 +38,25 @@ float nox_softmax_row(float *restrict scores, int64_t count, float *restrict pea
     for (int64_t first = 0; first < padded; first += NOX_LANES)
 #pragma omp simd
         for (int lane = 0; lane < NOX_LANES; lane++) sums[lane] += scores[first + lane] = nox_expf(scores[first + lane] - shift);
-    *peak = top, *total *= decay;
-    for (int lane = 0; lane < NOX_LANES; lane++) *total += sums[lane];
+    float sum = 0;
+    for (int lane = 0; lane < NOX_LANES; lane++) sum += sums[lane];
+    *peak = top, *total = *total * decay + sum;
     return decay;
 }
 
 NOX_INLINE void multiply_columns(const float *weights, const float *const *values, int64_t count, int64_t first, float decay,
-                                 float *sums, const int vectors) {
-    vector held[4];
-    for (int v = 0; v < vectors; v++) held[v] = ((vector *)(sums + first))[v] * decay;
+                                 double *sums, const int vectors) {
+    typedef double doubles __attribute__((vector_size(NOX_LANES * 8), aligned(8), may_alias));
+    vector held[4] = {0};
     for (int64_t i = 0; i < count; i++)
 #pragma GCC unroll 4
         for (int v = 0; v < vectors; v++) held[v] += ((const vector *)(values[i] + first))[v] * weights[i];
-    for (int v = 0; v < vectors; v++) ((vector *)(sums + first))[v] = held[v];
+    doubles *const totals = (doubles *)(sums + first);
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) totals[v] = totals[v] * (double)decay + __builtin_convertvector(held[v], doubles);
 }
 
-void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t depth, float decay, float *sums) {
+void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t depth, float decay, double *sums) {
     int64_t e = 0;
     for (; e + 4 * NOX_LANES <= depth; e += 4 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 4);
     for (; e + 2 * NOX_LANES <= depth; e += 2 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 2);

@@ -7,6 +7,7 @@ typedef float quartet __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define AHEAD_BYTES 4096
 #define SUMMED_LINES 64 /* before the zero point is taken off, so that little cancels */
+#define MOST_PARTS 2048 /* such sums in one float total, so that it loses few digits */
 
 NOX_INLINE vector as_floats(unsigned_integers codes) { return __builtin_convertvector((integers)codes, vector); }
 
@@ -116,6 +117,7 @@ NOX_INLINE void multiply_row(const nox_product *p, int64_t r, const int bits) {
 static bool multiply_few_rows(const nox_product *p) {
     const int per_word = 32 / p->codes->bits;
     if (p->row_count > 3 || p->taps > 1 || p->depth % per_word || p->codes->block % per_word) return false;
+    if (p->depth > MOST_PARTS * nox_min(SUMMED_LINES, p->codes->block)) return false;
     int finite = 1;
     for (int64_t r = 0; r < p->row_count; r++) {
         p->codes->bits == 4 ? multiply_row(p, r, 4) : multiply_row(p, r, 8);

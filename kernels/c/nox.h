@@ -14,7 +14,7 @@
 #endif
 #define NOX_KERNEL __attribute__((visibility("hidden"))) NOX_ONCE
 
-typedef struct { int id, size; } nox_team;
+typedef struct { int id, size; void *scratch; } nox_team; /* `scratch` is this thread's own, for arrays too large for its stack */
 typedef struct { int64_t begin, end; } nox_range;
 
 NOX_INLINE int64_t nox_min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -22,6 +22,8 @@ NOX_INLINE int64_t nox_max(int64_t a, int64_t b) { return a > b ? a : b; }
 NOX_INLINE int64_t nox_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 NOX_INLINE int64_t nox_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }
 NOX_INLINE int64_t nox_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+NOX_INLINE void *nox_scratch(nox_team team, int64_t offset) { return __builtin_assume_aligned((char *)team.scratch + offset, 64); }
 
 /* How many threads are worth using for this much work: each should get NOX_GRAIN cycles. */
 NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }

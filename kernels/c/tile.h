@@ -11,6 +11,7 @@ typedef struct {
     const float *scales;
     const uint8_t *zeros; /* null if they all are `zero` */
     int zero;
+    float *decoded; /* room for NOX_DECODED_FLOATS */
 } nox_codes;
 
 /* sums[r][c] = the sum over t < taps and k < depth of rows[t * row_count + r][k * step] * panel[t * depth + k][c].
@@ -26,6 +27,7 @@ typedef struct {
     bool resume;   /* add to what `sums` holds */
     bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
     const nox_codes *codes; /* in place of `panel` */
+    double *totals;         /* as many as `sums`, where there may be more than NOX_LONG_SUM terms; not with `resume` */
 } nox_product;
 
 NOX_KERNEL void nox_multiply(const nox_product *product);
@@ -66,9 +68,13 @@ NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) 
 
 /* One block of a running softmax, for NOX_LANES queries side by side. The scores become their exponentials, relative
  * to the new `peak`. `decay` is what the earlier blocks' results must be scaled by; `total` already is. */
-NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, float *total, float *decay);
+NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, double *total, float *decay);
 
 /* Winograd's two transforms of one tile: from its (outputs + 2)^2 input pixels to as many planes, and from the planes
- * of products to its outputs^2 pixels, which lie `width` floats apart. `channels` is a multiple of NOX_LANES. */
-NOX_KERNEL void nox_winograd_spread(int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride);
+ * of products to its outputs^2 pixels, which lie `width` floats apart. `channels` is a multiple of NOX_LANES.
+ *
+ * The transforms mix all pixels of a tile, so a pixel that is far larger than the rest, or not finite, would spoil outputs
+ * whose window does not hold it. The first says whether the tile's first `height` by `breadth` outputs are safe from that. */
+NOX_KERNEL bool nox_winograd_spread(int outputs, int height, int breadth, const float *const *pixels, int64_t channels, float *planes,
+                                    int64_t plane_stride);
 NOX_KERNEL void nox_winograd_gather(int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width);

@@ -2,7 +2,10 @@
 
 /* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
 #define CHUNK_FLOATS (2048 * NOX_LANES)
-#define DECODED_FLOATS (512 * NOX_LANES)
+
+/* A float sum loses digits with each term. So each chunk is summed from zero and then added to the earlier ones, and in
+ * a long sum those move into a double after each NOX_LONG_SUM terms. */
+#define CHUNK_LINES 512
 
 typedef struct {
     const nox_product *product;
@@ -19,6 +22,8 @@ typedef void tile_function(const tile *t);
 
 /* Adds one row's element times a vector of weights to their sums. It may do so in several parts, which are called in turn. */
 typedef vector add_function(vector sums, vector weights, const float *element, int part);
+
+NOX_INLINE vector add_floats(vector sums, vector weights, const float *element, const int part) { return sums + weights * *element; }
 
 NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *rows, int64_t k, const float *line,
                               const int height, const int vectors, add_function *add, const int parts) {
@@ -42,7 +47,7 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
 #pragma GCC unroll 8
     for (int r = 0; r < height; r++)
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) sums[r][v] = t->resume ? ((const vector *)(t->sums + r * width))[v] : (vector){0};
+        for (int v = 0; v < vectors; v++) sums[r][v] = (vector){0};
 
     const float *line = t->panel;
     const char *ahead = t->ahead;
@@ -69,6 +74,15 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
     __asm__("" : "+r"(t));
     float *target = t->sums;
     const int64_t target_width = t->product->width;
+    if (t->resume)
+#pragma GCC unroll 8
+        for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) {
+                const vector earlier = ((const vector *)(target + r * target_width))[v];
+                if (add == add_floats) sums[r][v] += earlier;
+                else sums[r][v] = (vector)((integers)sums[r][v] + (integers)earlier);
+            }
 #pragma GCC unroll 8
     for (int r = 0; r < height; r++, target += target_width)
 #pragma GCC unroll 4
@@ -89,18 +103,16 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
 #define DEFINE_TILES(kind, parts) \
     EACH_SHAPE(DEFINE, kind, parts) static tile_function *const kind##_tiles[] = {EACH_SHAPE(MENTION, kind)};
 
-NOX_INLINE vector add_floats(vector sums, vector weights, const float *element, const int part) { return sums + weights * *element; }
 DEFINE_TILES(floats, 1)
 
 /* Every tile, over `taps` taps from `first_tap` and `depth` steps from `first`. */
 static void multiply_chunk(const nox_product *p, tile_function *const *tiles, int64_t first_tap, int64_t taps, int64_t first,
-                           int64_t depth) {
-    float decoded[DECODED_FLOATS] NOX_ALIGNED;
-    if (p->codes) decode(p, first_tap * p->depth + first, taps * depth, decoded);
-    const float *const panel = p->codes ? decoded : p->panel + (first_tap * p->depth + first) * p->width;
+                           int64_t depth, bool resume) {
+    if (p->codes) decode(p, first_tap * p->depth + first, taps * depth, p->codes->decoded);
+    const float *const panel = p->codes ? p->codes->decoded : p->panel + (first_tap * p->depth + first) * p->width;
     const int64_t count = nox_ceil_div(p->row_count, NOX_TILE_ROWS), passes = nox_ceil_div(p->columns, NOX_TILE_COLUMNS);
     /* Between them the tiles fetch the chunk that comes next. */
-    tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = p->resume || first_tap || first,
+    tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = resume,
               .ahead = (const char *)(p->prefetch ? panel + taps * depth * p->width : panel),
               .ahead_step = p->prefetch ? nox_min(p->width > 2 * NOX_LANES ? 128 : 64, nox_ceil_div(p->width * 4, count * passes)) : 0};
     for (int64_t column = 0; column < p->columns; column += NOX_TILE_COLUMNS) {
@@ -118,27 +130,42 @@ static void multiply_chunk(const nox_product *p, tile_function *const *tiles, in
     }
 }
 
+/* Adds the sums to the totals, or starts the totals with them. The sums then hold the totals, rounded. */
+static void add_to_totals(const nox_product *p, bool resume) {
+    for (int64_t line = 0; line < p->row_count * p->width; line += p->width)
+#pragma omp simd
+        for (int64_t at = line; at < line + p->columns; at++)
+            p->sums[at] = (float)(p->totals[at] = (resume ? p->totals[at] : 0) + p->sums[at]);
+}
+
 static void multiply(const nox_product *p, tile_function *const *tiles) {
-    const int64_t most = (p->codes ? DECODED_FLOATS : CHUNK_FLOATS) / p->width;
-    if (p->taps * p->depth <= most) {
-        multiply_chunk(p, tiles, 0, p->taps, 0, p->depth);
-    } else if (p->depth <= most) {
-        const int64_t taps = nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->depth));
-        for (int64_t tap = 0; tap < p->taps; tap += taps) multiply_chunk(p, tiles, tap, nox_min(taps, p->taps - tap), 0, p->depth);
-    } else {
-        const int64_t depth = p->codes ? most : nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
-        for (int64_t tap = 0; tap < p->taps; tap++)
-            for (int64_t k = 0; k < p->depth; k += depth) multiply_chunk(p, tiles, tap, 1, k, nox_min(depth, p->depth - k));
+    const int64_t lines = p->taps * p->depth, fitting = (p->codes ? NOX_DECODED_FLOATS : CHUNK_FLOATS) / p->width;
+    const int64_t most = tiles == floats_tiles ? nox_min(fitting, CHUNK_LINES) : fitting;
+    const bool is_long = p->totals && lines > NOX_LONG_SUM;
+    if (lines <= most) {
+        multiply_chunk(p, tiles, 0, p->taps, 0, p->depth, p->resume);
+        return;
     }
+    /* A chunk is several whole taps, or a part of one. */
+    const int64_t taps = p->depth <= most ? nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->depth)) : 1;
+    const int64_t depth = p->codes ? most : nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
+    int64_t done = 0, in_totals = 0; /* lines */
+    for (int64_t tap = 0; tap < p->taps; tap += taps)
+        for (int64_t k = 0; k < p->depth; k += depth) {
+            const int64_t own_taps = nox_min(taps, p->taps - tap), own_depth = nox_min(depth, p->depth - k);
+            multiply_chunk(p, tiles, tap, own_taps, k, own_depth, p->resume || done > in_totals);
+            done += own_taps * own_depth;
+            if (is_long && (done - in_totals >= NOX_LONG_SUM || done == lines)) add_to_totals(p, in_totals > 0), in_totals = done;
+        }
 }
 
 void nox_multiply(const nox_product *p) {
     if (!p->codes || !multiply_few_rows(p)) multiply(p, floats_tiles);
 }
 
-void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, float *restrict total,
+void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, double *restrict total,
                       float *restrict decay) {
-    float top[NOX_LANES], sum[NOX_LANES];
+    float top[NOX_LANES], sum[NOX_LANES] = {0};
     __builtin_memcpy(top, peak, sizeof top);
     for (int64_t key = 0; key < keys; key++)
 #pragma omp simd
@@ -150,13 +177,13 @@ void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, floa
         peak[lane] = top[lane];
         top[lane] = top[lane] == -NOX_INF ? 0.0f : top[lane]; /* a query that has seen nothing yet gets weights of 0 */
         decay[lane] = nox_expf(old - top[lane]);
-        sum[lane] = total[lane] * decay[lane];
     }
     for (int64_t key = 0; key < keys; key++)
 #pragma omp simd
         for (int lane = 0; lane < NOX_LANES; lane++)
             sum[lane] += scores[key * stride + lane] = nox_expf(scores[key * stride + lane] - top[lane]);
-    __builtin_memcpy(total, sum, sizeof sum);
+#pragma omp simd
+    for (int lane = 0; lane < NOX_LANES; lane++) total[lane] = total[lane] * decay[lane] + sum[lane];
 }
 
 #if NOX_LANES == 16

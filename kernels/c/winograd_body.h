@@ -6,6 +6,10 @@
 #define P 0.625f
 #define Q 1.5f
 
+/* An output's rounding error follows the norm of its whole tile, where that of the direct sum follows its window's. This is
+ * the most by which their squares may differ. In an even image they differ by 4, and in a conv net rarely by 16. */
+#define MOST_CONTRAST 256.0f
+
 NOX_INLINE void spread_line(const int outputs, const vector *d, vector *r, const int step) {
     if (outputs == 2) {
         r[0] = d[2] - d[0], r[step] = d[2] + d[1], r[2 * step] = d[2] - d[1], r[3 * step] = d[3] - d[1];
@@ -32,14 +36,45 @@ NOX_INLINE void gather_line(const int outputs, const vector *m, vector *y, const
     y[3 * step] = m[5] + P * P * P * difference_p + Q * Q * Q * difference_q;
 }
 
-NOX_INLINE void spread(const int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride) {
+NOX_INLINE float sum_of_lanes(vector v) {
+#pragma GCC unroll 4
+    for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) v = ZIP(v, v, 0) + ZIP(v, v, NOX_LANES / 2);
+    return v[0];
+}
+
+NOX_INLINE float sum_of_squares(const float *pixel, int64_t channels) {
+    vector sum = {0};
+    for (int64_t c = 0; c < channels; c += NOX_LANES) sum += *(const vector *)(pixel + c) * *(const vector *)(pixel + c);
+    return sum_of_lanes(sum);
+}
+
+/* Whether the squares in each window add up to at least `least`. */
+static bool windows_reach(float least, int side, int height, int breadth, const float *const *pixels, int64_t channels) {
+    float squares[36];
+    for (int at = 0; at < side * side; at++) squares[at] = sum_of_squares(pixels[at], channels);
+    for (int top = 0; top < height; top++)
+        for (int left = 0; left < breadth; left++) {
+            float window = 0;
+            for (int tap = 0; tap < 9; tap++) window += squares[(top + tap / 3) * side + left + tap % 3];
+            if (window < least) return false;
+        }
+    return true;
+}
+
+NOX_INLINE bool spread(const int outputs, int height, int breadth, const float *const *pixels, int64_t channels, float *planes,
+                       int64_t plane_stride) {
     const int side = outputs + 2;
+    vector squares = {0};
     for (int64_t c = 0; c < channels; c += NOX_LANES) {
         vector line[6], turned[36];
 #pragma GCC unroll 6
         for (int y = 0; y < side; y++) {
 #pragma GCC unroll 6
             for (int x = 0; x < side; x++) line[x] = *(const vector *)(pixels[y * side + x] + c);
+            vector own = line[0] * line[0];
+#pragma GCC unroll 6
+            for (int x = 1; x < side; x++) own += line[x] * line[x];
+            squares += own;
             spread_line(outputs, line, turned + y, side);
         }
 #pragma GCC unroll 6
@@ -49,6 +84,13 @@ NOX_INLINE void spread(const int outputs, const float *const *pixels, int64_t ch
             for (int y = 0; y < side; y++) *(vector *)(planes + (y * side + x) * plane_stride + c) = line[y];
         }
     }
+    const float least = sum_of_lanes(squares) / MOST_CONTRAST;
+    if (!(least < NOX_INF)) return false;
+    /* Each window holds one of the pixels in the middle, and in most tiles that pixel alone is enough. */
+    bool is_even = true;
+    for (int y = nox_min(height, 2); y <= nox_min(height, 3); y++)
+        for (int x = nox_min(breadth, 2); x <= nox_min(breadth, 3); x++) is_even &= sum_of_squares(pixels[y * side + x], channels) >= least;
+    return is_even || windows_reach(least, side, height, breadth, pixels, channels);
 }
 
 NOX_INLINE void gather(const int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width) {
@@ -70,8 +112,10 @@ NOX_INLINE void gather(const int outputs, const float *planes, int64_t plane_str
     }
 }
 
-void nox_winograd_spread(int outputs, const float *const *pixels, int64_t channels, float *planes, int64_t plane_stride) {
-    outputs == 2 ? spread(2, pixels, channels, planes, plane_stride) : spread(4, pixels, channels, planes, plane_stride);
+bool nox_winograd_spread(int outputs, int height, int breadth, const float *const *pixels, int64_t channels, float *planes,
+                         int64_t plane_stride) {
+    if (outputs == 2) return spread(2, height, breadth, pixels, channels, planes, plane_stride);
+    return spread(4, height, breadth, pixels, channels, planes, plane_stride);
 }
 
 void nox_winograd_gather(int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width) {

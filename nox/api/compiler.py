@@ -16,10 +16,10 @@ from nox.api.module import Module
 from nox.api.targets import Options, backends_for, placed, prepared
 from nox.codegen import pipeline
 from nox.codegen.backend import Backend
-from nox.errors import InputError
 from nox.ir.graph import Function
 from nox.ir.verify import verify_function
 from nox.memory.plan import Plan
+from nox.runtime.native import require_threads
 from nox.runtime.results import Outputs
 from nox.runtime.signature import Signature
 from nox.utils.collector import collector_paused
@@ -57,8 +57,7 @@ def compile(
         tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
         tune: Times each CUDA kernel's schedules on the card that is present, and caches the choice.
     """
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
+    require_threads(threads)
     options = Options(backend, device, arch, debug, dtype, tf32, tune)
     function, signature, points, backends = _prepare(graph, options, gears, to_build=True)
     if backends is None:

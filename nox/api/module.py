@@ -18,6 +18,7 @@ from nox.runtime.arguments import in_order
 from nox.runtime.compiled import Compiled
 from nox.runtime.instance import Instance
 from nox.runtime.listing import KernelInfo, LibraryCall
+from nox.runtime.native import require_threads, usable_threads
 from nox.runtime.profile import Profile, measure
 from nox.runtime.results import Outputs
 from nox.runtime.signature import TensorSpec
@@ -62,6 +63,7 @@ class Module:
         arena: Any = None,
         eager: bool = True,
     ) -> None:
+        require_threads(threads)
         self.compiled, self._domain = compiled, domain
         self._aliases, self._threads, self._arena = aliases, threads, arena
         self._signature = compiled.executable.signature
@@ -179,10 +181,10 @@ class Module:
             raise UnsupportedError("the reference back end has no kernels to profile; compile with another")
         if self.compiled.kernels and not self.compiled.executable.sites:
             raise UnsupportedError("this module's `instantiate` was edited, so nox cannot tell its launches apart")
-        from nox.codegen.c import limits, toolchain
+        from nox.codegen.c import compiler, limits
 
-        twin, threads = self.clone(), self._threads or torch.get_num_threads()
-        on_cpu = list(self.instance.code) == ["cpu"] and toolchain.find_compiler() is not None
+        twin, threads = self.clone(), usable_threads(self._threads or torch.get_num_threads())
+        on_cpu = list(self.instance.code) == ["cpu"] and compiler.find_compiler() is not None
 
         def call() -> None:
             twin.instance.copy_state_from(self.instance)
@@ -204,7 +206,7 @@ class Module:
         archive.save(path, self.compiled, self.domain, self._aliases)
 
     def clone(self) -> Module:
-        """Another instance, with its own arena, initial state and random key, that shares this one's weights and code."""
+        """A new instance, with its own arena, state and random key, that shares this one's weights and code."""
         return Module(self.compiled, self._domain, self._aliases, self._threads, eager=self._instance is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -239,8 +241,6 @@ def load(path: str | os.PathLike[str], device: Any = None, threads: int | None =
         threads: CPU threads; by default torch's.
         rebuild: Builds the kernels from the artifact's sources, edited or not, instead of taking the built ones.
     """
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"threads is {threads!r}; give a positive int, or None for torch's number")
     loaded = archive.load(path, device, rebuild)
     return Module(loaded.compiled, loaded.domain, loaded.aliases, threads)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nox.codegen.backend import Backend
 from nox.codegen.c.backend import CBackend
-from nox.codegen.c.toolchain import MISSING_COMPILER, find_compiler
+from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.ir.graph import Function
 from nox.passes.dead_code import remove_dead_code

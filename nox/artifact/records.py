@@ -105,7 +105,7 @@ def write_plan(plan: Plan) -> Json:
         | {"size": b.size, "dims": b.dims, "steps": [b.first_step, b.end_step]}
         for b in plan.buffers
     ]
-    return {"arenas": arenas, "buffers": buffers}
+    return {"arenas": arenas, "buffers": buffers, "thread_scratch_bytes": plan.thread_scratch_bytes}
 
 
 def read_plan(record: Json) -> Plan:
@@ -116,7 +116,8 @@ def read_plan(record: Json) -> Plan:
         PlannedBuffer(b["name"], b["device"], b["offset"], b["max_bytes"], b["size"], tuple(b["dims"]), *b["steps"])
         for b in record["buffers"]
     )
-    return Plan(column("bytes"), column("lower_bound_bytes"), column("unshared_bytes"), column("weight_bytes"), buffers)
+    sizes = column("bytes"), column("lower_bound_bytes"), column("unshared_bytes"), column("weight_bytes")
+    return Plan(*sizes, buffers, record.get("thread_scratch_bytes", 0))
 
 
 def write_slots(slots: Sequence[Slot]) -> list[Json]:

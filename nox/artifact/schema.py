@@ -103,7 +103,7 @@ _MANIFEST = {
     "library_calls": [{"name": str, "ops": [str]}],
     "state_slots": [_SLOT],
     "fault_slots": [_SLOT],
-    "plan": {"arenas": [_ARENA], "buffers": [{**_BUFFER, "steps": _pair}]},
+    "plan": {"arenas": [_ARENA], "buffers": [{**_BUFFER, "steps": _pair}], "thread_scratch_bytes?": _count},
     "sites": {"host_code": str, "statements": [{"lines": _pair, "native": bool, "launches": [_COST]}]},
     "files": {"*": {"bytes": _count, "xxh3_128": str}},
 }

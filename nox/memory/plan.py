@@ -42,6 +42,7 @@ class Plan:
     unshared_bytes: Mapping[str, int]  # if no two buffers shared storage
     weight_bytes: Mapping[str, int]  # outside the arena
     buffers: tuple[PlannedBuffer, ...]
+    thread_scratch_bytes: int = 0  # outside the arena, for each CPU thread
 
     def at_peak(self, device: str = "cpu") -> list[PlannedBuffer]:
         """The buffers that are live when most bytes are, largest first."""
@@ -84,6 +85,8 @@ class Plan:
             f"  at most {human(self.lower_bound_bytes[device])} is live at once; "
             f"without reuse it would take {human(self.unshared_bytes[device])}"
         )
+        if device == "cpu" and self.thread_scratch_bytes:
+            yield f"  each thread also works in {human(self.thread_scratch_bytes)} of scratch"
         if drivers := self.drivers(device):
             yield f"  the peak grows with {', '.join(f'{dim} ({share:.0%})' for dim, share in drivers.items())}"
         if peak:

@@ -15,11 +15,13 @@ import re
 import shutil
 import stat
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping
 from functools import cache
 from pathlib import Path
 
 from nox.errors import CompileError, InputError
+from nox.utils.libraries import open_library
 from nox.utils.scratch import scratch_folder, sweep
 
 LIMIT_BYTES = 2 << 30  # unless NOX_CACHE_SIZE says otherwise
@@ -32,7 +34,7 @@ _UNLINKED = (
 )
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
-_libraries: dict[str, ctypes.CDLL] = {}
+_libraries: MutableMapping[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 _stand_ins: dict[tuple[Path, int], Path] = {}
 _spare_bytes: dict[tuple[Path, int], int] = {}  # by folder and limit
 
@@ -96,12 +98,14 @@ def source_file(name: str, source: str) -> str:
 def load_library(image: bytes) -> ctypes.CDLL:
     """Loads it from a file that is deleted at once: a mapped file that is cut short would kill the process."""
     key, problems = key_of(image), []
-    for in_cache in () if key in _libraries else (True, False):  # either place may be full, or forbid execution
+    if (library := _libraries.get(key)) is not None:
+        return library
+    for in_cache in (True, False):  # either place may be full, or forbid execution
         try:
             with scratch_folder(_PARTIAL, folder()) if in_cache else scratch_folder("nox-build-") as scratch:
                 (path := scratch / f"nox_{key}.so").write_bytes(image)
-                _libraries[key] = ctypes.CDLL(str(path))
-            break
+                _libraries[key] = library = open_library(path)
+            return library
         except OSError as error:
             if error.errno is None and re.search(_UNLINKED, str(error)):
                 raise CompileError(
@@ -109,12 +113,10 @@ def load_library(image: bytes) -> ctypes.CDLL:
                     "install it, or load the artifact with rebuild=True"
                 ) from None
             problems.append(error.strerror or str(error))
-    if key not in _libraries:
-        raise CompileError(
-            f"cannot load the kernels from the cache ({problems[0]}) or the temporary folder ({problems[1]}); "
-            "set NOX_CACHE_DIR to a folder that has room and allows execution"
-        )
-    return _libraries[key]
+    raise CompileError(
+        f"cannot load the kernels from the cache ({problems[0]}) or the temporary folder ({problems[1]}); "
+        "set NOX_CACHE_DIR to a folder that has room and allows execution"
+    )
 
 
 def trim() -> None:

@@ -13,10 +13,22 @@ from typing import Any
 
 import torch  # before any of our libraries, so that they share its OpenMP runtime and so its threads
 
-from nox.errors import CompileError, DeviceError
-from nox.runtime import cache
+from nox.errors import CompileError, DeviceError, InputError
+from nox.runtime import cache, storage
 
+MAX_THREADS = 1024
+_OVERSUBSCRIBED_THREADS = 16  # more threads than processors gain nothing, but a few do no harm
 _in_forked_child = False
+
+
+def require_threads(threads: Any) -> None:
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads is {threads!r}; give a positive int up to {MAX_THREADS}, or None for torch's number")
+
+
+def usable_threads(wanted: int) -> int:
+    """How many of them this machine starts. OpenMP ends the process if it cannot start a thread."""
+    return min(wanted, max(os.cpu_count() or 1, _OVERSUBSCRIBED_THREADS))
 
 
 @functools.cache
@@ -53,10 +65,16 @@ class Native:
 
     def __init__(self, library: ctypes.CDLL, threads: int | None) -> None:
         self._library, self._threads = library, threads
+        self._most_threads = usable_threads(threads or MAX_THREADS)
         self.frame: Any = None
+
+    def scratch(self, thread_bytes: int) -> torch.Tensor:
+        """Room for as many threads as a call may use. Only the parts of those that run ever take memory."""
+        return storage.allocate(thread_bytes * self._most_threads, "cpu", "the threads' scratch", huge_pages=False)
 
     def make_frame(self, layout: type[ctypes.Structure], **addresses: torch.Tensor) -> Any:
         self.frame = layout(**{name: tensor.data_ptr() for name, tensor in addresses.items()})
+        self._memory = addresses
         self._pointer = ctypes.c_void_p(ctypes.addressof(self.frame))
         return self.frame
 
@@ -75,7 +93,7 @@ class Native:
             )
 
     def threads(self) -> int:
-        return 1 if _in_forked_child else self._threads or torch.get_num_threads()
+        return 1 if _in_forked_child else min(self._threads or torch.get_num_threads(), self._most_threads)
 
 
 def _after_fork() -> None:

@@ -47,7 +47,7 @@ def _too_large(size_bytes: int, device: str, what: str, why: str) -> DeviceError
     )
 
 
-def allocate(size_bytes: int, device: str, what: str) -> torch.Tensor:
+def allocate(size_bytes: int, device: str, what: str, huge_pages: bool = True) -> torch.Tensor:
     """Uninitialised bytes. On the CPU a page costs memory only once it has been touched."""
     require_room(size_bytes, device, what)
     try:
@@ -56,7 +56,7 @@ def allocate(size_bytes: int, device: str, what: str) -> torch.Tensor:
         pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, torch.OutOfMemoryError) as error:
         raise _too_large(size_bytes, device, what, "and that much is not free") from error
-    if size_bytes >= _HUGE_PAGE_BYTES:
+    if huge_pages and size_bytes >= _HUGE_PAGE_BYTES:
         with contextlib.suppress(OSError, AttributeError):  # fewer TLB misses, where the system offers it
             pages.madvise(mmap.MADV_HUGEPAGE)
     with torch.inference_mode(False):

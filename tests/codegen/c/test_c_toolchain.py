@@ -1,4 +1,5 @@
 import multiprocessing
+import shutil
 import subprocess
 import sys
 
@@ -57,6 +58,41 @@ def test_a_compiler_that_cannot_build_right_kernels_is_refused(command, problem,
     monkeypatch.setenv("CC", command)
     with pytest.raises(nox.CompileError, match=f"{problem}.*(CC|correct)"):
         nox.compile(doubling())
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "-funsafe-math-optimizations",
+        "-freciprocal-math",
+        "-fno-signed-zeros",
+        "-fno-honor-nans",
+        "-fno-honor-infinities",
+    ],
+)
+def test_the_fast_math_for_which_clang_has_no_macro_is_refused(flag, monkeypatch):
+    monkeypatch.setenv("CC", f"clang {flag}")
+    with pytest.raises(nox.CompileError, match="fast math"):
+        nox.compile(doubling())
+
+
+@pytest.mark.skipif(native.machine() != "x86_64", reason="names x86 extensions")
+@pytest.mark.parametrize("command", ["cc -march=native", "cc -march=skylake-avx512", "cc -mavx512vl -mbmi -mlzcnt"])
+@pytest.mark.parametrize(("arch", "lacks"), [("portable", "SSE3"), ("x86-64-v2", "AVX"), ("x86-64-v3", "AVX512F")])
+def test_flags_in_cc_add_no_instructions_to_the_architecture(command, arch, lacks, monkeypatch):
+    monkeypatch.setenv("CC", command)
+    source = f"#if defined __{lacks}__ || defined __BMI__ || defined __LZCNT__\n#error too new\n#endif\nint fine;"
+    assert toolchain.build_library([], source, toolchain.architectures([arch])[0])[0]
+
+
+@pytest.mark.skipif(native.machine() != "x86_64", reason="names x86 extensions")
+def test_a_compiler_that_insists_on_newer_instructions_is_refused(tmp_path, monkeypatch):
+    (script := tmp_path / "wrapper").write_text('#!/bin/sh\nexec cc "$@" -mavx2\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    with pytest.raises(nox.CompileError, match=r"insists on .*avx2"):
+        nox.compile(doubling(), arch="portable")
 
 
 def test_a_library_that_needs_what_the_system_lacks_does_not_blame_the_cache():
