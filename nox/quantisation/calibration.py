@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from nox.ops.external import Custom
 from nox.ops.primitive import Primitive
 from nox.passes.node_rules import rewrite
 from nox.passes.rebuild import rebuild
+from nox.runtime import randomness
 from nox.runtime.arguments import as_tensor, in_order
 from nox.runtime.signature import Signature
 
@@ -71,6 +73,8 @@ def run(
     """The outputs for each sample. State lasts from one to the next, and starts afresh where it does not fit."""
     function = rewrite(function, {node: partial(_watched, each) for node, each in (watchers or {}).items()})
     function = function if torch.cuda.is_available() else rebuild(function, device="cpu")
+    # The float graph and the quantised one must draw the same random numbers.
+    function = replace(function, initial_state={**function.initial_state, randomness.KEY: torch.tensor(0)})
     module = Module(pipeline.interpret(function, signature_of(function)), function.domain, {})
     for i, sample in enumerate(samples):
         with _blaming(i):

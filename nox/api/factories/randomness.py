@@ -50,7 +50,8 @@ def _key(seed: float | None, device: str) -> Tensor | int:
     root = scope.current().root
     if KEY not in root.inputs and KEY not in root.state_tensors:
         root.add_state(KEY, Tensor(KEY, (), DataType.INT64, device))  # it never changes, so no open Loop must carry it
-    return root.tensors[KEY].cast("uint64")
+    key: Tensor = root.tensors[KEY]
+    return key.cast("uint64")
 
 
 def _splitmix(position: Tensor) -> Tensor:

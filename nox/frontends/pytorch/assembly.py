@@ -20,7 +20,7 @@ from nox.errors import DomainError, UnsupportedError
 from nox.frontends.pytorch.programs import Trace
 from nox.frontends.pytorch.signature import Input, output_names
 from nox.frontends.pytorch.sizes import formula
-from nox.frontends.pytorch.walker import Weights, declare_generator, walk
+from nox.frontends.pytorch.walker import Weights, draws, walk
 from nox.ops import views
 
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -48,8 +48,8 @@ def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], dev
         for name, initial in mutated.items():
             graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device), initial)
         buffers = {name: graph.get_state(name) for name in mutated}
-        for trace in traces:
-            declare_generator(trace.program.graph_module, device)
+        if any(draws(trace.program.graph_module) for trace in traces):
+            nox.generator(device)  # its state must exist before a subgraph opens
         outputs, changed = _dispatch(traces, _Operands(declared, buffers, weights), [])
         for name, result in outputs.items():
             graph.add_output(result, name)

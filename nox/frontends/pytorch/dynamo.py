@@ -22,6 +22,7 @@ from torch._guards import TracingContext
 
 import nox
 from nox.api import compiler
+from nox.api.factories.randomness import take_key_as_input
 from nox.api.factories.support import tensor
 from nox.api.graph import Graph
 from nox.api.module import Module
@@ -31,7 +32,8 @@ from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_mem
 from nox.frontends.pytorch.operators import find, resizing
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
-from nox.frontends.pytorch.walker import Weights, check_supported, declare_generator, walk
+from nox.frontends.pytorch.walker import Weights, check_supported, draws, walk
+from nox.runtime.randomness import draw_key
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 
@@ -125,7 +127,10 @@ class Runner:
         results: Any = traced.graph.output_node().args[0]
         self._outputs = [each.meta["val"] for each in results]
         self._orders = [_memory_order(x) if isinstance(x, torch.Tensor) else None for x in self._outputs]
+        tensors = [x for x in (*self._inputs, *self._outputs) if isinstance(x, torch.Tensor)]
+        self._device = device_name(next((x.device for x in tensors if x.device.type != "cpu"), "cpu"))
         self._variables = _variables(traced, options)
+        self._draws = draws(traced)
         self._weights = set(weights) if options.freeze else set()
         self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}  # each with its address and version
         self._module: Module | None = None
@@ -144,7 +149,8 @@ class Runner:
                 self._module = self._compile(args)
             tensors = [x for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
             integers = [torch.empty(v.read(args) - v.values[0], 0) for v in self._variables.values() if v.axis is None]
-            results = self._module(*tensors, *integers)
+            keys = [draw_key(self._device)] if self._draws else []
+            results = self._module(*tensors, *integers, *keys)
         return self._views(args, [self._as_traced(i, results[f"output_{i}"]) for i in range(len(self._outputs))])
 
     def _compile(self, args: Sequence[Any]) -> Module:
@@ -154,8 +160,7 @@ class Runner:
         constraints = [c for c in self._options.domain.constraints if {*map(str, c.free_symbols)} <= ranges.keys()]
         graph = Graph("compiled", domain=Domain(ranges, constraints), max_data_dim=self._options.max_data_dim)
         sizes = Sizes({symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()})
-        traced = [x for x in (*self._inputs, *self._outputs) if isinstance(x, torch.Tensor)]
-        device = device_name(next((x.device for x in traced if x.device.type != "cpu"), "cpu"))
+        device = self._device
         weights, operands = Weights(graph, device), list[Any]()
         self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
         with graph:
@@ -170,7 +175,8 @@ class Runner:
             for variable in self._variables.values():
                 if variable.axis is None:
                     graph.add_input(Tensor(variable.name, (variable.name, 0), device=device))
-            declare_generator(self._traced, device)
+            if self._draws:
+                take_key_as_input(device)
             for i, result in enumerate(walk(self._traced, operands, weights, sizes) or [0]):  # a graph needs an output
                 graph.add_output(tensor(result), f"output_{i}")
         return nox.compile(graph, **self._options.for_compile)

@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-import nox
 from nox import symbolic as S
 from nox.api import scope
 from nox.api.graph import Graph
@@ -56,10 +55,9 @@ def check_supported(module: fx.GraphModule) -> None:
         )
 
 
-def declare_generator(module: fx.GraphModule, device: str) -> None:
-    """The state of the random generator must exist before a subgraph opens."""
-    if any(name_of(node.target).startswith(DRAWING_OPS) for node in _calls(module)):
-        nox.generator(device)
+def draws(module: fx.GraphModule) -> bool:
+    """Whether it draws random numbers, at any depth."""
+    return any(name_of(node.target).startswith(DRAWING_OPS) for node in _calls(module))
 
 
 def walk(module: fx.GraphModule, inputs: Sequence[Any], weights: Weights, sizes: Sizes) -> list[Any]:

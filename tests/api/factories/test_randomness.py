@@ -93,3 +93,9 @@ def test_dropout_keeps_the_mean():
     y = compiled(lambda: nox.dropout(nox.ones(50_000), 0.2))()["y"]
     assert y.unique().tolist() == [0, 1.25]
     assert y.mean() == pytest.approx(1, abs=0.01)
+
+
+def test_the_error_of_quantising_leaves_out_the_noise_of_the_model():
+    with nox.Graph() as graph:
+        graph.add_output(nox.Tensor("x", (4, 64)) @ torch.randn(64, 64) + nox.randn(4, 64) * 100, "y")
+    assert nox.quantize(graph, "int8", [torch.randn(4, 64)]).quantization.output_errors["y"] < 0.01

@@ -74,3 +74,18 @@ def test_mutations_attention_and_strides_survive_a_graph_break():
 def test_a_call_that_needs_gradients_is_refused():
     with torch.enable_grad(), pytest.raises(Exception, match=r"needs gradients.*torch\.no_grad"):
         compiled(nn.Linear(2, 2))(torch.ones(2))
+
+
+def test_random_numbers_follow_torchs_generator_across_graph_breaks_and_calls():
+    @torch.compile(backend="nox")
+    def noise(x):
+        first = torch.randn_like(x)
+        torch._dynamo.graph_break()
+        return torch.cat([first, torch.randn_like(x), torch.randn_like(x)])
+
+    def draws(seed):
+        torch.manual_seed(seed)
+        return torch.cat([noise(torch.ones(20)), noise(torch.ones(20))])
+
+    assert torch.equal(draws(1), draws(1))
+    assert len(torch.cat([draws(1), draws(2)]).unique()) == 240
