@@ -20,7 +20,7 @@ from nox.errors import (
 )
 from nox.utils.collector import collector_paused
 
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 
 _EXPORTS = {
     "nox.dtypes": ["DataType"],

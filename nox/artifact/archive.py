@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import os
 import platform
 import re
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import nox
+from nox import symbolic as S
 from nox.artifact import code, custom_ops, records, schema, weights
 from nox.artifact.folder import MANIFEST, Json, Reader, blaming_manifest, checksum, reading, replacing
 from nox.errors import CompileError, DeviceError, UnsupportedError
@@ -135,7 +135,7 @@ def _initial_state(reader: Reader, signature: Signature) -> dict[str, torch.Tens
     for record in reader.manifest.get("initial_state", ()):
         with blaming_manifest("the initial state"):
             spec, data = specs[record["name"]], weights.read(reader, record["file"])
-            values[spec.name] = storage.typed(data, spec.dtype.torch).view([*map(operator.index, spec.dims)])
+            values[spec.name] = storage.typed(data, spec.dtype.torch).view([S.evaluate(n, {}) for n in spec.dims])
     return values
 
 

@@ -1,7 +1,7 @@
 """Each format must load in every later release.
 
-`format1/` and `format2/` hold the text files of artifacts from the first release of each. Never write them anew: if a
-test here fails, then users' artifacts have stopped loading too.
+The `format` folders hold artifacts from the first release of each, without their built code. Never write them anew:
+if a test here fails, then users' artifacts have stopped loading too.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ from nox.runtime.native import Native
 from nox.runtime.signature import Signature, TensorSpec
 from tests.support import trace
 
-FORMAT1, FORMAT2 = (Path(__file__).parent / name for name in ("format1", "format2"))
+FORMAT1, FORMAT2, FORMAT3 = (Path(__file__).parent / f"format{n}" for n in (1, 2, 3))
 
 TABLE = torch.arange(64.0) / 64
 HEADER = b'{"weights": {"dtype": "U8", "shape": [256], "data_offsets": [0, 256]}}'.ljust(248)
@@ -105,6 +105,15 @@ def test_an_artifact_of_format_2_keeps_its_cache_and_its_state():
     with pytest.raises(nox.DomainError, match="reaches 12"):
         module(x)
     assert torch.equal(module.state["cache"], x.repeat(1, 3)) and module.state["calls"] == 2
+
+
+def test_an_artifact_of_format_3_keeps_its_initial_state_its_scratch_and_a_key_of_its_own():
+    module, x = nox.load(FORMAT3, rebuild=True, threads=2), torch.randn(40, 5000)
+    assert module.state["level"].tolist() == [5, 7] and module.plan.thread_scratch_bytes > 0
+    first, again = module(x), module.clone()(x)
+    torch.testing.assert_close(first["classes"], x.tanh().softmax(-1))
+    assert module.state["level"].tolist() == [10, 14]
+    assert not torch.equal(first["noise"], again["noise"])
 
 
 def test_an_old_artifact_is_saved_again_in_the_newest_format(tmp_path):
