@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
@@ -17,13 +16,11 @@ from nox.api.factories.support import emit, tensor
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.errors import DomainError, UnsupportedError
-from nox.frontends.pytorch.programs import Trace
+from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, stored
 from nox.frontends.pytorch.signature import Input, output_names
 from nox.frontends.pytorch.sizes import formula
 from nox.frontends.pytorch.walker import Weights, draws, walk
 from nox.ops import views
-
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass(frozen=True)
@@ -37,12 +34,7 @@ class _Operands:
 
 def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], device: str) -> Graph:
     weights = Weights(graph, device)
-    mutated = {
-        str(spec.target): _stored(trace.program, str(spec.target))
-        for trace in traces
-        for spec in trace.program.graph_signature.output_specs
-        if spec.kind in _MUTATIONS
-    }
+    mutated = {name: x for trace in traces for name, x in mutated_by(trace.program).items()}
     with graph:
         declared = [graph.add_input(Tensor(each.name, each.shape, each.dtype, device)) for each in inputs]
         for name, initial in mutated.items():
@@ -98,20 +90,11 @@ def _build(trace: Trace, operands: _Operands) -> tuple[dict[str, Tensor], list[T
         elif name in operands.buffers:
             arguments.append(operands.buffers[name])
         else:
-            arguments.append(operands.weights.constant(_stored(program, name), name))
+            arguments.append(operands.weights.constant(stored(program, name), name))
     results = walk(program.graph_module, arguments, operands.weights, trace.sizes)
     specs = list(zip(program.graph_signature.output_specs, results, strict=True))
     returned = [result for spec, result in specs if spec.kind is OutputKind.USER_OUTPUT]
-    written = {spec.target: result for spec, result in specs if spec.kind in _MUTATIONS}
+    written = {spec.target: result for spec, result in specs if spec.kind in MUTATIONS}
     names = output_names(pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec))
     changed = [written.get(name, old).cast(old.dtype).expand(old.dims) for name, old in operands.buffers.items()]
     return {name: tensor(result) for name, result in zip(names, returned) if result is not None}, changed
-
-
-def _stored(program: ExportedProgram, name: str) -> torch.Tensor:
-    found = program.state_dict.get(name, program.constants.get(name))
-    if not isinstance(found, torch.Tensor):
-        raise UnsupportedError(
-            f"the model holds {name!r}, which is not a tensor; nox takes no script objects or effects"
-        )
-    return found

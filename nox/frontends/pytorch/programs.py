@@ -24,6 +24,8 @@ from nox.frontends.pytorch.walker import check_supported
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
 
+MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -60,7 +62,8 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, leas
     table = torch.export.default_decompositions()
     for op in [op for op in table if find(op)]:
         del table[op]
-    with calling_torch("decompose the model", "export it with this version of torch"), torch.no_grad():
+    way_out = "register each tensor that forward writes as a buffer of its own, and export with this torch version"
+    with calling_torch("decompose the model", way_out), torch.no_grad():
         _replay_saved_guards(program)
         with resizing.kept_whole():
             core = program.run_decompositions(table)
@@ -78,6 +81,21 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, leas
             conditions += [S.ge(size, max(low or 0, least)), 1 if high is None else S.le(size, high)]
     undecided = (each for each in dict.fromkeys(conditions) if dims.domain.min_max(each)[0] == 0)
     return Trace(core, sizes, tuple(undecided))
+
+
+def stored(program: ExportedProgram, name: str) -> torch.Tensor:
+    found = program.state_dict.get(name, program.constants.get(name))
+    if not isinstance(found, torch.Tensor):
+        raise UnsupportedError(
+            f"the model holds {name!r}, which is not a tensor; nox takes no script objects or effects"
+        )
+    return found
+
+
+def mutated_by(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The buffers and parameters that a call changes, as they were at export."""
+    names = (str(spec.target) for spec in program.graph_signature.output_specs if spec.kind in MUTATIONS)
+    return {name: stored(program, name) for name in names}
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:

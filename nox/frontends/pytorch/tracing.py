@@ -7,6 +7,7 @@ guards, and the next is taken at a point where the guards of all earlier ones fa
 from __future__ import annotations
 
 import warnings
+from dataclasses import dataclass
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
@@ -18,9 +19,17 @@ from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
 from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
+from nox.frontends.pytorch.statefulness import require_repeatable, watched
 
 MAX_EXPORTS = 8
 _LEAST_SIZE = 1  # torch's symbols are positive, so it drops a test such as `n == 0` with no guard
+
+
+@dataclass(frozen=True)
+class _Export:
+    program: ExportedProgram
+    examples: list[torch.Tensor]
+    changed: set[str]  # the names of the Python variables that the call changed
 
 
 def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: torch.device) -> tuple[Call, list[Trace]]:
@@ -28,8 +37,8 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
     points = sample_points(calls[0].inputs, dims)
     # Without this torch takes every symbolic size to be at least 2, and drops a test such as `n == 1` with no guard.
     with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        call, program = _first_accepted(model, calls, next(points), dims, device)
-        traces, exports, problem = [trace_of(program, call.inputs, dims, _LEAST_SIZE)], 1, ""
+        call, first = _first_accepted(model, calls, next(points), dims, device)
+        traces, exports, problem = [_trace(model, call, first, dims)], 1, ""
         for point in points:
             if any(S.evaluate(trace.holds, point) for trace in traces):
                 continue
@@ -37,7 +46,7 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
                 problem = problem or f"at {point} it takes yet another path, after {MAX_EXPORTS} exports"
                 break
             try:
-                traces.append(trace_of(_export(model, call, point, dims, device), call.inputs, dims, _LEAST_SIZE))
+                traces.append(_trace(model, call, _export(model, call, point, dims, device), dims))
             except UnsupportedError as error:
                 problem = problem or f"at {point}, {error}"
     if problem:
@@ -50,7 +59,7 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
 
 def _first_accepted(
     model: torch.nn.Module, calls: list[Call], point: Point, dims: Dims, device: torch.device
-) -> tuple[Call, ExportedProgram]:
+) -> tuple[Call, _Export]:
     errors = []
     for call in calls:
         try:
@@ -60,7 +69,7 @@ def _first_accepted(
     raise errors[0]
 
 
-def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device: torch.device) -> ExportedProgram:
+def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device: torch.device) -> _Export:
     """Export reads no data, so the examples hold none. A dim that is 0 or 1 at `point` is traced as that constant."""
     examples = [torch.empty(shape_at(each, point, dims), dtype=each.dtype, device=device) for each in call.inputs]
     dynamic = ShapesCollection()  # type: ignore[no-untyped-call]
@@ -69,7 +78,14 @@ def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device
         dynamic[example] = {axis: Dim.AUTO for axis, varying in enumerate(varies) if varying}
     given = ", ".join(f"{each.name}: {x.dtype}{list(x.shape)}" for each, x in zip(call.inputs, examples))
     way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
-    with calling_torch(f"export the model for ({given})", way_out), torch.no_grad():
+    with calling_torch(f"export the model for ({given})", way_out), torch.no_grad(), watched(model) as changed:
         program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
     alias_idle_dropouts(program.graph_module)
-    return program
+    return _Export(program, examples, changed)
+
+
+def _trace(model: torch.nn.Module, call: Call, export: _Export, dims: Dims) -> Trace:
+    trace = trace_of(export.program, call.inputs, dims, _LEAST_SIZE)
+    if export.changed:
+        require_repeatable(model, call, export.examples, trace.program, export.changed)
+    return trace
