@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -99,6 +100,10 @@ def plain(argument: Argument, dtype: DataType) -> Text:
 
 def apply(op: str, dtype: DataType, arguments: Sequence[Argument]) -> Text:
     """A scalar op on operands of `dtype`. The first operand of `where` is a bool."""
+    if op == "pow" and dtype is DataType.FLOAT32 and _is_denormal(base := arguments[0]):
+        # The LLVM of Triton 3.6 crashes when it folds libdevice's code for such a base. In float64 it is normal.
+        wide: list[Argument] = [float(np.float32(base)), convert(arguments[1], dtype, DataType.FLOAT64)]
+        return convert(apply(op, DataType.FLOAT64, wide), DataType.FLOAT64, dtype)
     function = (_FLOAT32 if dtype is DataType.FLOAT32 else _FLOAT64 if dtype.is_float else _INTEGER).get(op)
     head = [typed(arguments[0], DataType.BOOL)] if op == "where" else []
     rest, last = arguments[len(head) :], arguments[-1]
@@ -146,6 +151,10 @@ def _needs_no_guard(op: str, dtype: DataType, constant: float) -> bool:
     if op in ("shl", "shr"):
         return 0 < constant < dtype.itemsize * 8
     return op in ("quotient", "remainder") and dtype.is_unsigned and constant > 0
+
+
+def _is_denormal(argument: Argument) -> TypeGuard[float]:
+    return not isinstance(argument, Text) and 0 < abs(argument) < 2.0**-126
 
 
 def _is_negative_zero(value: float) -> bool:

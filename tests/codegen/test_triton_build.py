@@ -27,6 +27,11 @@ def graph():
     return trace(lambda x, y: x * y + y, (N, 64), (N, 64), domain={N: (1, 1000)})
 
 
+def test_a_power_of_a_denormal_constant_builds(monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")  # so that LLVM's use of freed memory always crashes
+    assert nox.compile(trace(lambda x: 1e-40**x, (32,)), arch="sm_90").kernels[0].cubin
+
+
 def test_kernels_are_built_once_for_each_architecture(monkeypatch, tmp_path):
     monkeypatch.setenv("NOX_CACHE_DIR", str(tmp_path))
     first, second = (nox.compile(graph(), arch=["sm_90", "sm_80"]) for _ in range(2))
