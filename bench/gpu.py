@@ -179,9 +179,9 @@ def _failures(results: Results) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _headline(part: str, job: str, facts: dict[str, Any]) -> str:
-    """With the lines that pytest marks as the error, or else the last ones."""
+    """With the lines that pytest or a crash marks as the error, or else the last ones."""
     lines = facts["output"].strip().splitlines()
-    marked = [line[1:].strip() for line in lines if line.startswith("E ")]
+    marked = [line.removeprefix("E ").strip() for line in lines if line.startswith(("E ", "Fatal "))]
     return f"{facts['status'].upper()} {part}: {job}\n  {' '.join(marked or lines[-2:])[:300]}"
 
 

@@ -21,6 +21,7 @@ Results = dict[str, dict[str, Any]]
 NOT_REACHED, RUNNING, CUT_OFF, CRASHED, HUNG = "not reached", "running", "cut off", "crashed", "hung"
 WORKER = "the worker itself"  # stands for a job in the results if a worker fails outside any
 POLL_SECONDS = 0.2
+_NEXT_JOB = "\f"  # in the output of a worker
 _VARIABLE = "NOX_GPU_CHECK_NOTES"
 
 
@@ -38,6 +39,7 @@ def claim(jobs: Sequence[str]) -> Iterator[str]:
             (folder / f"{place}.claimed").touch(exist_ok=False)
         except FileExistsError:
             continue
+        print(_NEXT_JOB, end="", flush=True)
         note(job, status=RUNNING)
         yield job
         if os.getppid() != parent:
@@ -54,6 +56,11 @@ def gpu_error() -> str | None:
     except RuntimeError as error:
         return str(error)
     return None
+
+
+def excerpt(text: str) -> str:
+    """The cause of an error may stand at either end: a kernel's source follows it, and a crash lists the callers."""
+    return text if len(text) <= 5000 else f"{text[:3500]}\n...\n{text[-1500:]}"
 
 
 def _append(results: Results) -> None:
@@ -98,7 +105,7 @@ class _Worker:
             self.process.wait(5)
 
     def blame(self, status: str, results: Results) -> None:
-        output = self._log.read_text(errors="replace")[-3000:]
+        output = excerpt(self._log.read_text(errors="replace").rpartition(_NEXT_JOB)[2])
         results.setdefault(self.job or WORKER, {}).update(status=status, exit=self.process.returncode, output=output)
 
 

@@ -31,7 +31,7 @@ class _Runner:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:  # the file may hold tests that need a GPU
-            gpu_jobs.note(report.nodeid, status="failed", output=report.longreprtext[-2000:])
+            gpu_jobs.note(report.nodeid, status="failed", output=gpu_jobs.excerpt(report.longreprtext))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
@@ -41,7 +41,7 @@ class _Runner:
         for test in gpu_jobs.claim(sorted(items, key=lambda test: list(STAGES).index(stage_of(test)))):
             start, self._reports = time.monotonic(), []
             items[test].ihook.pytest_runtest_protocol(item=items[test], nextitem=None)
-            errors = [report.longreprtext[-2000:] for report in self._reports if report.failed]
+            errors = [gpu_jobs.excerpt(report.longreprtext) for report in self._reports if report.failed]
             if lost := gpu_jobs.gpu_error():
                 errors.append(f"It left the GPU unusable: {lost}")
             if errors:

@@ -269,9 +269,10 @@ class Driver:
         assert not extra and 0 < grid[0] < 2**31 and all(0 < n < 2**16 for n in grid[1:])
         assert block == (int(re.search(r"\.reqntid (\d+)", ptx)[1]), 1, 1)
         assert function.built.cubin.shared_bytes <= shared <= function.shared_limit
-        widths = [
-            int(bits) // 8 for bits in re.findall(r"\.param \.[ubs](\d+) [^\n]*_param_\d+,?\n", ptx.split(".entry")[1])
-        ]
+        entry = ptx.split(".entry")[1].partition(")")[
+            0
+        ]  # functions of libdevice may follow, with parameters of their own
+        widths = [int(bits) // 8 for bits in re.findall(r"\.param \.[ubs](\d+) ", entry)]
         places = (P * len(widths)).from_address(table)
         values = [int.from_bytes(C.string_at(at, n), "little", signed=True) for at, n in zip(places, widths)]
         assert len(values) > len(declared) and not any(values[len(declared) :]), "the hidden pointers must be null"
