@@ -201,7 +201,7 @@ class Host:
         for buffer, sites in self.program.faults.items():
             self.imports.add("from nox.runtime.faults import Faults")
             base, start = self.storage(buffer)
-            table = ascii([(site.origin, site.extent) for site in sites])
+            table = ascii([(site.origin, site.extent, *filter(None, [site.problem])) for site in sites])
             names.append(self.at_load("faults", f"Faults({base}[{start}:{start + 8 * len(sites)}], {table})"))
         return names
 

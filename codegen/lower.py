@@ -16,7 +16,7 @@ from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
 from nox.ir.program import Buffer, BufferKind, Program, Step, View
 from nox.ops.elementwise import Copy
-from nox.ops.indexing import Append
+from nox.ops.indexing import Append, Gather
 from nox.passes.caches import Cache, find_caches
 from nox.passes.layouts import Address, Layouts
 from nox.symbolic import Dim, Shape, Sym
@@ -107,7 +107,9 @@ class _Lowering:
 
     def fault_words(self, device: str, faults: list[Fault]) -> tuple[Buffer, int]:
         buffer, sites = self._faults.setdefault(device, (Buffer("faults", "faults", DataType.INT64, device, 0), []))
-        sites += [P.FaultSite(next(iter(fault.node.origin), ""), str(fault.extent)) for fault in faults]
+        for fault in faults:
+            problem = fault.node.op.problem if isinstance(fault.node.op, Gather) else ""
+            sites.append(P.FaultSite(next(iter(fault.node.origin), ""), str(fault.extent), problem))
         return buffer, len(sites) - len(faults)
 
     def _place(self, value: Value, buffer: Buffer, offset: S.Dim = 0) -> Buffer:

@@ -123,6 +123,7 @@ class FaultSite:
 
     origin: str
     extent: str
+    problem: str = ""  # the message, if it is not about the index
 
 
 @dataclass(frozen=True, eq=False)

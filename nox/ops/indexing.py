@@ -104,17 +104,21 @@ class Append(Concat):
 class Gather(Primitive):
     """Takes elements of the first operand. An index out of range fails the call.
 
-    With `wrap` a negative index counts from the end. Without, it is out of range.
+    With `wrap` a negative index counts from the end. Without, it is out of range. `problem` replaces the error's
+    message, for a gather that stands for a check.
     """
 
     sources: Sources
     wrap: bool = True
+    problem: str = ""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(inputs[1].shape)
 
     def evaluate(self, *inputs: Array) -> Array:
-        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], report=True, wrap=self.wrap)
+        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], not self.problem, self.wrap)
+        if not valid.all():
+            raise InputError(self.problem)
         return np.asarray(inputs[0][positions]) if valid.size else np.empty(valid.shape, inputs[0].dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:

@@ -10,9 +10,9 @@ from nox.errors import InputError
 
 
 class Faults:
-    """The fault words of one device, with the op and the extent behind each."""
+    """The fault words of one device, with the op and the extent behind each, and for some a message."""
 
-    def __init__(self, words: torch.Tensor, sites: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, words: torch.Tensor, sites: Sequence[tuple[str, ...]]) -> None:
         self._words, self._sites = words.view(torch.int64), sites
         self._on_host = self._words.numpy().data if words.is_cpu else None
 
@@ -20,6 +20,7 @@ class Faults:
         """Raises for the earliest fault, if there was one. The instance clears the words after any error."""
         words = self._words.tolist() if self._on_host is None else self._on_host
         if any(words):
-            word, (origin, extent) = next(pair for pair in zip(words, self._sites) if pair[0])
+            word, (origin, extent, *own) = next(pair for pair in zip(words, self._sites) if pair[0])
             index = word - 1 if word > 0 else word
-            raise InputError(f"{origin}{': ' * bool(origin)}index {index} is out of range for an axis of size {extent}")
+            problem = own[0] if own else f"index {index} is out of range for an axis of size {extent}"
+            raise InputError(f"{origin}: {problem}" if origin else problem)

@@ -50,6 +50,12 @@ def embedding(input: Any, weight: Any) -> Tensor:
     return index_select(tensor(weight), 0, input)
 
 
+def checked(input: Tensor, holds: Tensor, problem: str) -> Tensor:
+    """`input`, whose use fails the call wherever `holds` does not. The kernel that reads it checks, not the host."""
+    op = indexing.Gather((*range(input.ndim), None), wrap=False, problem=problem)
+    return Tensor.of(builder().emit(op, value(input.unsqueeze(-1)), value((~holds).cast("int64"))))
+
+
 def _along(input: Tensor, dim: int, index: Tensor) -> indexing.Sources:
     axis = as_axis(dim, input.ndim)
     fits = (S.le(k, n) for i, (k, n) in enumerate(zip(index.dims, input.dims)) if i != axis)

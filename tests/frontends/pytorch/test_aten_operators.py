@@ -20,7 +20,7 @@ def writes(x):
 def scatters(x):
     rows, index = x[0, 0], INDEX.clone()
     merged = [rows.scatter_reduce(1, index, rows, how, include_self=False) for how in ("sum", "amax", "mean")]
-    return rows.gather(1, index), rows.scatter(1, index, 7.0), rows.index_add(0, index[0], rows[:3]), merged
+    return rows.gather(1, index), rows.scatter(1, index, 7.0), rows.index_add(0, index[0], rows[:3], alpha=2), merged
 
 
 FAMILIES = {

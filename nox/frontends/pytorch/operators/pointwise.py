@@ -9,9 +9,13 @@ import torch
 from torch import fx
 
 from nox.api import factories as F
+from nox.api.factories.promotion import promoted_type, typed
+from nox.api.factories.selection import checked
+from nox.api.factories.support import tensor, value
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
+from nox.ops.elementwise import uniform
 
 same_as_factory(
     "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log "
@@ -65,14 +69,30 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if isinstance(alpha, int | float) and alpha == 1 else F.mul(x, alpha)
 
 
+def _dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch refuses to divide an integer by 0, where the factories give 0."""
+
+    def divide(a: Any, b: Any, **options: Any) -> Tensor:
+        dtype = promoted_type(a, b)
+        if dtype.is_integer and uniform(value(holds := tensor(b) != 0)) != 1:
+            b = checked(typed(b, dtype), holds, "an integer is divided by 0")
+        return function(a, b, **options)
+
+    return divide
+
+
 _ARITHMETIC = (
     "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min div "
-    "div.Scalar_mode div.Tensor_mode floor_divide maximum minimum mul pow"
+    "maximum minimum mul pow"
 )
 for _name in _ARITHMETIC.split():
     aten(_name)(_in_result_type(getattr(F, _name.partition(".")[0])))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "fmod", "remainder"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     aten(_name)(_in_common_type(getattr(F, _name)))
+aten("div.Scalar_mode div.Tensor_mode")(_in_result_type(_dividing(F.div)))
+aten("floor_divide")(_in_result_type(_dividing(F.floor_divide)))
+aten("fmod")(_in_common_type(_dividing(F.fmod)))
+aten("remainder")(_in_common_type(_dividing(F.remainder)))
 aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
 aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
 aten("__lshift__")(_in_result_type(F.bitwise_left_shift))
