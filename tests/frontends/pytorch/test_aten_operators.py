@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import nox
 from tests.frontends.pytorch.support import assert_matches, imported, model_of
 
 INDEX = torch.tensor([[0, 2, 2], [1, 0, 1]])
@@ -99,4 +100,19 @@ def scalars_and_bytes(self, half, tenth, mask):
 def test_a_compared_scalar_takes_the_type_of_the_tensor_and_a_uint8_index_is_a_mask():
     inputs = torch.tensor([0.1, 0, 0.3]).half(), torch.tensor(0.1), torch.tensor([0, 0, 1], dtype=torch.uint8)
     model = model_of(scalars_and_bytes)
+    assert_matches(imported(model, inputs), model, *inputs)
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+def test_the_extreme_of_no_elements_is_refused(extreme):
+    model = model_of(lambda self, x: extreme(x[x > 0]))
+    module = imported(model, torch.ones(3))
+    assert_matches(module, model, torch.tensor([-1.0, 2, 3]))
+    with pytest.raises(nox.InputError, match="no elements"):
+        module(-torch.ones(3))
+
+
+def test_the_classes_of_a_multilabel_loss_end_at_the_first_negative_one():
+    model = model_of(lambda self, x, y: [F.multilabel_margin_loss(x, y, reduction=how) for how in ("none", "mean")])
+    inputs = torch.randn(3, 3), torch.tensor([[2, -1, 1], [-1, 0, 0], [0, 1, -1]])
     assert_matches(imported(model, inputs), model, *inputs)

@@ -68,3 +68,14 @@ def max_unpool(x: Tensor, indices: Tensor, size: Sequence[Any], *stride_and_padd
     planes = x.dims[: -len(size)]
     empty = F.full((*planes, S.product(size)), 0, x.dtype)
     return scatter(empty, -1, indices.flatten(len(planes)), x.flatten(len(planes))).reshape((*planes, *size))
+
+
+@aten("multilabel_margin_loss_forward")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """The classes end at the first -1, but torch's decomposition counts those after it too."""
+    is_listed = (target == -1).cumsum(-1) == 0
+    classes = F.where(is_listed, target, 0)
+    is_target = scatter(is_listed.zeros_like(), -1, classes, is_listed, "amax")
+    margins = (1 - x.gather(-1, classes, wrap=False).unsqueeze(-1) + x.unsqueeze(-2)).relu()
+    losses = F.where(is_listed.unsqueeze(-1) & ~is_target.unsqueeze(-2), margins, 0).sum((-2, -1)) / x.dims[-1]
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum(), is_target

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nox import symbolic as S
 from nox.api import factories as F
+from nox.api.factories.support import as_axes, builder
 from nox.api.tensor import Tensor
+from nox.errors import InputError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
 
 same_as_factory(
-    "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max max.dim min min.dim prod prod.dim_int "
-    "sort topk"
+    "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max.dim min.dim prod prod.dim_int sort topk"
 )
 aten("sort.stable")(lambda x, stable=None, dim=-1, descending=False: x.sort(dim, descending))
 aten("_softmax")(lambda x, dim, half_to_float: (x.cast("float32") if half_to_float else x).softmax(dim))
@@ -28,10 +30,23 @@ def _over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim=None, keepdim=False, **options: function(x, _axes(dim), keepdim=keepdim, **options)
 
 
+def _of_something(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch has no maximum or minimum of no elements, where the factories give an end of the type's range."""
+
+    def reduce(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+        if not x.ndim:
+            return x
+        count = S.product(x.dims[axis] for axis in as_axes(dim, x.ndim))
+        builder().require(S.ge(count, 1), "there are no elements to take the extreme of", error=InputError)
+        return function(x, dim, keepdim)
+
+    return reduce
+
+
 aten("sum sum.dim_IntList")(_over_axes(F.sum))
 aten("mean mean.dim")(_over_axes(F.mean))
-aten("amax")(_over_axes(F.amax))
-aten("amin")(_over_axes(F.amin))
+aten("amax max")(_over_axes(_of_something(F.amax)))
+aten("amin min")(_over_axes(_of_something(F.amin)))
 aten("logsumexp")(_over_axes(F.logsumexp))
 aten("var.correction")(_over_axes(F.var))
 aten("std.correction")(_over_axes(F.std))
