@@ -8,7 +8,7 @@ GPU_PYTHON ?= 3.12
 GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test test-slow test-extras test-oldest-triton fuzz lint bench gpu-check gpu-packages install
+.PHONY: demo test test-slow test-extras test-oldest-triton check-triton-models fuzz lint bench gpu-check gpu-packages install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,11 @@ test-extras:
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
 		tests/codegen/triton/test_triton_hazards.py tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py tests/runtime/test_cuda_neighbours.py
+
+# Real models through their generated Triton, with no GPU, under the newest and the oldest Triton.
+check-triton-models: $(INSTALLED) $(OLDEST_TRITON)
+	$(BIN)/python -m bench.triton_models $(ARGS)
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m bench.triton_models $(ARGS)
 
 # Each run prints its fresh seed; `ARGS="--seed 7"` repeats one.
 fuzz: $(INSTALLED)

@@ -12,16 +12,16 @@ class CheckError(Exception):
     """A runtime's results are wrong, or it broke a promise."""
 
 
-def compare(results: Iterable[Any], expected: Sequence[np.ndarray], where: str) -> float:
+def compare(results: Iterable[Any], expected: Sequence[np.ndarray], where: str, tolerance: float = TOLERANCE) -> float:
     """The largest relative L2 error of any output. Shapes, dtypes and integers must agree exactly."""
     found = [np.asarray(result) for result in results]
     if len(found) != len(expected):
         raise CheckError(f"{where}: found {len(found)} outputs, expected {len(expected)}")
     pairs = enumerate(zip(found, expected))
-    return max(_compare_one(result, truth, f"{where}, output {index}") for index, (result, truth) in pairs)
+    return max(_compare_one(result, truth, f"{where}, output {i}", tolerance) for i, (result, truth) in pairs)
 
 
-def _compare_one(found: np.ndarray, expected: np.ndarray, where: str) -> float:
+def _compare_one(found: np.ndarray, expected: np.ndarray, where: str, tolerance: float) -> float:
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         raise CheckError(f"{where}: found {found.dtype}{found.shape}, expected {expected.dtype}{expected.shape}")
     if np.array_equal(found, expected):
@@ -31,6 +31,6 @@ def _compare_one(found: np.ndarray, expected: np.ndarray, where: str) -> float:
     exact = expected.astype(np.float64)
     with np.errstate(divide="ignore", invalid="ignore"):
         error = float(np.sqrt(np.square(found - exact).sum() / np.square(exact).sum()))
-    if not error <= TOLERANCE:  # Written so that NaN fails too.
-        raise CheckError(f"{where}: the relative L2 error is {error:.2e}, expected at most {TOLERANCE:.0e}")
+    if not error <= tolerance:  # Written so that NaN fails too.
+        raise CheckError(f"{where}: the relative L2 error is {error:.2e}, expected at most {tolerance:.0e}")
     return error
