@@ -18,12 +18,15 @@ from nox.errors import InputError
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
 from nox.ops.external import Custom
-from nox.ops.primitive import Primitive
+from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.runtime import storage
 from nox.runtime.arguments import torch_device
 from nox.runtime.custom import run_custom
 from nox.runtime.executable import Slot
 from nox.symbolic import Dim, Sym
+from nox.utils.collector import return_free_memory
+
+_LARGE_BYTES = 8 << 20  # a result from which on the holes in the heap would show in the peak of memory
 
 
 def _at_once(write: Callable[[], object], shapes: object) -> None:
@@ -120,9 +123,10 @@ class _Run:
             )
             return [output.cpu() for output in outputs]
         assert isinstance(op, Primitive)
-        storage.require_room(
-            math.prod(self.shape(node.output)) * node.output.dtype.itemsize, "cpu", repr(node.output.name)
-        )
+        size_bytes = math.prod(self.shape(node.output)) * node.output.dtype.itemsize
+        storage.require_room(size_bytes, "cpu", repr(node.output.name))
+        if size_bytes >= _LARGE_BYTES and not isinstance(op, ViewPrimitive):
+            return_free_memory()
         try:
             result = op.map_dims(self.dim).run(node.output.type, inputs)
         except InputError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -23,6 +24,7 @@ from nox.ops.indexing import pad
 from nox.ops.primitive import Array, Lowering, Templated, has_dense_rows, ints
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
+from nox.utils.chunks import CHUNK_ELEMENTS
 
 T = TypeVar("T")
 
@@ -64,8 +66,14 @@ class Conv(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         x, w = inputs
+        shape = ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:])))
         if x.size == 0 or w.size == 0:
-            return np.zeros(ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:]))), x.dtype)
+            return np.zeros(shape, x.dtype)
+        if len(x) > 1 and max(x[0].size, math.prod(shape[1:])) > CHUNK_ELEMENTS:  # torch copies both to other layouts
+            result = np.empty(shape, x.dtype)
+            for i in range(len(x)):
+                result[i] = self.evaluate(x[i : i + 1], w)[0]
+            return result
         x = np.pad(x, [(0, 0), (0, 0), *zip(ints(self.before), ints(self.after))])
         wide = torch.float32 if x.dtype == np.float32 else torch.float64
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]

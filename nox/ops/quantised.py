@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -36,9 +37,17 @@ class Dequantize(Decoder):
         return inputs[0].with_dtype(self.dtype)
 
     def evaluate(self, *inputs: Array) -> Array:
-        codes, scale, zero = inputs[0], *(self._spread(each, inputs[0].shape) for each in inputs[1:])
-        wide = self.dtype.compute.value
-        return np.asarray((codes.astype(np.int32) - zero.astype(np.int32)).astype(wide) * scale.astype(wide))
+        """One place in every block at a time, so that the result is the only large array that is made."""
+        codes, scale, zero = inputs
+        result = np.empty_like(codes, self.dtype.compute.value)
+        steps = [k if max(m, n) > 1 else 1 for k, m, n in zip(self.blocks, scale.shape, zero.shape)]
+        for offsets in itertools.product(*(range(min(k, n)) for k, n in zip(steps, codes.shape))):
+            place = (*(slice(i, None, k) for i, k in zip(offsets, steps)), ...)
+            part = result[place]
+            blocks = (*map(slice, part.shape), ...)  # the last block may be ragged
+            np.subtract(codes[place], zero[blocks], out=part, dtype=np.int32, casting="unsafe")
+            part *= scale[blocks].astype(part.dtype)
+        return result
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         def parameter(operand: int) -> Scalar:
@@ -56,12 +65,6 @@ class Dequantize(Decoder):
 
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         return orders[0]
-
-    def _spread(self, parameter: Array, shape: Sequence[int]) -> Array:
-        for axis, (n, block) in enumerate(zip(shape, self.blocks)):
-            if block > 1 and parameter.shape[axis] > 1:
-                parameter = parameter.take(np.arange(n) // block, axis)
-        return parameter
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from nox.ops.elementwise import Cast, Map, apply
 from nox.ops.linear import Conv, Matmul
 from nox.passes.node_rules import Readers, passing_on, per_channel, rewrite
 from nox.passes.rebuild import Rule
+from nox.utils.chunks import rows_in_chunk
 
 _HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
 
@@ -61,11 +62,8 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
             combine(scale, step.numbers) if step.op in ("mul", "div") else scale,
             combine(shift, step.numbers),
         )
-    exact = data.double().movedim(weight_axis, -1) * scale
-    weights, bias = exact.to(data.dtype).movedim(-1, weight_axis), shift.to(last.node.output.dtype.torch)
-    peaks = exact.abs().reshape(-1, len(scale)).amax(0)
-    underflows = ((peaks > 0) & (peaks < _HEADROOM * torch.finfo(data.dtype).tiny)).any()
-    if underflows or not (weights.isfinite().all() and bias.isfinite().all()):
+    weights, bias = _scaled(data, scale, weight_axis), shift.to(last.node.output.dtype.torch)
+    if weights is None or not bias.isfinite().all():
         return {}
 
     def scaled(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
@@ -78,6 +76,20 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
         return apply(b, "add", x, b.constant(lined_up, x.device)) if bias.any() else x
 
     return {node: scaled, **{step.node: passing_on(step.place) for step in steps}, last.node: shifted}
+
+
+def _scaled(data: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor | None:
+    """The weights times each channel's scale, rounded once, unless a channel would leave the type's range."""
+    weights, channels = torch.empty_like(data), data.movedim(axis, 0)
+    factors = scale.reshape(-1, *[1] * (data.ndim - 1))
+    parts = (each.split(rows_in_chunk(channels)) for each in (channels, factors, weights.movedim(axis, 0)))
+    for chunk, factor, place in zip(*parts):
+        exact = chunk.double() * factor
+        peaks = exact.abs().flatten(1).amax(1)
+        underflows = ((peaks > 0) & (peaks < _HEADROOM * torch.finfo(data.dtype).tiny)).any()
+        if underflows or not place.copy_(exact).isfinite().all():
+            return None
+    return weights
 
 
 def _ends_as(value: Value, dtype: DataType, readers: Readers) -> bool:

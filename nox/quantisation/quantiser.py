@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+import gc
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,14 +22,14 @@ from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.rebuild import rebuild
 from nox.quantisation.activations import on_codes, with_range_by_row
-from nox.quantisation.calibration import EXPECTED, output_errors, read_samples, run
+from nox.quantisation.calibration import EXPECTED, Sample, output_errors, read_samples, run
 from nox.quantisation.changes import Changes
 from nox.quantisation.report import Report
-from nox.quantisation.schemes import scheme_of
+from nox.quantisation.schemes import Scheme, scheme_of
 from nox.quantisation.static import Calibrator
 from nox.quantisation.survey import Survey, is_among, name_of, survey, with_weights_on_the_right
 from nox.quantisation.weights import Encoder, identity
-from nox.utils.collector import collector_paused
+from nox.utils.collector import collector_paused, return_free_memory
 
 
 @collector_paused()
@@ -57,6 +59,19 @@ def quantize(
         raise InputError(f"{chosen.name!r} needs calibration data, to find the activations' ranges; give {EXPECTED}")
     samples = [] if calibration is None else read_samples(calibration, original)
 
+    result, report, expected, rescaled = _rounded(original, chosen, samples, skipped)
+    gc.collect(0)  # the float weights into which scales were folded
+    return_free_memory()
+    errors = dict(zip(result.output_names, output_errors(run(result, samples), expected))) if samples else {}
+    new = thaw(result, graph, rescaled)
+    new.quantization = replace(report, output_errors=errors)
+    return new
+
+
+def _rounded(
+    original: Function, chosen: Scheme, samples: Sequence[Sample], skipped: Collection[str]
+) -> tuple[Function, Report, list[Sample], set[str]]:
+    """The quantised function; its report, without the outputs' errors; the float outputs; the rescaled products."""
     function = with_weights_on_the_right(fold_scales(remove_dead_code(rebuild(original))), skipped)
     found = survey(function, skipped)
     is_static = chosen.activations == "static"
@@ -78,16 +93,12 @@ def quantize(
     result = changes.applied_to(function)
     result = remove_dead_code(rebuild(result, on_codes)) if is_static else result
 
-    errors = dict(zip(result.output_names, output_errors(run(result, samples), expected))) if samples else {}
     left = {name_of(node): reason for node, reason in found.left.items()}
     before, after = _constants(function), _constants(result)
     gone = {_key(use.data) for use in found.uses} - after.keys()
     after_bytes = sum(before[key] for key in before.keys() - gone) + sum(each.bytes_after for each in weights)
-    new = thaw(result, graph, _rescaled(function, original))
-    new.quantization = Report(
-        chosen.name, weights, ranges, left, sum(before.values()), after_bytes, len(samples), errors
-    )
-    return new
+    report = Report(chosen.name, weights, ranges, left, sum(before.values()), after_bytes, len(samples), {})
+    return result, report, expected, _rescaled(function, original)
 
 
 def _skipped(graph: Graph, skip: Any) -> set[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from nox.quantisation.rounding import LEAST_SCALE
+from nox.utils.chunks import CHUNK_ELEMENTS
 
 _BINS = 1 << 16
 _CLIPPINGS = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)
@@ -28,24 +29,26 @@ class Histogram:
     def __init__(self) -> None:
         self.low = self.high = 0.0
         self.count = 0
-        self._counts = torch.zeros(_BINS, dtype=torch.int64)
+        self._bins = self._counts = torch.zeros(0, dtype=torch.int64)  # those that are not empty, which are few
 
     def add(self, x: torch.Tensor) -> None:
         """Takes finite values. Zeros are not binned, since they have a code of their own."""
         if x.numel():
-            x = x.float().flatten()
-            self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
-            self._counts += torch.bincount(x.view(torch.int32) >> 16 & _BINS - 1, minlength=_BINS)
-            self._counts[:: _BINS // 2] = 0
+            self.low, self.high = min(self.low, float(x.amin())), max(self.high, float(x.amax()))
+            counts = torch.zeros(_BINS, dtype=torch.int64).index_put_((self._bins,), self._counts)
+            for chunk in x.flatten().split(CHUNK_ELEMENTS):
+                counts += torch.bincount(chunk.float().view(torch.int32) >> 16 & _BINS - 1, minlength=_BINS)
+            counts[:: _BINS // 2] = 0
+            self._bins = counts.nonzero().flatten()
+            self._counts = counts[self._bins]
             self.count += x.numel()
 
     def best_range(self) -> Range:
         """The one with the least squared error. A narrower range clips more values, and rounds the others less."""
-        (bins,) = self._counts.nonzero(as_tuple=True)
+        bins, counts = self._bins, self._counts.double()
         if not len(bins):
             return Range(1 / 255, 0, 0.0)
         values = (bins << 16 | 1 << 15).to(torch.int32).view(torch.float32).double().clamp(self.low, self.high)
-        counts = self._counts[bins].double()
         lows, highs = self.low * _CLIPPINGS, self.high * _CLIPPINGS
         below = (lows[:, None] - values).clamp(min=0).square() @ counts
         above = (values - highs[:, None]).clamp(min=0).square() @ counts

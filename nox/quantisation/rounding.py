@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from nox.utils.chunks import rows_in_chunk
+
 LEAST_SCALE = torch.finfo(torch.float32).tiny
-_CHUNK_ELEMENTS = 1 << 17  # so that the search stays in the cache, and no wide copy of a whole weight is made
 _PAIR_LIMIT = 127.99  # two numbers whose sum is below 128 round to codes whose sum is at most 128
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8)
 
@@ -22,8 +23,13 @@ class Rounded(NamedTuple):
 
 
 def in_chunks(method: Callable[[torch.Tensor], Rounded], weights: torch.Tensor) -> Rounded:
-    chunks = torch.split(weights, max(_CHUNK_ELEMENTS // weights[0].numel(), 1))
-    return Rounded(*map(torch.cat, zip(*(method(chunk.float().contiguous()) for chunk in chunks))))
+    """The results are allocated once. Kept piece by piece, they would lie between freed temporaries and pin them."""
+    first = method(weights[:1].float())
+    whole = Rounded(*(part.new_empty(len(weights), *part.shape[1:]) for part in first))
+    for chunk, *places in zip(*(each.split(rows_in_chunk(weights)) for each in (weights, *whole))):
+        for place, part in zip(places, method(chunk.float().contiguous())):
+            place.copy_(part)
+    return whole
 
 
 def to_int8(w: torch.Tensor, paired: bool) -> Rounded:

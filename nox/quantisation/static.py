@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import partial
 
+import numpy as np
 import torch
 
 from nox.errors import InputError
 from nox.ir.graph import Function, Node, Value
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
-from nox.ops.folding import constant_of
 from nox.ops.linear import Conv
 from nox.passes.node_rules import Readers, bias_after
 from nox.quantisation.activations import Activation, activations_for, with_fixed_range
@@ -21,6 +21,7 @@ from nox.quantisation.changes import RESULT, Changes
 from nox.quantisation.report import Entry
 from nox.quantisation.survey import Use, name_of
 from nox.quantisation.weights import Encoded, Encoder
+from nox.utils.collector import return_free_memory
 
 
 class Calibrator:
@@ -68,7 +69,8 @@ class Calibrator:
     def _note_mean(self, product: Node, x: torch.Tensor) -> None:
         if x.numel():
             channel = _channel_axis(product) % x.ndim
-            sums = x.sum([axis for axis in range(x.ndim) if axis != channel], dtype=torch.float64)
+            others = tuple(axis for axis in range(x.ndim) if axis != channel)
+            sums = torch.from_numpy(x.float().numpy().sum(others, np.float64))  # torch would widen all of it first
             totals, count = self._totals.get(product, (torch.zeros_like(sums), 0))
             # A depth that changes from call to call is a slice of the weight, whose bias is not corrected.
             totals = totals + sums if len(totals) == len(sums) else sums
@@ -80,7 +82,7 @@ def _channel_axis(product: Node) -> int:
 
 
 def _note_range(activation: Activation, x: torch.Tensor) -> None:
-    if not x.isfinite().all():
+    if x.numel() and not (x.amin().isfinite() and x.amax().isfinite()):
         name = name_of(activation.products[0])
         raise InputError(
             f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
@@ -89,9 +91,8 @@ def _note_range(activation: Activation, x: torch.Tensor) -> None:
 
 
 def _shifted(use: Use, encoded: Encoded, means: torch.Tensor, b: Builder, value: Value) -> Value:
-    decoded = constant_of(encoded.emit(b, use.weight))
-    assert decoded is not None
-    errors, op = use.data.float() - decoded.float(), use.node.op
+    return_free_memory()
+    errors, op = encoded.errors(use.data), use.node.op
     if isinstance(op, Conv):
         grouped = errors.flatten(2).sum(2).reshape(op.groups, -1, errors.shape[1])
         shift = (grouped @ means.float().reshape(op.groups, -1, 1)).reshape(-1, *[1] * len(op.strides))

@@ -123,7 +123,7 @@ def _refusal(use: Use) -> str | None:
         return "too small to gain"
     if use.weight.dtype is DataType.FLOAT64:
         return "float64"
-    peak = max(abs(float(data.min())), abs(float(data.max())))
+    peak = max(abs(float(data.amin())), abs(float(data.amax())))  # `min` would copy a transposed weight
     if not math.isfinite(peak):
         return "its weights are not all finite"
     if peak == 1 or not any(part.frac().any() for part in data.chunk(16)):

@@ -16,6 +16,8 @@ from nox.quantisation import rounding
 from nox.quantisation.report import Entry
 from nox.quantisation.schemes import Scheme
 from nox.quantisation.survey import Use, name_of
+from nox.utils.chunks import rows_in_chunk
+from nox.utils.collector import return_free_memory
 
 _LEAST_GROUPED_DEPTH = 16  # a shallower weight, such as that of a conv on an image, keeps 8 bits
 
@@ -38,6 +40,14 @@ class Encoded:
             self._literals[key] = [b.constant(part.permute(axes), weight.device, weight.name) for part in self.parts]
         return b.emit(Dequantize(tuple(self.blocks[axis] for axis in axes), weight.dtype), *self._literals[key])
 
+    def errors(self, data: torch.Tensor) -> torch.Tensor:
+        """What symmetric 8-bit rounding took from the weight, or from a transpose of it, in float32."""
+        errors, (codes, scale, _) = data.to(torch.float32, copy=True), self.parts
+        parts = errors.permute(_memory_order(data)), codes, scale.expand_as(codes)
+        for place, steps, step in zip(*(each.split(rows_in_chunk(codes)) for each in parts)):
+            place -= (steps * step).to(data.dtype)
+        return errors
+
 
 class Encoder:
     """Rounds each weight once for each axis that is its depth, however many nodes read it and its transposes."""
@@ -55,6 +65,7 @@ class Encoder:
         order, forms = _memory_order(use.data), self._done.setdefault(identity(use.data), {})
         if (key := tuple(map(order.index, (use.axis, *use.taps)))) not in forms:
             forms[key] = self._rounded(use, order)
+            return_free_memory()
         return forms[key]
 
     def find(self, value: Value) -> Encoded | None:

@@ -1,10 +1,13 @@
-"""Keeps Python's garbage collector from slowing a compilation."""
+"""Keeps Python's garbage collector from slowing a compilation, and malloc from hoarding what is free."""
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 @contextmanager
@@ -21,3 +24,9 @@ def collector_paused() -> Iterator[None]:
         if was_enabled:
             gc.collect(0)
             gc.enable()
+
+
+def return_free_memory() -> None:
+    """glibc keeps the holes that large temporaries leave in its heap, until it is asked to give them back."""
+    if malloc_trim := getattr(_C_LIBRARY, "malloc_trim", None):
+        malloc_trim(0)
