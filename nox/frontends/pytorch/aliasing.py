@@ -62,7 +62,7 @@ def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta) -> Vi
     output.args = (tuple(bases),)
     traced.graph.eliminate_dead_code(lambda node: not _is_view(node))
     # torch calls this with gradients off, and autograd lets nobody change a view taken so while they are on.
-    return torch.enable_grad()(fx.GraphModule(torch.nn.Module(), views).forward)  # type: ignore[no-any-return]
+    return torch.enable_grad()(fx.GraphModule(torch.nn.Module(), views).forward)
 
 
 def guard_memory(traced: fx.GraphModule, metadata: ViewAndMutationMeta, captured: fx.GraphModule) -> None:
@@ -83,8 +83,9 @@ def _guard(measure: Callable[..., Any], sources: Sequence[Source]) -> None:
     """Guards that `measure` of these inputs stays what it is."""
 
     def add(builder: GuardBuilder, _: Guard) -> None:
-        expected = measure(*map(builder.get, sources))
-        code = [f"measure({', '.join(source.name for source in sources)}) == {expected!r}"]
+        tensors = [each for each in sources if isinstance(builder.get(each), torch.Tensor)]  # a float is traced as one
+        expected = measure(*map(builder.get, tensors))
+        code = [f"measure({', '.join(source.name for source in tensors)}) == {expected!r}"]
         builder.add_python_lambda_leaf_guard_to_root(code, code, {**_get_closure_vars(), "measure": measure})
 
     if sources:

@@ -69,12 +69,13 @@ def kept_whole(opset: int) -> Iterator[Calls]:
 
 def teach(loader: ONNXLoader, calls: Calls) -> None:
     def build(node: onnx.NodeProto) -> Tensor:
-        return calls[loader.attributes(node)["call"]](map(loader.tensor, node.input))
+        call: int = loader.attributes(node)["call"]
+        return calls[call](map(loader.tensor, node.input))
 
     loader.op_map["nox.Indexing"] = build
 
 
-def _symbolic(original: Any, kinds: str, row: Callable[..., Tensor], calls: Calls, graph: Any, *args: Any) -> Any:
+def _symbolic(original: Any, kinds: Any, row: Callable[..., Tensor], calls: Calls, graph: Any, *args: Any) -> Any:
     """The exporter's own nodes tell the result's type, and are then dropped."""
     kind = original(graph, *args).type()
     given = [None if symbolic_helper._is_none(x) else symbolic_helper._parse_arg(x, k) for x, k in zip(args, kinds)]

@@ -42,7 +42,9 @@ def watched(model: torch.nn.Module) -> Iterator[set[str]]:
             return result
         variables = Snapshot(model).changed_since(before)
         buffers = {id(each._buffers) for each in model.modules()}
-        pairs = {x: (before.values.get(x), x.owner.get(x.key)) for x in variables if x.owner_id in buffers}
+        pairs: dict[Any, Any] = {
+            x: (before.values.get(x), x.owner.get(x.key)) for x in variables if x.owner_id in buffers
+        }
         assigned = {variable: (old, new.clone()) for variable, (old, new) in pairs.items() if _fits(old, new)}
         changed.update(variable.name for variable in variables - assigned.keys())
         # The result may hold a buffer that is about to be written, or be a container that is about to be put back.

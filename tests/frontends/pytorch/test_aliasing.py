@@ -89,6 +89,11 @@ def test_inputs_may_overlap_differently_from_call_to_call(rows):
         torch.testing.assert_close(found, expected)
 
 
+def test_a_graph_that_writes_to_an_input_takes_numbers_and_arrays():
+    fast, x = compiled(lambda x, scale, array: x.mul_(scale) + torch.from_numpy(array), True), torch.ones(2)
+    assert [fast(x, scale, torch.ones(2).numpy()).tolist() for scale in (2.0, 3.0)] == [[3, 3], [7, 7]]
+
+
 @pytest.mark.parametrize("backend", ["reference", "c"])
 def test_results_that_are_distinct_in_torch_have_their_own_memory(backend):
     def forward(self, x):

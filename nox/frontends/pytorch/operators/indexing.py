@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nox import symbolic as S
@@ -60,7 +61,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
     return put_slices(x, dim, index, source if alpha is True or alpha == 1 else source * alpha, accumulate=True)
 
 
-aten("index_fill.int_Scalar index_fill.int_Tensor")(lambda *args: put_slices(*args, wrap=True))
+aten("index_fill.int_Scalar index_fill.int_Tensor")(partial(put_slices, wrap=True))
 
 
 @aten("max_unpool2d max_unpool3d")

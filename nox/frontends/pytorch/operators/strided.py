@@ -6,7 +6,8 @@ shares memory with another.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -56,7 +57,7 @@ def _layout(node: fx.Node, size: Sequence[Dim], stride: Sequence[Dim], offset: D
     return memory_order(traced), places
 
 
-STRIDED_OPS = {
+STRIDED_OPS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten.as_strided.default: strided_view,
     torch.ops.aten.as_strided_scatter.default: strided_scatter,
 }
