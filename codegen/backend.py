@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nox.ir import program as P
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ops.builder import Builder
+from nox.passes.rewrite import Match
 from nox.runtime.compiled import CRecipe, CudaRecipe
 from nox.runtime.executable import Binary
 from nox.runtime.listing import KernelInfo
@@ -33,8 +34,8 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        """A rule for `rebuild`: rewrites matmul and conv into templates, library calls or plain primitives."""
+    def lower(self, b: Builder, match: Match) -> Value | None:
+        """A rule for `rewrite`: rewrites matmul and conv into templates, library calls or plain primitives."""
 
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
         """Plans the memory beside the arena that each CPU thread works in, given all of the device's launches."""

@@ -84,7 +84,7 @@ class _Lowering:
         ]
         self._shapes = {buffer: value.shape for buffer, value in zip(outputs, body.results)}
         self._positions = {node: i for i, node in enumerate(body.walk())}
-        self._fusion = fuse(body, self._layouts, {*self._copies, *self._caches})
+        self._fusion = fuse(body, self._layouts, self._copies, self._caches)
 
         steps = list(self._steps(body))
         if self._faults:
@@ -130,7 +130,7 @@ class _Lowering:
         nodes: list[Node] = []
 
         def copy(value: Value) -> Value:
-            nodes.append(Node.making([Value(value.type, value.name)], Copy(), [value], ()))
+            nodes.append(Node.new(Copy(), [value], [value.type], value.name, ()))
             self._copies.add(nodes[-1].output)
             return nodes[-1].output
 

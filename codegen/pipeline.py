@@ -16,7 +16,7 @@ from nox.codegen.lower import lower, parameter_buffers
 from nox.codegen.poison import with_poison
 from nox.codegen.reference import Interpreter
 from nox.codegen.render import render
-from nox.ir.graph import Function, Operation, Value
+from nox.ir.graph import Function, Value
 from nox.ir.printing import print_function, print_steps
 from nox.ir.program import Buffer, Launch, Program, walk
 from nox.ir.verify import verify_function, verify_program
@@ -30,7 +30,7 @@ from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
 from nox.passes.layouts import choose_layouts
 from nox.passes.pack_codes import pack_codes
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import Match, rewrite
 from nox.passes.split_reductions import split_long_reduction
 from nox.runtime import storage
 from nox.runtime.compiled import Compiled
@@ -48,15 +48,15 @@ def schedule(
 ) -> tuple[list[Program], Placement]:
     """The general program and one for each gear, and their memory. Nothing is built or allocated."""
 
-    def for_its_device(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        return backends[inputs[0].device].lower(b, op, inputs) if inputs else None
+    def for_its_device(b: Builder, match: Match) -> Value | None:
+        return backends[match.inputs[0].device].lower(b, match) if match.inputs else None
 
-    function = store_caches(remove_dead_code(rebuild(function, recover_attention)))
+    function = store_caches(remove_dead_code(rewrite(function, recover_attention)))
     # Before the gears are made, so that they share packed weights.
-    function = remove_dead_code(rebuild(function, for_its_device))
+    function = remove_dead_code(rewrite(function, for_its_device))
     if any(isinstance(node.op, Dequantize) for node in function.body.walk()):
-        function = remove_dead_code(rebuild(function, pack_codes))
-    programs = [_program(rebuild(function, split_long_reduction, dims=gear)) for gear in ({}, *gears)]
+        function = remove_dead_code(rewrite(function, pack_codes))
+    programs = [_program(rewrite(function, split_long_reduction, dims=gear)) for gear in ({}, *gears)]
     placement = place(programs)
     for program in programs:
         validate(program, placement)

@@ -128,11 +128,12 @@ class _Run:
         if size_bytes >= _LARGE_BYTES and not isinstance(op, ViewPrimitive):
             return_free_memory()
         try:
-            result = op.map_dims(self.dim).run(node.output.type, inputs)
+            results = op.map_dims(self.dim).run([output.type for output in node.outputs], inputs)
         except InputError as error:
             raise InputError(": ".join([*node.origin[:1], str(error)])) from None
-        assert tuple(result.shape) == self.shape(node.output), f"{op} gave {result.shape} for {node.output}"
-        return [result]
+        for result, output in zip(results, node.outputs):
+            assert tuple(result.shape) == self.shape(output), f"{op} gave {result.shape} for {output}"
+        return results
 
     def loop(self, node: Node, op: Loop, carries: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         count, collected = len(carries), []

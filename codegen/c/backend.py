@@ -17,11 +17,12 @@ from nox.codegen.c.unroll import unrolled
 from nox.codegen.host import Host, comment
 from nox.codegen.render import indented, render
 from nox.ir import program as P
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ir.kernel import Kernel
 from nox.ir.program import Buffer, Launch
 from nox.ops.builder import Builder
 from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.passes.rewrite import Match
 from nox.runtime.compiled import CRecipe
 from nox.runtime.listing import KernelInfo
 from nox.runtime.native import NativeBinary
@@ -60,8 +61,8 @@ class CBackend(Backend):
         self._at_entry: dict[str, None] = {}  # the fields that stay the same throughout a call, as assignments
         self._namer = Namer()
 
-    def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        return self._products(b, op, inputs)
+    def lower(self, b: Builder, match: Match) -> Value | None:
+        return self._products(b, match)
 
     def thread_scratch_bytes(self, launches: Sequence[Launch]) -> int:
         self._scratch_bytes = max((self._body(launch.kernel).scratch_bytes for launch in launches), default=0)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from nox import symbolic as S
 from nox.codegen.c import winograd
 from nox.codegen.c.gemm import WORD_BYTES, gemm, packed
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, apply, cast
@@ -18,6 +16,7 @@ from nox.ops.linear import Attention, Conv, Matmul, conv_as_reduction, matmul_as
 from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
 from nox.passes.integer_products import IntegerProducts
+from nox.passes.rewrite import Match
 
 MOST_TAPS = 1024  # each row of a block has a pointer for each
 _FEW_CHANNELS = 16
@@ -26,14 +25,15 @@ _FEW_ROWS = 2
 
 
 class Products:
-    """A rule for `rebuild`."""
+    """A rule for `rewrite`."""
 
     def __init__(self, target: Architecture) -> None:
         self._target = target
         self._integers = IntegerProducts(self._product, target.codes)
 
-    def __call__(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        if (result := self._integers(b, op, inputs)) or not isinstance(op, Matmul | Conv | Attention):
+    def __call__(self, b: Builder, match: Match) -> Value | None:
+        op, inputs = match.op, match.inputs
+        if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv | Attention):
             return result
         wide = [_widened(b, x) for x in inputs]
         result = b.emit(op, *wide) if isinstance(op, Attention) else self._product(b, op, wide[0], wide[1], False)

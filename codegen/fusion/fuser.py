@@ -16,14 +16,11 @@ from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, fresh_a
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.control import ReadDim
-from nox.ir.graph import Node, Region, Value
+from nox.ir.graph import Node, Region, TensorType, Value
 from nox.ir.kernel import Hook, extent
-from nox.ir.vocabulary import SCALAR_OPS
-from nox.ops import views
-from nox.ops.elementwise import Bitcast, Cast, Iota, Map, uniform
-from nox.ops.external import Custom
-from nox.ops.indexing import Append, Concat, Gather, Pad, Scatter, locate
-from nox.ops.primitive import Decoder, Order, Primitive, Templated, ViewPrimitive
+from nox.ops.elementwise import Cast, Map, uniform
+from nox.ops.indexing import Concat, Pad
+from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.layouts import Address, Layouts
 from nox.symbolic import Dim, Shape, Sym
@@ -32,7 +29,6 @@ from nox.utils.logging import get_logger
 MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
 MAX_EAGER_COST = 12
-MAX_INLINE_PARTS = 4  # of a concat that is read through masks
 _TO_CODES = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
@@ -44,26 +40,26 @@ class Fusion:
     operands: dict[Node, list[Address]]  # of the nodes that the host runs
 
 
-def fuse(body: Region, layouts: Layouts, stored: Collection[Value]) -> Fusion:
-    """`stored` are values that must get a kernel of their own. An `Append` among them needs no first part."""
-    fuser = _Fuser(body, layouts, stored)
+def fuse(body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value]) -> Fusion:
+    """The `stored` values must get a kernel of their own. So must the `appended`, which begin with their operand."""
+    fuser = _Fuser(body, layouts, {*stored, *appended}, appended)
     fuser.visit(body)
     return Fusion(fuser.groups, fuser.operands)
 
 
 class _Fuser:
-    def __init__(self, body: Region, layouts: Layouts, stored: Collection[Value]) -> None:
-        self.layouts, self.stored = layouts, stored
+    def __init__(self, body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value]) -> None:
+        self.layouts, self.stored, self.appended = layouts, stored, appended
         self.groups: dict[Node, list[Group]] = defaultdict(list)
         self.operands: dict[Node, list[Address]] = {}
-        self._positions = {node: i for i, node in enumerate(body.walk())}
+        self.positions = {node: i for i, node in enumerate(body.walk())}
         self._demands: dict[Value, dict[Demand, None]] = defaultdict(dict)
         self._addressed_at: dict[Value, list[int]] = defaultdict(list)
         self._free_cost: dict[Value, int] = {}  # of values that are computed from no tensor at all
         self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
         self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
-        for node in self._positions:
+        for node in self.positions:
             self._classify(node)
 
     def order(self, value: Value) -> Order:
@@ -75,7 +71,7 @@ class _Fuser:
     def is_eager(self, value: Value) -> bool:
         if value in self.stored:
             return False
-        if value.made_by(Decoder):
+        if (op := value.made_by(Primitive)) and op.is_rematerialised:
             return True
         return value in self._free_cost or (value.made_by(Pad) is not None and self._pads[value] <= MAX_READS)
 
@@ -85,10 +81,10 @@ class _Fuser:
             for inner in op.regions:
                 self.visit(inner)
             is_fetch = isinstance(op, ReadDim) and node.inputs[0].contents is None
-            if is_fetch or isinstance(op, Custom) or (isinstance(op, Templated) and op.is_library):
-                self.operands[node] = [self._address(value, self._positions[node]) for value in node.inputs]
+            if is_fetch or op.is_external:
+                self.operands[node] = [self._address(value, self.positions[node]) for value in node.inputs]
             elif isinstance(op, Primitive):
-                self._place(node, region)
+                self._place(node, op, region)
 
     def _classify(self, node: Node) -> None:
         op, inputs = node.op, node.inputs
@@ -96,18 +92,16 @@ class _Fuser:
             return
         if isinstance(op, Pad | ViewPrimitive):
             self._pads[node.output] = self._pads.get(inputs[0], 0) + isinstance(op, Pad)
-        if isinstance(op, Map | Cast | Iota | ViewPrimitive):
+        if op.recompute_cost is not None:
             costs = [0 if _is_number(value) else self._free_cost.get(value, MAX_EAGER_COST + 1) for value in inputs]
-            cost = sum(costs) + (SCALAR_OPS[op.op].cost if isinstance(op, Map) else isinstance(op, Cast))
-            if cost <= MAX_EAGER_COST:
+            if (cost := sum(costs) + op.recompute_cost) <= MAX_EAGER_COST:
                 self._free_cost[node.output] = cost
-        is_elementwise = isinstance(op, Map | Cast | Bitcast | Decoder | views.Reshape)
         if isinstance(op, Reduce):
             self._per_row[node.output] = inputs[0].type.numel
-        elif is_elementwise and (swept := [self._per_row[x] for x in inputs if x in self._per_row]):
+        elif op.is_elementwise and (swept := [self._per_row[x] for x in inputs if x in self._per_row]):
             self._per_row[node.output] = swept[0]
-        follows = (is_elementwise or isinstance(op, views.Transpose)) and not self._epilogues.isdisjoint(inputs)
-        if follows or (isinstance(op, Templated) and not op.is_library):
+        follows = (op.is_elementwise or op.is_permutation) and not self._epilogues.isdisjoint(inputs)
+        if follows or (isinstance(op, Templated) and not op.is_external):
             self._epilogues.add(node.output)
 
     def _address(self, value: Value, position: int, padding: float | None = None) -> Address:
@@ -115,42 +109,49 @@ class _Fuser:
         self._addressed_at[address.base].append(position)
         return address
 
-    def _place(self, node: Node, region: Region) -> None:
+    def _place(self, node: Node, op: Primitive, region: Region) -> None:
         value = node.output
         demands = list(self._demands.pop(value, ()))
+        others_used_at = [at for other in node.outputs[1:] for at in self._used_at(other)]
         if value in self.stored or value in self._addressed_at:
             refusal: str | None = "it is needed in memory"
+        elif others_used_at and all(min(others_used_at) <= demand.group.position for demand in demands):
+            refusal = "another of its results is needed before its user runs"
         elif not demands:
             return
         else:
             refusal = self._refusal(node, region, demands)
         if refusal is None:
             for demand in demands:
-                self._define(node, demand)
+                self.define(node, demand)
         elif host := self._host(node, region, demands):
-            self._define(node, host)
+            self.define(node, host)
             host.group.writes.append(Write(value, host.read.index, host.read))
         else:
             log.debug("not fused", op=node.op.label, origin=node.origin, reason=refusal)
-            self._materialise(node, region)
+            op.write(_Writing(self, node, region))
+
+    def _used_at(self, value: Value) -> list[int]:
+        return [*(demand.group.position for demand in self._demands.get(value, ())), *self._addressed_at.get(value, ())]
 
     def _refusal(self, node: Node, region: Region, demands: Sequence[Demand]) -> str | None:
         """Why the node cannot be computed where it is read, if it cannot."""
         op = node.op
+        assert isinstance(op, Primitive)
         if any(demand.group.region is not region for demand in demands):
             return "it is read in a subgraph"
         if len(demands) > MAX_READS or any(len(each.group.definitions) >= MAX_DEFINITIONS for each in demands):
             return "the kernel would be too large"
         if isinstance(op, ViewPrimitive):  # any other view is looked through, and never asked for
             return "its index would be too intricate"
-        if isinstance(op, Scatter) or (isinstance(op, Concat) and len(node.inputs) > MAX_INLINE_PARTS):
+        if op.needs_storage([value.type for value in node.inputs]):
             return "it is written part by part"
         if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):
             return "templates can write its parts in place"
         is_cut_off = any(each.group.anchor or each.group.rows is not None or each.read.mask != 1 for each in demands)
         if op in _TO_CODES and is_cut_off and node.output in self._epilogues:
             return "its template cannot join this kernel, and can store it in fewer bytes than its own result"
-        if isinstance(op, Gather | Reduce | Templated) and any(demand.hook_axes is not None for demand in demands):
+        if not op.suits_score_modifier and any(demand.hook_axes is not None for demand in demands):
             return "a template's hook reads it"
         if isinstance(op, Reduce | Templated):
             demand, *others = demands
@@ -213,7 +214,7 @@ class _Fuser:
         group.keep_rows(rows)
         return first
 
-    def _define(self, node: Node, demand: Demand) -> None:
+    def define(self, node: Node, demand: Demand) -> None:
         group, read = demand.group, demand.read
         site = Site(self, group, node, read.mask, demand.hook_axes)
         if isinstance(node.op, Templated):
@@ -238,32 +239,35 @@ class _Fuser:
         assert renaming is not None
         return Anchor(node, _all_axes("m", node.output.shape)[0], renaming, tuple(operands), hook)
 
-    def _materialise(self, node: Node, region: Region) -> None:
-        op, value = node.op, node.output
 
-        def start(shape: Shape, order: Order, collides: bool = False) -> tuple[Site, Shape]:
-            axes, index = fresh_axes("i", shape, order)
-            self.groups[node].append(Group(node, region, self._positions[node], axes, collides, nodes={node}))
-            return Site(self, self.groups[node][-1], node), index
+@dataclass(frozen=True)
+class _Writing:
+    """Starts the kernels that fill the storage of one node's result."""
 
-        if isinstance(op, Concat):  # each part is written in place, by whatever computes it
-            parts = list(enumerate(op.starts([part.type for part in node.inputs])[:-1]))
-            for operand, begin in parts[1:] if isinstance(op, Append) and value in self.stored else parts:
-                site, index = start(node.inputs[operand].shape, self.order(value))
-                place = views.replaced(index, op.axis, index[op.axis] + begin)
-                site.group.writes.append(Write(value, place, site.read(operand, index)))
-            return
-        site, index = start(value.shape, self.order(value))
-        if isinstance(op, Scatter):
-            site.group.writes.append(Write(value, index, site.read(0, index)))
-            site, index = start(node.inputs[1].shape, range(node.inputs[1].rank), collides=True)  # type: ignore[arg-type]
-            place, valid = locate(site, op.sources, index, first=2, report=not op.drop, wrap=op.wrap)
-            guard = None if K.as_dim(valid) == 1 else valid
-            site.group.writes.append(Write(value, place, site.read(1, index), guard, op.combine))
-            return
+    fuser: _Fuser
+    node: Node
+    region: Region
+
+    @property
+    def inputs(self) -> list[TensorType]:
+        return [value.type for value in self.node.inputs]
+
+    @property
+    def holds_first_operand(self) -> bool:
+        return self.node.output in self.fuser.appended
+
+    def each_element(self) -> None:
+        value = self.node.output
+        site, index = self.kernel(value.shape)
         whole = K.Read(value.dtype.compute, value, index, 1)
-        site.group.writes.append(Write(value, index, whole))
-        self._define(node, Demand(site.group, whole))
+        site.store(index, whole)
+        self.fuser.define(self.node, Demand(site.group, whole))
+
+    def kernel(self, shape: Shape, collides: bool = False) -> tuple[Site, Shape]:
+        fuser, node = self.fuser, self.node
+        axes, index = fresh_axes("i", shape, range(len(shape)) if collides else fuser.order(node.output))
+        fuser.groups[node].append(Group(node, self.region, fuser.positions[node], axes, collides, nodes={node}))
+        return Site(fuser, fuser.groups[node][-1], node), index
 
 
 def _is_number(value: Value) -> bool:

@@ -157,6 +157,9 @@ class Site:
         self.fuser.demand(Demand(self.group, read, self.hook_axes))
         return read
 
+    def store(self, index: Shape, value: Scalar, guard: Scalar | None = None, combine: str | None = None) -> None:
+        self.group.writes.append(Write(self.node.output, index, value, guard, combine))
+
     def lookup(self, position: Scalar, extent: Dim, report: bool, wrap: bool) -> tuple[Dim, Scalar]:
         if (known := folding.known_position(position, extent, wrap)) is not None:
             return known, K.const(True, DataType.BOOL)

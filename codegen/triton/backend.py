@@ -27,12 +27,13 @@ from nox.codegen.triton.spec import IMPORTS, Parameter, PrintedKernel, Settings,
 from nox.dtypes import DataType
 from nox.errors import CompileError
 from nox.ir import program as P
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.ordering import Argsort
 from nox.passes.integer_products import IntegerProducts
+from nox.passes.rewrite import Match
 from nox.runtime import storage
 from nox.runtime.compiled import CudaRecipe
 from nox.runtime.cuda import Cubins
@@ -70,10 +71,11 @@ class TritonBackend(Backend):
         self._uses_cudnn = False
         self._integer_products = IntegerProducts(multiply, DataType.INT8)
 
-    def lower(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+    def lower(self, b: Builder, match: Match) -> Value | None:
+        op, inputs = match.op, match.inputs
         if isinstance(op, Argsort) and op.count is not None:
             return views.narrow(b, b.emit(Argsort(op.descending), *inputs), 1, 0, op.count)
-        if (integer := self._integer_products(b, op, inputs)) is not None:
+        if (integer := self._integer_products(b, match)) is not None:
             return integer
         if isinstance(op, Conv):
             return (halved_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)

@@ -37,7 +37,7 @@ class LibraryConv(Templated):
 
     conv: Conv
     channel_axis: int
-    is_library = True
+    is_external = True
 
     @property
     def label(self) -> str:
@@ -64,7 +64,7 @@ class LibraryConv(Templated):
 class LibraryMatmul(Matmul):
     """Of two matrices, or of two stacks of them with one leading dim."""
 
-    is_library = True
+    is_external = True
 
     @property
     def label(self) -> str:

@@ -15,7 +15,7 @@ from nox.ir.graph import Function
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.precision import lower_precision
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import rewrite
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
 from nox.utils.devices import device_name
 
@@ -50,7 +50,7 @@ def placed(function: Function, options: Options) -> Function:
     device = options.device and device_name(options.device)
     if options.architectures(cuda=True) and devices_of(function) == ["cpu"]:
         device = device or "cuda"
-    return rebuild(function, device=device) if device and devices_of(function) != [device] else function
+    return rewrite(function, device=device) if device and devices_of(function) != [device] else function
 
 
 def backends_for(function: Function, options: Options, to_build: bool = True) -> dict[str, Backend] | None:

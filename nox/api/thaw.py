@@ -9,7 +9,7 @@ from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.ir.graph import Function, Node, Region, Value
 from nox.ops.base import Op
-from nox.passes.rebuild import replay
+from nox.passes.rewrite import replay
 
 Models = Mapping[str, tuple[Op, Sequence[Tensor]]]
 """The old ops by name, each with the results whose names still apply."""

@@ -16,6 +16,7 @@ class Check(Operation):
     condition: Dim
     error: type[NoxError]
     message: tuple[str | Dim, ...]
+    can_fail = True
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ReadDim(Operation):
     """Binds a symbol to the one integer that its input holds, which is known to lie in the symbol's range."""
 
     symbol: Sym
+    addresses_operands = True
 
     @property
     def binds(self) -> tuple[Sym, ...]:

@@ -48,6 +48,7 @@ class TensorType:
 class Value:
     """A tensor: the result of a node, the parameter of a region, or a literal.
 
+    Passes that change an If or a Loop keep its results, so for those `producer` may be an earlier form of the node.
     A literal needs no node and is visible in every region. It has a `constant`, which lies on the CPU whatever its
     device, or `contents`: its elements in row-major order, as expressions that the host can compute.
     """
@@ -103,6 +104,15 @@ class Operation:
     has_effect: ClassVar[bool] = False
     """Such a node is never merged, moved or dropped."""
 
+    can_fail: ClassVar[bool] = False
+    """It may raise an error, so it never moves to where it would run without need, or ahead of an effect."""
+
+    addresses_operands: ClassVar[bool] = False
+    """Its operands must lie in memory, so nothing is fused into them."""
+
+    is_external: ClassVar[bool] = False
+    """The host hands it to something that nox did not generate. See `nox.ops.external`."""
+
     @property
     def label(self) -> str:
         return type(self).__name__.lower()
@@ -115,6 +125,10 @@ class Operation:
     def binds(self) -> tuple[Sym, ...]:
         """The symbols that have a value once the node has run."""
         return ()
+
+    def placed_on(self, device: str) -> Self:
+        """The operation in a function that lies wholly on that device."""
+        return self
 
     def map_dims(self, change: Callable[[Dim], Dim]) -> Self:
         """The operation with `change` applied to each symbolic attribute. Regions are left as they are."""
@@ -132,21 +146,22 @@ class Node:
 
     @property
     def output(self) -> Value:
-        (only,) = self.outputs
-        return only
+        """The first result, which for most operations is the only one."""
+        return self.outputs[0]
 
     @classmethod
-    def making(cls, outputs: Sequence[Value], op: Operation, inputs: Sequence[Value], origin: tuple[str, ...]) -> Node:
-        """The node that produces these values. The captures of the operation's regions are added to its inputs."""
-        captures = dict.fromkeys(value for region in op.regions for value in region.captures)
-        node = cls(op, (*inputs, *captures), tuple(outputs), origin)
-        for output in outputs:
+    def new(
+        cls, op: Operation, inputs: Sequence[Value], results: Sequence[TensorType], name: str, origin: tuple[str, ...]
+    ) -> Node:
+        """A node with new values of these types. The captures of the operation's regions are added to its inputs."""
+        node = cls(op, _with_captures(op, inputs), tuple(Value(result, name) for result in results), origin)
+        for output in node.outputs:
             output.producer = node
         return node
 
     def with_regions(self, op: Operation, starts: Sequence[Value], outputs: Sequence[Value]) -> Node:
-        """Another form of this If or Loop, which takes over some of its outputs."""
-        return Node.making(outputs, op, starts, self.origin)
+        """Another form of this If or Loop, with some of its outputs."""
+        return Node(op, _with_captures(op, starts), tuple(outputs), self.origin)
 
     def map_regions(self, change: Callable[[Region], Region]) -> Node:
         """The node with `change` applied to each of its regions."""
@@ -229,6 +244,10 @@ class Function:
             end = self.growing_axes.get(name, 0) + 1
             shapes.append((*value.shape[1:end], *value.shape[:1], *value.shape[end:]))
         return shapes
+
+
+def _with_captures(op: Operation, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    return (*inputs, *dict.fromkeys(value for region in op.regions for value in region.captures))
 
 
 def map_dims(item: T, change: Callable[[Dim], Dim]) -> T:

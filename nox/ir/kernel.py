@@ -96,6 +96,7 @@ class Template:
     operands: tuple[Operand, ...]
     hook: Hook | None
     scratch: int | None  # the slot of its workspace
+    others: tuple[int, ...] = ()  # the slots of the operation's further results, which it fills in row-major order
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Builder:
         return Region(tuple(params), tuple(self.nodes), tuple(results))
 
     def emit(self, op: Primitive, *inputs: Value, result: TensorType | None = None) -> Value:
-        """The value of a primitive. `result` overrides the inferred type with another spelling of it."""
+        """The value of a primitive that has one. `result` overrides the inferred type with another spelling of it."""
         key = (op, inputs)
         if key not in self._known:
             if len({value.device for value in inputs}) > 1:
@@ -91,12 +91,22 @@ class Builder:
             self._known[key] = value
         return self._known[key]  # type: ignore[no-any-return]
 
+    def emit_all(
+        self, op: Primitive, inputs: Sequence[Value], results: Sequence[TensorType] | None = None
+    ) -> tuple[Value, ...]:
+        """All the values of a primitive. One with several is merged with its equals, but not simplified or folded."""
+        results = results or op.infer_all(*(value.type for value in inputs))
+        if len(results) == 1:
+            return (self.emit(op, *inputs, result=results[0]),)
+        if (key := ("all", op, tuple(inputs))) not in self._known:
+            self._known[key] = self.append(op, self.on_one_device(inputs), results)
+        return self._known[key]  # type: ignore[no-any-return]
+
     def append(self, op: Operation, inputs: Sequence[Value], results: Sequence[TensorType]) -> tuple[Value, ...]:
         """Adds a node exactly as it is given."""
         name = self.context.origin[-1] if self.context.origin else op.label
-        outputs = tuple(Value(result, name) for result in results)
-        self.nodes.append(Node.making(outputs, op, inputs, self.context.origin))
-        return outputs
+        self.nodes.append(Node.new(op, inputs, results, name, self.context.origin))
+        return self.nodes[-1].outputs
 
     def constant(self, data: torch.Tensor, device: str, name: str = "") -> Value:
         """A literal that holds `data`, which must not change afterwards."""
@@ -115,7 +125,7 @@ class Builder:
     def folded(self, op: Primitive, operands: Sequence[torch.Tensor], result: TensorType) -> Value:
         """The literal that a primitive makes of constants. All of them together have a limit."""
         context, given = self.context, self.context.given_bytes
-        data = op.run(result, operands)
+        (data,) = op.run([result], operands)
         if not any(0 <= data.data_ptr() - (own := x.untyped_storage()).data_ptr() < own.nbytes() for x in operands):
             context.folded_bytes += data.nbytes  # it is no view
         limits.require_computed(context.folded_bytes, given, self.where)

@@ -31,10 +31,15 @@ class Map(Primitive):
     """Applies a scalar op to operands of one shape."""
 
     op: str
+    is_elementwise = True
 
     @property
     def label(self) -> str:
         return self.op
+
+    @property
+    def recompute_cost(self) -> int | None:
+        return SCALAR_OPS[self.op].cost
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[-1].with_dtype(DataType.BOOL) if SCALAR_OPS[self.op].compares else inputs[-1]
@@ -67,6 +72,11 @@ class Cast(Primitive):
     """Converts to `dtype`. A float that does not fit an integer type gives an unspecified value."""
 
     dtype: DataType
+    is_elementwise = True
+
+    @property
+    def recompute_cost(self) -> int | None:
+        return 1
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_dtype(self.dtype)
@@ -87,12 +97,13 @@ class Bitcast(Primitive):
     """Reads the same bits as another type of the same size."""
 
     dtype: DataType
+    is_elementwise = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_dtype(self.dtype)
 
-    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        return inputs[0].view(self.dtype.torch)
+    def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [inputs[0].view(self.dtype.torch)]
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         bits = K.Apply(self.dtype, "bitcast", (K.cast(at.read(0, index), at.inputs[0].dtype),))
@@ -103,11 +114,13 @@ class Bitcast(Primitive):
 class Copy(Primitive):
     """The operand, in row-major storage of its own."""
 
+    moves_elements = True
+
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0]
 
-    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        return inputs[0]  # a constant is laid out when it is copied into the weights
+    def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [inputs[0]]  # a constant is laid out when it is copied into the weights
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         return at.read(0, index)
@@ -123,6 +136,13 @@ class Iota(Primitive):
     length: Dim
     device: str
     stays_lazy = True
+
+    @property
+    def recompute_cost(self) -> int | None:
+        return 0
+
+    def placed_on(self, device: str) -> Iota:
+        return Iota(self.length, device)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType((self.length,), DataType.INT64, self.device)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -17,13 +18,16 @@ class Transfer(Templated):
     """The operand, on another device."""
 
     device: str
-    is_library = True
+    is_external = moves_elements = True
+
+    def placed_on(self, device: str) -> Self:
+        return replace(self, device=device)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(inputs[0].shape, inputs[0].dtype, self.device)
 
-    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        return inputs[0]
+    def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [inputs[0]]
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         (x,) = inputs
@@ -38,7 +42,7 @@ class Custom(Operation):
 
     name: str
     execute: Callable[[list[torch.Tensor], list[torch.Tensor]], object]
-    has_effect = True
+    has_effect = can_fail = addresses_operands = is_external = True
 
     @property
     def label(self) -> str:

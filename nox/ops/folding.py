@@ -101,7 +101,7 @@ def _compute(value: Value) -> torch.Tensor:
         return value.constant
     op = value.made_by(Primitive)
     assert op is not None
-    return op.run(value.type, [_compute(operand) for operand in value.operands])
+    return op.run([value.type], [_compute(operand) for operand in value.operands])[0]
 
 
 def _is_concrete(op: Primitive) -> bool:

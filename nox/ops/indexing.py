@@ -18,8 +18,10 @@ from nox.ir.vocabulary import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import full
-from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
+from nox.ops.primitive import Array, Lowering, Order, Primitive, Writing, ints
 from nox.symbolic import Dim, Shape
+
+_MOST_MASKED_PARTS = 4  # of a concat that its users read through masks
 
 Sources = tuple[int | None, ...]
 """For each axis of the indexed tensor: the axis of the moved elements that runs along it, or None where the next index
@@ -32,6 +34,7 @@ class Pad(Primitive):
 
     before: Shape
     after: Shape
+    moves_elements = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape([n + low + high for n, low, high in zip(inputs[0].shape, self.before, self.after)])
@@ -61,6 +64,7 @@ class Pad(Primitive):
 @dataclass(frozen=True)
 class Concat(Primitive):
     axis: int
+    moves_elements = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(views.replaced(inputs[0].shape, self.axis, self.starts(inputs)[-1]))
@@ -82,6 +86,16 @@ class Concat(Primitive):
             result = part if result is None else K.apply("where", K.index(before_end, DataType.BOOL), part, result)
         assert result is not None
         return result
+
+    def needs_storage(self, inputs: Sequence[TensorType]) -> bool:
+        return len(inputs) > _MOST_MASKED_PARTS
+
+    def write(self, out: Writing) -> None:
+        """Each part is written in its place, by whatever computes it."""
+        for operand, start in enumerate(self.starts(out.inputs)[:-1]):
+            if operand > 0 or not out.holds_first_operand:
+                at, index = out.kernel(out.inputs[operand].shape)
+                at.store(views.replaced(index, self.axis, index[self.axis] + start), at.read(operand, index))
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         kept = [value for value in inputs if value.shape[self.axis] != 0] or [inputs[0]]
@@ -111,6 +125,8 @@ class Gather(Primitive):
     sources: Sources
     wrap: bool = True
     problem: str = ""
+    moves_elements = can_fail = True
+    suits_score_modifier = False
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(inputs[1].shape)
@@ -122,7 +138,7 @@ class Gather(Primitive):
         return np.asarray(inputs[0][positions]) if valid.size else np.empty(valid.shape, inputs[0].dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
-        position, _ = locate(at, self.sources, index, first=1, report=True, wrap=self.wrap)
+        position, _ = _locate(at, self.sources, index, first=1, report=True, wrap=self.wrap)
         looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
         return at.read(0, position, S.product(S.ge(n, 1) for n in looked_up))
 
@@ -142,6 +158,7 @@ class Scatter(Primitive):
     combine: str | None = None
     drop: bool = False
     wrap: bool = True
+    can_fail = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0]
@@ -156,11 +173,21 @@ class Scatter(Primitive):
             SCALAR_OPS[self.combine].reference.at(result, kept, inputs[1][valid])  # type: ignore[attr-defined]
         return result
 
+    def needs_storage(self, inputs: Sequence[TensorType]) -> bool:
+        return True
+
+    def write(self, out: Writing) -> None:
+        at, index = out.kernel(out.inputs[0].shape)
+        at.store(index, at.read(0, index))
+        at, index = out.kernel(out.inputs[1].shape, collides=True)
+        place, valid = _locate(at, self.sources, index, first=2, report=not self.drop, wrap=self.wrap)
+        at.store(place, at.read(1, index), None if K.as_dim(valid) == 1 else valid, self.combine)
+
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         return orders[0]
 
 
-def locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool, wrap: bool) -> tuple[Shape, Scalar]:
+def _locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool, wrap: bool) -> tuple[Shape, Scalar]:
     """The position in the indexed tensor of the moved element at `index`, and whether it is in range."""
     operands, valid = itertools.count(first), K.const(True, DataType.BOOL)
     position: list[Dim] = []

@@ -43,24 +43,81 @@ class Lowering(Protocol):
         """Combines `body` over these axes of the first operand."""
 
 
+class Storing(Lowering, Protocol):
+    def store(self, index: Shape, value: Scalar, guard: Scalar | None = None, combine: str | None = None) -> None:
+        """Writes an element of the result where the guard holds, or merges it in with the scalar op `combine`."""
+
+
+class Writing(Protocol):
+    """What a primitive may ask for while it says how its result gets into memory."""
+
+    @property
+    def inputs(self) -> Sequence[TensorType]: ...
+
+    @property
+    def holds_first_operand(self) -> bool:
+        """Whether the result's storage is that of the first operand, as in a key-value cache."""
+
+    def each_element(self) -> None:
+        """Adds a kernel that stores the whole result, as `lower` computes it."""
+
+    def kernel(self, shape: Shape, collides: bool = False) -> tuple[Storing, Shape]:
+        """Adds a kernel that runs once for each index of a shape. With `collides`, two runs may store to one place."""
+
+
 @dataclass(frozen=True)
 class Primitive(Operation):
-    """A pure operation with one result."""
+    """A pure operation. Its rules and its properties stand together, and passes ask it for them."""
+
+    is_elementwise: ClassVar[bool] = False
+    """Each element follows from those at the same place, counted in row-major order."""
+
+    is_permutation: ClassVar[bool] = False
+    """The result holds each element of the operand once."""
+
+    moves_elements: ClassVar[bool] = False
+    """It computes nothing, so it gives the same result in any type that holds its operands."""
+
+    is_rematerialised: ClassVar[bool] = False
+    """Every user computes it, whatever that costs, and it is never stored."""
+
+    suits_score_modifier: ClassVar[bool] = True
+    """Whether it can be computed in the middle of a template."""
 
     stays_lazy: ClassVar[bool] = False
     """Cheaper to compute than to load, so never folded into a large constant."""
 
+    @property
+    def recompute_cost(self) -> int | None:
+        """In additions, if it is cheap enough for each user to compute it from numbers and indices."""
+        return None
+
     def infer(self, *inputs: TensorType) -> TensorType:
-        """The type of the result. The operands fit together: the function that emits the primitive sees to that."""
+        """The type of the first result. The operands fit together: the function that emits the primitive sees to it."""
         raise NotImplementedError
+
+    def infer_all(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        """The types of all results. Only a `Templated` primitive may have several."""
+        return (self.infer(*inputs),)
 
     def evaluate(self, *inputs: Array) -> Array:
         """The result, given that all attributes are constants. 16-bit floats arrive as float32."""
         raise NotImplementedError
 
+    def evaluate_all(self, *inputs: Array) -> Sequence[Array]:
+        return (self.evaluate(*inputs),)
+
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         """The element of the result at `index`."""
         raise NotImplementedError
+
+    def needs_storage(self, inputs: Sequence[TensorType]) -> bool:
+        """Whether only `write` can make the result, so that no user can compute it by `lower`."""
+        return False
+
+    def write(self, out: Writing) -> None:
+        """Fills the result's storage, by default with one kernel that computes each element."""
+        out.each_element()
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         """A simpler way to the same result, if there is one."""
@@ -72,11 +129,11 @@ class Primitive(Operation):
         alike = [order for order in orders if order is not None and len(order) == rank]
         return next((order for order in alike if order != tuple(range(rank))), alike[0] if alike else None)
 
-    def run(self, result: TensorType, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """`evaluate` on torch tensors that lie on the CPU."""
+    def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """`evaluate_all` on torch tensors that lie on the CPU."""
         arrays = [(t.float() if t.is_floating_point() and t.itemsize == 2 else t).numpy() for t in inputs]
         with np.errstate(all="ignore"):
-            return as_torch(self.evaluate(*arrays)).to(result.dtype.torch)
+            return [as_torch(x).to(kind.dtype.torch) for x, kind in zip(self.evaluate_all(*arrays), results)]
 
 
 Order: TypeAlias = tuple[int, ...]
@@ -86,6 +143,12 @@ Order: TypeAlias = tuple[int, ...]
 @dataclass(frozen=True)
 class ViewPrimitive(Primitive):
     """Rearranges one operand. It becomes index arithmetic in its consumers, and never a kernel."""
+
+    moves_elements = True
+
+    @property
+    def recompute_cost(self) -> int | None:
+        return 0
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         """Which element of the operand, of shape `source`, appears at `index`."""
@@ -99,13 +162,17 @@ class ViewPrimitive(Primitive):
 class Decoder(Primitive):
     """Widens a compact form. Each reader computes it, and it is never folded into a matrix, so weights stay small."""
 
+    is_elementwise = is_rematerialised = True
+
 
 @dataclass(frozen=True)
 class Templated(Primitive):
-    """Has a hand-scheduled kernel or a library call. Its operands lie in memory, and its result is row-major."""
+    """Has a hand-scheduled kernel or a library call. Its operands lie in memory, and its results are row-major.
 
-    is_library: ClassVar[bool] = False
-    """A library call writes its result as it is. A template hands each element to a fused epilogue."""
+    A template hands each element of its first result to a fused epilogue, and stores any others itself.
+    """
+
+    addresses_operands, suits_score_modifier = True, False
 
     reads_padding: ClassVar[bool] = False
     """Whether the first operand may be a padded view, whose `Operand.mask` then tells the elements that exist."""

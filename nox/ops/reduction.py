@@ -23,6 +23,7 @@ class Reduce(Primitive):
 
     op: str
     axes: tuple[int, ...]
+    suits_score_modifier = False
 
     @property
     def label(self) -> str:

@@ -19,6 +19,7 @@ from nox.symbolic import Dim, Shape
 @dataclass(frozen=True)
 class Reshape(ViewPrimitive):
     shape: Shape
+    is_elementwise = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(self.shape)
@@ -56,6 +57,7 @@ class Reshape(ViewPrimitive):
 @dataclass(frozen=True)
 class Transpose(ViewPrimitive):
     axes: tuple[int, ...]
+    is_permutation = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape([inputs[0].shape[axis] for axis in self.axes])

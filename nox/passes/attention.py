@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Map, full, unbroadcast, uniform
 from nox.ops.linear import Attention, Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
+from nox.passes.rewrite import Match
 
 MAX_DEPTH = 256
 _MAX_STEPS = 8
@@ -27,8 +28,8 @@ Step = tuple[str, int, list[Value]]
 """A scalar op, the place of the running score among its operands, and the other operands."""
 
 
-def recover_attention(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-    """A rule for `rebuild`."""
+def recover_attention(b: Builder, match: Match) -> Value | None:
+    op, inputs = match.op, match.inputs
     if not isinstance(op, Matmul) or inputs[0].dtype.compute is not DataType.FLOAT32:
         return None
     weights, v = inputs

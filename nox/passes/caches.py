@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nox import symbolic as S
 from nox.errors import DomainError
@@ -19,6 +20,7 @@ from nox.ops.builder import Builder, Context
 from nox.ops.control import state_out_of_range
 from nox.ops.elementwise import Copy
 from nox.ops.indexing import Append, Concat
+from nox.passes.rewrite import rewrite
 from nox.symbolic import Dim, Sym
 
 Members = dict[Value, int]
@@ -37,7 +39,7 @@ def find_caches(function: Function, stored: bool = False) -> dict[Value, Cache]:
 
     A carry that continues a state or an outer carry is part of that cache.
     """
-    tracer, found = _Tracer(stored), {}
+    tracer, found = _Tracer(function, stored), {}
     for owner, root, following in _roots(function):
         members = None if root in found else tracer.cycle(root, following)
         if members and any(value.made_by(Concat) for value in members):
@@ -50,15 +52,14 @@ def find_caches(function: Function, stored: bool = False) -> dict[Value, Cache]:
 
 
 def store_caches(function: Function) -> Function:
-    """Takes over the function's values, and leaves views for the next `rebuild` to simplify."""
     caches = find_caches(function)
     if not caches:
         return function
     states = dict(_states(function, function.body.params))
     axes = {name: caches[param].members[param] for name, param in states.items() if param in caches}
     targets = [*[None] * len(function.output_names), *states.values()]
-    body = _Rewriter(caches).region(Builder(Context(function.domain)), function.body, targets)
-    return replace(function, body=body, growing_axes=axes)
+    body = _Twins(caches).region(Builder(Context(function.domain)), function.body, targets)
+    return rewrite(replace(function, body=body, growing_axes=axes))
 
 
 def _states(function: Function, values: Sequence[Value]) -> Iterator[tuple[str, Value]]:
@@ -76,8 +77,12 @@ def _roots(function: Function) -> Iterator[tuple[str | Node, Value, Value]]:
 
 
 class _Tracer:
-    def __init__(self, stored: bool) -> None:
-        self._stored = stored
+    def __init__(self, function: Function, stored: bool) -> None:
+        self._function, self._stored = function, stored
+
+    @cached_property
+    def _producers(self) -> dict[Value, Node]:
+        return {value: node for node in self._function.body.walk() for value in node.outputs}
 
     def cycle(self, param: Value, following: Value) -> Members | None:
         """The values from a parameter to its next value, if nothing happens on the way but appends."""
@@ -91,7 +96,7 @@ class _Tracer:
     def _back(self, value: Value, axis: int, members: Members, within: Region | None = None) -> tuple[Value, int]:
         """Follows a value back as far as it goes, or until it has left a region, and notes what it passes."""
         own = set(within.nodes) if within else None
-        while (node := value.producer) and (own is None or node in own):
+        while (node := self._producers.get(value)) and (own is None or node in own):
             if (earlier := self._before(node, value, axis, members)) is None:
                 break
             members[value] = axis
@@ -137,8 +142,11 @@ def _axis_before_view(node: Node, axis: int) -> int | None:
     return None
 
 
-class _Rewriter:
-    """Gives each member of a cache a twin that is `[length, *row]`, and makes the member a view of its twin."""
+class _Twins:
+    """Gives each member of a cache a twin that is `[length, *row]`, and makes the member a view of its twin.
+
+    That changes the types of parameters and carries, which no rule of `rewrite` can.
+    """
 
     def __init__(self, caches: dict[Value, Cache]) -> None:
         self._caches = caches
@@ -146,7 +154,7 @@ class _Rewriter:
 
     def region(self, b: Builder, old: Region, targets: Sequence[Value | None]) -> Region:
         """`targets` are the values that the results become."""
-        b.is_reachable = False  # a check that must fail is left for `rebuild`, which knows whether it is reached
+        b.is_reachable = False  # a check that must fail is left for `rewrite`, which knows whether it is reached
         params = [self._new_twin(param) for param in old.params]
         self._expose(b, old.params)
         for node in old.nodes:
@@ -191,7 +199,7 @@ class _Rewriter:
         for value in filter(self._caches.__contains__, values):
             axis = self._caches[value].members[value]
             moved = views.reshape(b, self._twins[value], (value.shape[axis], *_without(value.shape, axis)))
-            b.nodes.append(Node.making([value], views.Reshape(value.shape), [views.move_axis(b, moved, 0, axis)], ()))
+            b.nodes.append(Node(views.Reshape(value.shape), (views.move_axis(b, moved, 0, axis),), (value,), ()))
 
 
 def _without(shape: Sequence[Dim], axis: int) -> tuple[Dim, ...]:

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import torch
 
 from nox.dtypes import DataType
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
+from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Map, apply
 from nox.ops.linear import Conv, Matmul
-from nox.passes.node_rules import Readers, passing_on, per_channel, rewrite
-from nox.passes.rebuild import Rule
+from nox.passes.patterns import per_channel
+from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 from nox.utils.chunks import rows_in_chunk
 
 _HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
@@ -35,25 +36,25 @@ class _Step:
 
 
 def fold_scales(function: Function) -> Function:
-    readers = Readers(function)
+    users = Users(function)
     rules: dict[Node, Rule] = {}
     for node in function.body.walk():
         if isinstance(node.op, Conv) or (isinstance(node.op, Matmul) and node.output.rank == 2):
             weight = node.inputs[1]
             if weight.constant is not None and weight.constant.numel() and weight.dtype.is_float:
-                rules |= _fold(node, readers) if readers.only(weight) else {}
-    return rewrite(function, rules)
+                rules |= _fold(node, users) if users.only(weight) else {}
+    return rewrite_nodes(function, rules)
 
 
-def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
+def _fold(node: Node, users: Users) -> dict[Node, Rule]:
     data = node.inputs[1].constant
     assert data is not None
     axis, weight_axis = (1, 0) if isinstance(node.op, Conv) else (-1, 1)
-    steps = list(_steps(node.output, axis, readers))
+    steps = list(_steps(node.output, axis, users))
     if not any(step.op in ("mul", "div") for step in steps):
         return {}
     last = steps[-1]
-    if not _ends_as(last.node.output, node.output.dtype, readers):
+    if not _ends_as(last.node.output, node.output.dtype, users):
         return {}
     scale, shift = torch.ones_like(steps[0].numbers), torch.zeros_like(steps[0].numbers)
     for step in steps:
@@ -66,12 +67,12 @@ def _fold(node: Node, readers: Readers) -> dict[Node, Rule]:
     if weights is None or not bias.isfinite().all():
         return {}
 
-    def scaled(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
-        assert isinstance(op, Conv | Matmul)
-        return b.emit(op, inputs[0], b.constant(weights, inputs[1].device, inputs[1].name))
+    def scaled(b: Builder, match: Match) -> Sequence[Value]:
+        x, old = match.inputs
+        return match.keep(b, [x, b.constant(weights, old.device, old.name)])
 
-    def shifted(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
-        x = inputs[last.place]
+    def shifted(b: Builder, match: Match) -> Value:
+        x = match.inputs[last.place]
         lined_up = bias.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)])
         return apply(b, "add", x, b.constant(lined_up, x.device)) if bias.any() else x
 
@@ -92,19 +93,19 @@ def _scaled(data: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor 
     return weights
 
 
-def _ends_as(value: Value, dtype: DataType, readers: Readers) -> bool:
+def _ends_as(value: Value, dtype: DataType, users: Users) -> bool:
     """Whether the value has this type, or is only rounded to it. A wider one may hold what the product cannot."""
     if value.dtype is dtype:
         return True
-    node = readers.only(value)
+    node = users.only(value)
     if node is None or not (node.op == Cast(dtype) or isinstance(node.op, views.Reshape)):
         return False
-    return _ends_as(node.output, dtype, readers)
+    return _ends_as(node.output, dtype, users)
 
 
-def _steps(value: Value, axis: int, readers: Readers) -> Iterator[_Step]:
+def _steps(value: Value, axis: int, users: Users) -> Iterator[_Step]:
     """The affine steps that follow a value. They may lie behind a widening, or reshapes that keep the channels."""
-    while node := readers.only(value):
+    while node := users.only(value):
         op, result = node.op, node.outputs[0] if node.outputs else value
         if isinstance(op, Map) and op.op in ("add", "sub", "mul", "div"):
             place = node.inputs.index(value)

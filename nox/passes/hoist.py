@@ -7,7 +7,6 @@ from dataclasses import replace
 from nox import symbolic as S
 from nox.ir.control import Check, Loop
 from nox.ir.graph import Function, Node, Region, Value
-from nox.ops.indexing import Gather, Scatter
 from nox.ops.primitive import Primitive
 from nox.symbolic import Sym
 
@@ -37,7 +36,7 @@ def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
     kept: list[Node] = []
     for node in loop.body.nodes:
         may_fail_early &= not node.has_effect
-        movable = may_fail_early if isinstance(node.op, Check | Gather | Scatter) else isinstance(node.op, Primitive)
+        movable = isinstance(node.op, Check | Primitive) and (may_fail_early or not node.op.can_fail)
         if movable and pinned.isdisjoint(node.inputs) and pinned.isdisjoint(node.symbols):
             moved.append(node)
         else:

@@ -24,6 +24,7 @@ from nox.ops.linear import Conv, Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize, Quantised, parts_of, quantised
 from nox.ops.reduction import reduce
+from nox.passes.rewrite import Match
 
 _WIDE = DataType.INT32
 _MOST_DEPTH = (2**31 - 1) // 255**2  # up to which no sum can wrap round
@@ -34,13 +35,14 @@ Multiply = Callable[[Builder, Matmul | Conv, Value, Value], Value]
 
 @dataclass
 class IntegerProducts:
-    """A rule for `rebuild`. `activations` is the type, int8 or uint8, in which `multiply` takes its first operand."""
+    """A rule for `rewrite`. `activations` is the type, int8 or uint8, in which `multiply` takes its first operand."""
 
     multiply: Multiply
     activations: DataType
     _rounded: set[Value] = field(default_factory=set)  # what follows, element by element, from a rescaled product
 
-    def __call__(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
+    def __call__(self, b: Builder, match: Match) -> Value | None:
+        op, inputs = match.op, match.inputs
         if isinstance(op, Matmul | Conv):
             return self._product(b, op, *inputs)
         result = None

@@ -11,16 +11,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from nox import symbolic as S
-from nox.ir.control import ReadDim
-from nox.ir.graph import Function, Operation, Value
+from nox.ir.graph import Function, Value
 from nox.ir.kernel import strides_of
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, uniform
-from nox.ops.external import Custom
 from nox.ops.indexing import Pad
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive, is_dense
 from nox.ops.views import Reshape
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import Match, rewrite
 from nox.symbolic import Dim, Shape, Sym
 
 _MAX_DIGIT_DEPTH = 4
@@ -42,8 +40,7 @@ class Address:
 
 def choose_layouts(function: Function) -> Function:
     """The last pass that emits nodes: the copies that it makes of literals would be folded by another."""
-    layouts = Layouts()
-    return rebuild(function, layouts.drop_needless_copy, prepare=layouts.prepare)
+    return rewrite(function, Layouts().rule)
 
 
 def is_intricate(view: ViewPrimitive, index: Shape) -> bool:
@@ -70,7 +67,7 @@ class Layouts:
         while pending:
             top = pending[-1]
             op = top.made_by(Primitive)
-            if op is None:
+            if op is None or (top.producer and top is not top.producer.output):
                 self._preferred.setdefault(top, None if top.is_literal else tuple(range(top.rank)))
             elif top not in self._preferred:
                 if unknown := [operand for operand in top.operands if operand not in self._preferred]:
@@ -102,17 +99,17 @@ class Layouts:
             value = value.operands[0]
         return Address(value, axes, S.dot(index, self.strides(value)), mask)
 
-    def prepare(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        """The operands of a node, each copied if the node, or the host, cannot use it where it lies."""
-        if not isinstance(op, Templated | Custom | ReadDim):
-            return inputs
+    def rule(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
+        """Drops a needless copy, and copies each operand that a node, or the host, cannot use where it lies."""
+        op, inputs = match.op, match.inputs
+        if isinstance(op, Copy) and self._suits(None, 0, inputs[0]):
+            return inputs[0]
+        if not op.addresses_operands:
+            return None
         template = op if isinstance(op, Templated) else None
         count = template.addressed(len(inputs)) if template else len(inputs)
-        return [x if i >= count or self._suits(template, i, x) else _copy(b, x) for i, x in enumerate(inputs)]
-
-    def drop_needless_copy(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        """A rule for `rebuild`."""
-        return inputs[0] if isinstance(op, Copy) and self._suits(None, 0, inputs[0]) else None
+        usable = [x if i >= count or self._suits(template, i, x) else _copy(b, x) for i, x in enumerate(inputs)]
+        return match.keep(b, usable)
 
     def _suits(self, op: Templated | None, operand: int, value: Value) -> bool:
         address = self.address(value, op.padding(operand) if op else None)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from nox.dtypes import DataType
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Bitcast, apply
 from nox.ops.indexing import pad
 from nox.ops.primitive import ints
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, parts_of
+from nox.passes.rewrite import Match
 
 
-def pack_codes(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-    """A rule for `rebuild`. A back end's products read their weights before it, and pack them in their own way."""
+def pack_codes(b: Builder, match: Match) -> Value | None:
+    """A back end's products read their weights before it, and pack them in their own way."""
+    op, inputs = match.op, match.inputs
     if not isinstance(op, Dequantize) or sum(n != 1 for n in inputs[0].shape) < 2:  # a vector is not worth it
         return None
     found = unsigned(b, parts_of(b, op, inputs))

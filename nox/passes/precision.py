@@ -17,20 +17,20 @@ import torch
 
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
+from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Copy, Map, apply, cast, unbroadcast, uniform
-from nox.ops.external import Transfer
-from nox.ops.indexing import Concat, Gather, Pad
+from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
+from nox.ops.indexing import Gather
 from nox.ops.linear import Attention, Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
 from nox.passes.caches import find_caches
 from nox.passes.dead_code import remove_dead_code
-from nox.passes.node_rules import Readers, leading_to, makes_indices, passing_on, rewrite
-from nox.passes.rebuild import Rule, rebuild
+from nox.passes.patterns import leading_to, makes_indices
+from nox.passes.rewrite import Match, Rule, passing_on, rewrite, rewrite_nodes
 
 _WIDE = DataType.FLOAT32
 _STAYING_NARROW = {"add", "sub", "neg", "abs", "min", "max", "where"}
@@ -39,9 +39,6 @@ _HEADROOM = 4  # a constant must leave room for what is added to it
 _LEAST_GRID = 16  # whole and half numbers that reach this far are coordinates, and would swallow what is added to them
 _LEAST_EARLY_FACTOR = 2**-6  # a smaller one would push an operand into the subnormal numbers
 
-_Site = tuple[tuple[str, ...], Primitive]
-"""An origin and an op, by which a node is known again while its function is rebuilt."""
-
 
 def lower_precision(function: Function, dtype: Any) -> Function:
     narrow = _WIDE if dtype is None else DataType.of(dtype)
@@ -49,31 +46,32 @@ def lower_precision(function: Function, dtype: Any) -> Function:
         raise UnsupportedError(f"dtype is {narrow}, but a float32 model can run only in 'float16' or 'bfloat16'")
     if narrow is _WIDE:
         return function
-    function = remove_dead_code(rebuild(function, recover_attention))  # first, so that scores are never rounded
+    function = remove_dead_code(rewrite(function, recover_attention))  # first, so that scores are never rounded
     function = _scaled_early(function) if narrow is DataType.FLOAT16 else function
-    narrower = _Narrower(narrow, _attending_to_caches(function), _making_indices(function))
-    return remove_dead_code(rebuild(function, narrower.rule))
+    narrower = _Narrower(narrow, _attending_to_caches(function) | _making_indices(function))
+    return remove_dead_code(rewrite(function, narrower.rule))
 
 
 def _scaled_early(function: Function) -> Function:
     """Turns `(q @ k) * c` into `(q * c) @ k`. The unscaled scores of attention that was not recovered overflow."""
 
-    def scaled(factor: float, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
-        return b.emit(Matmul(), apply(b, "mul", inputs[0], b.scalar(factor, _WIDE, inputs[0].device)), inputs[1])
+    def scaled(factor: float, b: Builder, match: Match) -> Value:
+        q, k = match.inputs
+        return b.emit(Matmul(), apply(b, "mul", q, b.scalar(factor, _WIDE, q.device)), k)
 
-    readers, rules = Readers(function), dict[Node, Rule]()
+    users, rules = Users(function), dict[Node, Rule]()
     for node in function.body.walk():
         if not isinstance(node.op, Map) or node.op.op not in ("mul", "div") or node.output.dtype is not _WIDE:
             continue
         place = int(node.op.op == "mul" and uniform(node.inputs[0]) is not None)
         value, number = node.inputs[place], uniform(node.inputs[1 - place])
-        while value.made_by(views.Reshape) and readers.only(value):
+        while value.made_by(views.Reshape) and users.only(value):
             value = value.operands[0]
-        if number and value.producer and value.made_by(Matmul) and readers.only(value):
+        if number and value.producer and value.made_by(Matmul) and users.only(value):
             factor = number if node.op.op == "mul" else 1 / number
             if _LEAST_EARLY_FACTOR <= abs(factor) < 1 and not any(map(_is_weight, value.operands)):
                 rules |= {value.producer: partial(scaled, factor), node: passing_on(place)}
-    return rewrite(function, rules)
+    return rewrite_nodes(function, rules)
 
 
 def _is_weight(value: Value) -> bool:
@@ -82,57 +80,58 @@ def _is_weight(value: Value) -> bool:
     return value.is_literal
 
 
-def _making_indices(function: Function) -> set[_Site]:
+def _making_indices(function: Function) -> set[Node]:
     """What computes floats that become integers, back to the nearest product: 16 bits count only to 256 or 2048."""
     floats = leading_to(node.inputs[0] for node in function.body.walk() if makes_indices(node))
-    return {(x.producer.origin, op) for x in floats if x.producer and (op := x.made_by(Primitive))}
+    return {x.producer for x in floats if x.producer}
 
 
-def _attending_to_caches(function: Function) -> set[tuple[str, ...]]:
-    """The origins of attention that stays wide, because narrowing its keys would copy a whole cache at every step."""
+def _attending_to_caches(function: Function) -> set[Node]:
+    """The attention that stays wide, because narrowing its keys would copy a whole cache at every step."""
     caches, found = find_caches(function), set()
     for node in function.body.walk():
         for value in node.inputs[1:3] if isinstance(node.op, Attention) else ():
             while value not in caches and value.made_by(ViewPrimitive) is not None:
                 value = value.operands[0]
-            found.update([node.origin] * (value in caches))
+            if value in caches:
+                found.add(node)
     return found
 
 
 class _Narrower:
     """Every replaced value is a narrow one, widened again. Readers look behind the widening, which then dies."""
 
-    def __init__(self, dtype: DataType, wide_attention: set[tuple[str, ...]], exact: set[_Site]) -> None:
-        self._dtype, self._wide_attention, self._exact = dtype, wide_attention, exact
+    def __init__(self, dtype: DataType, staying_wide: set[Node]) -> None:
+        self._dtype, self._staying_wide = dtype, staying_wide
         self._constants: dict[Value, Value] = {}
         self._stored: dict[tuple[Builder, Value], Value] = {}  # the narrow copies that matmuls and convs asked for
         self._from_shapes: set[Value] = set()  # computed from dims and constants alone
 
-    def rule(self, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-        if not isinstance(op, Primitive):
+    def rule(self, b: Builder, match: Match) -> Value | None:
+        op, inputs = match.op, match.inputs
+        if not isinstance(op, Primitive) or len(match.node.outputs) > 1:
             return None
         if all(x.is_literal or x in self._from_shapes for x in inputs):
             self._from_shapes.add(b.emit(op, *inputs))
             return None
         data = [x for x in (inputs[:3] if isinstance(op, Attention) else inputs) if x.dtype is _WIDE]
-        if not data or not self._applies(b, op, data) or not all(self._fits(op, x) for x in data):
+        if match.node in self._staying_wide or not data:
+            return None
+        if not self._applies(b, op, data) or not all(self._fits(op, x) for x in data):
             return None
         count = 3 if isinstance(op, Attention) else len(inputs)
         operands = [self._narrowed(b, x) if i < count and x in data else x for i, x in enumerate(inputs)]
         return cast(b, b.emit(op, *operands), _WIDE)
 
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
-        if (b.context.origin, op) in self._exact:
-            return False
         if isinstance(op, Attention):
-            return b.context.origin not in self._wide_attention
+            return True
         if isinstance(op, Matmul | Conv):
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
         if isinstance(op, Gather) and (table := data[0].constant) is not None:
             return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and bool(table.frac().any())
-        moves = isinstance(op, ViewPrimitive | Copy | Concat | Pad | Gather | Transfer)
-        if not moves and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
+        if not op.moves_elements and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
             return False
         known = all(unbroadcast(x).constant is not None or self._existing(b, x) for x in data)
         return known and any(map(self._behind_widening, data))

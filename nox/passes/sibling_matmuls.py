@@ -12,7 +12,8 @@ from functools import partial
 
 import torch
 
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
+from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder, Context
 from nox.ops.elementwise import apply
@@ -20,17 +21,17 @@ from nox.ops.folding import constant_of
 from nox.ops.linear import Matmul
 from nox.ops.primitive import ints
 from nox.ops.quantised import Dequantize, Quantised, quantised
-from nox.passes.node_rules import Readers, bias_after, passing_on, rewrite
-from nox.passes.rebuild import Rule
+from nox.passes.patterns import bias_after
+from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 
-_ACCESS_BYTES = 16  # slices start on multiples of this, so that their readers keep their wide accesses
+_ACCESS_BYTES = 16  # slices start on multiples of this, so that their users keep their wide accesses
 
 
 def merge_sibling_matmuls(function: Function, devices: Collection[str]) -> Function:
     """Merges those on these devices. A matrix that others read too is left alone, or it would be kept twice."""
-    readers, scratch = Readers(function), Builder(Context(function.domain))
+    users, scratch = Users(function), Builder(Context(function.domain))
     rules: dict[Node, Rule] = {}
-    for region in readers.regions:
+    for region in users.regions:
         families: dict[Hashable, list[tuple[Node, Quantised | None]]] = defaultdict(list)
         for node in region.nodes:
             if type(node.op) is Matmul and node.output.device in devices and node.output.dtype.is_float:
@@ -39,11 +40,11 @@ def merge_sibling_matmuls(function: Function, devices: Collection[str]) -> Funct
                     continue
                 q = quantised(scratch, weight)
                 kind = _coding(q) if q else weight.constant is not None
-                if kind and _is_private(weight, readers):
+                if kind and _is_private(weight, users):
                     families[x, kind].append((node, q))
         for family in families.values():
-            rules |= _merge(family, readers) if len(family) > 1 else {}
-    return rewrite(function, rules)
+            rules |= _merge(family, users) if len(family) > 1 else {}
+    return rewrite_nodes(function, rules)
 
 
 def _coding(q: Quantised) -> Hashable:
@@ -54,10 +55,10 @@ def _coding(q: Quantised) -> Hashable:
     return q.codes.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
 
 
-def _is_private(weight: Value, readers: Readers) -> bool:
-    while weight.operands and readers.only(weight):
+def _is_private(weight: Value, users: Users) -> bool:
+    while weight.operands and users.only(weight):
         weight = weight.operands[0]
-    return readers.only(weight) is not None
+    return users.only(weight) is not None
 
 
 def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
@@ -68,7 +69,7 @@ def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
     return Value(matrices[0].type.with_shape(data.shape), matrices[0].name, constant=data)
 
 
-def _merge(members: Sequence[tuple[Node, Quantised | None]], readers: Readers) -> dict[Node, Rule]:
+def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> dict[Node, Rule]:
     family, coded = [node for node, _ in members], [q for _, q in members if q]
     kind, widths = family[0].inputs[1].type, ints([node.inputs[1].shape[1] for node in family])
     stored = [(q.codes, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
@@ -76,16 +77,16 @@ def _merge(members: Sequence[tuple[Node, Quantised | None]], readers: Readers) -
     bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
     biases = Value(kind.with_shape((1, len(bias))), "biases", constant=bias[None])
 
-    def part(start: int, width: int, b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+    def part(start: int, width: int, b: Builder, match: Match) -> Value:
         weight = b.emit(Dequantize(coded[0].blocks, kind.dtype), *parts) if coded else parts[0]
-        wide = b.emit(Matmul(), inputs[0], weight)  # the builder makes it once for the family
+        wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
         return views.narrow(b, apply(b, "add", wide, biases) if bias.any() else wide, 1, start, width)
 
     rules: dict[Node, Rule] = {}
     start = 0
     for node, width in zip(family, widths):
         rules[node] = partial(part, start, width)
-        if found := bias_after(node.output, readers):
+        if found := bias_after(node.output, users):
             adder, place, bias[start : start + width] = found
             rules[adder] = passing_on(place)
         start += width

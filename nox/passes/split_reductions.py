@@ -5,27 +5,26 @@ The chunks can then be shared among threads or programs however few the rows are
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from nox import symbolic as S
-from nox.ir.graph import Operation, Value
+from nox.ir.graph import Value
 from nox.ir.vocabulary import identity
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
 from nox.ops.indexing import pad
 from nox.ops.reduction import Reduce, reduce
+from nox.passes.rewrite import Match
 
 LONGEST_ROW = 1 << 15
 CHUNK = 1 << 12
 _LEAST_CHUNK = 64  # the results of smaller ones would take much memory
 
 
-def split_long_reduction(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-    """A rule for `rebuild`."""
-    if not isinstance(op, Reduce):
-        return None
-    (x,) = inputs
+def split_long_reduction(b: Builder, match: Match) -> Value | None:
+    return _split(b, match.op, match.inputs[0]) if isinstance(match.op, Reduce) else None
+
+
+def _split(b: Builder, op: Reduce, x: Value) -> Value | None:
     longest = {axis: b.context.domain.maximum(x.shape[axis]) for axis in op.axes}
     if b.context.domain.maximum(S.product(x.shape[axis] for axis in op.axes)) <= LONGEST_ROW:
         return None
@@ -47,5 +46,5 @@ def split_long_reduction(b: Builder, op: Operation, inputs: Sequence[Value]) -> 
         sums = reduce(b, op.op, split, [each + 1 for each in (axis, *inner)])
         partial = b.emit(views.Reshape((*sums.shape[: axis + 1], *sums.shape[axis + 2 :])), sums)
     rest = Reduce(op.op, tuple(axis for axis in op.axes if partial.shape[axis] != 1))
-    again = split_long_reduction(b, rest, [partial]) if rest.axes else None
+    again = _split(b, rest, partial) if rest.axes else None
     return cast(b, again or b.emit(rest, partial), x.dtype)

@@ -11,7 +11,8 @@ import nox
 from nox.api.graph import Graph
 from nox.api.tensor import Tensor
 from nox.dtypes import DataType
-from nox.ir.graph import Node, Operation, Value
+from nox.ir.graph import Node, Value
+from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Map, uniform
@@ -19,7 +20,8 @@ from nox.ops.indexing import Concat, Pad, Scatter
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.ops.reduction import Reduce
-from nox.passes.node_rules import Readers, leading_to, makes_indices
+from nox.passes.patterns import leading_to, makes_indices
+from nox.passes.rewrite import Match
 from nox.quantisation.ranges import Histogram, Range
 from nox.quantisation.survey import is_among
 
@@ -33,18 +35,18 @@ class Activation:
     value: Value
     products: list[Node] = field(default_factory=list)
     watched: dict[Node, None] = field(default_factory=dict)  # the nodes whose first operands give the range
-    readers: dict[Node, None] = field(default_factory=dict)  # all that are to read the codes
+    users: dict[Node, None] = field(default_factory=dict)  # all that are to read the codes
     histogram: Histogram = field(default_factory=Histogram)
 
 
-def activations_for(readers: Readers, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
+def activations_for(users: Users, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
     """Each product's input is quantised as early as that gives the same codes: before any views and max pools."""
     found: dict[Value, Activation] = {}
-    delicate = _delicate(readers)
+    delicate = _delicate(users)
 
     def needs_no_float(value: Value) -> bool:
         is_plain = bool(value.made_by(Primitive)) and value not in delicate
-        return is_plain and all(n and _takes_codes(n) and not is_among(n, skip) for n in readers.of(value))
+        return is_plain and all(n and _takes_codes(n) and not is_among(n, skip) for n in users.of(value))
 
     def step_behind(value: Value) -> Node | None:
         step = value.producer
@@ -59,13 +61,13 @@ def activations_for(readers: Readers, products: Sequence[Node], skip: Collection
         while step := step_behind(value):
             value, reader = value.operands[0], step
             # What only a max pool sees and drops, such as a mask of -1e9, may saturate: it has no say in the range.
-            is_pooled = (is_pooled or isinstance(step.op, Reduce)) and readers.only(value) is step
+            is_pooled = (is_pooled or isinstance(step.op, Reduce)) and users.only(value) is step
             watched = watched if is_pooled or _is_inside_pool(value) else step
         activation = found.setdefault(value, Activation(value))
         activation.products.append(product)
         activation.watched[watched] = None
-        # Where the floats are stored anyway, the other readers may as well have them.
-        activation.readers |= dict.fromkeys(filter(None, readers.of(value)) if needs_no_float(value) else [reader])
+        # Where the floats are stored anyway, the other users may as well have them.
+        activation.users |= dict.fromkeys(filter(None, users.of(value)) if needs_no_float(value) else [reader])
     return list(found.values())
 
 
@@ -74,9 +76,9 @@ def _is_inside_pool(value: Value) -> bool:
     return is_padded or value.made_by(views.Window) is not None
 
 
-def _delicate(readers: Readers) -> set[Value]:
+def _delicate(users: Users) -> set[Value]:
     """What leads, element by element, to an operand that half a step of rounding would ruin."""
-    operands = (x for region in readers.regions for node in region.nodes for x in _delicate_operands(node))
+    operands = (x for region in users.regions for node in region.nodes for x in _delicate_operands(node))
     # An exponential is never 0, so the division in a sigmoid is safe.
     return leading_to(operands, lambda op: op != Map("exp"))
 
@@ -138,8 +140,9 @@ def _factories(b: Builder) -> Iterator[Graph]:
         yield graph
 
 
-def on_codes(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value | None:
-    """A rule for `rebuild`: a maximum, or a padding with zeros, of a quantised tensor is again one. It is exact."""
+def on_codes(b: Builder, match: Match) -> Value | None:
+    """A maximum, or a padding with zeros, of a quantised tensor is again one. It is exact."""
+    op, inputs = match.op, match.inputs
     if isinstance(op, Reduce) and op.op == "max" and (q := _ordered(b, inputs[0])):
         return replace(q, codes=b.emit(op, q.codes)).emit(b, inputs[0].dtype)
     if isinstance(op, Pad) and uniform(inputs[1]) == 0 and (q := quantised(b, inputs[0])) and not q.varying:

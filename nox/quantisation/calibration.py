@@ -15,12 +15,11 @@ from nox.api.interface import signature_of
 from nox.api.module import Module
 from nox.codegen import pipeline
 from nox.errors import DomainError, InputError, NoxError, ShapeError
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
 from nox.ops.builder import Builder
 from nox.ops.external import Custom
 from nox.ops.primitive import Primitive
-from nox.passes.node_rules import rewrite
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import Match, rewrite, rewrite_nodes
 from nox.runtime import randomness
 from nox.runtime.arguments import as_tensor, in_order
 from nox.runtime.signature import Signature
@@ -71,8 +70,8 @@ def run(
     function: Function, samples: Sequence[Sample], watchers: Mapping[Node, Sequence[Watcher]] | None = None
 ) -> Iterator[Sample]:
     """The outputs for each sample. State lasts from one to the next, and starts afresh where it does not fit."""
-    function = rewrite(function, {node: partial(_watched, each) for node, each in (watchers or {}).items()})
-    function = function if torch.cuda.is_available() else rebuild(function, device="cpu")
+    function = rewrite_nodes(function, {node: partial(_watched, each) for node, each in (watchers or {}).items()})
+    function = function if torch.cuda.is_available() else rewrite(function, device="cpu")
     # The float graph and the quantised one must draw the same random numbers.
     function = replace(function, initial_state={**function.initial_state, randomness.KEY: torch.tensor(0)})
     module = Module(pipeline.interpret(function, signature_of(function)), function.domain, {})
@@ -88,7 +87,8 @@ def run(
         yield [x.cpu() for x in outputs.values()]
 
 
-def _watched(watchers: Sequence[Watcher], b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+def _watched(watchers: Sequence[Watcher], b: Builder, match: Match) -> Value:
+    op, inputs = match.op, match.inputs
     assert isinstance(op, Primitive)
     b.append(Custom("watch", lambda tensors, _: [watch(tensors[0].cpu()) for watch in watchers]), inputs[:1], [])
     return b.emit(op, *inputs)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
 from nox.ops.builder import Builder
 from nox.ops.primitive import Primitive
-from nox.passes.node_rules import rewrite
+from nox.passes.rewrite import Match, rewrite_nodes
 
 Change = Callable[[Builder, Value], Value]
 RESULT = -1
@@ -22,10 +22,11 @@ class Changes(defaultdict[Node, dict[int, Change]]):
         super().__init__(dict)
 
     def applied_to(self, function: Function) -> Function:
-        return rewrite(function, {node: partial(_changed, each) for node, each in self.items()})
+        return rewrite_nodes(function, {node: partial(_changed, each) for node, each in self.items()})
 
 
-def _changed(changes: Mapping[int, Change], b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
+def _changed(changes: Mapping[int, Change], b: Builder, match: Match) -> Value:
+    op, inputs = match.op, match.inputs
     assert isinstance(op, Primitive)
     result = b.emit(op, *(changes[i](b, x) if i in changes else x for i, x in enumerate(inputs)))
     return changes[RESULT](b, result) if RESULT in changes else result

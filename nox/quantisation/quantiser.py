@@ -20,7 +20,7 @@ from nox.ops.linear import Conv, Matmul
 from nox.ops.primitive import Primitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import rewrite
 from nox.quantisation.activations import on_codes, with_range_by_row
 from nox.quantisation.calibration import EXPECTED, Sample, output_errors, read_samples, run
 from nox.quantisation.changes import Changes
@@ -72,7 +72,7 @@ def _rounded(
     original: Function, chosen: Scheme, samples: Sequence[Sample], skipped: Collection[str]
 ) -> tuple[Function, Report, list[Sample], set[str]]:
     """The quantised function; its report, without the outputs' errors; the float outputs; the rescaled products."""
-    function = with_weights_on_the_right(fold_scales(remove_dead_code(rebuild(original))), skipped)
+    function = with_weights_on_the_right(fold_scales(remove_dead_code(rewrite(original))), skipped)
     found = survey(function, skipped)
     is_static = chosen.activations == "static"
     calibrator = Calibrator(function, found.uses if is_static else (), skipped)
@@ -91,7 +91,7 @@ def _rounded(
     for use in found.uses if chosen.activations == "dynamic" else ():
         changes[use.node] |= {0: with_range_by_row} if isinstance(use.node.op, Matmul) else {}
     result = changes.applied_to(function)
-    result = remove_dead_code(rebuild(result, on_codes)) if is_static else result
+    result = remove_dead_code(rewrite(result, on_codes)) if is_static else result
 
     left = {name_of(node): reason for node, reason in found.left.items()}
     before, after = _constants(function), _constants(result)

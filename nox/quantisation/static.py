@@ -11,10 +11,11 @@ import torch
 
 from nox.errors import InputError
 from nox.ir.graph import Function, Node, Value
+from nox.ir.users import Users
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
 from nox.ops.linear import Conv
-from nox.passes.node_rules import Readers, bias_after
+from nox.passes.patterns import bias_after
 from nox.quantisation.activations import Activation, activations_for, with_fixed_range
 from nox.quantisation.calibration import Watcher
 from nox.quantisation.changes import RESULT, Changes
@@ -28,9 +29,9 @@ class Calibrator:
     """Run the function with its `watchers`, and then ask it for the changes."""
 
     def __init__(self, function: Function, uses: Collection[Use], skip: Collection[str]) -> None:
-        self._readers = Readers(function)
+        self._users = Users(function)
         self._products = {use.node: use for use in uses if use.is_product}
-        self._activations = activations_for(self._readers, list(self._products), skip)
+        self._activations = activations_for(self._users, list(self._products), skip)
         self._totals: dict[Node, tuple[torch.Tensor, int]] = {}  # of each channel of a product's input, and the count
 
     @property
@@ -51,7 +52,7 @@ class Calibrator:
         entries, unreached = [], set(self.unreached)
         for activation in (each for each in self._activations if not unreached.issuperset(each.products)):
             best = activation.histogram.best_range()
-            for reader in (node for node in activation.readers if node not in unreached):
+            for reader in (node for node in activation.users if node not in unreached):
                 places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
                 changes[reader] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
             entries.append(Entry(activation.value.name, name_of(activation.products[0]), "uint8", best.error))
@@ -62,7 +63,7 @@ class Calibrator:
         for product, (totals, count) in self._totals.items():
             use, axis = self._products[product], _channel_axis(product)
             if use.reader is product and (axis == 1 or use.weight.rank == 2):
-                adder = bias_after(product.output, self._readers, axis)
+                adder = bias_after(product.output, self._users, axis)
                 node, place = (adder[0], 1 - adder[1]) if adder else (product, RESULT)
                 changes[node].setdefault(place, partial(_shifted, use, encoder.encode(use), totals / count))
 

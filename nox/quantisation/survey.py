@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
 
 from nox.dtypes import DataType
-from nox.ir.graph import Function, Node, Operation, Value
+from nox.ir.graph import Function, Node, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, unbroadcast
@@ -17,7 +17,7 @@ from nox.ops.indexing import Gather
 from nox.ops.linear import Conv, Matmul, matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize
-from nox.passes.node_rules import rewrite
+from nox.passes.rewrite import Match, rewrite_nodes
 
 _LEAST_ELEMENTS, _LEAST_DEPTH = 256, 8  # below these, the scales eat up the gain
 _LEAST_TABLE_ELEMENTS, _LEAST_ROW = 4096, 16
@@ -76,13 +76,13 @@ def survey(function: Function, skip: Collection[str]) -> Survey:
 def with_weights_on_the_right(function: Function, skip: Collection[str]) -> Function:
     """Turns `W @ x` into `(x.T @ W.T).T`, since back ends look for weights in the second operand."""
 
-    def swapped(b: Builder, op: Operation, inputs: Sequence[Value]) -> Value:
-        w, x = (views.move_axis(b, each, -1, -2) for each in (unbroadcast(inputs[0]), inputs[1]))
+    def swapped(b: Builder, match: Match) -> Value:
+        w, x = (views.move_axis(b, each, -1, -2) for each in (unbroadcast(match.inputs[0]), match.inputs[1]))
         return views.move_axis(b, matmul(b, x, w), -1, -2)
 
     products = (node for node in function.body.walk() if isinstance(node.op, Matmul) and not is_among(node, skip))
     uses = (_weight_of(node, 0) for node in products if node.output.dtype.is_float and not _weight_of(node, 1))
-    return rewrite(function, {use.node: swapped for use in uses if use and not _refusal(use)})
+    return rewrite_nodes(function, {use.node: swapped for use in uses if use and not _refusal(use)})
 
 
 def _weight_of(node: Node, place: int) -> Use | None:

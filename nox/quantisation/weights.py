@@ -32,7 +32,7 @@ class Encoded:
     _literals: dict[Hashable, list[Value]] = field(default_factory=dict)
 
     def emit(self, b: Builder, weight: Value) -> Value:
-        """What replaces the weight, or a transpose of it. All readers share the same literals."""
+        """What replaces the weight, or a transpose of it. All users share the same literals."""
         assert weight.constant is not None
         order = _memory_order(weight.constant)
         axes = tuple(map(order.index, range(weight.rank)))

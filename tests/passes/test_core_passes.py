@@ -9,7 +9,7 @@ from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
 from nox.passes.layouts import choose_layouts
-from nox.passes.rebuild import rebuild
+from nox.passes.rewrite import rewrite
 from nox.passes.split_reductions import LONGEST_ROW, split_long_reduction
 from tests.support import M, N, check, trace
 
@@ -123,13 +123,13 @@ def test_a_carry_may_be_appended_to_while_another_axis_is_declared_to_grow():
 
 def test_a_gear_decides_control_flow():
     function = function_of(lambda x: either(N > 2, lambda: [x.sin()], lambda: repeat(N, [x], lambda a: [a * a])), (N,))
-    found = {n: labels(rebuild(function, dims={function.domain.symbol(N): n}).body) for n in (1, 3)}
+    found = {n: labels(rewrite(function, dims={function.domain.symbol(N): n}).body) for n in (1, 3)}
     assert found == {1: ["loop"], 3: ["sin"]}
 
 
 def test_a_counter_among_the_carries_moves_to_the_host():
     function = function_of(lambda x: repeat(M, [x, nox.constant(0)], lambda a, i: (a + i, i + 2)), (N,))
-    loop = only(rebuild(function).body, Loop)
+    loop = only(rewrite(function).body, Loop)
     assert (len(loop.body.params), len(loop.merges)) == (1, 1)
 
 
@@ -163,14 +163,14 @@ def test_a_branch_updates_a_carry_in_place_only_where_that_is_safe(other, launch
 @pytest.mark.parametrize(("axis", "recovered"), [(-1, True), (-2, False)])
 def test_attention_is_recovered_only_from_a_softmax_over_the_keys(axis, recovered):
     function = function_of(lambda q, k: (q @ k.transpose(1, 2) / 4).softmax(axis) @ k, (2, M, 16), (2, M, 16))
-    found = labels(remove_dead_code(rebuild(function, recover_attention)).body)
+    found = labels(remove_dead_code(rewrite(function, recover_attention)).body)
     assert ("attention" in found, "matmul" in found) == (recovered, not recovered)
 
 
 @pytest.mark.parametrize(("longest", "stages"), [(LONGEST_ROW, 1), (LONGEST_ROW + 1, 2)])
 def test_only_a_long_reduction_is_split(longest, stages):
     function = function_of(lambda x: x.sum(), (N,), domain={N: (0, longest)})
-    assert labels(remove_dead_code(rebuild(function, split_long_reduction)).body).count("sum") == stages
+    assert labels(remove_dead_code(rewrite(function, split_long_reduction)).body).count("sum") == stages
 
 
 def test_a_split_reduction_is_right_for_empty_ragged_and_whole_chunks():
@@ -184,6 +184,6 @@ def test_a_split_reduction_is_right_for_empty_ragged_and_whole_chunks():
 def test_an_operand_is_copied_only_if_the_template_cannot_use_it_where_it_lies():
     def copies(view):
         function = function_of(lambda x: nox.scaled_dot_product_attention(*[view(x)] * 3), (M, 8, 8))
-        return labels(choose_layouts(remove_dead_code(rebuild(function, recover_attention))).body).count("copy")
+        return labels(choose_layouts(remove_dead_code(rewrite(function, recover_attention))).body).count("copy")
 
     assert (copies(lambda x: x[:, ::2]), copies(lambda x: x[:, :, ::2])) == (0, 1)

@@ -1,6 +1,6 @@
-"""Emits a function afresh, which is how most passes work.
+"""The rewriter, which emits a function afresh and asks a rule about each node.
 
-The builder simplifies, folds and merges as it goes, so a plain rebuild is also constant folding and the removal of
+The builder simplifies, folds and merges as it goes, so a rewrite with no rule is constant folding and the removal of
 common subexpressions. Control flow that has become decided is inlined. Each new value has the type of the old one,
 with the substitutions applied.
 """
@@ -10,57 +10,88 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import DomainError, InputError, NoxError, ShapeError
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Operation, Region, TensorType, Value
+from nox.ir.users import Users
 from nox.ops import control, views
 from nox.ops.builder import Builder, Context
-from nox.ops.elementwise import Iota, full
-from nox.ops.external import Transfer
+from nox.ops.elementwise import full
 from nox.ops.primitive import Primitive
+from nox.passes.dead_code import remove_dead_code
 from nox.symbolic import Dim, Sym
-
-Rule = Callable[[Builder, Operation, Sequence[Value]], Value | None]
-"""Sees a node with its new operands. It returns what replaces the node, or None to keep it."""
-
-Preparation = Callable[[Builder, Operation, Sequence[Value]], Sequence[Value]]
-"""Replaces the operands of a node that is kept, by values of the same types."""
 
 _FAILS_WHEN_REACHED = (ShapeError, DomainError, InputError)
 _COUNTER_LIMIT = 2**62
 
 
-def rebuild(
-    function: Function,
-    rule: Rule | None = None,
-    *,
-    prepare: Preparation | None = None,
-    dims: Mapping[Sym, Dim] | None = None,
-    device: str | None = None,
+@dataclass(frozen=True)
+class Match:
+    """What a rule sees of a node."""
+
+    node: Node  # in the old function, as are its users
+    op: Operation  # with the substitutions applied
+    inputs: Sequence[Value]  # in the new function
+    _rewriter: _Rewriter
+
+    @property
+    def users(self) -> Users:
+        return self._rewriter.users
+
+    def keep(self, b: Builder, inputs: Sequence[Value]) -> Sequence[Value]:
+        """Emits the node itself, on operands of the same types."""
+        return self._rewriter.emit(b, self.node, self.op, inputs)
+
+
+Rule = Callable[[Builder, Match], Value | Sequence[Value] | None]
+"""Returns what replaces the node's results, or None to keep the node. It sees all but checks and control flow."""
+
+
+def rewrite(
+    function: Function, rule: Rule | None = None, *, dims: Mapping[Sym, Dim] | None = None, device: str | None = None
 ) -> Function:
     """The function with `rule` applied to each node, `dims` replaced, and everything placed on `device`."""
     b = Builder(Context(function.domain))
-    state = _Rebuild(rule, prepare, device, dict(dims or {}))
-    params = [state.parameter(param) for param in function.body.params]
-    return replace(function, body=b.region(params, state.region(b, function.body)))
+    rewriter = _Rewriter(function, rule, device, dict(dims or {}))
+    params = [rewriter.parameter(param) for param in function.body.params]
+    return replace(function, body=b.region(params, rewriter.region(b, function.body)))
+
+
+def rewrite_nodes(function: Function, rules: Mapping[Node, Rule]) -> Function:
+    """For a pass that has looked at the whole function first, and has a rule for each node that is to change."""
+
+    def rule(b: Builder, match: Match) -> Value | Sequence[Value] | None:
+        return rules[match.node](b, match) if match.node in rules else None
+
+    return remove_dead_code(rewrite(function, rule)) if rules else function
+
+
+def passing_on(place: int) -> Rule:
+    """Drops a node in favour of one of its operands."""
+    return lambda b, match: match.inputs[place]
 
 
 def replay(b: Builder, function: Function, params: Sequence[Value]) -> list[Value]:
     """Emits the function's nodes through `b`, on these parameters, and returns its results."""
-    return _Rebuild(None, None, None, {}, dict(zip(function.body.params, params))).region(b, function.body)
+    return _Rewriter(function, None, None, {}, dict(zip(function.body.params, params))).region(b, function.body)
 
 
 @dataclass
-class _Rebuild:
+class _Rewriter:
+    function: Function
     rule: Rule | None
-    prepare: Preparation | None
     device: str | None
     dims: dict[Sym, Dim]
     values: dict[Value, Value] = field(default_factory=dict)
     no_counters: set[Value] = field(default_factory=set)  # remembered, or each loop would double the tries inside it
+
+    @cached_property
+    def users(self) -> Users:
+        return Users(self.function)
 
     def dim(self, dim: Dim) -> Dim:
         return S.substitute(dim, self.dims)
@@ -101,28 +132,25 @@ class _Rebuild:
         if isinstance(op, Loop):
             return self.loop(b, node, op)
         inputs = [self.value(b, value) for value in node.inputs]
-        if isinstance(op, ReadDim):
-            known = b.known_dim(inputs[0])
-            if known is None:
-                b.bind(self.prepared(b, op, inputs)[0], self.renewed(b, op.symbol))
-            else:
-                self.dims[op.symbol] = b.abbreviated(known)
+        if isinstance(op, ReadDim) and (known := b.known_dim(inputs[0])) is not None:
+            self.dims[op.symbol] = b.abbreviated(known)
             return []
-        op = op.map_dims(self.dim) if self.dims else op
+        op = op.map_dims(self.dim) if self.dims and not op.binds else op
         if isinstance(op, Check):
             b.check(op)
             return []
-        if self.device and isinstance(op, Iota | Transfer):
-            op = replace(op, device=self.device)
-        changed = self.rule(b, op, inputs) if self.rule else None
-        if changed is not None:
-            return [changed]
-        inputs = self.prepared(b, op, inputs)
-        kinds = [self.type(output.type) for output in node.outputs]
-        return [b.emit(op, *inputs, result=kinds[0])] if isinstance(op, Primitive) else b.append(op, inputs, kinds)
+        op = op.placed_on(self.device) if self.device else op
+        changed = self.rule(b, Match(node, op, inputs, self)) if self.rule else None
+        if changed is None:
+            return self.emit(b, node, op, inputs)
+        return [changed] if isinstance(changed, Value) else changed
 
-    def prepared(self, b: Builder, op: Operation, inputs: list[Value]) -> list[Value]:
-        return list(self.prepare(b, op, inputs)) if self.prepare else inputs
+    def emit(self, b: Builder, node: Node, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        if isinstance(op, ReadDim):
+            b.bind(inputs[0], self.renewed(b, op.symbol))
+            return []
+        kinds = [self.type(output.type) for output in node.outputs]
+        return b.emit_all(op, inputs, kinds) if isinstance(op, Primitive) else b.append(op, inputs, kinds)
 
     def branch(self, b: Builder, node: Node, op: If) -> Sequence[Value]:
         condition = b.settle(self.dim(op.condition))
@@ -177,7 +205,7 @@ class _Rebuild:
     def loop_with_counters(
         self, b: Builder, node: Node, op: Loop, starts: Sequence[Value], counters: list[int]
     ) -> list[Value] | None:
-        """Rebuilds a loop with some integer carries kept on the host. Any that cannot be leave `counters`."""
+        """Rewrites a loop with some integer carries kept on the host. Any that cannot be leave `counters`."""
         old, inner = op.body, b.child()
         leaders = _in_step(op.merges)
         distinct = [merge for merge in op.merges if leaders[merge.symbol] is merge.symbol]
