@@ -62,7 +62,7 @@ gpu-check:
 # For a GPU machine with no network, which has torch, NumPy and onnx: the small packages that gpu-check needs besides.
 gpu-packages:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pip install --quiet --upgrade --no-compile --target .gpu-packages \
-		--only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) structlog graphviz xxhash pytest
+		--only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) structlog graphviz xxhash msgspec tqdm pytest
 
 install: $(INSTALLED)
 

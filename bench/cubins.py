@@ -18,17 +18,16 @@ from bench import cli, hazards
 from bench.model import Point, label
 from bench.runtimes import Job
 from nox import symbolic as S
-from nox.api.freeze import freeze
-from nox.api.targets import Options, backends_for, placed, prepared
 from nox.codegen import pipeline
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import Built, build_cubins
 from nox.codegen.triton.factors import has_narrow_loads
-from nox.codegen.triton.matmul import TiledMatmul, has_few_rows
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
+from nox.codegen.triton.templates.matmul import TiledMatmul, has_few_rows
 from nox.codegen.triton.tile import is_multiple
-from nox.ir import program as P
+from nox.compiler.targets import Options, backends_for, placed, prepared
+from nox.graph.freeze import freeze
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
 from nox.ir.kernel import Kernel, extent, strides_of
@@ -39,6 +38,7 @@ from nox.ops.segments import SegmentReduce
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import lower_precision
 from nox.quantisation import SCHEMES
+from nox.runtime import program as P
 
 ARCHITECTURES = ("sm_80", "sm_90")
 DTYPES = ("float32", "float16")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import chain
 
 from nox import symbolic as S
-from nox.ir import program as P
 from nox.ir.control import Check
-from nox.ir.program import Buffer, Launch, Program, Step
 from nox.memory.step_order import order_for_memory
 from nox.ops.external import Custom
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Launch, Program, Step
 
 
 def coalesce(program: Program) -> Program:

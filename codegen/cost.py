@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from nox import symbolic as S
-from nox.ir import program as P
 from nox.ir import scalar as K
 from nox.ir.graph import Operation
 from nox.ir.kernel import extent
 from nox.ops.primitive import Templated
+from nox.runtime import program as P
 from nox.symbolic import Dim, Shape
 
 

@@ -11,14 +11,14 @@ from nox.codegen.fusion.finish import copy_launch, finish
 from nox.codegen.fusion.fuser import fuse
 from nox.codegen.fusion.group import Fault
 from nox.dtypes import DataType
-from nox.ir import program as P
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
-from nox.ir.program import Buffer, BufferKind, Program, Step, View
 from nox.ops.elementwise import Copy
 from nox.ops.indexing import Append, Gather
-from nox.passes.caches import Cache, find_caches
+from nox.passes.kv_caches import Cache, find_caches
 from nox.passes.layouts import Address, Layouts
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, BufferKind, Program, Step, View
 from nox.symbolic import Dim, Shape, Sym
 from nox.utils.named import Namer
 

@@ -9,32 +9,32 @@ from dataclasses import replace
 import torch
 
 from nox import symbolic as S
-from nox.codegen.backend import Backend
 from nox.codegen.coalesce import coalesce
-from nox.codegen.host import Host
+from nox.codegen.host.python import Host
 from nox.codegen.lower import lower, parameter_buffers
 from nox.codegen.poison import with_poison
 from nox.codegen.reference import Interpreter
 from nox.codegen.render import render
+from nox.codegen.target import Backend
 from nox.ir.graph import Function, Value
 from nox.ir.printing import print_function, print_steps
-from nox.ir.program import Buffer, Launch, Program, walk
 from nox.ir.verify import verify_function, verify_program
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
 from nox.ops.builder import Builder
 from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
-from nox.passes.caches import store_caches
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
+from nox.passes.kv_caches import store_caches
 from nox.passes.layouts import choose_layouts
-from nox.passes.pack_codes import pack_codes
+from nox.passes.pack_int4 import pack_codes
 from nox.passes.rewrite import Match, rewrite
 from nox.passes.split_reductions import split_long_reduction
 from nox.runtime import storage
 from nox.runtime.compiled import Compiled
 from nox.runtime.executable import Executable, Slot
+from nox.runtime.program import Buffer, Launch, Program, walk
 from nox.runtime.signature import Signature
 from nox.utils.logging import get_logger, is_enabled
 from nox.utils.named import one_line

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nox.dtypes import DataType
-from nox.ir import program as P
 from nox.ir.graph import Operation
-from nox.ir.program import Buffer, Program, Step
 from nox.memory.planner import Placement
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Program, Step
 
 
 @dataclass(frozen=True)

@@ -27,21 +27,21 @@ _EXPORTS = {
     "nox.symbolic.domain": ["Domain", "expr_min_max"],
     "nox.memory": ["BestFitAllocator"],
     "nox.runtime.sequences": ["pack_sequences"],
-    "nox.ops.base": ["Op"],
-    "nox.api.tensor": ["Tensor"],
-    "nox.api.graph": ["Graph", "get_state", "set_state"],
-    "nox.api.control": ["If", "Loop"],
-    "nox.api.compiler": ["compile", "execute_graph", "plan"],
-    "nox.api.module": ["Module", "load"],
-    "nox.api.manual": ["GlobalMemoryManager", "MemoryManager"],
-    "nox.api.visualize": ["GraphVisualizer", "visualize_graph"],
+    "nox.graph.custom_op": ["Op"],
+    "nox.graph.tensor": ["Tensor"],
+    "nox.graph.graph": ["Graph", "get_state", "set_state"],
+    "nox.graph.control": ["If", "Loop"],
+    "nox.compiler.compile": ["compile", "execute_graph", "plan"],
+    "nox.module.module": ["Module", "load"],
+    "nox.manual.manager": ["GlobalMemoryManager", "MemoryManager"],
+    "nox.graph.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.quantisation": ["quantize"],
     "nox.onnx": ["ONNXLoader", "load_onnx"],
     "nox.frontends.pytorch": ["from_torch"],
     "nox.frontends.tensorflow": ["load_tensorflow"],
 }
 _PACKAGES = (
-    "api",
+    "functional",
     "codegen",
     "frontends",
     "ir",
@@ -58,29 +58,29 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
     from nox import onnx as onnx
-    from nox.api.compiler import compile as compile
-    from nox.api.compiler import execute_graph as execute_graph
-    from nox.api.compiler import plan as plan
-    from nox.api.control import If as If
-    from nox.api.control import Loop as Loop
-    from nox.api.factories import *  # noqa: F403
-    from nox.api.graph import Graph as Graph
-    from nox.api.graph import get_state as get_state
-    from nox.api.graph import set_state as set_state
-    from nox.api.manual import GlobalMemoryManager as GlobalMemoryManager
-    from nox.api.manual import MemoryManager as MemoryManager
-    from nox.api.module import Module as Module
-    from nox.api.module import load as load
-    from nox.api.tensor import Tensor as Tensor
-    from nox.api.visualize import GraphVisualizer as GraphVisualizer
-    from nox.api.visualize import visualize_graph as visualize_graph
+    from nox.compiler.compile import compile as compile
+    from nox.compiler.compile import execute_graph as execute_graph
+    from nox.compiler.compile import plan as plan
     from nox.dtypes import DataType as DataType
     from nox.frontends.pytorch import from_torch as from_torch
     from nox.frontends.tensorflow import load_tensorflow as load_tensorflow
+    from nox.functional import *  # noqa: F403
+    from nox.graph.control import If as If
+    from nox.graph.control import Loop as Loop
+    from nox.graph.custom_op import Op as Op
+    from nox.graph.graph import Graph as Graph
+    from nox.graph.graph import get_state as get_state
+    from nox.graph.graph import set_state as set_state
+    from nox.graph.tensor import Tensor as Tensor
+    from nox.graph.visualize import GraphVisualizer as GraphVisualizer
+    from nox.graph.visualize import visualize_graph as visualize_graph
+    from nox.manual.manager import GlobalMemoryManager as GlobalMemoryManager
+    from nox.manual.manager import MemoryManager as MemoryManager
     from nox.memory import BestFitAllocator as BestFitAllocator
+    from nox.module.module import Module as Module
+    from nox.module.module import load as load
     from nox.onnx import ONNXLoader as ONNXLoader
     from nox.onnx import load_onnx as load_onnx
-    from nox.ops.base import Op as Op
     from nox.quantisation import quantize as quantize
     from nox.runtime.sequences import pack_sequences as pack_sequences
     from nox.symbolic.domain import Domain as Domain
@@ -90,7 +90,7 @@ _ERRORS = [CompileError, DeviceError, DomainError, InputError, ModelError, NoxEr
 
 
 def _factories() -> dict[str, Any]:
-    members = vars(importlib.import_module("nox.api.factories"))
+    members = vars(importlib.import_module("nox.functional"))
     return {name: member for name, member in members.items() if hasattr(member, "is_factory")}
 
 

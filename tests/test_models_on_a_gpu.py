@@ -5,7 +5,7 @@ import pytest
 import nox
 from bench.gpu_measure import TOLERANCES
 from bench.gpu_models import Network, cases
-from nox.runtime.cuda_graphs import SIGHTINGS
+from nox.runtime.cuda.graphs import SIGHTINGS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*CUDA graph")]  # a fallback would hide a fault
 

@@ -21,7 +21,7 @@ from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import pad
 from nox.ops.primitive import Array, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
-from nox.passes.pack_codes import two_to_a_byte, unsigned
+from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
 WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's codes

@@ -14,7 +14,7 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Store, extent, strides_of
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import SCALAR_OPS, identity
+from nox.ir.scalar_ops import SCALAR_OPS, identity
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nox import symbolic as S
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, extent, strides_of
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.symbolic import Dim, Sym
 
 _STREAM_BLOCK = 4096

@@ -13,7 +13,7 @@ from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
 from nox.runtime import cache
-from nox.runtime.native import cpu_features, machine
+from nox.runtime.cpu.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
 from nox.utils.scratch import scratch_folder
 

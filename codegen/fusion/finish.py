@@ -13,11 +13,11 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Value
 from nox.ir.kernel import Hook, Kernel, Lookup, Operand, Slot, Store, Template
-from nox.ir.program import Buffer, Launch, View
 from nox.ir.scalar import Scalar
 from nox.ir.verify import verify_kernel
 from nox.ops.elementwise import Copy
 from nox.ops.primitive import Templated, ViewPrimitive
+from nox.runtime.program import Buffer, Launch, View
 from nox.symbolic import Dim, Sym
 
 FIRST_FAULT = S.symbol("first_fault", 0, 2**20, "bound")

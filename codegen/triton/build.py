@@ -20,8 +20,8 @@ from nox.codegen.render import read
 from nox.codegen.triton.spec import IMPORTS, Card, PrintedKernel
 from nox.errors import CompileError
 from nox.runtime import cache
-from nox.runtime.cuda_launch import Cubin
-from nox.runtime.interpreted import ARITHMETIC
+from nox.runtime.cuda.launch import Cubin
+from nox.runtime.triton_device import ARITHMETIC
 from nox.utils.scratch import scratch_folder
 
 _MAX_WORKERS = 16

@@ -14,7 +14,7 @@ from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.ir.kernel import extent
-from nox.ir.program import Buffer, Launch
+from nox.runtime.program import Buffer, Launch
 from nox.symbolic import Dim, Sym
 from nox.symbolic.expr import polynomial, terms
 from nox.symbolic.printer import COMPARISON, LOGIC, PRODUCT, SUM, Printer, Syntax

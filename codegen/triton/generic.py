@@ -14,9 +14,9 @@ from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, spread
 from nox.ir import scalar as K
 from nox.ir.kernel import extent
-from nox.ir.program import Launch
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import identity
+from nox.ir.scalar_ops import identity
+from nox.runtime.program import Launch
 from nox.symbolic import Sym
 
 

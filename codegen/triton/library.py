@@ -10,7 +10,6 @@ import numpy as np
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
-from nox.ir.program import View
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
@@ -18,6 +17,7 @@ from nox.ops.indexing import pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction
 from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
+from nox.runtime.program import View
 from nox.symbolic import Dim, Shape
 from nox.symbolic.domain import Domain
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from nox.codegen.triton import attention, generic, matmul, ordering, schedule, segments
+from nox.codegen.triton import generic, schedule
 from nox.codegen.triton.frame import home
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.codegen.triton.templates import attention, matmul, ordering, segments
 from nox.ir.kernel import Kernel
-from nox.ir.program import Launch
 from nox.ops.linear import Attention
 from nox.ops.ordering import Argsort, Scan, Suppress
 from nox.ops.segments import SegmentAttention, SegmentReduce
+from nox.runtime.program import Launch
 
 
 class _Kind(NamedTuple):

@@ -18,7 +18,7 @@ from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.primitive import Array, Templated, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
-from nox.passes.pack_codes import two_to_a_byte, unsigned
+from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
 _MOST_DEPTH = (2**31 - 1) // 128**2  # beyond which tensor cores could saturate a sum that must wrap round

@@ -15,17 +15,18 @@ from typing import Any
 import torch
 
 from nox import symbolic as S
-from nox.codegen.host import Host
+from nox.codegen.host.python import Host
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import Built, build_cubins, toolchain_key
-from nox.codegen.triton.cards import own_card
+from nox.codegen.triton.gpus import own_card
 from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.errors import DeviceError
-from nox.ir import program as P
 from nox.ir.control import Check
-from nox.runtime import cache, cuda, storage
-from nox.runtime.cuda_graphs import Graphs
-from nox.runtime.cuda_launch import Kernel
+from nox.runtime import cache, storage
+from nox.runtime import program as P
+from nox.runtime.cuda import gpu
+from nox.runtime.cuda.graphs import Graphs
+from nox.runtime.cuda.launch import Kernel
 
 _ROUNDS, _LAUNCHES = 5, 20
 _WORTHWHILE = 0.97  # the default stays unless another takes less than this share of its time
@@ -55,7 +56,7 @@ def tune(host: Host, device: str, settings: Settings) -> dict[Hashable, Variant]
     point = _typical_point(host)
     if point is None:
         return {}
-    machine = toolchain_key(), torch.cuda.get_device_name(cuda.index_of(device))
+    machine = toolchain_key(), torch.cuda.get_device_name(gpu.index_of(device))
     launches = {
         printer.identity(step): step
         for step in host.program.steps
@@ -103,7 +104,7 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
     values = {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
     sizes = {buffer: -(-S.evaluate(buffer.size_bytes, point) // 256) * 256 for buffer in launch.buffers}
     offsets = {buffer: sum(list(sizes.values())[:i]) for i, buffer in enumerate(sizes)}
-    with cuda.Card(device, {}, [], debug=False) as card:
+    with gpu.Card(device, {}, [], debug=False) as card:
         memory = storage.allocate(sum(sizes.values()), device, "tuning").zero_()  # zero is a valid index
 
         def argument(parameter: Parameter) -> Any:
@@ -123,7 +124,7 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
     return best if times[best] < _WORTHWHILE * times[0] else 0
 
 
-def _milliseconds(card: cuda.Card, launch: Callable[[], None]) -> float:
+def _milliseconds(card: gpu.Card, launch: Callable[[], None]) -> float:
     """The best of several rounds. A round is one graph, or the host's time to launch would hide a short kernel's."""
     graphs = Graphs(card.queue)
 

@@ -1,7 +1,7 @@
 /* Winograd's transforms for a 3 by 3 filter and square tiles of 2 or 4 outputs.
  *
  * The points are 0, 1, -1 and infinity for 2, and 0, P, -P, Q, -Q and infinity for 4. These P and Q lose fewer digits
- * than the usual 1 and 2. codegen/c/winograd.py transforms the filters with the same points, in the same order. */
+ * than the usual 1 and 2. codegen/c/templates/winograd.py transforms the filters with the same points, in the same order. */
 
 #define P 0.625f
 #define Q 1.5f

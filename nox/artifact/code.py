@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from nox.artifact.folder import Json, Reader, Writer
 from nox.errors import CompileError, UnsupportedError
 from nox.runtime.compiled import CRecipe, CudaRecipe
-from nox.runtime.cuda import Cubins
-from nox.runtime.cuda_launch import Cubin
+from nox.runtime.cpu.native import NativeBinary
+from nox.runtime.cuda.gpu import Cubins
+from nox.runtime.cuda.launch import Cubin
 from nox.runtime.executable import Binary
-from nox.runtime.interpreted import Entry, Interpreted
 from nox.runtime.listing import KernelInfo
-from nox.runtime.native import NativeBinary
+from nox.runtime.triton_device import Entry, Interpreted
 
 
 @dataclass(frozen=True)

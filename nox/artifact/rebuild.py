@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nox.codegen.c import toolchain
 from nox.errors import CompileError
 from nox.runtime.compiled import CRecipe
-from nox.runtime.interpreted import Entry
+from nox.runtime.triton_device import Entry
 
 if TYPE_CHECKING:
     from nox.codegen.triton.build import Built

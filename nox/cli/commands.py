@@ -16,12 +16,12 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.api.module import Module
 from nox.cli import arrays, models
 from nox.cli.inspect import describe
 from nox.cli.outcome import Outcome, point_text, table
 from nox.cli.sampling import Sampler
 from nox.errors import InputError
+from nox.module.module import Module
 from nox.runtime.arguments import torch_device
 
 _LEAST_CALLS = 3

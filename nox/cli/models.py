@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import nox
 from nox import symbolic as S
-from nox.api.module import Module
 from nox.artifact import archive
 from nox.cli import arrays, notation
 from nox.errors import DomainError, InputError
+from nox.module.module import Module
 from nox.runtime.signature import TensorSpec
 from nox.symbolic.domain import Domain
 
 if TYPE_CHECKING:
-    from nox.api.graph import Graph
+    from nox.graph.graph import Graph
 
 IMPORT_OPTIONS = ("dim", "where", "shape", "constant", "state", "keep", "max_data_dim")
 QUANTISING_OPTIONS = ("calibration", "group_size", "skip")
@@ -87,8 +87,8 @@ def quantised(args: Namespace, graph: Graph) -> Graph:
         if given := _given(args, QUANTISING_OPTIONS):
             raise InputError(f"{given} can apply only with --quantize; add it, as in --quantize static-int8")
         return graph
-    from nox.api.freeze import freeze
-    from nox.api.interface import signature_of
+    from nox.compiler.interface import signature_of
+    from nox.graph.freeze import freeze
     from nox.quantisation.schemes import scheme_of
 
     if scheme_of(args.quantize).activations == "static" and not args.calibration:

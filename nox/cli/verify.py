@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from nox.api.module import Module
 from nox.cli import models
 from nox.cli.arrays import Array, as_numpy
 from nox.cli.oracle import Oracle, Refusal, difference
 from nox.cli.outcome import Outcome, point_text, table
 from nox.cli.sampling import Point, Sampler, distinct
 from nox.errors import InputError, NoxError
+from nox.module.module import Module
 from nox.onnx.files import read_model
 from nox.onnx.structure import read_graph
 

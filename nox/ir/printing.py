@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from nox.ir import program as P
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Operation, Region, Value
 from nox.ir.kernel import Kernel, extent
+from nox.runtime import program as P
 from nox.utils.named import Namer
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import Value
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.symbolic import Dim, Shape
 
 _LONGEST_INDEX_OPERAND, _LONGEST_RESULT, _DEEPEST_RESULT = 64, 2000, 32

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from nox import symbolic as S
 from nox.errors import CompileError, ModelError
-from nox.ir import program as P
 from nox.ir import scalar as K
 from nox.ir.control import Check, If, Loop
 from nox.ir.graph import Function, Region, Value
 from nox.ir.kernel import Kernel, extent
+from nox.runtime import program as P
 from nox.symbolic import Dim, Sym
 
 

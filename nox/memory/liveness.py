@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nox.ir import program as P
-from nox.ir.program import Buffer, Program, Step
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Program, Step
 
 
 def lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:

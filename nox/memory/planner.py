@@ -10,11 +10,11 @@ import torch
 
 from nox import symbolic as S
 from nox.errors import DomainError
-from nox.ir.program import Buffer, Program
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
 from nox.memory.plan import Plan, PlannedBuffer, aligned
 from nox.memory.sizes import Sizes
+from nox.runtime.program import Buffer, Program
 
 _UNBOUNDED_ELEMENTS = 2**28
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from nox import symbolic as S
 from nox.errors import UnsupportedError
-from nox.ir import program as P
-from nox.ir.program import Buffer, Program, Step
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Program, Step
 from nox.symbolic import Dim, Sym
 
 _MOST_SPLITS = 32  # for one size; the ways through a row of branches are too many to try them all

@@ -12,12 +12,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nox.ir import program as P
-from nox.ir.program import Buffer, Program, Step
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import peak_bytes
 from nox.memory.plan import aligned
 from nox.memory.sizes import Sizes
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Program, Step
 
 _LOOKAHEAD = 32  # how many of the steps that could come next are compared, which keeps a wide graph linear
 

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nox.errors import CompileError
-from nox.ir import program as P
-from nox.ir.program import Buffer, Program, Step
 from nox.memory.plan import ALIGNMENT_BYTES
 from nox.memory.planner import Placement
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Program, Step
 
 _IN_ARENA = ("temporary", "state", "faults")
 

@@ -9,12 +9,12 @@ import onnx
 import torch
 
 import nox
-from nox.api import scope
-from nox.api.graph import Graph
-from nox.api.importing import by_input, input_dims, named_shape, root_constant
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType, as_torch
 from nox.errors import DomainError, InputError, ModelError, ShapeError, UnsupportedError
+from nox.graph import scope
+from nox.graph.graph import Graph
+from nox.graph.importing import by_input, input_dims, named_shape, root_constant
+from nox.graph.tensor import Tensor
 from nox.onnx import values
 from nox.onnx.definitions import Definitions
 from nox.onnx.files import Source, read_model

@@ -13,14 +13,14 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api import scope
-from nox.api.control import Loop
-from nox.api.control.growth import ANY_LENGTH, Place, growth_limits
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.graph import scope
+from nox.graph.control import Loop
+from nox.graph.control.growth import ANY_LENGTH, Place, growth_limits
+from nox.graph.custom_op import Op
+from nox.graph.tensor import Tensor
 from nox.onnx import scan_outputs, values
 from nox.onnx.subgraph import Divergence
-from nox.ops.base import Op
 from nox.symbolic import Dim, Sym
 
 MAX_UNROLLED_TRIPS = 256

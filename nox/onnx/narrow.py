@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx import SparseTensorProto, TensorProto
 
-from nox.api import scope
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
+from nox.graph import scope
+from nox.graph.tensor import Tensor
 
 NARROW_TYPES: dict[int, tuple[DataType, int]] = {
     code: (DataType.UINT8 if name[0] == "U" else DataType.INT8, int(name[-1]))

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import nox
 from nox import symbolic as S
-from nox.api.control import Loop
-from nox.api.factories.support import as_dim, builder, emit, value
-from nox.api.tensor import Tensor
+from nox.functional.support import as_dim, builder, emit, value
+from nox.graph.control import Loop
+from nox.graph.tensor import Tensor
 from nox.ops import indexing, views
 from nox.symbolic import Dim, Sym
 

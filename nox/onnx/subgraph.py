@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nox.errors import ModelError, UnsupportedError
+from nox.graph.custom_op import Op
 from nox.onnx.structure import Body
-from nox.ops.base import Op
 
 Continuation = Callable[[list[Any]], list[Any]]
 """Builds what follows a node, from the node's results, and returns the values that come of it."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nox import symbolic as S
-from nox.api.graph import Graph
+from nox.graph.graph import Graph
 from nox.ir.control import If, Loop
 from nox.ir.graph import Node, Value
 

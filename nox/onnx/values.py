@@ -14,9 +14,9 @@ import onnx
 
 import nox
 from nox import symbolic as S
-from nox.api.graph import Graph
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
+from nox.graph.graph import Graph
+from nox.graph.tensor import Tensor
 from nox.onnx.tensors import ELEMENT_CODES
 from nox.ops.views import replaced
 from nox.symbolic import Dim, Sym

@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from onnx import AttributeProto, NodeProto
 
-from nox.api import scope
-from nox.api.graph import Graph
-from nox.api.importing import blame, root_constant
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, NoxError, UnsupportedError
+from nox.graph import scope
+from nox.graph.custom_op import Op
+from nox.graph.graph import Graph
+from nox.graph.importing import blame, root_constant
+from nox.graph.tensor import Tensor
 from nox.onnx import narrow, values
 from nox.onnx.definitions import Definitions, Function, Opsets, default_attributes, schema_of
 from nox.onnx.operator import OPERATORS, Node
 from nox.onnx.structure import Body, Step
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
 from nox.onnx.tensors import TensorReader
-from nox.ops.base import Op
 
 MAX_FORKS = 256
 """How often an import may try to build the rest of a graph once for each branch of an If."""

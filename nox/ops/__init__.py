@@ -1,3 +1,1 @@
-"""The primitives, a file per family, and the builder that emits them. Custom ops subclass `nox.ops.base.Op`."""
-
-from nox.ops import base as base
+"""The primitives, a file per family, and the builder that emits them."""

@@ -16,7 +16,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.symbolic import Dim
 
 _EXACT_UP_TO = {DataType.FLOAT32: 2**24, DataType.FLOAT64: 2**53}

@@ -22,7 +22,7 @@ from nox.errors import InputError
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import identity
+from nox.ir.scalar_ops import identity
 from nox.ops import float_dims
 from nox.ops.primitive import Decoder, Primitive, ints
 from nox.symbolic import Dim, Shape

@@ -14,7 +14,7 @@ from nox.errors import InputError, ShapeError
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import full

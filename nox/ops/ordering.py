@@ -10,7 +10,7 @@ import numpy as np
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply, cast, full, iota

@@ -10,7 +10,7 @@ import numpy as np
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
-from nox.ir.vocabulary import SCALAR_OPS, identity
+from nox.ir.scalar_ops import SCALAR_OPS, identity
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply, cast, full, iota
 from nox.ops.primitive import Array, Lowering, Primitive

@@ -27,8 +27,8 @@ from nox.ops.linear import Attention, Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.passes.attention import recover_attention
-from nox.passes.caches import find_caches
 from nox.passes.dead_code import remove_dead_code
+from nox.passes.kv_caches import find_caches
 from nox.passes.patterns import leading_to, makes_indices
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite, rewrite_nodes
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from nox import symbolic as S
 from nox.ir.graph import Value
-from nox.ir.vocabulary import identity
+from nox.ir.scalar_ops import identity
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast

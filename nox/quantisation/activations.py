@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import nox
-from nox.api.graph import Graph
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
+from nox.graph.graph import Graph
+from nox.graph.tensor import Tensor
 from nox.ir.graph import Node, Value
 from nox.ir.users import Users
 from nox.ops import views

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from nox.api.interface import signature_of
-from nox.api.module import Module
 from nox.codegen import pipeline
+from nox.compiler.interface import signature_of
 from nox.errors import DomainError, InputError, NoxError, ShapeError
 from nox.ir.graph import Function, Node, Value
+from nox.module.module import Module
 from nox.ops.builder import Builder
 from nox.ops.external import Custom
 from nox.ops.primitive import Primitive

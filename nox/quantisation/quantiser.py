@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from nox.api.freeze import freeze
-from nox.api.graph import Graph
-from nox.api.thaw import thaw
 from nox.errors import InputError
+from nox.graph.freeze import freeze
+from nox.graph.graph import Graph
+from nox.graph.thaw import thaw
 from nox.ir.graph import Function
 from nox.ir.verify import verify_function
 from nox.ops.builder import SHARED_CONSTANT_BYTES

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import nox
-from nox.ops.base import Op
+from nox.graph.custom_op import Op
 from tests.support import M, N, assert_results, trace
 
 WEIGHT = torch.linspace(-1, 1, 8 * 16).reshape(8, 16)

@@ -19,17 +19,17 @@ import nox
 from nox import symbolic as S
 from nox.artifact import records
 from nox.memory.plan import Plan, PlannedBuffer
-from nox.runtime import library, storage
+from nox.runtime import libraries, storage
 from nox.runtime.compiled import Compiled
-from nox.runtime.cuda import Cubins
-from nox.runtime.cuda_launch import Cubin
+from nox.runtime.cpu.native import Native
+from nox.runtime.cuda.gpu import Cubins
+from nox.runtime.cuda.launch import Cubin
 from nox.runtime.executable import Executable, Slot
 from nox.runtime.faults import Faults
 from nox.runtime.instance import Instance
-from nox.runtime.interpreted import Device, Entry
 from nox.runtime.listing import Cost, KernelInfo, Site
-from nox.runtime.native import Native
 from nox.runtime.signature import Signature, TensorSpec
+from nox.runtime.triton_device import Device, Entry
 from tests.support import trace
 
 FORMAT1, FORMAT2, FORMAT3 = (Path(__file__).parent / f"format{n}" for n in (1, 2, 3))
@@ -56,8 +56,8 @@ CALLED_BY_OLD_MODULES = {
     Device.make_current: "self",
     Device.check_accesses: "self kernel buffers",
     Device.violation.func: "self",
-    library.conv: "x weight out padding stride dilation groups tf32",
-    library.matmul: "x y out tf32",
+    libraries.conv: "x weight out padding stride dilation groups tf32",
+    libraries.matmul: "x y out tf32",
 }
 CALLED_BY_OLD_KERNELS = """
     acos acosh asin asinh atan atan2 atanh checked cos cosh dot erf exp expm1 floor_div floor_mod fmod from_bfloat16

@@ -11,7 +11,7 @@ import torch
 
 import nox
 from nox.artifact import folder, weights
-from nox.runtime import native
+from nox.runtime.cpu import native
 from tests.faults.support import diary
 from tests.support import trace
 

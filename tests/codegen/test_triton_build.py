@@ -15,7 +15,7 @@ import nox
 from bench import cubins
 from nox.codegen.triton.build import build_cubins, entry_parameters
 from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
-from nox.runtime.interpreted import ARITHMETIC, with_fixed_types
+from nox.runtime.triton_device import ARITHMETIC, with_fixed_types
 from tests.codegen.triton.quantised_cases import requantised, weights_of
 from tests.support import N, trace
 

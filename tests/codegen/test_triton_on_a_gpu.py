@@ -5,13 +5,14 @@ import torch
 
 import nox
 from nox.codegen.triton import build, frame, printer
-from nox.codegen.triton.cards import own_card
+from nox.codegen.triton.gpus import own_card
 from nox.codegen.triton.spec import Settings, Variant
 from nox.dtypes import DataType
 from nox.errors import CompileError, InputError
-from nox.ir.vocabulary import SCALAR_OPS
-from nox.runtime import arguments, cuda
-from nox.runtime.cuda_launch import Kernel
+from nox.ir.scalar_ops import SCALAR_OPS
+from nox.runtime import arguments
+from nox.runtime.cuda.gpu import Card
+from nox.runtime.cuda.launch import Kernel
 from nox.symbolic.domain import Domain
 from tests.codegen.triton import cases
 from tests.codegen.triton.cases import GENERIC
@@ -35,7 +36,7 @@ def launch_on_the_gpu(launch, inputs):
     (built,) = build.build_cubins([(printed, gpu)])
     outputs = [torch.empty(len(inputs[0]), dtype=slot.dtype.torch, device=device) for slot in launch.kernel.slots[2:]]
     inputs = [x.to(device) for x in inputs]
-    with cuda.Card("cuda", {}, [], debug=False) as card:
+    with Card("cuda", {}, [], debug=False) as card:
         Kernel(built.cubin, card.queue)(printed.grid, *inputs, *outputs)
     return [x.cpu() for x in outputs]
 

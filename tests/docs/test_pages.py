@@ -7,7 +7,7 @@ import pytest
 
 import nox
 from nox.frontends.pytorch import op_map
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.onnx.operator import OPERATORS
 from tests.docs import pages
 from tests.docs.pages import PAGES, ROOT

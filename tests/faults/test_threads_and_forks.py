@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nox
-from nox.ops.base import Op
+from nox.graph.custom_op import Op
 from nox.runtime import executable, instance
 from tests.faults.support import diary, in_child, note, state_of
 from tests.support import N, assert_results, trace

@@ -7,7 +7,7 @@ import torch
 
 import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
-from nox.runtime.native import cpu_features
+from nox.runtime.cpu.native import cpu_features
 from tests.fuzz import onnx_model, oracle, sanitizers, subject
 from tests.guard_pages import between_guard_pages
 

@@ -11,9 +11,9 @@ from unittest import mock
 import nox
 from nox import symbolic as S
 from nox.codegen.c import toolchain
-from nox.codegen.c.backend import CBackend
-from nox.ir import program as P
-from nox.runtime.native import machine
+from nox.codegen.c.target import CBackend
+from nox.runtime import program as P
+from nox.runtime.cpu.native import machine
 
 # Without optimisation every access in the source is made, and the build is quickest.
 _FLAGS = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -66,7 +66,7 @@ def compile(graph, **options):
     """`nox.compile`, in a process that was started with `environment()`."""
     flags_for, prelude = toolchain.flags_for, toolchain.prelude
     with (
-        mock.patch("nox.api.targets.CBackend", _Isolating),
+        mock.patch("nox.compiler.targets.CBackend", _Isolating),
         mock.patch.object(toolchain, "flags_for", lambda *arguments: (*flags_for(*arguments), *_FLAGS)),
         mock.patch.object(toolchain, "prelude", lambda *arguments: prelude(*arguments) + _COPYING),
     ):

@@ -3,8 +3,8 @@
 import sympy
 
 import nox
-from nox.api.scope import current
-from nox.ops.base import Op
+from nox.graph.custom_op import Op
+from nox.graph.scope import current
 from tests.fuzz import oracle
 from tests.fuzz.case import MAX_LENGTH, run
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import nox
-from nox.api.freeze import freeze
 from nox.codegen import pipeline
+from nox.graph.freeze import freeze
 from nox.ir.control import Check, If, Loop, ReadDim
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import elementwise, external, primitive, views
 from tests.fuzz import checks, generator, planted, shrinker, subject
 from tests.fuzz.workers import ROOT, Died, Worker

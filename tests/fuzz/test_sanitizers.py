@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nox
-from nox.codegen.c import templates
+from nox.codegen.c import template
 from nox.codegen.c.body import Body
 from tests.fuzz import checks, generator, sanitizers
 from tests.fuzz.workers import Died, Worker
@@ -28,10 +28,10 @@ def worker():
 
 def examine_templates(case):
     """What is wrong, and the templates that the case never reached."""
-    with mock.patch("nox.codegen.c.backend.print_template", wraps=templates.print_template) as printer:
+    with mock.patch("nox.codegen.c.target.print_template", wraps=template.print_template) as printer:
         message, _ = checks.examine(case, "sanitized c")
     reached = {type(call.args[0].kernel.template.op) for call in printer.call_args_list}
-    return message, [kind.__name__ for kind in templates._TEMPLATES if kind not in reached]
+    return message, [kind.__name__ for kind in template._TEMPLATES if kind not in reached]
 
 
 def test_no_template_leaves_its_buffers(worker):

@@ -10,8 +10,8 @@ import nox
 from nox import symbolic as S
 from nox.codegen import pipeline
 from nox.errors import CompileError, DomainError
-from nox.ir import program as P
 from nox.memory.validate import validate
+from nox.runtime import program as P
 from tests.fuzz import generator, subject
 from tests.support import M, N, trace
 

@@ -4,8 +4,8 @@ import sympy
 import torch
 
 import nox
+from nox.graph.custom_op import Op
 from nox.onnx import ONNXLoader
-from nox.ops.base import Op
 from tests.onnx.support import assert_matches_onnxruntime, assert_same, compiled, floats, parse, results
 
 SUM = "g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { [plus] s = Add(a, b)  [minus] y = Neg(s) }"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import nox
-from nox.api.freeze import freeze
 from nox.errors import InputError
+from nox.graph.freeze import freeze
 from nox.ir.control import Check, If, Loop
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.api.freeze import freeze
+from nox.graph.freeze import freeze
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from tests.support import N, check, trace

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.api.freeze import freeze
+from nox.graph.freeze import freeze
 from nox.passes.precision import lower_precision
 from tests.support import N, trace
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nox
-from tests.api.flow import cond
+from tests.graph.flow import cond
 
 CAPACITY = 24
 

@@ -1,7 +1,7 @@
 import torch
 
 import nox
-from nox.api.freeze import freeze
+from nox.graph.freeze import freeze
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
 from tests.support import N, check, trace

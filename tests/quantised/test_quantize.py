@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.api.freeze import freeze
+from nox.graph.freeze import freeze
 from nox.ops.linear import Conv, Matmul
 from nox.ops.quantised import quantised
 from nox.ops.reduction import Reduce

@@ -12,8 +12,10 @@ import pytest
 import torch
 from torch._prims_common import suggest_memory_format
 
-from nox.codegen.triton import backend, build, tuning
-from nox.runtime import cuda_driver, cuda_resources, library, storage
+from nox.codegen.triton import build, target, tuning
+from nox.runtime import libraries, storage
+from nox.runtime.cuda import driver as cuda_driver
+from nox.runtime.cuda import resources
 from tests.runtime.stand_in_driver import GLOBAL, RELAXED, THREAD_LOCAL, Driver
 
 without_a_driver = pytest.mark.skipif(
@@ -94,7 +96,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, s: driver.log.append(("protect", s.cuda_stream)))
     for name, module in list(sys.modules.items()):
-        if name.startswith("nox.") and name != "nox.runtime.cuda" and "torch_device" in vars(module):
+        if name.startswith("nox.") and name != "nox.runtime.cuda.gpu" and "torch_device" in vars(module):
             monkeypatch.setattr(module, "torch_device", lambda name: torch.device("cpu"))
     monkeypatch.setattr(storage, "require_present", _present(storage.require_present))
     monkeypatch.setattr(storage, "Transfers", lambda size: lambda source, target: target.copy_(source))
@@ -118,24 +120,24 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
 
         return call
 
-    def retire(shared, *arguments, real=cuda_resources.Shared.retire):
+    def retire(shared, *arguments, real=resources.Shared.retire):
         if is_open:  # a module may outlive its test
             real(shared, *arguments)
 
     is_open = True
-    monkeypatch.setattr(cuda_resources.Shared, "retire", retire)
-    for module in (backend, build, tuning):
+    monkeypatch.setattr(resources.Shared, "retire", retire)
+    for module in (target, build, tuning):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
     for name in ("conv", "matmul"):
-        monkeypatch.setattr(library, name, on_the_stream(name, getattr(library, name)))
-    monkeypatch.setattr(library, "on_card", lambda tensor: True)
+        monkeypatch.setattr(libraries, name, on_the_stream(name, getattr(libraries, name)))
+    monkeypatch.setattr(libraries, "on_card", lambda tensor: True)
     try:
         with torch.library._scoped_library("aten", "IMPL") as aten:
             aten.impl("cudnn_convolution.out", lambda *a, out: _cudnn_convolution(driver, *a, out=out), "CPU")
             yield driver
     finally:
         is_open = False
-        cuda_resources.shared.cache_clear()
+        resources.shared.cache_clear()
         cuda_driver.context.cache_clear()
     if driver.errors:
         raise driver.errors[0]

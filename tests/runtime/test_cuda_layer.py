@@ -10,9 +10,10 @@ import torch.nn.functional as F
 import nox
 from nox.codegen.triton import build
 from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
-from nox.ops.base import Op
-from nox.runtime import cuda, cuda_graphs, warm_up
-from nox.runtime.cuda_launch import Kernel
+from nox.graph.custom_op import Op
+from nox.module import warm_up
+from nox.runtime.cuda import gpu, graphs
+from nox.runtime.cuda.launch import Kernel
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.runtime.stand_in_torch import stand_in, without_a_driver
 from tests.support import N, assert_results, trace
@@ -61,7 +62,7 @@ def test_a_quantised_matmul_is_launched_for_few_rows_and_for_many(driver):
 def test_a_repeated_shape_is_replayed_on_new_addresses(driver):
     module, kept = compile_chain(), []
     same = torch.randn(3, 8)
-    for _ in range(cuda_graphs.SIGHTINGS):  # so it is recorded with one tensor for both inputs
+    for _ in range(graphs.SIGHTINGS):  # so it is recorded with one tensor for both inputs
         kept.append(module(same, same))
     driver.log.clear()
     kept += [call(module) for _ in range(3)]
@@ -78,8 +79,8 @@ def test_unchanged_addresses_need_no_update(driver):
 
 
 def test_the_cache_of_graphs_is_bounded_and_does_not_churn(driver, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "CAPACITY", 2)
-    monkeypatch.setattr(cuda_graphs, "IDLE_RUNS", 8)
+    monkeypatch.setattr(graphs, "CAPACITY", 2)
+    monkeypatch.setattr(graphs, "IDLE_RUNS", 8)
     module = compile_chain()
     driver.executes = False
     for n in [1, 2, 3, 4] * 8:
@@ -118,7 +119,7 @@ def test_a_new_thread_gets_the_context_of_the_right_card(driver, device):
     )
     thread.start()
     thread.join()
-    assert done[2:] == [0] and {f.device for f in driver.functions.values()} == {cuda.index_of(device)}
+    assert done[2:] == [0] and {f.device for f in driver.functions.values()} == {gpu.index_of(device)}
 
 
 def test_a_graph_spans_two_cards_and_the_cpu(driver):
@@ -165,7 +166,7 @@ def test_runs_in_a_loop_are_replayed_with_the_right_counter(driver):
         return loop.outputs[0]
 
     module = nox.compile(trace(net, (N, 8), domain={N: (1, 4)}), device="cuda")
-    for x in torch.randn(cuda_graphs.SIGHTINGS + 1, 2, 8):
+    for x in torch.randn(graphs.SIGHTINGS + 1, 2, 8):
         assert_results(module(x), chain(chain(x, x[0]), x[1]))
     assert driver.count("replay") == 2
 
@@ -231,7 +232,7 @@ def wide(x, out, small, large):
     printed = PrintedKernel("wide", source, tuple(Parameter(*each, 1, "dim") for each in kinds.items()), (1,), 8, 1)
     (built,) = build.build_cubins([(printed, CARDS["sm_90"])])
     x, out = torch.eye(128).half(), torch.zeros(128, 128, dtype=torch.int64)
-    with cuda.Card("cuda", {}, [], debug=False) as card:
+    with gpu.Card("cuda", {}, [], debug=False) as card:
         Kernel(built.cubin, card.queue)((1,), x, out, -7, 2**40)
     assert built.cubin.shared_bytes > 48 * 1024
     assert out.equal(x.long() + 2**40 - 7)
@@ -266,7 +267,7 @@ def test_the_advice_never_names_an_arch_that_is_refused(monkeypatch, card, advic
         with pytest.raises(nox.DeviceError, match=advice) as caught:
             module(torch.zeros(4))
     assert "arch=" not in str(caught.value)
-    assert [f"sm_{n}" for n in cuda.CAPABILITIES] == list(CARDS)
+    assert [f"sm_{n}" for n in gpu.CAPABILITIES] == list(CARDS)
 
 
 def test_a_cubin_that_needs_more_shared_memory_than_the_card_has_is_refused(driver):
@@ -287,7 +288,7 @@ def test_a_cache_is_appended_to_in_replays_and_kept_by_a_warm_up(driver):
         graph.set_state("cache", longer := nox.cat([cache, nox.Tensor("x", (2, 1, 4))], 1))
         graph.add_output(longer.sum(1).softmax(0), "y")
     module = nox.compile(graph, device="cuda")
-    for _ in range(cuda_graphs.SIGHTINGS + 1):
+    for _ in range(graphs.SIGHTINGS + 1):
         module.reset_state()
         driver.log.clear()
         parts = torch.randn(2, 3, 4)
@@ -369,6 +370,6 @@ def test_tuning_picks_the_fastest_variant_once(driver, monkeypatch, tmp_path):
 def test_graphs_can_be_turned_off(driver, monkeypatch):
     monkeypatch.setenv("NOX_CUDA_GRAPHS", "0")
     module = compile_chain(gears=[{N: 3}])
-    for _ in range(cuda_graphs.SIGHTINGS + 1):
+    for _ in range(graphs.SIGHTINGS + 1):
         call(module)
     assert driver.count("replay") == 0 < driver.count("launch")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nox.runtime import library
+from nox.runtime import libraries
 
 FLAGS = torch.backends.cuda.matmul
 
@@ -35,9 +35,9 @@ def test_flags_hold_only_while_the_call_is_enqueued(monkeypatch, dtype, tf32, ou
         seen.append(flags())
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(library, "on_card", lambda tensor: True)
+    monkeypatch.setattr(libraries, "on_card", lambda tensor: True)
     monkeypatch.setattr(torch, "mm", failing_mm)
     FLAGS.fp32_precision, FLAGS.allow_fp16_accumulation = outside, True
     with pytest.raises(torch.OutOfMemoryError):
-        library.matmul(*torch.ones(3, 2, 2, dtype=dtype), tf32=tf32)
+        libraries.matmul(*torch.ones(3, 2, 2, dtype=dtype), tf32=tf32)
     assert seen == [inside] and flags() == (outside, True, True, True)

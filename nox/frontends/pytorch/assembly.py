@@ -11,15 +11,15 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 import nox
-from nox.api import scope
-from nox.api.factories.support import emit, tensor
-from nox.api.graph import Graph
-from nox.api.tensor import Tensor
 from nox.errors import DomainError, UnsupportedError
 from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, stored
 from nox.frontends.pytorch.signature import Input, output_names
 from nox.frontends.pytorch.sizes import formula
 from nox.frontends.pytorch.walker import Weights, draws, walk
+from nox.functional.support import emit, tensor
+from nox.graph import scope
+from nox.graph.graph import Graph
+from nox.graph.tensor import Tensor
 from nox.ops import views
 
 

@@ -21,18 +21,17 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 import nox
-from nox.api import compiler
-from nox.api.factories.randomness import take_key_as_input
-from nox.api.factories.support import tensor
-from nox.api.graph import Graph
-from nox.api.module import Module
-from nox.api.tensor import Tensor
 from nox.errors import DomainError, InputError, UnsupportedError
 from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
 from nox.frontends.pytorch.operators import find, resizing
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import Weights, check_supported, draws, walk
+from nox.functional.randomness import take_key_as_input
+from nox.functional.support import tensor
+from nox.graph.graph import Graph
+from nox.graph.tensor import Tensor
+from nox.module.module import Module
 from nox.runtime.randomness import draw_key
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
@@ -56,7 +55,7 @@ class Options:
     def of(cls, options: Mapping[str, Any] | None) -> Options:
         rest, own = dict(options or {}), ("domain", "shapes", "freeze", "max_data_dim")
         domain, shapes, freeze, max_data_dim = (rest.pop(name, None) for name in own)
-        passed = [name for name in inspect.signature(compiler.compile).parameters if name not in _NOT_PASSED]
+        passed = [name for name in inspect.signature(nox.compile).parameters if name not in _NOT_PASSED]
         if unknown := [name for name in rest if name not in passed]:
             raise InputError(f"the nox back end has no options {unknown}; it takes {[*own, *passed]}")
         return cls(Domain.of(domain), shapes or {}, bool(freeze), max_data_dim, rest)

@@ -13,13 +13,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from nox.api.graph import Graph
-from nox.api.importing import by_input
 from nox.errors import ModelError
 from nox.frontends.pytorch import programs, script
 from nox.frontends.pytorch.assembly import assemble
 from nox.frontends.pytorch.signature import call_of, free_dims
 from nox.frontends.pytorch.tracing import traces_of
+from nox.graph.graph import Graph
+from nox.graph.importing import by_input
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 

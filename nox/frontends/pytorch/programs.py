@@ -15,12 +15,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from nox import symbolic as S
-from nox.api.dims import Dims
 from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch.operators import find, resizing
 from nox.frontends.pytorch.signature import Input, check_keys, shape_given
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import check_supported
+from nox.graph.dims import Dims
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
 

@@ -11,13 +11,13 @@ import onnx
 import torch
 from torch.utils import _pytree as pytree
 
-from nox.api.dims import Dims
-from nox.api.graph import Graph
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch import script_indexing
 from nox.frontends.pytorch.operators.layers import refuse_training
 from nox.frontends.pytorch.programs import calling_torch
 from nox.frontends.pytorch.signature import Call, Input, output_names, sample_points, shape_at
+from nox.graph.dims import Dims
+from nox.graph.graph import Graph
 from nox.onnx import ONNXLoader
 from nox.symbolic.domain import Domain
 from nox.utils.collector import collector_paused

@@ -15,11 +15,11 @@ import onnx
 import torch
 from torch.onnx._internal.torchscript_exporter import registration, symbolic_helper
 
-from nox.api import factories as F
-from nox.api.factories.selection import checked
-from nox.api.factories.support import as_dim
-from nox.api.tensor import Tensor
+from nox import functional as F
 from nox.frontends.pytorch.operators import indexing, op_map
+from nox.functional.selection import checked
+from nox.functional.support import as_dim
+from nox.graph.tensor import Tensor
 from nox.onnx import ONNXLoader
 
 Calls = list[Callable[[Iterator[Tensor]], Tensor]]

@@ -13,10 +13,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nox import symbolic as S
-from nox.api.dims import Dims
-from nox.api.importing import input_dims, named_shape
 from nox.dtypes import DataType, as_torch
 from nox.errors import InputError, ShapeError
+from nox.graph.dims import Dims
+from nox.graph.importing import input_dims, named_shape
 from nox.symbolic import Sym, search
 
 Point = dict[Sym, int]

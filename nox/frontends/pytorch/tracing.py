@@ -14,12 +14,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental import _config as symbolic_config
 
 from nox import symbolic as S
-from nox.api.dims import Dims
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
 from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
+from nox.graph.dims import Dims
 
 MAX_EXPORTS = 8
 _LEAST_SIZE = 1  # torch's symbols are positive, so it drops a test such as `n == 0` with no guard

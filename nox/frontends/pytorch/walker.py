@@ -12,15 +12,15 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from nox import symbolic as S
-from nox.api import scope
-from nox.api.graph import Graph
-from nox.api.importing import root_constant
-from nox.api.tensor import Tensor
 from nox.errors import NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch.operators import find, name_of
 from nox.frontends.pytorch.operators.creation import DRAWING_OPS
 from nox.frontends.pytorch.sizes import Sizes, formula
-from nox.ops.base import Op
+from nox.graph import scope
+from nox.graph.custom_op import Op
+from nox.graph.graph import Graph
+from nox.graph.importing import root_constant
+from nox.graph.tensor import Tensor
 
 _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 """Keywords that say where and how a result lies, which is for the compiler to choose."""

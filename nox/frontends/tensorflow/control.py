@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from nox import symbolic as S
-from nox.api import scope
-from nox.api.control import If
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.lists import TensorList
 from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.graph import scope
+from nox.graph.control import If
+from nox.graph.custom_op import Op
+from nox.graph.tensor import Tensor
 from nox.onnx.loops import Repetition, Trip, repeat
-from nox.ops.base import Op
 from nox.symbolic import Shape
 
 Run = Callable[[Body, Sequence[Any]], list[Any]]

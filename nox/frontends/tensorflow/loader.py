@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nox.api.graph import Graph
-from nox.api.importing import by_input, input_dims, named_shape
-from nox.api.tensor import Tensor
 from nox.errors import InputError, ModelError, UnsupportedError
 from nox.frontends.tensorflow.dataflow import structured
 from nox.frontends.tensorflow.files import read_model
 from nox.frontends.tensorflow.structure import Ref
 from nox.frontends.tensorflow.walker import Walker
+from nox.graph.graph import Graph
+from nox.graph.importing import by_input, input_dims, named_shape
+from nox.graph.tensor import Tensor
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 

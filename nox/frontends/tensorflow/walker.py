@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from nox.api import scope
-from nox.api.graph import Graph
-from nox.api.importing import blame, root_constant
-from nox.api.tensor import Tensor
 from nox.dtypes import as_torch
 from nox.errors import ModelError, NoxError, UnsupportedError
 from nox.frontends.tensorflow.control import BLOCKS
 from nox.frontends.tensorflow.operators import OPERATORS
 from nox.frontends.tensorflow.structure import Body, Node, Ref
 from nox.frontends.tensorflow.variables import VARIABLE_OPS, Variables
-from nox.ops.base import Op
+from nox.graph import scope
+from nox.graph.custom_op import Op
+from nox.graph.graph import Graph
+from nox.graph.importing import blame, root_constant
+from nox.graph.tensor import Tensor
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Nothing may assign to a variable, so its handle stands for its value.

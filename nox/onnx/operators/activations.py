@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.reductions import log_of_shifted_sum
-from nox.api.factories.support import as_axis, emit, value
-from nox.api.tensor import Tensor
+from nox.functional.reductions import log_of_shifted_sum
+from nox.functional.support import as_axis, emit, value
+from nox.graph.tensor import Tensor
 from nox.ir.graph import Value
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, of_one_type

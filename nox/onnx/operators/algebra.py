@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import nox
-from nox.api.factories.support import builder, emit
-from nox.api.tensor import Tensor
+from nox.functional.support import builder, emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import of_one_type
 from nox.ops import views

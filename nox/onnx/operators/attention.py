@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axis, builder, emit
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError
+from nox.functional.support import as_axis, builder, emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, element_type
 from nox.ops import views

@@ -10,11 +10,11 @@ import onnx
 import torch
 
 from nox import symbolic as S
-from nox.api.factories.spatial import same_padding
-from nox.api.factories.support import as_dim, builder, value
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.spatial import same_padding
+from nox.functional.support import as_dim, builder, value
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node
 from nox.onnx.tensors import ELEMENT_TYPES
 from nox.ops.folding import constant_of

@@ -6,9 +6,9 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axis, as_dim, builder
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import as_axis, as_dim, builder
+from nox.graph.tensor import Tensor
 from nox.onnx.narrow import NARROW_TYPES, bits_of, wrapped
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type, of_one_type, required_dims

@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary
 
 import nox
 from nox import symbolic as S
-from nox.api import scope
-from nox.api.control import If
-from nox.api.factories.support import as_axis, as_dim, builder
-from nox.api.recorder import Recorder
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import InputError, ModelError, NoxError, ShapeError
+from nox.functional.support import as_axis, as_dim, builder
+from nox.graph import scope
+from nox.graph.control import If
+from nox.graph.recorder import Recorder
+from nox.graph.tensor import Tensor
 from nox.onnx import values
 from nox.onnx.loops import Repetition, Trip, repeat
 from nox.onnx.operator import Node, operator

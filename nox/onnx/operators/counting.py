@@ -9,10 +9,10 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.distinct import groups
-from nox.api.factories.support import as_axis, builder
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.distinct import groups
+from nox.functional.support import as_axis, builder
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice
 

@@ -6,7 +6,7 @@ import functools
 import math
 
 import nox
-from nox.api.tensor import Tensor
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, of_one_type
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import nox
-from nox.api.factories.support import as_axis, builder, emit
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import as_axis, builder, emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, of_one_type
 from nox.ops import views

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 import nox
-from nox.api.factories.support import as_axis
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
+from nox.functional.support import as_axis
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import OPERATORS, F, Node, operator
 from nox.onnx.operators.products import conv, gemm
 from nox.onnx.operators.recurrent import ACTIVATIONS

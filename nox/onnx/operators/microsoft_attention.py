@@ -7,9 +7,9 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import builder
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import builder
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node
 from nox.onnx.operators.attention import Attended, attend, join_heads, lookahead, rotated, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of

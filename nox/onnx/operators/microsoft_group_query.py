@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_dim, builder, emit
-from nox.api.tensor import Tensor
 from nox.errors import ModelError
+from nox.functional.support import as_dim, builder, emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node
 from nox.onnx.operators.attention import attend, join_heads, rotated, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of

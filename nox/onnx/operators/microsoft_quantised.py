@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import nox
-from nox.api.factories.support import as_axis
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import as_axis
+from nox.graph.tensor import Tensor
 from nox.onnx.narrow import bits_of
 from nox.onnx.operator import OPERATORS, Node
 from nox.onnx.operators.common import choice, known, not_static

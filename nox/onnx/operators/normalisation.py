@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axis
-from nox.api.tensor import Tensor
+from nox.functional.support import as_axis
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, element_type
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 
 import nox
-from nox.api.factories.support import emit
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type
 from nox.ops import views

@@ -7,10 +7,10 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.spatial import pooling_windows
-from nox.api.factories.support import emit
-from nox.api.tensor import Tensor
 from nox.errors import ModelError
+from nox.functional.spatial import pooling_windows
+from nox.functional.support import emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import auto_pad, choice, per_spatial_axis, windows_of
 from nox.ops import views

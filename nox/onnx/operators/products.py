@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import nox
 from nox import symbolic as S
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import Windows, auto_pad, of_one_type, per_spatial_axis, split_padding, windows_of
 

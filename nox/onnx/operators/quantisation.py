@@ -6,9 +6,9 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
+from nox.graph.tensor import Tensor
 from nox.onnx.narrow import NARROW_TYPES, bits_of, with_bits
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import nox
-from nox.api.factories.creation import extents
-from nox.api.factories.randomness import dropout_with_mask
-from nox.api.factories.support import builder
-from nox.api.tensor import Tensor
+from nox.functional.creation import extents
+from nox.functional.randomness import dropout_with_mask
+from nox.functional.support import builder
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type, known
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import builder, emit
-from nox.api.tensor import Tensor
 from nox.errors import ModelError
+from nox.functional.support import builder, emit
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.ops import views
 

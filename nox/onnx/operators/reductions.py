@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.reductions import position_of_extreme
-from nox.api.factories.support import as_axis, as_dim, builder
-from nox.api.tensor import Tensor
+from nox.functional.reductions import position_of_extreme
+from nox.functional.support import as_axis, as_dim, builder
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import static_values
 

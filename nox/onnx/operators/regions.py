@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.creation import extents
-from nox.api.factories.normalisation import per_channel
-from nox.api.factories.sampling import Tap, neighbours, sample, weighted_corners
-from nox.api.factories.selection import suppress
-from nox.api.factories.support import as_dim, builder, emit, value
-from nox.api.tensor import Tensor
+from nox.functional.creation import extents
+from nox.functional.normalisation import per_channel
+from nox.functional.sampling import Tap, neighbours, sample, weighted_corners
+from nox.functional.selection import suppress
+from nox.functional.support import as_dim, builder, emit, value
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import Windows, choice, optional_inputs, required_dims, windows_of
 from nox.ops import linear, views

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.resampling import Filter, Stretch, along, as_pixels, as_ratio, placed, resize
-from nox.api.factories.support import as_axes, value
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError
+from nox.functional.resampling import Filter, Stretch, along, as_pixels, as_ratio, placed, resize
+from nox.functional.support import as_axes, value
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, known, optional_inputs, required_dims
 from nox.ops.indexing import Concat

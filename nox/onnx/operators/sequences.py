@@ -6,9 +6,9 @@ from typing import Any
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axis, as_dim, as_dims, builder, value
-from nox.api.tensor import Tensor
 from nox.errors import InputError, ModelError
+from nox.functional.support import as_axis, as_dim, as_dims, builder, value
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.values import Joined, Nothing, Series, Stacked, common_element, form, packed, tensors_in
 from nox.ops.elementwise import uniform

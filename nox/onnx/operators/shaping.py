@@ -6,9 +6,9 @@ import itertools
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.support import as_axes, as_axis, builder
-from nox.api.tensor import Tensor
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.support import as_axes, as_axis, builder
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, dim_values, of_one_type, required_dims, static_values
 from nox.ops import views

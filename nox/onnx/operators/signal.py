@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import nox
 from nox import symbolic as S
-from nox.api.factories.creation import extents
-from nox.api.factories.support import as_axis, as_dim, builder, value
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import ModelError
+from nox.functional.creation import extents
+from nox.functional.support import as_axis, as_dim, builder, value
+from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import element_type, static_values
 from nox.ops.elementwise import uniform

@@ -5,7 +5,7 @@ import torch
 
 import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
-from nox.runtime.native import cpu_features
+from nox.runtime.cpu.native import cpu_features
 from tests.support import M, N, assert_results, trace
 
 RUNNABLE = [each.name for each in ARCHITECTURES if each.features <= cpu_features() and each.name != "x86-64-v2"]

@@ -8,7 +8,7 @@ import torch
 
 import nox
 from nox.codegen.c import toolchain
-from nox.runtime.native import cpu_features
+from nox.runtime.cpu.native import cpu_features
 from tests.support import N, assert_results, trace
 
 KINDS = ("x86-64-v4", "x86-64-v3", "armv8-a", "portable")

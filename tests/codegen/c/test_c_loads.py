@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.runtime.native import cpu_features
+from nox.runtime.cpu.native import cpu_features
 from tests.guard_pages import between_guard_pages
 from tests.support import N, assert_results, trace
 

@@ -8,7 +8,7 @@ import torch
 
 import nox
 from nox.codegen.c import body, toolchain
-from nox.runtime import native
+from nox.runtime.cpu import native
 from tests.support import N, trace
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 import nox
-from nox.api.factories.selection import suppress
+from nox.functional.selection import suppress
 from tests.support import K, M, N, assert_results, sample, trace
 
 F16, BF16, I64 = "float16", "bfloat16", "int64"

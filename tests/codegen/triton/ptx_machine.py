@@ -18,11 +18,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from nox.codegen.backend import Build
-from nox.codegen.triton.backend import TritonBackend
+from nox.codegen.target import Build
 from nox.codegen.triton.build import build_cubins
 from nox.codegen.triton.spec import Settings
-from nox.runtime.interpreted import Device
+from nox.codegen.triton.target import TritonBackend
+from nox.runtime.triton_device import Device
 from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
 from tests.codegen.triton.quantised_cases import QUANTISED

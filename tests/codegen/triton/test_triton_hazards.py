@@ -12,13 +12,13 @@ import triton
 from bench import cubins, hazards
 from nox.artifact import rebuild
 from nox.codegen.triton import build, printer
-from nox.codegen.triton.matmul import TiledMatmul
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import CARDS, Settings
-from nox.ir.program import Launch
+from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
-from nox.runtime.interpreted import Entry
+from nox.runtime.program import Launch
+from nox.runtime.triton_device import Entry
 from tests.codegen.triton import cases
 from tests.codegen.triton.quantised_cases import QUANTISED
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import nox
 from bench import cubins
 from nox.codegen.triton import library
-from nox.runtime import library as calls
+from nox.runtime import libraries as calls
 from nox.runtime import triton_math
 from tests.codegen.triton.cases import CASES, F16, LONG, attend
 from tests.codegen.triton.quantised_cases import weights_of

@@ -9,10 +9,10 @@ import nox
 from bench import cubins
 from nox.codegen.triton import frame, printer
 from nox.codegen.triton.build import build_cubins
-from nox.codegen.triton.matmul import prefers_template
 from nox.codegen.triton.spec import CARDS, Settings
+from nox.codegen.triton.templates.matmul import prefers_template
 from nox.ir.graph import TensorType
-from nox.ir.program import Launch
+from nox.runtime.program import Launch
 from nox.symbolic.domain import Domain
 from tests.codegen.triton.cases import CASES, attend
 from tests.support import M, N, trace

@@ -8,7 +8,7 @@ from bench import cubins
 from nox import symbolic as S
 from nox.codegen.triton import printer
 from nox.codegen.triton.spec import CARDS, Settings
-from nox.ir.program import Launch
+from nox.runtime.program import Launch
 from tests.codegen.triton.quantised_cases import QUANTISED, requantised, weights_of, whole
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace

@@ -15,8 +15,8 @@ from nox.codegen.triton.spec import CARDS, IMPORTS, Settings, Variant
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Slot, Store
-from nox.ir.program import Buffer, Launch
-from nox.ir.vocabulary import SCALAR_OPS
+from nox.ir.scalar_ops import SCALAR_OPS
+from nox.runtime.program import Buffer, Launch
 from nox.symbolic.domain import Domain
 
 FLOATS = [0.0, -0.0, 0.1, -1.0, 0.5, 1.5, -2.5, 3.0, 1e-7, 1e-40, 88.5, 1 + 2**-8, 1 + 3 * 2**-8, 65520.0, -3e38]

@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import nox
-from tests.api.factories import twins
+from tests.functional import twins
 from tests.onnx.support import onnx_runtime
 
 

@@ -3,7 +3,7 @@
 import torch
 
 import nox
-from tests.api.factories import twins
+from tests.functional import twins
 from tests.onnx.operators.expressions import each, load, table_tests
 
 CASES = [

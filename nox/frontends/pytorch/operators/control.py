@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from nox.api.control import If, Loop
-from nox.api.factories.support import as_dim, tensor
-from nox.api.tensor import Tensor
 from nox.frontends.pytorch.operators.table import op_map, with_node
+from nox.functional.support import as_dim, tensor
+from nox.graph.control import If, Loop
+from nox.graph.tensor import Tensor
 
 Subgraph = Callable[..., list[Any]]
 

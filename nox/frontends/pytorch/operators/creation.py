@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from nox.api import factories as F
-from nox.api.tensor import Tensor
+from nox import functional as F
 from nox.frontends.pytorch.operators.table import aten, op_map, with_node
+from nox.graph.tensor import Tensor
 
 DRAWING_OPS = ("aten.rand",)
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.tensor import Tensor
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.graph.tensor import Tensor
 
 same_as_factory("masked_scatter masked_select nonzero")
 aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from nox.api import factories as F
-from nox.api.tensor import Tensor
+from nox import functional as F
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.graph.tensor import Tensor
 
 same_as_factory("addmm bmm dot linear matmul mm mv")
 same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from nox.api import factories as F
-from nox.api.factories.promotion import promoted_type, typed
-from nox.api.factories.selection import checked
-from nox.api.factories.support import tensor, value
-from nox.api.tensor import Tensor
+from nox import functional as F
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
+from nox.functional.promotion import promoted_type, typed
+from nox.functional.selection import checked
+from nox.functional.support import tensor, value
+from nox.graph.tensor import Tensor
 from nox.ops.elementwise import uniform
 
 same_as_factory(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.support import as_axes, builder
-from nox.api.tensor import Tensor
 from nox.errors import InputError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.functional.support import as_axes, builder
+from nox.graph.tensor import Tensor
 
 same_as_factory(
     "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max.dim min.dim prod prod.dim_int sort topk"

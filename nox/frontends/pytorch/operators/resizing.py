@@ -13,11 +13,11 @@ from torch import fx
 from torch._export.utils import _special_op_to_preserve_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 
-from nox.api.factories.interpolation import blended, nearest, stretches_of
-from nox.api.factories.resampling import Stretch, scale_of
-from nox.api.tensor import Tensor
 from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.frontends.pytorch.sizes import formula
+from nox.functional.interpolation import blended, nearest, stretches_of
+from nox.functional.resampling import Stretch, scale_of
+from nox.graph.tensor import Tensor
 
 _MODES = {
     **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.support import as_dim, builder
-from nox.api.tensor import Tensor
 from nox.errors import InputError, UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, name_of, op_map, with_node
+from nox.functional.support import as_dim, builder
+from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 aten("sym_size.int")(lambda x, dim: x.dims[dim])

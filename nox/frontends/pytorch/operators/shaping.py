@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import fx
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.support import builder
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 from nox.frontends.pytorch.sizes import formula
+from nox.functional.support import builder
+from nox.graph.tensor import Tensor
 
 same_as_factory(
     "diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int transpose.int tril triu unfold unsqueeze "

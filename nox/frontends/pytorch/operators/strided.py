@@ -13,11 +13,11 @@ import torch
 from torch import fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import op_map, with_node
+from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from nox.api import factories as F
+from nox import functional as F
 
 Row = TypeVar("Row", bound=Callable[..., Any])
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.tensor import Tensor
 from nox.frontends.tensorflow.operators.common import OPERATORS, ints, operator, require_all
 from nox.frontends.tensorflow.structure import Node
+from nox.graph.tensor import Tensor
 
 _SAME_NAME = (
     "Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Cos", "Cosh", "Elu", "Erf",

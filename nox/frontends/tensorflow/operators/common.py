@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nox import symbolic as S
-from nox.api import scope
-from nox.api.factories.support import as_dim, builder, value
-from nox.api.tensor import Tensor
 from nox.errors import InputError, UnsupportedError
+from nox.functional.support import as_dim, builder, value
+from nox.graph import scope
+from nox.graph.tensor import Tensor
 from nox.ops.folding import constant_of
 from nox.symbolic import Dim
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.support import as_axis, builder
-from nox.api.tensor import Tensor
 from nox.errors import InputError
 from nox.frontends.tensorflow.operators.common import dims, ints, operator
 from nox.frontends.tensorflow.structure import Node
+from nox.functional.support import as_axis, builder
+from nox.graph.tensor import Tensor
 
 
 @operator("Slice")

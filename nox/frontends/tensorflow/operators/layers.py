@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.resampling import Filter, Stretch, placed, resize
-from nox.api.factories.spatial import same_padding
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.common import dims, operator
 from nox.frontends.tensorflow.structure import Node
+from nox.functional.resampling import Filter, Stretch, placed, resize
+from nox.functional.spatial import same_padding
+from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.support import builder, emit
-from nox.api.tensor import Tensor
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.common import OPERATORS, dims, operator
 from nox.frontends.tensorflow.structure import Node
+from nox.functional.support import builder, emit
+from nox.graph.tensor import Tensor
 from nox.ops import views
 from nox.symbolic import Dim
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from nox import functional as F
 from nox import symbolic as S
-from nox.api import factories as F
-from nox.api.factories.creation import range_length
-from nox.api.factories.support import builder
-from nox.api.tensor import Tensor
 from nox.frontends.tensorflow.operators.common import OPERATORS, dims, ints, operator, pairs, require_all
 from nox.frontends.tensorflow.structure import Node
+from nox.functional.creation import range_length
+from nox.functional.support import builder
+from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 OPERATORS.update(

@@ -1,0 +1,58 @@
+"""Fills the C templates that go through each row in order: scan, argsort and suppress."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nox import symbolic as S
+from nox.codegen.c import spelling
+from nox.codegen.c.filler import Filler
+from nox.dtypes import DataType
+from nox.ir.kernel import Kernel, extent
+from nox.ir.scalar_ops import identity
+from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.symbolic import Dim
+
+_CYCLES_PER_RESULT: dict[type, int] = {Scan: 3, Argsort: 30, Suppress: 60}
+
+
+def cycles(kernel: Kernel) -> Dim:
+    assert kernel.template is not None
+    op, operands = kernel.template.op, kernel.template.operands
+    reading = S.product(operands[0].shape) * 2 if isinstance(op, Argsort) else 0
+    return reading + S.product(map(extent, kernel.rows)) * _CYCLES_PER_RESULT[type(op)]
+
+
+def fill_scan(f: Filler) -> dict[str, Any]:
+    op, (x,) = f.template.op, f.template.operands
+    assert isinstance(op, Scan)
+    running = DataType.FLOAT64 if x.dtype.is_float else x.dtype
+    return {
+        "running_type": spelling.value_type(running),
+        "result_type": spelling.value_type(x.dtype.compute),
+        "start": spelling.constant(identity(op.op, running), running),
+        "operator": "+" if op.op == "add" else "*",
+        "element": f.element(x, *f.body.kernel.rows),
+    }
+
+
+def fill_argsort(f: Filler) -> dict[str, Any]:
+    op, (x,) = f.template.op, f.template.operands
+    assert isinstance(op, Argsort)
+    kind = spelling.value_type(x.dtype.compute) if x.dtype.is_float else "unsigned" if x.dtype.is_unsigned else "signed"
+    return {
+        "key": f"nox_key_{kind}({f.element(x, f.body.kernel.rows[0], S.axis('at', x.shape[1]))})",
+        "whole": f.body.dim(x.shape[1]),
+        "descending": op.descending,
+        "selects": op.count is not None,
+    }
+
+
+def fill_suppress(f: Filler) -> dict[str, Any]:
+    (boxes, labels, threshold, limit), at = f.template.operands, f.body.kernel.rows
+    return {
+        "box": f.pointer(boxes, *at, 0, reach=4),
+        "label": f.element(labels, *at),
+        "threshold": f.element(threshold),
+        "limit": f.element(limit),
+    }

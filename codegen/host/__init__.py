@@ -1,0 +1,1 @@
+"""The printers of a program: host Python, and the C entry points."""

@@ -1,0 +1,34 @@
+"""Finds the architectures for which a device's kernels are printed and built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from nox.codegen.triton.spec import CARDS, Card
+from nox.errors import DeviceError
+from nox.runtime.cuda import driver, gpu
+
+_OLDEST = CARDS["sm_80"]
+
+
+def cards_for(device: str, architectures: Sequence[str]) -> tuple[Card, ...]:
+    """Those that were asked for, or else the device's own. With neither, planning assumes the oldest."""
+    if unknown := [name for name in architectures if name not in CARDS]:
+        raise DeviceError(f"arch names {unknown}, but the CUDA architectures that nox builds for are {list(CARDS)}")
+    if architectures and device != "cpu":
+        return tuple(CARDS[name] for name in architectures)
+    return (own_card(device) or _OLDEST,)
+
+
+def own_card(device: str) -> Card | None:
+    """The card behind a device, if this machine has it."""
+    if device == "cpu" or not torch.cuda.is_available() or gpu.index_of(device) >= torch.cuda.device_count():
+        return None
+    index, capability = gpu.index_of(device), gpu.capability_of(device)
+    if capability < _OLDEST.capability:
+        raise DeviceError(f"{device} is sm_{capability}, but {gpu.way_out(capability)}")
+    processors = torch.cuda.get_device_properties(index).multi_processor_count
+    return replace(_OLDEST, capability=capability, shared_bytes=driver.shared_limit_bytes(index), processors=processors)

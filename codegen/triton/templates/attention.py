@@ -1,0 +1,124 @@
+"""Flash attention: a program takes a block of queries past all the keys, and no score reaches memory."""
+
+from __future__ import annotations
+
+import math
+
+from nox import symbolic as S
+from nox.codegen.triton import spelling, template
+from nox.codegen.triton.body import Body
+from nox.codegen.triton.frame import Frame, defined
+from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
+from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.codegen.triton.templates import segments
+from nox.codegen.triton.templates.matmul import SMALLEST_SIDE
+from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
+from nox.codegen.visibility import visible_keys
+from nox.dtypes import DataType
+from nox.ir.kernel import Kernel
+from nox.ops.linear import Attention
+from nox.runtime.program import Launch
+from nox.symbolic import Sym
+
+# Queries and keys of a step, by the bytes of an element and the padded depth up to which the registers suffice.
+_TILES = {
+    (2, 64): [Variant((64, 64), 4, 2), Variant((128, 64), 8, 3), Variant((64, 32), 4, 3)],
+    (2, 128): [Variant((64, 32), 4, 2), Variant((128, 32), 8, 2), Variant((128, 64), 8, 2)],
+    (2, 256): [Variant((32, 32), 4, 1), Variant((32, 16), 4, 2)],
+    (4, 32): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
+    (4, 64): [Variant((64, 16), 4, 2), Variant((32, 32), 4, 2)],
+    (4, 128): [Variant((16, 32), 4, 1), Variant((16, 16), 4, 2)],
+    (4, 256): [Variant((16, 16), 8, 1)],
+}
+
+
+def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
+    assert kernel.template
+    q, k, v, *offsets = kernel.template.operands
+    depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
+    options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
+    if q.dtype is DataType.FLOAT32 and not all(card.has_fast_tf32 for card in settings.cards):
+        options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
+    sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
+    if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
+        sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)
+        if q.dtype is DataType.FLOAT32 and depth > 64:  # a longer step leaves no registers for the segment's ends
+            sizes[1] = SMALLEST_SIDE
+
+    def fitted(variant: Variant) -> Variant:
+        programs = longest(kernel.rows[:-2], settings) * -(-longest([q.axes[-2]], settings) // variant.tile[0])
+        scale = coarsening(programs, 4) if settings.interpreted else 1
+        tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
+        filled = max(tile[0] * power_of_two(depth) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
+        return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
+
+    return list(dict.fromkeys(map(fitted, options)))
+
+
+def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
+    kernel, (height, step) = launch.kernel, variant.tile
+    assert kernel.template and kernel.template.hook and isinstance(kernel.template.op, Attention)
+    (q, k, v, *offsets), hook = kernel.template.operands, kernel.template.hook
+    variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
+    reserved = [*variables.split(), *segments.VARIABLES, *template.BANKING_VARIABLES, "key_begin", "key_stop"]
+    frame = Frame(launch, settings, reserved)
+
+    def whole(variable: str, axis: Sym, lie: str) -> Side:
+        return template.side(frame, variable, axis, max(power_of_two(longest([axis], settings)), SMALLEST_SIDE), lie)
+
+    def blocked(variable: str, axis: Sym, size: int, lie: str, stop: str) -> Side:
+        if offsets:
+            return segments.Span(frame, variable, axis, size, lie, stop)
+        return template.side(frame, variable, axis, size, lie)
+
+    batch = template.batch_sides(frame, kernel.rows[:-2])
+    m = blocked("m", kernel.rows[-2], height, DOWN, "stop")
+    n = blocked("n", hook.axes[-1], step, ACROSS, "key_stop")
+    n_down = blocked("n_down", S.axis("n_down", n.extent), step, DOWN, "key_stop")
+    d, d_down = (whole(stem, S.axis(stem, q.shape[-1]), lie) for stem, lie in (("d", ACROSS), ("d_down", DOWN)))
+    e = whole("e", kernel.rows[-1], ACROSS)
+    for axis, each in zip(hook.axes, (*batch, m)):
+        frame.alias(axis, each.name)
+    queries = Side(frame, "m", [hook.axes[-2]], height, DOWN)  # the hook's own name for `m`
+    queries.inside = m.inside
+
+    scores = Body(Tile(frame, queries, n))
+    scores.fill("score", "scores", DataType.FLOAT32)
+    adjusted = scores.text(hook.value)
+    if n.inside:
+        adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
+    adjusting = [*scores.lines, *[f"scores = {adjusted.code}"] * (adjusted.code != "scores")]
+    keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
+    start = frame.widened("start")
+    finding: list[str] = []
+    if offsets:
+        block, segment, finding = segments.find_segment(frame, offsets[0], m.extent, height)
+        own = segments.bounds(frame, offsets[1], segment, n.extent, "key_begin", "key_stop")
+        finding += ["key_begin, key_stop = begin, stop"] if (offsets[0], m.extent) == (offsets[1], n.extent) else own
+        finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
+        finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
+    programs, definitions = spread(frame, [*batch, block if offsets else m])
+    visible = visible_keys(hook, assume_finite=True)
+    lines = template.lines_of(
+        "attention",
+        queries=height,
+        depth=e.size,
+        step=step,
+        section=template.section(v.dtype, settings.domain.maximum(n.extent), step),
+        first_key="key_begin" if offsets else 0,
+        length="key_stop" if offsets else frame.dim(n.extent),
+        visible=None if visible is None else frame.dim(visible),
+        is_per_query=visible is not None and hook.axes[-2] in S.symbols(visible),
+        indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
+        q=template.load(q, *batch, m, d),
+        k=keys,
+        v=values,
+        adjusting=adjusting,
+        weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, v.dtype).code,
+        options=template.dot_options(q.dtype, settings, may_split=max(d.size, e.size) <= 128),
+        zeroed=kernel.template.op.zeroed,
+        epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),
+    )
+    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], [*finding, *lines])
+    summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
+    return frame.finish(name, summary, lines, programs, variant)

@@ -1,1 +1,0 @@
-"""What users touch: graphs, tensors, factories, control flow, `compile` and the compiled module."""

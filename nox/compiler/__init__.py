@@ -1,0 +1,1 @@
+"""`compile` and `plan`, the list of passes, and the table of targets."""

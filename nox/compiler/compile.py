@@ -1,0 +1,131 @@
+"""`compile`, `plan` and `execute_graph`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nox.codegen import pipeline
+from nox.codegen.target import Backend
+from nox.compiler.interface import gears_of, signature_of
+from nox.compiler.targets import Options, backends_for, placed, prepared
+from nox.graph.freeze import freeze
+from nox.graph.graph import Graph
+from nox.ir.graph import Function
+from nox.ir.verify import verify_function
+from nox.memory.plan import Plan
+from nox.module.module import Module
+from nox.runtime.cpu.native import require_threads
+from nox.runtime.results import Outputs
+from nox.runtime.signature import Signature
+from nox.utils.collector import collector_paused
+
+_ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "hardtanh"}
+_ACTIVATIONS |= {"hardsigmoid", "hardswish"}
+
+
+@collector_paused()
+def compile(
+    graph: Graph,
+    *,
+    backend: str = "auto",
+    device: Any = None,
+    arch: str | Sequence[str] | None = None,
+    gears: Sequence[Mapping[Any, int]] | None = None,
+    threads: int | None = None,
+    dtype: Any = None,
+    arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    debug: bool = False,
+    tf32: bool = False,
+    tune: bool = False,
+) -> Module:
+    """Compiles a graph once for its whole domain.
+
+    Args:
+        backend: "triton", "c" or "reference". "auto" is Triton on CUDA and C on the CPU.
+        device: Places the whole graph there, wherever its tensors were declared.
+        arch: Hardware to build for, which need not be present: "sm_90", "x86-64-v3", or a list.
+        gears: Points of the domain that get a fully static version.
+        threads: CPU threads; by default torch's.
+        dtype: Runs a float32 model in "float16" or "bfloat16". Inputs and outputs keep their types.
+        arena: A uint8 buffer of yours to use as the arena, or one for each device.
+        debug: Checks every access against the plan, and poisons dead buffers.
+        tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
+        tune: Times each CUDA kernel's schedules on the card that is present, and caches the choice.
+    """
+    require_threads(threads)
+    options = Options(backend, device, arch, debug, dtype, tf32, tune)
+    function, signature, points, backends = _prepare(graph, options, gears, to_build=True)
+    if backends is None:
+        compiled = pipeline.interpret(function, signature)
+    else:
+        compiled = pipeline.generate(function, signature, backends, points, debug)
+    compiled = replace(compiled, quantization=graph.quantization.scheme) if graph.quantization else compiled
+    return Module(compiled, function.domain, aliases(graph), threads, arena, eager=arch is None)
+
+
+@collector_paused()
+def plan(
+    graph: Graph,
+    *,
+    backend: str = "auto",
+    device: Any = None,
+    arch: str | Sequence[str] | None = None,
+    gears: Sequence[Mapping[Any, int]] | None = None,
+    threads: int | None = None,
+    dtype: Any = None,
+    debug: bool = False,
+    tf32: bool = False,
+    tune: bool = False,
+) -> Plan:
+    """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
+    options = Options(backend, device, arch, debug, dtype, tf32, tune)
+    function, signature, points, backends = _prepare(graph, options, gears, to_build=False)
+    if backends is None:
+        return pipeline.interpret(function, signature).plan
+    return pipeline.schedule(function, backends, points)[1].plan
+
+
+def _prepare(
+    graph: Graph, options: Options, gears: Sequence[Mapping[Any, int]] | None, to_build: bool
+) -> tuple[Function, Signature, Sequence[pipeline.Gear], dict[str, Backend] | None]:
+    """The stages before scheduling. There are no back ends for the reference."""
+    function = placed(freeze(graph), options)
+    verify_function(function)
+    signature = signature_of(function)
+    points = gears_of(gears, signature)
+    backends = backends_for(function, options, to_build)
+    return prepared(function, options, backends), signature, points, backends
+
+
+def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:
+    """Runs a graph. It is compiled on first use, and the module, with its state, is kept until the graph changes.
+
+    Inputs that are not given are those set in a `MemoryManager` that has adopted the graph's plan.
+    """
+    if isinstance(graph, Graph) and graph.memory_manager is not None:
+        return graph.memory_manager.execute(graph, input_tensors, **compile_options)
+    options = sorted((name, id(x) if name == "arena" else repr(x)) for name, x in compile_options.items())
+    key = (getattr(graph, "revision", None), *options)
+    if key not in getattr(graph, "modules", ()):
+        module = compile(graph, **compile_options)
+        graph.modules = {old: kept for old, kept in graph.modules.items() if old[0] == graph.revision} | {key: module}
+    return graph.modules[key].run({} if input_tensors is None else input_tensors)
+
+
+def aliases(graph: Graph) -> dict[str, str]:
+    """An activation that is the only reader of its input counts as in place, so the input's name finds its result."""
+    readers = Counter(tensor.serial for op in graph.ops for tensor in op.inputs)
+    found = {}
+    for output in graph.outputs:
+        tensor = output
+        while (op := tensor.producer) and op.type in _ACTIVATIONS and len(op.inputs) == 1:
+            (tensor,) = op.inputs
+            if readers[tensor.serial] > 1 or tensor.name in graph.outputs or tensor.is_declared:
+                break
+            found[tensor.name] = output.name
+    return found

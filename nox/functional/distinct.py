@@ -1,0 +1,71 @@
+"""The distinct elements, or slices, of a tensor."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import nox
+from nox import symbolic as S
+from nox.functional.creation import arange
+from nox.functional.support import as_axis, factory
+from nox.graph.tensor import Tensor
+
+__all__ = ["unique"]
+
+
+class Groups(NamedTuple):
+    """The groups of equal slices along an axis."""
+
+    first: Tensor  # for each group, where it first occurs
+    inverse: Tensor  # for each slice, its group
+    counts: Tensor
+
+    def by_first_occurrence(self) -> Groups:
+        order = self.first.argsort()
+        return Groups(self.first[order], _inverted(order)[self.inverse], self.counts[order])
+
+
+def groups(x: Tensor, axis: int) -> Groups:
+    """In ascending order of the slices. As NaN equals nothing, each one is a group of its own."""
+    moved = x.movedim(axis, 0)
+    n = moved.dims[0]
+    rows = moved.reshape(n, S.product(moved.dims[1:]))
+    order, place = _sorting_order(rows), arange(n, device=x.device)
+    opens = (place == 0) | (rows[order] != rows[order[(place - 1).maximum(0)]]).any(1)
+    (starts,) = opens.nonzero(as_tuple=True)
+    ends = starts.pad((0, 1), value=n)[1:]
+    return Groups(order[starts], (opens.cumsum(0) - 1)[_inverted(order)], ends - starts)
+
+
+def _inverted(permutation: Tensor) -> Tensor:
+    return permutation.scatter(0, permutation, arange(permutation.dims[0], device=permutation.device))
+
+
+def _sorting_order(rows: Tensor) -> Tensor:
+    """Sorts rows as words are sorted, by one stable sort for each column, from the last to the first."""
+    n, width = rows.dims
+    if width == 1:
+        return rows.flatten().argsort()
+    loop = nox.Loop(width)
+    loop.init_inputs = [arange(n, device=rows.device)]
+    with loop.body() as body:
+        order, column = body.inputs[0], rows.select(1, -loop.iteration + (width - 1))
+        body.add_output(order[column[order].argsort()])
+    return loop.output
+
+
+@factory
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements, or slices along `dim`, in ascending order; if asked, each one's place and their counts."""
+    x, axis = (input.flatten(), 0) if dim is None else (input, as_axis(dim, input.ndim))
+    found = groups(x, axis)
+    inverse = found.inverse.reshape(input.dims) if dim is None else found.inverse
+    distinct = x.index_select(axis, found.first)
+    extras = [extra for extra, is_wanted in ((inverse, return_inverse), (found.counts, return_counts)) if is_wanted]
+    return (distinct, *extras) if extras else distinct

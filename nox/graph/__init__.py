@@ -1,0 +1,1 @@
+"""Building a model: `Graph`, `Tensor`, `If` and `Loop`."""

@@ -1,0 +1,1 @@
+"""The manual memory API. Nothing else in nox imports it."""

@@ -1,0 +1,1 @@
+"""Runs cubins and CUDA graphs through the driver."""

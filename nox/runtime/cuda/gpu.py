@@ -1,0 +1,149 @@
+"""The CUDA device layer: picks the cubins that fit the card, and runs each call on torch's current stream."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from nox.errors import DeviceError
+from nox.runtime import storage
+from nox.runtime.arguments import torch_device
+from nox.runtime.cuda import driver
+from nox.runtime.cuda.graphs import Graphs
+from nox.runtime.cuda.launch import Cubin, Kernel, Queue
+from nox.runtime.triton_device import Device, Entry, Launcher
+
+CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that `arch` can name
+
+
+@dataclass(frozen=True)
+class Cubins:
+    """The binary of a module for CUDA."""
+
+    entries: Mapping[str, Entry]
+    builds: Mapping[int, Sequence[Cubin]]  # by compute capability: 90 for sm_90
+    uses_cudnn: bool
+    debug: bool
+
+    def load(self, device: str, threads: int | None) -> Card:
+        built = ", ".join(f"sm_{capability}" for capability in self.builds)
+        try:
+            storage.require_present(device)
+        except DeviceError as error:
+            raise DeviceError(f"this module was built for {built} and cannot run here: {error}") from None
+        own, room = capability_of(device), driver.shared_limit_bytes(index_of(device))
+        fitting = [
+            capability
+            for capability, cubins in self.builds.items()
+            if _runs_on(capability, own) and all(cubin.shared_bytes <= room for cubin in cubins)
+        ]
+        if not fitting:
+            raise DeviceError(
+                f"this module was built for {built}, but {device} is sm_{own}, with {room // 1024} KiB of shared "
+                f"memory; {way_out(own)}"
+            )
+        if self.uses_cudnn and not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
+            raise DeviceError("the module's convs need cuDNN, which this torch lacks; install a standard CUDA build")
+        return Card(device, self.entries, self.builds[max(fitting)], self.debug)
+
+
+def way_out(capability: int) -> str:
+    """How to get a module for a GPU that cannot run the one at hand."""
+    if capability < min(CAPABILITIES):
+        return f"nox needs sm_{min(CAPABILITIES)} or newer, so compile with device='cpu' or use a newer GPU"
+    if capability in CAPABILITIES:
+        return f"compile it again with arch='sm_{capability}'"
+    return "compile it again on this machine, with no arch"
+
+
+def index_of(device: str) -> int:
+    return torch_device(device).index or 0
+
+
+def capability_of(device: str) -> int:
+    major, minor = torch.cuda.get_device_capability(index_of(device))
+    return 10 * major + minor
+
+
+def _runs_on(built: int, card: int) -> bool:
+    """A cubin also runs on later cards of its generation, but from sm_90 on Triton builds for one card alone."""
+    return built == card or (built < 90 and built < card and built // 10 == card // 10)
+
+
+class Card(Device):
+    """One instance's use of one card. Each call runs inside it, under the instance's lock."""
+
+    def __init__(self, name: str, entries: Mapping[str, Entry], cubins: Sequence[Cubin], debug: bool) -> None:
+        super().__init__(name, entries)
+        self.index = index_of(name)
+        self.queue = Queue(self.index)
+        self.graphs = Graphs(self.queue)
+        self.conv = partial(self.queue.call_library, "conv", self.conv)
+        self.matmul = partial(self.queue.call_library, "matmul", self.matmul)
+        self.library_peak_bytes = 0
+        self.debug, self._context = debug, driver.context(self.index)
+        self._replays = not debug and os.environ.get("NOX_CUDA_GRAPHS") != "0"
+        self._done = self.queue.resources.done
+        self._last_stream: int | None = None
+        self._streams: dict[int, Any] = {}  # the driver's handle for each stream that has been used
+        self._memory: list[torch.Tensor] = []
+        self._calls: list[tuple[Any, torch.cuda.Stream, bool, Any]] = []  # a custom op may enter again
+        with self:
+            self._kernels = {} if debug else {cubin.name: Kernel(cubin, self.queue) for cubin in cubins}
+
+    def __enter__(self) -> Card:
+        guard, outer = torch.cuda.device(self.index), self.queue.stream
+        guard.__enter__()  # type: ignore[no-untyped-call]
+        try:
+            driver.call("cuCtxSetCurrent", self._context)  # a new thread has no context until torch needs one
+            stream = torch.cuda.current_stream(self.index)
+            handle = self._streams.get(stream.cuda_stream) or self._adopt(stream)
+            # While the caller captures a graph nothing runs, and ordering its replays is the caller's task.
+            is_captured = driver.is_capturing(handle)
+            if not is_captured and self._last_stream not in (None, stream.cuda_stream):
+                stream.wait_event(self._done)
+        except BaseException:
+            guard.__exit__(None, None, None)
+            raise
+        self._calls.append((guard, stream, is_captured, outer))
+        self.queue.stream = handle
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        guard, stream, is_captured, self.queue.stream = self._calls.pop()
+        try:
+            if not is_captured:
+                self._done.record(stream)
+                self._last_stream = stream.cuda_stream
+        finally:
+            guard.__exit__(None, None, None)
+
+    def using(self, arenas: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> Self:
+        self._memory = [table[self.name] for table in (arenas, weights) if self.name in table]
+        self._streams.clear()
+        return self
+
+    def launcher(self, kernel: Any) -> Launcher:
+        return super().launcher(kernel) if self.debug else self._kernels[kernel.fn.__name__]
+
+    def run(self, steps: Callable[..., None], dims: tuple[int, ...], *tensors: torch.Tensor) -> None:
+        _, _, is_captured, _ = self._calls[-1]
+        if is_captured or not self._replays:
+            steps(*tensors)
+        else:
+            self.graphs.run(steps, dims, tensors)
+
+    def make_current(self) -> None:
+        torch.cuda.set_device(self.index)
+        driver.call("cuCtxSetCurrent", self._context)
+
+    def _adopt(self, stream: torch.cuda.Stream) -> Any:
+        for tensor in self._memory:  # once freed, torch must not hand it out while this stream still works on it
+            tensor.record_stream(stream)
+        self._streams[stream.cuda_stream] = handle = driver.stream_handle(stream.cuda_stream)
+        return handle
