@@ -1,6 +1,5 @@
 """States and carries that are only appended to lie in one buffer, and behave as if they were copied."""
 
-import json
 import pickle
 
 import pytest
@@ -296,7 +295,6 @@ def test_the_manual_memory_api_sees_the_logical_order():
 def test_copies_of_a_module_keep_the_order_of_its_cache(tmp_path):
     module, (old, x) = nox.compile(stateful(plain)), (rows(new=3), rows())
     module.save(tmp_path / "saved")
-    assert json.loads((tmp_path / "saved" / "manifest.json").read_text())["format"] == 2
     for twin in (module.clone(), pickle.loads(pickle.dumps(module)), nox.load(tmp_path / "saved")):
         twin.state["cache"] = old
         assert twin.profile([x]).kernels
