@@ -6,7 +6,6 @@ import resource
 import shutil
 import signal
 import stat
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -132,20 +131,18 @@ def test_a_missing_temporary_folder_is_named(cache, temporary):
         nox.compile(scaling())
 
 
-def test_a_read_only_cache_gives_a_warning_and_a_working_module(cache):
-    def child(home):
-        if os.geteuid() == 0:  # root may write anywhere
-            os.chown(home, NOBODY, NOBODY)
-            os.setresuid(NOBODY, NOBODY, NOBODY)
-        tempfile.tempdir, os.environ["NOX_CACHE_DIR"] = str(home), str(home / "cache")
-        (home / "cache").mkdir(0o500)
-        with pytest.warns(UserWarning, match="read-only"):
-            assert builds() == 1
-        assert not list((home / "cache").iterdir())
-
-    builds()  # imports all, since another user may not be able to read the source
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        in_child(child, Path(home))
+def test_a_read_only_cache_gives_a_warning_and_a_working_module(cache, temporary, monkeypatch):
+    cache.mkdir(0o500)
+    if os.geteuid() == 0:
+        # Root may write anywhere, and any other user may be unable to read the source, Python or the compiler.
+        # So root gets the answer that a read-only mount would give.
+        access = os.access
+        monkeypatch.setattr(
+            os, "access", lambda path, mode: access(path, mode) and not (mode & os.W_OK and cache.samefile(path))
+        )
+    with pytest.warns(UserWarning, match="read-only"):
+        assert builds() == 1
+    assert not list(cache.iterdir())
 
 
 def test_the_cache_and_its_entries_are_private_whatever_the_umask(cache):
