@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from nox.cli import notation
+from nox.dtypes import DataType
 from nox.errors import InputError, NoxError
 from nox.runtime.signature import Signature, TensorSpec
 
@@ -25,11 +26,11 @@ def read(path: str) -> Array | dict[str, Array]:
     try:
         loaded = np.load(os.path.expanduser(path), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return loaded
+            return _widened(loaded)
         with loaded:
             arrays = dict(loaded)
         if all(isinstance(each, np.ndarray) for each in arrays.values()):
-            return arrays
+            return {name: _widened(each) for name, each in arrays.items()}
     except OSError as error:
         raise InputError(f"cannot read {path!r}: {error.strerror or error}; give an .npy or .npz file") from None
     except (ValueError, EOFError, SyntaxError, MemoryError, zipfile.BadZipFile, zlib.error):
@@ -74,7 +75,25 @@ def inputs(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, A
     left = [name for name in names if name not in given]
     if len(unnamed) > len(left):
         raise InputError(f"{len(given) + len(unnamed)} arrays were given, but the model takes {names}")
-    return given | dict(zip(left, unnamed))
+    given |= dict(zip(left, unnamed))
+    narrow = (spec.name for spec in specs if spec.dtype is DataType.BFLOAT16 and spec.name in given)
+    return given | {name: _as_bfloat16(name, given[name]) for name in narrow}
+
+
+def _as_bfloat16(name: str, data: Any) -> Any:
+    """NumPy has no such type, so an array of any floats is rounded."""
+    if not isinstance(data, np.ndarray):
+        return data
+    if data.dtype.kind != "f":
+        raise InputError(f"the input {name!r} is bfloat16, but its array is {data.dtype}; save it as float32")
+    return torch.from_numpy(data.astype(np.float32)).bfloat16()
+
+
+def _widened(array: Array) -> Array:
+    """`numpy.save` writes the bfloat16 of ml_dtypes, JAX and TensorFlow as two bytes of no type."""
+    if array.dtype != np.dtype("V2"):
+        return array
+    return np.asarray(array.view("<u2").astype(np.uint32) << 16).view(np.float32)
 
 
 def samples(path: str, signature: Signature) -> list[dict[str, Any]]:

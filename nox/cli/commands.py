@@ -63,11 +63,13 @@ def run(args: Namespace) -> Outcome:
     for spec in module.compiled.executable.signature.inputs:
         if isinstance(numbers := inputs.get(spec.name), list):
             inputs[spec.name] = _vector(spec.name, numbers, spec.dtype)
-    results = {name: arrays.as_numpy(tensor) for name, tensor in module.run(inputs).items()}
+    tensors = module.run(inputs)
+    dtypes = {name: str(nox.DataType.of(tensor.dtype)) for name, tensor in tensors.items()}
+    results = {name: arrays.as_numpy(tensor) for name, tensor in tensors.items()}
     if path:
         arrays.write(path, results)
-    facts = [{"name": name, "dtype": str(x.dtype), "shape": x.shape} for name, x in results.items()]
-    rows = [(name, f"{x.dtype}{list(x.shape)}", _first_elements(x)) for name, x in results.items()]
+    facts = [{"name": name, "dtype": dtypes[name], "shape": x.shape} for name, x in results.items()]
+    rows = [(name, f"{dtypes[name]}{list(x.shape)}", _first_elements(x)) for name, x in results.items()]
     lines = [*table(rows), f"wrote {path}"] if path else table(rows)
     return Outcome({"outputs": facts, "file": args.output}, lines)
 

@@ -14,6 +14,8 @@ from nox.cli.arrays import Array
 from nox.errors import InputError, NoxError, UnsupportedError
 from nox.onnx.files import read_model
 
+_BFLOAT16 = "tensor(bfloat16)"
+
 
 class Refusal(NoxError):
     """ONNX Runtime does not run the model on these inputs."""
@@ -46,19 +48,43 @@ class Oracle:
         options.log_severity_level = 4
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors have no common base
-            raise UnsupportedError(
-                f"ONNX Runtime cannot load {path!r}, so there is nothing to compare: {error}"
-            ) from None
+
+        def session() -> Any:
+            try:
+                return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            except Exception as error:  # its errors have no common base
+                raise UnsupportedError(
+                    f"ONNX Runtime cannot load {path!r}, so there is nothing to compare: {error}"
+                ) from None
+
+        self._session = session()
         self.needed = [each.name for each in self._session.get_inputs() if each.name not in self._constants]
+        narrow = {x.name for x in (*self._session.get_inputs(), *self._session.get_outputs()) if x.type == _BFLOAT16}
+        self._names = {name: f"{name} as float32" for name in narrow}
+        if narrow:
+            _widen_edges(graph, self._names)
+            self._session = session()
 
     def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
-            return dict(zip(self._values, self._session.run(self._values, {**feeds, **self._constants})))
+            given = {self._names.get(name, name): x for name, x in {**feeds, **self._constants}.items()}
+            return dict(zip(self._values, self._session.run(None, given)))
         except Exception as error:
             raise Refusal(str(error).strip()) from None
+
+
+def _widen_edges(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """NumPy has no bfloat16, so such inputs and outputs become float32 ones under new names, behind casts."""
+    inputs = {each.name for each in graph.input}
+    for each in (x for x in graph.input if x.name in names):
+        graph.node.insert(
+            0, onnx.helper.make_node("Cast", [names[each.name]], [each.name], to=onnx.TensorProto.BFLOAT16)
+        )
+        each.name, each.type.tensor_type.elem_type = names[each.name], onnx.TensorProto.FLOAT
+    for each in (x for x in graph.output if x.name in names):
+        if each.name not in inputs:
+            graph.node.append(onnx.helper.make_node("Cast", [each.name], [names[each.name]], to=onnx.TensorProto.FLOAT))
+        each.name = names[each.name]
 
 
 @dataclass(frozen=True)
@@ -92,4 +118,5 @@ def difference(found: Array, expected: Array, is_quantised: bool = False) -> Dif
 def _pinned(declared: onnx.ValueInfoProto, value: Any) -> Array:
     kind = declared.type.tensor_type
     array = np.asarray(value).astype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+    array = array.astype(np.float32) if kind.elem_type == onnx.TensorProto.BFLOAT16 else array
     return array.reshape((1,) * len(kind.shape.dim)) if array.size == 1 and kind.HasField("shape") else array

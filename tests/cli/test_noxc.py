@@ -196,3 +196,32 @@ def test_a_quantised_artifact_is_reported_and_verified_as_such(dense):
 def test_bad_quantising_options_are_refused(dense, options, message):
     np.savez("empty.npz", x=np.zeros((0, 64), np.float32))
     assert message in dense(f"compile dense.onnx --dim batch=1:4 {options}", status=2).err
+
+
+HALVES = """halves (bfloat16[n, 2] x, bfloat16[2] gain) => (bfloat16[n, 2] y) {
+    a = Cast<to = 1>(x)  b = Cast<to = 1>(gain)  c = Mul(a, b)  y = Cast<to = 16>(c)
+}"""
+
+
+def test_bfloat16_is_read_from_floats_or_its_own_bytes(noxc):
+    write_model("halves.onnx", HALVES)
+    x = np.float32([[1.5, -3], [1.001, 2**100]])
+    np.save("floats.npy", x)
+    np.save("own.npy", x.astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)))
+    np.save("gain.npy", np.load("own.npy")[0])
+    np.savez("both.npz", x=np.load("own.npy"), gain=np.float64([1.5, -3]))
+    for given in ("floats.npy gain=1.5,-3", "x=own.npy gain.npy", "both.npz", "own.npy --constant gain=gain.npy"):
+        assert "bfloat16[2, 2]" in noxc(f"run halves.onnx {given} -o y.npy --backend reference").out
+        assert np.load("y.npy").tolist() == [[2.25, 9], [1.5, -3 * 2**100]]
+    np.save("bits.npy", np.load("own.npy").view(np.uint16))
+    assert "save it as float32" in noxc("run halves.onnx bits.npy gain.npy", status=2).err
+    np.save("stack.npy", x[:, None])
+    done = noxc("compile halves.onnx --dim n=1:1 --quantize int8 --calibration stack.npy --constant gain=2,2 --json")
+    assert done["quantization_report"]["samples"] == 2
+
+
+@pytest.mark.parametrize("options", ["", "--constant gain=0.3,2"])
+def test_a_model_with_bfloat16_inputs_and_outputs_is_verified(noxc, options):
+    write_model("halves.onnx", HALVES)
+    points = noxc(f"verify halves.onnx --dim n=1:3 {options} --json")["points"]
+    assert {(each["status"], each["error"]) for each in points} == {("same", 0)}
