@@ -48,6 +48,23 @@ def read_samples(calibration: Any, function: Function) -> list[Sample]:
     return samples
 
 
+def require_variety(samples: Sequence[Sample], function: Function) -> None:
+    """Refuses zeros, ones and the like. Biases make inner tensors vary even then, but over ranges that mean nothing."""
+    found = {}
+    for name, tensors in zip(function.input_names, zip(*samples)):
+        filled = [x for x in tensors if x.numel()]
+        if filled:
+            found[name] = filled[0].flatten()[0].item()
+            if any((x != found[name]).any() for x in filled):
+                return
+    if found:
+        values = " and ".join(f"the input {name!r} is {value:g}" for name, value in found.items())
+        raise InputError(
+            f"{values} in all the calibration data, so there is no range; "
+            "give inputs like those that the model will meet"
+        )
+
+
 def _is_iterable(x: Any) -> bool:
     return (isinstance(x, Iterable) or hasattr(x, "__getitem__")) and getattr(x, "ndim", 1) > 0
 
@@ -97,13 +114,14 @@ def _watched(watchers: Sequence[Watcher], b: Builder, match: Match) -> Value:
 def output_errors(found: Iterable[Sample], expected: Sequence[Sample]) -> list[float]:
     """For each output over all samples: the relative L2 error of floats, or the share of other elements that differ.
 
-    It is infinite where the shapes differ, or where only one side is finite.
+    It is infinite where the shapes differ, or where only one side is finite or other than zero. Where there is nothing
+    to measure, since both are all zeros or empty, it is NaN.
     """
     sums = torch.zeros(len(expected[0]), 2, dtype=torch.float64)
     for ours, theirs in zip(found, expected):
         for total, x, y in zip(sums, ours, theirs):
             total += torch.tensor(_error_and_size(x, y), dtype=torch.float64)
-    ratios = (error / (size or 1) for error, size in sums.tolist())
+    ratios = (sums[:, 0] / sums[:, 1]).tolist()
     return [math.sqrt(ratio) if y.is_floating_point() else ratio for ratio, y in zip(ratios, expected[0])]
 
 

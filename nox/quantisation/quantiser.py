@@ -22,7 +22,7 @@ from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.rewrite import rewrite
 from nox.quantisation.activations import on_codes, with_range_by_row
-from nox.quantisation.calibration import EXPECTED, Sample, output_errors, read_samples, run
+from nox.quantisation.calibration import EXPECTED, Sample, output_errors, read_samples, require_variety, run
 from nox.quantisation.changes import Changes
 from nox.quantisation.report import Report
 from nox.quantisation.schemes import Scheme, scheme_of
@@ -87,6 +87,8 @@ def _rounded(
     changes, encoder = Changes(), Encoder(chosen, found.uses)
     _change_weights(changes, function, found, encoder, skipped)
     weights, ranges = tuple(encoder.entries), calibrator.change_activations(changes)
+    if ranges:
+        require_variety(samples, function)
     calibrator.correct_biases(changes, encoder)
     for use in found.uses if chosen.activations == "dynamic" else ():
         changes[use.node] |= {0: with_range_by_row} if isinstance(use.node.op, Matmul) else {}

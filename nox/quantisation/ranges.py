@@ -27,8 +27,7 @@ class Histogram:
     """A bin is the upper half of a float32. So it is under 1% wide, and no first pass has to find the range."""
 
     def __init__(self) -> None:
-        self.low = self.high = 0.0
-        self.count = 0
+        self.low, self.high = math.inf, -math.inf
         self._bins = self._counts = torch.zeros(0, dtype=torch.int64)  # those that are not empty, which are few
 
     def add(self, x: torch.Tensor) -> None:
@@ -41,15 +40,25 @@ class Histogram:
             counts[:: _BINS // 2] = 0
             self._bins = counts.nonzero().flatten()
             self._counts = counts[self._bins]
-            self.count += x.numel()
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the values are all alike, or so near 0 that no scale tells them apart."""
+        return self.low >= self.high or max(-self.low, self.high) < 255 * LEAST_SCALE
 
     def best_range(self) -> Range:
         """The one with the least squared error. A narrower range clips more values, and rounds the others less."""
         bins, counts = self._bins, self._counts.double()
         if not len(bins):
             return Range(1 / 255, 0, 0.0)
-        values = (bins << 16 | 1 << 15).to(torch.int32).view(torch.float32).double().clamp(self.low, self.high)
-        lows, highs = self.low * _CLIPPINGS, self.high * _CLIPPINGS
+        values = (
+            (bins << 16 | 1 << 15)
+            .to(torch.int32)
+            .view(torch.float32)
+            .double()
+            .clamp(min(self.low, 0), max(self.high, 0))
+        )
+        lows, highs = min(self.low, 0) * _CLIPPINGS, max(self.high, 0) * _CLIPPINGS
         below = (lows[:, None] - values).clamp(min=0).square() @ counts
         above = (values - highs[:, None]).clamp(min=0).square() @ counts
         steps = (highs - lows[:, None]) / 255

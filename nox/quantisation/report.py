@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -56,7 +57,10 @@ class Report:
         if not self.samples:
             return "\n".join([*lines, "the outputs' error is measured only where calibration data is given"])
         lines.append(f"error of the outputs against the float graph, on {_some(self.samples, 'calibration sample')}:")
-        return "\n".join([*lines, *(f"  {error:7.2%}  {one_line(name)}" for name, error in self.output_errors.items())])
+        for name, error in self.output_errors.items():
+            unknown = f"  unknown  {one_line(name)}: these samples make it all zeros, empty or not finite"
+            lines.append(unknown if math.isnan(error) else f"  {error:7.2%}  {one_line(name)}")
+        return "\n".join(lines)
 
 
 def _some(count: int, noun: str) -> str:

@@ -13,7 +13,7 @@ from nox.errors import InputError
 from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops.builder import Builder
-from nox.ops.elementwise import apply
+from nox.ops.elementwise import apply, uniform
 from nox.ops.linear import Conv
 from nox.passes.patterns import bias_after
 from nox.quantisation.activations import Activation, activations_for, with_fixed_range
@@ -51,6 +51,7 @@ class Calibrator:
     def change_activations(self, changes: Changes) -> tuple[Entry, ...]:
         entries, unreached = [], set(self.unreached)
         for activation in (each for each in self._activations if not unreached.issuperset(each.products)):
+            _require_range(activation)
             best = activation.histogram.best_range()
             for reader in (node for node in activation.users if node not in unreached):
                 places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
@@ -89,6 +90,17 @@ def _note_range(activation: Activation, x: torch.Tensor) -> None:
             f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
         )
     activation.histogram.add(x)
+
+
+def _require_range(activation: Activation) -> None:
+    """Only a tensor that no input can change may have one value: any other would be clipped to it."""
+    seen, name = activation.histogram, name_of(activation.products[0])
+    if seen.is_flat and uniform(activation.value) is None:
+        found = f"is {seen.low:g}" if seen.low == seen.high else f"lies between {seen.low:g} and {seen.high:g}"
+        raise InputError(
+            f"the tensor {activation.value.name!r}, which {name!r} reads, {found} in all the calibration data, so it "
+            f"has no range; give inputs like those that the model will meet, or skip=[{name!r}]"
+        )
 
 
 def _shifted(use: Use, encoded: Encoded, means: torch.Tensor, b: Builder, value: Value) -> Value:

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -340,3 +342,48 @@ def test_schemes_have_their_obvious_spellings(spelling, name):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(nox.NoxError, match=message):
         nox.quantize(mlp(), **{"scheme": "static-int8", **arguments})
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0, -3.0])
+def test_calibration_on_one_value_names_the_tensor_with_no_range(value):
+    with pytest.raises(nox.InputError, match=f"'x0', which 'first' reads, is {value:g} in all .* no range"):
+        nox.quantize(mlp(), "static-int8", [torch.full((4, 64), value)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("inner", "x", "message"),
+    [
+        (
+            lambda x: (x - 100).relu(name="dead"),
+            torch.linspace(-1, 1, 32),
+            r"'dead.*'head' reads, is 0 .*skip=\['head'\]",
+        ),
+        (lambda x: x * 1e-40, torch.linspace(-1, 1, 32), "'head' reads, lies between"),
+        (lambda x: x + torch.randn(32), torch.zeros(32), "the input 'x0' is 0 in all"),
+        (lambda x: nox.embedding(x, torch.randn(4, 32)), torch.zeros(32, dtype=torch.int64), "the input 'x0' is 0"),
+    ],
+)
+def test_an_inner_tensor_with_no_meaningful_range_is_refused(inner, x, message):
+    graph = trace(lambda x: nox.matmul(inner(x), torch.randn(32, 32), name="head"), ((1, 32), x.dtype))
+    with pytest.raises(nox.InputError, match=message):
+        nox.quantize(graph, "static-int8", [x[None]])
+    assert nox.quantize(graph, "static-int8", [x[None]], skip=["head"]).quantization.left_in_float
+
+
+def test_a_tensor_that_no_input_changes_may_have_one_value():
+    w, x = torch.randn(32, 32), torch.randn(4, 32)
+    graph = trace(lambda x: x @ w + x.zeros_like() @ w + x.ones_like() @ w, (N, 32), domain={N: (1, 4)})
+    assert nox.quantize(graph, "static-int8", [x]).quantization.output_errors["y0"] < LIMITS["static-int8"]
+
+
+def test_an_error_that_the_samples_cannot_show_is_not_reported_as_zero():
+    report = nox.quantize(trace(lambda x: x @ torch.randn(32, 32), (2, 32)), "int4", [torch.zeros(2, 32)]).quantization
+    assert math.isnan(report.output_errors["y0"])
+    assert "unknown  y0" in str(report)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4", "dynamic-int8"])
+def test_without_fixed_ranges_a_nan_spoils_its_own_row_and_no_other(scheme):
+    x = torch.randn(3, 64)
+    x[1, 5] = torch.nan
+    assert run(nox.quantize(mlp(), scheme), x, backend="c")[0].isnan().sum(1).tolist() == [0, 40, 0]
