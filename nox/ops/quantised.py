@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -42,9 +43,9 @@ class Dequantize(Decoder):
         result = np.empty_like(codes, self.dtype.compute.value)
         steps = [k if max(m, n) > 1 else 1 for k, m, n in zip(self.blocks, scale.shape, zero.shape)]
         for offsets in itertools.product(*(range(min(k, n)) for k, n in zip(steps, codes.shape))):
-            place = (*(slice(i, None, k) for i, k in zip(offsets, steps)), ...)
+            place: Any = (*(slice(i, None, k) for i, k in zip(offsets, steps)), ...)
             part = result[place]
-            blocks = (*map(slice, part.shape), ...)  # the last block may be ragged
+            blocks: Any = (*map(slice, part.shape), ...)  # the last block may be ragged
             np.subtract(codes[place], zero[blocks], out=part, dtype=np.int32, casting="unsafe")
             part *= scale[blocks].astype(part.dtype)
         return result

@@ -20,7 +20,7 @@ from nox.ops.elementwise import Cast, Map, apply
 from nox.ops.linear import Conv, Matmul
 from nox.passes.patterns import per_channel
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
-from nox.utils.chunks import rows_in_chunk
+from nox.utils.chunks import chunks
 
 _HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
 
@@ -83,8 +83,7 @@ def _scaled(data: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor 
     """The weights times each channel's scale, rounded once, unless a channel would leave the type's range."""
     weights, channels = torch.empty_like(data), data.movedim(axis, 0)
     factors = scale.reshape(-1, *[1] * (data.ndim - 1))
-    parts = (each.split(rows_in_chunk(channels)) for each in (channels, factors, weights.movedim(axis, 0)))
-    for chunk, factor, place in zip(*parts):
+    for chunk, factor, place in chunks(channels, factors, weights.movedim(axis, 0)):
         exact = chunk.double() * factor
         peaks = exact.abs().flatten(1).amax(1)
         underflows = ((peaks > 0) & (peaks < _HEADROOM * torch.finfo(data.dtype).tiny)).any()

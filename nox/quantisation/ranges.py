@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from nox.quantisation.rounding import LEAST_SCALE
-from nox.utils.chunks import CHUNK_ELEMENTS
+from nox.utils.chunks import chunks
 
 _BINS = 1 << 16
 _CLIPPINGS = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)
@@ -35,7 +35,7 @@ class Histogram:
         if x.numel():
             self.low, self.high = min(self.low, float(x.amin())), max(self.high, float(x.amax()))
             counts = torch.zeros(_BINS, dtype=torch.int64).index_put_((self._bins,), self._counts)
-            for chunk in x.flatten().split(CHUNK_ELEMENTS):
+            for (chunk,) in chunks(x.flatten()):
                 counts += torch.bincount(chunk.float().view(torch.int32) >> 16 & _BINS - 1, minlength=_BINS)
             counts[:: _BINS // 2] = 0
             self._bins = counts.nonzero().flatten()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from nox.utils.chunks import rows_in_chunk
+from nox.utils.chunks import chunks
 
 LEAST_SCALE = torch.finfo(torch.float32).tiny
 _PAIR_LIMIT = 127.99  # two numbers whose sum is below 128 round to codes whose sum is at most 128
@@ -26,7 +26,7 @@ def in_chunks(method: Callable[[torch.Tensor], Rounded], weights: torch.Tensor) 
     """The results are allocated once. Kept piece by piece, they would lie between freed temporaries and pin them."""
     first = method(weights[:1].float())
     whole = Rounded(*(part.new_empty(len(weights), *part.shape[1:]) for part in first))
-    for chunk, *places in zip(*(each.split(rows_in_chunk(weights)) for each in (weights, *whole))):
+    for chunk, *places in chunks(weights, *whole):
         for place, part in zip(places, method(chunk.float().contiguous())):
             place.copy_(part)
     return whole

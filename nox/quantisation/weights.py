@@ -16,7 +16,7 @@ from nox.quantisation import rounding
 from nox.quantisation.report import Entry
 from nox.quantisation.schemes import Scheme
 from nox.quantisation.survey import Use, name_of
-from nox.utils.chunks import rows_in_chunk
+from nox.utils.chunks import chunks
 from nox.utils.collector import return_free_memory
 
 _LEAST_GROUPED_DEPTH = 16  # a shallower weight, such as that of a conv on an image, keeps 8 bits
@@ -43,8 +43,7 @@ class Encoded:
     def errors(self, data: torch.Tensor) -> torch.Tensor:
         """What symmetric 8-bit rounding took from the weight, or from a transpose of it, in float32."""
         errors, (codes, scale, _) = data.to(torch.float32, copy=True), self.parts
-        parts = errors.permute(_memory_order(data)), codes, scale.expand_as(codes)
-        for place, steps, step in zip(*(each.split(rows_in_chunk(codes)) for each in parts)):
+        for place, steps, step in chunks(errors.permute(_memory_order(data)), codes, scale.expand_as(codes)):
             place -= (steps * step).to(data.dtype)
         return errors
 

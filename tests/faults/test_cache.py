@@ -190,11 +190,11 @@ def test_the_key_holds_source_flags_toolchain_and_cpu(cache, monkeypatch):
     assert (builds(arch="portable"), builds(arch="portable")) == (1, 0)
     monkeypatch.setenv("CC", f"{compiler} -mtune=native")
     assert (builds(), builds()) == (1, 0)
-    features = toolchain.cpu_features()
-    monkeypatch.setattr(toolchain, "cpu_features", lambda: features | {"newer"})
-    assert builds() == 1
-    identity, openmp = toolchain._probe(toolchain.find_compiler())
-    monkeypatch.setattr(toolchain, "_probe", lambda _: (f"{identity}, patched", openmp))
+    best = toolchain.architectures([])
+    monkeypatch.setattr(toolchain, "cpu_features", lambda: frozenset([toolchain.machine()]))
+    assert builds() == (0 if toolchain.architectures([]) == best else 1)
+    identity, openmp = toolchain.probe(toolchain.find_compiler())
+    monkeypatch.setattr(toolchain, "probe", lambda _: (f"{identity}, patched", openmp))
     assert builds() == 1
 
 
