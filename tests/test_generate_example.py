@@ -1,11 +1,14 @@
 """The graph of examples/generate.py, on a tiny GPT-2 with random weights, against `transformers`."""
 
+import importlib
+
 import pytest
 import torch
-import transformers
 
 import nox
-from examples.generate import generation_graph
+
+transformers = pytest.importorskip("transformers")  # `make gpu-check` collects this file on machines that lack it
+generation_graph = importlib.import_module("examples.generate").generation_graph
 
 CONTEXT = 24
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import nox
 from bench import decoders
+
+transformers = pytest.importorskip("transformers")  # `make gpu-check` collects this file on machines that lack it
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 TOKENS = {"bos_token_id": 0, "eos_token_id": None, "initializer_range": 0.4}
