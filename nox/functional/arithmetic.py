@@ -11,7 +11,16 @@ import torch
 
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.functional.promotion import as_float, both_in_float32, holding, in_float32, promote, promoted_type, typed
+from nox.functional.promotion import (
+    as_float,
+    both_in_float32,
+    holding,
+    in_float32,
+    is_rounded_by,
+    promote,
+    promoted_type,
+    typed,
+)
 from nox.functional.support import builder, emit, factory, named, one_of, tensor, value
 from nox.graph.tensor import Tensor
 from nox.ir.scalar_ops import SCALAR_OPS
@@ -34,6 +43,8 @@ def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tens
     dtype = promoted_type(*operands, at_least=at_least)
     compares = SCALAR_OPS[op].compares
     wide = holding(dtype, operands, compares)
+    if op in ("mul", "div") and any(is_rounded_by(dtype, x) for x in operands):
+        wide = dtype.compute  # as in torch, which does round the number in a sum or a comparison
     device = next((x.device for x in operands if isinstance(x, Tensor)), None)
     result = emit(elementwise.apply, op, *(typed(x, wide, device) for x in operands))
     return result if compares else typed(result, dtype)

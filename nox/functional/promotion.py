@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,15 @@ def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataTyp
     if compares and dtype.is_integer and any(_beyond(x, dtype) for x in operands):
         return DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64
     return dtype
+
+
+def is_rounded_by(dtype: DataType, x: Any) -> bool:
+    """Whether `x` is a number or a dim that would lose digits in `dtype`, if that is a 16-bit float."""
+    if dtype is dtype.compute or isinstance(x, Tensor):
+        return False
+    if isinstance(x, numbers.Real):
+        return torch.tensor(float(x)).to(dtype.torch).item() != x
+    return is_dim(x) and max(map(abs, _extremes(x))) > 2 / torch.finfo(dtype.torch).eps
 
 
 def promote(*operands: Any, at_least: DataType | None = None) -> list[Tensor]:

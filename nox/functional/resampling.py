@@ -117,7 +117,7 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys's cubic convolution kernel, for distances that are not negative."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return where(distance <= 1, near, where(distance < 2, far, 0))
+    return where(distance <= 1, near, where(distance >= 2, 0, far))  # a NaN stays
 
 
 def placed(x: Tensor, stretch: Stretch, how: Filter, locate: Callable[[Tensor], Tensor], is_copy: Dim = 0) -> Stretch:

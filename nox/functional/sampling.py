@@ -89,6 +89,8 @@ def grid_sample(
         inside = functools.partial(_brought_inside, n=n, padding_mode=padding_mode, align_corners=bool(align_corners))
         if mode == "cubic":  # its taps reach beyond the edge even from a position inside
             taps.append([Tap(inside(tap.position), tap.weight) for tap in neighbours(position, mode)])
+        elif mode == "nearest" and padding_mode != "zeros":  # as torch documents, a NaN counts as -1
+            taps.append(neighbours(inside(position).nan_to_num(), mode))
         else:
             taps.append(neighbours(inside(position), mode))
     return sample(input, taps).cast(input.dtype)

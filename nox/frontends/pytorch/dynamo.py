@@ -23,7 +23,7 @@ from torch._guards import TracingContext
 import nox
 from nox.errors import DomainError, InputError, UnsupportedError
 from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
-from nox.frontends.pytorch.operators import find, resizing
+from nox.frontends.pytorch.operators import find, kept_whole
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import Weights, check_supported, draws, walk
@@ -84,7 +84,7 @@ def compile_graph(
     alias_idle_dropouts(module)
     decompositions = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not find(op)}
     backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference, decompositions=decompositions)
-    with resizing.kept_whole():
+    with kept_whole():
         return backend(module, example_inputs)
 
 

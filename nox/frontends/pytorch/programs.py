@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from nox import symbolic as S
 from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
-from nox.frontends.pytorch.operators import find, resizing
+from nox.frontends.pytorch.operators import find, kept_whole
 from nox.frontends.pytorch.signature import Input, check_keys, shape_given
 from nox.frontends.pytorch.sizes import Sizes, formula, limits
 from nox.frontends.pytorch.walker import check_supported
@@ -65,7 +65,7 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, leas
     way_out = "register each tensor that forward writes as a buffer of its own, and export with this torch version"
     with calling_torch("decompose the model", way_out), torch.no_grad():
         _replay_saved_guards(program)
-        with resizing.kept_whole():
+        with kept_whole():
             core = program.run_decompositions(table)
     for spec in core.graph_signature.output_specs:
         if spec.kind is OutputKind.USER_INPUT_MUTATION:

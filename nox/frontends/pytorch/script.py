@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nox.errors import UnsupportedError
-from nox.frontends.pytorch import script_indexing
+from nox.frontends.pytorch import script_operators
 from nox.frontends.pytorch.operators.layers import refuse_training
 from nox.frontends.pytorch.programs import calling_torch
 from nox.frontends.pytorch.signature import Call, Input, output_names, sample_points, shape_at
@@ -52,7 +52,7 @@ def load(model: Any, call: Call, domain: Domain, home: torch.device, device: str
         results = model(*bound.args)
         returned = [name for name, x in zip(output_names(results), pytree.tree_leaves(results)) if x is not None]
         options: dict[str, Any] = {"input_names": list(feeds), "dynamic_axes": varying, "opset_version": _OPSET}
-        with script_indexing.kept_whole(_OPSET) as calls:
+        with script_operators.kept_whole(_OPSET) as calls:
             torch.onnx.export(model, bound.args, file, dynamo=False, **options)  # type: ignore[arg-type]
     proto = onnx.load_from_string(file.getvalue())
     _restore_signature(proto.graph, call, returned)
@@ -60,7 +60,7 @@ def load(model: Any, call: Call, domain: Domain, home: torch.device, device: str
     numbers = {name: x for name, x in feeds.items() if name in present and not isinstance(x, torch.Tensor)}
     shapes = {each.name: each.shape for each in call.inputs}
     loader = ONNXLoader(proto, device, domain, shapes=shapes, constants=numbers, max_data_dim=max_data_dim)
-    script_indexing.teach(loader, calls)
+    script_operators.register(loader, calls)
     with collector_paused():
         return loader.load()
 

@@ -53,6 +53,13 @@ def test_a_crop_fills_what_lies_outside(given):
     check("Resize", inputs, POINTS, mode="linear", **options)
 
 
+def test_an_axis_that_keeps_its_size_is_still_cropped():
+    """The standard's formula has no exception for it, though ONNX Runtime copies such an axis."""
+    inputs = [fed([0, 10, 20, 30, 40]), f32([0.25, 0.75]), None, i64([5])]
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+    check("Resize", inputs, oracle=lambda _: [f32([10, 15, 20, 25, 30])], **options)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_older_opsets_keep_their_own_positions(mode):
     check("Upsample", [IMAGE], POINTS, opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.5])

@@ -11,9 +11,9 @@ from nox.frontends.pytorch.operators import (
     scalars,
     shaping,
 )
-from nox.frontends.pytorch.operators.table import find, name_of, op_map
+from nox.frontends.pytorch.operators.table import find, kept_whole, name_of, op_map
 
 __all__ = [
-    "control", "creation", "find", "indexing", "layers", "name_of", "op_map", "pointwise", "reductions", "resizing",
-    "scalars", "shaping",
+    "control", "creation", "find", "indexing", "kept_whole", "layers", "name_of", "op_map", "pointwise", "reductions",
+    "resizing", "scalars", "shaping",
 ]  # fmt: skip

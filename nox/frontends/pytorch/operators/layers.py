@@ -1,4 +1,4 @@
-"""Products, attention, normalisation, convolution, pooling and sampling on a grid.
+"""Matmuls, attention, normalisation, convolution, pooling, sampling on a grid and losses.
 
 None stands for a result that only a backward pass reads.
 """
@@ -11,7 +11,7 @@ import torch
 
 from nox import functional as F
 from nox.errors import UnsupportedError
-from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.frontends.pytorch.operators.table import aten, keep_whole, same_as_factory
 from nox.graph.tensor import Tensor
 
 same_as_factory("addmm bmm dot linear matmul mm mv")
@@ -127,3 +127,18 @@ aten("affine_grid_generator")(F.affine_grid)
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
     return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
+
+
+keep_whole("multilabel_margin_loss", "default")  # torch's decomposition counts each unused label as class 0
+
+
+@aten("multilabel_margin_loss")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """A sample's labels end at its first negative one."""
+    scores, labels = (each if each.ndim else each.unsqueeze(0) for each in (x.cast(x.dtype.compute), target))
+    is_used, count = (labels < 0).cumsum(-1) == 0, scores.dims[-1]
+    own = F.gather(scores, -1, F.where(is_used, labels, 0), wrap=False).unsqueeze(-1)
+    is_label = (is_used.unsqueeze(-1) & (labels.unsqueeze(-1) == F.arange(count, device=x.device))).any(-2, True)
+    terms = F.where(is_used.unsqueeze(-1) & ~is_label, (1 - own + scores.unsqueeze(-2)).relu(), 0)
+    losses = terms.sum((-2, -1)) / count
+    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses

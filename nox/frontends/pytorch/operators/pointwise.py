@@ -24,12 +24,19 @@ same_as_factory(
 )
 
 
-def _in_result_type(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Promotion is torch's, which unlike nox's lets a tensor of rank 0 count only for its kind."""
+def _in_result_type(function: Callable[..., Tensor], scales: bool = False) -> Callable[..., Tensor]:
+    """Promotion is torch's, which unlike nox's lets a tensor of rank 0 count only for its kind.
+
+    An operator that `scales` 16-bit floats by such a tensor reads it as float32.
+    """
 
     @with_node
     def promoted(node: fx.Node, *args: Any, **kwargs: Any) -> Tensor:
-        return function(*_promoted(args, node.meta["val"].dtype), **kwargs)
+        dtype = DataType.of(node.meta["val"].dtype)
+        operands = [x.cast(dtype) if isinstance(x, Tensor) else x for x in args]
+        if scales and isinstance(args[1], Tensor) and not args[1].ndim:
+            operands[1] = args[1].cast(dtype.compute)
+        return function(*operands, **kwargs)
 
     return promoted
 
@@ -59,17 +66,11 @@ def _stand_in(traced: Any) -> Any:
     return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(traced), traced)
 
 
-def _promoted(operands: Any, dtype: torch.dtype) -> list[Any]:
-    """A scalar beside 16-bit floats keeps float32, as in torch, so that 1e5 is not infinity."""
-    scalar = DataType.of(dtype).compute
-    return [x.cast(dtype if x.ndim else scalar) if isinstance(x, Tensor) else x for x in operands]
-
-
 def _scaled(x: Any, alpha: Any) -> Any:
     return x if isinstance(alpha, int | float) and alpha == 1 else F.mul(x, alpha)
 
 
-def _dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """torch refuses to divide an integer by 0, where the factories give 0."""
 
     def divide(a: Any, b: Any, **options: Any) -> Tensor:
@@ -82,17 +83,19 @@ def _dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 _ARITHMETIC = (
-    "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min div "
-    "maximum minimum mul pow"
+    "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min "
+    "maximum minimum pow"
 )
 for _name in _ARITHMETIC.split():
-    aten(_name)(_in_result_type(getattr(F, _name.partition(".")[0])))
+    aten(_name)(_in_result_type(getattr(F, _name)))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     aten(_name)(_in_common_type(getattr(F, _name)))
-aten("div.Scalar_mode div.Tensor_mode")(_in_result_type(_dividing(F.div)))
-aten("floor_divide")(_in_result_type(_dividing(F.floor_divide)))
-aten("fmod")(_in_common_type(_dividing(F.fmod)))
-aten("remainder")(_in_common_type(_dividing(F.remainder)))
+aten("mul")(_in_result_type(F.mul, scales=True))
+aten("div")(_in_result_type(F.div, scales=True))
+aten("div.Scalar_mode div.Tensor_mode")(_in_result_type(dividing(F.div), scales=True))
+aten("floor_divide")(_in_result_type(dividing(F.floor_divide), scales=True))
+aten("fmod")(_in_common_type(dividing(F.fmod)))
+aten("remainder")(_in_common_type(dividing(F.remainder)))
 aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
 aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
 aten("__lshift__")(_in_result_type(F.bitwise_left_shift))
@@ -114,4 +117,5 @@ def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
 
 @aten("elu")
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    return F.where(x > 0, x, (x * input_scale).expm1() * alpha) * scale
+    wide = x.cast(x.dtype.compute)
+    return F.where(wide > 0, wide, (wide * input_scale).expm1() * alpha) * scale

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
-from torch._export.utils import _special_op_to_preserve_cia
-from torch.export.exported_program import _override_composite_implicit_decomp
 
-from nox.frontends.pytorch.operators.table import aten, with_node
+from nox.frontends.pytorch.operators.table import aten, keep_whole, with_node
 from nox.frontends.pytorch.sizes import formula
 from nox.functional.interpolation import blended, nearest, stretches_of
 from nox.functional.resampling import Stretch, scale_of
@@ -27,12 +23,6 @@ _MODES = {
     "upsample_bicubic2d": "cubic",
     "_upsample_bicubic2d_aa": "cubic",
 }
-
-
-def kept_whole() -> AbstractContextManager[None]:
-    """Stops torch from decomposing these while it traces. Its decompositions take other pixels than its kernels."""
-    overloads = (getattr(getattr(torch.ops.aten, name), each) for name in _MODES for each in ("vec", "default"))
-    return _override_composite_implicit_decomp(dict.fromkeys(overloads, _special_op_to_preserve_cia))
 
 
 def _stretches(x: Tensor, size: Any, factors: Sequence[Any], is_vec: bool) -> list[Stretch]:
@@ -56,5 +46,6 @@ def _resize(name: str, is_vec: bool, node: fx.Node, x: Tensor, size: Any, *rest:
 
 
 for _name in _MODES:
+    keep_whole(_name, "vec", "default")  # torch's decompositions take other pixels than its kernels
     aten(f"{_name}.vec")(with_node(functools.partial(_resize, _name, True)))
     aten(f"{_name}.default")(with_node(functools.partial(_resize, _name, False)))

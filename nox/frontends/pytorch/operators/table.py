@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch._export.utils import _special_op_to_preserve_cia
+from torch.export.exported_program import _override_composite_implicit_decomp
 
 from nox import functional as F
 
@@ -15,6 +18,7 @@ op_map: dict[str, Callable[..., Any]] = {}
 """Functions that take an operator's own arguments, by "namespace.name.overload", or by "namespace.name" for its plain
 overloads. An operator that is listed here is kept whole; torch decomposes the others."""
 
+_KEPT_WHOLE: dict[Any, Callable[..., Any]] = {}
 _PLAIN_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
 
@@ -50,3 +54,15 @@ def with_node(function: Row) -> Row:
     """Marks a function whose first argument is the FX node, in which `meta["val"]` is the result as torch traced it."""
     vars(function)["takes_node"] = True
     return function
+
+
+def keep_whole(name: str, *overloads: str) -> None:
+    """Registers an ATen operator that torch would decompose while it traces, before `op_map` is asked."""
+    _KEPT_WHOLE.update(
+        {getattr(getattr(torch.ops.aten, name), each): _special_op_to_preserve_cia for each in overloads}
+    )
+
+
+def kept_whole() -> AbstractContextManager[None]:
+    """Stops torch from decomposing the operators given to `keep_whole`."""
+    return _override_composite_implicit_decomp(_KEPT_WHOLE)

@@ -1,6 +1,6 @@
-"""Carries torch's indexing operators through the TorchScript exporter whole.
+"""Carries through the TorchScript exporter the operators whose ONNX forms differ from torch's.
 
-Their ONNX forms count a negative index from the end, where torch refuses it.
+Those forms count a negative index from the end, round `//` towards zero, and do not define an integer division by 0.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch.onnx._internal.torchscript_exporter import registration, symbolic_hel
 
 from nox import functional as F
 from nox.frontends.pytorch.operators import indexing, op_map
+from nox.frontends.pytorch.operators.pointwise import dividing
 from nox.functional.selection import checked
 from nox.functional.support import as_dim
 from nox.graph.tensor import Tensor
@@ -59,26 +60,58 @@ def kept_whole(opset: int) -> Iterator[Calls]:
     for version in range(9, opset + 1):  # the exporter registers its functions only once it runs
         importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
     calls: Calls = []
+    symbolics = {name: functools.partial(_symbolic, kinds, row) for name, (kinds, row) in _OPERATORS.items()}
+    symbolics |= dict.fromkeys(("floor_divide", "floordiv"), functools.partial(_division, F.floor_divide))
+    symbolics |= {"remainder": functools.partial(_division, F.remainder), "div": functools.partial(_div)}
     with contextlib.ExitStack() as stack:
-        for name, (kinds, row) in _OPERATORS.items():
+        for name, symbolic in symbolics.items():
             group: Any = registration.registry.get_function_group(f"aten::{name}")
-            group.add_custom(functools.partial(_symbolic, group.get(opset), kinds, row, calls), opset)
+            group.add_custom(functools.partial(symbolic, group.get(opset), calls), opset)
             stack.callback(group.remove_custom, opset)
         yield calls
 
 
-def teach(loader: ONNXLoader, calls: Calls) -> None:
+def register(loader: ONNXLoader, calls: Calls) -> None:
     def build(node: onnx.NodeProto) -> Tensor:
         call: int = loader.attributes(node)["call"]
         return calls[call](map(loader.tensor, node.input))
 
-    loader.op_map["nox.Indexing"] = build
+    def divide(node: onnx.NodeProto) -> Tensor:
+        a, b = map(loader.tensor, node.input)
+        if node.op_type == "Div":
+            return dividing(F.div)(a, b, rounding_mode=None if a.dtype.is_float else "trunc")
+        return dividing(F.fmod if loader.attributes(node).get("fmod") else F.remainder)(a, b)
+
+    loader.op_map.update({"nox.Call": build, "Div": divide, "Mod": divide})
 
 
-def _symbolic(original: Any, kinds: Any, row: Callable[..., Tensor], calls: Calls, graph: Any, *args: Any) -> Any:
+def _symbolic(kinds: str, row: Callable[..., Tensor], original: Any, calls: Calls, graph: Any, *args: Any) -> Any:
     """The exporter's own nodes tell the result's type, and are then dropped."""
-    kind = original(graph, *args).type()
     given = [None if symbolic_helper._is_none(x) else symbolic_helper._parse_arg(x, k) for x, k in zip(args, kinds)]
+    return _call(row, calls, graph, given).setType(original(graph, *args).type())
+
+
+def _call(row: Callable[..., Tensor], calls: Calls, graph: Any, given: list[Any]) -> Any:
     calls.append(lambda inputs: row(*(next(inputs) if isinstance(x, torch.Value) else x for x in given)))
-    operands = [x for x in given if isinstance(x, torch.Value)]
-    return graph.op("nox::Indexing", *operands, call_i=len(calls) - 1).setType(kind)
+    return graph.op("nox::Call", *(x for x in given if isinstance(x, torch.Value)), call_i=len(calls) - 1)
+
+
+def _div(original: Any, calls: Calls, graph: Any, a: Any, b: Any, *mode: Any) -> Any:
+    if mode and not symbolic_helper._is_none(mode[0]) and symbolic_helper._parse_arg(mode[0], "s") == "floor":
+        return _division(F.floor_divide, original, calls, graph, a, b)
+    return original(graph, a, b, *mode)
+
+
+def _division(row: Callable[..., Tensor], original: Any, calls: Calls, graph: Any, a: Any, b: Any) -> Any:
+    """`row` is `floor_divide` or `remainder`. Integers use only operators that the exporter can fold into sizes."""
+    if symbolic_helper._is_fp(a) or symbolic_helper._is_fp(b):
+        total = graph.op("Add", a, b)  # it has the promoted type
+        result = _call(lambda a, b, like: row(a.type_as(like), b.type_as(like)), calls, graph, [a, b, total])
+        return result.setType(total.type())
+    if row is F.remainder:
+        return original(graph, a, b)
+    quotient, zero = graph.op("Div", a, b), graph.op("Constant", value_t=torch.tensor(0))
+    rest = graph.op("Sub", a, graph.op("Mul", quotient, b))
+    borrows = graph.op("Where", graph.op("Less", b, zero), *(graph.op(op, rest, zero) for op in ("Greater", "Less")))
+    lower = graph.op("Sub", quotient, graph.op("Constant", value_t=torch.tensor(1)))
+    return graph.op("Where", borrows, lower, quotient)
