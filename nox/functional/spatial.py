@@ -10,13 +10,14 @@ from nox.errors import ShapeError
 from nox.functional.creation import arange, extents, full, zeros
 from nox.functional.joining import cat
 from nox.functional.normalisation import per_channel
-from nox.functional.phases import Phases, by_phase
+from nox.functional.phases import Phases, by_phase, overlap_add
 from nox.functional.promotion import in_float32, promote
 from nox.functional.reductions import Picked, amax, mean
-from nox.functional.support import as_count, as_dim, builder, emit, factory, named, one_of, per_axis, tensor
+from nox.functional.support import as_count, as_dim, builder, emit, factory, named, one_of, per_axis, tensor, value
 from nox.graph.tensor import Tensor
 from nox.ir.scalar_ops import identity
 from nox.ops import indexing, linear
+from nox.ops.folding import constant_of
 from nox.symbolic import Dim, Shape
 
 __all__ = [
@@ -93,6 +94,14 @@ def conv_transpose(
     spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps)]
     taps = [S.ceildiv(span, step) for span, step in zip(spans, strides)]
     counts = [n + k - 1 for n, k in zip(x.dims[2:], taps)]
+    if (known := constant_of(value(w))) is None or not known.float().isfinite().all():
+        # The convs below pad their input with zeros, and an infinite weight would make NaN of those.
+        lengths = [(x.dims[2 + i] - 1) * strides[i] + spans[i] + extra[i] - before[i] - after[i] for i in range(rank)]
+        filters = w.unflatten(0, (groups, channels // groups)).movedim(1, -1)
+        filters = filters.reshape(groups * per_group * S.product(sizes), channels // groups, *[1] * rank)
+        terms = conv(x, filters, groups=groups).unflatten(1, (groups * per_group, *sizes))
+        y = overlap_add(terms, extents(lengths), strides, gaps, before)
+        return y if bias is None else y + per_channel(y, bias)[0]
 
     def phases(w: Tensor, runs: Sequence[Phases]) -> Tensor:
         """`[N, groups, *phases, O / groups, *counts]`, for these runs along the first axes and all along the others."""
@@ -100,14 +109,13 @@ def conv_transpose(
             parts = [phases(part, [*runs, run]) for run, part in by_phase(w, 2 + 2 * i, strides[i], gaps[i])]
             return parts[0] if len(parts) == 1 else cat(parts, 2 + i)
         shape = (batch, groups, *(run.count for run in runs), per_group, *counts)
-        if (has_taps := S.product(run.has_taps for run in runs)) == 0:
+        if any(run.taps == 0 for run in runs):
             return zeros(shape, dtype=x.dtype, device=x.device)
         tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
         w = w.reshape(groups, channels // groups, *w.dims[1:]).flip(tap_axes).permute(0, *phase_axes, 2, 1, *tap_axes)
         w = w.reshape(S.product(shape[1 : 3 + rank]), channels // groups, *(run.taps for run in runs))
         sides = [(run.start + (run.taps - 1) * run.gap, k - 1 - run.start) for run, k in zip(runs, taps)]
-        y = conv(x, w, padding=sides, dilation=[run.gap for run in runs], groups=groups).reshape(shape)
-        return y if has_taps == 1 else y.masked_fill(full((), has_taps, device=x.device) == 0, 0)
+        return conv(x, w, padding=sides, dilation=[run.gap for run in runs], groups=groups).reshape(shape)
 
     y = phases(w, [])
     y = y.permute(0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)))

@@ -105,3 +105,14 @@ def test_a_transposed_conv_refuses_a_call_that_leaves_it_no_window(backend):
     with pytest.raises(nox.ShapeError, match=r"conv_transpose1d: .* extent of 0"):
         module(x[..., :0])
     assert_results(module(x), [F.conv_transpose1d(x, weight, stride=2)])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": (2, 3), "padding": 1, "output_padding": 1, "dilation": 2, "groups": 2}]
+)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_an_infinite_weight_reaches_only_its_own_outputs(options, is_constant):
+    x, weight = torch.rand(1, 4, 5, 4) + 1, torch.randn(4, 3, 3, 2)
+    weight[0, 0, 0, 0] = torch.inf
+    graph = trace(lambda x, w: nox.conv_transpose2d(x, weight if is_constant else w, **options), x.shape, weight.shape)
+    assert_results(nox.compile(graph, backend="c")(x, weight), [F.conv_transpose2d(x, weight, **options)])

@@ -60,9 +60,10 @@ def kept_whole(opset: int) -> Iterator[Calls]:
     for version in range(9, opset + 1):  # the exporter registers its functions only once it runs
         importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
     calls: Calls = []
+    symbolics: dict[str, Callable[..., Any]]
     symbolics = {name: functools.partial(_symbolic, kinds, row) for name, (kinds, row) in _OPERATORS.items()}
     symbolics |= dict.fromkeys(("floor_divide", "floordiv"), functools.partial(_division, F.floor_divide))
-    symbolics |= {"remainder": functools.partial(_division, F.remainder), "div": functools.partial(_div)}
+    symbolics |= {"remainder": functools.partial(_division, F.remainder), "div": _div}
     with contextlib.ExitStack() as stack:
         for name, symbolic in symbolics.items():
             group: Any = registration.registry.get_function_group(f"aten::{name}")
