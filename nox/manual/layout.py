@@ -21,7 +21,7 @@ from nox.graph.freeze import freeze, freeze_subgraph
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.ir.graph import Value
-from nox.memory.plan import aligned
+from nox.memory.units import aligned
 from nox.module.module import HIDDEN_STATE_PREFIX
 from nox.runtime import storage
 from nox.runtime.signature import Signature, TensorSpec

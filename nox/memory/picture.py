@@ -5,9 +5,13 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from nox.errors import DeviceError
-from nox.memory.plan import Plan, PlannedBuffer, aligned, human
+from nox.memory.units import aligned, human
+
+if TYPE_CHECKING:
+    from nox.memory.plan import Plan, PlannedBuffer
 
 _WIDTH, _HEIGHT = 900, 460
 _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 880, 56, 412  # the edges of the plot, in pixels

@@ -5,20 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-ALIGNMENT_BYTES = 256
+from nox.memory.picture import draw
+from nox.memory.units import aligned
+from nox.memory.units import human as human
+
 _SHOWN_BUFFERS = 12
-
-
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
-
-
-def human(size_bytes: int) -> str:
-    """A size in the unit that suits it."""
-    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size_bytes >= scale:
-            return f"{size_bytes / scale:.1f} {unit}"
-    return f"{size_bytes} B"
 
 
 @dataclass(frozen=True)
@@ -66,8 +57,6 @@ class Plan:
 
     def svg(self, device: str | None = None) -> str:
         """A picture of offset against time, by default for the device with the largest arena."""
-        from nox.memory.picture import draw
-
         return draw(self, device or max(self.arena_bytes, key=self.arena_bytes.__getitem__))
 
     def __repr__(self) -> str:

@@ -12,8 +12,9 @@ from nox import symbolic as S
 from nox.errors import DomainError
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
-from nox.memory.plan import Plan, PlannedBuffer, aligned
+from nox.memory.plan import Plan, PlannedBuffer
 from nox.memory.sizes import Sizes
+from nox.memory.units import aligned
 from nox.runtime.program import Buffer, Program
 
 _UNBOUNDED_ELEMENTS = 2**28

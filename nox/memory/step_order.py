@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import peak_bytes
-from nox.memory.plan import aligned
 from nox.memory.sizes import Sizes
+from nox.memory.units import aligned
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Program, Step
 

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nox.errors import CompileError
-from nox.memory.plan import ALIGNMENT_BYTES
 from nox.memory.planner import Placement
+from nox.memory.units import ALIGNMENT_BYTES
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Program, Step
 
