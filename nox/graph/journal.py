@@ -1,4 +1,4 @@
-"""What a Loop's body was built from, so that it can be built again once a carry turns out to grow.
+"""Records the calls in a `with loop.body():` block, so that the Loop can build it again when a carry grows.
 
 Python runs a `with` block once. Repeating its calls gives what running it again would have, unless it looked at a
 shape that has now changed, or did something that is not recorded here. Both are detected.

@@ -1,7 +1,7 @@
 """Builds a Loop or a Scan whose carries may be sequences, or may change their shapes.
 
-ONNX does not say which carries change. So the body is built on trial until the carries that it is given are as general
-as those that it returns, and once more when the bounds of the growing axes are known.
+ONNX does not say which sequences change their form. So the loop is built again until the carries that its body is given
+are as general as those that it returns. `Loop.build` finds the axes that grow.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from nox import symbolic as S
 from nox.errors import ModelError, UnsupportedError
 from nox.graph import scope
 from nox.graph.control import Loop
-from nox.graph.control.growth import ANY_LENGTH, Place, growth_limits
 from nox.graph.custom_op import Op
+from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.onnx import scan_outputs, values
 from nox.onnx.subgraph import Divergence
@@ -92,7 +92,6 @@ class _Trials:
         self._loop, self._starts, self._allows_ragged = loop, list(starts), allows_ragged
         self._appended = () if allows_ragged else loop.append_only
         self._carried = [i for i in range(len(starts)) if i not in self._appended]
-        self._limits: dict[Place, Dim] = {}
         self._elements: dict[int, values.Element] = {}  # of the sequences whose form turned out to change
 
     def run(self) -> tuple[list[Any], list[Tensor]]:
@@ -108,18 +107,15 @@ class _Trials:
         given = self._general(self._starts)
         block = Loop(self._loop.trips, self._loop.op.name, cond=self._loop.enter)
         block.init_inputs = starts = values.tensors_in(given)
-        for (i, axis), limit in self._limits.items():
-            block.grow(i, axis, limit)
-        with block, block.body() as body:
+
+        def fill(body: Graph) -> tuple[list[Tensor], list[scan_outputs.ScanOutput]]:
             carries = dict(zip(self._carried, values.rebuilt(given, iter(body.inputs))))
             trip = self._loop.trip(block.iteration, [carries.get(i, []) for i in range(len(self._starts))])
             at_start: dict[Any, Dim] = dict.fromkeys(S.symbols(body.dim_of(block.iteration)), 0)
-            at_start |= {body.inputs[i].dims[axis]: starts[i].dims[axis] for i, axis in self._limits}
+            at_start |= {n: m for x, start in zip(body.inputs, starts) for n, m in zip(x.dims, start.dims) if n != m}
             varying = values.bound_in(body) | at_start.keys()
             self._settle_forms(carries, trip.nexts, varying)
-            nexts = values.tensors_in(self._general(trip.nexts))
-            self._settle_shapes(starts, body.inputs, nexts)
-            for tensor in nexts:
+            for tensor in values.tensors_in(self._general(trip.nexts)):
                 body.add_output(tensor)
             appended = [trip.nexts[i][0] for i in self._appended]
             if any(S.symbols(*element.dims) & varying for element in appended):
@@ -127,6 +123,9 @@ class _Trials:
             stacks = [block.collect(tensor) for tensor in appended]
             scanned = [scan_outputs.collect(block, tensor, varying, at_start) for tensor in trip.collected]
             block.continue_if(trip.proceed)
+            return stacks, scanned
+
+        stacks, scanned = block.build(fill)
         self._loop.op.subgraphs = block.subgraphs
         finals = dict(zip(self._carried, values.rebuilt(given, iter(block.outputs))))
         for i, stack in zip(self._appended, stacks):
@@ -156,24 +155,6 @@ class _Trials:
             if i in self._elements and self._elements[i].ragged_axis == element.ragged_axis:
                 continue
             self._elements[i] = element
-            self._limits.clear()
-            raise _Again
-
-    def _settle_shapes(self, starts: Sequence[Tensor], carries: Sequence[Tensor], nexts: Sequence[Tensor]) -> None:
-        b = scope.current().builder
-        changing = {
-            (i, axis): ANY_LENGTH
-            for i, (carry, following) in enumerate(zip(carries, nexts))
-            for axis, (n, m) in enumerate(zip(carry.dims, following.dims))
-            if (i, axis) not in self._limits and b.settle(S.eq(n, m)) != 1
-        }
-        if changing:
-            self._limits = dict.fromkeys([*self._limits, *changing], ANY_LENGTH)
-            raise _Again
-        if ANY_LENGTH in self._limits.values():
-            extents = {(i, a): (starts[i].dims[a], carries[i].dims[a], nexts[i].dims[a]) for i, a in self._limits}
-            way_out = "give the importer a max_data_dim, or bound the number of trips"
-            self._limits = growth_limits(b, self._loop.trips, extents, self._loop.op.name, way_out)
             raise _Again
 
     def _irregular(self, problem: str) -> _Irregular:

@@ -103,3 +103,19 @@ def test_extents_with_long_formulas_grow_and_are_collected():
     last = trimmed(torch.cat([trimmed(torch.cat([x, x])), x]))
     stack = torch.stack([trimmed(-x.repeat(2)), trimmed(x.repeat(2))])
     assert lists(nox.compile(graph, backend="reference")(x)) == [last.tolist(), stack.tolist()]
+
+
+def test_a_body_given_as_a_function_may_read_the_shape_that_grows():
+    def function(x):
+        loop = nox.Loop(3)
+        loop.init_inputs = [x]
+
+        def fill(body):
+            (y,) = body.inputs
+            body.add_output(nox.cat([y, y[:1] * y.shape[0]]))
+            return loop.collect(y.sum())
+
+        sums = loop.build(fill)
+        return loop.output, sums
+
+    assert lists(nox.compile(trace(function, (1,)), backend="reference")(torch.ones(1))) == [[1, 1, 2, 3], [1, 2, 4]]

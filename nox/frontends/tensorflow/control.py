@@ -11,10 +11,10 @@ from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.lists import TensorList
 from nox.frontends.tensorflow.structure import Body, Node, Ref
 from nox.graph import scope
-from nox.graph.control import If
+from nox.graph.control import If, Loop
 from nox.graph.custom_op import Op
+from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
-from nox.onnx.loops import Repetition, Trip, repeat
 from nox.symbolic import Shape
 
 Run = Callable[[Body, Sequence[Any]], list[Any]]
@@ -46,7 +46,7 @@ def _is_unsized(value: Any) -> bool:
 
 
 def _tensors(node: Node, operands: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
-    """The tensors that make up the results of a branch or a trip."""
+    """The tensors that make up the results of a branch or an iteration."""
     unsized = {x.origin for x in operands if _is_unsized(x)}
     lists = [x for x in results if isinstance(x, TensorList) and x.origin in unsized]
     if shapes := {x.origin: x.elements.dims[1:] for x in lists if x.elements is not None}:
@@ -119,15 +119,18 @@ def _while(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
         new = dict(zip(changing, carried))
         return [new.get(i, old) for i, old in enumerate(inputs)]
 
-    def trip(_: Tensor, carries: list[Any]) -> Trip:
-        results = run(body, merged(_rebuilt(starts, iter(carries))))
+    def fill(graph: Graph) -> None:
+        results = run(body, merged(_rebuilt(starts, iter(graph.inputs))))
         nexts = [results[i] for i in changing]
-        return Trip(list(_tensors(node, starts, nexts)), [], run(node["cond"], merged(nexts))[0])
+        for tensor in _tensors(node, starts, nexts):
+            graph.add_output(tensor)
+        loop.continue_if(run(node["cond"], merged(nexts))[0])
 
-    graph = scope.current()
-    enter = graph.condition_of(run(node["cond"], inputs)[0])
-    finals, _ = repeat(Repetition(op, None, enter, trip, graph.default_device), _tensors(node, (), starts))
-    return merged(_rebuilt(starts, iter(finals)))
+    loop = Loop(name=op.name, cond=run(node["cond"], inputs)[0])
+    loop.init_inputs = _tensors(node, (), starts)
+    loop.build(fill)
+    op.subgraphs = loop.subgraphs
+    return merged(_rebuilt(starts, iter(loop.outputs)))
 
 
 def _forwarded(body: Body) -> list[Ref]:

@@ -43,7 +43,7 @@ def growth_limits(
         if b.context.max_data_dim is None:
             raise DomainError(
                 f"{name}: axis {place[1]} of a carry goes from {before} to {after} in each trip, "
-                f"and nothing bounds it; {way_out}"
+                f"and nothing bounds it; {way_out} a max_data_dim, or bound the number of trips"
             )
         start = S.ceiling(start)
         return S.maximum(start if is_bound(start) else 0, b.context.max_data_dim)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from nox import symbolic as S
 from nox.dtypes import DataType
@@ -18,6 +18,8 @@ from nox.ir.graph import Value
 from nox.ops import control
 from nox.ops.builder import Builder
 from nox.symbolic import Dim
+
+R = TypeVar("R")
 
 
 class Loop(Block):
@@ -43,6 +45,7 @@ class Loop(Block):
         self._capacity: int | None = None
         self._proceed: Dim | None = None
         self._body: Graph | None = None
+        self._fill: Callable[[], None] | None = None  # see `build`
 
     def grow(self, carry: int | str, axis: int, up_to: Any) -> None:
         """Lets one axis of a carry, or of the state with this key, change its extent. Call it before `body()`.
@@ -75,6 +78,17 @@ class Loop(Block):
         self.subgraphs["body"] = body
         if not self._entered:
             self._complete()
+
+    def build(self, fill: Callable[[Graph], R]) -> R:
+        """In place of `with loop.body()`: completes the loop with a function that fills its body, as importers do.
+
+        Any axis of a carry may then change. To find how far, `fill` is called several times; its last result is given.
+        """
+        results: list[R] = []
+        with self, self.body() as body:
+            body.journal, self._fill = None, lambda: results.append(fill(body))
+            self._fill()
+        return results[-1]
 
     @property
     @journaled(lambda self: self._body)
@@ -136,46 +150,52 @@ class Loop(Block):
         }
 
     def _changing(self, growing: Collection[Place]) -> list[Place]:
-        """Further axes that surely change, only rise, or follow a growing one. The others are checked in the run."""
+        """Further axes that may change.
+
+        In a `with` block, only those that surely change, only rise, or follow a growing one count. The others are
+        checked when the loop runs.
+        """
         extents = self._extents()
         lengths = S.symbols(*(extents[place][1] for place in growing if place in extents))
 
         def changes(before: Dim, after: Dim) -> bool:
             stays = self.graph.builder.settle(S.eq(before, after))
-            if isinstance(stays, int):
-                return not stays
+            if self._fill or isinstance(stays, int):
+                return stays != 1
             return S.bounds(after - before)[0] >= 0 or bool(S.symbols(after) & lengths)
 
         return [place for place, (_, *ends) in extents.items() if place not in growing and changes(*ends)]
 
-    def _grow_as_needed(self, journal: Journal, trips: Dim | None) -> None:
+    def _infer_growth(self, refill: Callable[[], None], trips: Dim | None) -> None:
         """Builds the body again with any length on the axes that change, to find their bounds, and then with those."""
         b = self.graph.builder
         trial: dict[Place, Dim] = {}
         while found := self._changing(self._limits | trial):
             trial |= dict.fromkeys(found, ANY_LENGTH)
-            self._rebuild(b.child(), journal, trial)  # a builder apart, so that a trial leaves no checks behind
+            self._rebuild(b.child(), refill, trial)  # in a separate builder, so that a trial leaves no checks behind
         if not trial:
             return
         everything = self._extents()
-        extents = {place: each for place, each in everything.items() if place in trial}
+        extents = {place: everything[place] for place in trial if place in everything}
         lengths = S.symbols(*(each[1] for place, each in everything.items() if place in self._limits | trial))
-        limits = {}  # an extent that is replaced, not built upon, is most likely a mistake, which is then reported
-        if any(S.symbols(after) & lengths for _, _, after in extents.values()):
-            way_out = "call Loop.grow, give the Graph a max_data_dim, or bound the number of trips"
+        # In a `with` block, a new extent that does not depend on the old one is most likely a mistake. It gets no
+        # bound, so the loop reports it.
+        limits = {}
+        if self._fill or any(S.symbols(after) & lengths for _, _, after in extents.values()):
+            way_out = "give the importer" if self._fill else "call Loop.grow, give the Graph"
             limits = growth_limits(b, trips, extents, self.name, way_out)
-        self._rebuild(b, journal, limits)
+        self._rebuild(b, refill, limits)
 
-    def _rebuild(self, b: Builder, journal: Journal, limits: dict[Place, Dim]) -> None:
+    def _rebuild(self, b: Builder, refill: Callable[[], None], limits: dict[Place, Dim]) -> None:
         body, _ = self._open("outputs")
         stacks = [stack for _, stack in self._collected]
         body.clear()
         self._begin(b, body, self._limits | limits)
         try:
             with body:
-                journal.repeat()
+                refill()
         except ShapeError as error:
-            if not limits:
+            if self._fill or not limits:
                 raise
             i, axis = next(iter(limits))
             carry = self._carry_names()[i]
@@ -183,7 +203,8 @@ class Loop(Block):
                 f"{self.name}: carry {carry!r} changes its extent on axis {axis}, but {error}; "
                 f"if it is meant to, call Loop.grow({carry!r}, {axis}, up_to=...) before body()"
             ) from None
-        self._collected = [(value, stack) for (value, _), stack in zip(self._collected, stacks)]
+        if not self._fill:  # the user holds the stacks that `collect` gave the first time
+            self._collected = [(value, stack) for (value, _), stack in zip(self._collected, stacks)]
 
     def _open(self, what: str) -> tuple[Graph, control.LoopBuilder]:
         if self._body is None or self._loop is None or self._results is not None:
@@ -222,8 +243,10 @@ class Loop(Block):
             if count == 0:
                 raise ModelError(f"{self.name!r} never ends; give it max_iter, or call continue_if in its body")
             trips = self.graph.dim_of(self.init_inputs[0])
-        if journal and journal.is_complete and body.builder.is_reachable:
-            self._grow_as_needed(journal, trips)
+        if self._fill:
+            self._infer_growth(self._fill, trips)
+        elif journal and journal.is_complete and body.builder.is_reachable:
+            self._infer_growth(journal.repeat, trips)
         loop, nexts = self._open("outputs")[1], self._nexts()
         loop.trips = trips
         proceed = 1 if self._proceed is None else self._proceed
