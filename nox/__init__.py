@@ -28,7 +28,7 @@ _EXPORTS = {
     "nox.memory": ["BestFitAllocator"],
     "nox.runtime.sequences": ["pack_sequences"],
     "nox.graph.custom_op": ["Op"],
-    "nox.graph.tensor": ["Tensor"],
+    "nox.functional.methods": ["Tensor"],
     "nox.graph.graph": ["Graph", "get_state", "set_state"],
     "nox.graph.control": ["If", "Loop"],
     "nox.compiler.compile": ["compile", "execute_graph", "plan"],

@@ -9,9 +9,9 @@ from nox.functional.error_function import *  # noqa: F403
 from nox.functional.interpolation import *  # noqa: F403
 from nox.functional.joining import *  # noqa: F403
 from nox.functional.losses import *  # noqa: F403
+from nox.functional.matmuls import *  # noqa: F403
 from nox.functional.normalisation import *  # noqa: F403
 from nox.functional.padding import *  # noqa: F403
-from nox.functional.products import *  # noqa: F403
 from nox.functional.quantisation import *  # noqa: F403
 from nox.functional.ragged import *  # noqa: F403
 from nox.functional.randomness import *  # noqa: F403

@@ -21,7 +21,7 @@ from nox.functional.promotion import (
     promoted_type,
     typed,
 )
-from nox.functional.support import builder, emit, factory, named, one_of, tensor, value
+from nox.functional.support import Factory, builder, emit, factory, named, one_of, tensor, value
 from nox.graph.tensor import Tensor
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import elementwise
@@ -37,6 +37,9 @@ __all__ = [
     "subtract", "tan", "tanh", "trunc", "type_as", "where",
 ]  # fmt: skip
 
+_Unary = Factory[[Any], Tensor]
+_Binary = Factory[[Any, Any], Tensor]
+
 
 def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
     """One row of the scalar vocabulary, on promoted operands."""
@@ -50,11 +53,11 @@ def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tens
     return result if compares else typed(result, dtype)
 
 
-def _unary(name: str, op: str | None = None, at_least: DataType | None = DataType.FLOAT32) -> Callable[..., Tensor]:
+def _unary(name: str, op: str | None = None, at_least: DataType | None = DataType.FLOAT32) -> _Unary:
     return named(name, f"Elementwise {name}.", lambda input: scalar_op(op or name, input, at_least=at_least))
 
 
-def _binary(name: str, op: str | None = None, on_bools: str | None = None, swap: bool = False) -> Callable[..., Tensor]:
+def _binary(name: str, op: str | None = None, on_bools: str | None = None, swap: bool = False) -> _Binary:
     def function(a: Any, b: Any) -> Tensor:
         row = on_bools if on_bools and promoted_type(a, b) is DataType.BOOL else op or name
         return scalar_op(row, b, a) if swap else scalar_op(row, a, b)
@@ -62,14 +65,14 @@ def _binary(name: str, op: str | None = None, on_bools: str | None = None, swap:
     return named(name, f"Elementwise {name}.", function)
 
 
-def _rounding(name: str) -> Callable[..., Tensor]:
+def _rounding(name: str) -> _Unary:
     def function(input: Any) -> Tensor:
         return scalar_op(name, input) if tensor(input).dtype.is_float else tensor(input)
 
     return named(name, f"Elementwise {name}; integers stay as they are.", function)
 
 
-def _logical(name: str, op: str) -> Callable[..., Tensor]:
+def _logical(name: str, op: str) -> _Binary:
     return named(
         name, f"Elementwise {op} of truth values.", lambda a, b: scalar_op(op, cast(a, "bool"), cast(b, "bool"))
     )
@@ -146,7 +149,7 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0.5: sqrt,
     -0.5: lambda x: div(1, sqrt(x)),
     -1: lambda x: div(1, x),
-    -2: lambda x: div(1, x * x),
+    -2: lambda x: div(1, mul(x, x)),
 }
 
 
@@ -280,7 +283,7 @@ def rsqrt(input: Tensor) -> Tensor:
     return div(1, sqrt(input))
 
 
-def _logarithm(base: int) -> Callable[..., Tensor]:
+def _logarithm(base: int) -> _Unary:
     def function(input: Any) -> Tensor:
         """A power of the base gives a whole number: by rounding from float64, or in that type by a test."""
         x = as_float(input)

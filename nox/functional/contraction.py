@@ -92,11 +92,11 @@ def _contracted(a: _Term, b: _Term, needed: set[str]) -> _Term:
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = [label for label in shared if label in needed], [label for label in shared if label not in needed]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
-    stack, depth = (views.broadcast_shape(builder(), tuple(a.extents(x)), tuple(b.extents(x))) for x in (batch, inner))
+    stack, k = (views.broadcast_shape(builder(), tuple(a.extents(x)), tuple(b.extents(x))) for x in (batch, inner))
     height, width = a.extents(rows), b.extents(columns)
-    left = a.ordered(batch + rows + inner).expand([*stack, *height, *depth])
-    right = b.ordered(batch + inner + columns).expand([*stack, *depth, *width])
-    left = left.reshape([*stack, S.product(height), S.product(depth)])
-    right = right.reshape([*stack, S.product(depth), S.product(width)])
+    left = a.ordered(batch + rows + inner).expand([*stack, *height, *k])
+    right = b.ordered(batch + inner + columns).expand([*stack, *k, *width])
+    left = left.reshape([*stack, S.product(height), S.product(k)])
+    right = right.reshape([*stack, S.product(k), S.product(width)])
     product = left @ right if inner else left * right
     return _Term(product.reshape([*stack, *height, *width]), batch + rows + columns)

@@ -10,7 +10,7 @@ import torch
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.functional.promotion import promoted_type, require_fit, typed
+from nox.functional.promotion import promoted_type, typed
 from nox.functional.support import (
     as_axis,
     as_dim,
@@ -62,7 +62,7 @@ def full(size: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> T
         return fill_value.reshape(()).cast(dtype or fill_value.dtype).expand(extents(size))
     if is_dim(fill_value):
         dtype = DataType.of(dtype or "int64")
-        require_fit(fill_value, dtype)
+        scope.current().require_fit(fill_value, dtype)
         return emit(elementwise.full, extents(size), as_dim(fill_value), dtype, _device(device))
     return constant(fill_value, dtype, device).expand(extents(size))
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import nox
 from nox import symbolic as S
 from nox.functional.creation import arange
 from nox.functional.support import as_axis, factory
+from nox.graph.control import Loop
 from nox.graph.tensor import Tensor
 
 __all__ = ["unique"]
@@ -46,7 +46,7 @@ def _sorting_order(rows: Tensor) -> Tensor:
     n, width = rows.dims
     if width == 1:
         return rows.flatten().argsort()
-    loop = nox.Loop(width)
+    loop = Loop(width)
     loop.init_inputs = [arange(n, device=rows.device)]
     with loop.body() as body:
         order, column = body.inputs[0], rows.select(1, -loop.iteration + (width - 1))

@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.functional.support import as_dim, builder, factory, tensor
+from nox.functional.support import Factory, P, builder, factory, tensor
 from nox.graph import scope
 from nox.graph.dims import is_dim
 from nox.graph.tensor import Tensor
@@ -29,19 +28,8 @@ _NORMAL_IN_FLOAT16 = (2.0**-14, 65504.0)
 def typed(x: Any, dtype: DataType, device: str | None = None) -> Tensor:
     """A tensor cast to `dtype`, or the constant of that type for a weak operand, which is rounded only once."""
     graph = scope.current()
-    require_fit(x, dtype)
+    graph.require_fit(x, dtype)
     return Tensor.of(elementwise.cast(graph.builder, graph.value_of(x, dtype, device), dtype))
-
-
-def require_fit(x: Any, dtype: DataType) -> None:
-    """Refuses a weak operand that an integer type would wrap: a dim when it has such a value, and others at once."""
-    if not dtype.is_integer or not (misfits := _beyond(x, dtype)):
-        return
-    problem = f" does not fit {dtype}; cast the tensor to a wider type"
-    if not is_dim(x):
-        raise ShapeError(f"{builder().where}the number {misfits[0]}{problem}")
-    n, (least, most) = as_dim(x), dtype.limits
-    builder().require(S.ge(n, least) * S.le(n, most), "the number ", n, problem)
 
 
 def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataType:
@@ -52,9 +40,9 @@ def holding(dtype: DataType, operands: Sequence[Any], compares: bool) -> DataTyp
     if dtype is DataType.FLOAT16:
         least, most = _NORMAL_IN_FLOAT16
         finite = (x for x in operands if not (isinstance(x, float) and math.isinf(x)))
-        fits = all(n == 0 or least <= abs(n) <= most for x in finite for n in _extremes(x))
+        fits = all(n == 0 or least <= abs(n) <= most for x in finite for n in scope.current().extremes_of(x))
         return dtype if fits else DataType.FLOAT32
-    if compares and dtype.is_integer and any(_beyond(x, dtype) for x in operands):
+    if compares and dtype.is_integer and any(scope.current().out_of_range(x, dtype) for x in operands):
         return DataType.FLOAT64 if dtype.itemsize == 8 else DataType.INT64
     return dtype
 
@@ -65,7 +53,7 @@ def is_rounded_by(dtype: DataType, x: Any) -> bool:
         return False
     if isinstance(x, numbers.Real):
         return torch.tensor(float(x)).to(dtype.torch).item() != x
-    return is_dim(x) and max(map(abs, _extremes(x))) > 2 / torch.finfo(dtype.torch).eps
+    return is_dim(x) and max(map(abs, scope.current().extremes_of(x))) > 2 / torch.finfo(dtype.torch).eps
 
 
 def promote(*operands: Any, at_least: DataType | None = None) -> list[Tensor]:
@@ -88,47 +76,27 @@ def as_float(x: Any) -> Tensor:
     return promote(x, at_least=DataType.FLOAT32)[0]
 
 
-def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_float32(function: Callable[P, Tensor]) -> Factory[P, Tensor]:
     """A factory that computes on its first argument in at least float32, and rounds once."""
 
     @functools.wraps(function)
     def widened(input: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = as_float(input)
-        return typed(function(typed(x, x.dtype.compute), *args, **kwargs), x.dtype)
+        return typed(function(typed(x, x.dtype.compute), *args, **kwargs), x.dtype)  # type: ignore[arg-type]
 
     return factory(widened)
 
 
-def both_in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def both_in_float32(function: Callable[P, Tensor]) -> Factory[P, Tensor]:
     """Like `in_float32`, where the first two arguments are peers, and the result has their common type."""
     second = list(inspect.signature(function).parameters)[1]
 
     @functools.wraps(function)
     def widened(input: Any, *args: Any, **kwargs: Any) -> Tensor:
         dtype = promoted_type(input, args[0] if args else kwargs[second], at_least=DataType.FLOAT32)
-        return typed(function(typed(input, dtype.compute), *args, **kwargs), dtype)
+        return typed(function(typed(input, dtype.compute), *args, **kwargs), dtype)  # type: ignore[arg-type]
 
     return factory(widened)
-
-
-def _beyond(x: Any, dtype: DataType) -> list[float]:
-    """The extremes of a weak operand that lie outside an integer type."""
-    least, most = dtype.limits
-    return [n for n in _extremes(x) if not least <= n <= most]
-
-
-def _extremes(x: Any) -> list[float]:
-    """The least and the greatest value of a weak operand. A tensor has none."""
-    if isinstance(x, Tensor):
-        return []
-    if isinstance(x, int | float):
-        return [x]
-    if is_dim(x):  # the host computes it as an int64, whatever its bounds
-        least, most = DataType.INT64.limits
-        return [max(least, min(n, most)) for n in S.bounds(as_dim(x))]
-    data = scope.current().data_of(x).cpu()
-    array = (data.float() if data.dtype is torch.bfloat16 else data).numpy()
-    return [array.min().item(), array.max().item()] if array.size else []
 
 
 def _common_type(a: DataType, b: DataType) -> DataType:

@@ -1,4 +1,4 @@
-"""Linear quantisation. A quantised tensor is the result of `dequantize_linear`: only its codes are ever stored."""
+"""Linear quantisation. A quantised tensor is the result of `dequantize_linear`: only its integers are ever stored."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from nox.ops.quantised import Dequantize
 
 __all__ = ["dequantize_linear", "dynamic_quantize_linear", "quantize_linear"]
 
-_CODES = (DataType.INT8, DataType.UINT8, DataType.INT16, DataType.UINT16)
+_QUANTISED_TYPES = (DataType.INT8, DataType.UINT8, DataType.INT16, DataType.UINT16)
 
 
-class Codes(NamedTuple):
+class DynamicQuantisation(NamedTuple):
     codes: Tensor
     scale: Tensor
     zero_point: Tensor
@@ -29,7 +29,7 @@ class Codes(NamedTuple):
 @factory
 def dequantize_linear(
     codes: Tensor,
-    scale: Tensor,
+    scale: Any,
     zero_point: Any = None,
     axis: int = 1,
     block_size: int | None = None,
@@ -37,12 +37,15 @@ def dequantize_linear(
 ) -> Tensor:
     """`(codes - zero_point) * scale`, in `dtype` or else the scale's type. With int32 it is exact.
 
-    The scale and the zero point are one number, a vector along `axis`, or have the rank of the codes. They then
+    The scale and the zero point are one number, a vector along `axis`, or have the rank of `codes`. They then
     broadcast, or with `block_size` have one element for each block along `axis`.
     """
+    scale = tensor(scale)
     result = DataType.of(dtype) if dtype else scale.dtype if scale.dtype.is_float else DataType.FLOAT32
-    if codes.dtype not in (*_CODES, DataType.INT32):
-        raise ShapeError(f"{builder().where}the codes are {codes.dtype}; use integers of 8 or 16 bits, or int32")
+    if codes.dtype not in (*_QUANTISED_TYPES, DataType.INT32):
+        raise ShapeError(
+            f"{builder().where}the quantised values are {codes.dtype}; use integers of 8 or 16 bits, or int32"
+        )
     if not result.is_float and (result is not DataType.INT32 or scale.dtype.is_float):
         raise ShapeError(f"{builder().where}the result is a float, or int32 with an integer scale, not {result}")
     zero = _zero_point(zero_point, codes.dtype, codes.device)
@@ -56,23 +59,23 @@ def dequantize_linear(
 @factory
 def quantize_linear(
     input: Tensor,
-    scale: Tensor,
+    scale: Any,
     zero_point: Any = None,
     axis: int = 1,
     block_size: int | None = None,
     dtype: Any = None,
     bits: int | None = None,
 ) -> Tensor:
-    """The codes `round(input / scale) + zero_point`. Halves go to the even neighbour, and the codes saturate.
+    """The quantised values `round(input / scale) + zero_point`. Halves go to the even neighbour, and values saturate.
 
     They are of `dtype`, or else the zero point's type, or uint8, and use only its lowest `bits`. The scale and the zero
     point are as in `dequantize_linear`.
     """
     kind = DataType.of(dtype) if dtype else tensor(zero_point).dtype if hasattr(zero_point, "dtype") else DataType.UINT8
     bits = 8 * kind.itemsize if bits is None else as_count("bits", bits)
-    if kind not in _CODES or not 2 <= bits <= 8 * kind.itemsize:
+    if kind not in _QUANTISED_TYPES or not 2 <= bits <= 8 * kind.itemsize:
         raise ShapeError(
-            f"{builder().where}codes are integers of 8 or 16 bits, of which 2 or more are used, not {kind}"
+            f"{builder().where}quantised values are integers of 8 or 16 bits, of which 2 or more are used, not {kind}"
         )
 
     def spread(parameter: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ def quantize_linear(
             return grid
         return grid.repeat_interleave(block_size, axis).narrow(axis, 0, input.dims[axis])
 
-    ratio = input / spread(scale)
+    ratio = input / spread(tensor(scale))
     whole, zero = typed(ratio, ratio.dtype.compute).round(), spread(_zero_point(zero_point, kind, input.device))
     if uniform(value(zero)) != 0:  # adding 0.0 would cost an instruction, for the sign of a zero
         whole = whole + zero
@@ -90,8 +93,8 @@ def quantize_linear(
 
 
 @factory
-def dynamic_quantize_linear(input: Tensor, dim: Any = None) -> Codes:
-    """uint8 codes, with the scale and the zero point that span the input's range and 0.
+def dynamic_quantize_linear(input: Tensor, dim: Any = None) -> DynamicQuantisation:
+    """Quantised uint8 values, with the scale and the zero point that span the input's range and 0.
 
     With `dim`, each line along those axes has its own, and they keep the input's rank.
     """
@@ -99,14 +102,16 @@ def dynamic_quantize_linear(input: Tensor, dim: Any = None) -> Codes:
     low, high = x.amin(dim, keep).minimum(0), x.amax(dim, keep).maximum(0)
     scale = where(high == low, 1, (high - low) / 255)
     zero = quantize_linear(-low, scale, axis=0)
-    return Codes(quantize_linear(x, scale, zero, axis=0), scale, zero)
+    return DynamicQuantisation(quantize_linear(x, scale, zero, axis=0), scale, zero)
 
 
 def _zero_point(given: Any, dtype: DataType, device: str) -> Tensor:
     if given is None or isinstance(given, int):
         return typed(given or 0, dtype, device)
     if (zero := tensor(given)).dtype is not dtype:
-        raise ShapeError(f"{builder().where}the zero point is {zero.dtype}, but the codes are {dtype}; cast it")
+        raise ShapeError(
+            f"{builder().where}the zero point is {zero.dtype}, but the quantised values are {dtype}; cast it"
+        )
     return zero
 
 

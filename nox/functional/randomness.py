@@ -1,6 +1,6 @@
 """Random numbers, from a counter-based generator: each is a hash of a key, the draw's number and its own position.
 
-The number of draws is hidden state, so each op, each trip of a loop and each call gets new numbers, and a module
+The number of draws is hidden state, so each op, each iteration of a loop and each call gets new numbers, and a module
 repeats its sequence after `reset_state`. The key is the op's `seed`, or else the one that the module drew when it was
 made.
 """

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.functional.promotion import as_float, typed
-from nox.functional.support import as_axes, as_axis, as_count, builder, emit, factory, named
+from nox.functional.support import Factory, as_axes, as_axis, as_count, builder, emit, factory, named
 from nox.graph.tensor import Tensor
 from nox.ops import ordering, reduction
 
@@ -65,7 +64,7 @@ def prod(input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = Non
     return reduce("mul", _widened(input, dtype), dim, keepdim)
 
 
-def _extreme(name: str, doc: str, op: str, dtype: DataType | None = None) -> Callable[..., Tensor]:
+def _extreme(name: str, doc: str, op: str, dtype: DataType | None = None) -> Factory[Concatenate[Any, ...], Tensor]:
     def function(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         return reduce(op, input.cast(dtype or input.dtype), dim, keepdim)
 

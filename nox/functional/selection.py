@@ -157,7 +157,7 @@ def _spread(input: Tensor, indices: Sequence[Any]) -> tuple[indexing.Sources, li
     kept = [axis for axis in range(input.ndim) if axis not in given]
     place = min(given) if max(given) - min(given) < len(given) else 0
     before, after = ([input.dims[axis] for axis in part] for part in (kept[:place], kept[place:]))
-    target = {axis: i + tensors[0].ndim * (i >= place) for i, axis in enumerate(kept)}
+    target = {axis: i + tensors[0].ndim if i >= place else i for i, axis in enumerate(kept)}
     shape = (*before, *tensors[0].dims, *after)
     spread = [emit(views.broadcast, index.reshape((*index.dims, *[1] * len(after))), shape) for index in tensors]
     return tuple(map(target.get, range(input.ndim))), spread
@@ -248,7 +248,8 @@ def compress(input: Tensor, condition: Any, dim: int | None = None) -> Tensor:
 @factory
 def masked_select(input: Tensor, mask: Any) -> Tensor:
     """The elements at which the mask holds, as a vector."""
-    return compress(*broadcast_tensors(input, mask))
+    values, keep = broadcast_tensors(input, mask)
+    return compress(values, keep)
 
 
 def suppress(boxes: Tensor, labels: Tensor, iou_threshold: Any, limit: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from nox import symbolic as S
@@ -13,7 +13,20 @@ from nox.functional.normalisation import per_channel
 from nox.functional.phases import Phases, by_phase, overlap_add
 from nox.functional.promotion import in_float32, promote
 from nox.functional.reductions import Picked, amax, mean
-from nox.functional.support import as_count, as_dim, builder, emit, factory, named, one_of, per_axis, tensor, value
+from nox.functional.support import (
+    Factory,
+    P,
+    as_count,
+    as_dim,
+    builder,
+    emit,
+    factory,
+    named,
+    one_of,
+    per_axis,
+    tensor,
+    value,
+)
 from nox.graph.tensor import Tensor
 from nox.ir.scalar_ops import identity
 from nox.ops import indexing, linear
@@ -55,7 +68,7 @@ def _spatial_rank(x: Tensor, expected: int | None = None) -> int:
 
 @factory
 def conv(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
 ) -> Tensor:
     """Convolution in 1 to 3 dims. `padding` is also "same", "valid", or a (before, after) pair for each axis."""
     x, w = promote(input, weight)
@@ -239,10 +252,10 @@ def adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
     return _adaptive_pool(input, output_size, "max")
 
 
-def _in_dims(general: Callable[..., R]) -> Sequence[Callable[..., R]]:
+def _in_dims(general: Factory[P, R]) -> Sequence[Factory[P, R]]:
     """The forms of a factory for 1, 2 and 3 spatial dims, which also take one sample with no batch axis."""
 
-    def form(rank: int) -> Callable[..., R]:
+    def form(rank: int) -> Factory[P, R]:
         def function(input: Any, *args: Any, **kwargs: Any) -> Any:
             if tensor(input).ndim != rank + 1:
                 _spatial_rank(tensor(input), rank)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from nox.errors import ShapeError
 from nox.graph import scope
@@ -17,10 +17,24 @@ from nox.ir.graph import Value
 from nox.ops.builder import Builder
 from nox.symbolic import Dim, Shape
 
-R = TypeVar("R")
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R", covariant=True)
 
 
-def factory(function: Callable[..., R]) -> Callable[..., R]:
+class Factory(Protocol[P, R]):
+    """A factory as type checkers see it: the function's own parameters, the keyword `name`, and use as a method."""
+
+    __name__: str
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, name: str | None, **kwargs: Any) -> R: ...
+    def __get__(self: Factory[Concatenate[Any, Rest], R], instance: Any, owner: Any) -> Factory[Rest, R]: ...
+
+
+def factory(function: Callable[P, R]) -> Factory[P, R]:
     """Gives a function the keyword `name`, and records a call as one op. The factories that it calls are not.
 
     A number or an array that is passed for a parameter annotated `Tensor` arrives as a constant.
@@ -29,8 +43,10 @@ def factory(function: Callable[..., R]) -> Callable[..., R]:
     places = {name: i for i, (name, p) in enumerate(signature.parameters.items()) if p.annotation == "Tensor"}
     operands = {*places, *places.values()}  # by name and by position
 
+    untyped: Callable[..., R] = function
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        return function(
+        return untyped(
             *(tensor(x) if i in operands else x for i, x in enumerate(args)),
             **{name: tensor(x) if name in operands else x for name, x in kwargs.items()},
         )
@@ -56,10 +72,10 @@ def factory(function: Callable[..., R]) -> Callable[..., R]:
     keyword = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="str | None")
     vars(build).update(__signature__=signature.replace(parameters=[*signature.parameters.values(), keyword]))
     vars(build).update(is_factory=True)
-    return build
+    return build  # type: ignore[return-value]
 
 
-def named(name: str, doc: str, function: Callable[..., R]) -> Callable[..., R]:
+def named(name: str, doc: str, function: Callable[P, R]) -> Factory[P, R]:
     """A factory made from a table row."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import nox
 from nox.errors import ModelError
+from nox.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from nox.graph.graph import Graph
-    from nox.graph.tensor import Tensor
 
 
 class Op:
@@ -26,8 +25,8 @@ class Op:
         self.type = type(self).__name__
         self.attributes: dict[str, Any] = {}
         self.subgraphs: dict[str, Graph] = {}  # of an If or a Loop
-        self.inputs = [inputs] if isinstance(inputs, nox.Tensor) else list(inputs)
-        self.outputs = [nox.Tensor.pending() for _ in range(num_outputs)]
+        self.inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        self.outputs = [Tensor.pending() for _ in range(num_outputs)]
 
     def __repr__(self) -> str:
         return f"<{self.type} {self.name!r}>"

@@ -1,7 +1,7 @@
 """The user's control edges, and the order of custom ops that follows from them.
 
-An op may leave no node of its own: it does nothing, repeats an earlier one, or is an If that the domain decides. An
-edge would end there, so what it implies for custom ops is worked out on the graph as the user wrote it.
+Some ops emit no node: those that do nothing, repeat an earlier op, or are an If that the domain decides. A chain of
+edges through such an op would break in the IR, so the order of custom ops is worked out on the user's graph instead.
 """
 
 from __future__ import annotations

@@ -37,6 +37,7 @@ def freeze(graph: Graph, with_formats: bool = True) -> Function:
     results = list(graph.output_values)
     results += [_next_state(tail, key, graph.declare(states[key]), graph.state_values[key], given) for key in states]
     head, channels_last = Builder(graph.builder.context), set()
+    head.nodes += _late_constants(graph)
     for i, tensor in enumerate(inputs):
         if with_formats and _is_channels_last(tensor):  # the parameter is the tensor as it lies in memory
             channels_last.add(("input", tensor.name))
@@ -65,7 +66,7 @@ def freeze_subgraph(graph: Graph) -> Function:
     """A subgraph as a model of its own. The tensors and host integers that it takes from outside become inputs."""
     state = [value for value in graph.state_values.values() if value.producer in graph.builder.nodes]
     collected = [tensor.value for _, tensor in graph.other_uses if tensor.value]
-    inner = graph.builder.region([], [*graph.output_values, *collected, *state])
+    inner = Region((), (*_late_constants(graph), *graph.builder.nodes), (*graph.output_values, *collected, *state))
     used = frozenset[Sym]().union(*(node.symbols for node in inner.nodes), *(value.symbols for value in inner.results))
     own = {sym for node in inner.walk() for sym in node.op.binds}
     own |= {node.op.counter for node in inner.walk() if isinstance(node.op, Loop)}
@@ -81,6 +82,11 @@ def freeze_subgraph(graph: Graph) -> Function:
         tuple(f"output{i}" for i in range(len(body.results))),
         declared=tuple(value.shape for value in body.params),
     )
+
+
+def _late_constants(graph: Graph) -> list[Node]:
+    """Nodes that define each former input as its constant. The first rewrite replaces them with the constants."""
+    return [Node(views.Reshape(old.shape), (new,), (old,), ()) for old, new in graph.root.late_constants.items()]
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

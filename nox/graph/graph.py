@@ -1,16 +1,16 @@
-"""`Graph`: what a user says of a model. Its inputs, outputs, constants, state and custom ops."""
+"""`Graph`: a model as the user builds it, with its inputs, outputs, constants, state and custom ops."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-import nox
 from nox import symbolic as S
 from nox.errors import ModelError, ShapeError
-from nox.graph import scope
+from nox.graph import late, scope
 from nox.graph.custom_op import Op
 from nox.graph.journal import Journal, journaled
 from nox.graph.recorder import Recorder
@@ -67,6 +67,7 @@ class Graph(Recorder):
         self.other_uses: list[tuple[str, Tensor]] = []  # of a Loop's body: what it collects and what ends it
         self.unfinished: list[Op] = parent.unfinished if parent else []  # Ifs that wait for their other branch
         self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
+        self.late_constants: dict[Value, Value] = {}  # for each input that became a constant after ops had used it
         self.modules: dict[Any, Module] = {}
         self.quantization: Report | None = None  # of a graph that `nox.quantize` made
         self.is_closed = False
@@ -168,8 +169,9 @@ class Graph(Recorder):
             raise ShapeError(f"{tensor.name!r} is declared as {old.type}, but its value has shape {list(data.shape)}")
         if in_use and old.is_literal:
             raise ModelError(f"the constant {tensor.name!r} is already in use, so its value cannot change")
-        new = root.builder.constant(data, tensor.device, tensor.name)
-        old.type, old.constant, old.contents = new.type, new.constant, new.contents
+        root._declared[tensor] = replace(root.builder.constant(data, tensor.device, tensor.name), name=tensor.name)
+        if in_use:
+            root.late_constants[old] = root._declared[tensor]
         root.revision += 1
         return tensor
 
@@ -230,12 +232,10 @@ class Graph(Recorder):
     @journaled(lambda self: self._innermost())
     def set_state(self, key: str, value: Any) -> None:
         """Replaces the state from this point of the program on. The module keeps it once the call has succeeded."""
-        from nox.functional.promotion import require_fit
-
         graph = self._innermost()
         old = graph._state(key)
         with graph:
-            require_fit(value, old.dtype)
+            graph.require_fit(value, old.dtype)
             new = graph.value_of(value, old.dtype, old.device)
         declared = self.root.declare(self.state_tensors[key]).shape  # an axis with a symbol of its own may move
         differs = any(S.eq(a, b) == 0 for a, b in zip(declared, new.shape) if not isinstance(a, Sym))
@@ -249,19 +249,15 @@ class Graph(Recorder):
 
         The options are those of `nox.compile`.
         """
-        from nox.manual import layout
-
-        return layout.workspace_bytes(self, options) if self.parent else layout.plan_memory(self, options)
+        return late.layout.workspace_bytes(self, options) if self.parent else late.layout.plan_memory(self, options)
 
     def resolve_symbols(self, shapes: Mapping[Any, Sequence[int]]) -> Point:
         """Fills `symbol_map`, and each tensor's `concrete_shape` and `size`, from the shapes of some inputs."""
-        from nox.manual import layout
-
-        return layout.resolve(self.root, shapes)
+        return late.layout.resolve(self.root, shapes)
 
     def validate_onnx_control_flow(self) -> Any:
         """Checks every If and Loop at every depth. The result has `ok` and `errors`."""
-        return nox.onnx.validate_control_flow(self)
+        return late.onnx.validate_control_flow(self)
 
     def walk(self) -> Iterator[Graph]:
         """This graph and those inside it, at every depth."""
@@ -284,7 +280,7 @@ class Graph(Recorder):
         return data.reshape((1,) * declared.rank) if data.numel() == 1 == declared.type.numel else data
 
     def _innermost(self) -> Graph:
-        """State is read and written where the program is, through whichever graph of the model one asks."""
+        """The open subgraph of this model, if any. State is read and written there, whichever graph is asked."""
         graph = scope.innermost()
         return graph if graph and graph.root is self.root else self
 

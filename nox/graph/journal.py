@@ -1,7 +1,7 @@
 """Records the calls in a `with loop.body():` block, so that the Loop can build it again when a carry grows.
 
-Python runs a `with` block once. Repeating its calls gives what running it again would have, unless it looked at a
-shape that has now changed, or did something that is not recorded here. Both are detected.
+Python runs a `with` block once. Repeating its calls is the same as running it again, unless the block read a shape
+that has since changed, or did something that is not recorded here. Both cases are detected.
 """
 
 from __future__ import annotations

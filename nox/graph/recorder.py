@@ -1,4 +1,4 @@
-"""The side of a `Graph` that factories, control flow and importers build on."""
+"""`Recorder`: the base class of `Graph`, which factories, control flow and importers use to add ops."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import nox
 from nox import limits
 from nox import symbolic as S
 from nox.dtypes import DataType, as_torch
 from nox.errors import ModelError, ShapeError
+from nox.graph import late
 from nox.graph.custom_op import Op
 from nox.graph.dims import Dims, is_dim
 from nox.graph.tensor import Tensor
@@ -92,11 +92,39 @@ class Recorder:
             return self._tensor_value(x)
         device = device or self.default_device
         if is_dim(x):
-            return self.value_of(nox.full((), x, dtype=dtype or DataType.INT64, device=device))
+            return self.value_of(late.functional.full((), x, dtype=dtype or DataType.INT64, device=device))
         data = self.data_of(x)
         plain_floats = data.dtype is torch.float64 and not hasattr(x, "dtype")
         kind = dtype.torch if dtype else torch.float32 if plain_floats else data.dtype
         return self.builder.constant(data.to("cpu", kind, copy=True), device)
+
+    def extremes_of(self, x: Any) -> list[float]:
+        """The least and the greatest value of a number, a dim or an array. A tensor has none."""
+        if isinstance(x, Tensor):
+            return []
+        if isinstance(x, int | float):
+            return [x]
+        if is_dim(x):  # the host computes it as an int64, whatever its bounds
+            least, most = DataType.INT64.limits
+            return [max(least, min(n, most)) for n in S.bounds(self.dim_of(x))]
+        data = self.data_of(x).cpu()
+        array = (data.float() if data.dtype is torch.bfloat16 else data).numpy()
+        return [array.min().item(), array.max().item()] if array.size else []
+
+    def out_of_range(self, x: Any, dtype: DataType) -> list[float]:
+        """The extremes of `x` that an integer type cannot hold."""
+        least, most = dtype.limits
+        return [n for n in self.extremes_of(x) if not least <= n <= most]
+
+    def require_fit(self, x: Any, dtype: DataType) -> None:
+        """Refuses a number or an array that an integer type would wrap. A dim is checked when its value is known."""
+        if not dtype.is_integer or not (misfits := self.out_of_range(x, dtype)):
+            return
+        problem = f" does not fit {dtype}; cast the tensor to a wider type"
+        if not is_dim(x):
+            raise ShapeError(f"{self.builder.where}the number {misfits[0]}{problem}")
+        n, (least, most) = self.dim_of(x), dtype.limits
+        self.builder.require(S.ge(n, least) * S.le(n, most), "the number ", n, problem)
 
     def dim_of(self, x: Any) -> Dim:
         """An int, a dim or one integer element of a tensor, as a host integer."""

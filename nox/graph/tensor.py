@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import nox
 from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError, UnknownLengthError
-from nox.graph import scope
+from nox.graph import late, scope
 from nox.graph.dim_name import DimName
 from nox.ir.graph import Value
 from nox.symbolic import Shape
@@ -28,23 +26,7 @@ FORMATS = {"NCHW": False, "NCW": False, "NCDHW": False, "NHWC": True, "NWC": Tru
 _serials = itertools.count()
 
 
-def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda self: getattr(nox, name)(self)
-
-
-def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: getattr(nox, name)(self, other)
-
-
-def _conversion(dtype: DataType) -> Callable[[Tensor], Tensor]:
-    return lambda self: nox.cast(self, dtype)
-
-
-def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: getattr(nox, name)(other, self)
-
-
-class Tensor:
+class Tensor(late.TensorMethods):
     """A tensor of a graph. One that you construct is an input, unless you make it a constant or state.
 
     A dim is an int, a sympy expression or the name of a symbol. `format="NHWC"` says that the channels are the
@@ -72,6 +54,7 @@ class Tensor:
             graph.root.declare(self)
 
     def _start(self, name: str, graph: Graph | None, value: Value | None) -> None:
+        late.add_tensor_methods()
         self.name, self.graph, self.value = name, graph, value
         self.serial = next(_serials)
         self.producer: Op | None = None
@@ -186,7 +169,7 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return nox.permute(self, range(self.ndim)[::-1])
+        return self.permute(range(self.ndim)[::-1])
 
     def dim(self) -> int:
         return self.ndim
@@ -199,7 +182,7 @@ class Tensor:
         """`mask.where(a, b)`, as for every factory; or as in torch, `x.where(mask, b)` for an `x` that is not bool."""
         is_mask = getattr(a, "dtype", None) is not None and DataType.of(a.dtype) is DataType.BOOL
         condition, chosen = (a, self) if is_mask and self.dtype is not DataType.BOOL else (self, a)
-        return nox.where(condition, chosen, b, name=name)
+        return late.functional.where(condition, chosen, b, name=name)
 
     def _symbol(self, name: str) -> Any:
         return sympy.Symbol(name) if self.graph is None else self.graph.dims.spell(self.graph.dims.declared(name))
@@ -211,12 +194,6 @@ class Tensor:
     def __repr__(self) -> str:
         kind = self.value.type if self.value else f"{self.dtype}{list(self._shape or ())}"
         return f"<Tensor {self.name!r}: {kind}>"
-
-    def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        function: Any = None if name.startswith("_") else getattr(nox, name, None)
-        if not hasattr(function, "is_factory"):
-            raise AttributeError(f"a Tensor has no attribute {name!r}")
-        return functools.partial(function, self)
 
     def __bool__(self) -> bool:
         raise ModelError(f"{self!r} has no value while the graph is being built; branch with nox.If or nox.where")
@@ -235,30 +212,10 @@ class Tensor:
         raise ModelError(f"{self!r} has no value while the graph is being built; use nox's factories on it")
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(nox.unbind(self))
+        return iter(self.unbind())
 
     def __hash__(self) -> int:
         return self.serial
-
-    float, half, double = map(_conversion, (DataType.FLOAT32, DataType.FLOAT16, DataType.FLOAT64))
-    long = _conversion(DataType.INT64)
-    __getitem__ = _binary("getitem")
-    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bitwise_not")
-    __add__, __radd__ = _binary("add"), _reflected("add")
-    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
-    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
-    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
-    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
-    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _reflected("bitwise_left_shift")
-    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _reflected("bitwise_right_shift")
-    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
 
     def __pos__(self) -> Tensor:
         return self

@@ -62,7 +62,7 @@ def _add_ops(graph: Graph, region: Region, outer: Mapping[Value, Tensor], models
 
 
 def _name(graph: Graph, value: Value, last: Node, olds: Sequence[Tensor]) -> str:
-    """An op's last results keep their names. What else it now passes on, such as codes that others share, is new."""
+    """An op's last results keep their names. Other values that leave it, such as shared ones, get new names."""
     for old, new in zip(olds, last.outputs) if len(olds) == len(last.outputs) else ():
         if new is value and (old.ndim, old.dtype) == (new.rank, new.dtype) and old.name not in graph.tensors:
             return old.name

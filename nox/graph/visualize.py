@@ -208,7 +208,7 @@ def _ranges(graph: Graph) -> list[str]:
 
 
 def _label(*lines: str) -> Any:
-    """Graphviz gives a meaning to backslashes, to entities and to text in angle brackets, so all three are disarmed."""
+    """Graphviz gives a meaning to backslashes, to entities and to text in angle brackets, so all three are escaped."""
     printable = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
     wrapped = (part for line in printable for part in textwrap.wrap(line, _LINE_WIDTH, max_lines=_MAX_LINES))
     return graphviz.nohtml("\\n".join(part.replace("\\", "\\\\").replace("&", "&amp;") for part in wrapped))

@@ -34,7 +34,7 @@ _signatures: weakref.WeakKeyDictionary[Graph, tuple[int, Signature]] = weakref.W
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class PlacedTensor:
     """The place of an input, a state or an output, with room for its largest shape."""
 
     role: Role
@@ -50,7 +50,7 @@ class Layout(dict[str, int]):
         self.graph, self.options, self.revision = graph, options, graph.revision
         self.plan = plan(graph, **options)
         self.total_bytes = dict(self.plan.arena_bytes)
-        self.slots: list[Slot] = []
+        self.slots: list[PlacedTensor] = []
         self._aliases = aliases(graph)
         state_room = {b.name: b.size_bytes for b in parameter_buffers(freeze(graph)) if b.kind == "state"}
         for role, tensor, spec, value in _ports(graph):
@@ -60,7 +60,7 @@ class Layout(dict[str, int]):
             offset = aligned(self.total_bytes.get(spec.device, 0))
             size = graph.domain.maximum(state_room[spec.name]) if role == "state" else _max_bytes(graph, value)
             self.total_bytes[spec.device] = offset + aligned(size)
-            self.slots.append(Slot(role, tensor, spec, offset))
+            self.slots.append(PlacedTensor(role, tensor, spec, offset))
         super().__init__(self._offsets())
 
     @property
@@ -71,10 +71,10 @@ class Layout(dict[str, int]):
         if self.graph.revision != self.revision:
             raise ModelError(f"{self.graph.name!r} has changed since it was planned; plan_memory and initialize again")
 
-    def in_role(self, role: Role) -> list[Slot]:
+    def in_role(self, role: Role) -> list[PlacedTensor]:
         return [slot for slot in self.slots if slot.role == role]
 
-    def find(self, key: Tensor | str) -> Slot | None:
+    def find(self, key: Tensor | str) -> PlacedTensor | None:
         """The slot of a tensor, of the output that it became, or else of its name."""
         name = key
         if isinstance(key, Tensor):
@@ -91,7 +91,7 @@ class Layout(dict[str, int]):
         return next((slot for slot in self.slots if slot.tensor.name in names or slot.spec.name in names), None)
 
     def _offsets(self) -> dict[str, int]:
-        """An output may have the name of an input or a state, which then keeps it."""
+        """If an output has the name of an input or a state, the name means the input or the state."""
         offsets: dict[str, int] = {}
         for slot in self.slots:
             offsets.setdefault(slot.tensor.id, slot.offset_bytes)
@@ -149,7 +149,7 @@ def resolve(graph: Graph, shapes: Mapping[Any, Sequence[int]]) -> Point:
     decided = S.symbols(*(dim for spec, _ in given for dim in spec.dims))
     bound = {sym: n for sym, n in _signature(graph).bind(given, {}).items() if sym in decided or sym.lo == sym.hi}
     graph.dim_values.update(bound)
-    for tensor, spec in ports:  # these may serve other graphs too, so they are told
+    for tensor, spec in ports:  # a tensor may belong to several graphs, so it stores its own shape
         if S.symbols(*spec.dims) & decided and S.symbols(*spec.dims) <= graph.dim_values.keys():
             tensor.concrete_shape = tuple(S.evaluate(dim, graph.dim_values) for dim in spec.dims)
     for tensor in graph.outputs:

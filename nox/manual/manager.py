@@ -14,7 +14,7 @@ from nox.compiler.compile import compile
 from nox.errors import InputError, ModelError
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
-from nox.manual.layout import Layout, Slot, resolve
+from nox.manual.layout import Layout, PlacedTensor, resolve
 from nox.module.module import Module
 from nox.runtime import storage
 from nox.runtime.arguments import as_tensor, overlap
@@ -53,7 +53,7 @@ class MemoryManager:
             graph.residences[self], graph.memory_manager, self._graphs[graph] = new, self, None
 
     def release(self, graph: Graph | None = None) -> None:
-        """Lets go of the buffers of one graph, or of all."""
+        """Releases the buffers of one graph, or of all."""
         with self._lock:
             for each in [each for each in self._graphs if graph in (None, each)]:
                 del self._graphs[each], each.residences[self]
@@ -102,7 +102,7 @@ class MemoryManager:
             raise ModelError(f"this memory manager has no buffers for {graph.name!r}; {_HOW_TO_START}")
         return graph.residences[self]
 
-    def _find(self, tensor: Tensor | str) -> list[tuple[Residence, Slot]]:
+    def _find(self, tensor: Tensor | str) -> list[tuple[Residence, PlacedTensor]]:
         """A tensor may serve several graphs, newest first. A name means the newest graph that has it."""
         homes = [graph.residences[self] for graph in reversed(list(self._graphs))]
         found = [(home, slot) for home in homes if (slot := home.layout.find(tensor))]
@@ -120,7 +120,7 @@ class MemoryManager:
 
 
 class Residence:
-    """One graph in one set of buffers. The slots hold the truth between runs, so any module of the graph can run."""
+    """One graph in one set of buffers. Values stay in the buffers between runs, so any module of it can run."""
 
     def __init__(self, layout: Layout, buffers: Mapping[str, torch.Tensor]) -> None:
         if not isinstance(buffers, Mapping) or not layout.total_bytes.keys() <= buffers.keys():
@@ -130,17 +130,17 @@ class Residence:
         arenas = {device: self._buffers[device] for device in layout.plan.arena_bytes}
         self.module = compile(layout.graph, arena=arenas, **layout.options)
         self._modules = {_key(layout.options): self.module}
-        self._values: dict[Slot, torch.Tensor] = {}  # views of the buffers, or of a shared output
-        self._shared: dict[Slot, Any] = {}
+        self._values: dict[PlacedTensor, torch.Tensor] = {}  # views of the buffers, or of a shared output
+        self._shared: dict[PlacedTensor, Any] = {}
         self._preset: Mapping[str, int] = {}
 
-    def accept(self, slot: Slot, value: Any) -> torch.Tensor:
+    def accept(self, slot: PlacedTensor, value: Any) -> torch.Tensor:
         """Checks a value against its own tensor only: the other inputs may be about to change their dims too."""
         tensor = as_tensor(slot.spec, value, slot.role)
         resolve(self.layout.graph, {slot.tensor: tensor.shape})
         return tensor
 
-    def store(self, slot: Slot, value: torch.Tensor) -> None:
+    def store(self, slot: PlacedTensor, value: torch.Tensor) -> None:
         spec = slot.spec
         data = self._buffers[spec.device][slot.offset_bytes :][: math.prod(value.shape) * spec.dtype.itemsize]
         view = storage.typed(data, spec.dtype.torch)
@@ -149,7 +149,7 @@ class Residence:
             self._values[slot] = view.view(value.shape).copy_(value)
         self._shared.pop(slot, None)
 
-    def share(self, slot: Slot, value: Any) -> None:
+    def share(self, slot: PlacedTensor, value: Any) -> None:
         if slot.role == "input":
             self.accept(slot, value)
         else:
@@ -157,7 +157,7 @@ class Residence:
         self._shared[slot] = value
         self._values.pop(slot, None)
 
-    def read(self, slot: Slot) -> torch.Tensor:
+    def read(self, slot: PlacedTensor) -> torch.Tensor:
         if slot in self._values:
             return self._values[slot].clone()
         if slot.role == "input" and slot in self._shared:
@@ -181,7 +181,7 @@ class Residence:
         module.state = {slot.spec.name: held[slot] for slot in slots("state") if slot in held}
         filled = {slot: as_tensor(slot.spec, held[slot], "output") for slot in slots("output") if slot in self._shared}
         arrived = {s: as_tensor(s.spec, inputs[s.spec.name]) for s in slots("input")}
-        # A shared output may overwrite the very tensor that was given.
+        # A shared output may overwrite a tensor that was given as an input.
         newly_set = {
             slot: value.clone() if any(overlap(value, each) for each in filled.values()) else value
             for slot, value in arrived.items()
@@ -213,7 +213,7 @@ class Residence:
             slot.tensor.concrete_shape = None
 
     def take_inputs_of(self, old: Residence) -> None:
-        """The two may lie in the same buffers, so all values are read before any is written."""
+        """The old and the new layout may share buffers, so all values are read before any is written."""
         pairs = [(self.layout.find(slot.tensor), slot) for slot in old.layout.in_role("input")]
         moves = [(new, slot) for new, slot in pairs if new and new.role == "input"]
         self._shared = {new: old._shared[slot] for new, slot in moves if slot in old._shared}

@@ -23,11 +23,11 @@ from nox.onnx import scan_outputs, values
 from nox.onnx.subgraph import Divergence
 from nox.symbolic import Dim, Sym
 
-MAX_UNROLLED_TRIPS = 256
+MAX_UNROLLED_ITERATIONS = 256
 
 
 @dataclass(frozen=True)
-class Trip:
+class Iteration:
     """What one run of the body gives."""
 
     nexts: list[Any]
@@ -37,18 +37,18 @@ class Trip:
 
 @dataclass(frozen=True)
 class Repetition:
-    """A loop to build. `trip` builds its body from the counter and the carries."""
+    """A loop to build. `iterate` builds its body from the counter and the carries."""
 
     op: Op
-    trips: Dim | None
+    iterations: Dim | None
     enter: Dim
-    trip: Callable[[Tensor, list[Any]], Trip]
+    iterate: Callable[[Tensor, list[Any]], Iteration]
     device: str
-    append_only: Collection[int] = ()  # the carried sequences to which each trip adds one element, without reading any
+    append_only: Collection[int] = ()  # the carried sequences that each iteration adds one element to, and never reads
 
 
 class _Irregular(UnsupportedError):
-    """The trips differ in a way that one body cannot express."""
+    """The iterations differ in a way that one body cannot express."""
 
 
 class _Again(Exception):
@@ -68,19 +68,21 @@ def repeat(loop: Repetition, starts: Sequence[Any]) -> tuple[list[Any], list[Ten
         with suppress(_Again, Divergence), b.on_behalf_of(b.context.origin):
             if not allows_ragged:
                 return _unrolled(loop, list(starts))
-    way_out = f"nox can only unroll such a loop, which needs a fixed count of at most {MAX_UNROLLED_TRIPS} trips"
+    way_out = (
+        f"nox can only unroll such a loop, which needs a fixed count of at most {MAX_UNROLLED_ITERATIONS} iterations"
+    )
     raise UnsupportedError(f"{problem}; {way_out}")
 
 
 def _unrolled(loop: Repetition, carries: list[Any]) -> tuple[list[Any], list[Tensor]]:
-    """Builds each trip on its own, if their number is known and small."""
+    """Builds each iteration on its own, if their number is known and small."""
     graph, rows = scope.current(), []
-    if isinstance(loop.trips, int) and loop.enter == 1:
-        for i in range(min(loop.trips, MAX_UNROLLED_TRIPS)):
-            trip = loop.trip(nox.full((), i, "int64", loop.device), carries)
-            carries, proceed = trip.nexts, graph.condition_of(trip.proceed)
-            rows.append(trip.collected)
-            if proceed == 0 or i + 1 == loop.trips:
+    if isinstance(loop.iterations, int) and loop.enter == 1:
+        for i in range(min(loop.iterations, MAX_UNROLLED_ITERATIONS)):
+            iteration = loop.iterate(nox.full((), i, "int64", loop.device), carries)
+            carries, proceed = iteration.nexts, graph.condition_of(iteration.proceed)
+            rows.append(iteration.collected)
+            if proceed == 0 or i + 1 == loop.iterations:
                 return carries, [nox.stack(column) for column in zip(*rows)]
             if proceed != 1:
                 break
@@ -105,24 +107,24 @@ class _Trials:
 
     def _attempt(self) -> tuple[list[Any], list[Tensor]]:
         given = self._general(self._starts)
-        block = Loop(self._loop.trips, self._loop.op.name, cond=self._loop.enter)
+        block = Loop(self._loop.iterations, self._loop.op.name, cond=self._loop.enter)
         block.init_inputs = starts = values.tensors_in(given)
 
         def fill(body: Graph) -> tuple[list[Tensor], list[scan_outputs.ScanOutput]]:
             carries = dict(zip(self._carried, values.rebuilt(given, iter(body.inputs))))
-            trip = self._loop.trip(block.iteration, [carries.get(i, []) for i in range(len(self._starts))])
+            iteration = self._loop.iterate(block.iteration, [carries.get(i, []) for i in range(len(self._starts))])
             at_start: dict[Any, Dim] = dict.fromkeys(S.symbols(body.dim_of(block.iteration)), 0)
             at_start |= {n: m for x, start in zip(body.inputs, starts) for n, m in zip(x.dims, start.dims) if n != m}
             varying = values.bound_in(body) | at_start.keys()
-            self._settle_forms(carries, trip.nexts, varying)
-            for tensor in values.tensors_in(self._general(trip.nexts)):
+            self._settle_forms(carries, iteration.nexts, varying)
+            for tensor in values.tensors_in(self._general(iteration.nexts)):
                 body.add_output(tensor)
-            appended = [trip.nexts[i][0] for i in self._appended]
+            appended = [iteration.nexts[i][0] for i in self._appended]
             if any(S.symbols(*element.dims) & varying for element in appended):
                 raise self._irregular("the elements that it adds to a sequence change their shape")
             stacks = [block.collect(tensor) for tensor in appended]
-            scanned = [scan_outputs.collect(block, tensor, varying, at_start) for tensor in trip.collected]
-            block.continue_if(trip.proceed)
+            scanned = [scan_outputs.collect(block, tensor, varying, at_start) for tensor in iteration.collected]
+            block.continue_if(iteration.proceed)
             return stacks, scanned
 
         stacks, scanned = block.build(fill)

@@ -119,7 +119,7 @@ def with_fixed_range(b: Builder, x: Value, found: Range) -> Value:
         if concat := part.made_by(Concat):  # so that whatever computes a part writes its codes in place
             return b.emit(concat, *map(codes, part.operands))
         with _factories(b) as graph:
-            return graph.value_of(nox.quantize_linear(*map(Tensor.of, (part, scale, zero))))
+            return graph.value_of(nox.quantize_linear(Tensor.of(part), Tensor.of(scale), Tensor.of(zero)))
 
     parameters = (views.reshape(b, each, (1,) * x.rank) for each in (scale, zero))
     return b.emit(Dequantize((1,) * x.rank, x.dtype), codes(x), *parameters)

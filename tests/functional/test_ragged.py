@@ -158,8 +158,8 @@ def test_float16_gears_and_a_saved_module_give_the_same_results(backend, tmp_pat
 
 
 def test_offsets_are_checked_only_where_control_flow_uses_them(target):
-    def model(x, offsets, trips):
-        loop = nox.Loop(trips)
+    def model(x, offsets, iterations):
+        loop = nox.Loop(iterations)
         loop.init_inputs = [x]
         with loop, loop.body() as body:
             branch = nox.If(loop.iteration > 0)

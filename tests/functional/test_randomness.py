@@ -74,7 +74,7 @@ def test_narrow_floats_never_round_up_to_one(dtype):
     assert 0.99 < compiled(lambda: nox.rand(50_000, dtype=dtype))()["y"].max() < 1
 
 
-def test_a_loop_draws_anew_on_each_trip():
+def test_a_loop_draws_anew_on_each_iteration():
     def build():
         nox.generator()
         loop = nox.Loop(5)

@@ -15,9 +15,9 @@ def cond(condition, then, otherwise):
     return branch.outputs
 
 
-def repeat(trips, starts, step, grow=None):
+def repeat(iterations, starts, step, grow=None):
     """`step` takes the loop and the carries, and gives their next values."""
-    loop = nox.Loop(trips)
+    loop = nox.Loop(iterations)
     loop.init_inputs = starts
     if grow:
         loop.grow(*grow)

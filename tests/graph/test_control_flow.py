@@ -26,9 +26,9 @@ def test_a_decided_condition_is_folded_even_if_the_other_branch_is_ill_shaped(ta
     assert module.source == nox.compile(trace(lambda x: x * 2, (N, 3), domain=DOMAIN), **target).source
 
 
-def test_trip_counts_come_from_a_constant_a_dim_a_tensor_or_the_first_carry(target):
+def test_iteration_counts_come_from_a_constant_a_dim_a_tensor_or_the_first_carry(target):
     def program(x, n):
-        doubled = [repeat(trips, [x], lambda _, y: y * 2)[0] for trips in (0, 3, N, n)]
+        doubled = [repeat(iterations, [x], lambda _, y: y * 2)[0] for iterations in (0, 3, N, n)]
         return *doubled, repeat(None, [n, x], lambda _, count, y: (count, y * 2))[1]
 
     module = nox.compile(trace(program, (N,), INT, domain=DOMAIN), **target)
@@ -139,8 +139,8 @@ class Python:
     def cond(self, condition, then, otherwise):
         return then() if condition else otherwise()
 
-    def loop(self, trips, starts, step):
-        for i in range(trips):
+    def loop(self, iterations, starts, step):
+        for i in range(iterations):
             *starts, proceed = step(i, *starts)
             if not proceed:
                 break
@@ -154,13 +154,13 @@ class Traced:
     state = property(lambda self: self.graph.get_state("s"), lambda self, value: self.graph.set_state("s", value))
     cond = staticmethod(cond)
 
-    def loop(self, trips, starts, step):
+    def loop(self, iterations, starts, step):
         def body(loop, *carries):
             *nexts, proceed = step(loop.iteration, *carries)
             loop.continue_if(proceed)
             return nexts
 
-        return repeat(trips, starts, body)
+        return repeat(iterations, starts, body)
 
 
 def random_block(seed, depth, run, a, b, counter):

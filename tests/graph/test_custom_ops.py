@@ -39,15 +39,15 @@ def test_a_custom_op_runs_between_kernels_at_symbolic_shapes(target):
     assert [lists(module(torch.arange(float(n)))) for n in (2, 1)] == [[[4, 2, 4, 2]], [[1, 1]]]
 
 
-def test_effects_run_on_every_trip_and_in_the_order_of_control_edges(target):
+def test_effects_run_on_every_iteration_and_in_the_order_of_control_edges(target):
     log = []
     with nox.Graph() as graph:
         x = nox.Tensor("x", ())
-        repeat(2, [], lambda loop: graph.add_op(Note([x + loop.iteration], "trip", log)).outputs)
+        repeat(2, [], lambda loop: graph.add_op(Note([x + loop.iteration], "iteration", log)).outputs)
         first, second = (graph.add_op(Note([x * k], name, log)) for k, name in ((2, "first"), (3, "second")))
         graph.add_control_edge(second, first)
     nox.compile(graph, **target)(5.0)
-    assert log == [("trip", 5), ("trip", 6), ("second", 15), ("first", 10)]
+    assert log == [("iteration", 5), ("iteration", 6), ("second", 15), ("first", 10)]
 
 
 def test_a_control_edge_leaves_ops_of_the_same_names_in_other_graphs_alone():
@@ -103,17 +103,17 @@ def test_a_custom_op_runs_although_what_follows_it_fails():
             return result()
 
         (y,) = cond(flag, lambda: noted("branch", lambda: x[2]), lambda: x[0])
-        (y,) = repeat(nox.Tensor("trips", *INT), [y], lambda _, a: noted("maybe", lambda: a + x[3]))
+        (y,) = repeat(nox.Tensor("iterations", *INT), [y], lambda _, a: noted("maybe", lambda: a + x[3]))
         (y,) = repeat(2, [y], lambda _, a: noted("surely", lambda: a + x[1] + x[i].exp().sum()))
         graph.add_output(y)
     module = nox.compile(graph, backend="c", gears=[{N: 2}])
-    for n, index, taken, trips, name in [
-        (1, 0, False, 0, "surely"),  # a check that no trip changes
+    for n, index, taken, iterations, name in [
+        (1, 0, False, 0, "surely"),  # a check that no iteration changes
         (3, 7, False, 0, "surely"),  # and such an index
         (2, 0, True, 0, "branch"),  # the gear knows that these two fail
         (2, 0, False, 1, "maybe"),
     ]:
         log.clear()
         with pytest.raises(nox.InputError):
-            module(torch.ones(n), torch.tensor([index]), taken, trips)
+            module(torch.ones(n), torch.tensor([index]), taken, iterations)
         assert log[:1] == [(name, 1)]

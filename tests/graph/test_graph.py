@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from tests.graph.flow import lists
+from nox.graph.freeze import freeze
+from tests.graph.flow import lists, repeat
 from tests.support import M, N, trace
 
 
@@ -90,3 +91,31 @@ def test_a_dim_given_by_name_is_both_that_name_and_its_symbol():
     assert (rows > 2, sympy.Min(rows, 2)) == (sympy.Symbol("rows") > 2, sympy.Min(sympy.Symbol("rows"), 2))
     found = nox.execute_graph(graph, dict.fromkeys(("x", "like"), torch.ones(2, 3)), backend="reference")
     assert [each.tolist() for each in found.values()] == [[0.25] * 6, [3, 12, 1, -2], [5, 5]]
+
+
+def test_a_used_input_becomes_a_constant_and_earlier_functions_stay_as_they_were(target):
+    with nox.Graph() as graph:
+        x, w = nox.Tensor("x", (2,)), nox.Tensor("w", (2,))
+        graph.add_output(repeat(2, [x], lambda _, y: y * w)[0], "y")
+        before = freeze(graph)
+        graph.add_const(w, [2, 3])
+        graph.add_output(x + w, "z")
+        graph.add_output(w)
+    assert not any(param.is_literal for param in before.body.params)
+    assert lists(nox.compile(graph, **target)(torch.ones(2))) == [[4, 9], [3, 4], [2, 3]]
+
+
+def test_a_weight_that_became_a_constant_after_its_use_is_quantised_like_any_other():
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+
+    def result(is_late):
+        with nox.Graph() as graph:
+            x, w = nox.Tensor("x", (1, 64)), nox.Tensor("w", (64, 64))
+            y = x @ (w if is_late else graph.add_const(w, weight))
+            if is_late:
+                graph.add_const(w, weight)
+            graph.add_output(y, "y")
+        return nox.compile(nox.quantize(graph, "int8"), backend="reference")(torch.ones(1, 64))["y"]
+
+    assert torch.equal(result(True), result(False))
+    assert not torch.allclose(result(True), weight.sum(0), atol=1e-4)

@@ -222,7 +222,7 @@ def test_misuse_is_refused_with_the_way_out():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_a_graph_for_cuda_says_how_to_run_without_a_card():
+def test_a_graph_for_cuda_says_how_to_run_without_a_gpu():
     with nox.Graph() as graph:
         graph.add_output(nox.Tensor("x", (3,), device="cuda") * 2, "y")
     with pytest.raises(nox.DeviceError, match=r"plan_memory\(device='cpu'\)"):

@@ -68,7 +68,7 @@ def test_a_table_stays_as_small_as_its_codes_allow(target, low, high, bits):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda q, x: nox.dequantize_linear(x, 1.0), "the codes are float32"),
+        (lambda q, x: nox.dequantize_linear(x, 1.0), "the quantised values are float32"),
         (lambda q, x: nox.dequantize_linear(q, torch.ones(5)), "does not fit its tensor"),
         (lambda q, x: nox.dequantize_linear(q, torch.ones(4, 2), block_size=2), "does not fit its tensor"),
         (lambda q, x: nox.dequantize_linear(q, 1.0, torch.zeros(6)), "the zero point is float32"),

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from nox.errors import InputError, ModelError, ShapeError
-from nox.graph.control.block import Block
+from nox.graph.control.control_op import ControlOp
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.ir.graph import Region
 from nox.ops import control
 
 
-class If(Block):
+class If(ControlOp):
     """Runs one of two subgraphs. `cond` is one bool or integer element, or a sympy relation between dims.
 
     The branches give the same number of outputs, alike in rank and type; their lengths may differ.

@@ -18,10 +18,10 @@ Place = tuple[int, int]
 
 
 def growth_limits(
-    b: Builder, trips: Dim | None, extents: Mapping[Place, tuple[Dim, Dim, Dim]], name: str, way_out: str
+    b: Builder, iterations: Dim | None, extents: Mapping[Place, tuple[Dim, Dim, Dim]], name: str, way_out: str
 ) -> dict[Place, Dim]:
-    """A bound of each axis. `extents` has each growing axis at the start, and before and after a trip."""
-    most_trips = S.maximum(S.ceiling(S.UNBOUNDED if trips is None else trips), 0)
+    """A bound of each axis. `extents` has each growing axis at the start, and before and after an iteration."""
+    most_iterations = S.maximum(S.ceiling(S.UNBOUNDED if iterations is None else iterations), 0)
 
     def is_bound(dim: Dim) -> bool:
         return ANY_LENGTH not in S.symbols(dim) and b.has_natural_bound(dim)
@@ -36,14 +36,14 @@ def growth_limits(
                     floors.append(top)
                 else:
                     steps.append(next(filter(is_bound, rises), ANY_LENGTH))
-            limit = functools.reduce(S.maximum, floors) + most_trips * functools.reduce(S.maximum, steps)
+            limit = functools.reduce(S.maximum, floors) + most_iterations * functools.reduce(S.maximum, steps)
             if is_bound(limit):
                 return limit
         start, before, after = extents[place]
         if b.context.max_data_dim is None:
             raise DomainError(
-                f"{name}: axis {place[1]} of a carry goes from {before} to {after} in each trip, "
-                f"and nothing bounds it; {way_out} a max_data_dim, or bound the number of trips"
+                f"{name}: axis {place[1]} of a carry goes from {before} to {after} in each iteration, "
+                f"and nothing bounds it; {way_out} a max_data_dim, or bound the number of iterations"
             )
         start = S.ceiling(start)
         return S.maximum(start if is_bound(start) else 0, b.context.max_data_dim)
@@ -52,7 +52,7 @@ def growth_limits(
 
 
 def _rise(before: Dim, after: Dim) -> Dim:
-    """The most that an extent gains in a trip. The gain at a large extent is a good guess, if it can be proved."""
+    """The most that an extent gains in an iteration. First tries to prove that its gain when large is the most."""
     assert isinstance(before, Sym)
     guess = S.maximum(S.ceiling(S.substitute(after - before, {before: ANY_LENGTH.hi // 2})), 0)
     return guess if S.at_most(after, before + guess) else S.ceiling(after - before)

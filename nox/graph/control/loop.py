@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ModelError, ShapeError
-from nox.graph.control.block import Block
+from nox.graph.control.control_op import ControlOp
 from nox.graph.control.growth import ANY_LENGTH, Place, growth_limits
 from nox.graph.graph import Graph
 from nox.graph.journal import Journal, journaled
@@ -22,11 +22,11 @@ from nox.symbolic import Dim
 R = TypeVar("R")
 
 
-class Loop(Block):
+class Loop(ControlOp):
     """Repeats a subgraph over carried tensors, which start as `init_inputs`.
 
     `max_iter` is an int, a dim or an integer tensor. None is no limit if the loop ends by `continue_if`; otherwise
-    the first init input is the count. No trip is made unless `cond` holds at the start. `outputs` are the last
+    the first init input is the count. No iteration runs unless `cond` holds at the start. `outputs` are the last
     carries and then the collected stacks.
     """
 
@@ -38,7 +38,7 @@ class Loop(Block):
         self._loop: control.LoopBuilder | None = None
         self._keys: list[str] = []
         self._starts: list[Value] = []
-        self._trips: Dim | None = None
+        self._iterations: Dim | None = None
         self._enter: Dim = 1
         self._limits: dict[Place, Dim] = {}
         self._collected: list[tuple[Value, Tensor]] = []
@@ -50,7 +50,7 @@ class Loop(Block):
     def grow(self, carry: int | str, axis: int, up_to: Any) -> None:
         """Lets one axis of a carry, or of the state with this key, change its extent. Call it before `body()`.
 
-        It is needed only for a bound of your own, or where the body reads that shape or holds other blocks.
+        It is needed only for a bound of your own, or where the body reads that shape or holds an If or a Loop.
         """
         if self._loop:
             raise ModelError(f"{self.name!r}: call grow() before body()")
@@ -65,7 +65,7 @@ class Loop(Block):
             raise ModelError(f"{self.name!r}: init_inputs is a list of tensors, so write [{self.init_inputs.name}]")
         with outer, outer.builder.on_behalf_of((self.name,)):
             self._starts = [*map(outer.value_of, self.init_inputs), *outer.state_values.values()]
-            self._trips = None if self.max_iter is None else outer.dim_of(self.max_iter)
+            self._iterations = None if self.max_iter is None else outer.dim_of(self.max_iter)
             self._enter = outer.condition_of(self.cond)
             self._limits = {self._place(carry, axis, self._starts): n for (carry, axis), n in self._growth.items()}
             self._begin(outer.builder, body, self._limits)
@@ -93,16 +93,16 @@ class Loop(Block):
     @property
     @journaled(lambda self: self._body)
     def iteration(self) -> Tensor:
-        """The number of trips made before this one, as an int64 scalar. The host counts it."""
+        """The number of iterations before this one, as an int64 scalar. The host counts it."""
         body, loop = self._open("iteration")
         with body:
             return Tensor.of(
-                body.builder.scalar(loop.counter, DataType.INT64, body.default_device), f"{self.name}_trip"
+                body.builder.scalar(loop.counter, DataType.INT64, body.default_device), f"{self.name}_iteration"
             )
 
     @journaled(lambda self: self._body)
     def continue_if(self, condition: Any) -> None:
-        """Makes this trip the last unless `condition` holds."""
+        """Makes this iteration the last unless `condition` holds."""
         body, _ = self._open("continue_if")
         with body, body.builder.on_behalf_of((self.name,)):
             self._proceed = body.condition_of(condition) * (1 if self._proceed is None else self._proceed)
@@ -111,9 +111,9 @@ class Loop(Block):
 
     @journaled(lambda self: self._body)
     def collect(self, tensor: Any, max_length: int | None = None) -> Tensor:
-        """Stacks `tensor` along a new first axis, once a trip, and returns the stack for use after the loop.
+        """Stacks `tensor` along a new first axis, once an iteration, and returns the stack for use after the loop.
 
-        `max_length` bounds the stack where the trip count has no bound.
+        `max_length` bounds the stack where the iteration count has no bound.
         """
         body, _ = self._open("collect")
         with body:
@@ -126,7 +126,7 @@ class Loop(Block):
 
     def _begin(self, b: Builder, body: Graph, limits: dict[Place, Dim]) -> None:
         """Gives an empty body its carries."""
-        self._loop = loop = control.LoopBuilder(b, self._starts, self._trips, self._enter, limits)
+        self._loop = loop = control.LoopBuilder(b, self._starts, self._iterations, self._enter, limits)
         body.builder, self._body, self._collected, self._proceed = loop.body, body, [], None
         with body:
             for i, carry in enumerate(loop.carries[: len(self.init_inputs)]):
@@ -139,7 +139,7 @@ class Loop(Block):
         return [*body.output_values, *passed, *(body.state_values[key] for key in self._keys)]
 
     def _extents(self) -> dict[Place, tuple[Dim, Dim, Dim]]:
-        """Each axis of each carry: at the start, and before and after a trip."""
+        """Each axis of each carry: at the start, and before and after an iteration."""
         _, loop = self._open("outputs")
         values = zip(self._starts, loop.carries, self._nexts())
         return {
@@ -166,7 +166,7 @@ class Loop(Block):
 
         return [place for place, (_, *ends) in extents.items() if place not in growing and changes(*ends)]
 
-    def _infer_growth(self, refill: Callable[[], None], trips: Dim | None) -> None:
+    def _infer_growth(self, refill: Callable[[], None], iterations: Dim | None) -> None:
         """Builds the body again with any length on the axes that change, to find their bounds, and then with those."""
         b = self.graph.builder
         trial: dict[Place, Dim] = {}
@@ -183,7 +183,7 @@ class Loop(Block):
         limits = {}
         if self._fill or any(S.symbols(after) & lengths for _, _, after in extents.values()):
             way_out = "give the importer" if self._fill else "call Loop.grow, give the Graph"
-            limits = growth_limits(b, trips, extents, self.name, way_out)
+            limits = growth_limits(b, iterations, extents, self.name, way_out)
         self._rebuild(b, refill, limits)
 
     def _rebuild(self, b: Builder, refill: Callable[[], None], limits: dict[Place, Dim]) -> None:
@@ -238,17 +238,17 @@ class Loop(Block):
                 f"{self.name!r}: declare state before the loop that uses it; "
                 "if the body draws random numbers, call nox.generator() before the loop"
             )
-        journal, body.journal, trips = body.journal, None, self._trips
+        journal, body.journal, iterations = body.journal, None, self._iterations
         if self.max_iter is None and self._proceed is None:
             if count == 0:
                 raise ModelError(f"{self.name!r} never ends; give it max_iter, or call continue_if in its body")
-            trips = self.graph.dim_of(self.init_inputs[0])
+            iterations = self.graph.dim_of(self.init_inputs[0])
         if self._fill:
-            self._infer_growth(self._fill, trips)
+            self._infer_growth(self._fill, iterations)
         elif journal and journal.is_complete and body.builder.is_reachable:
-            self._infer_growth(journal.repeat, trips)
+            self._infer_growth(journal.repeat, iterations)
         loop, nexts = self._open("outputs")[1], self._nexts()
-        loop.trips = trips
+        loop.trips = iterations
         proceed = 1 if self._proceed is None else self._proceed
         values = loop.finish(nexts, [value for value, _ in self._collected], proceed, self._capacity)
         for (_, stack), value in zip(self._collected, values[len(nexts) :]):

@@ -78,7 +78,11 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return nox.eq(nox.positions(x.dims, axis, x.device), peak).cast(x.dtype)
 
 
-_ALONG_AN_AXIS = {"Softmax": nox.softmax, "LogSoftmax": nox.log_softmax, "Hardmax": _hardmax}
+_ALONG_AN_AXIS: dict[str, Callable[..., Tensor]] = {
+    "Softmax": nox.softmax,
+    "LogSoftmax": nox.log_softmax,
+    "Hardmax": _hardmax,
+}
 
 
 @operator(*_ALONG_AN_AXIS)

@@ -18,7 +18,7 @@ from nox.graph.control import If
 from nox.graph.recorder import Recorder
 from nox.graph.tensor import Tensor
 from nox.onnx import values
-from nox.onnx.loops import Repetition, Trip, repeat
+from nox.onnx.loops import Iteration, Repetition, repeat
 from nox.onnx.operator import Node, operator
 from nox.onnx.structure import Body
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
@@ -151,22 +151,24 @@ def _boolean(node: Node, condition: Any, role: str) -> Tensor:
 def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *starts: Any) -> tuple[Any, ...]:
     subgraph: Subgraph = node["body"]
     _check_body(node, subgraph.body, len(starts) + 2, len(starts) + 1, len(subgraph.body.outputs) - 1)
-    trips = None if count is None else builder().settle(as_dim(count))
-    if isinstance(trips, int) and trips >= S.UNBOUNDED:  # how exporters write a while loop
-        trips = None
+    iterations = None if count is None else builder().settle(as_dim(count))
+    if isinstance(iterations, int) and iterations >= S.UNBOUNDED:  # how exporters write a while loop
+        iterations = None
     enter = 1 if cond is None else scope.current().condition_of(_boolean(node, cond, "its condition"))
 
-    def trip(counter: Tensor, carries: list[Any]) -> Trip:
+    def iterate(counter: Tensor, carries: list[Any]) -> Iteration:
         counter = counter.reshape([1] * subgraph.body.declared_rank(0))
         shape = [1] * subgraph.body.declared_rank(1) if cond is None else cond.dims
         running = nox.full(shape, True, "bool", node.device)
         proceed, *results = subgraph.build([counter, running, *carries], _keeping_ranks([None, *carries]))
         proceed = _boolean(node, proceed, "the condition that its body gives")
         is_counted = cond is None and count is not None  # the standard then ignores the body's condition
-        return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]), True if is_counted else proceed)
+        return Iteration(
+            results[: len(starts)], _tensors(node, results[len(starts) :]), True if is_counted else proceed
+        )
 
     appended = [i for i in _append_only(subgraph.body, len(starts)) if isinstance(starts[i], list | values.Stacked)]
-    finals, stacks = repeat(Repetition(subgraph.op, trips, enter, trip, node.device, appended), starts)
+    finals, stacks = repeat(Repetition(subgraph.op, iterations, enter, iterate, node.device, appended), starts)
     return (*finals, *stacks)
 
 
@@ -215,14 +217,14 @@ def scan(node: Node, *operands: Any) -> tuple[Any, ...]:
         return _scan(node, operands, node.get("scan_input_directions"))
     lengths, *batched = operands
 
-    def trip(counter: Tensor, _: list[Any]) -> Trip:
+    def iterate(counter: Tensor, _: list[Any]) -> Iteration:
         sample = [nox.select(x, 0, counter) for x in batched]
-        return Trip(
+        return Iteration(
             [], list(_scan(node, sample, node.get("directions"), None if lengths is None else lengths[counter]))
         )
 
     samples = _length(batched if lengths is None else operands)
-    return tuple(repeat(Repetition(node["body"].op, samples, 1, trip, node.device), [])[1])
+    return tuple(repeat(Repetition(node["body"].op, samples, 1, iterate, node.device), [])[1])
 
 
 def _scan(
@@ -246,11 +248,11 @@ def _scan(
         sources = [nox.narrow(x, 0, 0, steps) for x in sources]
     sources = [nox.flip(x, 0) if back else x for x, back in zip(sources, directions or [0] * scanned, strict=True)]
 
-    def trip(counter: Tensor, carries: list[Any]) -> Trip:
+    def iterate(counter: Tensor, carries: list[Any]) -> Iteration:
         results = subgraph.build([*carries, *(nox.select(x, 0, counter) for x in sources)], _keeping_ranks(carries))
-        return Trip(results[: len(starts)], _tensors(node, results[len(starts) :]))
+        return Iteration(results[: len(starts)], _tensors(node, results[len(starts) :]))
 
-    finals, stacks = repeat(Repetition(subgraph.op, steps, 1, trip, node.device), starts)
+    finals, stacks = repeat(Repetition(subgraph.op, steps, 1, iterate, node.device), starts)
     if length is not None:
         stacks = [nox.pad(stack, [0, 0] * (stack.ndim - 1) + [0, whole - steps]) for stack in stacks]
     settings = (node.get(f"scan_output_{name}") or [0] * len(stacks) for name in ("directions", "axes"))

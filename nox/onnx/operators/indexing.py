@@ -77,7 +77,7 @@ def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
 
 @operator("NonZero")
 def non_zero(node: Node, x: Tensor) -> Tensor:
-    return x.nonzero().T
+    return x.nonzero().T  # type: ignore[no-any-return]
 
 
 @operator("Compress")

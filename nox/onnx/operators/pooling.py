@@ -31,7 +31,7 @@ def _settings(node: Node, x: Tensor) -> dict[str, Any]:
 @operator("MaxPool")
 def max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...] | Tensor:
     if not any(node.wanted[1:]):
-        return x.max_pool(**_settings(node, x))
+        return x.max_pool(**_settings(node, x))  # type: ignore[no-any-return]
     y, within = nox.max_pool(x, **_settings(node, x), return_indices=True)
     spatial = x.dims[2:]
     if choice(node, "storage_order", (0, 1)):  # column-major within each plane

@@ -18,8 +18,8 @@ same_as_factory("addmm bmm dot linear matmul mm mv")
 same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))
 aten("_adaptive_avg_pool2d")(F.adaptive_avg_pool2d)
 aten("_adaptive_avg_pool3d")(F.adaptive_avg_pool3d)
-aten("max_pool2d_with_indices")(lambda *args: F.max_pool2d(*args, return_indices=True))
-aten("max_pool3d_with_indices")(lambda *args: F.max_pool3d(*args, return_indices=True))
+aten("max_pool2d_with_indices")(lambda *args: F.max_pool2d(*args, return_indices=True))  # type: ignore[call-overload]
+aten("max_pool3d_with_indices")(lambda *args: F.max_pool3d(*args, return_indices=True))  # type: ignore[call-overload]
 aten("adaptive_max_pool2d")(lambda x, size: (F.adaptive_max_pool2d(x, size), None))
 aten("adaptive_max_pool3d")(lambda x, size: (F.adaptive_max_pool3d(x, size), None))
 aten("einsum")(lambda equation, tensors, path=None: F.einsum(equation, tensors))

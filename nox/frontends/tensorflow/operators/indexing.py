@@ -84,7 +84,7 @@ def top_k(node: Node, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator("Where")
 def where(node: Node, x: Tensor) -> Tensor:
-    return x.nonzero()
+    return x.nonzero()  # type: ignore[no-any-return]
 
 
 @operator("MatrixBandPart")

@@ -58,7 +58,8 @@ def range_(node: Node, *bounds: Tensor) -> Tensor:
     require_all(leads_to_end, "the step of a range must lead from its start towards its end, and cannot be 0")
     dtype, device = start.dtype, start.device
     if not dtype.is_float:
-        return F.arange(*(dims(x)[0] for x in bounds), dtype, device)
+        first, limit, delta = (dims(x)[0] for x in bounds)
+        return F.arange(first, limit, delta, dtype, device)
     count = range_length((end - start) / step, start, end, step)
     return start + F.arange(count, device=device).cast(dtype) * step
 

@@ -13,7 +13,7 @@ from nox.graph.tensor import Tensor
 from nox.ir.graph import Value
 
 
-class Block(Op):
+class ControlOp(Op):
     """An op with subgraphs, which is complete once they are."""
 
     def __init__(self, name: str | None) -> None:
@@ -67,7 +67,7 @@ class Block(Op):
         return Graph(f"{self.name}.{role}", self.graph)
 
     def _require_same_state(self) -> None:
-        """The subgraphs read the state as it was when the first opened, so a write beside them has no place in time."""
+        """The subgraphs read the state as it was when the first opened, so they would miss a later write outside."""
         for key, value in (self._state_before or {}).items():
             if self.graph.state_values[key] is not value:
                 raise ModelError(

@@ -1,4 +1,4 @@
-"""Matrix products and attention, against torch."""
+"""Matmuls and attention, against torch."""
 
 import torch
 
@@ -31,7 +31,7 @@ REFUSALS = [
 TestProducts = table_tests(CASES, REFUSALS)
 
 
-def test_float16_attention_scales_before_its_product_can_overflow():
+def test_float16_attention_scales_before_its_matmul_can_overflow():
     q = (torch.randn(1, 2, 5, 64, generator=torch.Generator().manual_seed(0)) * 60).half()
     with nox.Graph() as graph:
         x = nox.Tensor("x", q.shape, nox.DataType.FLOAT16)

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matmuls and attention."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ __all__ = ["addmm", "bmm", "dot", "linear", "matmul", "mm", "mv", "outer", "scal
 
 @factory
 def matmul(a: Any, b: Any) -> Tensor:
-    """The matrix product, with torch's rules for vectors and for stacks."""
+    """Matrix multiplication, with torch's rules for vectors and for stacks."""
     x, y = promote(a, b)
     if not x.ndim or not y.ndim or x.dtype is DataType.BOOL:
         raise ShapeError(f"{builder().where}matmul takes numbers of rank 1 or more, not {x!r} and {y!r}")
@@ -72,7 +72,7 @@ def scaled_dot_product_attention(
     shrinks = scale is None or (isinstance(scale, int | float) and abs(scale) <= 1)
     if scale is None:
         scale = full((), query.dims[-1], query.dtype.compute, query.device).rsqrt().cast(query.dtype)
-    if shrinks and query.dtype is DataType.FLOAT16:  # the unscaled product can overflow where the scores do not
+    if shrinks and query.dtype is DataType.FLOAT16:  # the unscaled matmul can overflow where the scores do not
         scores = matmul(query * scale, key.transpose(-1, -2))
     else:
         scores = matmul(query, key.transpose(-1, -2)) * scale
