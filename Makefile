@@ -4,13 +4,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+NOX_INSTALLED := $(VENV)/.installed-nox
 GPU_PYTHON ?= 3.12
 GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
 .PHONY: demo test test-slow test-extras test-oldest-triton check-triton-models fuzz lint bench gpu-check gpu-packages install
 
-demo: $(INSTALLED)
+demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
@@ -70,6 +71,13 @@ install: $(INSTALLED)
 $(OLDEST_TRITON): | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
 
+# Only nox and its dependencies. The constraint picks the torch that the other targets use, so they need not replace it.
+$(NOX_INSTALLED): pyproject.toml setup.py requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable .
+	touch $@
+
+# Also the packages of the tests, the linters and the benchmarks.
 $(INSTALLED): pyproject.toml setup.py requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
