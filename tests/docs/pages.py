@@ -20,6 +20,8 @@ from tests.docs import stand_ins
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# The runnable blocks of the docs of release 0.1.1, less those that use the compiler's internals. Never edit them.
+RELEASED = sorted(ROOT.glob("tests/docs/released/*.md"))
 NEEDS = ("gpu", "tensorflow")
 FENCE = re.compile(r"^ *```([^\n]*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
@@ -44,7 +46,7 @@ def blocks(page):
 
 
 def needing(need):
-    return [page for page in PAGES if any(block.mark == need for block in blocks(page))]
+    return [page for page in PAGES + RELEASED if any(block.mark == need for block in blocks(page))]
 
 
 def run(page, folder, having=""):

@@ -13,6 +13,19 @@ encoder (int64[batch, seq] input_ids, int64[batch, seq] attention_mask) => (floa
     last_hidden_state = Mul(rows, column)
 }"""
 
+MINILM = """
+minilm (int64[batch_size, sequence_length] input_ids, int64[batch_size, sequence_length] attention_mask,
+        int64[batch_size, sequence_length] token_type_ids)
+       => (float[batch_size, sequence_length, 384] last_hidden_state) {
+    masked = Mul(input_ids, attention_mask)
+    ids = Add(masked, token_type_ids)
+    size = Constant <value_int = 100> ()
+    known = Mod(ids, size)
+    rows = Gather(table, known)
+    repeats = Constant <value_ints = [1, 1, 24]> ()
+    last_hidden_state = Tile(rows, repeats)
+}"""
+
 CLASSIFIER = """
 classifier (float[batch, 1, 4, 4] image) => (float[batch, 16] logits) {
     pixels = Flatten(image)
@@ -48,6 +61,7 @@ def decoder():
 MODELS = {
     "model": ENCODER,
     "encoder": ENCODER,
+    "minilm": MINILM,
     "classifier": CLASSIFIER,
     "silero_vad": VOICE_DETECTOR,
     "decoder": decoder(),

@@ -10,7 +10,7 @@ from nox.frontends.pytorch import op_map
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.onnx.operator import OPERATORS
 from tests.docs import pages
-from tests.docs.pages import PAGES, ROOT
+from tests.docs.pages import PAGES, RELEASED, ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -29,9 +29,15 @@ def test_the_snippets_of_a_page_run(page, tmp_path):
     pages.run(page, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("page", RELEASED, ids=lambda page: page.name)
+def test_the_snippets_of_the_released_docs_still_run(page, tmp_path):
+    pages.run(page, tmp_path)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("page", pages.needing("gpu"), ids=lambda page: page.name)
-def test_the_snippets_that_need_a_card_run(page, tmp_path):
+def test_the_snippets_that_need_a_gpu_run(page, tmp_path):
     pages.run(page, tmp_path, having="gpu")
 
 
