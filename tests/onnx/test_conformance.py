@@ -51,6 +51,9 @@ def test_the_runner_tells_the_verdicts_apart():
 def test_a_run_rewrites_only_its_own_column_of_the_table(tmp_path):
     path = tmp_path / "operators.md"
     operator_table.write("reference", [("Add", "pass"), ("Add", "pass")], path)
+    assert "| Add |" not in path.read_text()
     operator_table.write("triton", [("Add", "pass"), ("Add", "wrong")], path)
-    assert "| Add | nox | 2 | 2 | not run | 1 |" in path.read_text()
+    assert "| Add | 2 | 2 | not run | 1 |" in path.read_text()
     assert "| Wrong | 0 | not run | 1 |" in path.read_text()
+    operator_table.write("c", [("Add", "pass"), ("Add", "pass")], path)
+    assert "| Add | 2 | 2 | 2 | 1 |" in path.read_text()
