@@ -1,6 +1,37 @@
 """`make gpu-check`: the tests that need a GPU, and then nox's speed beside torch eager and torch.compile.
 
 It needs no network and keeps to a time limit. The report is written as it goes, and each failure is printed at once.
+
+The tests run in a process for each core, up to 16, in these stages:
+
+  one kernel           an addition
+  scalar ops           every op and conversion in every type, at edge values: exact, or 8 ulps if transcendental
+  schedules, templates, quantised templates
+                       every case that otherwise runs in the interpreter
+  cuDNN and cuBLAS     convs and matmuls in each layout
+  models               MiniLM-L6 and ResNet-50 with random weights, float32 and float16: launched, replayed, warmed up
+  graphs and streams   moving addresses, threads, failed captures and dropped modules
+  other variants       the cases again, with 64-bit indices and with two of tuning's candidates
+  the rest             all other tests that run on each back end
+
+A test that crashes, takes more than 3 minutes or leaves the GPU unusable fails, and a new process goes on with the
+next. In the report, `stages` has the counts, `failures` the errors, and `tests` all others, including those that were
+running or not reached. The run passes if every test was reached, none failed, and no measurement of nox failed.
+
+The remaining time goes to nox, torch eager and torch.compile (max-autotune), one after the other, with cold caches and
+TF32 off. The models have the dimensions of MiniLM-L6, ResNet-50 and distilgpt2 and random weights, in float16 and
+float32. In `distilgpt2_int4` nox has 4-bit weights, its peers float16 ones, and the latency is that of one token. Each
+result is checked before it is timed. The report has these under `speed`:
+
+  ready_s                         compiling, nox's `warm_up` at its gear, and the first call
+  latency_ms                      one awaited call at batch 1, for which nox has a gear and torch.compile static code
+  stream_first_ms, stream_ms      per call, over 100 random shapes: the first pass, and the steady state
+  peak_bytes                      the most that torch's allocator reserved, weights included
+  gigabytes_per_s, share_of_copy  of four memory-bound kernels on 256 MiB, beside `copy_`
+  nox_speed_over                  above 1 where nox is faster than that peer
+
+A dry run needs no GPU, and its figures mean nothing. It takes a few tests through the stand-in driver, or those that
+`-k` picks from the kernels' and the models' tests.
 """
 
 import argparse
@@ -36,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(str(PACKAGES))  # last, so that it only fills the machine's gaps
     from bench.gpu_models import cases
 
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--report", type=Path, default=ROOT / "bench/results/gpu.json")
     parser.add_argument("--minutes", type=float, default=8.5, help="the time limit")
     parser.add_argument("--only", choices=["tests", "speed"])

@@ -4,7 +4,11 @@ kernel, and what the threads of one program do to each other.
 Each warp runs alone from barrier to barrier. Registers and shared memory start as rubbish. An access that is misaligned
 or outside the launch's tensors fails, and so does a warp that touches what another has written since the last barrier.
 
-As a script it checks the cases that are named, or all of them, which takes a few minutes.
+As a script it checks the cases that are named, or all of them, which takes a few minutes. The tests give it only a
+few kernels, so run it whole after a change to a printer or an upgrade of Triton.
+
+It stops at PTX, and lacks the tensor-core instructions of sm_90 and later. The rounding of tensor cores and of
+approximate instructions is known only from NVIDIA's and Triton's descriptions.
 """
 
 import ctypes
