@@ -41,19 +41,9 @@ _EXPORTS = {
     "nox.frontends.tensorflow": ["load_tensorflow"],
 }
 _PACKAGES = (
-    "functional",
-    "codegen",
-    "frontends",
-    "ir",
-    "limits",
-    "memory",
-    "onnx",
-    "ops",
-    "passes",
-    "runtime",
-    "symbolic",
+    "codegen", "frontends", "functional", "ir", "limits", "memory", "onnx", "ops", "passes", "runtime", "symbolic",
     "utils",
-)
+)  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:

@@ -94,15 +94,6 @@ class Graph(Recorder):
     def domain(self) -> Domain:
         return self.dims.domain
 
-    @domain.setter
-    def domain(self, domain: Domain | Mapping[Any, Any]) -> None:
-        if self.parent or self.ops:
-            raise ModelError("the domain shapes how ops are built, so give it to Graph() or to the importer")
-        self.dims.domain = self.builder.context.domain = Domain.of(domain)
-        for tensor, value in self._declared.items():
-            if not value.is_literal:
-                value.type = self._declared_type(tensor)
-
     @property
     def inputs(self) -> Named[Tensor]:
         """Those given to `add_input`, and then the others in the order in which they were made."""
