@@ -2,12 +2,14 @@
 
 from nox.functional.activations import *  # noqa: F403
 from nox.functional.arithmetic import *  # noqa: F403
+from nox.functional.attention import *  # noqa: F403
 from nox.functional.contraction import *  # noqa: F403
 from nox.functional.creation import *  # noqa: F403
 from nox.functional.distinct import *  # noqa: F403
 from nox.functional.error_function import *  # noqa: F403
 from nox.functional.interpolation import *  # noqa: F403
 from nox.functional.joining import *  # noqa: F403
+from nox.functional.logarithms import *  # noqa: F403
 from nox.functional.losses import *  # noqa: F403
 from nox.functional.matmuls import *  # noqa: F403
 from nox.functional.normalisation import *  # noqa: F403

@@ -31,7 +31,7 @@ __all__ = [
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "clamp",
     "clamp_max", "clamp_min", "clip", "cos", "cosh", "div", "divide", "eq", "erf", "exp", "exp2", "expm1", "floor",
     "floor_divide", "fmod", "ge", "greater", "greater_equal", "gt", "isfinite", "isinf", "isnan", "le", "lerp", "less",
-    "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "less_equal", "log1p", "logaddexp", "logical_and", "logical_not", "logical_or",
     "logical_xor", "lt", "masked_fill", "maximum", "minimum", "mul", "multiply", "nan_to_num", "ne", "neg", "negative",
     "not_equal", "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub",
     "subtract", "tan", "tanh", "trunc", "type_as", "where",
@@ -78,7 +78,7 @@ def _logical(name: str, op: str) -> _Binary:
     )
 
 
-exp, expm1, log, log1p, sqrt, erf = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt", "erf"))
+exp, expm1, log1p, sqrt, erf = map(_unary, ("exp", "expm1", "log1p", "sqrt", "erf"))
 sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
 floor, ceil, round = map(_rounding, ("floor", "ceil", "round"))
@@ -283,17 +283,6 @@ def rsqrt(input: Tensor) -> Tensor:
     return div(1, sqrt(input))
 
 
-def _logarithm(base: int) -> _Unary:
-    def function(input: Any) -> Tensor:
-        """A power of the base gives a whole number: by rounding from float64, or in that type by a test."""
-        x = as_float(input)
-        y = log(cast(x, DataType.FLOAT64)) / math.log(base)
-        return where(pow(base, round(y)) == x, round(y), y) if x.dtype is y.dtype else cast(y, x.dtype)
-
-    return named(f"log{base}", f"The logarithm to base {base}.", function)
-
-
-log2, log10 = _logarithm(2), _logarithm(10)
 exp2 = named("exp2", "2 to the power x.", lambda input: pow(2, as_float(input)))
 clamp_min = named("clamp_min", "Raises to `min`.", lambda input, min: maximum(input, min))
 clamp_max = named("clamp_max", "Lowers to `max`.", lambda input, max: minimum(input, max))

@@ -12,6 +12,7 @@ import torch
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.functional.logarithms import log_of_shifted_sum
 from nox.functional.promotion import as_float, typed
 from nox.functional.support import Factory, as_axes, as_axis, as_count, builder, emit, factory, named
 from nox.graph.tensor import Tensor
@@ -141,17 +142,6 @@ def log_softmax(input: Any, dim: int = -1) -> Tensor:
     x, dtype = _wide_float(input)
     shifted = x - amax(x, dim, True)
     return (shifted - log_of_shifted_sum(shifted, as_axis(dim, x.ndim))).cast(dtype)
-
-
-def log_of_shifted_sum(shifted: Tensor, dim: Any) -> Tensor:
-    """`log(sum(exp(x)))` with the axes kept, for an `x` whose maximum along them is 0.
-
-    The maximum's own term, 1, is left out of the sum, where it would drown the small ones.
-    """
-    is_peak = shifted == 0
-    small_terms = sum(shifted.exp().masked_fill(is_peak, 0), dim, True)
-    other_peaks = sum(is_peak, dim, True, shifted.dtype) - 1
-    return (small_terms + other_peaks).log1p()
 
 
 def position_of_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool = False, last: bool = False) -> Tensor:

@@ -1,6 +1,10 @@
 """Reductions and scans, against torch."""
 
+import torch
+
+import nox
 from tests.functional.twins import table_tests
+from tests.support import trace
 
 CASES = [
     "T.max(i, torch.tensor(0)), T.min(x, W(3, 1))",
@@ -46,3 +50,13 @@ REFUSALS = [
 ]
 
 TestReductions = table_tests(CASES, REFUSALS)
+
+
+def test_a_log_softmax_that_is_spelled_out_keeps_a_tiny_log_probability():
+    def spelled_out(x):
+        shifted = x - x.amax(1, True)
+        return shifted - shifted.exp().sum(1, True).log()
+
+    x = torch.tensor([[0.0, -20.0]])
+    (found,) = nox.compile(trace(spelled_out, x.shape), backend="reference")(x).values()
+    torch.testing.assert_close(found.double(), x.double().log_softmax(1), rtol=1e-5, atol=0)

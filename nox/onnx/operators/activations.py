@@ -6,14 +6,11 @@ from collections.abc import Callable
 
 import nox
 from nox import symbolic as S
-from nox.functional.reductions import log_of_shifted_sum
-from nox.functional.support import as_axis, emit, value
+from nox.functional.support import as_axis, emit
 from nox.graph.tensor import Tensor
-from nox.ir.graph import Value
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, of_one_type
-from nox.ops.elementwise import Cast, Map, unbroadcast
-from nox.ops.reduction import Reduce, position_of_extreme
+from nox.ops.reduction import position_of_extreme
 
 _ACTIVATIONS: dict[str, Callable[[Node, Tensor], Tensor]] = {
     "Celu": lambda node, x: x.celu(node["alpha"]),
@@ -48,28 +45,6 @@ def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
 def shrink(node: Node, x: Tensor) -> Tensor:
     wide, limit, bias = x.cast(x.dtype.compute if x.dtype.is_float else "float64"), node["lambd"], node["bias"]
     return nox.where(wide < -limit, wide + bias, nox.where(wide > limit, wide - bias, 0)).cast(x.dtype)
-
-
-@operator("Log")
-def log(node: Node, x: Tensor) -> Tensor:
-    """A LogSoftmax that was exported in pieces, with `log(sum(exp(x - max(x))))`, is as precise as a whole one."""
-    total = _reduced(value(x), "add")
-    if total and total[0].made_by(Map) == Map("exp") and (shifted := total[0].operands[0]).made_by(Map) == Map("sub"):
-        scores, peak = shifted.operands
-        if _reduced(unbroadcast(peak), "max") == (scores, total[1]):
-            return log_of_shifted_sum(Tensor.of(shifted).cast(x.dtype.compute), total[1]).cast(x.dtype)
-    return x.log()
-
-
-def _reduced(result: Value, op: str) -> tuple[Value, tuple[int, ...]] | None:
-    """The operand and the axes of the reduction that made `result`. One of 16-bit floats lies between two casts."""
-    wide = result.operands[0] if result.made_by(Cast) else result
-    reduction = wide.made_by(Reduce)
-    if reduction is None or reduction.op != op or wide.dtype is not result.dtype.compute:
-        return None
-    operand = wide.operands[0]
-    operand = operand.operands[0] if wide is not result and operand.made_by(Cast) is not None else operand
-    return (operand, reduction.axes) if operand.dtype is result.dtype else None
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

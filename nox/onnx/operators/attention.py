@@ -1,36 +1,21 @@
-"""Attention, and the operators around it.
-
-The scores go from one matmul through elementwise steps and a softmax into another, and nothing else reads them unless
-the model asks for them. That is the form from which one fused kernel is recovered.
-"""
+"""Attention, and the operators around it."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import nox
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ModelError
+from nox.functional.attention import attend, rotated
 from nox.functional.support import as_axis, builder, emit
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node, operator
 from nox.onnx.operators.common import choice, element_type
 from nox.ops import views
 from nox.symbolic import Dim
-
-
-class Attended(NamedTuple):
-    """The result `[batch, heads, queries, depth]`, and each stage of the scores `[batch, heads, queries, keys]`."""
-
-    result: Tensor
-    scaled: Tensor
-    capped: Tensor
-    masked: Tensor
-    weights: Tensor
 
 
 def split_heads(x: Tensor, heads: Dim) -> Tensor:
@@ -46,43 +31,6 @@ def join_heads(x: Tensor) -> Tensor:
 def lookahead(q: Tensor, k: Tensor, offset: Tensor | Dim) -> Tensor:
     """How far each key lies after each query, where `offset` keys come before the first query."""
     return nox.arange(k.dims[2], device=q.device) - nox.arange(q.dims[2], device=q.device).unsqueeze(1) - offset
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    masks: Sequence[Tensor],
-    scale: float | None = None,
-    softcap: float = 0.0,
-    precision: DataType | None = None,
-) -> Attended:
-    """Attention over `[batch, heads, length, depth]`. A bool mask says what may be seen; any other is added."""
-    builder().require(int(q.ndim == k.ndim == v.ndim == 4), "queries, keys and values must be alike in rank")
-    (batch, heads, queries, depth), shared = q.dims, k.dims[1]
-    builder().require(S.eq(heads % S.maximum(shared, 1), 0), "cannot share ", shared, " key heads among ", heads)
-    shape, dtype = (batch, heads, queries, k.dims[2]), q.dtype
-    if q.device == "cpu":  # with no tensor cores to feed, rounding each stage to 16 bits would only lose accuracy
-        q, k, v = (x.cast(x.dtype.compute) for x in (q, k, v))
-
-    def grouped(x: Tensor) -> Tensor:
-        """With an axis for the heads that share one of the keys', along which the keys broadcast without a copy."""
-        return x if heads == shared else x.unflatten(1, (shared, x.dims[1] // S.maximum(shared, 1)))
-
-    usual = nox.full((), depth, "float64", q.device).rsqrt()
-    factor = usual if scale is None else usual.full_like(scale)
-    if q.dtype is q.dtype.compute:
-        scaled = (grouped(q) @ grouped(k).transpose(-1, -2)) * factor.cast(q.dtype)
-    else:  # an unscaled product can overflow 16 bits
-        root = factor.abs().sqrt()
-        scaled = grouped(q * (root * factor.sign()).cast(q.dtype)) @ grouped(k * root.cast(q.dtype)).transpose(-1, -2)
-    masked = capped = (scaled / softcap).tanh() * softcap if softcap > 0 else scaled
-    for mask in masks:
-        spread = grouped(mask.expand(shape))
-        masked = nox.where(spread, masked, -math.inf) if mask.dtype is DataType.BOOL else masked + spread.cast(q.dtype)
-    weights = masked.cast(precision or q.dtype).softmax(-1).cast(q.dtype)
-    result = (weights.cast(v.dtype) @ grouped(v)).cast(dtype).reshape(*shape[:3], v.dims[3])
-    return Attended(result, *(stage.cast(dtype).reshape(shape) for stage in (scaled, capped, masked, weights)))
 
 
 @operator("Attention")
@@ -101,6 +49,7 @@ def attention(
     packed = q.ndim != 4
     if packed:
         q, k, v = split_heads(q, node["q_num_heads"]), *(split_heads(x, node["kv_num_heads"]) for x in (k, v))
+    builder().require(int(k.ndim == v.ndim == 4), "queries, keys and values must be alike in rank")
     offset: Tensor | Dim = 0
     if past_k is not None:
         k, v, offset = nox.cat([past_k, k], 2), nox.cat([past_v, v], 2), past_k.dims[2]
@@ -110,21 +59,18 @@ def attention(
         masks.append(nox.arange(k.dims[2], device=q.device) < lengths)
         offset = lengths - q.dims[2]
     before, after = node.get("left_window_size", -1), 0 if node["is_causal"] else node.get("right_window_size", -1)
-    may_be_blind = bool(masks) or before >= 0
+    may_hide_all = bool(masks) or before >= 0
     if before >= 0:
         masks.append(lookahead(q, k, offset) >= -before)
     if after >= 0:
         masks.append(lookahead(q, k, offset) <= after)
 
     precision = element_type(node["softmax_precision"]) if node.get("softmax_precision") else None
-    found = attend(q, k, v, masks, node.get("scale"), node["softcap"], precision)
-    if may_be_blind:  # a query that may see nothing gives zeros; the masks alone tell which those are
-        seen = (each if each.dtype is DataType.BOOL else each != -math.inf for each in masks)
-        sees = functools.reduce(nox.logical_and, seen).any(-1, True)
-        found = found._replace(result=nox.where(sees, found.result, 0), weights=nox.where(sees, found.weights, 0))
-    stages = found.scaled, found.capped, found.masked, found.weights
+    result, *stages = attend(
+        q, k, v, masks, node.get("scale"), softcap=node["softcap"], softmax_dtype=precision, may_hide_all=may_hide_all
+    )
     stage = stages[choice(node, "qk_matmul_output_mode", range(len(stages)))]
-    return join_heads(found.result) if packed else found.result, k, v, stage
+    return (join_heads(result) if packed else result).cast(q.dtype), k, v, stage.cast(q.dtype)
 
 
 def _widened(mask: Tensor, keys: Dim, dtype: DataType) -> Tensor:
@@ -135,16 +81,6 @@ def _widened(mask: Tensor, keys: Dim, dtype: DataType) -> Tensor:
     if mask.dtype is DataType.BOOL:
         return mask.pad((0, keys - mask.dims[-1]), value=False)
     return mask.cast(dtype).pad((0, keys - mask.dims[-1]), value=-math.inf)
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns pairs of the first features of `[batch, heads, length, depth]`, by the angles `[batch, length, pairs]`."""
-    pairs, axis = cos.dims[-1], -1 if interleaved else -2
-    turning, resting = x.split([2 * pairs, x.dims[3] - 2 * pairs], -1)
-    a, b = turning.cast(x.dtype.compute).unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
-    turned = nox.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2).cast(x.dtype)
-    return nox.cat([turned, resting], -1)
 
 
 @operator("RotaryEmbedding")

@@ -12,7 +12,7 @@ from nox.onnx.operators.common import choice, of_one_type
 
 _SAME_NAME = (
     "Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Expm1", "Floor",
-    "Greater", "IsNaN", "Less", "Log1p", "Mul", "Neg", "Reciprocal", "Round", "Sign", "Sin", "Sinh", "Sqrt",
+    "Greater", "IsNaN", "Less", "Log", "Log1p", "Mul", "Neg", "Reciprocal", "Round", "Sign", "Sin", "Sinh", "Sqrt",
     "Sub", "Tan", "Tanh",
 )  # fmt: skip
 _FACTORIES = {name: name.lower() for name in _SAME_NAME} | {

@@ -8,10 +8,11 @@ from typing import Any
 import nox
 from nox import symbolic as S
 from nox.errors import ModelError, UnsupportedError
+from nox.functional.attention import attend, rotated
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node
-from nox.onnx.operators.attention import Attended, attend, join_heads, lookahead, rotated, split_heads
+from nox.onnx.operators.attention import join_heads, lookahead, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of
 from nox.symbolic import Dim
 
@@ -40,9 +41,7 @@ def _visible(node: Node, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     return place < ends if has_starts == 0 else (place < ends) & (place >= starts * has_starts)
 
 
-def _attend(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None
-) -> Attended:
+def _attend(node: Node, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None) -> Tensor:
     masks = [] if bias is None else [bias]
     if mask is not None:  # padding lowers a score by a finite amount, so a sample that is all padding is no NaN
         penalty = nox.full((), node.get("mask_filter_value", -10000.0), q.dtype, q.device)
@@ -51,7 +50,7 @@ def _attend(
         is_last = nox.arange(q.dims[2], device=q.device).unsqueeze(1) == q.dims[2] - 1
         ahead = lookahead(q, k, past) <= 0
         masks.append(ahead if k.dims[2] - past == q.dims[2] else ahead | is_last)
-    return attend(q, k, v, masks, node.get("scale") or None)
+    return join_heads(attend(q, k, v, masks, node.get("scale") or None).result)
 
 
 @contributed("Attention", attributes=SELF_ATTENTION)
@@ -77,8 +76,8 @@ def self_attention(
     q, k, v = (split_heads(part, node["num_heads"]) for part in projected.split(widths, -1))
     if past is not None:
         k, v = nox.cat([past[0], k], 2), nox.cat([past[1], v], 2)
-    found = _attend(node, q, k, v, k.dims[2] - q.dims[2], mask, score_bias)
-    return join_heads(found.result), nox.stack([k, v]) if any(node.wanted[1:]) else None
+    result = _attend(node, q, k, v, k.dims[2] - q.dims[2], mask, score_bias)
+    return result, nox.stack([k, v]) if any(node.wanted[1:]) else None
 
 
 @contributed("MultiHeadAttention", attributes=SCORING)
@@ -110,7 +109,7 @@ def multi_head_attention(
         raise ModelError(f"{node} takes past_key with past_value")
     if past_k is not None:
         k, v = nox.cat([past_k, k], 2), nox.cat([past_v, v], 2)
-    return join_heads(_attend(node, q, k, v, 0 if past_k is None else past_k.dims[2], mask, score_bias).result), k, v
+    return _attend(node, q, k, v, 0 if past_k is None else past_k.dims[2], mask, score_bias), k, v
 
 
 @contributed("RotaryEmbedding", attributes="interleaved is_packed_batching num_heads rotary_embedding_dim scale")

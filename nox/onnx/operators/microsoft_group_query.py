@@ -7,10 +7,11 @@ from typing import NamedTuple
 import nox
 from nox import symbolic as S
 from nox.errors import ModelError
+from nox.functional.attention import attend, rotated
 from nox.functional.support import as_dim, builder, emit
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import Node
-from nox.onnx.operators.attention import attend, join_heads, rotated, split_heads
+from nox.onnx.operators.attention import join_heads, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of
 from nox.onnx.operators.microsoft_attention import refuse
 from nox.ops import views
@@ -22,7 +23,7 @@ _ATTRIBUTES = (
 )
 
 
-class _Step(NamedTuple):
+class _Placement(NamedTuple):
     """Where the tokens of one call lie in the caches."""
 
     is_first: Dim  # whether this is the first prompt, in which all samples start at 0 and some may end early
@@ -78,7 +79,7 @@ def group_query_attention(
     else:
         q, k, v = split_heads(q, heads), split_heads(k, shared), split_heads(v, shared)
     held = 0 if past_k is None else past_k.dims[2]
-    step = _step(q, k.dims[2], held, as_dim(longest), last_positions, query_counts)
+    step = _placement(q, k.dims[2], held, as_dim(longest), last_positions, query_counts)
     if node.get("do_rotary"):
         if cos is None or sin is None:
             raise ModelError(f"{node} has do_rotary, so it needs both caches")
@@ -90,7 +91,9 @@ def group_query_attention(
     return join_heads(_attended(node, q, k, v, step, score_bias, sinks)), k, v
 
 
-def _step(q: Tensor, added: Dim, held: Dim, total: Dim, last_positions: Tensor, query_counts: Tensor | None) -> _Step:
+def _placement(
+    q: Tensor, added: Dim, held: Dim, total: Dim, last_positions: Tensor, query_counts: Tensor | None
+) -> _Placement:
     b, (batch, _, length, _) = builder(), q.dims
     is_shared = b.settle(S.lt(added, length))
     b.require(S.either(S.eq(added, length), S.eq(added, 0)), added, " keys are neither none nor as many as ", length)
@@ -108,10 +111,10 @@ def _step(q: Tensor, added: Dim, held: Dim, total: Dim, last_positions: Tensor, 
     # A lookup fails the call where the lengths do not fit the caches, and the host need not wait to read them.
     starts = nox.arange(held + 1, device=q.device)[nox.where(fits, starts, ends.maximum(held + 1))]
     kept = starts if is_shared == 0 else starts + (ends - starts) * is_shared
-    return _Step(is_first, capacity, kept, starts + nox.arange(length, device=q.device), ends)
+    return _Placement(is_first, capacity, kept, starts + nox.arange(length, device=q.device), ends)
 
 
-def _given_positions(positions: Tensor, step: _Step) -> Tensor:
+def _given_positions(positions: Tensor, step: _Placement) -> Tensor:
     """In the first prompt only the first element counts, and every sample's positions run on from it."""
     batch, length = step.places.dims
     flat = positions.flatten()
@@ -129,7 +132,7 @@ def _rotated(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor)
     return rotated(x, rows_of(cos, own), rows_of(sin, own), bool(node.get("rotary_interleaved")))
 
 
-def _appended(past: Tensor | None, new: Tensor, step: _Step) -> Tensor:
+def _appended(past: Tensor | None, new: Tensor, step: _Placement) -> Tensor:
     """The entries of the past that stay, then the new ones, and then zeros."""
     cache = nox.zeros(views.replaced(new.dims, 2, step.capacity), dtype=new.dtype, device=new.device)
     if past is not None:
@@ -140,7 +143,7 @@ def _appended(past: Tensor | None, new: Tensor, step: _Step) -> Tensor:
 
 
 def _attended(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, step: _Step, score_bias: Tensor | None, sinks: Tensor | None
+    node: Node, q: Tensor, k: Tensor, v: Tensor, step: _Placement, score_bias: Tensor | None, sinks: Tensor | None
 ) -> Tensor:
     """A sink is one more key, which every query sees with the head's own score, and whose value is zero."""
     window = node.get("local_window_size", -1)
@@ -158,4 +161,4 @@ def _attended(
         is_sink = keys == step.capacity
         visible = visible | is_sink
         masks.append(nox.where(is_sink, sinks.reshape(q.dims[1], 1, 1), 0))
-    return attend(q, k, v, [*masks, visible], node.get("scale") or None, node.get("softcap", 0.0)).result
+    return attend(q, k, v, [*masks, visible], node.get("scale") or None, softcap=node.get("softcap", 0.0)).result

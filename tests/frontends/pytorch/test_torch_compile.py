@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,13 @@ from tests.frontends.pytorch.support import model_of
 def domains(monkeypatch):
     """The ranges of each graph that gets compiled."""
     found, compile = [], nox.compile
-    monkeypatch.setattr(nox, "compile", lambda graph, **kw: found.append(graph.domain.ranges) or compile(graph, **kw))
+
+    @functools.wraps(compile)
+    def watched(graph, **options):
+        found.append(graph.domain.ranges)
+        return compile(graph, **options)
+
+    monkeypatch.setattr(nox, "compile", watched)
     torch.compiler.reset()
     with torch.no_grad():
         yield found
