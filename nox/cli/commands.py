@@ -23,6 +23,7 @@ from nox.cli.sampling import Sampler
 from nox.errors import InputError
 from nox.module.module import Module
 from nox.runtime.arguments import torch_device
+from nox.utils.named import counted
 
 _LEAST_CALLS = 3
 _SHOWN_ELEMENTS = 6
@@ -94,7 +95,7 @@ def bench(args: Namespace) -> Outcome:
             results[-1]["kernels"] = list(map(asdict, profile.kernels))
             profiles += ["", f"at {point_text(point)}", repr(profile)]
     threads = args.threads or torch.get_num_threads()
-    title = f"{args.model} on {', '.join(devices)}, with {threads} CPU thread{'s' * (threads > 1)} and random inputs"
+    title = f"{args.model} on {', '.join(devices)}, with {counted(threads, 'CPU thread')} and random inputs"
     return Outcome({"devices": devices, "threads": threads, "points": results}, [title, *table(rows), *profiles])
 
 
@@ -127,7 +128,7 @@ def draw(args: Namespace) -> Outcome:
 
 def _time_calls(module: Module, inputs: Mapping[str, torch.Tensor], seconds: float) -> list[float]:
     """Each call in milliseconds, after a warm-up. Each starts from zero state, so that all do the same work."""
-    cards = [torch_device(device) for device in module.instance.code if device != "cpu"]
+    gpus = [torch_device(device) for device in module.instance.code if device != "cpu"]
 
     def calls_for(duration: float) -> list[float]:
         times_ms: list[float] = []
@@ -137,8 +138,8 @@ def _time_calls(module: Module, inputs: Mapping[str, torch.Tensor], seconds: flo
                 module.reset_state()
             start = time.perf_counter()
             module.run(inputs)
-            for card in cards:
-                torch.cuda.synchronize(card)
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
             times_ms.append((time.perf_counter() - start) * 1e3)
         return times_ms
 

@@ -127,6 +127,7 @@ def _number(kind: type[int] | type[float], least: int) -> Callable[[str], float]
                 return value
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number of at least {least}")
+        noun = "whole number" if kind is int else "number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} of at least {least}")
 
     return parse

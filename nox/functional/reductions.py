@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Concatenate, NamedTuple
 
@@ -191,6 +192,15 @@ def cumsum(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 def cumprod(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The running product."""
     return _running("mul", _widened(input, dtype), as_axis(dim, input.ndim))
+
+
+def running_total(scan: Callable[..., Tensor], x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    """`cumsum` or `cumprod` in the type of `x`, maybe without each element's own term, and maybe from the end."""
+    flipped = [axis] if reverse else []
+    terms = x.flip(flipped)
+    if exclusive:
+        terms = terms.pad([0, 0] * (x.ndim - 1 - as_axis(axis, x.ndim)) + [1, -1], value=int(scan is cumprod))
+    return scan(terms, axis, x.dtype).flip(flipped)
 
 
 def _running(op: str, x: Tensor, axis: int) -> Tensor:

@@ -16,7 +16,8 @@ import nox.onnx.operators  # noqa: F401  (registers them)
 from nox import limits
 from nox.errors import UnsupportedError
 from nox.onnx.operator import OPERATORS
-from nox.onnx.structure import Body, Step, read_function, standard_domain
+from nox.onnx.structure import ONNXBody, ONNXStep, read_function, standard_domain
+from nox.utils.named import counted
 
 OLDEST_OPSET = 7
 """Older models are read too, as far as their operators had not changed by this opset."""
@@ -25,10 +26,10 @@ Opsets = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Function:
+class ONNXFunction:
     """An operator that is defined by other operators."""
 
-    body: Body
+    body: ONNXBody
     opsets: Opsets
     defaults: Mapping[str, AttributeProto]
 
@@ -60,22 +61,22 @@ class Definitions:
         self.opsets = read_opsets(model.opset_import)
         self._op_map = op_map
         self._local = {(standard_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self._functions: dict[Any, Function] = {}
+        self._functions: dict[Any, ONNXFunction] = {}
 
-    def users(self, step: Step) -> Callable[[NodeProto], Any] | None:
+    def users(self, step: ONNXStep) -> Callable[[NodeProto], Any] | None:
         """The entry of `op_map`."""
         return self._op_map.get(f"{step.domain}.{step.proto.op_type}") or self._op_map.get(step.proto.op_type)
 
-    def local(self, step: Step) -> Function | None:
+    def local(self, step: ONNXStep) -> ONNXFunction | None:
         """The model's own function."""
         key, wanted = (step.domain, step.proto.op_type, step.proto.overload), tuple(map(bool, step.outputs))
         if key in self._local and (key, wanted) not in self._functions:
             proto = self._local[key]
             opsets, defaults = self.opsets | read_opsets(proto.opset_import), {a.name: a for a in proto.attribute_proto}
-            self._functions[key, wanted] = Function(read_function(proto, wanted), opsets, defaults)
+            self._functions[key, wanted] = ONNXFunction(read_function(proto, wanted), opsets, defaults)
         return self._functions.get((key, wanted))
 
-    def standard(self, schema: Any, node: NodeProto, opset: int, types: Sequence[TypeProto]) -> Function:
+    def standard(self, schema: Any, node: NodeProto, opset: int, types: Sequence[TypeProto]) -> ONNXFunction:
         """The standard's function body, which may depend on the node's attributes and on its inputs' types."""
         known = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max((each for each in known if each <= opset), default=min(known))
@@ -90,31 +91,33 @@ class Definitions:
         if (data, wanted) not in self._functions:
             proto = FunctionProto.FromString(data)
             opsets = {"": version} | read_opsets(proto.opset_import)
-            self._functions[data, wanted] = Function(read_function(proto, wanted), opsets, default_attributes(schema))
+            self._functions[data, wanted] = ONNXFunction(
+                read_function(proto, wanted), opsets, default_attributes(schema)
+            )
         return self._functions[data, wanted]
 
-    def lack(self, step: Step, opsets: Opsets) -> str | None:
+    def lack(self, step: ONNXStep, opsets: Opsets) -> str | None:
         """What to call the step's operator if nothing defines it."""
         if self.users(step) or self.local(step):
             return None
         return _lack(step.domain, step.proto.op_type, opsets.get(step.domain, 1))
 
-    def refusal(self, body: Body, first: Step, opsets: Opsets) -> UnsupportedError:
+    def refusal(self, body: ONNXBody, first: ONNXStep, opsets: Opsets) -> UnsupportedError:
         """The error for `first`, which also lists every other operator of the model that nothing defines."""
         found = [(name, step) for step, used in self.steps(body) if (name := self.lack(step, used))]
         if all(step is not first for _, step in found):
             found.append((str(self.lack(first, opsets)), first))
         examples = dict(reversed(found))
         lines = [
-            f"  {name}: {count} node{'s' * (count > 1)}, such as {examples[name].label!r}"
+            f"  {name}: {counted(count, 'node')}, such as {examples[name].label!r}"
             for name, count in Counter(name for name, _ in found).most_common()
         ]
         way_out = "define them in the op_map of an ONNXLoader, or stop before them with outputs=[...]"
         return UnsupportedError("\n".join(["the model uses operators that nox lacks:", *lines, way_out]))
 
-    def steps(self, body: Body) -> Iterator[tuple[Step, Opsets]]:
+    def steps(self, body: ONNXBody) -> Iterator[tuple[ONNXStep, Opsets]]:
         """The steps of a model at every depth, with those of the functions that it calls once each."""
-        pending: list[tuple[Body, Opsets]] = [(body, self.opsets)]
+        pending: list[tuple[ONNXBody, Opsets]] = [(body, self.opsets)]
         seen = {body}
         for current, opsets in pending:
             for step in current.walk():
@@ -123,11 +126,11 @@ class Definitions:
                     seen.add(function.body)
                     pending.append((function.body, function.opsets))
 
-    def require_within_limits(self, model: Body) -> None:
+    def require_within_limits(self, model: ONNXBody) -> None:
         """Measures the model as if its functions were expanded, which they may be exponentially."""
-        sizes: dict[Body, tuple[int, int]] = {}
+        sizes: dict[ONNXBody, tuple[int, int]] = {}
 
-        def measure(body: Body, depth: int) -> tuple[int, int]:
+        def measure(body: ONNXBody, depth: int) -> tuple[int, int]:
             """The nodes in a body, and the levels below it."""
             limits.require_nesting(depth)
             if body not in sizes:

@@ -20,9 +20,9 @@ from nox.onnx.definitions import Definitions
 from nox.onnx.files import Source, read_model
 from nox.onnx.narrow import NARROW_TYPES, with_bits
 from nox.onnx.operators.randomness import DRAWING_OPS
-from nox.onnx.structure import Body, read_graph
+from nox.onnx.structure import ONNXBody, read_graph
 from nox.onnx.tensors import TensorReader, element_type
-from nox.onnx.walker import Walker
+from nox.onnx.walker import ONNXWalker
 from nox.symbolic.domain import Domain
 from nox.utils.collector import collector_paused
 from nox.utils.devices import device_name
@@ -82,7 +82,7 @@ class ONNXLoader:
         self._outputs = [outputs] if isinstance(outputs, str) else outputs
         self._max_data_dim = max_data_dim
         self._root: Graph | None = None
-        self._walker: Walker | None = None
+        self._walker: ONNXWalker | None = None
         if max_data_dim is not None and (not isinstance(max_data_dim, int) or max_data_dim < 0):
             raise DomainError(f"max_data_dim is {max_data_dim!r}; give an int that is not negative")
         if both := self._constants.keys() & self._state.keys():
@@ -100,7 +100,7 @@ class ONNXLoader:
         graph = self._root = Graph(proto.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
         definitions = Definitions(self.model, self.op_map)
         definitions.require_within_limits(body)
-        self._walker = walker = Walker(graph, self.device, body, definitions, self._reader)
+        self._walker = walker = ONNXWalker(graph, self.device, body, definitions, self._reader)
         with graph:
             inputs = self._declare_inputs(body)
             used = {step.proto.op_type for step, _ in definitions.steps(body)}
@@ -138,7 +138,7 @@ class ONNXLoader:
         """A node's attributes, with text as str and tensors as torch tensors."""
         return {each.name: self._reader.attribute(each) for each in node.attribute}
 
-    def _declare_inputs(self, body: Body) -> dict[str, Tensor]:
+    def _declare_inputs(self, body: ONNXBody) -> dict[str, Tensor]:
         """An initializer that is also listed as an input is a constant, unless an option names it."""
         inputs: dict[str, Tensor] = {}
         shapes = []
@@ -170,7 +170,7 @@ def _by_input(option: str, given: Mapping[str, Any] | None, graph: onnx.GraphPro
     return values
 
 
-def _check_defined(body: Body) -> None:
+def _check_defined(body: ONNXBody) -> None:
     for name in body.free:
         if reader := next((step for step in body.steps if name in step.reads), None):
             raise ModelError(f"{reader} reads {name!r}, which is no input, initializer or result of a node")

@@ -58,7 +58,7 @@ def wrapped(x: Tensor, dtype: DataType, bits: int | None) -> Tensor:
 
 
 def passed_on(op_type: str, inputs: Sequence[Any]) -> int | None:
-    """The width of an operator's results that follows from its inputs. What would lose track of it is refused."""
+    """The bit width that an operator's results inherit from its inputs. Refuses an operator that would drop it."""
     widths = [bits for bits in map(bits_of, inputs) if bits]
     if widths and op_type not in _MOVING | _AWARE:
         raise UnsupportedError(

@@ -11,12 +11,12 @@ from nox.errors import ModelError
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
-"""By (domain, name); the default domain is "". A function takes a `Node` and then its inputs, with None for one that is
-left out and a list for a sequence. It returns a tensor, or a tuple with an entry for each output."""
+"""By (domain, name); the default domain is "". A function takes an `ONNXNode` and then its inputs, with None for one
+that is left out and a list for a sequence. It returns a tensor, or a tuple with an entry for each output."""
 
 
 @dataclass(frozen=True)
-class Node:
+class ONNXNode:
     """What an operator's function knows of the node, beyond its inputs."""
 
     op_type: str

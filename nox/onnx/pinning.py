@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import onnx
 
 from nox.onnx.definitions import Definitions
-from nox.onnx.structure import Body, Step, read_graph
+from nox.onnx.structure import ONNXBody, ONNXStep, read_graph
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _SHAPING: dict[str, tuple[int, ...]] = {
@@ -41,7 +41,9 @@ def shaping_inputs(model: onnx.ModelProto) -> set[str]:
     return _shaping_names(body, (), Definitions(model, {}), ()) & set(body.inputs)
 
 
-def _shaping_names(body: Body, outputs: Iterable[str], definitions: Definitions, callers: tuple[Body, ...]) -> set[str]:
+def _shaping_names(
+    body: ONNXBody, outputs: Iterable[str], definitions: Definitions, callers: tuple[ONNXBody, ...]
+) -> set[str]:
     """The names whose elements decide a shape in `body`, or the elements of `outputs`."""
     names = set(outputs)
     for step in reversed(body.steps):
@@ -61,8 +63,8 @@ def _shaping_names(body: Body, outputs: Iterable[str], definitions: Definitions,
     return names
 
 
-def _shaping_positions(step: Step) -> tuple[int, ...]:
-    if step.proto.op_type == "Loop" and "body" in step.bodies:  # the trip count is the length of what it collects
+def _shaping_positions(step: ONNXStep) -> tuple[int, ...]:
+    if step.proto.op_type == "Loop" and "body" in step.bodies:  # the iteration count is the length of what it collects
         body = step.bodies["body"]
         collects = len(body.outputs) >= len(body.inputs) or any("Sequence" in s.proto.op_type for s in body.walk())
         return (0,) if collects else ()

@@ -1,6 +1,6 @@
 """Stacks the scan outputs of a Loop or a Scan.
 
-The standard gives a scan output one shape in all trips, but its formula need not show that: it may be that of a slice
+The standard gives a scan output one shape in all iterations, but its formula may hide that: it may be that of a slice
 at the counter, or of a carry that is broadcast against an input. So what cannot be proved is checked in the run.
 """
 
@@ -17,7 +17,7 @@ from nox.graph.tensor import Tensor
 from nox.ops import indexing, views
 from nox.symbolic import Dim, Sym
 
-_PROBLEM = "a scan output must have one shape in all trips"
+_PROBLEM = "a scan output must have one shape in all iterations"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ScanOutput:
     """A stack that a loop is collecting. Axes whose extent data decides are stored at their bound."""
 
     padded: Tensor
-    extents: dict[int, Tensor]  # of each such axis of the stack, in each trip
+    extents: dict[int, Tensor]  # of each such axis of the stack, in each iteration
 
     def trimmed(self) -> Tensor:
         """The stack, for use after the loop."""
@@ -38,7 +38,7 @@ class ScanOutput:
 
 
 def collect(block: Loop, x: Tensor, varying: Set[Sym], at_start: Mapping[Sym, Dim]) -> ScanOutput:
-    """Collects `x` in the open body. `at_start` has the first trip's values of those `varying` symbols that it can."""
+    """Collects `x` in the open body. `at_start` has the first values of the `varying` symbols, where known."""
     shape, extents = list(x.dims), {}
     for axis, n in enumerate(x.dims):
         formula = builder().context.spelt_out(n, varying)

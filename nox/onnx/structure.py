@@ -14,14 +14,14 @@ from nox.onnx.tensors import ELEMENT_TYPES
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ONNXStep:
     """One node."""
 
     proto: NodeProto
     domain: str
     inputs: tuple[str, ...]  # "" for one that is left out
     outputs: tuple[str, ...]
-    bodies: dict[str, Body]  # the subgraphs, by attribute
+    bodies: dict[str, ONNXBody]  # the subgraphs, by attribute
     reads: tuple[str, ...]  # the inputs, and the outer names that the subgraphs use
 
     def __str__(self) -> str:
@@ -34,13 +34,13 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class ONNXBody:
     """A graph or a function. Each step comes after those that it reads from, and contributes to an output."""
 
     proto: GraphProto | FunctionProto
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[ONNXStep, ...]
     free: tuple[str, ...]  # the names that an enclosing graph must define
     initializers: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class Body:
         assert isinstance(self.proto, GraphProto)
         return len(self.proto.input[position].type.tensor_type.shape.dim)
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[ONNXStep]:
         """Every step at every depth."""
         for step in self.steps:
             yield step
@@ -67,43 +67,45 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None, depth: int = 0) -> Body:
+def read_graph(graph: GraphProto, outputs: Sequence[str] | None = None, depth: int = 0) -> ONNXBody:
     """The graph, or the part of it that computes `outputs`."""
     limits.require_nesting(depth)
     initializers: dict[str, TensorProto | SparseTensorProto] = {each.name: each for each in graph.initializer}
     initializers.update((each.values.name, each) for each in graph.sparse_initializer)
     inputs = tuple(each.name for each in graph.input)
     results = tuple(each.name for each in graph.output) if outputs is None else tuple(outputs)
-    return Body(graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results, depth), initializers)
+    return ONNXBody(
+        graph, inputs, results, *_schedule(graph.node, {*inputs, *initializers}, results, depth), initializers
+    )
 
 
-def read_function(function: FunctionProto, wanted: Sequence[bool]) -> Body:
+def read_function(function: FunctionProto, wanted: Sequence[bool]) -> ONNXBody:
     """The part of a function that computes the wanted outputs. The others are named ""."""
     inputs = tuple(function.input)
     outputs = tuple(name if is_wanted else "" for name, is_wanted in zip(function.output, wanted))
-    return Body(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs, 0))
+    return ONNXBody(function, inputs, outputs, *_schedule(function.node, set(inputs), outputs, 0))
 
 
-def _step(node: NodeProto, depth: int) -> Step:
+def _step(node: NodeProto, depth: int) -> ONNXStep:
     graphs = (each for each in node.attribute if each.type == AttributeProto.GRAPH and each.HasField("g"))
     bodies = {each.name: read_graph(each.g, depth=depth + 1) for each in graphs}
     reads = dict.fromkeys([*filter(None, node.input), *(name for body in bodies.values() for name in body.free)])
-    return Step(node, standard_domain(node.domain), tuple(node.input), tuple(node.output), bodies, tuple(reads))
+    return ONNXStep(node, standard_domain(node.domain), tuple(node.input), tuple(node.output), bodies, tuple(reads))
 
 
 def _schedule(
     nodes: Sequence[NodeProto], given: set[str], outputs: Sequence[str], depth: int
-) -> tuple[tuple[Step, ...], tuple[str, ...]]:
+) -> tuple[tuple[ONNXStep, ...], tuple[str, ...]]:
     """The steps that `outputs` need, in the file's order where that is a valid one, and the names that none defines."""
     limits.require_nodes(len(nodes))
     steps = [_step(node, depth) for node in nodes]
-    producers: dict[str, Step] = {}
+    producers: dict[str, ONNXStep] = {}
     for step in steps:
         for name in filter(None, step.outputs):
             if name in producers or name in given:
                 raise ModelError(f"{step} defines {name!r}, which is already defined; each value needs its own name")
             producers[name] = step
-    needed: set[Step] = set()
+    needed: set[ONNXStep] = set()
     free: dict[str, None] = {}
     pending = list(filter(None, outputs))
     while pending:
@@ -116,9 +118,9 @@ def _schedule(
     return _sorted([step for step in steps if step in needed], producers), tuple(free)
 
 
-def _sorted(steps: Sequence[Step], producers: dict[str, Step]) -> tuple[Step, ...]:
+def _sorted(steps: Sequence[ONNXStep], producers: dict[str, ONNXStep]) -> tuple[ONNXStep, ...]:
     """A depth-first search with its own stack, since a chain may be longer than Python's."""
-    done: dict[Step, None] = {}
+    done: dict[ONNXStep, None] = {}
     for first in steps:
         path = {} if first in done else {first: iter(first.reads)}
         while path:
@@ -129,7 +131,7 @@ def _sorted(steps: Sequence[Step], producers: dict[str, Step]) -> tuple[Step, ..
                 done[path.popitem()[0]] = None
             elif before in path:
                 cycle = [each.label for each in list(path)[list(path).index(before) :]]
-                shown = ", ".join(map(repr, cycle[:8])) + ", ..." * (len(cycle) > 8)
+                shown = ", ".join(map(repr, cycle[:8])) + (", ..." if len(cycle) > 8 else "")
                 raise ModelError(f"the graph has a cycle through the nodes {shown}; a repetition must be a Loop")
             else:
                 path[before] = iter(before.reads)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nox.errors import ModelError, UnsupportedError
 from nox.graph.custom_op import Op
-from nox.onnx.structure import Body
+from nox.onnx.structure import ONNXBody
 
 Continuation = Callable[[list[Any]], list[Any]]
 """Builds what follows a node, from the node's results, and returns the values that come of it."""
@@ -28,7 +28,7 @@ class MalformedNodeError(ModelError):
 
 @dataclass(frozen=True)
 class Subgraph:
-    body: Body
+    body: ONNXBody
     enter: Callable[[Sequence[Any], Continuation | None], list[Any]]
     op: Op  # the entry of `graph.ops` for the node that has this attribute
     rest: Continuation | None  # what follows the node, once it has raised `Divergence`

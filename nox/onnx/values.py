@@ -85,7 +85,7 @@ def rebuilt(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def form(value: Any) -> str:
-    """Says in words all that two values must share, besides element types, to take each other's place at run time."""
+    """Describes a value's structure. Two values can replace each other at run time if this and their dtypes match."""
     if isinstance(value, Tensor):
         return f"a tensor of rank {value.ndim}"
     if isinstance(value, list):

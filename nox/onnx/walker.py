@@ -21,9 +21,9 @@ from nox.graph.graph import Graph
 from nox.graph.importing import blame, root_constant
 from nox.graph.tensor import Tensor
 from nox.onnx import narrow, values
-from nox.onnx.definitions import Definitions, Function, Opsets, default_attributes, schema_of
-from nox.onnx.operator import OPERATORS, Node
-from nox.onnx.structure import Body, Step
+from nox.onnx.definitions import Definitions, ONNXFunction, Opsets, default_attributes, schema_of
+from nox.onnx.operator import OPERATORS, ONNXNode
+from nox.onnx.structure import ONNXBody, ONNXStep
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
 from nox.onnx.tensors import TensorReader
 
@@ -35,26 +35,28 @@ _AS_FLOAT = {AttributeProto.INT: AttributeProto.FLOAT, AttributeProto.INTS: Attr
 
 
 @dataclass
-class Frame:
+class NameScope:
     """The names of one graph or function while it is being built."""
 
-    body: Body
+    body: ONNXBody
     opsets: Opsets
     values: dict[str, Any]
-    parent: Frame | None = None  # the enclosing graph, whose names are visible
+    parent: NameScope | None = None  # the enclosing graph, whose names are visible
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function that this is part of
-    callers: tuple[Body, ...] = ()
+    callers: tuple[ONNXBody, ...] = ()
     constants: dict[str, Tensor] = field(default_factory=dict)  # the initializers that have been read
 
 
-class Walker:
+class ONNXWalker:
     """Builds one model into `graph`."""
 
-    def __init__(self, graph: Graph, device: str, body: Body, definitions: Definitions, reader: TensorReader) -> None:
+    def __init__(
+        self, graph: Graph, device: str, body: ONNXBody, definitions: Definitions, reader: TensorReader
+    ) -> None:
         self._graph, self._device, self._definitions, self._reader = graph, device, definitions, reader
-        self._root = self._frame = Frame(body, definitions.opsets, {})
+        self._root = self._frame = NameScope(body, definitions.opsets, {})
         self._forks = 0
-        self._names: dict[Step, str] = {}  # a step that is built again, on trial or for each branch, keeps its name
+        self._names: dict[ONNXStep, str] = {}  # a step that is built again, on trial or for each branch, keeps its name
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Any]:
         """The values of the model's outputs."""
@@ -65,7 +67,7 @@ class Walker:
         """The value of a name, as the node that is being built sees it."""
         return self._find(self._frame, name)
 
-    def _find(self, frame: Frame | None, name: str) -> Any:
+    def _find(self, frame: NameScope | None, name: str) -> Any:
         while frame:
             if name in frame.values:
                 return frame.values[name]
@@ -80,7 +82,7 @@ class Walker:
             frame = frame.parent
         raise ModelError(f"the model uses {name!r}, which is no input, initializer or result of a node")
 
-    def _walk(self, frame: Frame, start: int = 0, then: Continuation | None = None) -> list[Any]:
+    def _walk(self, frame: NameScope, start: int = 0, then: Continuation | None = None) -> list[Any]:
         """Builds the steps from `start` on. Returns the body's outputs, or what `then` makes of them."""
         steps = frame.body.steps
         for position in range(start, len(steps)):
@@ -91,7 +93,7 @@ class Walker:
         outputs = [self._find(frame, name) if name else None for name in frame.body.outputs]
         return then(outputs) if then else outputs
 
-    def _fork(self, frame: Frame, position: int, then: Continuation | None, cause: Divergence) -> list[Any]:
+    def _fork(self, frame: NameScope, position: int, then: Continuation | None, cause: Divergence) -> list[Any]:
         """Builds a step again, this time with all that follows it inside each of its branches."""
         self._forks += 1
         if self._forks > MAX_FORKS:
@@ -105,14 +107,14 @@ class Walker:
 
         return self._build(frame, step, rest)
 
-    def _assign(self, frame: Frame, step: Step, results: Sequence[Any]) -> None:
+    def _assign(self, frame: NameScope, step: ONNXStep, results: Sequence[Any]) -> None:
         for i, name in enumerate(step.outputs):
             if name and (i >= len(results) or results[i] is None):
                 raise UnsupportedError(f"{step} asks for output {i}, {name!r}, which nox does not compute")
             if name:
                 frame.values[name] = results[i]
 
-    def _build(self, frame: Frame, step: Step, rest: Continuation | None = None) -> list[Any]:
+    def _build(self, frame: NameScope, step: ONNXStep, rest: Continuation | None = None) -> list[Any]:
         """Builds a step as one op. Returns its results, or what `rest` makes of them."""
         if self._definitions.lack(step, frame.opsets):
             raise self._definitions.refusal(self._root.body, step, frame.opsets)
@@ -132,7 +134,9 @@ class Walker:
                 op.outputs = values.tensors_in([result for result, name in zip(results, names) if name != ""])
         return results
 
-    def _apply(self, frame: Frame, step: Step, op: Op, inputs: list[Any], rest: Continuation | None) -> list[Any]:
+    def _apply(
+        self, frame: NameScope, step: ONNXStep, op: Op, inputs: list[Any], rest: Continuation | None
+    ) -> list[Any]:
         proto = _with_arguments(step.proto, frame.arguments)
         if custom := self._definitions.users(step):
             self._frame = frame
@@ -156,7 +160,7 @@ class Walker:
         op.attributes = {name: each for name, each in attributes.items() if not isinstance(each, torch.Tensor)}
         for name, body in step.bodies.items():
             attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body), op, rest)
-        node = Node(proto.op_type, op.name, opset, attributes, tuple(map(bool, step.outputs)), self._device)
+        node = ONNXNode(proto.op_type, op.name, opset, attributes, tuple(map(bool, step.outputs)), self._device)
         while inputs and inputs[-1] is None:
             inputs.pop()
         bits = narrow.passed_on(proto.op_type, inputs) or ("value" in given and narrow.bits_of_proto(given["value"].t))
@@ -164,15 +168,15 @@ class Walker:
         _warn_of_ignored_attributes(step, proto, schema, opset, node.asked)
         return [narrow.with_bits(result, bits) for result in results] if bits else results
 
-    def _enter(self, outer: Frame, body: Body, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
-        frame = Frame(body, outer.opsets, dict(zip(body.inputs, inputs)), outer, outer.arguments, outer.callers)
+    def _enter(self, outer: NameScope, body: ONNXBody, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
+        frame = NameScope(body, outer.opsets, dict(zip(body.inputs, inputs)), outer, outer.arguments, outer.callers)
         results = self._walk(frame, 0, then)
         if then is None:
             narrow.passed_on("a subgraph's output", results)
         return results
 
     def _call(
-        self, caller: Frame, function: Function, proto: NodeProto, inputs: list[Any], then: Continuation | None
+        self, caller: NameScope, function: ONNXFunction, proto: NodeProto, inputs: list[Any], then: Continuation | None
     ) -> list[Any]:
         body = function.body
         if body in caller.callers:
@@ -181,7 +185,7 @@ class Walker:
             raise ModelError(f"{proto.op_type} takes {len(body.inputs)} inputs, but {proto.name!r} gives {len(inputs)}")
         given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
         arguments = {**function.defaults, **{each.name: each for each in proto.attribute}}
-        return self._walk(Frame(body, function.opsets, given, None, arguments, (*caller.callers, body)), 0, then)
+        return self._walk(NameScope(body, function.opsets, given, None, arguments, (*caller.callers, body)), 0, then)
 
 
 def _own(result: Any, name: str | None) -> Any:
@@ -192,7 +196,7 @@ def _own(result: Any, name: str | None) -> Any:
 
 
 @contextmanager
-def _blaming(step: Step, name: str) -> Iterator[None]:
+def _blaming(step: ONNXStep, name: str) -> Iterator[None]:
     """Makes every failure a NoxError that names a node."""
     try:
         yield
@@ -208,7 +212,7 @@ def _blaming(step: Step, name: str) -> Iterator[None]:
         raise MalformedNodeError(f"{name}: the inputs or attributes of {step} do not fit it ({problem})") from error
 
 
-def _check_signature(step: Step, proto: NodeProto, schema: Any) -> None:
+def _check_signature(step: ONNXStep, proto: NodeProto, schema: Any) -> None:
     for each in proto.attribute:
         expected = _attribute_types(schema).get(each.name, each.type)
         if each.type != expected and _AS_FLOAT.get(each.type) != expected:
@@ -221,8 +225,10 @@ def _check_signature(step: Step, proto: NodeProto, schema: Any) -> None:
             raise ModelError(f"{step} lacks its input {i}, {name!r}")
 
 
-def _warn_of_ignored_attributes(step: Step, proto: NodeProto, schema: Any, opset: int, used: Collection[str]) -> None:
-    """Most are harmless leftovers of a converter, but not the limits of a Clip that was relabelled as a newer opset."""
+def _warn_of_ignored_attributes(
+    step: ONNXStep, proto: NodeProto, schema: Any, opset: int, used: Collection[str]
+) -> None:
+    """Most are harmless, but some matter: a Clip that was relabelled as a newer opset would lose its limits."""
     for name in (each.name for each in proto.attribute) if schema else ():
         if name not in _attribute_types(schema) and name not in used and not name.startswith("_"):
             warnings.warn(

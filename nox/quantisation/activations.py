@@ -30,23 +30,23 @@ _DELICATE = {"log", "log1p", "sqrt", "asin", "acos", "acosh", "atanh", "eq", "ne
 
 @dataclass(eq=False)
 class Activation:
-    """A tensor that is quantised once, with a fixed range, for some products and whatever else can read its codes."""
+    """A tensor that is quantised once, with a fixed range, for some matmuls and convs and any other user that can."""
 
     value: Value
-    products: list[Node] = field(default_factory=list)
+    matmuls: list[Node] = field(default_factory=list)
     watched: dict[Node, None] = field(default_factory=dict)  # the nodes whose first operands give the range
-    users: dict[Node, None] = field(default_factory=dict)  # all that are to read the codes
+    users: dict[Node, None] = field(default_factory=dict)  # all that are to read the quantised values
     histogram: Histogram = field(default_factory=Histogram)
 
 
-def activations_for(users: Users, products: Sequence[Node], skip: Collection[str]) -> list[Activation]:
-    """Each product's input is quantised as early as that gives the same codes: before any views and max pools."""
+def activations_for(users: Users, matmuls: Sequence[Node], skip: Collection[str]) -> list[Activation]:
+    """Each matmul's input is quantised as early as that gives the same values: before any views and max pools."""
     found: dict[Value, Activation] = {}
     delicate = _delicate(users)
 
     def needs_no_float(value: Value) -> bool:
         is_plain = bool(value.made_by(Primitive)) and value not in delicate
-        return is_plain and all(n and _takes_codes(n) and not is_among(n, skip) for n in users.of(value))
+        return is_plain and all(n and _takes_quantised(n) and not is_among(n, skip) for n in users.of(value))
 
     def step_behind(value: Value) -> Node | None:
         step = value.producer
@@ -56,18 +56,18 @@ def activations_for(users: Users, products: Sequence[Node], skip: Collection[str
         inner = step.inputs[0]
         return None if _is_inside_pool(inner) and not step_behind(inner) else step
 
-    for product in products:
-        value, reader, watched, is_pooled = product.inputs[0], product, product, False
+    for matmul in matmuls:
+        value, user, watched, is_pooled = matmul.inputs[0], matmul, matmul, False
         while step := step_behind(value):
-            value, reader = value.operands[0], step
+            value, user = value.operands[0], step
             # What only a max pool sees and drops, such as a mask of -1e9, may saturate: it has no say in the range.
             is_pooled = (is_pooled or isinstance(step.op, Reduce)) and users.only(value) is step
             watched = watched if is_pooled or _is_inside_pool(value) else step
         activation = found.setdefault(value, Activation(value))
-        activation.products.append(product)
+        activation.matmuls.append(matmul)
         activation.watched[watched] = None
         # Where the floats are stored anyway, the other users may as well have them.
-        activation.users |= dict.fromkeys(filter(None, users.of(value)) if needs_no_float(value) else [reader])
+        activation.users |= dict.fromkeys(filter(None, users.of(value)) if needs_no_float(value) else [user])
     return list(found.values())
 
 
@@ -95,7 +95,7 @@ def _delicate_operands(node: Node) -> Sequence[Value]:
 
 
 def _commutes(node: Node) -> bool:
-    """Whether the node may as well work on codes. A slice may not: its part may have a far narrower range."""
+    """Whether the node can work on quantised values. A slice cannot: its part may have a far narrower range."""
     op = node.op
     if isinstance(op, views.Slice):
         return node.output.type.numel == node.inputs[0].type.numel
@@ -105,28 +105,28 @@ def _commutes(node: Node) -> bool:
     return is_max_pool or isinstance(op, ViewPrimitive)
 
 
-def _takes_codes(node: Node) -> bool:
-    """Not what decides by exact values, nor what keeps them, as a cache does."""
+def _takes_quantised(node: Node) -> bool:
+    """False for a node that needs exact values: one with a non-float result, or a write to a cache."""
     op = node.op
     return isinstance(op, Primitive) and not isinstance(op, Scatter) and node.output.dtype.is_float
 
 
 def with_fixed_range(b: Builder, x: Value, found: Range) -> Value:
-    """`x`, as uint8 codes. The builder makes them once for all who ask."""
+    """`x`, quantised to uint8. The builder merges equal nodes, so all users share one copy."""
     scale, zero = b.scalar(found.scale, DataType.FLOAT32, x.device), b.scalar(found.zero, DataType.UINT8, x.device)
 
-    def codes(part: Value) -> Value:
-        if concat := part.made_by(Concat):  # so that whatever computes a part writes its codes in place
-            return b.emit(concat, *map(codes, part.operands))
+    def to_uint8(part: Value) -> Value:
+        if concat := part.made_by(Concat):  # so that whatever computes a part writes its quantised values in place
+            return b.emit(concat, *map(to_uint8, part.operands))
         with _factories(b) as graph:
             return graph.value_of(nox.quantize_linear(Tensor.of(part), Tensor.of(scale), Tensor.of(zero)))
 
     parameters = (views.reshape(b, each, (1,) * x.rank) for each in (scale, zero))
-    return b.emit(Dequantize((1,) * x.rank, x.dtype), codes(x), *parameters)
+    return b.emit(Dequantize((1,) * x.rank, x.dtype), to_uint8(x), *parameters)
 
 
 def with_range_by_row(b: Builder, x: Value) -> Value:
-    """`x`, as uint8 codes whose range the run finds for each row."""
+    """`x`, quantised to uint8 with a range that each call finds for each row."""
     with _factories(b) as graph:
         return graph.value_of(nox.dequantize_linear(*nox.dynamic_quantize_linear(Tensor.of(x), -1), dtype=x.dtype))
 
@@ -140,7 +140,7 @@ def _factories(b: Builder) -> Iterator[Graph]:
         yield graph
 
 
-def on_codes(b: Builder, match: Match) -> Value | None:
+def keep_quantised(b: Builder, match: Match) -> Value | None:
     """A maximum, or a padding with zeros, of a quantised tensor is again one. It is exact."""
     op, inputs = match.op, match.inputs
     if isinstance(op, Reduce) and op.op == "max" and (q := _ordered(b, inputs[0])):
@@ -151,7 +151,7 @@ def on_codes(b: Builder, match: Match) -> Value | None:
 
 
 def _ordered(b: Builder, value: Value) -> Quantised | None:
-    """The windows of a max pool, as codes that are in the same order as their values."""
+    """The windows of a max pool, as quantised values that are in the same order as the floats."""
     window = value.made_by(views.Window)
     if window is None:
         return None
@@ -161,6 +161,6 @@ def _ordered(b: Builder, value: Value) -> Quantised | None:
     if q is None or q.varying or (uniform(q.scale) or 0) <= 0:
         return None
     lowest = b.scalar(q.codes.dtype.limits[0], q.codes.dtype, value.device)
-    codes = b.emit(window, b.emit(padding, q.codes, lowest) if padding else q.codes)
-    ones = (1,) * codes.rank
-    return Quantised(codes, views.reshape(b, q.scale, ones), views.reshape(b, q.zero, ones), ones)
+    windows = b.emit(window, b.emit(padding, q.codes, lowest) if padding else q.codes)
+    ones = (1,) * windows.rank
+    return Quantised(windows, views.reshape(b, q.scale, ones), views.reshape(b, q.zero, ones), ones)

@@ -21,7 +21,7 @@ from nox.ops.primitive import Primitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.rewrite import rewrite
-from nox.quantisation.activations import on_codes, with_range_by_row
+from nox.quantisation.activations import keep_quantised, with_range_by_row
 from nox.quantisation.calibration import EXPECTED, Sample, output_errors, read_samples, require_variety, run
 from nox.quantisation.changes import Changes
 from nox.quantisation.report import Report
@@ -48,7 +48,7 @@ def quantize(
             run time, and "static-int8" the inputs of convs and matmuls, with ranges that come from `calibration`.
         calibration: Samples, each as a module takes them: a dict by name, a tuple, or one tensor. With any scheme,
             the error of the outputs is measured on them.
-        group_size: How many weights along the depth share a scale under "int4"; by default 32.
+        group_size: How many weights along K share a scale under "int4"; by default 32.
         skip: The names of nodes to leave in float. An If or a Loop stands for all that is in it.
     """
     chosen = scheme_of(scheme, group_size)
@@ -71,15 +71,15 @@ def quantize(
 def _rounded(
     original: Function, chosen: Scheme, samples: Sequence[Sample], skipped: Collection[str]
 ) -> tuple[Function, Report, list[Sample], set[str]]:
-    """The quantised function; its report, without the outputs' errors; the float outputs; the rescaled products."""
+    """The quantised function; its report, without the outputs' errors; the float outputs; the rescaled matmuls."""
     function = with_weights_on_the_right(fold_scales(remove_dead_code(rewrite(original))), skipped)
     found = survey(function, skipped)
     is_static = chosen.activations == "static"
     calibrator = Calibrator(function, found.uses if is_static else (), skipped)
     expected = list(run(function, samples, calibrator.watchers)) if samples else []
-    if calibrator.unreached and len(calibrator.unreached) == sum(use.is_product for use in found.uses):
+    if calibrator.unreached and len(calibrator.unreached) == sum(use.is_matmul for use in found.uses):
         raise InputError(
-            f"the calibration data gives {name_of(calibrator.unreached[0])!r} and every other product an empty input "
+            f"the calibration data gives {name_of(calibrator.unreached[0])!r} and every other matmul an empty input "
             "or none, so there are no ranges; give inputs like those that the model will meet"
         )
     found.left |= dict.fromkeys(calibrator.unreached, "the calibration data never reached it")
@@ -93,7 +93,7 @@ def _rounded(
     for use in found.uses if chosen.activations == "dynamic" else ():
         changes[use.node] |= {0: with_range_by_row} if isinstance(use.node.op, Matmul) else {}
     result = changes.applied_to(function)
-    result = remove_dead_code(rewrite(result, on_codes)) if is_static else result
+    result = remove_dead_code(rewrite(result, keep_quantised)) if is_static else result
 
     left = {name_of(node): reason for node, reason in found.left.items()}
     before, after = _constants(function), _constants(result)
@@ -118,11 +118,11 @@ def _skipped(graph: Graph, skip: Any) -> set[str]:
 def _change_weights(
     changes: Changes, function: Function, found: Survey, encoder: Encoder, skip: Collection[str]
 ) -> None:
-    """Whatever else reads a weight that has been rounded reads its codes too, so that no float copy stays behind."""
+    """Every other user of a rounded weight reads its quantised values too, so that no float copy stays behind."""
     for use in found.uses:
         if use.node not in found.left:
-            place = use.reader.inputs.index(use.weight)
-            changes[use.reader].setdefault(place, encoder.encode(use).emit)
+            place = use.user.inputs.index(use.weight)
+            changes[use.user].setdefault(place, encoder.encode(use).emit)
     for node in function.body.walk():
         if isinstance(node.op, Primitive) and node not in found.left and not is_among(node, skip):
             for place, value in enumerate(node.inputs):
@@ -141,7 +141,7 @@ def _key(data: torch.Tensor) -> Hashable:
 
 
 def _rescaled(function: Function, original: Function) -> set[str]:
-    """The products into whose weights scales were folded."""
+    """The matmuls into whose weights scales were folded."""
     known = _constants(original)
     weights = ((node, node.inputs[1].constant) for node in function.body.walk() if isinstance(node.op, Matmul | Conv))
     return {name_of(node) for node, data in weights if data is not None and _key(data) not in known}

@@ -1,4 +1,4 @@
-"""Chooses the range of an activation's codes from the values that it took."""
+"""Chooses the range in which to quantise an activation, from the values that it took."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CLIPPINGS = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)
 
 @dataclass(frozen=True)
 class Range:
-    """Of uint8 codes."""
+    """Of a tensor that is quantised to uint8."""
 
     scale: float
     zero: int
@@ -31,7 +31,7 @@ class Histogram:
         self._bins = self._counts = torch.zeros(0, dtype=torch.int64)  # those that are not empty, which are few
 
     def add(self, x: torch.Tensor) -> None:
-        """Takes finite values. Zeros are not binned, since they have a code of their own."""
+        """Takes finite values. Zeros are not binned, since zero is represented exactly."""
         if x.numel():
             self.low, self.high = min(self.low, float(x.amin())), max(self.high, float(x.amax()))
             counts = torch.zeros(_BINS, dtype=torch.int64).index_put_((self._bins,), self._counts)

@@ -1,4 +1,4 @@
-"""Rounds weights to codes. Here they are `[channels, taps, depth]`, and all the taps of a channel belong together."""
+"""Quantises weights. Here they are `[channels, taps, K]`, and all the taps of a channel belong together."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from nox.utils.chunks import chunks
 
 LEAST_SCALE = torch.finfo(torch.float32).tiny
-_PAIR_LIMIT = 127.99  # two numbers whose sum is below 128 round to codes whose sum is at most 128
+_PAIR_LIMIT = 127.99  # two numbers whose sum is below 128 round to integers whose sum is at most 128
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8)
 
 
 class Rounded(NamedTuple):
-    codes: torch.Tensor
+    quantised: torch.Tensor
     scale: torch.Tensor
     zero: torch.Tensor
     energies: torch.Tensor  # for each channel, the sums of the squares of the errors and of the weights
@@ -33,21 +33,23 @@ def in_chunks(method: Callable[[torch.Tensor], Rounded], weights: torch.Tensor) 
 
 
 def to_int8(w: torch.Tensor, paired: bool) -> Rounded:
-    """Symmetric codes, with a scale for each channel.
+    """Symmetric int8, with a scale for each channel.
 
-    With `paired`, the codes of one sign at depths 2j and 2j + 1 sum to at most 128 in magnitude. Their products with
+    With `paired`, values of one sign at 2j and 2j + 1 along K sum to at most 128 in magnitude. Their products with
     any two bytes then sum within int16, which lets AVX2 multiply 32 pairs in one instruction.
     """
     scale = w.abs().amax((1, 2), keepdim=True) / 127
     if paired:
         scale = scale.maximum(_pair_sums(w / _PAIR_LIMIT).amax((1, 2), keepdim=True))
     scale = scale.clamp(min=LEAST_SCALE)
-    codes = nearest = (w / scale).round()
+    quantised = nearest = (w / scale).round()
     if w.shape[1] > 1:
-        codes = _balanced(w / scale, nearest).clamp(-127, 127)
-        too_large = (_pair_sums(codes) > 128).repeat_interleave(2, 2)[..., : w.shape[2]]
-        codes = nearest.where(too_large, codes) if paired else codes
-    return Rounded(codes.to(torch.int8), scale, torch.zeros_like(scale, dtype=torch.int8), _energies(w, codes * scale))
+        quantised = _balanced(w / scale, nearest).clamp(-127, 127)
+        too_large = (_pair_sums(quantised) > 128).repeat_interleave(2, 2)[..., : w.shape[2]]
+        quantised = nearest.where(too_large, quantised) if paired else quantised
+    return Rounded(
+        quantised.to(torch.int8), scale, torch.zeros_like(scale, dtype=torch.int8), _energies(w, quantised * scale)
+    )
 
 
 def _pair_sums(x: torch.Tensor) -> torch.Tensor:
@@ -67,13 +69,13 @@ def _balanced(exact: torch.Tensor, nearest: torch.Tensor) -> torch.Tensor:
 
 
 def to_int4(w: torch.Tensor, group_size: int) -> Rounded:
-    """Codes from 0 to 15, with a scale and a zero point for each group along the depth.
+    """Values from 0 to 15, with a scale and a zero point for each group along K.
 
     Each group takes the clipping of its range that leaves the least squared error, and then the scale that best fits
-    those codes. Zero has a code of its own, so the zeros that fill a ragged last group change nothing.
+    those values. Zero is represented exactly, so the zeros that fill a ragged last group change nothing.
     """
-    depth = w.shape[2]
-    groups = F.pad(w, (0, -depth % group_size)).reshape(*w.shape[:2], -1, group_size)
+    k = w.shape[2]
+    groups = F.pad(w, (0, -k % group_size)).reshape(*w.shape[:2], -1, group_size)
     low, high = groups.amin(3, keepdim=True).clamp(max=0), groups.amax(3, keepdim=True).clamp(min=0)
     step = (high / 15 - low / 15).clamp(min=LEAST_SCALE)
     x, middle = groups / step, low / step + 7.5  # in steps of the whole range, so that no square overflows
@@ -91,8 +93,8 @@ def to_int4(w: torch.Tensor, group_size: int) -> Rounded:
     explained = torch.stack([fit(attempt(ratio)[0])[1] for ratio in _CLIPPINGS])
     steps, zero = attempt(torch.tensor(_CLIPPINGS)[explained.max(0).indices])
     scale = (fit(steps)[0] * step).clamp(min=LEAST_SCALE)
-    codes, decoded = (each.flatten(2)[..., :depth] for each in (steps + zero, steps * scale))
-    return Rounded(codes.to(torch.uint8), scale[..., 0], zero[..., 0].to(torch.uint8), _energies(w, decoded))
+    quantised, decoded = (each.flatten(2)[..., :k] for each in (steps + zero, steps * scale))
+    return Rounded(quantised.to(torch.uint8), scale[..., 0], zero[..., 0].to(torch.uint8), _energies(w, decoded))
 
 
 def _energies(w: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from nox.passes.patterns import bias_after
 from nox.quantisation.activations import Activation, activations_for, with_fixed_range
 from nox.quantisation.calibration import Watcher
 from nox.quantisation.changes import RESULT, Changes
-from nox.quantisation.report import Entry
+from nox.quantisation.report import TensorReport
 from nox.quantisation.survey import Use, name_of
 from nox.quantisation.weights import Encoded, Encoder
 from nox.utils.collector import return_free_memory
@@ -30,9 +30,9 @@ class Calibrator:
 
     def __init__(self, function: Function, uses: Collection[Use], skip: Collection[str]) -> None:
         self._users = Users(function)
-        self._products = {use.node: use for use in uses if use.is_product}
-        self._activations = activations_for(self._users, list(self._products), skip)
-        self._totals: dict[Node, tuple[torch.Tensor, int]] = {}  # of each channel of a product's input, and the count
+        self._matmuls = {use.node: use for use in uses if use.is_matmul}
+        self._activations = activations_for(self._users, list(self._matmuls), skip)
+        self._totals: dict[Node, tuple[torch.Tensor, int]] = {}  # of each channel of a matmul's input, and the count
 
     @property
     def watchers(self) -> dict[Node, list[Watcher]]:
@@ -40,52 +40,52 @@ class Calibrator:
         for activation in self._activations:
             for node in activation.watched:
                 found[node].append(partial(_note_range, activation))
-        for product in self._products:
-            found[product].append(partial(self._note_mean, product))
+        for matmul in self._matmuls:
+            found[matmul].append(partial(self._note_mean, matmul))
         return found
 
     @property
     def unreached(self) -> list[Node]:
-        return [product for product in self._products if product not in self._totals]
+        return [matmul for matmul in self._matmuls if matmul not in self._totals]
 
-    def change_activations(self, changes: Changes) -> tuple[Entry, ...]:
+    def change_activations(self, changes: Changes) -> tuple[TensorReport, ...]:
         entries, unreached = [], set(self.unreached)
-        for activation in (each for each in self._activations if not unreached.issuperset(each.products)):
+        for activation in (each for each in self._activations if not unreached.issuperset(each.matmuls)):
             _require_range(activation)
             best = activation.histogram.best_range()
-            for reader in (node for node in activation.users if node not in unreached):
-                places = (i for i, value in enumerate(reader.inputs) if value is activation.value)
-                changes[reader] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
-            entries.append(Entry(activation.value.name, name_of(activation.products[0]), "uint8", best.error))
+            for user in (node for node in activation.users if node not in unreached):
+                places = (i for i, value in enumerate(user.inputs) if value is activation.value)
+                changes[user] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
+            entries.append(TensorReport(activation.value.name, name_of(activation.matmuls[0]), "uint8", best.error))
         return tuple(entries)
 
     def correct_biases(self, changes: Changes, encoder: Encoder) -> None:
         """Rounded weights shift each output channel by their errors times the mean input. The bias takes that back."""
-        for product, (totals, count) in self._totals.items():
-            use, axis = self._products[product], _channel_axis(product)
-            if use.reader is product and (axis == 1 or use.weight.rank == 2):
-                adder = bias_after(product.output, self._users, axis)
-                node, place = (adder[0], 1 - adder[1]) if adder else (product, RESULT)
+        for matmul, (totals, count) in self._totals.items():
+            use, axis = self._matmuls[matmul], _channel_axis(matmul)
+            if use.user is matmul and (axis == 1 or use.weight.rank == 2):
+                adder = bias_after(matmul.output, self._users, axis)
+                node, place = (adder[0], 1 - adder[1]) if adder else (matmul, RESULT)
                 changes[node].setdefault(place, partial(_shifted, use, encoder.encode(use), totals / count))
 
-    def _note_mean(self, product: Node, x: torch.Tensor) -> None:
+    def _note_mean(self, matmul: Node, x: torch.Tensor) -> None:
         if x.numel():
-            channel = _channel_axis(product) % x.ndim
+            channel = _channel_axis(matmul) % x.ndim
             others = tuple(axis for axis in range(x.ndim) if axis != channel)
             sums = torch.from_numpy(x.float().numpy().sum(others, np.float64))  # torch would widen all of it first
-            totals, count = self._totals.get(product, (torch.zeros_like(sums), 0))
-            # A depth that changes from call to call is a slice of the weight, whose bias is not corrected.
+            totals, count = self._totals.get(matmul, (torch.zeros_like(sums), 0))
+            # A K that changes from call to call means a slice of the weight, whose bias is not corrected.
             totals = totals + sums if len(totals) == len(sums) else sums
-            self._totals[product] = totals, count + x.numel() // len(sums)
+            self._totals[matmul] = totals, count + x.numel() // len(sums)
 
 
-def _channel_axis(product: Node) -> int:
-    return 1 if isinstance(product.op, Conv) else -1
+def _channel_axis(matmul: Node) -> int:
+    return 1 if isinstance(matmul.op, Conv) else -1
 
 
 def _note_range(activation: Activation, x: torch.Tensor) -> None:
     if x.numel() and not (x.amin().isfinite() and x.amax().isfinite()):
-        name = name_of(activation.products[0])
+        name = name_of(activation.matmuls[0])
         raise InputError(
             f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
         )
@@ -94,7 +94,7 @@ def _note_range(activation: Activation, x: torch.Tensor) -> None:
 
 def _require_range(activation: Activation) -> None:
     """Only a tensor that no input can change may have one value: any other would be clipped to it."""
-    seen, name = activation.histogram, name_of(activation.products[0])
+    seen, name = activation.histogram, name_of(activation.matmuls[0])
     if seen.is_flat and uniform(activation.value) is None:
         found = f"is {seen.low:g}" if seen.low == seen.high else f"lies between {seen.low:g} and {seen.high:g}"
         raise InputError(

@@ -19,22 +19,23 @@ from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.passes.rewrite import Match, rewrite_nodes
 
-_LEAST_ELEMENTS, _LEAST_DEPTH = 256, 8  # below these, the scales eat up the gain
+_LEAST_ELEMENTS, _LEAST_K = 256, 8  # below these, the scales eat up the gain
 _LEAST_TABLE_ELEMENTS, _LEAST_ROW = 4096, 16
 
 
 @dataclass(frozen=True)
 class Use:
-    """A product or a lookup, and its weight."""
+    """A matmul, a conv or a lookup, and its weight."""
 
     node: Node
-    reader: Node  # of the constant itself: the node, or a view on the way to it
+    user: Node  # of the constant itself: the node, or a view on the way to it
     weight: Value
-    axis: int  # of the weight: the depth of a matmul, a conv's input channels, or the rows of a table
+    axis: int  # of the weight: a matmul's K, a conv's input channels, or the rows of a table
     taps: tuple[int, ...] = ()  # its other axes that are summed over
 
     @property
-    def is_product(self) -> bool:
+    def is_matmul(self) -> bool:
+        """A conv counts as a matmul too."""
         return not isinstance(self.node.op, Gather)
 
     @property
@@ -58,7 +59,7 @@ def is_among(node: Node, names: Collection[str]) -> bool:
 
 
 def survey(function: Function, skip: Collection[str]) -> Survey:
-    """Products come before lookups, so that a table which is also a matmul's weight is rounded to suit that."""
+    """Matmuls come before lookups, so that a table which is also a matmul's weight is rounded to suit that."""
     found = Survey()
     for node in sorted(function.body.walk(), key=lambda node: isinstance(node.op, Gather)):
         if isinstance(node.op, Matmul | Conv) and node.output.dtype.is_float:
@@ -80,14 +81,14 @@ def with_weights_on_the_right(function: Function, skip: Collection[str]) -> Func
         w, x = (views.move_axis(b, each, -1, -2) for each in (unbroadcast(match.inputs[0]), match.inputs[1]))
         return views.move_axis(b, matmul(b, x, w), -1, -2)
 
-    products = (node for node in function.body.walk() if isinstance(node.op, Matmul) and not is_among(node, skip))
-    uses = (_weight_of(node, 0) for node in products if node.output.dtype.is_float and not _weight_of(node, 1))
+    matmuls = (node for node in function.body.walk() if isinstance(node.op, Matmul) and not is_among(node, skip))
+    uses = (_weight_of(node, 0) for node in matmuls if node.output.dtype.is_float and not _weight_of(node, 1))
     return rewrite_nodes(function, {use.node: swapped for use in uses if use and not _refusal(use)})
 
 
 def _weight_of(node: Node, place: int) -> Use | None:
     """The constant may lie behind views that folding had to leave, as when a Loop takes one layer of a stack."""
-    value, reader = node.inputs[place], node
+    value, user = node.inputs[place], node
     axes = list(range(1, value.rank)) if isinstance(node.op, Conv) else [value.rank - 1 - place]
     while value.constant is None:
         view = value.made_by(ViewPrimitive)
@@ -101,8 +102,8 @@ def _weight_of(node: Node, place: int) -> Use | None:
             axes = [kept[axis] for axis in axes if axis in kept]
         elif not isinstance(view, views.Slice | views.Broadcast):
             return None
-        value, reader = value.operands[0], value.producer or reader
-    return Use(node, reader, value, axes[0], tuple(axes[1:]))
+        value, user = value.operands[0], value.producer or user
+    return Use(node, user, value, axes[0], tuple(axes[1:]))
 
 
 def _table_of(node: Node) -> Use | None:
@@ -119,7 +120,7 @@ def _refusal(use: Use) -> str | None:
     op, data = use.node.op, use.data
     if isinstance(op, Conv) and op.groups > 1 and data.shape[use.axis] == 1:
         return "a depthwise conv, which would lose much and gain little"
-    if data.numel() < _LEAST_ELEMENTS or math.prod(data.shape[axis] for axis in (use.axis, *use.taps)) < _LEAST_DEPTH:
+    if data.numel() < _LEAST_ELEMENTS or math.prod(data.shape[axis] for axis in (use.axis, *use.taps)) < _LEAST_K:
         return "too small to gain"
     if use.weight.dtype is DataType.FLOAT64:
         return "float64"

@@ -13,22 +13,22 @@ from nox.ir.graph import Value
 from nox.ops.builder import Builder
 from nox.ops.quantised import Dequantize
 from nox.quantisation import rounding
-from nox.quantisation.report import Entry
+from nox.quantisation.report import TensorReport
 from nox.quantisation.schemes import Scheme
 from nox.quantisation.survey import Use, name_of
 from nox.utils.chunks import chunks
 from nox.utils.collector import return_free_memory
 
-_LEAST_GROUPED_DEPTH = 16  # a shallower weight, such as that of a conv on an image, keeps 8 bits
+_LEAST_GROUPED_K = 16  # a weight with a smaller K, such as that of a conv on an image, keeps 8 bits
 
 
 @dataclass(eq=False)
 class Encoded:
-    """A weight's codes, scales and zero points. Their axes are in the order in which the weight lies in memory."""
+    """A weight's quantised values, scales and zero points, with their axes in the weight's memory order."""
 
     parts: Sequence[torch.Tensor]
     blocks: Sequence[int]
-    entry: Entry
+    entry: TensorReport
     _literals: dict[Hashable, list[Value]] = field(default_factory=dict)
 
     def emit(self, b: Builder, weight: Value) -> Value:
@@ -42,14 +42,14 @@ class Encoded:
 
     def errors(self, data: torch.Tensor) -> torch.Tensor:
         """What symmetric 8-bit rounding took from the weight, or from a transpose of it, in float32."""
-        errors, (codes, scale, _) = data.to(torch.float32, copy=True), self.parts
-        for place, steps, step in chunks(errors.permute(_memory_order(data)), codes, scale.expand_as(codes)):
+        errors, (quantised, scale, _) = data.to(torch.float32, copy=True), self.parts
+        for place, steps, step in chunks(errors.permute(_memory_order(data)), quantised, scale.expand_as(quantised)):
             place -= (steps * step).to(data.dtype)
         return errors
 
 
 class Encoder:
-    """Rounds each weight once for each axis that is its depth, however many nodes read it and its transposes."""
+    """Rounds each weight once for each axis that is its K, however many nodes read it and its transposes."""
 
     def __init__(self, scheme: Scheme, uses: Sequence[Use]) -> None:
         self._scheme = scheme
@@ -57,7 +57,7 @@ class Encoder:
         self._done: dict[Hashable, dict[Hashable, Encoded]] = {}
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TensorReport]:
         return [encoded.entry for forms in self._done.values() for encoded in forms.values()]
 
     def encode(self, use: Use) -> Encoded:
@@ -68,7 +68,7 @@ class Encoder:
         return forms[key]
 
     def find(self, value: Value) -> Encoded | None:
-        """Some form of a constant that has been rounded for another reader."""
+        """Some form of a constant that has been rounded for another user."""
         forms = None if value.constant is None else self._done.get(identity(value.constant))
         return next(iter(forms.values())) if forms else None
 
@@ -76,14 +76,14 @@ class Encoder:
         data, summed = use.data, (*use.taps, use.axis)
         axes = [*(axis for axis in range(data.ndim) if axis not in summed), *summed]
         shape = [data.shape[axis] for axis in axes]
-        channels, taps, depth = shape[: -len(summed)], shape[-len(summed) : -1], shape[-1]
-        if self._scheme.group_size and depth >= _LEAST_GROUPED_DEPTH and identity(data) not in self._tied:
-            block = min(self._scheme.group_size, depth)
+        channels, taps, k = shape[: -len(summed)], shape[-len(summed) : -1], shape[-1]
+        if self._scheme.group_size and k >= _LEAST_GROUPED_K and identity(data) not in self._tied:
+            block = min(self._scheme.group_size, k)
             method, form, bits = partial(rounding.to_int4, group_size=block), f"int4 in groups of {block}", 4
         else:
-            paired = use.is_product and self._scheme.activations != "float"
+            paired = use.is_matmul and self._scheme.activations != "float"
             method, form, bits, block = partial(rounding.to_int8, paired=paired), "int8", 8, 1
-        *parts, energies = rounding.in_chunks(method, data.permute(axes).reshape(math.prod(channels), -1, depth))
+        *parts, energies = rounding.in_chunks(method, data.permute(axes).reshape(math.prod(channels), -1, k))
 
         def unfolded(part: torch.Tensor) -> torch.Tensor:
             whole = part.reshape(*channels, *(taps if part.shape[1] > 1 else [1] * len(taps)), -1)
@@ -92,7 +92,7 @@ class Encoder:
         error, energy = energies.sum(0).tolist()
         size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + parts[2].nbytes * (bits == 4)
         name = use.weight.name or name_of(use.node)
-        entry = Entry(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
+        entry = TensorReport(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
         blocks = [block if axis == use.axis else 1 for axis in order]
         return Encoded(list(map(unfolded, parts)), blocks, entry)
 
@@ -102,8 +102,8 @@ def _tied(uses: Sequence[Use]) -> set[Hashable]:
 
     An exporter may have written the two apart, so they are compared by their elements.
     """
-    tables = {use.weight: use.data.movedim(use.axis, -1) for use in uses if not use.is_product}
-    heads = [use.data.movedim(use.axis, -1) for use in uses if use.is_product]
+    tables = {use.weight: use.data.movedim(use.axis, -1) for use in uses if not use.is_matmul}
+    heads = [use.data.movedim(use.axis, -1) for use in uses if use.is_matmul]
     pairs = ((table, head) for table in tables.values() for head in heads if torch.equal(table[:1], head[:1]))
     return {identity(data) for pair in pairs if torch.equal(*pair) for data in pair}
 

@@ -59,3 +59,8 @@ def one_line(text: str, width: int = 100) -> str:
     """Any text, made harmless for a comment in Python or C."""
     plain = re.sub(r"[^ -~]|[\\?]", "_", text)
     return plain if len(plain) <= width else f"{plain[: width - 3]}..."
+
+
+def counted(count: int, noun: str) -> str:
+    """The count and the noun, in the plural unless the count is 1."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -86,7 +86,7 @@ def test_one_number_can_be_a_vector(noxc):
 
 
 @pytest.mark.parametrize("device", ["cuda:256", "cuda:01", "cuda:99999999999"])
-def test_a_card_that_torch_cannot_name_is_refused(noxc, device):
+def test_a_gpu_that_torch_cannot_name_is_refused(noxc, device):
     assert "unknown device" in noxc(f"compile net.onnx {DIMS} --device {device}", status=2).err
 
 

@@ -27,7 +27,7 @@ def check(model, target, lengths=(0, 1, 2, 5, 6), **options):
     return module
 
 
-def test_a_loop_of_no_trips_returns_a_copy_of_its_input(target):
+def test_a_loop_of_no_iterations_returns_a_copy_of_its_input(target):
     module, h0 = check(over_rows("s = Add(h, row)  h2 = Tanh(s)"), target), floats(3)
     (y,) = results(module, x=floats(0, 3), h0=h0)
     assert not np.shares_memory(y, h0)
@@ -38,7 +38,7 @@ def test_carries_swap_simultaneously(target):
     check(over_rows(body, "float[] p, float[] q", "float[] p2, float[] q2", "h0, h0", "y, z"), target)
 
 
-def test_scan_outputs_have_one_row_for_each_trip_made(target):
+def test_scan_outputs_have_one_row_for_each_iteration_made(target):
     body = (
         "h2 = Add(h, row)  out = Neg(h)  top = ReduceMin<keepdims=0>(row)  low = Neg(top)  more = Greater(low, limit)"
     )
@@ -61,18 +61,18 @@ def test_a_scan_output_need_not_provably_keep_its_shape(target):
         assert_matches_onnxruntime(model, module, h0=floats(a), x=floats(n, b), trips=trips, **{"from": [offset]})
     feeds = {"h0": floats(2), "x": floats(3, 2), "from": np.array([2])}
     assert [len(stack) for stack in results(module, **feeds, trips=0)] == [0, 0, 0]
-    with pytest.raises(nox.ShapeError, match="one shape in all trips, but its axis 0 changes"):
+    with pytest.raises(nox.ShapeError, match="one shape in all iterations, but its axis 0 changes"):
         module(**feeds, trips=2)
 
 
 def test_a_scan_output_that_grows_is_refused_in_the_call():
     model = over_rows("h2 = Concat<axis=0>(h, row)  out = Neg(h2)", nexts="float[] h2, float[] out", outputs="y, all")
     module = check(model, None, lengths=[1])
-    with pytest.raises(nox.ShapeError, match=r"one shape in all trips: found \[9\], expected \[6\]"):
+    with pytest.raises(nox.ShapeError, match=r"one shape in all iterations: found \[9\], expected \[6\]"):
         module(x=floats(2, 3), h0=floats(3))
 
 
-def test_a_growing_carry_is_bounded_by_its_trips(target):
+def test_a_growing_carry_is_bounded_by_its_iterations(target):
     model = over_rows("h2 = Concat<axis=0>(h, row)")
     check(model, target)
     assert nox.load_onnx(model, domain=DOMAIN).outputs["y"].max_size == (3 + 6 * 3) * 4
@@ -124,7 +124,7 @@ def test_a_while_loop_ends_by_data(target, limits):
         module(x=np.float32(0), most=50)
 
 
-def test_a_loop_with_no_condition_makes_all_its_trips(target):
+def test_a_loop_with_no_condition_makes_all_its_iterations(target):
     module = compiled(parse(WHILE.format('most, ""')), target, max_data_dim=10)
     assert_same(results(module, x=np.float32(60), most=3), [480, [60, 120, 240]])
     assert_same(results(module, x=np.float32(60), most=-1), [60, []])
@@ -196,7 +196,7 @@ def test_scan_of_opset_8_stops_each_sample_at_its_length(target):
         module(lengths=np.array([4, 5, 3]), **feeds)
 
 
-def test_random_numbers_differ_from_trip_to_trip():
+def test_random_numbers_differ_from_iteration_to_iteration():
     body = "h2 = Identity(h)  out = RandomUniformLike<seed=1.0>(row)"
     module = compiled(over_rows(body, nexts="float[] h2, float[] out", outputs="y, all"), domain=DOMAIN)
     assert len(np.unique(module(x=floats(4, 3), h0=floats(3))["all"])) == 12

@@ -34,14 +34,14 @@ def test_scales_apply_to_the_tensor_a_channel_or_a_block(target, grid, options, 
     check(there_and_back, expected, (5, 7), rtol=0, atol=0, **target)
 
 
-def test_halves_round_to_even_and_codes_saturate_at_their_bits(target):
+def test_halves_round_to_even_and_quantised_values_saturate_at_their_bits(target):
     graph = trace(lambda x: [nox.quantize_linear(x, 2.0, dtype=kind, bits=4) for kind in ("int8", "uint8")], (6,))
     found = nox.compile(graph, **target)(torch.tensor([1, 3, -5, 99, -99, torch.inf]))
     assert [each.tolist() for each in found.values()] == [[0, 2, -2, 7, -8, 7], [0, 2, 0, 15, 0, 15]]
 
 
 @pytest.mark.parametrize("dim", [None, -1])
-def test_dynamic_codes_span_the_range_and_zero(target, dim):
+def test_dynamic_quantised_values_span_the_range_and_zero(target, dim):
     def rounded(x):
         return nox.dequantize_linear(*nox.dynamic_quantize_linear(x, dim))
 
@@ -53,7 +53,7 @@ def test_dynamic_codes_span_the_range_and_zero(target, dim):
 
 
 @pytest.mark.parametrize(("low", "high", "bits"), [(-8, 7, 4), (100, 115, 4), (-8, 8, 8)])
-def test_a_table_stays_as_small_as_its_codes_allow(target, low, high, bits):
+def test_a_table_stays_as_small_as_its_quantised_values_allow(target, low, high, bits):
     table, scale, zero = codes(300, 129, low=low, high=high), torch.rand(300), codes(300, low=low, high=high)
     graph = trace(
         lambda ids: nox.dequantize_linear(table, scale, zero, axis=0)[ids], ((N,), "int64"), domain={N: (1, 400)}
@@ -92,7 +92,7 @@ def test_a_vector_of_few_values_is_not_packed():
 
 
 @pytest.mark.parametrize("width", [40, 144])
-def test_rows_of_codes_are_right_where_they_end_between_vectors(width):
+def test_rows_of_quantised_values_are_right_where_they_end_between_vectors(width):
     x, zero = codes(3, width), codes(3, 1)
     graph = trace(lambda x: nox.pad(nox.dequantize_linear(x, 0.5, zero), (0, 0, 1, 0)), ((3, width), "int8"))
     assert_results(nox.compile(graph)(x), torch.nn.functional.pad((x.float() - zero) / 2, (0, 0, 1, 0)))

@@ -94,7 +94,7 @@ def test_int4_has_ragged_groups_and_beats_plain_rounding(depth, group_size):
     assert error(decoded, w) < error(torch.cat(plain), w)
 
 
-def test_neighbouring_codes_of_integer_schemes_cannot_saturate_16_bits():
+def test_neighbouring_quantised_values_of_integer_schemes_cannot_saturate_16_bits():
     small = nox.quantize(residual_net(), "static-int8", [torch.randn(2, 3, 12, 12)])
     for node in nodes(small, Conv | Matmul):
         codes = node.inputs[1].operands[0].constant.movedim(int(isinstance(node.op, Conv)), -1).int()
@@ -102,7 +102,7 @@ def test_neighbouring_codes_of_integer_schemes_cannot_saturate_16_bits():
         assert 126 <= max(pairs.clamp(min=0).sum(-1).max(), -pairs.clamp(max=0).sum(-1).min()) <= 128
 
 
-def test_static_int8_quantises_each_tensor_once_for_all_its_readers(target):
+def test_static_int8_quantises_each_tensor_once_for_all_its_users(target):
     graph, x = residual_net(), torch.randn(2, 3, 12, 12)
     small = nox.quantize(graph, "static", [torch.randn(n, 3, 12, 12) for n in (4, 1, 4)])
     assert [each.node for each in small.quantization.activations] == ["stem", "a", "b", "c", "e", "head"]
@@ -133,7 +133,7 @@ def test_a_tensor_that_meets_a_pole_keeps_its_floats(reader):
 @pytest.mark.parametrize(
     "reader", [nox.acos, lambda y: (1 - y * y).sqrt(), lambda y: (y * 1000).cast("int64"), lambda y: y.flip(0) == 1]
 )
-def test_a_tensor_whose_reader_needs_exact_values_keeps_its_floats(reader):
+def test_a_tensor_whose_user_needs_exact_values_keeps_its_floats(reader):
     graph = trace(lambda x: ((y := x.clamp(-1, 1)) @ torch.randn(32, 32), reader(y)), (8, 32))
     x = torch.randn(8, 32)
     torch.testing.assert_close(run(nox.quantize(graph, "static-int8", [x]), x)[1], run(graph, x)[1])
@@ -150,9 +150,9 @@ def test_what_a_max_pool_drops_has_no_say_in_the_range(fill, with_indices):
     assert max(nox.quantize(graph, "static-int8", [x]).quantization.output_errors.values()) < LIMITS["static-int8"]
 
 
-def test_calibration_that_reaches_no_product_is_refused():
+def test_calibration_that_reaches_no_matmul_is_refused():
     graph = trace(lambda x, gain: x @ torch.randn(32, 32) * gain, (N, 32), (1,), domain={N: (0, 8)})
-    with pytest.raises(nox.InputError, match="every other product an empty input"):
+    with pytest.raises(nox.InputError, match="every other matmul an empty input"):
         nox.quantize(graph, "static-int8", [(torch.ones(0, 32), torch.ones(1))])
 
 
@@ -195,7 +195,7 @@ def test_int4_keeps_8_bits_for_a_table_that_is_also_the_head():
     assert forms == ["int4 in groups of 32", "int8", "int8"]
 
 
-def test_sibling_products_share_the_rows_codes():
+def test_sibling_matmuls_share_the_rows_quantised_values():
     graph = trace(lambda x: [x @ torch.randn(32, 32) for _ in range(3)], (2, 5, 32))
     assert len({node.inputs[0] for node in nodes(nox.quantize(graph, "dynamic"), Matmul)}) == 1
 
@@ -282,7 +282,7 @@ def test_control_flow_and_state_carry_over(scheme, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", LIMITS)
-def test_a_graph_on_a_card_is_quantised_without_one(scheme):
+def test_a_graph_on_a_gpu_is_quantised_without_one(scheme):
     with nox.Graph() as graph:
         graph.add_output(nox.Tensor("x", (4, 32), device="cuda") @ torch.randn(32, 32), "y")
     small = nox.quantize(graph, scheme, [torch.randn(4, 32)])

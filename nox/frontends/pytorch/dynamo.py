@@ -25,7 +25,7 @@ from nox.errors import DomainError, InputError, UnsupportedError
 from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
 from nox.frontends.pytorch.operators import find, kept_whole
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
-from nox.frontends.pytorch.sizes import Sizes, formula, limits
+from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
 from nox.frontends.pytorch.walker import Weights, check_supported, draws, walk
 from nox.functional.randomness import take_key_as_input
 from nox.functional.support import tensor
@@ -42,7 +42,7 @@ _SOURCE = re.compile(r".*\['(\w+)'\]\.size\(\)\[(\d+)\]")  # as in L['x'].size()
 
 
 @dataclass(frozen=True)
-class Options:
+class DynamoOptions:
     """The `options` of `torch.compile`."""
 
     domain: Domain
@@ -52,7 +52,7 @@ class Options:
     for_compile: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, options: Mapping[str, Any] | None) -> Options:
+    def of(cls, options: Mapping[str, Any] | None) -> DynamoOptions:
         rest, own = dict(options or {}), ("domain", "shapes", "freeze", "max_data_dim")
         domain, shapes, freeze, max_data_dim = (rest.pop(name, None) for name in own)
         passed = [name for name in inspect.signature(nox.compile).parameters if name not in _NOT_PASSED]
@@ -65,7 +65,7 @@ def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
     """The entry point. `mode` is a setting of torch's own back end, and changes nothing here."""
-    settings = Options.of(options)
+    settings = DynamoOptions.of(options)
 
     def for_training(*_: Any) -> Any:
         raise UnsupportedError(
@@ -119,7 +119,7 @@ class Runner:
 
     _boxed_call = True  # torch passes the arguments as one list
 
-    def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: Options) -> None:
+    def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: DynamoOptions) -> None:
         check_supported(traced)
         self._traced, self._views, self._options = traced, views, options
         self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
@@ -158,7 +158,9 @@ class Runner:
         ranges = {v.name: _shifted(v.values, offsets[v.name]) for v in self._variables.values()}
         constraints = [c for c in self._options.domain.constraints if {*map(str, c.free_symbols)} <= ranges.keys()]
         graph = Graph("compiled", domain=Domain(ranges, constraints), max_data_dim=self._options.max_data_dim)
-        sizes = Sizes({symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()})
+        sizes = TracedSizes(
+            {symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()}
+        )
         device = self._device
         weights, operands = Weights(graph, device), list[Any]()
         self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
@@ -192,7 +194,7 @@ class Runner:
         return kind(result.item()) if kind else traced
 
 
-def _variables(traced: fx.GraphModule, options: Options) -> dict[Any, _Variable]:
+def _variables(traced: fx.GraphModule, options: DynamoOptions) -> dict[Any, _Variable]:
     places: dict[Any, tuple[Any, int, int | None]] = {}
     values = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
     for i, x in enumerate(values):

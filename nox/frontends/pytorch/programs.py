@@ -18,7 +18,7 @@ from nox import symbolic as S
 from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch.operators import find, kept_whole
 from nox.frontends.pytorch.signature import Input, check_keys, shape_given
-from nox.frontends.pytorch.sizes import Sizes, formula, limits
+from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
 from nox.frontends.pytorch.walker import check_supported
 from nox.graph.dims import Dims
 from nox.symbolic import Dim
@@ -32,7 +32,7 @@ class Trace:
     """One path through a model's Python code. It is the model only where all its `conditions` hold."""
 
     program: ExportedProgram
-    sizes: Sizes
+    sizes: TracedSizes
     conditions: tuple[Dim, ...]
 
     @property
@@ -74,7 +74,7 @@ def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, leas
                 "clone it in forward and return the result, or make it a buffer, which becomes state"
             )
     check_supported(core.graph_module)
-    sizes = Sizes()
+    sizes = TracedSizes()
     conditions = [*_guards(program, inputs, dims, sizes), *_guards(core, inputs, dims, sizes)]
     for expr, (low, high) in ranges.items():
         if (size := sizes.read(sympy.S(expr))) is not None:
@@ -107,7 +107,7 @@ def tensor_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node in user_inputs(program) if isinstance(node.meta.get("val"), torch.Tensor)]
 
 
-def _guards(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes: Sizes) -> list[Dim]:
+def _guards(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, sizes: TracedSizes) -> list[Dim]:
     """The conditions that the inputs have the traced shapes and pass torch's guards. `sizes` learns their symbols."""
     traced = [n for node in tensor_inputs(program) for n in node.meta["val"].shape]
     axes = list(zip(map(formula, traced), (dims.read(n) for each in inputs for n in each.shape), strict=True))

@@ -15,7 +15,7 @@ from nox.errors import UnsupportedError
 from nox.frontends.pytorch import script_operators
 from nox.frontends.pytorch.operators.layers import refuse_training
 from nox.frontends.pytorch.programs import calling_torch
-from nox.frontends.pytorch.signature import Call, Input, output_names, sample_points, shape_at
+from nox.frontends.pytorch.signature import Input, ModelCall, output_names, sample_points, shape_at
 from nox.graph.dims import Dims
 from nox.graph.graph import Graph
 from nox.onnx import ONNXLoader
@@ -34,7 +34,9 @@ def signature_of(model: Any) -> inspect.Signature:
     return inspect.Signature([inspect.Parameter(name, kind, default=default) for name, default in defaults.items()])
 
 
-def load(model: Any, call: Call, domain: Domain, home: torch.device, device: str, max_data_dim: int | None) -> Graph:
+def load(
+    model: Any, call: ModelCall, domain: Domain, home: torch.device, device: str, max_data_dim: int | None
+) -> Graph:
     _refuse_what_export_drops(model)
     dims = Dims(domain)
     point = next(sample_points(call.inputs, dims))
@@ -74,7 +76,7 @@ def _example(each: Input, shape: list[int], home: torch.device) -> torch.Tensor:
     )
 
 
-def _restore_signature(graph: onnx.GraphProto, call: Call, returned: list[str]) -> None:
+def _restore_signature(graph: onnx.GraphProto, call: ModelCall, returned: list[str]) -> None:
     """The exporter drops inputs that nothing reads, and numbers the outputs."""
     if len(graph.output) != len(returned):
         raise UnsupportedError(f"the model returns {returned}, which TorchScript exports as a list; return a tuple")
@@ -96,7 +98,7 @@ def _declared(each: Input) -> onnx.ValueInfoProto:
 
 
 def _refuse_what_export_drops(model: Any) -> None:
-    """The exporter switches training off, and forgets writes to attributes and inputs, all without a word."""
+    """The exporter switches training off, and forgets writes to attributes and inputs, all silently."""
     graph = model.inlined_graph
     is_training = isinstance(model, torch.nn.Module) and any(getattr(m, "training", False) for m in model.modules())
     for node in _nodes(graph):

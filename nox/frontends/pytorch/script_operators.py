@@ -86,7 +86,7 @@ def register(loader: ONNXLoader, calls: Calls) -> None:
     loader.op_map.update({"nox.Call": build, "Div": divide, "Mod": divide})
 
 
-def _symbolic(kinds: str, row: Callable[..., Tensor], original: Any, calls: Calls, graph: Any, *args: Any) -> Any:
+def _symbolic(kinds: Any, row: Callable[..., Tensor], original: Any, calls: Calls, graph: Any, *args: Any) -> Any:
     """The exporter's own nodes tell the result's type, and are then dropped."""
     given = [None if symbolic_helper._is_none(x) else symbolic_helper._parse_arg(x, k) for x, k in zip(args, kinds)]
     return _call(row, calls, graph, given).setType(original(graph, *args).type())

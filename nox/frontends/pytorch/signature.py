@@ -36,7 +36,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """How `forward` is called. `leaves` are its flattened arguments: an Input for each tensor, and constants."""
 
     leaves: list[Any]
@@ -52,7 +52,7 @@ class Call:
         given = iter(tensors)
         return pytree.tree_unflatten([next(given) if isinstance(x, Input) else x for x in self.leaves], self.structure)
 
-    def with_dtype(self, dtype: torch.dtype) -> Call:
+    def with_dtype(self, dtype: torch.dtype) -> ModelCall:
         return replace(self, leaves=[replace(x, dtype=dtype) if isinstance(x, Input) else x for x in self.leaves])
 
 
@@ -62,7 +62,7 @@ def call_of(
     shapes: Mapping[str, Any],
     dtypes: Mapping[str, Any],
     default: torch.dtype,
-) -> Call:
+) -> ModelCall:
     """The call that `examples` describes, or with none the one that passes a tensor for each key of `shapes`."""
     if examples is None:
         examples = {name: Input(name, (), default) for name in shapes}
@@ -86,7 +86,7 @@ def call_of(
         if isinstance(leaf, Input):
             shape = shape_given(name, shapes, None if leaf.example is None else leaf.example.ndim) or leaf.shape
             leaves[i] = replace(leaf, shape=shape, dtype=DataType.of(dtypes.get(name, leaf.dtype)).torch)
-    call = Call(leaves, names, structure)
+    call = ModelCall(leaves, names, structure)
     check_keys({"shapes": shapes, "dtypes": dtypes}, [each.name for each in call.inputs])
     return call
 

@@ -43,7 +43,7 @@ def limits(allowed: Any) -> tuple[int | None, int | None]:
     return low, high
 
 
-class Sizes:
+class TracedSizes:
     """The dim that each of torch's symbols stands for."""
 
     def __init__(self, known: dict[Any, Dim] | None = None) -> None:

@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.attributes import Snapshot, left_unchanged
 from nox.frontends.pytorch.programs import calling_torch, mutated_by, user_inputs
-from nox.frontends.pytorch.signature import Call
+from nox.frontends.pytorch.signature import ModelCall
 
 _CALLS = 3
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -67,7 +67,7 @@ def watched(model: torch.nn.Module) -> Iterator[set[str]]:
 
 @contextlib.contextmanager
 def _constants_kept(model: torch.nn.Module, snapshot: Snapshot) -> Iterator[None]:
-    """Export has stand-ins for parameters and buffers, but may really write to other tensors before it refuses to."""
+    """Protects plain tensor attributes. Export uses fake parameters and buffers, but can modify other tensors."""
     registered = {*map(id, model.parameters()), *map(id, model.buffers())}
     others = (x for x in snapshot.values.values() if type(x) is torch.Tensor and id(x) not in registered)
     copies = [(x.detach(), x._version, x.detach().clone()) for x in others if not x.is_inference()]
@@ -110,7 +110,11 @@ def _fits(old: Any, new: Any) -> bool:
 
 
 def require_repeatable(
-    model: torch.nn.Module, call: Call, examples: Sequence[torch.Tensor], traced: ExportedProgram, changed: set[str]
+    model: torch.nn.Module,
+    call: ModelCall,
+    examples: Sequence[torch.Tensor],
+    traced: ExportedProgram,
+    changed: set[str],
 ) -> None:
     """Refuses a model whose later calls compute anything else than the first, which is `traced`."""
     state = mutated_by(traced)
@@ -137,7 +141,7 @@ class _Repeated(torch.nn.Module):
     time, so the third call finds it unknown. If that call changes nothing else, it stands for all that follow.
     """
 
-    def __init__(self, model: torch.nn.Module, call: Call) -> None:
+    def __init__(self, model: torch.nn.Module, call: ModelCall) -> None:
         super().__init__()
         self.model, self._arguments = model, call.arguments
 
@@ -172,7 +176,7 @@ class _Repeated(torch.nn.Module):
 
 
 class _Unknown:
-    """A value of which anything computed is unknown too. It can decide no branch, and enter no known tensor."""
+    """An unknown value, whose results are unknown too. It may not decide a branch or be stored in a known tensor."""
 
     def absorb(self, *args: Any, **kwargs: Any) -> _Unknown:
         return self

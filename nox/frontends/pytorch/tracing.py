@@ -17,7 +17,7 @@ from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
-from nox.frontends.pytorch.signature import Call, Point, sample_points, shape_at
+from nox.frontends.pytorch.signature import ModelCall, Point, sample_points, shape_at
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
 from nox.graph.dims import Dims
 
@@ -32,7 +32,9 @@ class _Export:
     changed: set[str]  # the names of the Python variables that the call changed
 
 
-def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: torch.device) -> tuple[Call, list[Trace]]:
+def traces_of(
+    model: torch.nn.Module, calls: list[ModelCall], dims: Dims, device: torch.device
+) -> tuple[ModelCall, list[Trace]]:
     """The first of `calls` that the model accepts, and its traces. The first trace is the most general."""
     points = sample_points(calls[0].inputs, dims)
     # Without this torch takes every symbolic size to be at least 2, and drops a test such as `n == 1` with no guard.
@@ -58,8 +60,8 @@ def traces_of(model: torch.nn.Module, calls: list[Call], dims: Dims, device: tor
 
 
 def _first_accepted(
-    model: torch.nn.Module, calls: list[Call], point: Point, dims: Dims, device: torch.device
-) -> tuple[Call, _Export]:
+    model: torch.nn.Module, calls: list[ModelCall], point: Point, dims: Dims, device: torch.device
+) -> tuple[ModelCall, _Export]:
     errors = []
     for call in calls:
         try:
@@ -69,7 +71,7 @@ def _first_accepted(
     raise errors[0]
 
 
-def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device: torch.device) -> _Export:
+def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, device: torch.device) -> _Export:
     """Export reads no data, so the examples hold none. A dim that is 0 or 1 at `point` is traced as that constant."""
     examples = [torch.empty(shape_at(each, point, dims), dtype=each.dtype, device=device) for each in call.inputs]
     dynamic = ShapesCollection()  # type: ignore[no-untyped-call]
@@ -84,7 +86,7 @@ def _export(model: torch.nn.Module, call: Call, point: Point, dims: Dims, device
     return _Export(program, examples, changed)
 
 
-def _trace(model: torch.nn.Module, call: Call, export: _Export, dims: Dims) -> Trace:
+def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims) -> Trace:
     trace = trace_of(export.program, call.inputs, dims, _LEAST_SIZE)
     if export.changed:
         require_repeatable(model, call, export.examples, trace.program, export.changed)

@@ -15,7 +15,7 @@ from nox import symbolic as S
 from nox.errors import NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch.operators import find, name_of
 from nox.frontends.pytorch.operators.creation import DRAWING_OPS
-from nox.frontends.pytorch.sizes import Sizes, formula
+from nox.frontends.pytorch.sizes import TracedSizes, formula
 from nox.graph import scope
 from nox.graph.custom_op import Op
 from nox.graph.graph import Graph
@@ -60,10 +60,10 @@ def draws(module: fx.GraphModule) -> bool:
     return any(name_of(node.target).startswith(DRAWING_OPS) for node in _calls(module))
 
 
-def walk(module: fx.GraphModule, inputs: Sequence[Any], weights: Weights, sizes: Sizes) -> list[Any]:
+def walk(module: fx.GraphModule, inputs: Sequence[Any], weights: Weights, sizes: TracedSizes) -> list[Any]:
     """The outputs of `module`. A value is a Tensor, a number, a dim, or for a symbolic float a float64 scalar."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    sizes = Sizes(sizes.known)  # what is learnt in a subgraph means nothing outside it
+    sizes = TracedSizes(sizes.known)  # what is learnt in a subgraph means nothing outside it
 
     def attribute(name: str) -> Any:
         found = operator.attrgetter(name)(module)
@@ -123,7 +123,7 @@ def _as_traced(result: Any, traced: Any) -> Any:
     return None if result is None or traced is None else Tensor.of(scope.current().value_of(result.cast(traced.dtype)))
 
 
-def _compare_sizes(node: fx.Node, value: Any, sizes: Sizes) -> None:
+def _compare_sizes(node: fx.Node, value: Any, sizes: TracedSizes) -> None:
     """Later nodes were traced with torch's idea of this shape, which can rest on a size not being 0 or 1."""
     traced = node.meta.get("val")
     if isinstance(traced, torch.SymInt) and isinstance(value, int | S.Expr):

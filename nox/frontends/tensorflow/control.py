@@ -9,7 +9,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.lists import TensorList
-from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.frontends.tensorflow.structure import Ref, TFBody, TFNode
 from nox.graph import scope
 from nox.graph.control import If, Loop
 from nox.graph.custom_op import Op
@@ -17,7 +17,7 @@ from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.symbolic import Shape
 
-Run = Callable[[Body, Sequence[Any]], list[Any]]
+Run = Callable[[TFBody, Sequence[Any]], list[Any]]
 
 
 class _FoundElements(Exception):
@@ -27,8 +27,8 @@ class _FoundElements(Exception):
         self.shapes = shapes
 
 
-def _with_lists_sized(build: Callable[[Node, Op, Run, list[Any]], list[Any]]) -> Callable[..., list[Any]]:
-    def attempt(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+def _with_lists_sized(build: Callable[[TFNode, Op, Run, list[Any]], list[Any]]) -> Callable[..., list[Any]]:
+    def attempt(node: TFNode, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
         b = scope.current().builder
         while True:
             try:
@@ -45,7 +45,7 @@ def _is_unsized(value: Any) -> bool:
     return isinstance(value, TensorList) and value.elements is None
 
 
-def _tensors(node: Node, operands: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
+def _tensors(node: TFNode, operands: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
     """The tensors that make up the results of a branch or an iteration."""
     unsized = {x.origin for x in operands if _is_unsized(x)}
     lists = [x for x in results if isinstance(x, TensorList) and x.origin in unsized]
@@ -69,7 +69,7 @@ def _rebuilt(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
 
 
 def _branch(
-    node: Node, op: Op, condition: Any, operands: list[Any], sides: Sequence[Callable[[], list[Any]]]
+    node: TFNode, op: Op, condition: Any, operands: list[Any], sides: Sequence[Callable[[], list[Any]]]
 ) -> list[Any]:
     block = If(condition, scope.current().unique_name(f"{op.name}/if"))
     if block.decided is not None:
@@ -86,7 +86,7 @@ def _branch(
 
 
 @_with_lists_sized
-def _if(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+def _if(node: TFNode, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
     flag, *operands = inputs
     condition = S.ge(S.product(flag.dims), 1) if flag.ndim else flag != 0  # only a scalar counts by its value
     sides = (lambda: run(node["then_branch"], operands), lambda: run(node["else_branch"], operands))
@@ -94,7 +94,7 @@ def _if(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
 
 
 @_with_lists_sized
-def _case(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+def _case(node: TFNode, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
     """An index out of range takes the last branch."""
     (index, *operands), branches = inputs, node["branches"]
 
@@ -107,9 +107,9 @@ def _case(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
 
 
 @_with_lists_sized
-def _while(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
+def _while(node: TFNode, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
     """TensorFlow carries all that a loop reads. Here only what changes is carried, so that weights stay constants."""
-    body: Body = node["body"]
+    body: TFBody = node["body"]
     changing = [
         i for i, (param, result) in enumerate(zip(body.params, _forwarded(body), strict=True)) if param != result
     ]
@@ -133,7 +133,7 @@ def _while(node: Node, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
     return merged(_rebuilt(starts, iter(loop.outputs)))
 
 
-def _forwarded(body: Body) -> list[Ref]:
+def _forwarded(body: TFBody) -> list[Ref]:
     """A body's results, followed back through the nodes that only pass them on."""
     origins: dict[Ref, Ref] = {}
     for node in body.nodes:

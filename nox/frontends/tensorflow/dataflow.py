@@ -9,28 +9,28 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from nox.errors import ModelError, UnsupportedError
-from nox.frontends.tensorflow.structure import Body, Node, Ref, identity, needed
+from nox.frontends.tensorflow.structure import Ref, TFBody, TFNode, identity, needed
 
-Nodes = dict[str, Node]
+Nodes = dict[str, TFNode]
 Guards = frozenset[tuple[Ref, int]]
 """The predicates, each with its value, under which a tensor is computed."""
 
 
 def structured(
-    nodes: Mapping[str, Node], params: Sequence[Ref], results: Sequence[Ref], effects: Sequence[str] = ()
-) -> Body:
+    nodes: Mapping[str, TFNode], params: Sequence[Ref], results: Sequence[Ref], effects: Sequence[str] = ()
+) -> TFBody:
     """The body that computes `results` from `params` and runs `effects`, with no dataflow control left in it."""
     roots, given = [*(ref.node for ref in results), *effects], {ref.node for ref in params}
     live = needed(nodes, roots, given)
     while replacements := _outermost_loop(live) or _first_branch(live):
         live = needed(live | replacements, roots, given)
-    return Body(tuple(params), tuple(live.values()), tuple(results))
+    return TFBody(tuple(params), tuple(live.values()), tuple(results))
 
 
 def _outermost_loop(nodes: Nodes) -> Nodes:
     """The nodes that replace one loop, if there is any."""
-    frames: dict[str, list[Node]] = defaultdict(list)
-    readers: dict[str, list[Node]] = defaultdict(list)
+    frames: dict[str, list[TFNode]] = defaultdict(list)
+    readers: dict[str, list[TFNode]] = defaultdict(list)
     for node in nodes.values():
         if node.op == "Enter":
             frames[node["frame_name"]].append(node)
@@ -44,8 +44,8 @@ def _outermost_loop(nodes: Nodes) -> Nodes:
 class _Frame:
     """A loop. Each carry runs from an Enter through a Merge and a Switch to an Exit, or on to a NextIteration."""
 
-    def __init__(self, name: str, enters: list[Node], readers: Mapping[str, list[Node]]) -> None:
-        def reading(node: Node, op: str) -> list[Node]:
+    def __init__(self, name: str, enters: list[TFNode], readers: Mapping[str, list[TFNode]]) -> None:
+        def reading(node: TFNode, op: str) -> list[TFNode]:
             return [each for each in readers[node.name] if each.op == op and each.inputs[0].node == node.name]
 
         self.name = name
@@ -95,7 +95,7 @@ class _Frame:
         }
         enters, name = [*self.starts, *self.constants], f"{self.name}/While"
         after = tuple(source for enter in enters for source in enter.after)
-        loop = Node(name, "While", tuple(enter.inputs[0] for enter in enters), after, bodies)
+        loop = TFNode(name, "While", tuple(enter.inputs[0] for enter in enters), after, bodies)
         return {name: loop} | {end: identity(end, [Ref(name, i)]) for end, i in self.exits.items()}
 
 
@@ -106,7 +106,7 @@ def _first_branch(nodes: Nodes) -> Nodes:
     flow = _Guarded(nodes)
     first, (predicate, _) = next(iter(flow.choices.items()))
     # Merges of one predicate share an If, so that their branches run once, unless one of them needs another.
-    merges: list[Node] = []
+    merges: list[TFNode] = []
     later: set[str] = set()
     for name, node in nodes.items():
         if later.intersection(node.sources):
@@ -126,11 +126,11 @@ def _first_branch(nodes: Nodes) -> Nodes:
     used = needed(inner, [*(ref.node for side in sides for ref in side), *effects[0], *effects[1]], outside).values()
     params = list(dict.fromkeys(ref for node in used for ref in node.inputs if ref.node in outside))
     after = [source for node in used for source in node.after if source in outside]
-    inner |= {source: Node(source, "NoOp") for source in after}
+    inner |= {source: TFNode(source, "NoOp") for source in after}
     otherwise, then = (structured(inner, params, *branch) for branch in zip(sides, effects))
     after += [source for source in awaited if source not in effects[0] + effects[1]]
     name = f"{first}/If"
-    branch = Node(name, "If", (predicate, *params), tuple(after), {"then_branch": then, "else_branch": otherwise})
+    branch = TFNode(name, "If", (predicate, *params), tuple(after), {"then_branch": then, "else_branch": otherwise})
     return {name: branch} | {merge.name: identity(merge.name, [Ref(name, i)]) for i, merge in enumerate(merges)}
 
 
@@ -149,7 +149,7 @@ class _Guarded:
             else:
                 self.guards[name] = frozenset().union(*incoming, *(self.guards.get(n, ()) for n in node.after))
 
-    def predicate(self, switch: Node) -> Ref:
+    def predicate(self, switch: TFNode) -> Ref:
         ref = switch.inputs[1]
         while (node := self._nodes.get(ref.node)) and node.op == "Identity" and not node.after:
             ref = node.inputs[0]
@@ -159,7 +159,7 @@ class _Guarded:
         node, guards = self._nodes.get(ref.node), self.guards.get(ref.node, frozenset())
         return guards | {(self.predicate(node), ref.port)} if node and node.op == "Switch" else guards
 
-    def _choice(self, merge: Node, incoming: list[Guards]) -> tuple[Ref, tuple[Ref, Ref]]:
+    def _choice(self, merge: TFNode, incoming: list[Guards]) -> tuple[Ref, tuple[Ref, Ref]]:
         if len(incoming) == 2 and len(differing := incoming[0] - incoming[1]) == 1:
             ((predicate, truth),) = differing
             if incoming[1] - incoming[0] == {(predicate, 1 - truth)}:

@@ -11,7 +11,7 @@ from typing import Any
 
 from nox.errors import InputError, ModelError
 from nox.frontends.tensorflow.protos import Library, tensorflow
-from nox.frontends.tensorflow.structure import Node, Ref
+from nox.frontends.tensorflow.structure import Ref, TFNode
 from nox.frontends.tensorflow.variables import Variables
 
 _EXPECTED = "give a SavedModel's folder or a frozen GraphDef"
@@ -32,7 +32,7 @@ class Model:
     """A graph, with its inputs and outputs by the names that the user knows them by."""
 
     name: str
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, TFNode]
     inputs: dict[str, Ref]
     outputs: dict[str, Ref]
     variables: Variables
@@ -102,11 +102,11 @@ def _saved_model(saved: Any, folder: Path, signature: str | None) -> Model:
     return Model(folder.name, nodes, fed, tensors(outputs), variables, has_signature=True)
 
 
-def _placeholder(name: str, info: Any) -> Node:
+def _placeholder(name: str, info: Any) -> TFNode:
     """A signature may feed any tensor, not only a placeholder."""
     dtype, shape = tensorflow().as_dtype(info.dtype), tensorflow().TensorShape(info.tensor_shape)
     attributes = {"dtype": dtype.base_dtype.name, "shape": None if shape.rank is None else shape.as_list()}
-    return Node(name, "Placeholder", attributes=attributes)
+    return TFNode(name, "Placeholder", attributes=attributes)
 
 
 def _frozen_graph(graph: Any, path: Path) -> Model:
@@ -116,8 +116,8 @@ def _frozen_graph(graph: Any, path: Path) -> Model:
     return Model(path.stem, nodes, inputs, outputs, Variables(), has_signature=False)
 
 
-def _likely_outputs(nodes: Mapping[str, Node]) -> list[str]:
-    """A GraphDef does not name its outputs. They are what nothing reads, short of what control flow leaves over."""
+def _likely_outputs(nodes: Mapping[str, TFNode]) -> list[str]:
+    """A GraphDef does not name its outputs. They are the nodes with no users, except leftovers of control flow."""
     read = {ref.node for node in nodes.values() for ref in node.inputs}
     ends = [node for name, node in nodes.items() if name not in read]
     if returned := [node.name for node in ends if re.fullmatch(r"Identity(_\d+)?", node.name)]:

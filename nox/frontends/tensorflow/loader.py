@@ -10,7 +10,7 @@ from nox.errors import InputError, ModelError, UnsupportedError
 from nox.frontends.tensorflow.dataflow import structured
 from nox.frontends.tensorflow.files import read_model
 from nox.frontends.tensorflow.structure import Ref
-from nox.frontends.tensorflow.walker import Walker
+from nox.frontends.tensorflow.walker import TFWalker
 from nox.graph.graph import Graph
 from nox.graph.importing import by_input, input_dims, named_shape
 from nox.graph.tensor import Tensor
@@ -45,7 +45,7 @@ def load_tensorflow(
 class TensorFlowLoader:
     """`load_tensorflow` as a class.
 
-    `op_map["MyOp"] = function` defines or replaces an op. The function takes the `Node` and then its operands, and
+    `op_map["MyOp"] = function` defines or replaces an op. The function takes the `TFNode` and then its operands, and
     returns its result or a tuple of them.
     """
 
@@ -77,7 +77,7 @@ class TensorFlowLoader:
         inputs = self._inputs()
         body = structured(model.nodes, list(inputs.values()), list(self._outputs.values()))
         graph = Graph(model.name or "model", domain=self.domain, max_data_dim=self._max_data_dim)
-        walker = Walker(graph, self.device, model.variables, self.op_map)
+        walker = TFWalker(graph, self.device, model.variables, self.op_map)
         walker.require_support(body)
         read = {*body.results, *(ref for node in body.nodes for ref in node.inputs)}
         is_declared = model.has_signature and self._outputs is model.outputs  # then unused inputs stay

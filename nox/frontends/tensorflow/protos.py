@@ -8,7 +8,7 @@ from typing import Any
 
 from nox.errors import ModelError, UnsupportedError
 from nox.frontends.tensorflow.dataflow import structured
-from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.frontends.tensorflow.structure import Ref, TFBody, TFNode
 
 _DATA_INPUTS = {"Assert": 1, "PrintV2": 0}
 """How many inputs matter, of the ops whose other inputs only make up a message."""
@@ -34,12 +34,12 @@ class Library:
         self._functions = {each.signature.name: each for each in graph_def.library.function}
         self._op_defs = {each.name: each for each in op_defs}
         self._registry = tensorflow("python.framework.op_def_registry")
-        self._bodies: dict[str, Body] = {}
+        self._bodies: dict[str, TFBody] = {}
         self.nodes = {each.name: self._node(each, Ref.parse) for each in graph_def.node}
         if len(self.nodes) != len(graph_def.node):
             raise ModelError("two nodes of the graph have the same name; export the model again")
 
-    def body(self, name: str) -> Body:
+    def body(self, name: str) -> TFBody:
         """A function of the library."""
         if name not in self._functions:
             raise ModelError(f"the graph calls the function {name!r}, but does not hold it; export the model again")
@@ -62,15 +62,15 @@ class Library:
             self._op_defs[op] = self._registry.get(op)
         return self._op_defs[op]
 
-    def _node(self, proto: Any, ref: Any, is_in_function: bool = False) -> Node:
+    def _node(self, proto: Any, ref: Any, is_in_function: bool = False) -> TFNode:
         inputs = tuple(ref(text) for text in proto.input if not text.startswith("^"))[: _DATA_INPUTS.get(proto.op)]
         after = tuple(text[1:] for text in proto.input if text.startswith("^"))
         if proto.op in self._functions:
             call = tensorflow().compat.v1.AttrValue(func={"name": proto.op})
-            return Node(proto.name, "PartitionedCall", inputs, after, _Attributes({"f": call}, self))
+            return TFNode(proto.name, "PartitionedCall", inputs, after, _Attributes({"f": call}, self))
         ports_are_known = not is_in_function or self._op_def(proto.op) is not None
         attributes = _Attributes(self._with_defaults(proto), self)
-        return Node(proto.name, _PLAIN_OPS.get(proto.op, proto.op), inputs, after, attributes, ports_are_known)
+        return TFNode(proto.name, _PLAIN_OPS.get(proto.op, proto.op), inputs, after, attributes, ports_are_known)
 
     def _with_defaults(self, proto: Any) -> dict[str, Any]:
         """Files leave out the attributes that have their default values."""

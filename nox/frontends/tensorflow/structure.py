@@ -26,7 +26,7 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TFNode:
     """One operation. Its attributes hold text as str, types as their names, and tensors as NumPy arrays."""
 
     name: str
@@ -54,24 +54,24 @@ class Node:
         return [*(ref.node for ref in self.inputs), *self.after]
 
     @property
-    def bodies(self) -> list[Body]:
+    def bodies(self) -> list[TFBody]:
         """The functions that it runs."""
         named = (self.get(name) for name in ("f", "then_branch", "else_branch", "cond", "body"))
-        return [each for each in (*named, *self.get("branches", ())) if isinstance(each, Body)]
+        return [each for each in (*named, *self.get("branches", ())) if isinstance(each, TFBody)]
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class TFBody:
     """A graph or a function. Each node comes after its sources."""
 
     params: tuple[Ref, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[TFNode, ...]
     results: tuple[Ref, ...]
 
 
-def needed(nodes: Mapping[str, Node], roots: Iterable[str], given: Collection[str] = ()) -> dict[str, Node]:
+def needed(nodes: Mapping[str, TFNode], roots: Iterable[str], given: Collection[str] = ()) -> dict[str, TFNode]:
     """The nodes that `roots` depend on, short of those `given`. Except in a cycle, each comes after its sources."""
-    ordered: dict[str, Node] = {}
+    ordered: dict[str, TFNode] = {}
     seen = set(given)
     stack = [(name, False) for name in reversed(list(roots))]
     while stack:
@@ -86,6 +86,6 @@ def needed(nodes: Mapping[str, Node], roots: Iterable[str], given: Collection[st
     return ordered
 
 
-def identity(name: str, inputs: Sequence[Ref], after: tuple[str, ...] = ()) -> Node:
+def identity(name: str, inputs: Sequence[Ref], after: tuple[str, ...] = ()) -> TFNode:
     """A node whose outputs are its inputs."""
-    return Node(name, "IdentityN", tuple(inputs), after)
+    return TFNode(name, "IdentityN", tuple(inputs), after)

@@ -9,7 +9,7 @@ from typing import Any
 from nox.errors import ModelError
 from nox.frontends.tensorflow.dataflow import structured
 from nox.frontends.tensorflow.protos import tensorflow
-from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.frontends.tensorflow.structure import Ref, TFBody, TFNode
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
@@ -17,14 +17,16 @@ VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 class Variables:
     """The checkpoint in a SavedModel's folder. A GraphDef has none."""
 
-    def __init__(self, folder: Path | None = None, nodes: Mapping[str, Node] | None = None, restore: str = "") -> None:
+    def __init__(
+        self, folder: Path | None = None, nodes: Mapping[str, TFNode] | None = None, restore: str = ""
+    ) -> None:
         self._folder = folder
         self._keys: dict[str, str] = {}
         self._reader: Any = None
         if nodes and restore:
             self._trace(structured(nodes, [], [], [Ref.parse(restore).node]), [])
 
-    def read(self, variable: Node) -> Any:
+    def read(self, variable: TFNode) -> Any:
         """The value of a variable, as a NumPy array."""
         if self._folder is None:
             raise ModelError(f"{variable} has no value, so the graph is not frozen; freeze it, or give a SavedModel")
@@ -38,7 +40,7 @@ class Variables:
             problem = f"cannot read the weights in {str(place)!r} ({error})"
             raise ModelError(f"{problem}; copy the whole SavedModel again") from None
 
-    def _trace(self, body: Body, arguments: Sequence[Any]) -> None:
+    def _trace(self, body: TFBody, arguments: Sequence[Any]) -> None:
         """Here a tensor stands for a variable's node, a constant's node or a key of the checkpoint."""
         meanings: dict[Ref, Any] = dict(zip(body.params, arguments))
         for node in body.nodes:

@@ -12,13 +12,14 @@ from nox.dtypes import as_torch
 from nox.errors import ModelError, NoxError, UnsupportedError
 from nox.frontends.tensorflow.control import BLOCKS
 from nox.frontends.tensorflow.operators import OPERATORS
-from nox.frontends.tensorflow.structure import Body, Node, Ref
+from nox.frontends.tensorflow.structure import Ref, TFBody, TFNode
 from nox.frontends.tensorflow.variables import VARIABLE_OPS, Variables
 from nox.graph import scope
 from nox.graph.custom_op import Op
 from nox.graph.graph import Graph
 from nox.graph.importing import blame, root_constant
 from nox.graph.tensor import Tensor
+from nox.utils.named import counted
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Nothing may assign to a variable, so its handle stands for its value.
@@ -29,22 +30,22 @@ _FORWARDING = {
 _STRUCTURAL = {"Const", *VARIABLE_OPS, *_CALLS, *_FORWARDING}
 
 
-class Walker:
+class TFWalker:
     """Builds one model into `graph`. Calls are inlined, so each node that computes becomes one op."""
 
     def __init__(
         self, graph: Graph, device: str, variables: Variables, op_map: Mapping[str, Callable[..., Any]]
     ) -> None:
         self._graph, self._device, self._variables, self._op_map = graph, device, variables, op_map
-        self._constants: dict[Node, Any] = {}
+        self._constants: dict[TFNode, Any] = {}
 
-    def require_support(self, root: Body) -> None:
+    def require_support(self, root: TFBody) -> None:
         """Lists every op that has no definition, at any depth."""
         known = {*_STRUCTURAL, *BLOCKS, *OPERATORS, *self._op_map}
         lacking: dict[str, list[str]] = defaultdict(list)
-        visited: set[Body] = set()
+        visited: set[TFBody] = set()
 
-        def visit(body: Body, callers: tuple[Body, ...]) -> None:
+        def visit(body: TFBody, callers: tuple[TFBody, ...]) -> None:
             visited.add(body)
             for node in body.nodes:
                 if node.op not in known:
@@ -58,18 +59,18 @@ class Walker:
         visit(root, ())
         if lacking:
             lines = [
-                f"  {op}: {len(names)} node{'s' * (len(names) > 1)}, such as {names[0]!r}\n"
+                f"  {op}: {counted(len(names), 'node')}, such as {names[0]!r}\n"
                 for op, names in sorted(lacking.items())
             ]
             way_out = "define them with op_map={...}, or stop before them with outputs=[...]"
             raise UnsupportedError(f"the model uses ops that nox lacks:\n{''.join(lines)}{way_out}")
 
-    def run(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, body: TFBody, arguments: Sequence[Any]) -> list[Any]:
         """The values of a body's results."""
         if len(arguments) != len(body.params):
             raise ModelError(f"a function takes {len(body.params)} tensors, but is given {len(arguments)}")
         values = dict(zip(body.params, arguments))
-        built: dict[str, Node] = {}
+        built: dict[str, TFNode] = {}
 
         def find(ref: Ref) -> Any:
             if ref in values:
@@ -84,7 +85,7 @@ class Walker:
             built[node.name] = node
         return [find(ref) for ref in body.results]
 
-    def _blamed(self, node: Node, inputs: list[Any]) -> list[Any]:
+    def _blamed(self, node: TFNode, inputs: list[Any]) -> list[Any]:
         """Makes every failure a NoxError that names a node."""
         try:
             return self._build(node, inputs)
@@ -95,14 +96,14 @@ class Walker:
             problem = f"{type(error).__name__}: {error}"
             raise ModelError(f"the inputs or attributes of {node} do not fit it ({problem})") from error
 
-    def _build(self, node: Node, inputs: list[Any]) -> list[Any]:
+    def _build(self, node: TFNode, inputs: list[Any]) -> list[Any]:
         if node.op in self._op_map or node.op not in _STRUCTURAL:
             return self._as_op(node, inputs)
         if node.op in _CALLS:
             return self.run(node["f"], inputs)
         return inputs if node.op in _FORWARDING else [self._constant(node)]
 
-    def _as_op(self, node: Node, inputs: list[Any]) -> list[Any]:
+    def _as_op(self, node: TFNode, inputs: list[Any]) -> list[Any]:
         graph = scope.current()
         op = Op([x for x in inputs if isinstance(x, Tensor)], graph.unique_name(node.name), 0)
         op.type = node.op
@@ -117,7 +118,7 @@ class Walker:
             op.outputs = [x for x in results if isinstance(x, Tensor)]
         return results
 
-    def _constant(self, node: Node) -> Any:
+    def _constant(self, node: TFNode) -> Any:
         """A tensor that every subgraph can use. Strings stay NumPy arrays, for a user's op to read."""
         if node not in self._constants:
             data = np.asarray(node["value"] if node.op == "Const" else self._variables.read(node))

@@ -8,11 +8,11 @@ import nox
 from nox import symbolic as S
 from nox.functional.support import as_axis, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, of_one_type
 from nox.ops.reduction import position_of_extreme
 
-_ACTIVATIONS: dict[str, Callable[[Node, Tensor], Tensor]] = {
+_ACTIVATIONS: dict[str, Callable[[ONNXNode, Tensor], Tensor]] = {
     "Celu": lambda node, x: x.celu(node["alpha"]),
     "Elu": lambda node, x: x.elu(node["alpha"]),
     "Gelu": lambda node, x: x.gelu(choice(node, "approximate", ("none", "tanh"))),
@@ -31,18 +31,18 @@ _ACTIVATIONS: dict[str, Callable[[Node, Tensor], Tensor]] = {
 
 
 @operator(*_ACTIVATIONS)
-def activation(node: Node, x: Tensor) -> Tensor:
+def activation(node: ONNXNode, x: Tensor) -> Tensor:
     return _ACTIVATIONS[node.op_type](node, x.cast(x.dtype.compute)).cast(x.dtype)
 
 
 @operator("PRelu")
-def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+def prelu(node: ONNXNode, x: Tensor, slope: Tensor) -> Tensor:
     of_one_type(node, x, slope)
     return x.leaky_relu(slope.expand(x.dims))
 
 
 @operator("Shrink")
-def shrink(node: Node, x: Tensor) -> Tensor:
+def shrink(node: ONNXNode, x: Tensor) -> Tensor:
     wide, limit, bias = x.cast(x.dtype.compute if x.dtype.is_float else "float64"), node["lambd"], node["bias"]
     return nox.where(wide < -limit, wide + bias, nox.where(wide > limit, wide - bias, 0)).cast(x.dtype)
 
@@ -61,7 +61,7 @@ _ALONG_AN_AXIS: dict[str, Callable[..., Tensor]] = {
 
 
 @operator(*_ALONG_AN_AXIS)
-def softmax(node: Node, x: Tensor) -> Tensor:
+def softmax(node: ONNXNode, x: Tensor) -> Tensor:
     """Before opset 13, `axis` and all the axes after it count as one."""
     function, axis = _ALONG_AN_AXIS[node.op_type], as_axis(node["axis"], x.ndim)
     if node.opset >= 13 or S.product(x.dims[axis + 1 :]) == 1:

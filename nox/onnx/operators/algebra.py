@@ -5,20 +5,20 @@ from __future__ import annotations
 import nox
 from nox.functional.support import builder, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import of_one_type
 from nox.ops import views
 
 
 @operator("Einsum")
-def einsum(node: Node, *operands: Tensor) -> Tensor:
+def einsum(node: ONNXNode, *operands: Tensor) -> Tensor:
     of_one_type(node, *operands)
     return nox.einsum(node["equation"], *operands)
 
 
 @operator("Det")
-def det(node: Node, x: Tensor) -> Tensor:
-    """Gaussian elimination with partial pivoting. Trip `k` clears column `k`, and no later trip reads row `k`."""
+def det(node: ONNXNode, x: Tensor) -> Tensor:
+    """Gaussian elimination with partial pivoting. Iteration `k` clears column `k`, and no later one reads row `k`."""
     builder().require(int(x.ndim >= 2), f"a determinant needs matrices, not a tensor of rank {x.ndim}")
     *stack, n, _ = x.dims
     square = emit(views.conform, x, (*stack, n, n), "the matrices are not square").cast(x.dtype.compute)

@@ -12,7 +12,7 @@ from nox.errors import ModelError
 from nox.functional.attention import attend, rotated
 from nox.functional.support import as_axis, builder, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, element_type
 from nox.ops import views
 from nox.symbolic import Dim
@@ -35,7 +35,7 @@ def lookahead(q: Tensor, k: Tensor, offset: Tensor | Dim) -> Tensor:
 
 @operator("Attention")
 def attention(
-    node: Node,
+    node: ONNXNode,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -84,7 +84,7 @@ def _widened(mask: Tensor, keys: Dim, dtype: DataType) -> Tensor:
 
 
 @operator("RotaryEmbedding")
-def rotary_embedding(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
+def rotary_embedding(node: ONNXNode, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
     heads = x if x.ndim == 4 else split_heads(x, node["num_heads"])
     pairs = (node.get("rotary_embedding_dim") or heads.dims[3]) // 2
     problem = "a cache needs an angle for each pair of features that turns"
@@ -95,7 +95,7 @@ def rotary_embedding(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions:
 
 
 @operator("TensorScatter")
-def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+def tensor_scatter(node: ONNXNode, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = as_axis(node["axis"], cache.ndim)
     if axis == 0:
         raise ModelError(f"{node} cannot write along axis 0, which is the batch")
@@ -110,7 +110,7 @@ def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | N
 
 @operator("CausalConvWithState")
 def causal_conv_with_state(
-    node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, past: Tensor | None = None
+    node: ONNXNode, x: Tensor, w: Tensor, bias: Tensor | None = None, past: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     builder().require(int(x.ndim == w.ndim == 3), f"the input and the weight have rank 3, not {x.ndim} and {w.ndim}")
     gap, length = node.get("dilation", 1), x.dims[2]
@@ -128,7 +128,7 @@ def causal_conv_with_state(
 
 @operator("LinearAttention")
 def linear_attention(
-    node: Node,
+    node: ONNXNode,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -15,7 +15,7 @@ from nox.errors import ModelError, UnsupportedError
 from nox.functional.spatial import same_padding
 from nox.functional.support import as_dim, builder, value
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node
+from nox.onnx.operator import ONNXNode
 from nox.onnx.tensors import ELEMENT_TYPES
 from nox.ops.folding import constant_of
 from nox.symbolic import Dim, Shape
@@ -32,7 +32,7 @@ def element_type(code: int) -> DataType:
     return ELEMENT_TYPES[code]
 
 
-def choice(node: Node, name: str, options: Sequence[Any], default: Any = None) -> Any:
+def choice(node: ONNXNode, name: str, options: Sequence[Any], default: Any = None) -> Any:
     """An attribute that must be one of a few values."""
     found = node.get(name, default)
     if found not in options:
@@ -40,7 +40,7 @@ def choice(node: Node, name: str, options: Sequence[Any], default: Any = None) -
     return found
 
 
-def of_one_type(node: Node, *operands: Tensor | None) -> None:
+def of_one_type(node: ONNXNode, *operands: Tensor | None) -> None:
     """ONNX never promotes, so operands that differ in type are a fault in the model."""
     dtypes = dict.fromkeys(str(x.dtype) for x in operands if x is not None)
     if len(dtypes) > 1:
@@ -58,7 +58,7 @@ def known(x: Tensor) -> torch.Tensor | None:
     return constant_of(value(x))
 
 
-def not_static(node: Node, what: str) -> UnsupportedError:
+def not_static(node: ONNXNode, what: str) -> UnsupportedError:
     """The error for a parameter that must be known at import, and is not."""
     return UnsupportedError(
         f"{node} needs its {what} at import, but that depends on the model's inputs; "
@@ -66,7 +66,7 @@ def not_static(node: Node, what: str) -> UnsupportedError:
     )
 
 
-def static_values(node: Node, name: str, given: Tensor | None = None) -> list[Any] | None:
+def static_values(node: ONNXNode, name: str, given: Tensor | None = None) -> list[Any] | None:
     """The numbers of a parameter that is the input `given` or, in older opsets, the attribute `name`, if it is either.
 
     This is for what decides a rank or an axis. What only decides extents is read with `dim_values`.
@@ -83,7 +83,7 @@ def static_values(node: Node, name: str, given: Tensor | None = None) -> list[An
     return data.flatten().tolist()
 
 
-def dim_values(node: Node, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape | None:
+def dim_values(node: ONNXNode, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape | None:
     """Like `static_values` for integers, but they may be symbolic or read at run time. Only their count is fixed.
 
     Where the length of `given` is symbolic, the count is the `expected` one, and the run checks that.
@@ -102,7 +102,7 @@ def dim_values(node: Node, name: str, given: Tensor | None = None, expected: int
     return tuple(map(as_dim, given.reshape(count)))
 
 
-def required_dims(node: Node, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape:
+def required_dims(node: ONNXNode, name: str, given: Tensor | None = None, expected: int | None = None) -> Shape:
     """`dim_values` for a parameter that the node must have."""
     found = dim_values(node, name, given, expected)
     return tuple(node[name]) if found is None else found
@@ -118,7 +118,7 @@ class Windows:
     padding: tuple[tuple[Dim, Dim], ...]  # before and after
 
 
-def per_spatial_axis(node: Node, name: str, count: int, default: int) -> tuple[int, ...]:
+def per_spatial_axis(node: ONNXNode, name: str, count: int, default: int) -> tuple[int, ...]:
     """A list attribute that has `count` entries, if it is there."""
     found = tuple(node.get(name) or [default] * count)
     if len(found) != count:
@@ -126,7 +126,7 @@ def per_spatial_axis(node: Node, name: str, count: int, default: int) -> tuple[i
     return found
 
 
-def auto_pad(node: Node) -> str:
+def auto_pad(node: ONNXNode) -> str:
     """NOTSET, VALID, SAME_UPPER or SAME_LOWER."""
     return str(choice(node, "auto_pad", ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), "") or "NOTSET")
 
@@ -137,7 +137,7 @@ def split_padding(total: Dim, mode: str) -> tuple[Dim, Dim]:
     return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
 
 
-def windows_of(node: Node, spatial: Shape, sizes: Sequence[Dim]) -> Windows:
+def windows_of(node: ONNXNode, spatial: Shape, sizes: Sequence[Dim]) -> Windows:
     """Reads `strides`, `dilations`, `pads` and `auto_pad`, for windows of `sizes` on an input of extents `spatial`."""
     rank, mode = len(spatial), auto_pad(node)
     if len(sizes) != rank or not rank:

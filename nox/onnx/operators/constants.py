@@ -10,7 +10,7 @@ from nox.errors import ModelError, UnsupportedError
 from nox.functional.support import as_axis, as_dim, builder
 from nox.graph.tensor import Tensor
 from nox.onnx.narrow import NARROW_TYPES, bits_of, wrapped
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import element_type, of_one_type, required_dims
 
 _LITERALS = {
@@ -24,7 +24,7 @@ _LITERALS = {
 
 
 @operator("Constant")
-def constant(node: Node) -> Tensor:
+def constant(node: ONNXNode) -> Tensor:
     if "value_string" in node.attributes or "value_strings" in node.attributes:
         raise UnsupportedError(f"{node} holds text, and nox has only numbers and bools")
     given = [name for name in _LITERALS if name in node.attributes]
@@ -34,13 +34,13 @@ def constant(node: Node) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
+def constant_of_shape(node: ONNXNode, shape: Tensor) -> Tensor:
     fill = nox.constant(node.get("value", 0.0), device=node.device)
     return nox.full(required_dims(node, "shape", shape), fill)
 
 
 @operator("EyeLike")
-def eye_like(node: Node, x: Tensor) -> Tensor:
+def eye_like(node: ONNXNode, x: Tensor) -> Tensor:
     if x.ndim != 2:
         raise ModelError(f"{node} takes a matrix, not {x!r}")
     rows, columns = (nox.positions(x.dims, axis, x.device) for axis in (0, 1))
@@ -48,13 +48,13 @@ def eye_like(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("Range")
-def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def range_(node: ONNXNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     of_one_type(node, start, limit, delta)
     return nox.arange(start, limit, delta)
 
 
 @operator("OneHot")
-def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+def one_hot(node: ONNXNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count, index = as_dim(depth.cast("int64")), indices.cast("int64")
     index = nox.where(index < 0, index + count, index) if node.opset >= 11 else index
     hot = index.unsqueeze(-1) == nox.positions([count], 0, indices.device)
@@ -63,30 +63,30 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
 
 
 @operator("Shape")
-def shape(node: Node, x: Tensor) -> Tensor:
+def shape(node: ONNXNode, x: Tensor) -> Tensor:
     return nox.shape_of(x).slice_axis(0, node.get("start"), node.get("end"))
 
 
 @operator("Size")
-def size(node: Node, x: Tensor) -> Tensor:
+def size(node: ONNXNode, x: Tensor) -> Tensor:
     return nox.full((), S.product(x.dims), "int64", x.device)
 
 
 @operator("Identity")
-def identity(node: Node, x: object) -> object:
+def identity(node: ONNXNode, x: object) -> object:
     return x
 
 
 @operator("Cast")
-def cast(node: Node, x: Tensor) -> Tensor:
+def cast(node: ONNXNode, x: Tensor) -> Tensor:
     return wrapped(x, *(NARROW_TYPES.get(node["to"]) or (element_type(node["to"]), None)))
 
 
 @operator("CastLike")
-def cast_like(node: Node, x: Tensor, target: Tensor) -> Tensor:
+def cast_like(node: ONNXNode, x: Tensor, target: Tensor) -> Tensor:
     return wrapped(x, target.dtype, bits_of(target))
 
 
 @operator("BitCast")
-def bit_cast(node: Node, x: Tensor) -> Tensor:
+def bit_cast(node: ONNXNode, x: Tensor) -> Tensor:
     return x.bitcast(element_type(node["to"]))

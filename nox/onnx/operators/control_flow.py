@@ -19,8 +19,8 @@ from nox.graph.recorder import Recorder
 from nox.graph.tensor import Tensor
 from nox.onnx import values
 from nox.onnx.loops import Iteration, Repetition, repeat
-from nox.onnx.operator import Node, operator
-from nox.onnx.structure import Body
+from nox.onnx.operator import ONNXNode, operator
+from nox.onnx.structure import ONNXBody
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
 from nox.ops import control
 from nox.symbolic import Dim
@@ -41,7 +41,7 @@ class _Repack(Exception):
 
 
 @operator("If")
-def if_(node: Node, cond: Tensor) -> tuple[Any, ...]:
+def if_(node: ONNXNode, cond: Tensor) -> tuple[Any, ...]:
     branches: dict[bool, Subgraph] = {True: node["then_branch"], False: node["else_branch"]}
     _check_branches(node, branches[True].body, branches[False].body)
     condition = _given_the_path(scope.current().condition_of(_boolean(node, cond, "its condition")))
@@ -63,7 +63,7 @@ def _given_the_path(condition: Dim) -> Dim:
 
 
 def _branch(
-    node: Node, condition: Dim, branches: dict[bool, Subgraph], elements: dict[int, values.Element]
+    node: ONNXNode, condition: Dim, branches: dict[bool, Subgraph], elements: dict[int, values.Element]
 ) -> tuple[Any, ...]:
     block = If(condition, node.name)
     rest = branches[True].rest
@@ -106,7 +106,7 @@ def _sole_branch(block: If, failed: bool, error: NoxError) -> list[Tensor]:
     return list(map(Tensor.of, control.inline(b, graph.builder.region([], graph.output_values))))
 
 
-def _check_mergeable(node: Node, firsts: Sequence[Any], seconds: Sequence[Any], local: set[S.Sym]) -> None:
+def _check_mergeable(node: ONNXNode, firsts: Sequence[Any], seconds: Sequence[Any], local: set[S.Sym]) -> None:
     for i, pair in enumerate(zip(firsts, seconds)):
         _check_types(node, i, [tensors[0].dtype for side in pair if (tensors := values.tensors_in(side))])
     elements = {}
@@ -123,7 +123,7 @@ def _check_mergeable(node: Node, firsts: Sequence[Any], seconds: Sequence[Any], 
         raise _Repack(elements)
 
 
-def _check_branches(node: Node, then: Body, otherwise: Body) -> None:
+def _check_branches(node: ONNXNode, then: ONNXBody, otherwise: ONNXBody) -> None:
     """What the file itself says must agree, even of a branch that is never built."""
     if not len(then.outputs) == len(otherwise.outputs) == len(node.wanted):
         raise ModelError(
@@ -134,13 +134,13 @@ def _check_branches(node: Node, then: Body, otherwise: Body) -> None:
         _check_types(node, i, [dtype for dtype in pair if dtype])
 
 
-def _check_types(node: Node, position: int, types: Sequence[DataType]) -> None:
+def _check_types(node: ONNXNode, position: int, types: Sequence[DataType]) -> None:
     if len(set(types)) > 1:
         found = f"{types[0]} in the then branch but {types[1]} in the else branch"
         raise ModelError(f"{node.name}: output {position} is {found}; the branches must agree in type")
 
 
-def _boolean(node: Node, condition: Any, role: str) -> Tensor:
+def _boolean(node: ONNXNode, condition: Any, role: str) -> Tensor:
     if not isinstance(condition, Tensor) or condition.dtype is not DataType.BOOL:
         found = condition.dtype if isinstance(condition, Tensor) else values.form(condition)
         raise ModelError(f"{node.name}: {role} is {found}, but must be bool; add a Cast or a comparison")
@@ -148,7 +148,7 @@ def _boolean(node: Node, condition: Any, role: str) -> Tensor:
 
 
 @operator("Loop")
-def loop(node: Node, count: Tensor | None = None, cond: Tensor | None = None, *starts: Any) -> tuple[Any, ...]:
+def loop(node: ONNXNode, count: Tensor | None = None, cond: Tensor | None = None, *starts: Any) -> tuple[Any, ...]:
     subgraph: Subgraph = node["body"]
     _check_body(node, subgraph.body, len(starts) + 2, len(starts) + 1, len(subgraph.body.outputs) - 1)
     iterations = None if count is None else builder().settle(as_dim(count))
@@ -185,7 +185,7 @@ def _keeping_ranks(carries: Sequence[Any]) -> Continuation:
     return end
 
 
-def _append_only(body: Body, carries: int) -> list[int]:
+def _append_only(body: ONNXBody, carries: int) -> list[int]:
     """The carries that are read by nothing but the SequenceInsert which gives their next value."""
     reads = Counter([*(name for step in body.steps for name in step.reads), *body.outputs])
     appends = {
@@ -197,7 +197,7 @@ def _append_only(body: Body, carries: int) -> list[int]:
     return [i for i, (old, new) in enumerate(pairs) if (old, new) in appends and reads[old] == reads[new] == 1]
 
 
-def _check_body(node: Node, body: Body, inputs: int, least_outputs: int, results: int) -> None:
+def _check_body(node: ONNXNode, body: ONNXBody, inputs: int, least_outputs: int, results: int) -> None:
     if len(body.inputs) < inputs or len(body.outputs) < least_outputs or results < len(node.wanted):
         raise ModelError(
             f"{node.name}: the body has {len(body.inputs)} inputs and {len(body.outputs)} outputs, but this "
@@ -205,14 +205,14 @@ def _check_body(node: Node, body: Body, inputs: int, least_outputs: int, results
         )
 
 
-def _tensors(node: Node, collected: list[Any]) -> list[Tensor]:
+def _tensors(node: ONNXNode, collected: list[Any]) -> list[Tensor]:
     if wrong := [value for value in collected if not isinstance(value, Tensor)]:
         raise ModelError(f"{node.name}: a scan output is {values.form(wrong[0])}, but must be a tensor")
     return collected
 
 
 @operator("Scan")
-def scan(node: Node, *operands: Any) -> tuple[Any, ...]:
+def scan(node: ONNXNode, *operands: Any) -> tuple[Any, ...]:
     if node.opset >= 9:
         return _scan(node, operands, node.get("scan_input_directions"))
     lengths, *batched = operands
@@ -228,7 +228,7 @@ def scan(node: Node, *operands: Any) -> tuple[Any, ...]:
 
 
 def _scan(
-    node: Node, operands: Sequence[Tensor], directions: Sequence[int] | None, length: Tensor | None = None
+    node: ONNXNode, operands: Sequence[Tensor], directions: Sequence[int] | None, length: Tensor | None = None
 ) -> tuple[Any, ...]:
     """With a `length`, only so many steps are scanned, and the scan outputs are filled up with zeros."""
     subgraph: Subgraph = node["body"]

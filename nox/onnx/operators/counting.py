@@ -13,19 +13,19 @@ from nox.errors import ModelError, UnsupportedError
 from nox.functional.distinct import groups
 from nox.functional.support import as_axis, builder
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice
 
 
 @operator("Unique")
-def unique(node: Node, x: Tensor) -> tuple[Tensor, ...]:
+def unique(node: ONNXNode, x: Tensor) -> tuple[Tensor, ...]:
     x, axis = (x.flatten(), 0) if node.get("axis") is None else (x, as_axis(node["axis"], x.ndim))
     found = groups(x, axis) if node["sorted"] else groups(x, axis).by_first_occurrence()
     return x.index_select(axis, found.first), *found
 
 
 @operator("TfIdfVectorizer")
-def tf_idf_vectorizer(node: Node, x: Tensor) -> Tensor:
+def tf_idf_vectorizer(node: ONNXNode, x: Tensor) -> Tensor:
     if node.get("pool_strings"):
         raise UnsupportedError(f"{node} works on strings; nox has only numbers")
     builder().require(int(x.ndim in (1, 2)), f"the tokens have rank 1 or 2, not {x.ndim}")

@@ -7,7 +7,7 @@ import math
 
 import nox
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, of_one_type
 
 _SAME_NAME = (
@@ -32,38 +32,38 @@ _VARIADIC = {"Max": nox.maximum, "Min": nox.minimum, "Sum": nox.add}
 
 
 @operator(*_FACTORIES)
-def as_factory(node: Node, *operands: Tensor) -> Tensor:
+def as_factory(node: ONNXNode, *operands: Tensor) -> Tensor:
     of_one_type(node, *operands)
     result: Tensor = getattr(nox, _FACTORIES[node.op_type])(*operands)
     return result
 
 
 @operator(*_VARIADIC)
-def variadic(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def variadic(node: ONNXNode, first: Tensor, *others: Tensor) -> Tensor:
     of_one_type(node, first, *others)
     return functools.reduce(_VARIADIC[node.op_type], others, first)
 
 
 @operator("Mean")
-def mean(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+def mean(node: ONNXNode, first: Tensor, *others: Tensor) -> Tensor:
     of_one_type(node, first, *others)
     total = functools.reduce(nox.add, others, first.cast(first.dtype.compute))
     return (total / (1 + len(others))).cast(first.dtype)
 
 
 @operator("Erf")
-def erf(node: Node, x: Tensor) -> Tensor:
+def erf(node: ONNXNode, x: Tensor) -> Tensor:
     return x.erf().cast(x.dtype)  # integers were allowed before opset 13
 
 
 @operator("Div")
-def div(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def div(node: ONNXNode, a: Tensor, b: Tensor) -> Tensor:
     of_one_type(node, a, b)
     return nox.div(a, b, None if a.dtype.is_float else "trunc")
 
 
 @operator("Mod")
-def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def mod(node: ONNXNode, a: Tensor, b: Tensor) -> Tensor:
     of_one_type(node, a, b)
     if choice(node, "fmod", (0, 1)):
         return nox.fmod(a, b)
@@ -72,7 +72,7 @@ def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Pow")
-def pow_(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
+def pow_(node: ONNXNode, base: Tensor, exponent: Tensor) -> Tensor:
     """The result has the type of the base, whatever that of the exponent."""
     if base.dtype is exponent.dtype:
         return nox.pow(base, exponent)
@@ -84,13 +84,13 @@ def pow_(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @operator("BitShift")
-def bit_shift(node: Node, x: Tensor, amount: Tensor) -> Tensor:
+def bit_shift(node: ONNXNode, x: Tensor, amount: Tensor) -> Tensor:
     of_one_type(node, x, amount)
     return x << amount if choice(node, "direction", ("LEFT", "RIGHT")) == "LEFT" else x >> amount
 
 
 @operator("IsInf")
-def is_inf(node: Node, x: Tensor) -> Tensor:
+def is_inf(node: ONNXNode, x: Tensor) -> Tensor:
     if node["detect_positive"] and node["detect_negative"]:
         return x.isinf()
     if node["detect_positive"] or node["detect_negative"]:
@@ -99,13 +99,13 @@ def is_inf(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("Where")
-def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def where(node: ONNXNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     of_one_type(node, a, b)
     return nox.where(condition, a, b)
 
 
 @operator("Clip")
-def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(node: ONNXNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     if node.opset < 11:
         return x.clamp(node.get("min"), node.get("max"))
     of_one_type(node, x, low, high)

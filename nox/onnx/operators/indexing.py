@@ -8,7 +8,7 @@ import nox
 from nox.errors import ModelError, UnsupportedError
 from nox.functional.support import as_axis, builder, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, of_one_type
 from nox.ops import views
 
@@ -16,17 +16,17 @@ _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": 
 
 
 @operator("Gather")
-def gather(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+def gather(node: ONNXNode, data: Tensor, indices: Tensor) -> Tensor:
     return data.index_select(node["axis"], indices)
 
 
 @operator("GatherElements")
-def gather_elements(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+def gather_elements(node: ONNXNode, data: Tensor, indices: Tensor) -> Tensor:
     return data.gather(node["axis"], indices)
 
 
 @operator("GatherND")
-def gather_nd(node: Node, data: Tensor, indices: Tensor) -> Tensor:
+def gather_nd(node: ONNXNode, data: Tensor, indices: Tensor) -> Tensor:
     batch = node.get("batch_dims", 0)
     if not 0 <= batch < min(data.ndim, indices.ndim):
         raise ModelError(f"{node} has batch_dims={batch}, for {data!r} and {indices!r}")
@@ -36,13 +36,13 @@ def gather_nd(node: Node, data: Tensor, indices: Tensor) -> Tensor:
 
 
 @operator("Scatter", "ScatterElements")
-def scatter_elements(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_elements(node: ONNXNode, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     updates = emit(views.conform, updates, indices.dims, "there must be one update for each index")
     return _merged(node, data, updates, lambda x, new, how: x.scatter(node["axis"], indices, new, how))
 
 
 @operator("ScatterND")
-def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_nd(node: ONNXNode, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     depth = indices.dims[as_axis(-1, indices.ndim)]
     if not isinstance(depth, int):  # the ranks tell it
         told = max(data.ndim + indices.ndim - 1 - updates.ndim, 0)
@@ -56,7 +56,7 @@ def scatter_nd(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Te
     return _merged(node, target, updates, lambda x, new, how: x.index_put(where, new, how or False)).reshape(data.dims)
 
 
-def _coordinates(node: Node, indices: Tensor) -> list[Tensor]:
+def _coordinates(node: ONNXNode, indices: Tensor) -> list[Tensor]:
     if not isinstance(depth := builder().settle(indices.dims[as_axis(-1, indices.ndim)]), int):
         raise UnsupportedError(
             f"{node} has indices of {depth} coordinates, which decides its rank, so that number must be known at "
@@ -65,28 +65,30 @@ def _coordinates(node: Node, indices: Tensor) -> list[Tensor]:
     return list(nox.unbind(indices, -1))
 
 
-def _merged(node: Node, data: Tensor, updates: Tensor, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
+def _merged(
+    node: ONNXNode, data: Tensor, updates: Tensor, put: Callable[[Tensor, Tensor, str | None], Tensor]
+) -> Tensor:
     of_one_type(node, data, updates)
     return put(data, updates, _REDUCTIONS[choice(node, "reduction", list(_REDUCTIONS), "none")])
 
 
 @operator("TopK")
-def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
+def top_k(node: ONNXNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
     return tuple(nox.topk(x, node["k"] if k is None else k, node["axis"], bool(node.get("largest", 1))))
 
 
 @operator("NonZero")
-def non_zero(node: Node, x: Tensor) -> Tensor:
+def non_zero(node: ONNXNode, x: Tensor) -> Tensor:
     return x.nonzero().T  # type: ignore[no-any-return]
 
 
 @operator("Compress")
-def compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
+def compress(node: ONNXNode, x: Tensor, condition: Tensor) -> Tensor:
     return x.compress(condition, node.get("axis"))
 
 
 @operator("ReverseSequence")
-def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+def reverse_sequence(node: ONNXNode, x: Tensor, lengths: Tensor) -> Tensor:
     time = choice(node, "time_axis", (0, 1))
     batch = as_axis(choice(node, "batch_axis", [1 - time]), x.ndim)
     lengths = emit(views.conform, lengths, [x.dims[batch]], "there must be one length for each sequence")

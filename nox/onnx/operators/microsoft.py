@@ -1,4 +1,4 @@
-"""The fused activations, products and normalisations that ONNX Runtime's optimiser writes into models.
+"""The fused activations, matmuls and normalisations that ONNX Runtime's optimiser writes into models.
 
 The standard has no schemas for these, so each function holds its own defaults.
 """
@@ -15,8 +15,8 @@ import nox
 from nox.errors import UnsupportedError
 from nox.functional.support import as_axis
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import OPERATORS, F, Node, operator
-from nox.onnx.operators.products import conv, gemm
+from nox.onnx.operator import OPERATORS, F, ONNXNode, operator
+from nox.onnx.operators.linear import conv, gemm
 from nox.onnx.operators.recurrent import ACTIVATIONS
 
 _DOMAIN = "com.microsoft"
@@ -39,7 +39,7 @@ def contributed(*names: str, attributes: str = "") -> Callable[[F], F]:
 
     def register(function: F) -> F:
         @functools.wraps(function)
-        def checked(node: Node, *inputs: Tensor | None) -> Any:
+        def checked(node: ONNXNode, *inputs: Tensor | None) -> Any:
             if unknown := [name for name in node.attributes if name not in known and not name.startswith("_")]:
                 raise UnsupportedError(
                     f"{node} has the attributes {unknown}, but nox knows only {known}; "
@@ -59,16 +59,16 @@ def rows_of(table: Tensor, indices: Tensor) -> Tensor:
 
 
 @contributed("Gelu", "BiasGelu", "FastGelu")
-def gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def gelu(node: ONNXNode, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return nox.gelu(x if bias is None else x + bias, "tanh" if node.op_type == "FastGelu" else "none")
 
 
 @contributed("QuickGelu", attributes="alpha")
-def quick_gelu(node: Node, x: Tensor) -> Tensor:
+def quick_gelu(node: ONNXNode, x: Tensor) -> Tensor:
     return x * nox.sigmoid(x * node.get("alpha", 1.702))
 
 
-def _activated(node: Node, x: Tensor, settings: Sequence[Any]) -> Tensor:
+def _activated(node: ONNXNode, x: Tensor, settings: Sequence[Any]) -> Tensor:
     name = node.get("activation", "")
     if not name:
         return x
@@ -81,12 +81,12 @@ def _activated(node: Node, x: Tensor, settings: Sequence[Any]) -> Tensor:
     return function(x, *settings[: len(defaults)], *defaults[len(settings) :])
 
 
-def _with_defaults(node: Node, **defaults: Any) -> Node:
+def _with_defaults(node: ONNXNode, **defaults: Any) -> ONNXNode:
     return replace(node, attributes=defaults | node.attributes)
 
 
 @contributed("FusedMatMul", "TransposeMatMul", attributes="alpha transA transB transBatchA transBatchB")
-def fused_mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def fused_mat_mul(node: ONNXNode, a: Tensor, b: Tensor) -> Tensor:
     def arranged(x: Tensor, which: str) -> Tensor:
         x = x.movedim(0, -2) if node.get(f"transBatch{which}") else x
         return x.transpose(-1, -2) if node.get(f"trans{which}") and x.ndim > 1 else x
@@ -97,14 +97,16 @@ def fused_mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 @contributed(
     "FusedGemm", attributes="activation activation_alpha activation_beta activation_gamma alpha beta transA transB"
 )
-def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+def fused_gemm(node: ONNXNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     y = gemm(_with_defaults(node, transA=0, transB=0, alpha=1.0, beta=1.0), a, b, c)
     settings = (node.get(f"activation_{key}") for key in ("alpha", "beta", "gamma"))
     return _activated(node, y, [setting for setting in settings if setting is not None])
 
 
 @contributed("FusedConv", attributes="activation activation_params auto_pad dilations group kernel_shape pads strides")
-def fused_conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
+def fused_conv(
+    node: ONNXNode, x: Tensor, w: Tensor, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
     y = conv(_with_defaults(node, group=1), x, w, bias)
     return _activated(node, y if addend is None else y + addend, node.get("activation_params", ()))
 
@@ -122,14 +124,14 @@ def _normalised(
 
 @operator("SimplifiedLayerNormalization")  # ONNX Runtime puts this one into the standard's own domain
 @contributed("SimplifiedLayerNormalization", attributes="axis epsilon stash_type")
-def simplified_layer_normalization(node: Node, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def simplified_layer_normalization(node: ONNXNode, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     y, _, inverse = _normalised(x, node.get("axis", -1), node.get("epsilon", 1e-5), False, scale)
     return y, inverse
 
 
 @contributed("SkipLayerNormalization", attributes="epsilon")
 def skip_layer_normalization(
-    node: Node, x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None = None, bias: Tensor | None = None
+    node: ONNXNode, x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     total = (x if bias is None else x + bias) + skip
     centre = node.op_type == "SkipLayerNormalization"
@@ -138,14 +140,14 @@ def skip_layer_normalization(
 
 @contributed("SkipSimplifiedLayerNormalization", attributes="epsilon")
 def skip_simplified_layer_normalization(
-    node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
+    node: ONNXNode, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     return skip_layer_normalization(node, x, skip, scale, None, bias)
 
 
 @contributed("EmbedLayerNormalization", attributes="epsilon mask_index_type")
 def embed_layer_normalization(
-    node: Node,
+    node: ONNXNode,
     tokens: Tensor,
     segments: Tensor | None,
     word_table: Tensor,

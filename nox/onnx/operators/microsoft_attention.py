@@ -11,7 +11,7 @@ from nox.errors import ModelError, UnsupportedError
 from nox.functional.attention import attend, rotated
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node
+from nox.onnx.operator import ONNXNode
 from nox.onnx.operators.attention import join_heads, lookahead, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of
 from nox.symbolic import Dim
@@ -20,7 +20,7 @@ SCORING = "mask_filter_value num_heads scale unidirectional"
 SELF_ATTENTION = f"{SCORING} do_rotary past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim"
 
 
-def refuse(node: Node, features: Mapping[str, Any]) -> None:
+def refuse(node: ONNXNode, features: Mapping[str, Any]) -> None:
     """Each feature is a flag, or a tensor that is None unless it is used."""
     if used := [name for name, x in features.items() if isinstance(x, Tensor) or x]:
         raise UnsupportedError(
@@ -29,7 +29,7 @@ def refuse(node: Node, features: Mapping[str, Any]) -> None:
         )
 
 
-def _visible(node: Node, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
+def _visible(node: ONNXNode, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     """The keys that a padding mask leaves. It holds flags, or for each sample an end and maybe then a start."""
     if mask.ndim in (2, 3):
         return (mask > 0).unsqueeze([1, 2] if mask.ndim == 2 else [1])
@@ -41,7 +41,9 @@ def _visible(node: Node, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     return place < ends if has_starts == 0 else (place < ends) & (place >= starts * has_starts)
 
 
-def _attend(node: Node, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def _attend(
+    node: ONNXNode, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     masks = [] if bias is None else [bias]
     if mask is not None:  # padding lowers a score by a finite amount, so a sample that is all padding is no NaN
         penalty = nox.full((), node.get("mask_filter_value", -10000.0), q.dtype, q.device)
@@ -55,7 +57,7 @@ def _attend(node: Node, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor
 
 @contributed("Attention", attributes=SELF_ATTENTION)
 def attention(
-    node: Node,
+    node: ONNXNode,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None = None,
@@ -68,7 +70,7 @@ def attention(
 
 
 def self_attention(
-    node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, score_bias: Tensor | None = None
+    node: ONNXNode, projected: Tensor, mask: Tensor | None, past: Tensor | None, score_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """On queries, keys and values that lie side by side."""
     refuse(node, {name: node.get(name) for name in ("do_rotary", "past_present_share_buffer")})
@@ -82,7 +84,7 @@ def self_attention(
 
 @contributed("MultiHeadAttention", attributes=SCORING)
 def multi_head_attention(
-    node: Node,
+    node: ONNXNode,
     q: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
@@ -113,7 +115,7 @@ def multi_head_attention(
 
 
 @contributed("RotaryEmbedding", attributes="interleaved is_packed_batching num_heads rotary_embedding_dim scale")
-def rotary_embedding(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotary_embedding(node: ONNXNode, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     refuse(node, {"is_packed_batching": node.get("is_packed_batching"), "scale": node.get("scale", 1.0) != 1})
     pairs = node.get("rotary_embedding_dim", 0) // 2 or cos.dims[1]
     heads = x if x.ndim == 4 else split_heads(x, node.get("num_heads") or x.dims[2] // (2 * pairs))

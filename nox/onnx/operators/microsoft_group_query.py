@@ -10,7 +10,7 @@ from nox.errors import ModelError
 from nox.functional.attention import attend, rotated
 from nox.functional.support import as_dim, builder, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node
+from nox.onnx.operator import ONNXNode
 from nox.onnx.operators.attention import join_heads, split_heads
 from nox.onnx.operators.microsoft import contributed, rows_of
 from nox.onnx.operators.microsoft_attention import refuse
@@ -35,7 +35,7 @@ class _Placement(NamedTuple):
 
 @contributed("GroupQueryAttention", attributes=_ATTRIBUTES)
 def group_query_attention(
-    node: Node,
+    node: ONNXNode,
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
@@ -127,7 +127,7 @@ def _given_positions(positions: Tensor, step: _Placement) -> Tensor:
     return flat[nox.where(is_first, 0, each)].cast("int64") + nox.where(is_first, step.places, 0)
 
 
-def _rotated(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(node: ONNXNode, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     own = positions.narrow(1, 0, x.dims[2])
     return rotated(x, rows_of(cos, own), rows_of(sin, own), bool(node.get("rotary_interleaved")))
 
@@ -143,7 +143,7 @@ def _appended(past: Tensor | None, new: Tensor, step: _Placement) -> Tensor:
 
 
 def _attended(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, step: _Placement, score_bias: Tensor | None, sinks: Tensor | None
+    node: ONNXNode, q: Tensor, k: Tensor, v: Tensor, step: _Placement, score_bias: Tensor | None, sinks: Tensor | None
 ) -> Tensor:
     """A sink is one more key, which every query sees with the head's own score, and whose value is zero."""
     window = node.get("local_window_size", -1)

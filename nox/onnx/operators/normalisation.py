@@ -6,13 +6,13 @@ import nox
 from nox import symbolic as S
 from nox.functional.support import as_axis
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, element_type
 
 
 @operator("BatchNormalization")
 def batch_normalization(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+    node: ONNXNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor, ...] | Tensor:
     """Before opset 14, asking for the statistics is what selects training."""
     wide = x.cast(x.dtype.compute)
@@ -32,12 +32,12 @@ def batch_normalization(
 
 
 @operator("InstanceNormalization")
-def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def instance_normalization(node: ONNXNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return x.instance_norm(weight=scale, bias=bias, eps=node["epsilon"])
 
 
 @operator("GroupNormalization")
-def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def group_normalization(node: ONNXNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     groups = node["num_groups"]
     if node.opset < 21 and groups > 0:  # one scale and one bias for each group, not for each channel
         scale, bias = (each.repeat_interleave(x.dims[as_axis(1, x.ndim)] // groups) for each in (scale, bias))
@@ -45,7 +45,7 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
 
 
 @operator("LayerNormalization")
-def layer_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+def layer_normalization(node: ONNXNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
     first = x.ndim if node["axis"] == x.ndim else as_axis(node["axis"], x.ndim)
     y = x.layer_norm(x.dims[first:], scale, bias, node["epsilon"])
     if len(node.wanted) == 1:
@@ -56,27 +56,27 @@ def layer_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor | Non
 
 
 @operator("RMSNormalization")
-def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
+def rms_normalization(node: ONNXNode, x: Tensor, scale: Tensor) -> Tensor:
     wide = x.cast(x.dtype.compute)
     return wide.rms_norm(x.dims[as_axis(node["axis"], x.ndim) :], scale, node["epsilon"]).cast(scale.dtype)
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
+def mean_variance_normalization(node: ONNXNode, x: Tensor) -> Tensor:
     wide, axes = x.cast(x.dtype.compute), node["axes"] or None
     deviation = wide.std(axes, unbiased=False, keepdim=True)
     return ((wide - wide.mean(axes, True)) / (deviation + float(node.get("epsilon", 1e-9)))).cast(x.dtype)
 
 
 @operator("LpNormalization")
-def lp_normalization(node: Node, x: Tensor) -> Tensor:
+def lp_normalization(node: ONNXNode, x: Tensor) -> Tensor:
     wide = x.cast(x.dtype.compute)
     norm = wide.norm(choice(node, "p", (1, 2)), node["axis"], True)
     return nox.where(norm == 0, 0, wide / norm).cast(x.dtype)
 
 
 @operator("LRN")
-def local_response_normalization(node: Node, x: Tensor) -> Tensor:
+def local_response_normalization(node: ONNXNode, x: Tensor) -> Tensor:
     wide, size = x.cast(x.dtype.compute), node["size"]
     squares = wide.square().pad([0, 0] * (x.ndim - 2) + [(size - 1) // 2, size // 2]).unfold(1, size, 1).sum(-1)
     return nox.div(wide, (node["bias"] + node["alpha"] / size * squares) ** node["beta"]).cast(x.dtype)

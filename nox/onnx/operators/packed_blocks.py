@@ -9,7 +9,7 @@ import nox
 from nox.errors import ModelError, UnsupportedError
 from nox.functional.support import emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import element_type
 from nox.ops import views
 
@@ -41,12 +41,12 @@ def _levels(blocks: Tensor, table: list[float]) -> Tensor:
     return nox.constant(table, device=blocks.device)[_nibbles(blocks)]
 
 
-def _with_minima(blocks: Tensor, codes: Tensor) -> Tensor:
+def _with_minima(blocks: Tensor, quantised: Tensor) -> Tensor:
     """Eight groups of 32. Their scales and minima have 6 bits each; those of the last four are kept in two pieces."""
     scales, minima, rest = blocks[:, 4:16].chunk(3, 1)
     scales = nox.cat([scales & 63, (rest & 15) | (scales >> 6 << 4)], 1) * _half(blocks, 0)
     minima = nox.cat([minima & 63, (rest >> 4) | (minima >> 6 << 4)], 1) * _half(blocks, 2)
-    return codes.unflatten(1, (8, 32)) * scales.unsqueeze(2) - minima.unsqueeze(2)
+    return quantised.unflatten(1, (8, 32)) * scales.unsqueeze(2) - minima.unsqueeze(2)
 
 
 def _two_bits(blocks: Tensor) -> Tensor:
@@ -55,8 +55,8 @@ def _two_bits(blocks: Tensor) -> Tensor:
 
 
 def _six_bits(blocks: Tensor) -> Tensor:
-    codes = (_fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)) - 32
-    return codes.unflatten(1, (16, 16)) * (blocks[:, 192:208].bitcast("int8") * _half(blocks, 208)).unsqueeze(2)
+    quantised = (_fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)) - 32
+    return quantised.unflatten(1, (16, 16)) * (blocks[:, 192:208].bitcast("int8") * _half(blocks, 208)).unsqueeze(2)
 
 
 def _shared_exponent(blocks: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
 
 
 @operator("DequantizePacked")
-def dequantize_packed(node: Node, x: Tensor) -> Tensor:
+def dequantize_packed(node: ONNXNode, x: Tensor) -> Tensor:
     if node["format"] not in _FORMATS:
         raise UnsupportedError(f"{node.name}: the format {node['format']!r} is not supported; nox has {list(_FORMATS)}")
     (elements, size, decode), shape = _FORMATS[node["format"]], node["shape"]

@@ -11,12 +11,12 @@ from nox.errors import ModelError
 from nox.functional.spatial import pooling_windows
 from nox.functional.support import emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import auto_pad, choice, per_spatial_axis, windows_of
 from nox.ops import views
 
 
-def _settings(node: Node, x: Tensor) -> dict[str, Any]:
+def _settings(node: ONNXNode, x: Tensor) -> dict[str, Any]:
     """The arguments of a pooling factory. `auto_pad` fixes the number of windows, so `ceil_mode` then has no say."""
     windows = windows_of(node, x.dims[2:], node["kernel_shape"])
     return {
@@ -29,7 +29,7 @@ def _settings(node: Node, x: Tensor) -> dict[str, Any]:
 
 
 @operator("MaxPool")
-def max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...] | Tensor:
+def max_pool(node: ONNXNode, x: Tensor) -> tuple[Tensor, ...] | Tensor:
     if not any(node.wanted[1:]):
         return x.max_pool(**_settings(node, x))  # type: ignore[no-any-return]
     y, within = nox.max_pool(x, **_settings(node, x), return_indices=True)
@@ -42,7 +42,7 @@ def max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...] | Tensor:
 
 
 @operator("AveragePool")
-def average_pool(node: Node, x: Tensor) -> Tensor:
+def average_pool(node: ONNXNode, x: Tensor) -> Tensor:
     """Whether what hangs over the padding under `ceil_mode` counts as padding is not specified.
 
     The standard's own test of a dilated pooling counts it. torch has no dilation here and does not count it, and the
@@ -54,28 +54,28 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("LpPool")
-def lp_pool(node: Node, x: Tensor) -> Tensor:
+def lp_pool(node: ONNXNode, x: Tensor) -> Tensor:
     windows = pooling_windows(x, 0, **_settings(node, x))
     return windows.norm(node["p"], range(x.ndim, windows.ndim))
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(node: Node, x: Tensor) -> Tensor:
+def global_average_pool(node: ONNXNode, x: Tensor) -> Tensor:
     return x.mean(range(2, x.ndim), True)
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(node: Node, x: Tensor) -> Tensor:
+def global_max_pool(node: ONNXNode, x: Tensor) -> Tensor:
     return x.amax(range(2, x.ndim), True)
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(node: Node, x: Tensor) -> Tensor:
+def global_lp_pool(node: ONNXNode, x: Tensor) -> Tensor:
     return x.norm(node["p"], range(2, x.ndim), True)
 
 
 @operator("MaxRoiPool")
-def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
+def max_roi_pool(node: ONNXNode, x: Tensor, rois: Tensor) -> Tensor:
     """The maximum over a bin is that over its columns of that over its rows. An empty bin gives 0."""
     if x.ndim != 4 or not node["pooled_shape"]:
         raise ModelError(f"{node} takes [N, C, H, W] and a pooled_shape, not {x!r}")

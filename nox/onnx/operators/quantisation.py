@@ -1,4 +1,4 @@
-"""Linear quantisation, and products of quantised tensors. The products are taken in int32, so they are exact."""
+"""Linear quantisation, and matmuls and convs of quantised tensors. They sum in int32, so they are exact."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from nox.dtypes import DataType
 from nox.errors import ModelError, UnsupportedError
 from nox.graph.tensor import Tensor
 from nox.onnx.narrow import NARROW_TYPES, bits_of, with_bits
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import element_type
-from nox.onnx.operators.products import conv
+from nox.onnx.operators.linear import conv
 
 
-def _place(node: Node, scale: Tensor) -> dict[str, Any]:
+def _place(node: ONNXNode, scale: Tensor) -> dict[str, Any]:
     is_blocked = node.get("block_size") and (scale.ndim > 1 or S.product(scale.dims) != 1)
     return {"axis": node.get("axis", 1), "block_size": node["block_size"] if is_blocked else None}
 
 
 @operator("QuantizeLinear")
-def quantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+def quantize_linear(node: ONNXNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype, bits = (DataType.UINT8, None) if zero is None else (zero.dtype, bits_of(zero))
     if code := node.get("output_dtype"):
         dtype, bits = NARROW_TYPES.get(code) or (element_type(code), None)
@@ -37,13 +37,13 @@ def quantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = 
 
 
 @operator("DequantizeLinear")
-def dequantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+def dequantize_linear(node: ONNXNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = element_type(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     return nox.dequantize_linear(x, scale, zero, dtype=dtype, **_place(node, scale))
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize_linear(node: Node, x: Tensor) -> tuple[Tensor, ...]:
+def dynamic_quantize_linear(node: ONNXNode, x: Tensor) -> tuple[Tensor, ...]:
     return tuple(nox.dynamic_quantize_linear(x))
 
 
@@ -56,26 +56,26 @@ def lined_up(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return parameter.reshape((1,) * (x.ndim - parameter.ndim) + parameter.dims)
 
 
-def centred(codes: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    """The codes less their zero point, in int32. A product of two such tensors runs on an integer kernel."""
-    return nox.dequantize_linear(codes, 1, None if zero is None else lined_up(zero, codes, axis), dtype="int32")
+def centred(quantised: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    """The quantised values less their zero point, in int32. A matmul of two such tensors runs on an integer kernel."""
+    return nox.dequantize_linear(quantised, 1, None if zero is None else lined_up(zero, quantised, axis), dtype="int32")
 
 
 def rounded(steps: Tensor, zero: Tensor) -> Tensor:
-    """The codes for a tensor that is already in steps of its scale."""
+    """The quantised values for a tensor that is already in steps of its scale."""
     return nox.quantize_linear(steps, 1.0, lined_up(zero, steps, -2))
 
 
 @operator("MatMulInteger")
 def mat_mul_integer(
-    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+    node: ONNXNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
 
 
 @operator("QLinearMatMul")
 def q_linear_mat_mul(
-    node: Node,
+    node: ONNXNode,
     a: Tensor,
     a_scale: Tensor,
     a_zero: Tensor,
@@ -90,12 +90,13 @@ def q_linear_mat_mul(
     sums = mat_mul_integer(node, left, right, a_zero, b_zero)
     factor = lined_up(a_scale, sums, -2).cast("float32") * lined_up(b_scale, sums, -1) / lined_up(scale, sums, -2)
     *batch, rows, columns = sums.dims
-    return rounded(sums * factor, zero).reshape([*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
+    kept = [n for n, operand in ((rows, a), (columns, b)) if operand.ndim > 1]
+    return rounded(sums * factor, zero).reshape([*batch, *kept])
 
 
 @operator("ConvInteger")
 def conv_integer(
-    node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
+    node: ONNXNode, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
     """The zero point is taken off first, so the padding stands for a real zero."""
     return conv(node, centred(x, None if x_zero is None else x_zero.reshape(()), 0), centred(w, w_zero, 0))
@@ -103,7 +104,7 @@ def conv_integer(
 
 @operator("QLinearConv")
 def q_linear_conv(
-    node: Node,
+    node: ONNXNode,
     x: Tensor,
     x_scale: Tensor,
     x_zero: Tensor,

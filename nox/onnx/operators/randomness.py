@@ -7,7 +7,7 @@ from nox.functional.creation import extents
 from nox.functional.randomness import dropout_with_mask
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import element_type, known
 
 _SPREADS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
@@ -16,7 +16,7 @@ DRAWING_OPS = frozenset({*_SPREADS, "Bernoulli", "Multinomial", "Dropout"})
 
 
 @operator(*_SPREADS)
-def random(node: Node, like: Tensor | None = None) -> Tensor:
+def random(node: ONNXNode, like: Tensor | None = None) -> Tensor:
     shape = node["shape"] if like is None else like.dims
     dtype = element_type(node["dtype"]) if like is None or node.get("dtype") else like.dtype
     if "Uniform" in node.op_type:
@@ -27,12 +27,12 @@ def random(node: Node, like: Tensor | None = None) -> Tensor:
 
 
 @operator("Bernoulli")
-def bernoulli(node: Node, x: Tensor) -> Tensor:
+def bernoulli(node: ONNXNode, x: Tensor) -> Tensor:
     return nox.bernoulli(x, seed=node.get("seed")).cast(element_type(node["dtype"]) if node.get("dtype") else x.dtype)
 
 
 @operator("Multinomial")
-def multinomial(node: Node, logits: Tensor) -> Tensor:
+def multinomial(node: ONNXNode, logits: Tensor) -> Tensor:
     """Each sample is the number of classes whose cumulative weight a uniform draw has passed."""
     builder().require(int(logits.ndim == 2), f"the input is [batch, classes], not of rank {logits.ndim}")
     edges = logits.cast(logits.dtype.compute).softmax(1).cumsum(1).unsqueeze(1)
@@ -43,7 +43,7 @@ def multinomial(node: Node, logits: Tensor) -> Tensor:
 
 @operator("Dropout")
 def dropout(
-    node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+    node: ONNXNode, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     if training is None or ((flag := known(training)) is not None and not flag):
         return x, x.ones_like(bool if node.opset >= 10 else x.dtype)

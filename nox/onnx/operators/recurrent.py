@@ -12,11 +12,11 @@ from nox import symbolic as S
 from nox.errors import ModelError
 from nox.functional.support import builder, emit
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.ops import views
 
 Activation = Callable[[Tensor], Tensor]
-Step = Callable[..., Sequence[Tensor]]
+ONNXStep = Callable[..., Sequence[Tensor]]
 """Takes one step's projected input and the states, and gives the next states. The first state is the step's output."""
 
 # Each function, and the defaults of the alpha and beta that it takes.
@@ -65,39 +65,39 @@ class Cell:
 
 
 @operator("RNN")
-def rnn(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
-    def define(cell: Cell) -> tuple[Tensor, Step]:
+def rnn(node: ONNXNode, *operands: Any) -> tuple[Tensor | None, ...]:
+    def define(cell: Cell) -> tuple[Tensor, ONNXStep]:
         return cell.input_bias + cell.hidden_bias, lambda x, h: [cell.gate(0, x + h @ cell.recurrence)]
 
     return _layer(node, Operands(*operands), define, ["tanh"], gates=1, states=1)
 
 
 @operator("GRU")
-def gru(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
-    def define(cell: Cell) -> tuple[Tensor, Step]:
+def gru(node: ONNXNode, *operands: Any) -> tuple[Tensor | None, ...]:
+    def define(cell: Cell) -> tuple[Tensor, ONNXStep]:
         hidden = cell.recurrence.dims[0]
         for_gates, for_candidate = cell.recurrence.split([2 * hidden, hidden], 1)
 
-        def reset_after_product(x: Tensor, h: Tensor) -> list[Tensor]:
+        def reset_after_matmul(x: Tensor, h: Tensor) -> list[Tensor]:
             given, recalled = x.chunk(3, 1), (h @ cell.recurrence + cell.hidden_bias).chunk(3, 1)
             update, reset = (cell.gate(0, given[i] + recalled[i]) for i in (0, 1))
             return [(1 - update) * cell.gate(1, given[2] + reset * recalled[2]) + update * h]
 
-        def reset_before_product(x: Tensor, h: Tensor) -> list[Tensor]:
+        def reset_before_matmul(x: Tensor, h: Tensor) -> list[Tensor]:
             gates, candidate = x.split([2 * hidden, hidden], 1)
             update, reset = cell.gate(0, gates + h @ for_gates).chunk(2, 1)
             return [(1 - update) * cell.gate(1, candidate + (reset * h) @ for_candidate) + update * h]
 
         if node.get("linear_before_reset"):
-            return cell.input_bias, reset_after_product
-        return cell.input_bias + cell.hidden_bias, reset_before_product
+            return cell.input_bias, reset_after_matmul
+        return cell.input_bias + cell.hidden_bias, reset_before_matmul
 
     return _layer(node, Operands(*operands), define, ["sigmoid", "tanh"], gates=3, states=1)
 
 
 @operator("LSTM")
-def lstm(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
-    def define(cell: Cell) -> tuple[Tensor, Step]:
+def lstm(node: ONNXNode, *operands: Any) -> tuple[Tensor | None, ...]:
+    def define(cell: Cell) -> tuple[Tensor, ONNXStep]:
         peeps = None if cell.peepholes is None else cell.peepholes.chunk(3)
 
         def step(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
@@ -116,9 +116,9 @@ def lstm(node: Node, *operands: Any) -> tuple[Tensor | None, ...]:
 
 
 def _layer(
-    node: Node,
+    node: ONNXNode,
     operands: Operands,
-    define: Callable[[Cell], tuple[Tensor, Step]],
+    define: Callable[[Cell], tuple[Tensor, ONNXStep]],
     usual_activations: list[str],
     gates: int,
     states: int,
@@ -160,7 +160,7 @@ def _layer(
 
 
 def _walk(
-    step: Step, inputs: Tensor, starts: Sequence[Tensor], lengths: Tensor | None, backwards: bool, collect: bool
+    step: ONNXStep, inputs: Tensor, starts: Sequence[Tensor], lengths: Tensor | None, backwards: bool, collect: bool
 ) -> tuple[Tensor | None, Sequence[Tensor]]:
     """The output of each step, if `collect` asks for them, and the last states."""
 
@@ -190,7 +190,7 @@ def _walk(
     return outputs, states if lengths is None else [nox.where(lengths > 0, state, 0) for state in states]
 
 
-def _activations(node: Node, usual: list[str], directions: int) -> list[list[Activation]]:
+def _activations(node: ONNXNode, usual: list[str], directions: int) -> list[list[Activation]]:
     """The functions of each direction. Only one that takes an alpha or a beta uses up the next of those listed."""
     names = [name.lower() for name in node.get("activations") or usual * directions]
     if len(names) < len(usual) * directions or not set(names) <= set(ACTIVATIONS):

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import nox
 from nox import symbolic as S
-from nox.functional.reductions import position_of_extreme
+from nox.functional.reductions import position_of_extreme, running_total
 from nox.functional.support import as_axis, as_dim, builder
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import static_values
 
 
@@ -38,7 +38,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int], bool], Tensor]] = {
 
 
 @operator(*_REDUCTIONS)
-def reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def reduce(node: ONNXNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     """With `noop_with_empty_axes` nothing is combined, but a step such as the square or the logarithm still applies."""
     named = static_values(node, "axes", axes) or range(0 if node.get("noop_with_empty_axes") else x.ndim)
     along = sorted({as_axis(axis, x.ndim) for axis in named})
@@ -46,13 +46,13 @@ def reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @operator("ArgMax", "ArgMin")
-def arg_extreme(node: Node, x: Tensor) -> Tensor:
+def arg_extreme(node: ONNXNode, x: Tensor) -> Tensor:
     op = "max" if node.op_type == "ArgMax" else "min"
     return position_of_extreme(op, x, node["axis"], bool(node["keepdims"]), bool(node.get("select_last_index")))
 
 
 @operator("CumSum", "CumProd")
-def running(node: Node, x: Tensor, axis: Tensor) -> Tensor:
+def running(node: ONNXNode, x: Tensor, axis: Tensor) -> Tensor:
     """An axis that only data tells picks among the results for every axis."""
     along = as_dim(axis)
     if isinstance(along, int):
@@ -65,10 +65,6 @@ def running(node: Node, x: Tensor, axis: Tensor) -> Tensor:
     return result
 
 
-def _running_along(node: Node, x: Tensor, along: int) -> Tensor:
-    scan, neutral = (nox.cumsum, 0) if node.op_type == "CumSum" else (nox.cumprod, 1)
-    flipped = [along] if node["reverse"] else []
-    terms = x.flip(flipped)
-    if node["exclusive"]:
-        terms = terms.pad([0, 0] * (x.ndim - 1 - along) + [1, -1], value=neutral)
-    return scan(terms, along, x.dtype).flip(flipped)
+def _running_along(node: ONNXNode, x: Tensor, along: int) -> Tensor:
+    scan = nox.cumsum if node.op_type == "CumSum" else nox.cumprod
+    return running_total(scan, x, along, node["exclusive"], node["reverse"])

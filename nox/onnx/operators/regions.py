@@ -14,7 +14,7 @@ from nox.functional.sampling import Tap, neighbours, sample, weighted_corners
 from nox.functional.selection import suppress
 from nox.functional.support import as_dim, builder, emit, value
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import Windows, choice, optional_inputs, required_dims, windows_of
 from nox.ops import linear, views
 from nox.symbolic import Dim, Shape
@@ -23,7 +23,7 @@ _UNROLLED_SAMPLES = 4
 
 
 @operator("NonMaxSuppression")
-def non_max_suppression(node: Node, boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> Tensor:
+def non_max_suppression(node: ONNXNode, boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> Tensor:
     limit, overlap, threshold = (None if s is None else s.reshape(()) for s in optional_inputs(settings, 3))
     builder().require(int(scores.ndim == 3), f"scores are [batch, classes, boxes], not of rank {scores.ndim}")
     batch, classes, count = scores.dims
@@ -46,7 +46,7 @@ def non_max_suppression(node: Node, boxes: Tensor, scores: Tensor, *settings: Te
 
 
 def _ranked(scores: Tensor, threshold: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The boxes that take part, by falling score, and which places are filled. Rows are as long as the fullest."""
+    """The candidate boxes by falling score, padded to the longest row, and a mask of the real entries."""
     if threshold is None:
         return scores.argsort(-1, True), scores.ones_like(bool)
     passes = scores > threshold
@@ -61,7 +61,7 @@ def _ranked(scores: Tensor, threshold: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 @operator("RoiAlign")
-def roi_align(node: Node, x: Tensor, rois: Tensor, samples: Tensor) -> Tensor:
+def roi_align(node: ONNXNode, x: Tensor, rois: Tensor, samples: Tensor) -> Tensor:
     builder().require(int(x.ndim == 4), f"X is [N, C, H, W], not of rank {x.ndim}")
     modes = ("half_pixel", "output_half_pixel")
     centred = choice(node, "coordinate_transformation_mode", modes, "output_half_pixel") == "half_pixel"
@@ -119,7 +119,7 @@ def _tap_positions(windows: Windows, spatial: Shape, device: str) -> list[Tensor
 
 @operator("DeformConv")
 def deform_conv(
-    node: Node, x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None, mask: Tensor | None = None
+    node: ONNXNode, x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
     windows, (batch, channels, *spatial) = windows_of(node, x.dims[2:], w.dims[2:]), x.dims
     regular, groups, sets = _tap_positions(windows, x.dims[2:], x.device), node["group"], node["offset_group"]
@@ -136,7 +136,7 @@ def deform_conv(
 
 
 @operator("Col2Im")
-def col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
+def col2im(node: ONNXNode, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
     spatial = extents(required_dims(node, "image_shape", image_shape))
     windows = windows_of(node, spatial, extents(required_dims(node, "block_shape", block_shape)))
     places, (batch, depth, _) = _tap_positions(windows, spatial, x.device), x.dims
@@ -150,7 +150,7 @@ def col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> T
 
 
 @operator("MaxUnpool")
-def max_unpool(node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | None = None) -> Tensor:
+def max_unpool(node: ONNXNode, x: Tensor, indices: Tensor, output_shape: Tensor | None = None) -> Tensor:
     if output_shape is None:
         windows = windows_of(node, x.dims[2:], node["kernel_shape"])
         axes = zip(x.dims[2:], windows.strides, windows.sizes, windows.padding)

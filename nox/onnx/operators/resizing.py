@@ -16,7 +16,7 @@ from nox.errors import ModelError
 from nox.functional.resampling import Filter, Stretch, along, as_pixels, as_ratio, placed, resize
 from nox.functional.support import as_axes, value
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, known, optional_inputs, required_dims
 from nox.ops.indexing import Concat
 from nox.symbolic import Dim
@@ -25,7 +25,7 @@ _TIE_WIDTH = 1e-6  # a position this near to the middle between two pixels count
 
 
 @operator("Resize")
-def resize_(node: Node, x: Tensor, *parameters: Tensor | None) -> Tensor:
+def resize_(node: ONNXNode, x: Tensor, *parameters: Tensor | None) -> Tensor:
     if node.opset < 11:
         return upsample(node, x, *parameters)
     roi, scales, sizes = optional_inputs(parameters, 3)
@@ -54,7 +54,7 @@ def resize_(node: Node, x: Tensor, *parameters: Tensor | None) -> Tensor:
 
 
 @operator("Upsample")
-def upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
+def upsample(node: ONNXNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
     """Also the Resize of opset 10, whose nearest neighbour lies above the position where an axis shrinks."""
     factors = _numbers(node, "scales", nox.constant(node["scales"]) if scales is None else scales, x.ndim)
     mode = choice(node, "mode", ("nearest", "linear", "bilinear")).removeprefix("bi")
@@ -62,20 +62,20 @@ def upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
     return _scaled(x, [Stretch.by(x, axis, factor) for axis, factor in enumerate(factors)], how)
 
 
-def _elements(node: Node, name: str, vector: Tensor, count: int) -> list[Tensor]:
-    """Exporters join what is known, for the batch and the channels, to what they compute; this keeps the two apart."""
+def _elements(node: ONNXNode, name: str, vector: Tensor, count: int) -> list[Tensor]:
+    """The elements of a vector. A Concat is split up, so that its constant parts stay known at import."""
     if vector.ndim != 1 or S.eq(vector.dims[0], count) == 0:
         raise ModelError(f"{node} needs {count} {name} values, but has {vector!r}")
     whole = value(vector.reshape(count))
     return [element for part in (whole.operands if whole.made_by(Concat) else [whole]) for element in Tensor.of(part)]
 
 
-def _numbers(node: Node, name: str, vector: Tensor, count: int) -> list[float | Tensor]:
+def _numbers(node: ONNXNode, name: str, vector: Tensor, count: int) -> list[float | Tensor]:
     """The elements of a float vector, each as a number if it is known at import."""
     return [x if (number := known(x)) is None else number.item() for x in _elements(node, name, vector, count)]
 
 
-def _to_sizes(node: Node, x: Tensor, axes: Sequence[int], sizes: Sequence[Tensor]) -> list[Stretch]:
+def _to_sizes(node: ONNXNode, x: Tensor, axes: Sequence[int], sizes: Sequence[Tensor]) -> list[Stretch]:
     policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
     stretches = [Stretch.to(x, axis, size) for axis, size in zip(axes, sizes)]
     if policy == "stretch":
@@ -162,10 +162,10 @@ def _cropped(x: Tensor, stretches: list[Stretch], how: Filter, edges: Sequence[f
 
 
 @operator("GridSample")
-def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
+def grid_sample(node: ONNXNode, x: Tensor, grid: Tensor) -> Tensor:
     return nox.grid_sample(x, grid, node["mode"], node["padding_mode"], bool(node["align_corners"]))
 
 
 @operator("AffineGrid")
-def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
+def affine_grid(node: ONNXNode, theta: Tensor, size: Tensor) -> Tensor:
     return nox.affine_grid(theta, required_dims(node, "size", size), bool(node["align_corners"]))

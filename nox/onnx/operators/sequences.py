@@ -9,13 +9,13 @@ from nox import symbolic as S
 from nox.errors import InputError, ModelError
 from nox.functional.support import as_axis, as_dim, as_dims, builder, value
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.values import Joined, Nothing, Series, Stacked, common_element, form, packed, tensors_in
 from nox.ops.elementwise import uniform
 from nox.symbolic import Dim
 
 
-def _length(node: Node, sequence: Any) -> Dim:
+def _length(node: ONNXNode, sequence: Any) -> Dim:
     if not isinstance(sequence, list | Stacked | Joined):
         raise ModelError(f"{node} takes a sequence, not {form(sequence)}")
     if isinstance(sequence, list):
@@ -63,24 +63,24 @@ def _with_part(x: Tensor, axis: int, start: Dim, end: Dim, parts: list[Tensor]) 
     return nox.cat([nox.narrow(x, axis, 0, before), *parts, nox.narrow(x, axis, n - after, after)], axis)
 
 
-def _of_one_type(node: Node, tensors: list[Tensor]) -> None:
+def _of_one_type(node: ONNXNode, tensors: list[Tensor]) -> None:
     if len(types := dict.fromkeys(str(tensor.dtype) for tensor in tensors)) > 1:
         raise ModelError(f"{node.name}: the elements of a sequence have one type, not {' and '.join(types)}")
 
 
 @operator("SequenceEmpty", "SequenceConstruct")
-def construct(node: Node, *elements: Tensor) -> Series:
+def construct(node: ONNXNode, *elements: Tensor) -> Series:
     _of_one_type(node, list(elements))
     return list(elements)
 
 
 @operator("SequenceLength")
-def length(node: Node, sequence: Series) -> Tensor:
+def length(node: ONNXNode, sequence: Series) -> Tensor:
     return nox.full((), _length(node, sequence), "int64", node.device)
 
 
 @operator("SequenceAt")
-def at(node: Node, sequence: Series, given: Tensor) -> Tensor:
+def at(node: ONNXNode, sequence: Series, given: Tensor) -> Tensor:
     count = _length(node, sequence)
     position = _position(given, count, count - 1)
     if isinstance(sequence, list) and isinstance(position, int):
@@ -93,20 +93,20 @@ def at(node: Node, sequence: Series, given: Tensor) -> Tensor:
 
 
 @operator("SequenceInsert")
-def insert(node: Node, sequence: Series, element: Tensor, given: Tensor | None = None) -> Series:
+def insert(node: ONNXNode, sequence: Series, element: Tensor, given: Tensor | None = None) -> Series:
     count = _length(node, sequence)
     _of_one_type(node, [*tensors_in(sequence)[:1], element])
     return _spliced(sequence, count, _position(given, count, count), 0, [element])
 
 
 @operator("SequenceErase")
-def erase(node: Node, sequence: Series, given: Tensor | None = None) -> Series:
+def erase(node: ONNXNode, sequence: Series, given: Tensor | None = None) -> Series:
     count = _length(node, sequence)
     return _spliced(sequence, count, _position(given, count, count - 1), 1, [])
 
 
 @operator("ConcatFromSequence")
-def concat(node: Node, sequence: Series) -> Tensor:
+def concat(node: ONNXNode, sequence: Series) -> Tensor:
     builder().require(S.ge(_length(node, sequence), 1), "the sequence to concatenate is empty")
     if isinstance(sequence, list):
         return (nox.stack if node["new_axis"] else nox.cat)(sequence, node["axis"])
@@ -129,7 +129,7 @@ def _evened(sequence: Joined, count: Dim) -> Stacked:
 
 
 @operator("SplitToSequence")
-def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> Series:
+def split(node: ONNXNode, x: Tensor, sizes: Tensor | None = None) -> Series:
     b, axis = builder(), as_axis(node["axis"], x.ndim)
     # The standard ignores `keepdims` beside a size, but ONNX Runtime does not, and torch exports `unbind` that way.
     if sizes is None or (sizes.ndim == 0 and uniform(value(sizes)) == 1):
@@ -155,17 +155,17 @@ def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> Series:
 
 
 @operator("Optional")
-def optional(node: Node, element: Any = None) -> Any:
+def optional(node: ONNXNode, element: Any = None) -> Any:
     return Nothing() if element is None else element
 
 
 @operator("OptionalHasElement")
-def has_element(node: Node, given: Any = None) -> Tensor:
+def has_element(node: ONNXNode, given: Any = None) -> Tensor:
     return nox.full((), not isinstance(given, Nothing | None), "bool", node.device)
 
 
 @operator("OptionalGetElement")
-def get_element(node: Node, given: Any) -> Any:
+def get_element(node: ONNXNode, given: Any) -> Any:
     if isinstance(given, Nothing):
         raise InputError(f"{node.name}: the optional has no element")
     return given

@@ -9,7 +9,7 @@ from nox import symbolic as S
 from nox.errors import ModelError, UnsupportedError
 from nox.functional.support import as_axes, as_axis, builder
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import choice, dim_values, of_one_type, required_dims, static_values
 from nox.ops import views
 from nox.symbolic import Dim, Shape
@@ -18,13 +18,13 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 
 
 @operator("Reshape")
-def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def reshape(node: ONNXNode, x: Tensor, shape: Tensor) -> Tensor:
     new = required_dims(node, "shape", shape)
     return x.reshape(new if node.get("allowzero") else [_copied_if_zero(x.dims, new, i) for i in range(len(new))])
 
 
 def _copied_if_zero(old: Shape, new: Shape, axis: int) -> Dim:
-    """A 0 in the new shape stands for the old extent. A dim that only may be 0 is kept wherever that is the same."""
+    """A 0 in the new shape stands for the old extent. A symbolic dim stays as it is if that changes nothing."""
     n, settle = new[axis], builder().settle
     if axis >= len(old):
         builder().require(int(n != 0), f"a 0 copies axis {axis}, but the input has rank {len(old)}; set allowzero")
@@ -38,13 +38,13 @@ def _copied_if_zero(old: Shape, new: Shape, axis: int) -> Dim:
 
 
 @operator("Flatten")
-def flatten(node: Node, x: Tensor) -> Tensor:
+def flatten(node: ONNXNode, x: Tensor) -> Tensor:
     axis = x.ndim if node["axis"] == x.ndim else as_axis(node["axis"], x.ndim)
     return x.reshape(S.product(x.dims[:axis]), S.product(x.dims[axis:]))
 
 
 @operator("Squeeze")
-def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(node: ONNXNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     named = static_values(node, "axes", axes)
     if named is None:
         ones = [builder().settle(S.eq(n, 1)) for n in x.dims]
@@ -61,18 +61,18 @@ def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def unsqueeze(node: ONNXNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     named = static_values(node, "axes", axes)
     return x.unsqueeze(node["axes"] if named is None else named)
 
 
 @operator("Transpose")
-def transpose(node: Node, x: Tensor) -> Tensor:
+def transpose(node: ONNXNode, x: Tensor) -> Tensor:
     return x.permute(node["perm"]) if node.get("perm") else x.T
 
 
 @operator("Expand")
-def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def expand(node: ONNXNode, x: Tensor, shape: Tensor) -> Tensor:
     b = builder()
     wanted = tuple(b.extent(n, "cannot expand to an extent of ", n) for n in required_dims(node, "shape", shape))
     common = views.broadcast_shape(b, x.dims, wanted)
@@ -83,20 +83,20 @@ def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 
 @operator("Tile")
-def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+def tile(node: ONNXNode, x: Tensor, repeats: Tensor) -> Tensor:
     counts = required_dims(node, "repeats", repeats, x.ndim)
     _require_count(node, "repeats", counts, x.ndim)
     return x.repeat(counts)
 
 
 @operator("Concat")
-def concat(node: Node, *parts: Tensor) -> Tensor:
+def concat(node: ONNXNode, *parts: Tensor) -> Tensor:
     of_one_type(node, *parts)
     return nox.cat(parts, node["axis"])
 
 
 @operator("Split")
-def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
+def split(node: ONNXNode, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
     count, n = len(node.wanted), x.dims[as_axis(node["axis"], x.ndim)]
     parts = dim_values(node, "split", sizes, count)
     if not parts and node.opset >= 18:
@@ -110,7 +110,7 @@ def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, .
 
 @operator("Slice")
 def slice_(
-    node: Node,
+    node: ONNXNode,
     x: Tensor,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
@@ -132,7 +132,7 @@ def slice_(
 
 @operator("Pad")
 def pad(
-    node: Node, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
+    node: ONNXNode, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
     mode = _PAD_MODES[choice(node, "mode", list(_PAD_MODES))]
     along = as_axes(static_values(node, "axes", axes), x.ndim)
@@ -147,12 +147,12 @@ def pad(
 
 
 @operator("Trilu")
-def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
+def trilu(node: ONNXNode, x: Tensor, k: Tensor | None = None) -> Tensor:
     return (nox.triu if node["upper"] else nox.tril)(x, 0 if k is None else k.reshape(()))
 
 
 @operator("DepthToSpace")
-def depth_to_space(node: Node, x: Tensor) -> Tensor:
+def depth_to_space(node: ONNXNode, x: Tensor) -> Tensor:
     (n, c, h, w), k = _image_dims(node, x), node["blocksize"]
     if choice(node, "mode", ("DCR", "CRD"), "DCR") == "DCR":
         x = x.reshape(n, k * k, c // (k * k), h, w).transpose(1, 2).reshape(x.dims)
@@ -160,7 +160,7 @@ def depth_to_space(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(node: Node, x: Tensor) -> Tensor:
+def space_to_depth(node: ONNXNode, x: Tensor) -> Tensor:
     c, k = _image_dims(node, x)[1], node["blocksize"]
     y = x.pixel_unshuffle(k)
     if choice(node, "mode", ("DCR", "CRD"), "DCR") == "DCR":
@@ -168,12 +168,12 @@ def space_to_depth(node: Node, x: Tensor) -> Tensor:
     return y
 
 
-def _image_dims(node: Node, x: Tensor) -> Shape:
+def _image_dims(node: ONNXNode, x: Tensor) -> Shape:
     if x.ndim != 4 or node["blocksize"] < 1:
         raise ModelError(f"{node} takes [N, C, H, W] and a positive blocksize, not {x!r} and {node['blocksize']}")
     return x.dims
 
 
-def _require_count(node: Node, name: str, values: Shape, count: int) -> None:
+def _require_count(node: ONNXNode, name: str, values: Shape, count: int) -> None:
     if len(values) != count:
         raise ModelError(f"{node} has {len(values)} {name} values; expected {count}")

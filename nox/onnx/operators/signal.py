@@ -16,7 +16,7 @@ from nox.errors import ModelError
 from nox.functional.creation import extents
 from nox.functional.support import as_axis, as_dim, builder, value
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import element_type, static_values
 from nox.ops.elementwise import uniform
 from nox.symbolic import Dim
@@ -80,7 +80,7 @@ def _by_convolution(x: Complex, size: int) -> Complex:
     return Complex(*(part / size for part in _fourier(product.conjugate(), size).conjugate().times(chirp)))
 
 
-def _as_complex(node: Node, x: Tensor) -> Complex:
+def _as_complex(node: ONNXNode, x: Tensor) -> Complex:
     """Splits the last axis, which holds a real part and maybe an imaginary one."""
     parts = builder().settle(x.dims[-1]) if x.ndim >= 2 else 0
     if not isinstance(parts, int):
@@ -99,7 +99,7 @@ def _with_length(x: Complex, n: Dim) -> Complex:
 
 
 @operator("DFT")
-def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
+def dft(node: ONNXNode, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
     along = as_axis((static_values(node, "axis", axis) or [-2])[0], x.ndim)
     builder().require(
         int(along < x.ndim - 1), "the last axis holds the parts of each number, and cannot be transformed"
@@ -121,7 +121,7 @@ def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None
 
 
 @operator("STFT")
-def stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
+def stft(node: ONNXNode, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
     x = x.unsqueeze(-1) if x.ndim == 2 else x  # torch exports a real signal without its last axis
     total, hop = x.dims[-2], as_dim(step)
     n = window.dims[0] if window is not None else total if length is None else as_dim(length)
@@ -140,7 +140,7 @@ def stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, leng
 
 
 @operator("HannWindow", "HammingWindow", "BlackmanWindow")
-def cosine_window(node: Node, size: Tensor) -> Tensor:
+def cosine_window(node: ONNXNode, size: Tensor) -> Tensor:
     hamming = (node.get("alpha", 25 / 46), -node.get("beta", 21 / 46))
     weights = {"HannWindow": (0.5, -0.5), "HammingWindow": hamming, "BlackmanWindow": (0.42, -0.5, 0.08)}[node.op_type]
     (n,) = extents([as_dim(size)])
@@ -150,7 +150,7 @@ def cosine_window(node: Node, size: Tensor) -> Tensor:
 
 
 @operator("MelWeightMatrix")
-def mel_weight_matrix(node: Node, bands: Tensor, length: Tensor, rate: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def mel_weight_matrix(node: ONNXNode, bands: Tensor, length: Tensor, rate: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Triangles whose corners are whole frequency bins, evenly spaced on the mel scale, which is `log1p(f / 700)`."""
     count, n = extents([as_dim(bands), as_dim(length)])
     first, last = ((hertz.reshape(()).cast("float64") / 700).log1p() for hertz in (low, high))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nox
-from nox.frontends.tensorflow import Node
+from nox.frontends.tensorflow import TFNode
 from nox.frontends.tensorflow.operators.common import OPERATORS
 
 
@@ -14,7 +14,7 @@ def run(op, *operands, fed=1, **attributes):
         inputs = [nox.Tensor(f"x{i}", x.shape, x.dtype.name) for i, x in enumerate(operands[:fed])]
         for each in inputs:
             graph.add_input(each)
-        node = Node("node", op, attributes=attributes)
+        node = TFNode("node", op, attributes=attributes)
         graph.add_output(OPERATORS[op](node, *inputs, *map(nox.constant, operands[fed:])), name="y")
     return nox.compile(graph, backend="reference")(*operands[:fed])["y"].numpy()
 
@@ -67,3 +67,9 @@ def test_what_tensorflow_refuses_is_refused(op, operands, problem):
 
 def test_no_elements_may_be_divided_by_zero():
     assert run("FloorDiv", i32([]), i32(0), fed=2).shape == (0,)
+
+
+def test_an_exclusive_running_total_leaves_out_its_own_term():
+    x = f32([[1, 2, 3], [4, 5, 6]])
+    assert run("Cumsum", x, i32(1), exclusive=True, reverse=True).tolist() == [[5, 3, 0], [11, 6, 0]]
+    assert run("Cumprod", x, i32(-1), exclusive=True, reverse=False).tolist() == [[1, 1, 2], [1, 4, 20]]

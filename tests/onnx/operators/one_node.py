@@ -53,7 +53,8 @@ def i64(values):
 def model_of(op, inputs, outputs=1, opset=22, domain="", **attributes):
     """An input is a `Feed`, an array for an initializer, or None. `outputs` is a count, or a flag for each."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
-    results = [f"y{i}" * wanted for i, wanted in enumerate([1] * outputs if isinstance(outputs, int) else outputs)]
+    flags = [True] * outputs if isinstance(outputs, int) else outputs
+    results = [f"y{i}" if wanted else "" for i, wanted in enumerate(flags)]
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape)
         for name, x in zip(names, inputs)

@@ -16,7 +16,7 @@ check = functools.partial(one_node.check, points=POINTS, domain="com.microsoft",
     ("op", "biased"), [("Gelu", 0), ("BiasGelu", 1), ("FastGelu", 0), ("FastGelu", 1), ("QuickGelu", 0)]
 )
 def test_the_forms_of_gelu(op, biased):
-    check(op, [HIDDEN, *[weights(8)] * biased])
+    check(op, [HIDDEN, weights(8)] if biased else [HIDDEN])
 
 
 def test_fused_mat_mul_transposes_and_scales():

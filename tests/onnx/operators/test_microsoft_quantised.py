@@ -39,12 +39,12 @@ def test_matmul_n_bits_with_reordered_groups():
 
 @pytest.mark.parametrize(("bits", "has_zero"), [(4, False), (4, True), (8, False)])
 def test_gather_from_packed_bytes(bits, has_zero):
-    zeros = [stored(7, -(-3 * bits // 8))] * has_zero
+    zeros = [stored(7, -(-3 * bits // 8))] if has_zero else []
     inputs = [stored(7, 6 * bits), ints(2, "n", low=-7, high=6), weights(7, 3), *zeros]
     check("GatherBlockQuantized", inputs, POINTS, bits=bits, block_size=16, **MICROSOFT)
 
 
-def test_integer_products_with_float_results():
+def test_integer_matmuls_with_float_results():
     w, scales, zeros = stored(20, 6), abs(weights(6)) / 100, stored(6)
     codes = ints("n", 20, high=255, dtype=np.uint8)
     check("DynamicQuantizeMatMul", [floats(2, "n", 20), w, scales, zeros, weights(6)], POINTS, **MICROSOFT)

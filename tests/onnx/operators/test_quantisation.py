@@ -42,7 +42,7 @@ def test_a_dynamic_range_always_holds_zero(low, high):
     check("DynamicQuantizeLinear", [floats("n", 4, low=low, high=high)], POINTS, outputs=3, opset=11)
 
 
-def test_integer_products_are_exact_beyond_float32():
+def test_integer_matmuls_are_exact_beyond_float32():
     def oracle(a, b):
         return [(a.astype(np.int32) - 1) @ (b.astype(np.int32) - [0, 1, 2]).astype(np.int32)]
 
@@ -87,14 +87,14 @@ def narrow(name, code, values):
     ("code", "low", "high"), [(TensorProto.INT4, -8, 7), (TensorProto.UINT4, 0, 15), (TensorProto.INT2, -2, 1)]
 )
 @pytest.mark.parametrize("source", ["initializer", "constant", "cast", "input", "attribute"])
-def test_narrow_codes_saturate_at_their_declared_width(code, low, high, source):
+def test_narrow_quantised_values_saturate_at_their_declared_width(code, low, high, source):
     """The other zero point has the same elements in 8 bits, and must not be taken for a narrow one."""
     zero = {
         "constant": [helper.make_node("Constant", [], ["z"], value=narrow("", code, [1]))],
         "cast": [helper.make_node("Cast", ["wide"], ["z"], to=code)],
     }.get(source, [])
     zero.append(helper.make_node("Identity", ["z"], ["zero"]))
-    named = ["zero"] * (source != "attribute")
+    named = ["zero"] if source != "attribute" else []
     nodes = [
         helper.make_node("QuantizeLinear", ["x", "scale", *named], ["q"], **({} if named else {"output_dtype": code})),
         helper.make_node("Transpose", ["q"], ["moved"]),
@@ -102,9 +102,9 @@ def test_narrow_codes_saturate_at_their_declared_width(code, low, high, source):
         helper.make_node("QuantizeLinear", ["x", "scale", "wide"], ["bytes"]),
     ]
     constants = [narrow("scale", TensorProto.FLOAT, 0.5), narrow("wide", TensorProto.INT8, [1])]
-    constants += [narrow("z", code, [1])] * (source == "initializer")
+    constants += [narrow("z", code, [1])] if source == "initializer" else []
     inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [41])]
-    inputs += [helper.make_tensor_value_info("z", code, [1])] * (source == "input")
+    inputs += [helper.make_tensor_value_info("z", code, [1])] if source == "input" else []
     kinds = {"y": TensorProto.FLOAT, "q": code, "bytes": TensorProto.INT8}
     outputs = [helper.make_tensor_value_info(name, kind, [41]) for name, kind in kinds.items()]
     graph = helper.make_graph(zero * bool(named) + nodes, "narrow", inputs, outputs, constants)

@@ -50,7 +50,7 @@ def test_dropout_follows_a_flag_that_data_sets():
     assert mask.all() and (y == x).all()
 
 
-def test_each_trip_of_a_loop_draws_new_numbers():
+def test_each_iteration_of_a_loop_draws_new_numbers():
     flag = helper.make_tensor_value_info("go", TensorProto.BOOL, [])
     carried = [helper.make_tensor_value_info("i", TensorProto.INT64, []), flag]
     draw = helper.make_node("RandomUniform", [], ["noise"], shape=[3], seed=5.0)

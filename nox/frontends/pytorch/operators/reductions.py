@@ -30,8 +30,8 @@ def _over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim=None, keepdim=False, **options: function(x, _axes(dim), keepdim=keepdim, **options)
 
 
-def _of_something(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch has no maximum or minimum of no elements, where the factories give an end of the type's range."""
+def _non_empty(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch refuses the maximum or minimum of an empty axis, for which the factories give the type's limit."""
 
     def reduce(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
         if not x.ndim:
@@ -45,8 +45,8 @@ def _of_something(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 aten("sum sum.dim_IntList")(_over_axes(F.sum))
 aten("mean mean.dim")(_over_axes(F.mean))
-aten("amax max")(_over_axes(_of_something(F.amax)))
-aten("amin min")(_over_axes(_of_something(F.amin)))
+aten("amax max")(_over_axes(_non_empty(F.amax)))
+aten("amin min")(_over_axes(_non_empty(F.amin)))
 aten("logsumexp")(_over_axes(F.logsumexp))
 aten("var.correction")(_over_axes(F.var))
 aten("std.correction")(_over_axes(F.std))

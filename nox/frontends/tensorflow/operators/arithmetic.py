@@ -1,4 +1,4 @@
-"""Elementwise ops, reductions, products and checks."""
+"""Elementwise ops, reductions, matmuls and checks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 from nox import functional as F
 from nox import symbolic as S
 from nox.frontends.tensorflow.operators.common import OPERATORS, ints, operator, require_all
-from nox.frontends.tensorflow.structure import Node
+from nox.frontends.tensorflow.structure import TFNode
+from nox.functional.reductions import running_total
 from nox.graph.tensor import Tensor
 
 _SAME_NAME = (
@@ -28,7 +29,7 @@ _DIVISION_BY_ZERO = "an integer is divided by 0"
 
 
 @operator(*_FACTORIES)
-def factory(node: Node, *operands: Tensor) -> Any:
+def factory(node: TFNode, *operands: Tensor) -> Any:
     return getattr(F, _FACTORIES[node.op])(*operands)
 
 
@@ -46,7 +47,7 @@ OPERATORS.update(
 
 
 @operator("Div", "RealDiv", "FloorDiv", "TruncateDiv")
-def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def divide(node: TFNode, a: Tensor, b: Tensor) -> Tensor:
     """Floats round to their own type before they round to a whole number, so `1. // .1` is 10, and not Python's 9."""
     if not a.dtype.is_float:
         return _checked(F.div(a, b, "floor" if node.op == "FloorDiv" else "trunc"), b != 0, _DIVISION_BY_ZERO)
@@ -54,13 +55,13 @@ def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("FloorMod", "Mod", "TruncateMod")
-def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def modulo(node: TFNode, a: Tensor, b: Tensor) -> Tensor:
     rest = F.remainder(a, b) if node.op == "FloorMod" else F.fmod(a, b)
     return rest if a.dtype.is_float else _checked(rest, b != 0, _DIVISION_BY_ZERO)
 
 
 @operator("Pow")
-def power(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def power(node: TFNode, a: Tensor, b: Tensor) -> Tensor:
     problem = "an integer is raised to a negative power; cast it to a float first"
     return F.pow(a, b) if a.dtype.is_float else _checked(F.pow(a, b), b >= 0, problem)
 
@@ -72,13 +73,13 @@ def _checked(result: Tensor, is_valid: Tensor, problem: str) -> Tensor:
 
 
 @operator("Select")
-def select(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def select(node: TFNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Unlike SelectV2, it lines a vector of conditions up with the first axis."""
     return F.where(condition.reshape([*condition.dims, *[1] * (a.ndim - condition.ndim)]), a, b)
 
 
 @operator(*_REDUCTIONS)
-def reduce(node: Node, x: Tensor, axes: Tensor) -> Any:
+def reduce(node: TFNode, x: Tensor, axes: Tensor) -> Any:
     along = ints(axes)
     if node.op == "Mean" and not x.dtype.is_float:
         total = x.sum(along, node["keep_dims"], "int64")
@@ -88,23 +89,18 @@ def reduce(node: Node, x: Tensor, axes: Tensor) -> Any:
 
 
 @operator("ArgMax", "ArgMin")
-def position_of_extreme(node: Node, x: Tensor, axis: Tensor) -> Any:
+def position_of_extreme(node: TFNode, x: Tensor, axis: Tensor) -> Any:
     return getattr(F, node.op.lower())(x, *ints(axis)).cast(node["output_type"])
 
 
 @operator("Cumsum", "Cumprod")
-def accumulate(node: Node, x: Tensor, axis: Tensor) -> Any:
+def accumulate(node: TFNode, x: Tensor, axis: Tensor) -> Any:
     (along,) = ints(axis)
-    x = x.flip(along) if node["reverse"] else x
-    if node["exclusive"]:
-        shifted = x.movedim(along, -1).pad([1, 0], "constant", int(node.op == "Cumprod"))
-        x = shifted.narrow(-1, 0, x.dims[along]).movedim(-1, along)
-    y = getattr(F, node.op.lower())(x, along).cast(x.dtype)
-    return y.flip(along) if node["reverse"] else y
+    return running_total(getattr(F, node.op.lower()), x, along, node["exclusive"], node["reverse"])
 
 
 @operator("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul(node: TFNode, a: Tensor, b: Tensor) -> Tensor:
     flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
     a, b = (x.transpose(-1, -2) if node[flag] else x for x, flag in zip((a, b), flags))
     dtype = node.get("Tout", a.dtype)
@@ -112,12 +108,12 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Assert")
-def assert_(node: Node, condition: Tensor) -> tuple[()]:
+def assert_(node: TFNode, condition: Tensor) -> tuple[()]:
     require_all(condition, "the model's assertion fails")
     return ()
 
 
 @operator("CheckNumerics")
-def check_numerics(node: Node, x: Tensor) -> Tensor:
+def check_numerics(node: TFNode, x: Tensor) -> Tensor:
     require_all(x.isfinite(), f"{node['message']}: the tensor holds NaN or infinity")
     return x

@@ -16,7 +16,7 @@ from nox.symbolic import Dim
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
-"""A function takes a `Node` and then its operands. It returns a tensor, or a tuple with an entry for each output."""
+"""A function takes a `TFNode` and then its operands. It returns a tensor, or a tuple with an entry for each output."""
 
 
 def operator(*names: str) -> Callable[[F], F]:

@@ -6,13 +6,13 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.errors import InputError
 from nox.frontends.tensorflow.operators.common import dims, ints, operator
-from nox.frontends.tensorflow.structure import Node
+from nox.frontends.tensorflow.structure import TFNode
 from nox.functional.support import as_axis, builder
 from nox.graph.tensor import Tensor
 
 
 @operator("Slice")
-def slice_(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+def slice_(node: TFNode, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     for axis, (n, start, length) in enumerate(zip(x.dims, dims(begin), dims(size), strict=True)):
         builder().require(S.ge(start, 0), f"a slice of axis {axis} begins at ", start, ", below 0", error=InputError)
         x = x.narrow(axis, start, S.select(S.eq(length, -1), n - start, length))
@@ -20,7 +20,7 @@ def slice_(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 
 
 @operator("StridedSlice")
-def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+def strided_slice(node: TFNode, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
     """A Python subscript. Bit `i` of each mask says something about its entry `i`."""
     entries = list(zip(dims(begin), dims(end), dims(strides), strict=True))
 
@@ -42,7 +42,7 @@ def strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Te
 
 
 @operator("Gather", "GatherV2", "ResourceGather")
-def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -> Tensor:
+def gather(node: TFNode, x: Tensor, indices: Tensor, axis: Tensor | None = None) -> Tensor:
     batch = node.get("batch_dims", 0)
     batch += indices.ndim * (batch < 0)
     along = batch if axis is None else as_axis(ints(axis)[0], x.ndim)
@@ -55,40 +55,40 @@ def gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -
 
 
 @operator("GatherNd", "ResourceGatherNd")
-def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def gather_nd(node: TFNode, x: Tensor, indices: Tensor) -> Tensor:
     return x.index(list(indices.unbind(-1)), wrap=False)
 
 
 @operator("TensorScatterUpdate", "TensorScatterAdd")
-def scatter_into(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_into(node: TFNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return x.index_put(list(indices.unbind(-1)), updates, node.op == "TensorScatterAdd", wrap=False)
 
 
 @operator("ScatterNd")
-def scatter_nd(node: Node, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
+def scatter_nd(node: TFNode, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
     zeros = F.full(dims(shape), 0, updates.dtype, updates.device)
     return zeros.index_put(list(indices.unbind(-1)), updates, True, wrap=False)
 
 
 @operator("OneHot")
-def one_hot(node: Node, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+def one_hot(node: TFNode, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
     is_hot = indices.unsqueeze(-1) == F.arange(dims(depth)[0], device=indices.device)
     return F.where(is_hot, on, off).movedim(-1, node["axis"])
 
 
 @operator("TopKV2")
-def top_k(node: Node, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def top_k(node: TFNode, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     values, positions = F.topk(x, dims(k)[0])
     return values, positions.cast(node.get("index_type", "int32"))
 
 
 @operator("Where")
-def where(node: Node, x: Tensor) -> Tensor:
+def where(node: TFNode, x: Tensor) -> Tensor:
     return x.nonzero()  # type: ignore[no-any-return]
 
 
 @operator("MatrixBandPart")
-def band(node: Node, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+def band(node: TFNode, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     """A negative limit keeps that whole triangle."""
     below = F.positions(x.dims[-2:], 0, x.device) - F.positions(x.dims[-2:], 1, x.device)
     return F.where(((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper)), x, F.zeros_like(x))

@@ -10,14 +10,14 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.common import dims, operator
-from nox.frontends.tensorflow.structure import Node
+from nox.frontends.tensorflow.structure import TFNode
 from nox.functional.resampling import Filter, Stretch, placed, resize
 from nox.functional.spatial import same_padding
 from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 
-def _is_channels_last(node: Node) -> bool:
+def _is_channels_last(node: TFNode) -> bool:
     layout = node.get("data_format", "NHWC")
     if layout not in ("NHWC", "NDHWC", "NCHW", "NCDHW"):
         raise UnsupportedError(f"{node} has the data_format {layout}; export the model with NHWC or NCHW")
@@ -28,7 +28,7 @@ def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Lets a function take and give `[N, C, *spatial]`, whatever the node's `data_format`."""
 
     @functools.wraps(function)
-    def in_any_format(node: Node, x: Tensor, *operands: Tensor) -> Tensor:
+    def in_any_format(node: TFNode, x: Tensor, *operands: Tensor) -> Tensor:
         if _is_channels_last(node):
             return function(node, x.movedim(-1, 1), *operands).movedim(1, -1)
         return function(node, x, *operands)
@@ -36,11 +36,11 @@ def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return in_any_format
 
 
-def _spatial(node: Node, per_axis: Sequence[Any]) -> list[Any]:
+def _spatial(node: TFNode, per_axis: Sequence[Any]) -> list[Any]:
     return list(per_axis[1:-1] if _is_channels_last(node) else per_axis[2:])
 
 
-def _steps(node: Node, name: str) -> list[int]:
+def _steps(node: TFNode, name: str) -> list[int]:
     """The spatial entries of `strides`, `dilations` or `ksize`."""
     steps = _spatial(node, node[name])
     if S.product(steps) != S.product(node[name]):
@@ -48,7 +48,7 @@ def _steps(node: Node, name: str) -> list[int]:
     return steps
 
 
-def _padding(node: Node, extents: Sequence[Dim], sizes: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+def _padding(node: TFNode, extents: Sequence[Dim], sizes: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     if node["padding"] == "EXPLICIT":
         flat = node["explicit_paddings"]
         return _spatial(node, list(zip(flat[::2], flat[1::2])))
@@ -61,7 +61,7 @@ def _padding(node: Node, extents: Sequence[Dim], sizes: Sequence[Dim]) -> list[t
 
 @operator("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 @_channels_first
-def conv(node: Node, x: Tensor, filters: Tensor) -> Tensor:
+def conv(node: TFNode, x: Tensor, filters: Tensor) -> Tensor:
     *taps, per_group, count = filters.dims
     if node.op == "DepthwiseConv2dNative":
         filters, groups = filters.reshape(*taps, 1, per_group * count), per_group
@@ -73,7 +73,7 @@ def conv(node: Node, x: Tensor, filters: Tensor) -> Tensor:
 
 
 @operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def conv_transpose(node: Node, shape: Tensor, filters: Tensor, x: Tensor) -> Any:
+def conv_transpose(node: TFNode, shape: Tensor, filters: Tensor, x: Tensor) -> Any:
     """The padding is that of the conv which would take the result back to `x`."""
     taps, wanted = filters.dims[:-2], dims(shape)
     extents = wanted if len(wanted) == len(taps) else _spatial(node, wanted)
@@ -89,20 +89,20 @@ def conv_transpose(node: Node, shape: Tensor, filters: Tensor, x: Tensor) -> Any
 
 @operator("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
 @_channels_first
-def pool(node: Node, x: Tensor) -> Tensor:
+def pool(node: TFNode, x: Tensor) -> Tensor:
     sizes = _steps(node, "ksize")
     window = (sizes, _steps(node, "strides"), _padding(node, x.dims[2:], sizes))
     return x.max_pool(*window) if node.op.startswith("Max") else x.avg_pool(*window, count_include_pad=False)
 
 
 @operator("BiasAdd")
-def bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+def bias_add(node: TFNode, x: Tensor, bias: Tensor) -> Tensor:
     return x + (bias if _is_channels_last(node) else bias.reshape([*bias.dims, *[1] * (x.ndim - 2)]))
 
 
 @operator("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 @_channels_first
-def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+def batch_norm(node: TFNode, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     """Keras also writes layer normalisation with it, as training with the batch's own statistics."""
     wide = x.cast(scale.dtype)
     if node["is_training"]:
@@ -113,20 +113,20 @@ def batch_norm(node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tenso
 
 @operator("DepthToSpace")
 @_channels_first
-def depth_to_space(node: Node, x: Tensor) -> Tensor:
+def depth_to_space(node: TFNode, x: Tensor) -> Tensor:
     k = node["block_size"]
     return x.unflatten(1, (k * k, x.dims[1] // (k * k))).transpose(1, 2).reshape(x.dims).pixel_shuffle(k)
 
 
 @operator("SpaceToDepth")
 @_channels_first
-def space_to_depth(node: Node, x: Tensor) -> Tensor:
+def space_to_depth(node: TFNode, x: Tensor) -> Tensor:
     y = x.pixel_unshuffle(k := node["block_size"])
     return y.unflatten(1, (x.dims[1], k * k)).transpose(1, 2).reshape(y.dims)
 
 
 @operator("ResizeBilinear", "ResizeNearestNeighbor")
-def resize_image(node: Node, x: Tensor, size: Tensor) -> Tensor:
+def resize_image(node: TFNode, x: Tensor, size: Tensor) -> Tensor:
     alignment = (
         "align_corners" if node["align_corners"] else "half_pixel" if node["half_pixel_centers"] else "asymmetric"
     )

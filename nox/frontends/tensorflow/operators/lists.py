@@ -9,7 +9,7 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.tensorflow.operators.common import OPERATORS, dims, operator
-from nox.frontends.tensorflow.structure import Node
+from nox.frontends.tensorflow.structure import TFNode
 from nox.functional.support import builder, emit
 from nox.graph.tensor import Tensor
 from nox.ops import views
@@ -50,14 +50,14 @@ OPERATORS.update(
 
 
 @operator("TensorListReserve")
-def reserve(node: Node, shape: Tensor, count: Tensor) -> TensorList:
+def reserve(node: TFNode, shape: Tensor, count: Tensor) -> TensorList:
     length = builder().extent(dims(count)[0], "the size of a TensorArray is negative")
     items = TensorList(length, node["element_dtype"], count.device)
     return items.sized(dims(shape)) if shape.ndim and all(map(S.nonnegative, dims(shape))) else items
 
 
 @operator("TensorListSetItem")
-def set_item(node: Node, items: TensorList, index: Tensor, item: Tensor) -> TensorList:
+def set_item(node: TFNode, items: TensorList, index: Tensor, item: Tensor) -> TensorList:
     if node.get("resize_if_index_out_of_bounds"):
         raise UnsupportedError(f"{node} writes to a TensorArray with dynamic_size=True; give the array its size")
     elements = items.sized(item.dims).elements

@@ -8,7 +8,7 @@ from typing import Any
 from nox import functional as F
 from nox import symbolic as S
 from nox.frontends.tensorflow.operators.common import OPERATORS, dims, ints, operator, pairs, require_all
-from nox.frontends.tensorflow.structure import Node
+from nox.frontends.tensorflow.structure import TFNode
 from nox.functional.creation import range_length
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
@@ -28,22 +28,22 @@ OPERATORS.update(
 
 
 @operator("ConcatV2")
-def concat(node: Node, *operands: Tensor) -> Tensor:
+def concat(node: TFNode, *operands: Tensor) -> Tensor:
     return F.cat(operands[:-1], *ints(operands[-1]))
 
 
 @operator("Pack")
-def pack(node: Node, *parts: Tensor) -> Tensor:
+def pack(node: TFNode, *parts: Tensor) -> Tensor:
     return F.stack(parts, node["axis"])
 
 
 @operator("Shape", "ShapeN")
-def shape(node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
+def shape(node: TFNode, *operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.shape_of().cast(node["out_type"]) for x in operands)
 
 
 @operator("EnsureShape")
-def ensure_shape(node: Node, x: Tensor) -> Tensor:
+def ensure_shape(node: TFNode, x: Tensor) -> Tensor:
     for axis, (n, expected) in enumerate(zip(x.dims, node["shape"] or [None] * x.ndim, strict=True)):
         if expected is not None:
             builder().require(S.eq(n, expected), f"axis {axis} must have the extent {expected}, not ", n)
@@ -51,7 +51,7 @@ def ensure_shape(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("Range")
-def range_(node: Node, *bounds: Tensor) -> Tensor:
+def range_(node: TFNode, *bounds: Tensor) -> Tensor:
     """Floats are counted and stepped in their own type, where 1 / 0.01 is 100. In float64 it is a little more."""
     start, end, step = (x.reshape(()) for x in bounds)
     leads_to_end = ((step > 0) & (start <= end)) | ((step < 0) & (start >= end))
@@ -65,27 +65,27 @@ def range_(node: Node, *bounds: Tensor) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(node: Node, x: Tensor) -> Tensor:
+def squeeze(node: TFNode, x: Tensor) -> Tensor:
     for axis in node["squeeze_dims"]:
         builder().require(S.eq(x.dims[axis], 1), f"cannot squeeze axis {axis}, whose extent is ", x.dims[axis])
     return x.squeeze(node["squeeze_dims"] or None)
 
 
 @operator("Unpack")
-def unpack(node: Node, x: Tensor) -> tuple[Tensor, ...]:
+def unpack(node: TFNode, x: Tensor) -> tuple[Tensor, ...]:
     axis, count = node["axis"], node["num"]
     builder().require(S.eq(x.dims[axis], count), f"cannot unpack {count} tensors from ", x.dims[axis])
     return tuple(x.select(axis, i) for i in range(count))
 
 
 @operator("Split")
-def split(node: Node, axis: Tensor, x: Tensor) -> Any:
+def split(node: TFNode, axis: Tensor, x: Tensor) -> Any:
     (along,), count = ints(axis), node["num_split"]
     return F.split(x, [x.dims[along] // count] * count, along)
 
 
 @operator("SplitV")
-def split_by_sizes(node: Node, x: Tensor, sizes: Tensor, axis: Tensor) -> Any:
+def split_by_sizes(node: TFNode, x: Tensor, sizes: Tensor, axis: Tensor) -> Any:
     (along,), given = ints(axis), dims(sizes)
     rest = x.dims[along] - S.total(n for n in given if n != -1)
     return F.split(x, [rest if n == -1 else n for n in given], along)
@@ -97,12 +97,12 @@ def _padded(x: Tensor, sides: Sequence[tuple[Dim, Dim]], mode: str = "constant",
 
 
 @operator("Pad", "PadV2")
-def pad(node: Node, x: Tensor, paddings: Tensor, fill: Any = 0) -> Tensor:
+def pad(node: TFNode, x: Tensor, paddings: Tensor, fill: Any = 0) -> Tensor:
     return _padded(x, pairs(paddings), "constant", fill)
 
 
 @operator("MirrorPad")
-def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
+def mirror_pad(node: TFNode, x: Tensor, paddings: Tensor) -> Tensor:
     if node["mode"] == "REFLECT":
         return _padded(x, pairs(paddings), "reflect")
     for axis, (before, after) in enumerate(pairs(paddings)):
@@ -112,7 +112,7 @@ def mirror_pad(node: Node, x: Tensor, paddings: Tensor) -> Tensor:
 
 
 @operator("SpaceToBatchND")
-def space_to_batch(node: Node, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
+def space_to_batch(node: TFNode, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
     blocks = ints(block_shape)
     count, rest = len(blocks), x.dims[1 + len(blocks) :]
     x = _padded(x, [*pairs(paddings), *[(0, 0)] * len(rest)])
@@ -123,7 +123,7 @@ def space_to_batch(node: Node, x: Tensor, block_shape: Tensor, paddings: Tensor)
 
 
 @operator("BatchToSpaceND")
-def batch_to_space(node: Node, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
+def batch_to_space(node: TFNode, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     blocks = ints(block_shape)
     count, batch = len(blocks), x.dims[0] // S.product(blocks)
     y = x.reshape(*blocks, batch, *x.dims[1:]).movedim(list(range(count)), list(range(2, 2 * count + 1, 2)))

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import nox
 from nox import symbolic as S
 from nox.errors import ModelError, UnsupportedError
 from nox.graph.tensor import Tensor
-from nox.onnx.operator import Node, operator
+from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import Windows, auto_pad, of_one_type, per_spatial_axis, split_padding, windows_of
 
 
 @operator("MatMul")
-def mat_mul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def mat_mul(node: ONNXNode, a: Tensor, b: Tensor) -> Tensor:
     of_one_type(node, a, b)
     return nox.matmul(a, b)
 
 
 @operator("Gemm")
-def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+def gemm(node: ONNXNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     of_one_type(node, a, b, c)
     if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
         raise ModelError(f"{node} multiplies matrices, not {a!r} and {b!r}")
@@ -34,7 +34,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x * int(factor) if float(factor).is_integer() else x.cast("float64") * factor
 
 
-def _windows(node: Node, x: Tensor, w: Tensor) -> Windows:
+def _windows(node: ONNXNode, x: Tensor, w: Tensor) -> Windows:
     if x.ndim > 5:
         raise UnsupportedError(f"{node} has {x.ndim - 2} spatial dims; nox has 1 to 3")
     declared = node.get("kernel_shape") or w.dims[2:]
@@ -44,14 +44,14 @@ def _windows(node: Node, x: Tensor, w: Tensor) -> Windows:
 
 
 @operator("Conv")
-def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+def conv(node: ONNXNode, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     of_one_type(node, x, w, bias)
     windows = _windows(node, x, w)
     return nox.conv(x, w, bias, windows.strides, windows.padding, windows.dilations, node["group"])
 
 
 @operator("ConvTranspose")
-def conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+def conv_transpose(node: ONNXNode, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     of_one_type(node, x, w, bias)
     windows, spatial, mode = _windows(node, x, w), x.dims[2:], auto_pad(node)
     extra, padding = per_spatial_axis(node, "output_padding", len(spatial), 0), list(windows.padding)

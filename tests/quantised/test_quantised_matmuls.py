@@ -23,7 +23,7 @@ def uses(module, target, function):
 
 
 @pytest.mark.parametrize(("left", "right"), [(torch.uint8, torch.int8), (torch.int8, torch.uint8)])
-def test_an_integer_matmul_of_run_time_codes_is_exact_at_ragged_and_empty_sizes(target, left, right):
+def test_an_integer_matmul_of_run_time_quantised_values_is_exact_at_ragged_and_empty_sizes(target, left, right):
     specs = [((2, N, K), left), ((2, K, M), right), ((2, N, 1), left), ((M,), right)]
     domain = {N: (0, 40), K: (0, 70), M: (0, 80)}
     module = nox.compile(trace(lambda x, y, p, q: exact(x, p) @ exact(y, q, -1), *specs, domain=domain), **target)
@@ -58,7 +58,7 @@ def test_an_integer_conv_is_exact_and_pads_with_the_zero_point(target, channels,
 
 
 @pytest.mark.parametrize("dtype", SIGNS)
-def test_a_residual_block_is_stored_as_codes_with_one_launch_for_each_conv(target, dtype):
+def test_a_residual_block_is_stored_as_quantised_values_with_one_launch_for_each_conv(target, dtype):
     weights = [(codes((32, 32, 1, 1), torch.int8), torch.rand(32) / 256) for _ in range(3)]
     zero = -128 * (dtype is torch.int8)
 
@@ -86,7 +86,7 @@ def test_a_residual_block_is_stored_as_codes_with_one_launch_for_each_conv(targe
     [(256, 128, 16, 32, True), (72, 130, 16, 32, False), (200, 64, 256, None, False), (301, 21, 16, 7, True),
      (40, 64, 256, 8, True), (9, 5, 16, None, True)],
 )  # fmt: skip
-def test_weights_are_multiplied_as_their_codes(target, depth, columns, span, block, zeros):
+def test_weights_are_multiplied_as_their_quantised_values(target, depth, columns, span, block, zeros):
     w, grid = codes((columns, depth), torch.int8, span), (columns, -(-depth // (block or depth)))
     scale, zero = torch.rand(grid) / span, codes(grid, torch.int8, span) * zeros
     weights = (w.double() - zero.repeat_interleave(block or depth, 1)[:, :depth]) * scale.repeat_interleave(
@@ -136,7 +136,7 @@ VIEWS = [
 
 
 @pytest.mark.parametrize(("grid", "block"), [((6, 1, 20), 1), ((6, 2, 20), 4), ((1, 3, 1), 3), ((1, 1, 20), 1)])
-def test_scales_follow_their_codes_through_any_view(grid, block):
+def test_scales_follow_their_quantised_values_through_any_view(grid, block):
     w, scale, zero = codes((6, 8, 20), torch.int8, 16), torch.rand(grid), codes(grid, torch.int8, 16)
 
     def products(x):
@@ -161,7 +161,7 @@ def test_a_loop_keeps_no_decoded_copy_of_its_weights(target):
     assert sum(module.plan.arena_bytes.values()) < 64 * 64
 
 
-def test_half_precision_keeps_the_weights_as_codes():
+def test_half_precision_keeps_the_weights_as_quantised_values():
     w, scale, x = codes((128, 64), torch.int8), torch.rand(64) / 1000, torch.randn(3, 128)
     module = nox.compile(trace(lambda x: x @ nox.dequantize_linear(w, scale), (3, 128)), dtype="float16")
     assert_results(module(x), x @ (w * scale), rtol=2e-3, atol=2e-3)
