@@ -26,9 +26,7 @@ QUANTISED_TOLERANCES = {"int8": 0.1, "dynamic-int8": 0.2, "int4": 0.5, "static-i
 """From the float model, on random inputs. They tell a quantised module from a broken one, and no more than that."""
 
 _ROUNDING_OPS = re.compile("(Dynamic)?Quantize.*|QLinear.*|QGemm")
-_ROUNDING_TOLERANCE = (
-    0.2  # a last bit that differs moves a quantised value by a whole step, and later layers amplify that
-)
+_ROUNDING_TOLERANCE = 0.2  # one last bit can move a quantised value by a whole step, and later layers amplify that
 
 
 @dataclass(frozen=True)

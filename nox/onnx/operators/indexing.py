@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import nox
 from nox.errors import ModelError, UnsupportedError
 from nox.functional.support import as_axis, builder, emit
@@ -38,7 +36,7 @@ def gather_nd(node: ONNXNode, data: Tensor, indices: Tensor) -> Tensor:
 @operator("Scatter", "ScatterElements")
 def scatter_elements(node: ONNXNode, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     updates = emit(views.conform, updates, indices.dims, "there must be one update for each index")
-    return _merged(node, data, updates, lambda x, new, how: x.scatter(node["axis"], indices, new, how))
+    return data.scatter(node["axis"], indices, updates, _reduction(node, data, updates))
 
 
 @operator("ScatterND")
@@ -53,7 +51,7 @@ def scatter_nd(node: ONNXNode, data: Tensor, indices: Tensor, updates: Tensor) -
     # An index with no coordinates means the whole tensor, which is position 0 of a new axis.
     target = data if coordinates else data.unsqueeze(0)
     where = coordinates or [nox.zeros(indices.dims[:-1], dtype="int64", device=data.device)]
-    return _merged(node, target, updates, lambda x, new, how: x.index_put(where, new, how or False)).reshape(data.dims)
+    return target.index_put(where, updates, _reduction(node, data, updates) or False).reshape(data.dims)
 
 
 def _coordinates(node: ONNXNode, indices: Tensor) -> list[Tensor]:
@@ -65,11 +63,9 @@ def _coordinates(node: ONNXNode, indices: Tensor) -> list[Tensor]:
     return list(nox.unbind(indices, -1))
 
 
-def _merged(
-    node: ONNXNode, data: Tensor, updates: Tensor, put: Callable[[Tensor, Tensor, str | None], Tensor]
-) -> Tensor:
+def _reduction(node: ONNXNode, data: Tensor, updates: Tensor) -> str | None:
     of_one_type(node, data, updates)
-    return put(data, updates, _REDUCTIONS[choice(node, "reduction", list(_REDUCTIONS), "none")])
+    return _REDUCTIONS[choice(node, "reduction", list(_REDUCTIONS), "none")]
 
 
 @operator("TopK")

@@ -44,7 +44,7 @@ def strided_slice(node: TFNode, x: Tensor, begin: Tensor, end: Tensor, strides: 
 @operator("Gather", "GatherV2", "ResourceGather")
 def gather(node: TFNode, x: Tensor, indices: Tensor, axis: Tensor | None = None) -> Tensor:
     batch = node.get("batch_dims", 0)
-    batch += indices.ndim * (batch < 0)
+    batch = batch + indices.ndim if batch < 0 else batch
     along = batch if axis is None else as_axis(ints(axis)[0], x.ndim)
     if not batch:
         return x.index_select(along, indices, wrap=False)
