@@ -14,11 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import nox
-from bench import cli, hazards
+from bench import cli, hazards, runtimes
 from bench.model import Point, label
-from bench.runtimes import Job
 from nox import symbolic as S
-from nox.codegen import pipeline
+from nox.codegen.target import Options
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import Built, build_cubins
 from nox.codegen.triton.factors import has_narrow_loads
@@ -26,7 +25,8 @@ from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul, has_few_rows
 from nox.codegen.triton.tile import is_multiple
-from nox.compiler.targets import Options, backends_for, placed, prepared
+from nox.compiler.job import Job
+from nox.compiler.passes import run_passes
 from nox.graph.freeze import freeze
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
@@ -68,16 +68,19 @@ class Checked:
     problems: Sequence[str]
 
 
-def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> P.Program:
-    """What `nox.compile` would launch on such cards."""
-    options = Options(arch=architectures, dtype=None if dtype == "float32" else dtype)
-    function = placed(freeze(graph), options)
-    backends = backends_for(function, options, to_build=False)
-    assert backends is not None
-    return pipeline.schedule(prepared(function, options, backends), backends, [])[0][0]
+@dataclass(frozen=True)
+class Lowered:
+    function: Function
+    steps: Sequence[P.Step]
 
 
-def check(programs: Sequence[P.Program], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
+def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
+    """What `nox.compile` would launch on such GPUs."""
+    job = Job.of(freeze(graph), Options(arch=architectures, dtype=None if dtype == "float32" else dtype))
+    return Lowered(job.function, run_passes(job)[0].steps)
+
+
+def check(programs: Sequence[Lowered], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
     """Builds each distinct kernel for each card."""
     cards, kernels = tuple(CARDS[name] for name in architectures), {}
     for program in programs:
@@ -133,14 +136,14 @@ def _streams(kernel: Kernel, settings: Settings, offset: S.Dim, itemsize: int) -
     return size >= LEAST_STREAM_BYTES and (is_aligned or offset == S.flatten(axes, extents))
 
 
-def traffic(program: P.Program, point: Point) -> tuple[int, int]:
+def traffic(program: Lowered, point: Point) -> tuple[int, int]:
     """The launches, library calls included, and the bytes that they read and write, each element once."""
     steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
     values = _values(program.function, point)
     return len(steps), sum(size for step in steps for size in _moved(step, values))
 
 
-def launches_per_layer(program: P.Program) -> int | None:
+def launches_per_layer(program: Lowered) -> int | None:
     """The most launches from one attention to the next, in a transformer."""
     steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
     templates = [step.kernel.template if isinstance(step, P.Launch) else None for step in steps]
@@ -185,7 +188,7 @@ def _values(function: Function, point: Point) -> dict[S.Sym, int]:
     return {function.domain.symbol(name): value for name, value in point.items()}
 
 
-def measure(job: Job, options: argparse.Namespace, result: cli.Result) -> None:
+def measure(job: runtimes.Job, options: argparse.Namespace, result: cli.Result) -> None:
     original, points = job.graph(), job.model.points(job.model.timed)
     point = points[-1]
     result["shape"] = label(point)

@@ -1,27 +1,25 @@
-"""Lets buffers share storage where that saves a copy or memory, and then settles the order of the steps."""
+"""Lets buffers share storage where that saves a copy or memory, and moves host steps ahead of the kernels."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import chain
 
+from msgspec.structs import replace
+
 from nox import symbolic as S
-from nox.ir.control import Check
-from nox.memory.step_order import order_for_memory
-from nox.ops.external import Custom
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Launch, Program, Step
+from nox.runtime.program import Buffer, Launch, Step, Version
 
 
-def coalesce(program: Program) -> Program:
+def coalesce(version: Version) -> Version:
     """Removes copies by writing their source straight to their target, and overwrites operands at their last use."""
-    merger = _Merger(program.steps)
-    steps = merger.block(program.steps)
+    merger = _Merger(version.steps)
+    steps = merger.block(version.steps)
     merged = {buffer: merger.find(buffer) for buffer in list(merger.merged)}
     steps = _without_idle_copies(P.rename(steps, merged))
-    return order_for_memory(replace(program, steps=_host_steps_first(steps)))
+    return replace(version, steps=_host_steps_first(steps))
 
 
 class _Merger:
@@ -69,7 +67,11 @@ class _Block:
         if not isinstance(step, Launch) or step.kernel.copied is None:
             return False
         source, target = (self.merger.find(each(step)[0]) for each in (P.reads, P.writes))
-        if target.kind == "state" or not self._is_local(source) or source is target:
+        if (
+            (target.kind == "state" and not target.is_updated_in_place)
+            or not self._is_local(source)
+            or source is target
+        ):
             return False
         first = min(self.written_at[source])
         copied = S.substitute(step.kernel.copied, dict(zip(step.kernel.dims, step.dims)))
@@ -166,11 +168,11 @@ def _host_steps_first(steps: Sequence[Step]) -> tuple[Step, ...]:
     for step in steps:
         if isinstance(step, P.Allocate):
             placed[max((bound_at.get(sym, 0) for sym in S.symbols(*step.shape)), default=0)].append(step)
-        elif isinstance(step, Check):
+        elif isinstance(step, P.Require):
             placed[barrier].append(step)
         else:
             placed.append([P.map_blocks(step, _host_steps_first)])
             bound_at.update((sym, len(placed) - 1) for inner in P.walk([step]) for sym in P.binds(inner))
-            if not isinstance(step, Launch | P.Call) or (isinstance(step, P.Call) and isinstance(step.op, Custom)):
+            if not isinstance(step, Launch | P.Call) or (isinstance(step, P.Call) and step.external.has_effect):
                 barrier = len(placed) - 1
     return tuple(step for group in placed for step in group)

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from nox import symbolic as S
+from nox.codegen.commit import computed_before_updates
 from nox.codegen.fusion.finish import copy_launch, finish
 from nox.codegen.fusion.fuser import fuse
 from nox.codegen.fusion.group import Fault
 from nox.dtypes import DataType
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
+from nox.ir.verify import verify_function
 from nox.ops.elementwise import Copy
 from nox.ops.indexing import Append, Gather
+from nox.ops.primitive import ViewPrimitive
 from nox.passes.kv_caches import Cache, find_caches
 from nox.passes.layouts import Address, Layouts
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, BufferKind, Program, Step, View
+from nox.runtime.program import Buffer, BufferKind, Step, Version, View
 from nox.symbolic import Dim, Shape, Sym
 from nox.utils.named import Namer
 
 
-def lower(function: Function) -> Program:
+def lower(function: Function, gear: tuple[int, ...] | None = None) -> Version:
     """Every result and every carry is first copied to where it belongs. `coalesce` then removes most of the copies.
 
     A cache needs none: all its values lie in one buffer.
     """
-    return _Lowering(function).program
+    verify_function(function)
+    return _Lowering(function, gear).version
 
 
 def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
@@ -36,10 +43,15 @@ def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
     params, given = function.body.params, len(function.input_names)
     inputs = [Buffer(name, "input", x.dtype, x.device, x.type.numel) for name, x in zip(function.input_names, params)]
     states = zip(function.state_names, params[given:], function.declared[given:], function.next_state_shapes())
-    return (*inputs, *(Buffer(name, "state", x.dtype, x.device, _room(x, *shapes)) for name, x, *shapes in states))
+    for name, x, *shapes in states:
+        buffer = Buffer(
+            name, "state", x.dtype, x.device, _capacity(x, *shapes), growing_axis=function.growing_axes.get(name)
+        )
+        inputs.append(structs.replace(buffer, is_updated_in_place=name in function.updated_in_place))
+    return tuple(inputs)
 
 
-def _room(state: Value, declared: Shape, following: Shape) -> Dim:
+def _capacity(state: Value, declared: Shape, following: Shape) -> Dim:
     """A state's next extents are checked against their ranges alone, so they may be more than a constraint allows."""
     extents = (
         S.minimum(S.ceiling(n), dim.hi) if isinstance(dim, Sym) and n != dim else n
@@ -48,7 +60,7 @@ def _room(state: Value, declared: Shape, following: Shape) -> Dim:
     return _largest([state.type.numel, S.product(extents)])
 
 
-def _cache_room(cache: Cache) -> Dim:
+def _cache_capacity(cache: Cache) -> Dim:
     appends = ((value.shape[0], op) for value in cache.members if (op := value.made_by(Append)))
     lengths = [cache.root.shape[0], *(S.minimum(n, op.capacity) for n, op in appends)]
     return _largest(list(map(S.ceiling, lengths))) * S.product(cache.root.shape[1:])
@@ -59,12 +71,14 @@ def _largest(dims: Sequence[Dim]) -> Dim:
 
 
 class _Lowering:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, gear: tuple[int, ...] | None) -> None:
+        self._function = function
         self._layouts = Layouts()
+        self._positions: dict[Node, int] = {}
         self._views: dict[Value, View] = {}
         self._copies: set[Value] = set()
         self._namer = Namer([*function.input_names, *function.output_names, *function.state_names])
-        self._faults: dict[str, tuple[Buffer, list[P.FaultSite]]] = {}
+        self._faults: dict[str, tuple[Buffer, list[tuple[str, ...]]]] = {}
 
         old = function.body
         for buffer, value in zip(parameter_buffers(function), old.params):
@@ -84,23 +98,40 @@ class _Lowering:
         ]
         self._shapes = {buffer: value.shape for buffer, value in zip(outputs, body.results)}
         self._positions = {node: i for i, node in enumerate(body.walk())}
-        self._fusion = fuse(body, self._layouts, self._copies, self._caches)
+        self._computing = {name for node in self._positions if not _only_rearranges(node) for name in node.origin}
+        self._fusion = fuse(
+            body,
+            self._layouts,
+            {*self._copies, *computed_before_updates(function)},
+            self._caches,
+            bool(function.updated_in_place),
+        )
 
         steps = list(self._steps(body))
         if self._faults:
             steps.append(P.CheckFaults())
-        for i, value in zip(changed, body.results[count:]):
-            steps.append(copy_launch(self.view(value).buffer, params[given + i], value.type.numel, ()))
-        sized = {old: replace(old, numel=len(sites)) for old, sites in self._faults.values()}
-        faults = {sized[old]: sites for old, sites in self._faults.values()}
-        self.program = Program(function, params, tuple(outputs), P.rename(steps, sized), faults)
+        following = zip(changed, body.results[count:])
+        copies = [copy_launch(self.view(x).buffer, params[given + i], x.type.numel, ()) for i, x in following]
+        steps += (copy for copy in copies if copy.buffers[1].is_updated_in_place)  # for `coalesce` to remove
+        if committed := tuple(copy for copy in copies if not copy.buffers[1].is_updated_in_place):
+            steps.append(P.Commit(committed))
+        faults = tuple(P.FaultWords(words, tuple(sites)) for words, sites in self._faults.values())
+        shapes = tuple(function.next_state_shapes())
+        version = Version(gear, params[:given], params[given:], tuple(outputs), tuple(steps), shapes, faults)
+        self.version = version.renamed({x.buffer: structs.replace(x.buffer, numel=len(x.sites)) for x in faults})
 
     def view(self, value: Value) -> View:
         if value not in self._views:
             kind: BufferKind = "temporary" if value.constant is None else "weight"
-            name = self._namer.unique(value.name or "constant")
+            source = value
+            while (node := source.producer) and node in self._positions and node.origin and self.is_incidental(node):
+                source = source.operands[0]
+            name = self._namer.unique((source if source.producer else value).name or "constant")
             self._place(value, Buffer(name, kind, value.dtype, value.device, value.type.numel, value.constant))
         return self._views[value]
+
+    def is_incidental(self, node: Node) -> bool:
+        return _only_rearranges(node) and self._computing.issuperset(node.origin)
 
     def position(self, node: Node) -> int:
         return self._positions[node]
@@ -109,7 +140,7 @@ class _Lowering:
         buffer, sites = self._faults.setdefault(device, (Buffer("faults", "faults", DataType.INT64, device, 0), []))
         for fault in faults:
             problem = fault.node.op.problem if isinstance(fault.node.op, Gather) else ""
-            sites.append(P.FaultSite(next(iter(fault.node.origin), ""), str(fault.extent), problem))
+            sites.append((next(iter(fault.node.origin), ""), str(fault.extent), *filter(None, [problem])))
         return buffer, len(sites) - len(faults)
 
     def _place(self, value: Value, buffer: Buffer, offset: S.Dim = 0) -> Buffer:
@@ -117,8 +148,10 @@ class _Lowering:
         return buffer
 
     def _place_cache(self, cache: Cache) -> None:
-        buffer, room = self.view(cache.root).buffer, _cache_room(cache)
-        buffer = replace(buffer, numel=_largest([buffer.numel, room]) if buffer.kind == "state" else room)
+        buffer, capacity = self.view(cache.root).buffer, _cache_capacity(cache)
+        buffer = structs.replace(
+            buffer, numel=_largest([buffer.numel, capacity]) if buffer.kind == "state" else capacity
+        )
         for value in cache.members:
             self._place(value, buffer)
 
@@ -154,7 +187,7 @@ class _Lowering:
         for node in region.nodes:
             op = node.op
             if isinstance(op, Check):
-                yield op
+                yield _requirement(op)
             elif isinstance(op, ReadDim) and (contents := node.inputs[0].contents):
                 yield P.Bind((op.symbol,), contents)
             elif isinstance(op, ReadDim):
@@ -165,11 +198,13 @@ class _Lowering:
                 yield from self._loop(node, op)
             elif node in self._fusion.operands:
                 inputs = tuple(map(self._operand, self._fusion.operands[node]))
-                yield P.Call(op, inputs, tuple(map(self.view, node.outputs)), node.origin)
+                call = op.call(inputs, tuple(map(self.view, node.outputs)), self._function)
+                yield structs.replace(call, origin=node.origin)
             for group in self._fusion.groups.get(node, ()):
                 if (buffer := self.view(node.output).buffer).kind == "output":
                     yield P.Allocate(buffer, self._shapes[buffer])
-                yield finish(group, self)
+                if (launch := finish(group, self)).kernel.stores:  # a check of indices may have been proved
+                    yield launch
 
     def _operand(self, address: Address) -> View:
         base, shape = self.view(address.base), tuple(axis.limit + 1 for axis in address.axes)
@@ -203,3 +238,13 @@ class _Lowering:
 
 def _bind(merges: Sequence[Merge], values: Sequence[S.Dim]) -> list[Step]:
     return [P.Bind(tuple(merge.symbol for merge in merges), tuple(values))] if merges else []
+
+
+def _requirement(check: Check) -> P.Require:
+    texts = (re.sub("[{}]", r"\g<0>\g<0>", part) if isinstance(part, str) else "{}" for part in check.message)
+    values = tuple(part for part in check.message if not isinstance(part, str))
+    return P.Require(check.condition, check.error.__name__, "".join(texts), values)
+
+
+def _only_rearranges(node: Node) -> bool:
+    return isinstance(node.op, ViewPrimitive | Copy)

@@ -7,26 +7,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec.structs import replace
 
 from nox.dtypes import DataType
-from nox.ir.graph import Operation
-from nox.memory.planner import Placement
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Program, Step
+from nox.runtime.external import Poison
+from nox.runtime.program import Buffer, Step, Version
 
 
-@dataclass(frozen=True)
-class Poison(Operation):
-    """Fills its output."""
-
-
-def with_poison(program: Program, placement: Placement) -> Program:
-    total = P.mentions(program.steps)
+def with_poison(version: Version) -> Version:
+    total = P.mentions(version.steps)
 
     def fill(buffers: list[Buffer]) -> list[Step]:
-        views = (P.View(buffer, DataType.UINT8, (placement.sizes[buffer],), (1,)) for buffer in buffers)
-        return [P.Call(Poison(), (), (view,), ()) for view in views]
+        views = (P.View(buffer, DataType.UINT8, (buffer.planned_bytes,), (1,)) for buffer in buffers)
+        return [P.Call(Poison(), (), (view,)) for view in views]
 
     def block(steps: Sequence[Step]) -> tuple[Step, ...]:
         """Only a plain step of the block that has all of a buffer's uses is sure to be its first or its last."""
@@ -37,7 +32,8 @@ def with_poison(program: Program, placement: Placement) -> Program:
             plain = [] if P.blocks(step) else [buffer for buffer in used if buffer in left]
             result += fill([buffer for buffer in plain if left[buffer] == total[buffer]])
             left.subtract({buffer: count for buffer, count in used.items() if buffer in left})
-            result += [P.map_blocks(step, block), *fill([buffer for buffer in plain if not left[buffer]])]
+            inner = step if isinstance(step, P.Commit) else P.map_blocks(step, block)  # which may be repeated
+            result += [inner, *fill([buffer for buffer in plain if not left[buffer]])]
         return tuple(result)
 
-    return replace(program, steps=block(program.steps))
+    return replace(version, steps=block(version.steps))

@@ -5,6 +5,7 @@ It is the oracle for the other back ends, and shares only the primitives' defini
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,28 +22,26 @@ from nox.ops.external import Custom
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.runtime import storage
 from nox.runtime.arguments import torch_device
-from nox.runtime.custom import run_custom
 from nox.runtime.executable import Slot
+from nox.runtime.external import External
 from nox.symbolic import Dim, Sym
 from nox.utils.collector import return_free_memory
 
 _LARGE_BYTES = 8 << 20  # a result from which on the holes in the heap would show in the peak of memory
 
 
-def _at_once(write: Callable[[], object], shapes: object) -> None:
-    """The commit of a module that was pickled before the runtime had one."""
-    write()
-
-
-@dataclass(frozen=True)
-class Interpreter:
+@dataclass(frozen=True, eq=False)
+class Interpreter(External):
     """Stands where a generated `forward` would. Only the state lies in the arena."""
 
     function: Function
     dims: Sequence[Sym]
     state_slots: Sequence[Slot]
 
-    def __call__(self, arenas: Mapping[str, torch.Tensor], *arguments: Any, commit: Any = _at_once) -> tuple[Any, ...]:
+    def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
+        return functools.partial(self._forward, code["commit"])
+
+    def _forward(self, commit: Any, arenas: Mapping[str, torch.Tensor], *arguments: Any) -> tuple[Any, ...]:
         body, given = self.function.body, len(self.function.input_names)
         *dims, new_output = arguments[given:]
         run = _Run(dict(zip(self.dims, dims)), {})
@@ -116,11 +115,10 @@ class _Run:
             kinds = [(self.shape(value), value.dtype.torch, torch_device(value.device)) for value in node.outputs]
             outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in kinds]
             dense = torch.contiguous_format
-            run_custom(
-                op.execute,
-                [t.to(torch_device(v.device), copy=True, memory_format=dense) for t, v in zip(inputs, node.inputs)],
-                outputs,
-            )
+            copies = [t.to(torch_device(v.device), copy=True, memory_format=dense) for t, v in zip(inputs, node.inputs)]
+            work = op.external.load({})(copies, outputs)
+            if op.external.can_start:
+                work.wait()
             return [output.cpu() for output in outputs]
         assert isinstance(op, Primitive)
         size_bytes = math.prod(self.shape(node.output)) * node.output.dtype.itemsize

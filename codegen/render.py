@@ -17,7 +17,7 @@ _ROOT = Path(nox.__file__).parent
 @cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ROOT),
+        loader=jinja2.FunctionLoader(read),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -26,11 +26,10 @@ def _environment() -> jinja2.Environment:
 
 
 def render(path: str, **values: Any) -> str:
-    """`path` starts with templates/ or kernels/."""
+    """`path` starts with templates/ or kernels/, or is absolute."""
     return _environment().get_template(path).render(values)
 
 
-@cache
 def read(path: str) -> str:
     """A file that needs no rendering."""
     return (_ROOT / path).read_text()

@@ -1,66 +1,84 @@
-"""What a back end provides for one device: its own operations, the host code of its launches, and the build."""
+"""What a target provides. `nox/compiler/targets.py` has the table of them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
-from nox.ir.graph import Value
+from nox.codegen.cost import bytes_moved, operations
+from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
 from nox.passes.rewrite import Match
 from nox.runtime import program as P
-from nox.runtime.compiled import CRecipe, CudaRecipe
 from nox.runtime.executable import Binary
-from nox.runtime.listing import KernelInfo
-
-if TYPE_CHECKING:
-    from nox.codegen.host.python import Host
+from nox.runtime.signature import Signature
+from nox.symbolic import Shape
+from nox.symbolic.domain import Domain
+from nox.utils.named import Namer
 
 
 @dataclass(frozen=True)
-class Build:
-    binary: Binary
-    kernels: Sequence[KernelInfo]
-    compilations: int  # how many of them were not in the cache
-    recipe: CRecipe | CudaRecipe | None = None  # for the artifact; None if there is nothing to build
+class Options:
+    """The arguments of `nox.compile` that decide the code."""
+
+    backend: str = "auto"
+    device: str | None = None
+    arch: str | Sequence[str] | None = None
+    debug: bool = False
+    dtype: Any = None
+    tf32: bool = False
+    tune: bool = False
+
+    def architectures(self, cuda: bool) -> tuple[str, ...]:
+        names = [self.arch] if isinstance(self.arch, str | int) else list(self.arch or ())
+        return tuple(name for name in dict.fromkeys(map(str, names)) if name.startswith("sm_") == cuda)
 
 
-class Backend(ABC):
-    """One object serves one compilation. It learns its kernels while the host code is printed."""
+class Target(ABC):
+    """Takes one device's part of one compilation from the graph to a `Binary`. The methods are called in this order."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, device: str, options: Options, domain: Domain) -> None:
+        self.device, self.options, self.domain = device, options, domain
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, device: str, devices: Sequence[str]) -> bool:
+        """Whether it takes this one of a graph's devices when the user names it. It raises if it takes none."""
+
+    def missing_tool(self) -> str | None:
+        """What this machine lacks to build for it, if the reference back end could run the model instead."""
+        return None
+
+    def partition(self, function: Function) -> Function:
+        """Regroups the model's nodes, before any is lowered or narrowed, into the parts that it wants to run."""
+        return function
 
     @abstractmethod
-    def lower(self, b: Builder, match: Match) -> Value | None:
-        """A rule for `rewrite`: rewrites matmul and conv into templates, library calls or plain primitives."""
+    def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
+        """A rule that turns matmul and conv, at least, into templates, external calls or plain primitives."""
 
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
-        """Plans the memory beside the arena that each CPU thread works in, given all of the device's launches."""
+        """The memory beside the arena that each CPU thread needs for these launches."""
         return 0
 
-    def takes(self, step: P.Step) -> bool:
-        """Whether the step can be part of one of this back end's straight runs."""
-        return isinstance(step, P.Launch) and step.device == self.device
+    def begin(self, version: P.Version, signature: Signature) -> None:  # noqa: B027
+        """Sees a whole version, with its buffers in place, before its runs are scheduled."""
 
     @abstractmethod
-    def print_run(self, host: Host, steps: Sequence[P.Step]) -> list[str]:
-        """The lines of `forward` for consecutive steps that it takes. Lines to run at load go to `host.at_load`."""
+    def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> Sequence[P.Run | P.NativeRun]:
+        """Chooses and prints the kernels of consecutive steps on its device. `namer` gives their names."""
 
-    def print_entry(self, host: Host) -> list[str]:
-        """The first lines of the `forward` whose runs have just been printed."""
-        return []
-
-    @abstractmethod
-    def print_imports(self) -> list[str]:
-        """The import statements that its code needs."""
+    def python_source(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The imports and the definitions that its kernels add to the generated module."""
+        return (), ()
 
     @abstractmethod
-    def print_definitions(self) -> str:
-        """Its part of the module's top level, once all runs have been printed."""
+    def build(self, program: P.Program) -> tuple[Binary, int]:
+        """The scheduled kernels, built, and how many of them were not in the cache."""
 
-    @abstractmethod
-    def build(self) -> Build:
-        """Builds the kernels of all runs, or takes them from the cache."""
+
+def dispatch(launch: P.Launch, name: str, grid: Shape, arguments: Sequence[P.Argument]) -> P.Dispatch:
+    costs = bytes_moved(launch), operations(launch)
+    return P.Dispatch(name, grid, tuple(arguments), launch.buffers, launch.dims, launch.origin, *costs)

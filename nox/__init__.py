@@ -29,10 +29,11 @@ _EXPORTS = {
     "nox.runtime.sequences": ["pack_sequences"],
     "nox.graph.custom_op": ["Op"],
     "nox.functional.methods": ["Tensor"],
-    "nox.graph.graph": ["Graph", "get_state", "set_state"],
+    "nox.graph.graph": ["Graph", "get_state", "set_state", "update_state"],
     "nox.graph.control": ["If", "Loop"],
-    "nox.compiler.compile": ["compile", "execute_graph", "plan"],
-    "nox.module.module": ["Module", "load"],
+    "nox.compiler.compile": ["compile", "compile_together", "execute_graph", "plan"],
+    "nox.module.module": ["Module"],
+    "nox.loading": ["load"],
     "nox.manual.manager": ["GlobalMemoryManager", "MemoryManager"],
     "nox.graph.visualize": ["GraphVisualizer", "visualize_graph"],
     "nox.quantisation": ["quantize"],
@@ -49,6 +50,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 if TYPE_CHECKING:
     from nox import onnx as onnx
     from nox.compiler.compile import compile as compile
+    from nox.compiler.compile import compile_together as compile_together
     from nox.compiler.compile import execute_graph as execute_graph
     from nox.compiler.compile import plan as plan
     from nox.dtypes import DataType as DataType
@@ -61,14 +63,15 @@ if TYPE_CHECKING:
     from nox.graph.graph import Graph as Graph
     from nox.graph.graph import get_state as get_state
     from nox.graph.graph import set_state as set_state
+    from nox.graph.graph import update_state as update_state
     from nox.graph.tensor import Tensor as Tensor
     from nox.graph.visualize import GraphVisualizer as GraphVisualizer
     from nox.graph.visualize import visualize_graph as visualize_graph
+    from nox.loading import load as load
     from nox.manual.manager import GlobalMemoryManager as GlobalMemoryManager
     from nox.manual.manager import MemoryManager as MemoryManager
     from nox.memory import BestFitAllocator as BestFitAllocator
     from nox.module.module import Module as Module
-    from nox.module.module import load as load
     from nox.onnx import ONNXLoader as ONNXLoader
     from nox.onnx import load_onnx as load_onnx
     from nox.quantisation import quantize as quantize

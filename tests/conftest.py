@@ -13,6 +13,7 @@ from tests import interpreter
 
 # Interpretation is per process, and must be chosen before Triton is imported. Cubins are built in worker processes.
 interpreter.choose()
+os.environ.setdefault("NOX_VERIFY", "1")  # after every pass
 os.environ.setdefault("NOX_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"nox-test-cache-{os.getuid()}"))
 
 

@@ -1,33 +1,32 @@
-"""The C back end: one shared library for a module, and one native call for each straight run of kernels."""
+"""The C target: one shared library for a module, and one native call for each straight run of kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nox import symbolic as S
-from nox.codegen.c import spelling, toolchain
+from nox.codegen.c import toolchain
+from nox.codegen.c.binary import CBinary, CKernel, Library
 from nox.codegen.c.body import Body
+from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.codegen.c.loops import print_loops
 from nox.codegen.c.matmuls import Products
 from nox.codegen.c.schedule import cycles
-from nox.codegen.c.template import print_template, template_cycles
+from nox.codegen.c.template import TEMPLATES, print_template
 from nox.codegen.c.unroll import unrolled
-from nox.codegen.host.python import Host, comment
-from nox.codegen.render import indented, render
-from nox.codegen.target import Backend, Build
+from nox.codegen.host.c import CPrinter
+from nox.codegen.render import indented
+from nox.codegen.target import Options, Target, dispatch
+from nox.errors import DeviceError
 from nox.ir.graph import Value
 from nox.ir.kernel import Kernel
 from nox.ops.builder import Builder
-from nox.ops.ordering import Argsort, Scan, Suppress
 from nox.passes.rewrite import Match
 from nox.runtime import program as P
-from nox.runtime.compiled import CRecipe
-from nox.runtime.cpu.native import NativeBinary
-from nox.runtime.listing import KernelInfo
-from nox.runtime.program import Buffer, Launch
-from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import Printer
+from nox.runtime.stored import Built, Source
+from nox.symbolic import Dim
+from nox.symbolic.domain import Domain
 from nox.utils.named import Namer
 
 _LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a function's length
@@ -35,172 +34,98 @@ _LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a functi
 
 @dataclass
 class _Printed:
-    name: str
-    prototype: str
-    source: str
-    ops: dict[str, None]
+    body: Body
+    name: str = ""  # given at its first launch
+    ops: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def prototype(self) -> str:
+        return f"NOX_KERNEL void {self.name}({', '.join(self.body.parameters())})"
+
+    @property
+    def source(self) -> str:
+        return "\n".join([f"{self.prototype} {{", *indented(self.body.scopes[0].lines), "}\n"])
 
 
-@dataclass(frozen=True)
-class _Run:
-    name: str
-    lines: Sequence[str]
-    cycles: str
-
-
-class CBackend(Backend):
-    def __init__(self, architectures: Sequence[str] = (), debug: bool = False) -> None:
-        super().__init__("cpu")
-        self._architectures, self._debug = toolchain.architectures(architectures), debug
-        self._products = Products(self._architectures[0])
+class CTarget(Target):
+    def __init__(self, device: str, options: Options, domain: Domain) -> None:
+        super().__init__(device, options, domain)
+        self._architectures = toolchain.architectures(options.architectures(cuda=False))
+        self._matmuls = Products(self._architectures[0])
         self._kernels: dict[Kernel, _Printed] = {}
-        self._bodies: dict[Kernel, Body] = {}
-        self._scratch_bytes = 0  # for each thread
-        self._runs: list[_Run] = []
-        self._fields: dict[str, str] = {}  # of the frame, with their C declarations
-        self._at_entry: dict[str, None] = {}  # the fields that stay the same throughout a call, as assignments
-        self._namer = Namer()
+        self._runs = 0
 
-    def lower(self, b: Builder, match: Match) -> Value | None:
-        return self._products(b, match)
+    @classmethod
+    def serves(cls, device: str, devices: Sequence[str]) -> bool:
+        if list(devices) != ["cpu"]:
+            raise DeviceError(f"the C back end runs on the CPU, but the graph uses {devices}; pass device='cpu'")
+        return True
 
-    def thread_scratch_bytes(self, launches: Sequence[Launch]) -> int:
-        self._scratch_bytes = max((self._body(launch.kernel).scratch_bytes for launch in launches), default=0)
-        return self._scratch_bytes
+    def missing_tool(self) -> str | None:
+        return None if find_compiler() else MISSING_COMPILER
 
-    def takes(self, step: P.Step) -> bool:
-        return step.buffer.device == self.device if isinstance(step, P.Allocate) else super().takes(step)
+    def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
+        return TEMPLATES.lower(b, match) or self._matmuls(b, match)
 
-    def print_run(self, host: Host, steps: Sequence[P.Step]) -> list[str]:
-        lines = []
-        for step in steps:
-            if isinstance(step, P.Allocate):
-                lines += [host.allocation(step), self._field(host, step.buffer)[1]]
-        launches = [step for step in steps if isinstance(step, Launch)]
-        most = 1 if self._debug else _LONGEST_RUN
-        for start in range(0, len(launches), most):
-            lines += self._run(host, launches[start : start + most])
-        return lines
+    def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
+        return max((self._printed(launch.kernel).body.scratch_bytes for launch in launches), default=0)
 
-    def _handles(self, host: Host) -> tuple[str, str]:
-        """The variables of the loaded library and of the frame."""
-        native = host.at_load("native", "code['cpu']")
-        memory = f"arena=arenas['cpu'], weights=weights['cpu'], scratch={native}.scratch({self._scratch_bytes})"
-        return native, host.at_load("frame", f"{native}.make_frame(Frame, {memory})")
+    def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> list[P.NativeRun]:
+        launches, runs = [step for step in steps if isinstance(step, P.Launch)], []
+        most = 1 if self.options.debug else _LONGEST_RUN
+        for own in (launches[start : start + most] for start in range(0, len(launches), most)):
+            # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
+            work = (each for each in map(_shared_cycles, own) if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
+            dispatches = tuple(self._dispatch(launch, namer) for launch in own)
+            runs.append(P.NativeRun(f"run_{self._runs}", dispatches, 0 if self.options.debug else S.total(work)))
+            self._runs += 1
+        return runs
 
-    def _field(self, host: Host, item: Sym | Buffer) -> tuple[str, str]:
-        """The frame's field for a dim or a tensor, and the statement that fills it."""
-        is_dim = isinstance(item, Sym)
-        name = f"{'dim' if is_dim else 'at'}_{host.name(item)}"
-        self._fields[name] = f"int64_t {name}" if is_dim else f"char *{name}"
-        return name, f"{self._handles(host)[1]}.{name} = {host.name(item)}{'' if is_dim else '.data_ptr()'}"
-
-    def _run(self, host: Host, launches: Sequence[Launch]) -> list[str]:
-        native, frame = self._handles(host)
-        self._at_entry[f"{frame}.threads = {native}.threads()"] = None
-        updates: dict[str, None] = {}
-
-        def field(item: Sym | Buffer) -> str:
-            name, assignment = self._field(host, item)
-            if item.kind != "output":  # which is filled when it is allocated
-                (updates if item.kind == "bound" else self._at_entry)[assignment] = None
-            return f"frame->{name}"
-
-        def address(buffer: Buffer) -> str:
-            if buffer.kind in ("input", "output"):
-                return f"(void *){field(buffer)}"
-            base = "weights" if buffer.kind == "weight" else "arena"
-            return f"(void *)(frame->{base} + {host.placement.offsets[buffer]})"
-
-        dim = Printer(field, spelling.SYNTAX)
-        lines: list[str] = []
-        notes: list[str] = []
-        work: list[Dim] = []
-        for launch in launches:
-            printed = self._printed(launch)
-            lines += self.print_call(host, launch, [address(buffer) for buffer in launch.buffers], dim)
-            lines.append(f"nox_step(team, frame->clock, &since, {len(work)});")
-            notes += comment(launch.origin, printed.name)
-            work.append(_shared_cycles(launch))
-        # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
-        shared = S.total(each for each in work if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
-        self._runs.append(_Run(f"run_{len(self._runs)}", lines, dim(0 if self._debug else shared)))
-        call = host.at_load(self._runs[-1].name, f"{native}.run({self._runs[-1].name!r})")
-        named = [(self._kernels[launch.kernel].name, launch) for launch in launches]
-        checks = [f"{native}.check_accesses({named[0][0]!r})"] * self._debug
-        return [*notes, *updates, *host.site([f"{call}()"], named, native=True), *checks]
-
-    def print_call(self, host: Host, launch: Launch, addresses: Sequence[str], dim: Printer) -> list[str]:
-        """The C statements that run a launch on the buffers at these addresses."""
-        pointers = [at + f", {self._size(host, b, dim)}" * self._debug for at, b in zip(addresses, launch.buffers)]
-        return [f"{self._kernels[launch.kernel].name}({', '.join(['team', *pointers, *map(dim, launch.dims)])});"]
-
-    def print_entry(self, host: Host) -> list[str]:
-        lines, self._at_entry = list(self._at_entry), {}
-        return lines
-
-    def print_imports(self) -> list[str]:
-        return ["import ctypes"] * bool(self._runs or self._fields)
-
-    def print_definitions(self) -> str:
-        names = ["threads", "clock", "strayed", "stray_offset", "arena", "weights", "scratch", *self._fields]
-        return render("templates/c/frame.py.j2", fields=names) if self._runs or self._fields else ""
-
-    def build(self) -> Build:
+    def build(self, program: P.Program) -> tuple[CBinary, int]:
         printed = list(self._kernels.values())
-        fields = ["char *arena", "char *weights", "char *scratch", *self._fields.values()]
-        runs = render(
-            "templates/c/runs.c.j2",
-            fields=fields,
-            prototypes=[k.prototype for k in printed],
-            runs=self._runs,
-            scratch_bytes=self._scratch_bytes,
-            debug=self._debug,
-        )
-        libraries, compilations = {}, 0
-        for each in self._architectures:
-            image, built = toolchain.build_library([kernel.source for kernel in printed], runs, each)
-            libraries[each.name] = each.features, image
-            compilations += built * len(printed)
-        kernels = [KernelInfo(kernel.name, kernel.source, tuple(kernel.ops)) for kernel in printed]
-        sources = {kernel.name: kernel.source for kernel in printed}
-        preludes = {each.name: toolchain.prelude(each) for each in self._architectures}
-        flags = {each.name: toolchain.flags_for(each) for each in self._architectures}
-        recipe = CRecipe(sources, runs, toolchain.tiles_for(sources.values()), preludes, flags)
-        return Build(NativeBinary(libraries), kernels, compilations, recipe)
+        kernels = [CKernel(k.name, Source(f"cpu/kernels/{k.name}.c", k.source), tuple(k.ops)) for k in printed]
+        libraries = [
+            Library(
+                each.name,
+                tuple(sorted(each.features)),
+                toolchain.flags_for(each),
+                Source(f"cpu/{each.name}/prelude.h", toolchain.prelude(each)),
+                Built(f"cpu/{each.name}/kernels.so", b""),
+            )
+            for each in self._architectures
+        ]
+        runs = Source("cpu/runs.c", CPrinter(program).source([k.prototype for k in printed]))
+        tiles = toolchain.tiles_for(kernel.source.content for kernel in kernels)
+        return CBinary("cpu", "c", libraries, kernels, runs, Source("cpu/tiles.c", tiles) if tiles else None).built("")
 
-    def _size(self, host: Host, buffer: Buffer, dim: Printer) -> str:
-        if not self._debug or buffer.kind in ("input", "output"):
-            return dim(buffer.numel) if self._debug else ""
-        return str(host.placement.sizes[buffer] // buffer.dtype.itemsize)
-
-    def _body(self, kernel: Kernel) -> Body:
-        if kernel not in self._bodies:
-            self._bodies[kernel] = body = Body(unrolled(kernel), self._debug)
+    def _printed(self, kernel: Kernel) -> _Printed:
+        if kernel not in self._kernels:
+            body = Body(unrolled(kernel), self.options.debug)
             if kernel.template:
                 print_template(body, self._architectures[0])
             else:
                 print_loops(body)
-        return self._bodies[kernel]
-
-    def _printed(self, launch: Launch) -> _Printed:
-        kernel = launch.kernel
-        if kernel not in self._kernels:
-            name, body = self._namer.identifier(f"{launch.label}_kernel"), self._body(kernel)
-            prototype = f"NOX_KERNEL void {name}({', '.join(body.parameters())})"
-            source = "\n".join([f"{prototype} {{", *indented(body.scopes[0].lines), "}\n"])
-            self._kernels[kernel] = _Printed(name, prototype, source, {})
-        self._kernels[kernel].ops.update(dict.fromkeys(launch.origin))
+            self._kernels[kernel] = _Printed(body)
         return self._kernels[kernel]
 
+    def _dispatch(self, launch: P.Launch, namer: Namer) -> P.Dispatch:
+        printed, arguments = self._printed(launch.kernel), []
+        printed.name = printed.name or namer.identifier(f"{launch.label}_kernel")
+        printed.ops.update(dict.fromkeys(launch.origin))
+        for i in range(len(launch.buffers)):
+            arguments += [P.Argument("address", i), *([P.Argument("capacity", i)] if self.options.debug else [])]
+        return dispatch(
+            launch, printed.name, (), [*arguments, *(P.Argument("dim", i) for i in range(len(launch.dims)))]
+        )
 
-def _shared_cycles(launch: Launch) -> Dim:
+
+TARGET = CTarget
+
+
+def _shared_cycles(launch: P.Launch) -> Dim:
     """The work of a launch, if threads can share it."""
     kernel = launch.kernel
-    if kernel.collides or not kernel.rows:
+    template = TEMPLATES.of(kernel.template.op) if kernel.template else None
+    if kernel.collides or not kernel.rows or (template and template.shares_only_rows and kernel.rows[0].hi == 0):
         return 0
-    in_order = kernel.template and isinstance(kernel.template.op, Scan | Argsort | Suppress)
-    if in_order and kernel.rows[0].hi == 0:
-        return 0
-    own = template_cycles(kernel) if kernel.template else cycles(kernel)
-    return S.substitute(own, dict(zip(kernel.dims, launch.dims)))
+    return S.substitute((template.cycles if template else cycles)(kernel), dict(zip(kernel.dims, launch.dims)))

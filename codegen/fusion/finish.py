@@ -31,6 +31,9 @@ class Storage(Protocol):
     def fault_words(self, device: str, faults: list[Fault]) -> tuple[Buffer, int]:
         """Reserves a word for each fault, and returns the buffer and the first of them."""
 
+    def is_incidental(self, node: Node) -> bool:
+        """Whether it only rearranges an operand for one of the model's nodes that is computed elsewhere."""
+
     def position(self, node: Node) -> int:
         """The node's place in the program."""
 
@@ -97,7 +100,8 @@ def finish(group: Group, storage: Storage) -> Launch:
 
     first = group.anchor.node if group.anchor else None
     nodes = sorted(group.nodes, key=lambda node: (node is not first, storage.position(node)))
-    origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+    computed = [node for node in nodes if node.origin and not storage.is_incidental(node)] or nodes
+    origin = tuple(dict.fromkeys(name for node in computed for name in node.origin))
     dims = tuple(first_fault if dim is FIRST_FAULT else dim for dim in dims)
     return Launch(kernel, tuple(buffer for buffer, _ in slots), dims, device, _label(nodes), origin)
 

@@ -40,16 +40,23 @@ class Fusion:
     operands: dict[Node, list[Address]]  # of the nodes that the host runs
 
 
-def fuse(body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value]) -> Fusion:
-    """The `stored` values must get a kernel of their own. So must the `appended`, which begin with their operand."""
-    fuser = _Fuser(body, layouts, {*stored, *appended}, appended)
+def fuse(
+    body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value], checks_first: bool
+) -> Fusion:
+    """The `stored` values must get a kernel of their own. So must the `appended`, which begin with their operand.
+
+    With `checks_first`, no kernel both scatters and reports its indices.
+    """
+    fuser = _Fuser(body, layouts, {*stored, *appended}, appended, checks_first)
     fuser.visit(body)
     return Fusion(fuser.groups, fuser.operands)
 
 
 class _Fuser:
-    def __init__(self, body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value]) -> None:
-        self.layouts, self.stored, self.appended = layouts, stored, appended
+    def __init__(
+        self, body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value], checks_first: bool
+    ) -> None:
+        self.layouts, self.stored, self.appended, self.checks_first = layouts, stored, appended, checks_first
         self.groups: dict[Node, list[Group]] = defaultdict(list)
         self.operands: dict[Node, list[Address]] = {}
         self.positions = {node: i for i, node in enumerate(body.walk())}
@@ -255,6 +262,10 @@ class _Writing:
     @property
     def holds_first_operand(self) -> bool:
         return self.node.output in self.fuser.appended
+
+    @property
+    def checks_first(self) -> bool:
+        return self.fuser.checks_first
 
     def each_element(self) -> None:
         value = self.node.output

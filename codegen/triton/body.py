@@ -1,4 +1,7 @@
-"""Prints a kernel's scalar DAG and its stores over a tile. Generic kernels and the hooks of templates share it."""
+"""Prints a kernel's scalar DAG and its stores over a tile. Generic kernels and the hooks of templates share it.
+
+Atomics serve sums of 32 and 64 bits, and the minimum and maximum of such integers.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""How each form of the matmul template reads a tile of its two operands, at one step along the depth."""
+"""How each form of the matmul template reads a tile of its two operands, at one step along the depth.
+
+A scale is loaded once for as many weights as the largest power of two that divides its block.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What surrounds the body of every kernel: its parameters, its pointers, its names and the width of its indices."""
+"""What surrounds the body of every kernel: its parameters, its pointers, its names and the width of its indices.
+
+The grid has one axis.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nox import symbolic as S
-from nox.codegen.render import render
+from nox.codegen.host.wrapping import wrapped
+from nox.codegen.render import indented, render
 from nox.codegen.triton import spelling
 from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.ir.kernel import extent
-from nox.runtime.program import Buffer, Launch
+from nox.runtime.program import Argument, Buffer, Launch
 from nox.symbolic import Dim, Sym
 from nox.symbolic.expr import polynomial, terms
 from nox.symbolic.printer import COMPARISON, LOGIC, PRODUCT, SUM, Printer, Syntax
@@ -22,7 +26,6 @@ from nox.utils.named import Namer
 
 MAX_PROGRAMS = 2**31 - 1
 NARROW_LIMIT = 2**31 - 2**21  # leaves room for the lanes of a tile that lie past the end
-WIDTH = 116  # of a line of the body
 
 Definition = tuple[str, str]
 """A variable and its value."""
@@ -112,15 +115,16 @@ class Frame:
                 f"the kernel for {', '.join(self.launch.origin[:3])} would need {programs} programs, which may exceed "
                 f"the {MAX_PROGRAMS} of a CUDA grid; narrow the domain"
             )
-        parameters = self._parameters()
         casts = [(self.name(sym), self.widened(self.name(sym))) for sym in self.kernel.dims if self.is_wide]
         lines = defined([*self._pointer_definitions(), *casts], body)
+        used = _mentioned(lines)
+        parameters = tuple(each for each in self._parameters() if each.name in used)
+        integers = [each.name for each in parameters if each.argument.role in ("dim", "capacity")]
         source = render(
             "templates/triton/kernel.py.j2",
-            unspecialised=[each.name for each in parameters if each.role in ("dim", "numel") and self.settings.debug],
-            signature=_wrapped(f"def {name}({', '.join(each.name for each in parameters)}):"),
-            summary=summary,
-            body=[piece for line in lines for piece in _wrapped(line)],
+            unspecialised=integers if self.settings.debug else [],
+            signature=wrapped(f"def {name}({', '.join(each.name for each in parameters)}):"),
+            body=[piece for line in indented([f'"""{summary}"""', *lines]) for piece in wrapped(line)],
         )
         return PrintedKernel(name, source.rstrip(), parameters, (programs,), variant.num_warps, variant.num_stages)
 
@@ -130,16 +134,18 @@ class Frame:
         for slot, (buffer, pointer) in enumerate(zip(self.launch.buffers, self.pointers)):
             if home(buffer) == "tensor":
                 element = spelling.signature_type(spelling.stored_type(buffer.dtype))
-                bases[pointer] = Parameter(pointer, f"*{element}", 16, "base", slot)
+                bases[pointer] = Parameter(pointer, f"*{element}", 16, Argument("base", slot))
             else:
-                bases.setdefault(home(buffer), Parameter(home(buffer), "*u8", 16, "base", slot))
-                offsets.append(Parameter(self._offset_name(slot), "i64", 16, "offset", slot))
-            checks.append(Parameter(self._numel_name(slot), "i64", 1, "numel", slot))
-        checks.append(Parameter("violation", "*i64", 16, "violation"))
+                bases.setdefault(home(buffer), Parameter(home(buffer), "*u8", 16, Argument("base", slot)))
+                offsets.append(Parameter(self._offset_name(slot), "i64", 16, Argument("offset", slot)))
+            checks.append(Parameter(self._numel_name(slot), "i64", 1, Argument("capacity", slot)))
+        checks.append(Parameter("violation", "*i64", 16, Argument("violation")))
         dims = []
         for index, sym in enumerate(self.kernel.dims):
             is_round = all(value % 16 == 0 for value in self.settings.domain.values.get(sym, [1]))
-            dims.append(Parameter(self.name(sym), f"i{self.index_type.itemsize * 8}", 16**is_round, "dim", index))
+            dims.append(
+                Parameter(self.name(sym), f"i{self.index_type.itemsize * 8}", 16**is_round, Argument("dim", index))
+            )
         return (*bases.values(), *offsets, *dims, *(checks if self.settings.debug else ()))
 
     def _pointer_definitions(self) -> list[Definition]:
@@ -205,7 +211,7 @@ def truth(conditions: Sequence[str]) -> spelling.Text:
 
 def defined(definitions: Sequence[Definition], lines: Sequence[str]) -> list[str]:
     """The lines, after those of the definitions that they need."""
-    mentioned, kept = set(re.findall(r"\w+", "\n".join(line.partition("#")[0] for line in lines))), []
+    mentioned, kept = _mentioned(lines), []
     for name, value in reversed(definitions):
         if name in mentioned:
             kept.append(f"{name} = {value}")
@@ -213,20 +219,5 @@ def defined(definitions: Sequence[Definition], lines: Sequence[str]) -> list[str
     return [*reversed(kept), *lines]
 
 
-def _wrapped(line: str) -> list[str]:
-    """Breaks a long call at its own commas."""
-    call = re.fullmatch(r"( *)((?:def |\w+ = )?[\w.]+\()(.*)(\):?)", line)
-    if len(line) <= WIDTH or not call or "#" in line:
-        return [line]
-    indent, head, inside, tail = call.groups()
-    pieces, depth = [""], 0
-    for character in inside:
-        depth += (character in "([") - (character in ")]")
-        if depth < 0:
-            return [line]
-        pieces[-1] += character
-        pieces += [""] * (character == "," and depth == 0)
-    rows = [f"{indent}    {pieces[0]}"]
-    for piece in pieces[1:]:
-        rows[-1:] = [rows[-1] + piece] if len(rows[-1] + piece) <= WIDTH else [rows[-1], f"{indent}   {piece}"]
-    return [indent + head, *rows, indent + tail]
+def _mentioned(lines: Sequence[str]) -> set[str]:
+    return set(re.findall(r"\w+", "\n".join(line.partition("#")[0] for line in lines)))

@@ -1,4 +1,8 @@
-"""Prints fused kernels that have no template: maps, transposes, scatters and reductions."""
+"""Prints fused kernels that have no template: maps, transposes, scatters and reductions.
+
+Variance is taken about the mean, in a sweep of its own. In a reduction of strided elements, each thread loops over a
+short window, and threads share a long one.
+"""
 
 from __future__ import annotations
 

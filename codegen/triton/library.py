@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.ir.graph import TensorType, Value
+from nox.ir.graph import Function, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
@@ -17,7 +18,8 @@ from nox.ops.indexing import pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction
 from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
-from nox.runtime.program import View
+from nox.runtime.external import LibraryFunction
+from nox.runtime.program import Call, View
 from nox.symbolic import Dim, Shape
 from nox.symbolic.domain import Domain
 
@@ -54,10 +56,15 @@ class LibraryConv(Templated):
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(result) * S.product(operands[1][1:])
 
+    def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
+        conv, call = self.conv, _library_call(self, "cuDNN", inputs, outputs)
+        options = {"padding": conv.before, "stride": conv.strides, "dilation": conv.dilations}
+        return structs.replace(call, options=options, flags={} if conv.groups == 1 else {"groups": conv.groups})
+
     def for_torch(self, view: View) -> View:
         """With the channels on axis 1. torch reads the memory format from the strides, of axes of extent 1 too."""
         shape, strides = (_moved(dims, self.channel_axis, 1) for dims in (view.shape, S.dense_strides(view.shape)))
-        return replace(view, shape=shape, strides=strides)
+        return structs.replace(view, shape=shape, strides=strides)
 
 
 @dataclass(frozen=True)
@@ -80,12 +87,23 @@ class LibraryMatmul(Matmul):
             for inner, outer in ((-1, -2), (-2, -1))
         )
 
+    def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
+        return _library_call(self, "cuBLAS", inputs, outputs)
+
     def for_torch(self, view: View) -> View:
         """An axis of extent 1 gets the stride that it would have beside the other, or torch would copy the matrix."""
         (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
         if rows == 1 and (columns == 1 or across == 1):
             down, across = S.maximum(columns, 1), 1
-        return replace(view, strides=(*view.strides[:-2], down, across))
+        return structs.replace(view, strides=(*view.strides[:-2], down, across))
+
+
+def _library_call(
+    op: LibraryConv | LibraryMatmul, library: str, inputs: Sequence[View], outputs: Sequence[View]
+) -> Call:
+    operands, (result,) = (tuple(map(op.for_torch, each)) for each in (inputs, outputs))
+    operations = 2 * op.multiplications([view.shape for view in operands], result.shape)
+    return Call(LibraryFunction(library, op.label, result.buffer.device), operands, (result,), operations=operations)
 
 
 def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:

@@ -1,4 +1,8 @@
-"""Rewrites products of quantised tensors into forms of the matmul template. Both keep their weights depth-innermost."""
+"""Rewrites products of quantised tensors into forms of the matmul template. Both keep their weights depth-innermost.
+
+Zero-point corrections, scales, bias, activation and requantising are the epilogue. A conv has 1 to 3 dims, and its
+padding is a masked load unless the zero point is known only at run time.
+"""
 
 from __future__ import annotations
 

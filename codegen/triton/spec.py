@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
+from nox.runtime.program import Argument
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
 
@@ -70,31 +70,17 @@ class Settings:
     variant: Variant | None = None  # one of `printer.candidates`; None for the first of them
 
 
-Role = Literal["base", "offset", "dim", "numel", "violation"]
-"""What the host passes for a parameter.
-
-- "base": the tensor `host.storage(launch.buffers[index])[0]`. All slots in the arena share one such parameter, as do
-  all in the weights (both are `uint8`). An input or an output is a tensor of its own type, and has no offset.
-- "offset": `host.storage(launch.buffers[index])[1]`, in bytes.
-- "dim": `launch.dims[index]`.
-- "numel", under `debug`: how many elements the storage of `launch.buffers[index]` holds.
-- "violation", under `debug`: a zeroed int64 tensor of two elements. An access outside its buffer is skipped, and
-  leaves its slot plus one in the first element and its offset in the second.
-"""
-
-
 @dataclass(frozen=True)
 class Parameter:
     name: str
     type: str  # as in a Triton signature: "*u8", "*fp32", "i32", "i64"
     divisibility: int  # 16 if the value, or the address, is always a multiple of 16; else 1
-    role: Role
-    index: int = 0
+    argument: Argument
 
 
 @dataclass(frozen=True)
 class PrintedKernel:
-    """Launches with equal `printer.identity` share one of these. All variants of a kernel have the same parameters."""
+    """Launches with equal `printer.identity` share one of these."""
 
     name: str
     source: str  # one decorated function, which needs `IMPORTS`

@@ -15,18 +15,17 @@ from typing import Any
 import torch
 
 from nox import symbolic as S
-from nox.codegen.host.python import Host
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import Built, build_cubins, toolchain_key
 from nox.codegen.triton.gpus import own_card
 from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.errors import DeviceError
-from nox.ir.control import Check
 from nox.runtime import cache, storage
 from nox.runtime import program as P
 from nox.runtime.cuda import gpu
 from nox.runtime.cuda.graphs import Graphs
 from nox.runtime.cuda.launch import Kernel
+from nox.runtime.signature import Signature
 
 _ROUNDS, _LAUNCHES = 5, 20
 _WORTHWHILE = 0.97  # the default stays unless another takes less than this share of its time
@@ -41,7 +40,7 @@ class _Contest:
     entry: str  # its name in the cache
 
 
-def tune(host: Host, device: str, settings: Settings) -> dict[Hashable, Variant]:
+def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Variant]:
     """The best variant by `printer.identity`.
 
     Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
@@ -53,13 +52,13 @@ def tune(host: Host, device: str, settings: Settings) -> dict[Hashable, Variant]
             f"tune=True times kernels on the card that they are built for, so {device!r} must be a CUDA device that "
             "is present, with no other arch and without debug; drop tune to get the default schedules"
         )
-    point = _typical_point(host)
+    point = _typical_point(version, signature)
     if point is None:
         return {}
     machine = toolchain_key(), torch.cuda.get_device_name(gpu.index_of(device))
     launches = {
         printer.identity(step): step
-        for step in host.program.steps
+        for step in version.steps
         if isinstance(step, P.Launch)
         and step.device == device
         and S.symbols(*step.dims, *(buffer.numel for buffer in step.buffers)) <= point.keys()
@@ -88,12 +87,12 @@ def _is_usable(built: Built, shared_bytes: int, place: int) -> bool:
     return built.cubin.shared_bytes <= shared_bytes and (place == 0 or not built.spill_bytes)
 
 
-def _typical_point(host: Host) -> Point | None:
+def _typical_point(version: P.Version, signature: Signature) -> Point | None:
     """The middle of the domain, or else the first point below it that meets the constraints and the checks."""
-    conditions = [condition for condition, _ in host.signature.constraints]
-    conditions += [step.condition for step in host.program.steps if isinstance(step, Check)]
+    conditions = [condition for condition, _ in signature.constraints]
+    conditions += [step.condition for step in version.steps if isinstance(step, P.Require)]
     for share in (1 / 2, 1 / 4, 1 / 8, 1 / 16, 0):
-        point = {sym: values[int(len(values) * share)] for sym, values in host.signature.values.items()}
+        point = {sym: values[int(len(values) * share)] for sym, values in signature.values.items()}
         if all(S.evaluate(condition, point) for condition in conditions if S.symbols(condition) <= point.keys()):
             return point
     return None
@@ -108,12 +107,13 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
         memory = storage.allocate(sum(sizes.values()), device, "tuning").zero_()  # zero is a valid index
 
         def argument(parameter: Parameter) -> Any:
-            if parameter.role == "dim":
-                return values[launch.kernel.dims[parameter.index]]
-            buffer = launch.buffers[parameter.index]
-            if parameter.role == "offset":
+            role, place = parameter.argument
+            if role == "dim":
+                return values[launch.kernel.dims[place]]
+            buffer = launch.buffers[place]
+            if role == "offset":
                 return offsets[buffer]
-            return memory[offsets[buffer] :] if buffer.kind in ("input", "output") else memory
+            return memory[offsets[buffer] :] if buffer.is_argument else memory
 
         for place, built in usable.items():
             printed = contest.kernels[place]

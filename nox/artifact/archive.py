@@ -3,197 +3,222 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import platform
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import torch
 
 import nox
 from nox import symbolic as S
-from nox.artifact import code, custom_ops, records, schema, weights
-from nox.artifact.folder import MANIFEST, Json, Reader, blaming_manifest, checksum, reading, replacing
+from nox.artifact import externals, weights
+from nox.artifact import manifest as M
+from nox.artifact.folder import Json, Reader, Writer, blaming_manifest, checksum, reading, replacing
 from nox.errors import CompileError, DeviceError, UnsupportedError
-from nox.runtime import storage
-from nox.runtime.compiled import Compiled, CRecipe
-from nox.runtime.executable import Executable
-from nox.runtime.listing import LibraryCall
+from nox.runtime import formats, storage, stored
+from nox.runtime.compiled import Compiled
+from nox.runtime.executable import Binary, Executable, Weights
+from nox.runtime.external import External
+from nox.runtime.program import Program, Version
 from nox.runtime.signature import Signature
 from nox.utils.devices import device_name
 
 if TYPE_CHECKING:
     from nox.symbolic.domain import Domain
 
-SOURCE = "module.py"
+SOURCE, PROGRAM = "module.py", "program.json"
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     compiled: Compiled
     domain: Callable[[], Domain]  # put off, because it imports sympy
     aliases: Mapping[str, str]
 
 
+class _ProgramRecord(msgspec.Struct):
+    versions: tuple[Version, ...]
+    is_checked: bool
+
+
 def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, aliases: Mapping[str, str]) -> None:
+    from importlib import metadata
+
     from nox.artifact.formulas import write_domain
 
-    executable = compiled.executable
+    executable, program = compiled.executable, compiled.program
     if not executable.binaries:
         raise UnsupportedError(
             "the reference back end generates no code, so there is nothing to save; "
             "compile with backend='c' or 'triton', or pickle this module"
         )
+    versions = {"nox": nox.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {name: metadata.version(name) for binary in executable.binaries.values() for name in binary.packages}
     with replacing(path) as writer:
+        encode = functools.partial(_encode, writer, executable.externals)
         writer.add(SOURCE, executable.source)
-        targets = [
-            {"device": device, **code.write(writer, _folder(device), own)} for device, own in _codes(compiled).items()
-        ]
-        blobs = [
-            {"device": device, "file": weights.write(writer, f"{_folder(device)}/weights.safetensors", blob)}
-            for device, blob in executable.weights.items()
-        ]
-        initial = [
-            {"name": name, "file": weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8))}
-            for i, (name, x) in enumerate(executable.initial_state.items())
-        ]
-        writer.finish(
-            {
-                "versions": _versions(uses_triton=any(target["backend"] == "triton" for target in targets)),
-                "system": platform.system(),
-                "signature": records.write_signature(executable.signature),
-                "domain": write_domain(domain),
-                "aliases": dict(aliases),
-                "quantization": compiled.quantization,
-                "targets": targets,
-                "weights": blobs,
-                "initial_state": initial,
-                "custom_ops": list(map(custom_ops.write, executable.externals)),
-                "library_calls": [{"name": call.name, "ops": call.ops} for call in compiled.library_calls],
-                "state_slots": records.write_slots(executable.state_slots),
-                "fault_slots": records.write_slots(executable.fault_slots),
-                "plan": records.write_plan(compiled.plan),
-                "sites": records.write_sites(executable.sites, executable.source),
-            }
+        manifest = M.Manifest(
+            name=compiled.name,
+            versions=versions,
+            system=platform.system(),
+            signature=M.SignatureRecord.of(executable.signature),
+            domain=write_domain(domain),
+            aliases=dict(aliases),
+            quantization=compiled.quantization,
+            targets=list(executable.binaries.values()),
+            weights=[
+                M.DeviceFile(device, weights.write(writer, f"{stored.folder_of(device)}/weights.safetensors", blob))
+                for device, blob in executable.weights.blobs.items()
+            ],
+            initial_state=[
+                M.StateFile(name, weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8)))
+                for i, (name, x) in enumerate(executable.initial_state.items())
+            ],
+            externals=list(map(externals.write, executable.externals)),
+            library_calls=list(compiled.library_calls),
+            state_slots=executable.state_slots,
+            fault_slots=executable.fault_slots,
+            plan=M.PlanRecord.of(compiled.plan),
+            sites=program if isinstance(program, formats.Sites) else None,
         )
+        if isinstance(program, Program):
+            text = msgspec.json.encode(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
+            manifest.program = M.ProgramFile(writer.add(PROGRAM, text), _host_checksum(executable.source))
+        writer.finish(msgspec.to_builtins(manifest, enc_hook=encode))
 
 
-def load(path: str | os.PathLike[str], device: Any = None, rebuild: bool = False) -> Loaded:
+def load(
+    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None, rebuild: bool = False
+) -> Loaded:
     """Reads and checks every file. No kernel is loaded yet, so this works on any machine."""
-    return reading(path, rebuild, functools.partial(_read, device=device))
+    return reading(path, rebuild, functools.partial(_read, binary_type=binary_type, device=device))
 
 
-def _read(reader: Reader, device: Any) -> Loaded:
-    manifest, source = reader.manifest, reader.text(SOURCE)
-    is_edited = checksum(source.encode()) != manifest["files"].get(SOURCE, {}).get("xxh3_128")
-    if not is_edited and (flaw := next(schema.disagreements(manifest, source), None)):
-        raise reader.damage(MANIFEST, flaw)
-    if device is not None:
-        manifest, source = _moved(manifest, source, device_name(device))
+def _read(reader: Reader, binary_type: Callable[[str], type[Binary]], device: Any) -> Loaded:
+    source, decode = reader.text(SOURCE), functools.partial(_decode, reader, ())
+    with blaming_manifest():
+        record = formats.upgraded(reader.manifest)
+        manifest = msgspec.convert(
+            record if device is None else _moved(record, device_name(device)), M.Manifest, dec_hook=decode
+        )
+        binaries = [msgspec.convert(each, binary_type(each["backend"]), dec_hook=decode) for each in manifest.targets]
+        signature, plan = manifest.signature.read(), manifest.plan.read()
+        functions = tuple(map(externals.read, manifest.externals))
+        initial_state = _initial_state(reader, manifest, signature)
+        program = _program(reader, manifest, signature, functions, source)
+    compilations: Sequence[int] = ()
     if reader.allows_edits:
         _require_python(source, reader)
-    elif manifest["system"] != platform.system() and any(each["backend"] == "c" for each in manifest["targets"]):
+        binaries, compilations = zip(*(binary.built(source) for binary in binaries))  # type: ignore[assignment]
+    elif manifest.system != platform.system() and any(binary.needs_same_system for binary in binaries):
         raise DeviceError(
-            f"{str(reader.path)!r} was built on {manifest['system']}, but this is {platform.system()}; "
+            f"{str(reader.path)!r} was built on {manifest.system}, but this is {platform.system()}; "
             "load it with rebuild=True"
         )
-    codes = {target["device"]: code.read(reader, target, source) for target in manifest["targets"]}
-    plan = records.read_plan(manifest["plan"])
-    with blaming_manifest("the signature"):
-        signature = records.read_signature(manifest["signature"])
-    with blaming_manifest("a custom op"):
-        externals = tuple(map(custom_ops.read, manifest["custom_ops"]))
     executable = Executable(
         source,
         signature,
         plan.arena_bytes,
-        {blob["device"]: weights.read(reader, blob["file"]) for blob in manifest["weights"]},
-        {name: own.binary for name, own in codes.items()},
-        externals,
-        records.read_slots(manifest["state_slots"]),
-        records.read_slots(manifest["fault_slots"]),
-        records.read_sites(manifest["sites"], source),
-        _initial_state(reader, signature),
+        Weights({each.device: weights.read(reader, each.file) for each in manifest.weights}),
+        {binary.device: binary for binary in binaries},
+        functions,
+        tuple(manifest.state_slots),
+        tuple(manifest.fault_slots),
+        initial_state,
     )
     compiled = Compiled(
-        executable,
-        plan,
-        [kernel for own in codes.values() for kernel in own.kernels],
-        [LibraryCall(call["name"], tuple(call["ops"])) for call in manifest["library_calls"]],
-        sum(own.compilations for own in codes.values()),
-        {name: own.recipe for name, own in codes.items() if own.recipe},
-        str(manifest["quantization"]) if manifest.get("quantization") else None,
+        manifest.name, executable, plan, program, manifest.library_calls, sum(compilations), manifest.quantization
     )
-    return Loaded(compiled, functools.partial(_read_domain, manifest["domain"]), manifest["aliases"])
+    return Loaded(compiled, functools.partial(_read_domain, manifest.domain), manifest.aliases)
 
 
-def _initial_state(reader: Reader, signature: Signature) -> dict[str, torch.Tensor]:
+def _encode(writer: Writer, functions: Sequence[External], item: Any) -> Any:
+    if isinstance(item, stored.File):
+        return writer.add(item.path, item.content)
+    return functions.index(item) if isinstance(item, External) else M.write_dim(item)
+
+
+def _decode(reader: Reader, functions: Sequence[External], kind: type, record: Any) -> Any:
+    if kind is stored.Source:
+        return stored.Source(path := msgspec.convert(record, stored.Path), reader.text(path))
+    if kind is stored.Built:
+        return stored.Built(
+            path := msgspec.convert(record, stored.Path), b"" if reader.allows_edits else reader.data(path)
+        )
+    return functions[record] if kind is External else M.read_dim(record)
+
+
+def _initial_state(reader: Reader, manifest: M.Manifest, signature: Signature) -> dict[str, torch.Tensor]:
     specs, values = {spec.name: spec for spec in signature.state}, {}
-    for record in reader.manifest.get("initial_state", ()):
-        with blaming_manifest("the initial state"):
-            spec, data = specs[record["name"]], weights.read(reader, record["file"])
-            values[spec.name] = storage.typed(data, spec.dtype.torch).view([S.evaluate(n, {}) for n in spec.dims])
+    for each in manifest.initial_state:
+        spec, data = specs[each.name], weights.read(reader, each.file)
+        values[spec.name] = storage.typed(data, spec.dtype.torch).view([S.evaluate(n, {}) for n in spec.dims])
     return values
 
 
-def _codes(compiled: Compiled) -> dict[str, code.Code]:
-    kernels, codes = iter(compiled.kernels), {}
-    for device, binary in compiled.executable.binaries.items():
-        recipe = compiled.recipes.get(device)
-        count = len(recipe.kernels if isinstance(recipe, CRecipe) else getattr(binary, "entries", ()))
-        codes[device] = code.Code(binary, list(itertools.islice(kernels, count)), recipe)
-    return codes
+def _program(
+    reader: Reader, manifest: M.Manifest, signature: Signature, functions: Sequence[External], source: str
+) -> Program | formats.Sites | None:
+    """None if the host code was edited, since it then does something else."""
+    stored_form = manifest.program or manifest.sites
+    if stored_form is None or stored_form.host_code != _host_checksum(source):
+        return None
+    if isinstance(stored_form, formats.Sites):
+        _require_count("outputs", signature.outputs, len(set(re.findall(r"= new_output\((\d+),", source))))
+        return stored_form
+    decode = functools.partial(_decode, reader, functions)
+    record = msgspec.json.decode(reader.data(stored_form.file), type=_ProgramRecord, dec_hook=decode)
+    _require_count("inputs", signature.inputs, len(record.versions[0].inputs))
+    _require_count("outputs", signature.outputs, len(record.versions[0].outputs))
+    return Program(manifest.name, signature, record.versions, manifest.plan.thread_scratch_bytes, record.is_checked)
 
 
-def _folder(device: str) -> str:
-    return device.replace(":", "")
+def _require_count(what: str, listed: Sequence[Any], count: int) -> None:
+    if len(listed) != count:
+        raise ValueError(f"it lists {len(listed)} {what}, but the module has {count}")
 
 
-def _versions(uses_triton: bool) -> dict[str, str]:
-    from importlib import metadata
+def _host_checksum(source: str) -> str:
+    """Of `instantiate`, without trailing white space."""
+    rest = source.rpartition("\ndef instantiate(")[2]
+    return checksum("\n".join(map(str.rstrip, rest.rstrip().split("\n"))).encode())
 
-    versions = {"nox": nox.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return versions | ({"triton": metadata.version("triton")} if uses_triton else {})
 
-
-def _read_domain(record: Json) -> Domain:
+def _read_domain(record: M.DomainRecord) -> Domain:
     from nox.artifact.formulas import read_domain
 
-    with blaming_manifest("the domain"):
+    with blaming_manifest():
         return read_domain(record)
 
 
 def _require_python(source: str, reader: Reader) -> None:
     try:
-        defines_entry = "instantiate" in code.top_level(source)
+        names = compile(source, SOURCE, "exec", dont_inherit=True).co_names
     except SyntaxError as error:
         line = f"line {error.lineno} of " if error.lineno else ""
         raise CompileError(f"{line}{str(reader.path / SOURCE)!r} is not Python: {error.msg}") from None
-    if not defines_entry:
+    if "instantiate" not in names:
         raise CompileError(f"{str(reader.path / SOURCE)!r} defines no function instantiate; put it back")
 
 
-def _moved(manifest: Json, source: str, device: str) -> tuple[Json, str]:
-    """The module on another card. Its source names a device only as a key of `arenas`, `weights` and `code`."""
+def _moved(manifest: Json, device: str) -> Json:
+    """The module on another GPU. Its code keeps the old name, which the instance takes for that of its one GPU."""
     devices = [target["device"] for target in manifest["targets"]]
-    cards = [each for each in devices if each != "cpu"]
-    if [device] in (devices, cards):
-        return manifest, source
-    if device == "cpu" or len(cards) != 1:
+    gpus = [each for each in devices if each != "cpu"]
+    if [device] in (devices, gpus):
+        return manifest
+    if device == "cpu" or len(gpus) != 1:
         raise DeviceError(
-            f"the artifact was compiled for {devices}, and loading can only move it from one card to another; "
+            f"the artifact was compiled for {devices}, and loading can only move it from one GPU to another; "
             f"compile the model with device={device!r}"
         )
 
     def renamed(part: Any) -> Any:
         if isinstance(part, dict):
-            return {k: device if (k, x) == ("device", cards[0]) else renamed(x) for k, x in part.items()}
+            return {k: device if (k, x) == ("device", gpus[0]) else renamed(x) for k, x in part.items()}
         return list(map(renamed, part)) if isinstance(part, list) else part
 
     keys = ("signature", "targets", "weights", "state_slots", "fault_slots", "plan")
-    moved = re.sub(rf"\b(arenas|weights|code)\[{cards[0]!r}\]", rf"\1[{device!r}]", source)
-    sites = records.write_sites(records.read_sites(manifest["sites"], source), moved)
-    return manifest | {key: renamed(manifest[key]) for key in keys} | {"sites": sites}, moved
+    return manifest | {key: renamed(manifest[key]) for key in keys}

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
+from msgspec import Struct, ValidationError, convert
 
-from nox.artifact import schema
+from nox import limits
 from nox.errors import InputError, ModelError, NoxError, UnsupportedError
+from nox.runtime.formats import FORMAT
+from nox.runtime.stored import Count
 from nox.utils.scratch import locked, scratch_folder
 
-FORMAT = 3  # the one that this nox writes, and the newest that it reads
 MANIFEST = "manifest.json"
 _KIND = "nox artifact"
 _AGAIN = "copy the artifact again, or compile it anew"
@@ -40,6 +42,16 @@ def _seal(manifest: Mapping[str, Any]) -> str:
     return checksum(json.dumps(content, separators=(",", ":")).encode())
 
 
+class _File(Struct):
+    bytes: Count
+    xxh3_128: str
+
+
+class _Envelope(Struct):
+    format: Count
+    files: dict[str, _File]
+
+
 class Reader:
     """Reads an artifact. Nothing is handed out unchecked, except the sources when `allows_edits` is set."""
 
@@ -54,9 +66,9 @@ class Reader:
                 "upgrade nox, or compile the model again with this one"
             )
         if manifest.get("checksum") != _seal(manifest):
-            raise self.damage(MANIFEST, "does not match its checksum")
-        if flaw := next(schema.flaws(manifest), None):
-            raise self.damage(MANIFEST, flaw)
+            raise self._damage(MANIFEST, "does not match its checksum")
+        with blaming_manifest():
+            self._files = convert(manifest, _Envelope).files
 
     def text(self, name: str) -> str:
         """A source file, as any editor may have saved it."""
@@ -81,7 +93,7 @@ class Reader:
                 self._check_size(name, os.fstat(file.fileno()).st_size, _AGAIN)
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         except OSError as error:
-            raise self.damage(name, f"cannot be read ({error.strerror})") from None
+            raise self._damage(name, f"cannot be read ({error.strerror})") from None
         self._check(name, pages)
         return pages
 
@@ -89,20 +101,20 @@ class Reader:
         try:
             return (self.path / name).read_bytes()
         except OSError as error:
-            raise self.damage(name, f"cannot be read ({error.strerror})") from None
+            raise self._damage(name, f"cannot be read ({error.strerror})") from None
 
     def _check(self, name: str, data: bytes | mmap.mmap, way_out: str = _AGAIN) -> None:
         self._check_size(name, len(data), way_out)
-        if checksum(data) != self.manifest["files"][name]["xxh3_128"]:
-            raise self.damage(name, "does not match its checksum", way_out)
+        if checksum(data) != self._files[name].xxh3_128:
+            raise self._damage(name, "does not match its checksum", way_out)
 
     def _check_size(self, name: str, size_bytes: int, way_out: str) -> None:
-        if name not in self.manifest["files"]:
-            raise self.damage(MANIFEST, f"does not list {name}")
-        if size_bytes != (expected := self.manifest["files"][name]["bytes"]):
-            raise self.damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
+        if name not in self._files:
+            raise self._damage(MANIFEST, f"does not list {name}")
+        if size_bytes != (expected := self._files[name].bytes):
+            raise self._damage(name, f"has {size_bytes} bytes, but was saved with {expected}", way_out)
 
-    def damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
+    def _damage(self, name: str, problem: str, way_out: str = _AGAIN) -> ModelError:
         return ModelError(f"the artifact {str(self.path)!r} is damaged: {name} {problem}; {way_out}")
 
 
@@ -129,15 +141,15 @@ def _edition(path: Path) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def blaming_manifest(part: str) -> Iterator[None]:
-    """For the readers of what the schema leaves open: formulas, and the attributes of custom ops."""
+def blaming_manifest() -> Iterator[None]:
+    """For the readers of its records."""
     try:
         yield
     except NoxError:
         raise
     except Exception as error:
-        problem = f"{type(error).__name__}: {error!s:.200}"
-        raise ModelError(f"the artifact's {MANIFEST} is damaged: cannot read {part} ({problem}); {_AGAIN}") from error
+        problem = f"{error!s:.300}" if isinstance(error, ValueError | ValidationError) else repr(error)[:300]
+        raise ModelError(f"the artifact's {MANIFEST} is damaged: {problem}; {_AGAIN}") from error
 
 
 class Writer:
@@ -269,9 +281,18 @@ def _read_manifest(path: Path) -> Json:
         raise ModelError(f"the artifact {where} is damaged: {MANIFEST} is not JSON ({error}); {_AGAIN}") from None
     if not isinstance(manifest, dict) or manifest.get("kind") != _KIND:
         raise ModelError(f"{where} is no nox artifact, or a damaged one: its {MANIFEST} is not of the kind {_KIND!r}")
-    if schema.is_too_deep(manifest):
+    if _is_too_deep(manifest):
         raise ModelError(f"the artifact {where} is damaged: {MANIFEST} nests too deeply; {_AGAIN}")
     return manifest
+
+
+def _is_too_deep(manifest: Any) -> bool:
+    """Whether reading it could exhaust Python's stack. A call in a term of a sum takes three levels."""
+    level = [manifest]
+    for _ in range(3 * limits.MAX_FORMULA_DEPTH):
+        nests = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [part for nest in nests for part in nest]
+    return bool(level)
 
 
 def _pretty(value: Any, indent: str = "") -> str:

@@ -6,8 +6,7 @@ from typing import Any
 
 import sympy
 
-from nox.artifact.folder import Json
-from nox.artifact.records import read_values, write_values
+from nox.artifact.manifest import Allowed, DomainRecord
 from nox.errors import UnsupportedError
 from nox.symbolic.bridge import MAX_POWER
 from nox.symbolic.domain import Domain
@@ -20,20 +19,17 @@ _HEADS = {
 }  # fmt: skip
 
 
-def write_domain(domain: Domain) -> Json:
-    ranges = zip(domain.ranges, domain.values.values())
-    return {
-        "ranges": [{"dim": write_formula(key), "values": write_values(values)} for key, values in ranges],
-        "constraints": list(map(write_formula, domain.constraints)),
-    }
+def write_domain(domain: Domain) -> DomainRecord:
+    ranges = [Allowed.of(write_formula(key), values) for key, values in zip(domain.ranges, domain.values.values())]
+    return DomainRecord(ranges, list(map(write_formula, domain.constraints)))
 
 
-def read_domain(record: Json) -> Domain:
+def read_domain(record: DomainRecord) -> Domain:
     def allowed(values: Any) -> Any:
         return (values[0], values[-1]) if isinstance(values, range) else values[0] if len(values) == 1 else values
 
-    ranges = {read_formula(each["dim"]): allowed(read_values(each["values"])) for each in record["ranges"]}
-    return Domain(ranges, list(map(read_formula, record["constraints"])))
+    ranges = {read_formula(each.dim): allowed(each.read()) for each in record.ranges}
+    return Domain(ranges, list(map(read_formula, record.constraints)))
 
 
 def write_formula(formula: Any) -> Any:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import nox
 from nox import symbolic as S
-from nox.artifact import archive
 from nox.cli import arrays, notation
 from nox.errors import DomainError, InputError
+from nox.loading import open_artifact
 from nox.module.module import Module
 from nox.runtime.signature import TensorSpec
 from nox.symbolic.domain import Domain
@@ -114,10 +114,12 @@ def compile_graph(args: Namespace, graph: Graph) -> Module:
 
 def load_artifact(args: Namespace, path: str, ignored: Sequence[str] = (*IMPORT_OPTIONS, *COMPILE_OPTIONS)) -> Module:
     """The module, even if this machine cannot run it. Options that would have no effect are refused."""
-    loaded = archive.load(path, getattr(args, "device", None), getattr(args, "rebuild", False))
+    module = open_artifact(
+        path, getattr(args, "device", None), getattr(args, "threads", None), getattr(args, "rebuild", False)
+    )
     if given := _given(args, ignored):
         raise InputError(f"{path!r} is already compiled, so {given} cannot apply; give the .onnx file")
-    return Module(loaded.compiled, loaded.domain, loaded.aliases, getattr(args, "threads", None), eager=False)
+    return module
 
 
 def open_module(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> Module:

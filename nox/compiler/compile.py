@@ -1,4 +1,4 @@
-"""`compile`, `plan` and `execute_graph`."""
+"""`compile`, `compile_together`, `plan` and `execute_graph`."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from nox.codegen import pipeline
-from nox.codegen.target import Backend
-from nox.compiler.interface import gears_of, signature_of
-from nox.compiler.targets import Options, backends_for, placed, prepared
+from nox.codegen.target import Options
+from nox.compiler import pipeline
+from nox.compiler.job import Job
+from nox.compiler.passes import run_passes
+from nox.errors import InputError
 from nox.graph.freeze import freeze
 from nox.graph.graph import Graph
-from nox.ir.graph import Function
-from nox.ir.verify import verify_function
 from nox.memory.plan import Plan
 from nox.module.module import Module
+from nox.runtime.compiled import Compiled
 from nox.runtime.cpu.native import require_threads
 from nox.runtime.results import Outputs
-from nox.runtime.signature import Signature
 from nox.utils.collector import collector_paused
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "hardtanh"}
@@ -58,14 +57,32 @@ def compile(
         tune: Times each CUDA kernel's schedules on the card that is present, and caches the choice.
     """
     require_threads(threads)
-    options = Options(backend, device, arch, debug, dtype, tf32, tune)
-    function, signature, points, backends = _prepare(graph, options, gears, to_build=True)
-    if backends is None:
-        compiled = pipeline.interpret(function, signature)
-    else:
-        compiled = pipeline.generate(function, signature, backends, points, debug)
+    job = Job.of(freeze(graph), Options(backend, device, arch, debug, dtype, tf32, tune), gears, to_build=True)
+    (compiled,) = pipeline.build([job])
+    return _module(graph, job, compiled, threads, arena)
+
+
+@collector_paused()
+def compile_together(
+    graphs: Mapping[str, Graph],
+    *,
+    gears: Mapping[str, Sequence[Mapping[Any, int]]] | None = None,
+    threads: int | None = None,
+    arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    **options: Any,
+) -> dict[str, Module]:
+    """A module for each graph, by name. They share one copy of the weights. The options are those of `compile`."""
+    require_threads(threads)
+    if not isinstance(graphs, Mapping) or not isinstance(gears or {}, Mapping) or (gears or {}).keys() - graphs.keys():
+        raise InputError("compile_together takes a dict of graphs by name, and gears as a dict by the same names")
+    jobs = [Job.of(freeze(x), Options(**options), (gears or {}).get(name), to_build=True) for name, x in graphs.items()]
+    built = zip(graphs.items(), jobs, pipeline.build(jobs))
+    return {name: _module(graph, job, compiled, threads, arena) for (name, graph), job, compiled in built}
+
+
+def _module(graph: Graph, job: Job, compiled: Compiled, threads: int | None, arena: Any) -> Module:
     compiled = replace(compiled, quantization=graph.quantization.scheme) if graph.quantization else compiled
-    return Module(compiled, function.domain, aliases(graph), threads, arena, eager=arch is None)
+    return Module(compiled, graph.domain, aliases(graph), threads, arena, eager=job.options.arch is None)
 
 
 @collector_paused()
@@ -83,23 +100,8 @@ def plan(
     tune: bool = False,
 ) -> Plan:
     """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
-    options = Options(backend, device, arch, debug, dtype, tf32, tune)
-    function, signature, points, backends = _prepare(graph, options, gears, to_build=False)
-    if backends is None:
-        return pipeline.interpret(function, signature).plan
-    return pipeline.schedule(function, backends, points)[1].plan
-
-
-def _prepare(
-    graph: Graph, options: Options, gears: Sequence[Mapping[Any, int]] | None, to_build: bool
-) -> tuple[Function, Signature, Sequence[pipeline.Gear], dict[str, Backend] | None]:
-    """The stages before scheduling. There are no back ends for the reference."""
-    function = placed(freeze(graph), options)
-    verify_function(function)
-    signature = signature_of(function)
-    points = gears_of(gears, signature)
-    backends = backends_for(function, options, to_build)
-    return prepared(function, options, backends), signature, points, backends
+    job = Job.of(freeze(graph), Options(backend, device, arch, debug, dtype, tf32, tune), gears)
+    return pipeline.plan_memory(job, run_passes(job)).plan if job.targets else pipeline.interpret(job).plan
 
 
 def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:

@@ -1,10 +1,6 @@
-"""Derives a module's signature and gears from a function, and refuses a domain that cannot serve it."""
+"""Derives a module's signature from a function, and refuses a domain that cannot serve it."""
 
 from __future__ import annotations
-
-import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 from nox import symbolic as S
 from nox.errors import DomainError
@@ -78,25 +74,3 @@ def _uses(function: Function, symbols: frozenset[Sym]) -> tuple[Dim, ...]:
         for dim in (*value.shape, *(value.contents or ())):
             note(dim)
     return tuple(found)
-
-
-def gears_of(gears: Sequence[Mapping[Any, Any]] | None, signature: Signature) -> list[dict[Sym, int]]:
-    """Each gear, or each shape to warm up, as a valid point of the domain."""
-    gears = list(gears) if isinstance(gears, Iterator) else gears
-    if gears is not None and not (isinstance(gears, Collection) and all(isinstance(gear, Mapping) for gear in gears)):
-        raise DomainError(f"expected a list of dicts, such as [{{'batch': 1, 'seq': 128}}], not {gears!r}")
-    points: list[dict[Sym, int]] = []
-    for gear in gears or ():
-        given = {str(key): n for key, n in gear.items()}
-        needed = {sym.name for sym, allowed in signature.values.items() if len(allowed) > 1}
-        if not needed <= given.keys() <= {sym.name for sym in signature.values}:
-            raise DomainError(
-                f"the shape {given} must give a value for each of the dims {sorted(needed)}, and no other"
-            )
-        point = {sym: given.get(sym.name, sym.lo) for sym in signature.values}
-        for sym, n in point.items():
-            signature.require_allowed(sym, n, f"in {given}")
-        point = signature.bind([], {sym: operator.index(n) for sym, n in point.items()})
-        if needed and point not in points:
-            points.append(point)
-    return points

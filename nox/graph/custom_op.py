@@ -18,6 +18,8 @@ class Op:
     """One entry of `graph.ops`. Subclass it to add an operation of your own, and pass an instance to `graph.add_op`.
 
     A custom op may have effects: it runs once each time the program reaches it, whether or not its results are used.
+    One that defines `start_` in the place of `execute_` returns a Future, or anything with `wait()`, and works while
+    the kernels go on. The module waits for it before the first step that needs its tensors.
     """
 
     def __init__(self, inputs: Sequence[Tensor], name: str | None = None, num_outputs: int = 1) -> None:

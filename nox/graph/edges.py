@@ -25,7 +25,7 @@ def placed_edges(graph: Graph) -> list[tuple[Place, Place]]:
     if not graph.control_edges:
         return []
     body = graph.builder.region([], [])
-    owners = (getattr(node.op.execute, "__self__", None) for node in body.walk() if isinstance(node.op, Custom))
+    owners = (getattr(node.op.external, "op", None) for node in body.walk() if isinstance(node.op, Custom))
     custom = [op for op in owners if isinstance(op, Op)]
     waits, ends = _waits(graph) if custom else {}, {_end(op): op for op in custom}
     implied = [(ends[event], op) for op in custom for event in _ordered_before(op, waits) if event in ends]

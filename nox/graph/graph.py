@@ -17,6 +17,7 @@ from nox.graph.recorder import Recorder
 from nox.graph.tensor import Tensor
 from nox.ir.graph import TensorType, Value
 from nox.ops.external import Custom
+from nox.runtime.external import CustomFunction
 from nox.symbolic import Sym
 from nox.symbolic.domain import Domain, Point
 from nox.utils.named import Named
@@ -35,6 +36,11 @@ def get_state(key: str) -> Tensor:
 def set_state(key: str, value: Any) -> None:
     """`Graph.set_state` of the open graph."""
     scope.current().set_state(key, value)
+
+
+def update_state(key: str, value: Any) -> None:
+    """`Graph.update_state` of the open graph."""
+    scope.current().update_state(key, value)
 
 
 class Graph(Recorder):
@@ -64,6 +70,7 @@ class Graph(Recorder):
         self.output_values: list[Value] = []
         self.control_edges: list[tuple[Op, Op]] = parent.control_edges if parent else []
         self.initial_state: dict[str, torch.Tensor] = parent.initial_state if parent else {}  # the others start at zero
+        self.updated_in_place: set[str] = set()  # of the root
         self.other_uses: list[tuple[str, Tensor]] = []  # of a Loop's body: what it collects and what ends it
         self.unfinished: list[Op] = parent.unfinished if parent else []  # Ifs that wait for their other branch
         self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
@@ -184,7 +191,7 @@ class Graph(Recorder):
             negative = "a result's extent is negative"
             shapes = [[self.builder.extent(self.dims.read(n), negative) for n in out.shape] for out in op.outputs]
             kinds = [TensorType(tuple(shape), out.dtype, device) for shape, out in zip(shapes, op.outputs)]
-            values = self.builder.append(Custom(op.name or op.type, op.execute_), operands, kinds)
+            values = self.builder.append(Custom(CustomFunction(op)), operands, kinds)
             for output, value in zip(op.outputs, values):
                 output.graph, output.value = self, value
         return op
@@ -234,6 +241,14 @@ class Graph(Recorder):
             raise ShapeError(f"the state {key!r} is {old.type}, so it cannot be set to {new.type}")
         graph.state_values[key] = new
         self.root.revision += 1
+
+    def update_state(self, key: str, value: Any) -> None:
+        """`set_state` in place: the state gets no second buffer, and only what changes is written.
+
+        All that can fail runs before the first such write. Compiling refuses a graph in which that is impossible.
+        """
+        self.set_state(key, value)
+        self.root.updated_in_place.add(key)
 
     def plan_memory(self, **options: Any) -> Any:
         """`(buffers, offsets)` for `MemoryManager.initialize`; on a subgraph, its workspace in bytes.

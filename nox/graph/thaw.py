@@ -35,6 +35,7 @@ def thaw(function: Function, like: Graph, altered: Collection[str] = ()) -> Grap
         for old, value in zip(like.outputs, results):
             graph.add_output(handles.get(value, Tensor.of(value)), old.name, old.format)
     graph.state_values.update(zip(like.state_tensors, results[len(like.outputs) :]))
+    graph.updated_in_place |= like.updated_in_place
     ops = {op.name: op for part in graph.walk() for op in part.ops}
     graph.control_edges += [(ops[a.name], ops[b.name]) for a, b in like.control_edges if {a.name, b.name} <= ops.keys()]
     return graph

@@ -15,6 +15,7 @@ from nox.dtypes import DataType
 from nox.symbolic import Dim, Expr, Shape, Sym, product, symbols
 
 if TYPE_CHECKING:
+    from nox.runtime.program import Call, View
     from nox.symbolic.domain import Domain
 
 T = TypeVar("T")
@@ -111,7 +112,7 @@ class Operation:
     """Its operands must lie in memory, so nothing is fused into them."""
 
     is_external: ClassVar[bool] = False
-    """The host hands it to something that nox did not generate. See `nox.ops.external`."""
+    """The host hands it to something that nox did not generate, as `call` says."""
 
     @property
     def label(self) -> str:
@@ -125,6 +126,10 @@ class Operation:
     def binds(self) -> tuple[Sym, ...]:
         """The symbols that have a value once the node has run."""
         return ()
+
+    def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
+        """The step that carries out an external operation."""
+        raise NotImplementedError
 
     def placed_on(self, device: str) -> Self:
         """The operation in a function that lies wholly on that device."""
@@ -236,6 +241,8 @@ class Function:
     """The states that are only appended to, each with the axis that grows. In the body that axis comes first."""
     initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The states that do not start at zero, on the CPU and as the caller sees them."""
+    updated_in_place: frozenset[str] = frozenset()
+    """The states whose next value must be written over the old one, with no second buffer."""
 
     def next_state_shapes(self) -> list[Shape]:
         """As the caller sees them."""

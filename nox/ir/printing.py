@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from nox.ir import scalar as K
@@ -60,14 +61,11 @@ def print_steps(steps: Sequence[P.Step]) -> str:
     for step in steps:
         if isinstance(step, P.Launch | P.Call):
             written, read = (", ".join(buffer.name for buffer in each(step)) for each in (P.writes, P.reads))
-            lines.append(f"{written} = {step.label if isinstance(step, P.Launch) else step.op.label}({read})")
-        elif blocks := P.blocks(step):
-            shown = ", ".join(f"{k}={v}" for k, v in vars(step).items() if not isinstance(v, tuple))
-            for i, block in enumerate(blocks):
-                lines += ["else:" if i else f"{type(step).__name__}({shown}):"]
-                lines += [f"    {line}" for line in print_steps(block).splitlines()]
+            lines.append(f"{written} = {step.label if isinstance(step, P.Launch) else step.name}({read})")
         else:
-            lines.append(repr(step))
+            lines.append(f"{type(step).__name__}({', '.join(map(str, (*P.binds(step), *P.dims_of(step))))})")
+        inner = [print_kernel(step.kernel)] if isinstance(step, P.Launch) else map(print_steps, P.blocks(step))
+        lines += filter(None, ["\nelse:\n".join(textwrap.indent(text, "    ") for text in inner)])
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nox import symbolic as S
 from nox.errors import CompileError, ModelError
 from nox.ir import scalar as K
-from nox.ir.control import Check, If, Loop
+from nox.ir.control import If, Loop
 from nox.ir.graph import Function, Region, Value
 from nox.ir.kernel import Kernel, extent
 from nox.runtime import program as P
@@ -22,6 +22,20 @@ def _require(holds: bool, what: object) -> None:
 def verify_function(function: Function) -> None:
     """Every value and run-time symbol is defined before it is used, and control flow agrees with its regions."""
     _verify_region(function.body, set(), ())
+
+
+def verify_types(function: Function) -> None:
+    """Each primitive's results have the types that its rule gives. A shape may be spelt in another way."""
+    for node in function.body.walk():
+        if infer_all := getattr(node.op, "infer_all", None):
+            for inferred, value in zip(infer_all(*(x.type for x in node.inputs)), node.outputs, strict=True):
+                is_alike = (inferred.dtype, inferred.device, len(inferred.shape)) == (
+                    value.dtype,
+                    value.device,
+                    value.rank,
+                )
+                may_be_equal = all(S.eq(a, b) != 0 for a, b in zip(inferred.shape, value.shape))
+                _require(is_alike and may_be_equal, f"{node.op.label} gives {inferred}, not {value.type}")
 
 
 def _verify_region(region: Region, outer: set[Value | Sym], last: Sequence[Dim]) -> None:
@@ -70,15 +84,15 @@ def verify_kernel(kernel: Kernel) -> None:
         _require(slot.dtype is store.value.dtype and slot.written, "a store does not suit its slot")
 
 
-def verify_program(program: P.Program) -> None:
+def verify_version(version: P.Version) -> None:
     """On every path, each buffer is written before it is read and each symbol bound before it is used."""
-    ready: set[P.Buffer | Sym] = {b for b in program.buffers() if b.kind not in ("temporary", "output")}
-    _verify_steps(program.steps, ready, set())
+    ready: set[P.Buffer | Sym] = {b for b in version.buffers() if b.kind not in ("temporary", "output")}
+    _verify_steps(version.steps, ready, set())
 
 
 def _verify_steps(steps: Sequence[P.Step], ready: set[P.Buffer | Sym], allocated: set[P.Buffer]) -> None:
     for step in steps:
-        unbound = {sym for sym in S.symbols(*_dims(step)) if sym.kind != "dim"} - ready
+        unbound = {sym for sym in S.symbols(*P.dims_of(step)) if sym.kind != "dim"} - ready
         _require(not unbound, f"{unbound} is used before it is bound")
         _require(ready.issuperset(P.reads(step)), "a buffer is read before it is written")
         _require(allocated.issuperset(b for b in P.writes(step) if b.kind == "output"), "an output is not allocated")
@@ -91,16 +105,9 @@ def _verify_steps(steps: Sequence[P.Step], ready: set[P.Buffer | Sym], allocated
             inside = ready | {step.counter}
             _verify_steps(step.body, inside, allocated)
             ready.update(item for item in inside if isinstance(item, P.Buffer))  # a stack of no trips is empty
+        elif isinstance(step, P.Commit):
+            _require(step is steps[-1], "a step follows the commit")
+            _verify_steps(step.steps, ready, allocated)
         elif isinstance(step, P.Allocate):
             allocated.add(step.buffer)
         ready.update(P.writes(step), P.binds(step))
-
-
-def _dims(step: P.Step) -> Sequence[Dim]:
-    if isinstance(step, P.Call):
-        return [dim for view in (*step.inputs, *step.outputs) for dim in (*view.shape, *view.strides, view.offset)]
-    if isinstance(step, P.Repeat):
-        return [step.condition, 0 if step.trips is None else step.trips]
-    if isinstance(step, Check | P.Branch):
-        return [step.condition]
-    return [dim for field in ("dims", "shape", "values") for dim in getattr(step, field, ())]

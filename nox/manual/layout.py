@@ -11,11 +11,13 @@ from typing import Any, Literal
 import torch
 
 from nox import symbolic as S
-from nox.codegen import pipeline
 from nox.codegen.lower import parameter_buffers
+from nox.codegen.target import Options
 from nox.compiler.compile import aliases, plan
 from nox.compiler.interface import signature_of
-from nox.compiler.targets import Options, backends_for, placed, prepared
+from nox.compiler.job import Job
+from nox.compiler.passes import run_passes
+from nox.compiler.pipeline import plan_memory as plan_versions
 from nox.errors import DeviceError, DomainError, InputError, ModelError, ShapeError
 from nox.graph.freeze import freeze, freeze_subgraph
 from nox.graph.graph import Graph
@@ -132,14 +134,11 @@ def plan_memory(graph: Graph, options: Mapping[str, Any]) -> tuple[dict[str, tor
 def workspace_bytes(graph: Graph, options: Mapping[str, Any]) -> int:
     """What a subgraph needs on its own, on all devices together: its intermediates and the results that it computes."""
     settings = Options(**{name: x for name, x in options.items() if name not in ("gears", "threads")})
-    function = placed(freeze_subgraph(graph), settings)
-    body = function.body
+    job = Job.of(freeze_subgraph(graph), settings, signature=Signature((), (), (), {}, ()))
+    body = job.function.body
     computed = {value for value in body.results if value not in body.params and not value.is_literal}
     total = sum(aligned(_max_bytes(graph, value)) for value in computed)
-    if backends := backends_for(function, settings, to_build=False):
-        placement = pipeline.schedule(prepared(function, settings, backends), backends, ())[1]
-        total += sum(placement.plan.arena_bytes.values())
-    return total
+    return total + sum(plan_versions(job, run_passes(job)).plan.arena_bytes.values()) if job.targets else total
 
 
 def resolve(graph: Graph, shapes: Mapping[Any, Sequence[int]]) -> Point:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Program, Step
+from nox.runtime.program import Buffer, Step, Version
 
 
-def lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(version: Version) -> dict[Buffer, tuple[int, int]]:
     """Half-open intervals of steps.
 
     The branches of an If follow each other on the line, so they share their workspace. A loop's body reuses its own,
@@ -22,15 +22,15 @@ def lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
             start = time
             for buffer in (*P.reads(step), *P.writes(step)):
                 spans[buffer] = spans.get(buffer, (time,))[0], time + 1
-            time += isinstance(step, P.Launch | P.Call | P.Fetch)
+            time += isinstance(step, P.Launch | P.Call | P.Wait | P.Fetch)
             for block in P.blocks(step):
                 time = visit(block, time)
             if isinstance(step, P.Repeat):
                 loops.append((start, time))
         return time
 
-    end = max(visit(program.steps, 0), 1)
-    found = {buffer: (0, end) for buffer in program.buffers() if buffer.kind in ("state", "faults")}
+    end = max(visit(version.steps, 0), 1)
+    found = {buffer: (0, end) for buffer in version.buffers() if buffer.kind in ("state", "faults")}
     for buffer, (first, last) in spans.items():
         if buffer.kind == "temporary":
             for start, stop in loops:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from nox.memory.picture import draw
-from nox.memory.units import aligned
-from nox.memory.units import human as human
+from nox.memory.units import aligned, human
 
 _SHOWN_BUFFERS = 12
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from nox import symbolic as S
 from nox.errors import DomainError
 from nox.memory.liveness import lifetimes
@@ -15,7 +13,9 @@ from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
 from nox.memory.plan import Plan, PlannedBuffer
 from nox.memory.sizes import Sizes
 from nox.memory.units import aligned
-from nox.runtime.program import Buffer, Program
+from nox.memory.weights import WeightLayout
+from nox.runtime.program import Buffer, Version
+from nox.symbolic.domain import Domain
 
 _UNBOUNDED_ELEMENTS = 2**28
 
@@ -27,20 +27,20 @@ class Placement:
     sizes: Mapping[Buffer, int]  # the largest, in bytes
 
 
-def place(programs: Sequence[Program]) -> Placement:
-    """Plans a general program and its specialised versions, which share its arena, state and weights."""
-    buffers = [buffer for program in programs for buffer in program.buffers()]
+def place(versions: Sequence[Version], domain: Domain, weights: WeightLayout) -> Placement:
+    """Plans a general version and its gears, which share its arena, state and weights."""
+    buffers = [buffer for version in versions for buffer in version.buffers()]
     devices = list(dict.fromkeys(["cpu", *(buffer.device for buffer in buffers)]))
-    sizes = dict(pair for program in programs for pair in _sized(program))
-    offsets: dict[Buffer, int] = {}
+    sizes = dict(pair for version in versions for pair in _sized(version, domain))
+    offsets = {buffer: weights.offsets[buffer] for buffer in buffers if buffer.kind == "weight"}
 
     # What outlives a call comes first, in the same place for every version.
     lasting = _lay_out_in_turn([b for b in buffers if b.kind in ("state", "faults")], sizes, offsets, devices)
-    weights = _lay_out_in_turn([b for b in buffers if b.kind == "weight"], sizes, offsets, devices)
+    weight_bytes = {device: weights.sizes_bytes[device] for device in devices}
     arena, peak, unshared = dict(lasting), dict(lasting), dict(lasting)
     planned: list[PlannedBuffer] = []
-    for program in programs:
-        spans = lifetimes(program)
+    for version in versions:
+        spans = lifetimes(version)
         for device in devices:
             own = [buffer for buffer in spans if buffer.device == device and buffer.kind == "temporary"]
             problem = [(*spans[buffer], aligned(sizes[buffer])) for buffer in own]
@@ -49,9 +49,9 @@ def place(programs: Sequence[Program]) -> Placement:
                 arena[device] = max(arena[device], offsets[buffer] + aligned(sizes[buffer]))
             peak[device] = max(peak[device], lasting[device] + peak_bytes(problem))
             unshared[device] = max(unshared[device], lasting[device] + sum(size for *_, size in problem))
-        if program is programs[0]:
+        if version is versions[0]:
             planned = [_planned(buffer, offsets[buffer], sizes[buffer], span) for buffer, span in spans.items()]
-    return Placement(Plan(arena, peak, unshared, weights, tuple(planned)), offsets, sizes)
+    return Placement(Plan(arena, peak, unshared, weight_bytes, tuple(planned)), offsets, sizes)
 
 
 def _planned(buffer: Buffer, offset_bytes: int, max_bytes: int, span: tuple[int, int]) -> PlannedBuffer:
@@ -64,7 +64,7 @@ def _lay_out_in_turn(
 ) -> dict[str, int]:
     """Places buffers one behind the other, those that stand for the same thing alike, and returns the totals."""
     largest: dict[Any, int] = {}
-    keys = [(b.device, b.kind, b.name if b.data is None else _identity(b.data)) for b in buffers]
+    keys = [(b.device, b.kind, b.name) for b in buffers]
     for key, buffer in zip(keys, buffers):
         largest[key] = max(largest.get(key, 0), sizes[buffer])
     ends, starts = dict.fromkeys(devices, 0), {}
@@ -75,21 +75,14 @@ def _lay_out_in_turn(
     return ends
 
 
-def _identity(data: torch.Tensor) -> Any:
-    """What two weights share if one copy serves both: the bytes of a small one, and the memory of any other."""
-    if data.numel() * data.itemsize <= 4096 and data.numel():
-        return data.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-    return data.data_ptr(), data.dtype, data.shape, data.stride()
-
-
 def _context(dim: S.Dim, kind: str) -> list[S.Sym]:
     """The symbols of one kind that `dim` mentions or is limited by."""
     return S.ordered(sym for sym in dim.context if sym.kind == kind) if isinstance(dim, S.Expr) else []
 
 
-def _sized(program: Program) -> Iterator[tuple[Buffer, int]]:
-    sizes = Sizes(program)
-    for buffer in (each for each in program.buffers() if each.kind not in ("input", "output")):
+def _sized(version: Version, domain: Domain) -> Iterator[tuple[Buffer, int]]:
+    sizes = Sizes(version, domain)
+    for buffer in (each for each in version.buffers() if not each.is_argument):
         from_data = any(S.bounds(sym.limit)[0] >= 2**31 - 1 for sym in _context(buffer.numel, "bound"))
         if from_data and sizes.max_bytes(buffer) >= _UNBOUNDED_ELEMENTS * buffer.dtype.itemsize:
             raise DomainError(

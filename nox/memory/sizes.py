@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Program, Step
+from nox.runtime.program import Buffer, Step, Version
 from nox.symbolic import Dim, Sym
+from nox.symbolic.domain import Domain
 
 _MOST_SPLITS = 32  # for one size; the ways through a row of branches are too many to try them all
 
@@ -19,12 +20,12 @@ _MOST_SPLITS = 32  # for one size; the ways through a row of branches are too ma
 class Sizes:
     """An If binds its lengths together: after `(n, 2)` or `(2, n)`, a buffer holds `2 * n` elements and not `n * n`."""
 
-    def __init__(self, program: Program) -> None:
-        self._domain = program.function.domain
+    def __init__(self, version: Version, domain: Domain) -> None:
+        self._domain = domain
         self._sides: list[list[dict[Sym, Dim]]] = []  # of each If, in the order in which they end
         self._bound_by: dict[Sym, int] = {}
         self._most: dict[Dim, int] = {}
-        self._visit(program.steps)
+        self._visit(version.steps)
 
     def max_bytes(self, buffer: Buffer) -> int:
         if buffer.numel not in self._most:

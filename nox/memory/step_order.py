@@ -10,23 +10,25 @@ import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from nox.memory.liveness import lifetimes
 from nox.memory.packing import peak_bytes
 from nox.memory.sizes import Sizes
 from nox.memory.units import aligned
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Program, Step
+from nox.runtime.program import Buffer, Step, Version
+from nox.symbolic.domain import Domain
 
 _LOOKAHEAD = 32  # how many of the steps that could come next are compared, which keeps a wide graph linear
 
 
-def order_for_memory(program: Program) -> Program:
-    spans = lifetimes(program)
-    largest = Sizes(program)
+def order_for_memory(version: Version, domain: Domain) -> Version:
+    spans = lifetimes(version)
+    largest = Sizes(version, domain)
     sizes = {b: aligned(largest.max_bytes(b)) for b in spans if b.kind == "temporary"}
-    timed = (step for step in P.walk(program.steps) if isinstance(step, P.Launch | P.Call | P.Fetch))
+    timed = (step for step in P.walk(version.steps) if isinstance(step, P.Launch | P.Call | P.Wait | P.Fetch))
     times: dict[Step, int] = {step: time for time, step in enumerate(timed)}
 
     def block(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -43,13 +45,13 @@ def order_for_memory(program: Program) -> Program:
         devices = dict.fromkeys(buffer.device for buffer in sizes)
         return [peak_bytes([(*candidate[b], size) for b, size in sizes.items() if b.device == d]) for d in devices]
 
-    changed = replace(program, steps=block(program.steps))
+    changed = replace(version, steps=block(version.steps))
     old, new = peaks(spans), peaks(lifetimes(changed))
-    return changed if new != old and all(a <= b for a, b in zip(new, old)) else program
+    return changed if new != old and all(a <= b for a, b in zip(new, old)) else version
 
 
 def _is_movable(step: Step) -> bool:
-    is_pure = isinstance(step, P.Launch) or (isinstance(step, P.Call) and not step.op.has_effect)
+    is_pure = isinstance(step, P.Launch) or (isinstance(step, P.Call) and not step.external.has_effect)
     return is_pure and all(buffer.kind != "state" for buffer in P.writes(step))
 
 
@@ -60,7 +62,7 @@ class _Run:
         self, steps: list[Step], sizes: Mapping[Buffer, int], spans: Mapping[Buffer, tuple[int, int]], start: int
     ) -> None:
         self.steps = steps
-        self.needs = _dependences(steps)
+        self.needs = dependences(steps)
         self.uses = [[b for b in dict.fromkeys((*P.reads(s), *P.writes(s))) if b in sizes] for s in steps]
         self.mentions = Counter(buffer for used in self.uses for buffer in used)
         self.born = {b: sizes[b] for b in self.mentions if spans[b][0] >= start}
@@ -122,7 +124,7 @@ class _Run:
         return list(done)
 
 
-def _dependences(steps: Sequence[Step]) -> list[set[int]]:
+def dependences(steps: Sequence[Step]) -> list[set[int]]:
     """For each step, the earlier ones that write what it uses or read what it overwrites."""
     writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = defaultdict(list)

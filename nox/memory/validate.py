@@ -1,4 +1,4 @@
-"""Checks a placement against the program, sharing nothing with the planner.
+"""Checks a placement against the version, sharing nothing with the planner.
 
 The planner reasons with intervals on a line. This follows the paths of the program instead: it writes buffers into a
 model of the arena, and checks at each read that nothing else has been written over them since.
@@ -13,25 +13,25 @@ from nox.errors import CompileError
 from nox.memory.planner import Placement
 from nox.memory.units import ALIGNMENT_BYTES
 from nox.runtime import program as P
-from nox.runtime.program import Buffer, Program, Step
+from nox.runtime.program import Buffer, Step, Version
 
 _IN_ARENA = ("temporary", "state", "faults")
 
 
-def validate(program: Program, placement: Placement) -> None:
+def validate(version: Version, placement: Placement) -> None:
     """Raises CompileError if a buffer is misaligned, leaves the arena, or can be overwritten while it is needed."""
     ranges = {}
-    for buffer in program.buffers():
+    for buffer in version.buffers():
         if buffer.kind in _IN_ARENA:
             start = placement.offsets[buffer]
             ranges[buffer] = start, start + placement.sizes[buffer]
             if start % ALIGNMENT_BYTES or start < 0 or ranges[buffer][1] > placement.plan.arena_bytes[buffer.device]:
                 raise CompileError(f"the plan puts {buffer.name!r} at bytes {ranges[buffer]}, which is no place for it")
     lasting = {buffer for buffer in ranges if buffer.kind != "temporary"}
-    arena = _Arena(ranges, P.mentions(program.steps))
+    arena = _Arena(ranges, P.mentions(version.steps))
     for buffer in lasting:
         arena.write(buffer)
-    arena.run(program.steps)
+    arena.run(version.steps)
     arena.require_intact(list(lasting))
 
 

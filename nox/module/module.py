@@ -163,9 +163,7 @@ class Module:
         `shapes` lists points of the domain, as `gears` does; by default they are its top and the gears. The module
         runs on zeros at each. Its state is kept, and its custom ops are not called. On the CPU there is nothing to do.
         """
-        from nox.compiler.interface import gears_of
-
-        warm_up(self.instance, gears_of(shapes, self._signature) or None)
+        warm_up(self.instance, None if shapes is None else self._signature.points(shapes) or None)
 
     @property
     def library_workspace(self) -> dict[str, LibraryWorkspace]:
@@ -179,7 +177,7 @@ class Module:
         """
         if not self.compiled.executable.binaries:
             raise UnsupportedError("the reference back end has no kernels to profile; compile with another")
-        if self.compiled.kernels and not self.compiled.executable.sites:
+        if (program := self.compiled.program) is None:
             raise UnsupportedError("this module's `instantiate` was edited, so nox cannot tell its launches apart")
         from nox.codegen.c import compiler, limits
 
@@ -190,7 +188,7 @@ class Module:
             twin.instance.copy_state_from(self.instance)
             twin.run(inputs)
 
-        return measure(twin.instance, call, max(repeats, 1), limits.cpu_limits(threads) if on_cpu else None)
+        return measure(twin.instance, program, call, max(repeats, 1), limits.cpu_limits(threads) if on_cpu else None)
 
     def report(self, path: str | os.PathLike[str], inputs: Mapping[Any, Any] | Sequence[Any] | None = None) -> Path:
         """Writes one HTML page that links each node to its kernels, their source and its buffers.
@@ -231,18 +229,6 @@ class Module:
         with torch.inference_mode(False):
             self._instance = Instance(self.compiled.executable, self._threads, arenas)
         return self._instance
-
-
-def load(path: str | os.PathLike[str], device: Any = None, threads: int | None = None, rebuild: bool = False) -> Module:
-    """Loads what `module.save` wrote. An artifact is code: load only one that you would also run as a program.
-
-    Args:
-        device: Another card for a module that was compiled for one.
-        threads: CPU threads; by default torch's.
-        rebuild: Builds the kernels from the artifact's sources, edited or not, instead of taking the built ones.
-    """
-    loaded = archive.load(path, device, rebuild)
-    return Module(loaded.compiled, loaded.domain, loaded.aliases, threads)
 
 
 class State(MutableMapping[str, torch.Tensor]):

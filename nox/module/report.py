@@ -11,11 +11,12 @@ from pathlib import Path
 import nox
 from nox.codegen.render import render
 from nox.errors import InputError
-from nox.memory.plan import Plan, PlannedBuffer, human
+from nox.memory.plan import Plan, PlannedBuffer
+from nox.memory.units import human
 from nox.runtime.compiled import Compiled
-from nox.runtime.listing import Cost
+from nox.runtime.formats import Sites
 from nox.runtime.profile import Profile
-from nox.runtime.signature import Signature
+from nox.runtime.program import Call, Dispatch, Program, is_launch
 
 
 @dataclass(eq=False)
@@ -37,8 +38,8 @@ class _Item:
 
 def write_report(compiled: Compiled, profile: Profile | None, path: str | os.PathLike[str]) -> Path:
     executable, plan = compiled.executable, compiled.plan
-    costs = [cost for site in executable.sites for cost in site.costs]
-    covers = [(part.name, part.ops) for part in costs] or [(part.name, part.ops) for part in compiled.kernels]
+    launches = _launches(compiled.program)
+    covers = launches or [(part.name, part.ops) for part in compiled.kernels]
     nodes = _numbered("node", (name for _, ops in covers for name in ops))
     kernels = _numbered("kernel", (name for name, _ in covers))
     for node, kernel in dict.fromkeys((nodes[op], kernels[name]) for name, ops in covers for op in ops):
@@ -54,16 +55,15 @@ def write_report(compiled: Compiled, profile: Profile | None, path: str | os.Pat
             item.operations += timed.operations
     buffers = [_Item(f"buffer{i}", planned.name, planned=planned) for i, planned in enumerate(plan.buffers)]
     for buffer, planned in zip(buffers, plan.buffers):
-        if owner := _owner(planned, nodes, costs):
+        if owner := _owner(planned, nodes, launches):
             owner.buffers.append(buffer)
             buffer.nodes.append(owner)
 
-    title = re.match(r'"""(.*), compiled by nox', executable.source)
     page = render(
         "templates/report.html.j2",
-        title=title[1] if title else "A compiled module",
+        title=compiled.name,
         version=nox.__version__,
-        facts=_facts(executable.signature),
+        facts=executable.signature.facts(),
         plan=plan,
         pictures={device: _picture(plan, device, buffers) for device, size in plan.arena_bytes.items() if size},
         nodes=list(nodes.values()),
@@ -81,23 +81,24 @@ def write_report(compiled: Compiled, profile: Profile | None, path: str | os.Pat
     return target
 
 
-def _facts(signature: Signature) -> list[tuple[str, str]]:
-    roles = (("input", signature.inputs), ("state", signature.state), ("output", signature.outputs))
-    facts = [(role, str(spec)) for role, specs in roles for spec in specs]
-    for sym, values in signature.values.items():
-        facts.append(("dim", f"{sym}: {sym.lo} to {sym.hi}" if isinstance(values, range) else f"{sym}: {list(values)}"))
-    facts += [("where", text) for _, text in signature.constraints]
-    return facts
+def _launches(program: Program | Sites | None) -> list[tuple[str, tuple[str, ...]]]:
+    """The name and the nodes of each, in the order of the program."""
+    if isinstance(program, Sites):
+        return [(launch.name, launch.ops) for each in program.statements for launch in each.launches]
+    steps = (step for step in (program.steps() if program else ()) if isinstance(step, Dispatch | Call))
+    return [(step.name, step.origin) for step in steps if is_launch(step)]
 
 
 def _numbered(kind: str, names: Iterable[str]) -> dict[str, _Item]:
     return {name: _Item(f"{kind}{i}", name) for i, name in enumerate(dict.fromkeys(names))}
 
 
-def _owner(buffer: PlannedBuffer, nodes: Mapping[str, _Item], costs: Sequence[Cost]) -> _Item | None:
+def _owner(
+    buffer: PlannedBuffer, nodes: Mapping[str, _Item], launches: Sequence[tuple[str, Sequence[str]]]
+) -> _Item | None:
     """A buffer has its node's name, with a number behind it if that was taken. Where both are nodes, its step tells."""
     candidates = [name for name in (buffer.name, re.sub(r"_\d+$", "", buffer.name)) if name in nodes]
-    writers = [name for cost in costs[buffer.first_step : buffer.first_step + 1] for name in cost.ops]
+    writers = [name for _, ops in launches[buffer.first_step : buffer.first_step + 1] for name in ops]
     return next((nodes[name] for name in sorted(candidates, key=lambda name: name not in writers)), None)
 
 

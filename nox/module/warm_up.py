@@ -7,6 +7,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -50,10 +51,7 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
         for card in cards:
             stack.enter_context(card)
             stack.enter_context(_rehearsing(card))
-        weights = {device: executable.weights_on(device) for device in executable.weights}
-        stand_ins = [_give_zeros] * len(executable.externals)
-        code = {**instance.code, "commit": lambda copy, shapes: copy()}
-        versions = executable.module.instantiate(instance.arenas, weights, code, stand_ins)
+        versions = instance.versions(executable.module.instantiate, lambda write, *_, **__: write(), _give_zeros)
         if points is None:
             gears = [dict(zip(instance.signature.values, key)) for key in versions if key is not None]
             points = [*_top(instance.signature), *gears]
@@ -136,9 +134,10 @@ def _cards(instance: Instance) -> list[Card]:
     return [code for code in instance.code.values() if isinstance(code, Card) and not code.debug]
 
 
-def _give_zeros(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+def _give_zeros(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
     for output in outputs:
         output.zero_()
+    return SimpleNamespace(wait=lambda: None)  # for a call that is only started
 
 
 def _top(signature: Signature) -> list[Point]:

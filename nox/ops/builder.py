@@ -122,14 +122,14 @@ class Builder:
             self.context.literals[key] = Value(kind, name, constant=flat.view(data.shape), contents=contents)
         return self.context.literals[key]
 
-    def folded(self, op: Primitive, operands: Sequence[torch.Tensor], result: TensorType) -> Value:
+    def folded(self, op: Primitive, operands: Sequence[torch.Tensor], result: TensorType, name: str) -> Value:
         """The literal that a primitive makes of constants. All of them together have a limit."""
         context, given = self.context, self.context.given_bytes
         (data,) = op.run([result], operands)
         if not any(0 <= data.data_ptr() - (own := x.untyped_storage()).data_ptr() < own.nbytes() for x in operands):
             context.folded_bytes += data.nbytes  # it is no view
         limits.require_computed(context.folded_bytes, given, self.where)
-        value, context.given_bytes = self.constant(data, result.device), given
+        value, context.given_bytes = self.constant(data, result.device, name), given
         return value
 
     def scalar(self, number: float | Dim, dtype: DataType, device: str) -> Value:

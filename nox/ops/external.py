@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
-from nox.ir.graph import Operation, TensorType, Value
+from nox.ir.graph import Function, Operation, TensorType, Value
 from nox.ops.builder import Builder
 from nox.ops.primitive import Templated
+from nox.runtime.external import DeviceCopy, External
+from nox.runtime.program import Call, View
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Transfer(Templated):
     def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [inputs[0]]
 
+    def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
+        """All of a function's copies share one staging buffer."""
+        moved = (node.output for node in function.body.walk() if isinstance(node.op, Transfer))
+        largest_bytes = max(function.domain.maximum(x.type.numel) * x.dtype.itemsize for x in moved)
+        return Call(DeviceCopy(largest_bytes), inputs, outputs)
+
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
         (x,) = inputs
         if x.device == self.device:
@@ -36,14 +44,16 @@ class Transfer(Templated):
         return b.dims(x.contents, self.infer(x.type)) if x.contents is not None else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Custom(Operation):
-    """Calls `execute(inputs, outputs)` on row-major torch tensors. It may have effects, so it runs where it stands."""
+    """Calls a function on row-major torch tensors. It may have effects, so it runs where it stands."""
 
-    name: str
-    execute: Callable[[list[torch.Tensor], list[torch.Tensor]], object]
+    external: External
     has_effect = can_fail = addresses_operands = is_external = True
 
     @property
     def label(self) -> str:
-        return self.name
+        return self.external.name
+
+    def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
+        return Call(self.external, inputs, outputs, is_started=self.external.can_start)

@@ -52,7 +52,7 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
         is_small = _bytes(result) <= 2 * stored_bytes + limits.MAX_FOLD_GROWTH_BYTES
         if is_small and max(map(_lazy_bytes, inputs), default=0) <= 2 * stored_bytes + _MAX_LAZY_BYTES:
             try:
-                return b.folded(op, [_compute(value) for value in inputs], result)
+                return b.folded(op, [_compute(value) for value in inputs], result, _source_name(inputs))
             except InputError:  # an index out of range is an error only if the program gets there
                 return None
     return _fold_contents(b, op, inputs, result)
@@ -62,6 +62,18 @@ def constant_of(value: Value) -> torch.Tensor | None:
     """The elements of a value that depends on neither an input nor a dim."""
     is_decoded = value.made_by(Decoder) and all(map(_is_constant, value.operands))
     return _compute(value) if is_decoded or (_is_constant(value) and _lazy_bytes(value) <= _MAX_LAZY_BYTES) else None
+
+
+def _source_name(values: Sequence[Value]) -> str:
+    """The name of the largest constant behind these values, which a packed or converted weight keeps."""
+    pending, constants = list(values), []
+    while pending:
+        value = pending.pop()
+        if value.constant is None:
+            pending += value.operands
+        else:
+            constants.append((value.constant.numel(), value.name))
+    return max(constants, default=(0, ""))[1]
 
 
 def _bytes(kind: TensorType) -> int:

@@ -177,10 +177,15 @@ class Scatter(Primitive):
         return True
 
     def write(self, out: Writing) -> None:
+        report = not self.drop
+        if report and out.checks_first:
+            at, index = out.kernel(out.inputs[1].shape, collides=True)
+            _locate(at, self.sources, index, first=2, report=True, wrap=self.wrap)
+            report = False
         at, index = out.kernel(out.inputs[0].shape)
         at.store(index, at.read(0, index))
         at, index = out.kernel(out.inputs[1].shape, collides=True)
-        place, valid = _locate(at, self.sources, index, first=2, report=not self.drop, wrap=self.wrap)
+        place, valid = _locate(at, self.sources, index, first=2, report=report, wrap=self.wrap)
         at.store(place, at.read(1, index), None if K.as_dim(valid) == 1 else valid, self.combine)
 
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:

@@ -58,6 +58,10 @@ class Writing(Protocol):
     def holds_first_operand(self) -> bool:
         """Whether the result's storage is that of the first operand, as in a key-value cache."""
 
+    @property
+    def checks_first(self) -> bool:
+        """Whether indices must be checked by a kernel of their own, because the result may overwrite state."""
+
     def each_element(self) -> None:
         """Adds a kernel that stores the whole result, as `lower` computes it."""
 

@@ -61,7 +61,8 @@ def _origins(value: Value, seen: set[Value]) -> Iterator[str]:
         seen.add(value)
         for operand in value.operands:
             yield from _origins(operand, seen)
-        yield from value.producer.origin
+        if not value.made_by(views.Broadcast):  # that of a constant serves every layer, under the first one's name
+            yield from value.producer.origin
 
 
 def _unscaled(b: Builder, value: Value, budget: int = _MAX_STEPS) -> tuple[Value, float]:

@@ -5,18 +5,24 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nox.dtypes import DataType
-from nox.ir.graph import Value
+from nox.ir.graph import Function, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Bitcast, apply
 from nox.ops.indexing import pad
 from nox.ops.primitive import ints
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, parts_of
-from nox.passes.rewrite import Match
+from nox.passes.dead_code import remove_dead_code
+from nox.passes.rewrite import Match, rewrite
 
 
-def pack_codes(b: Builder, match: Match) -> Value | None:
-    """A back end's products read their weights before it, and pack them in their own way."""
+def pack_int4(function: Function) -> Function:
+    """It comes after the targets have lowered their matmuls, which pack weights in their own way."""
+    is_quantised = any(isinstance(node.op, Dequantize) for node in function.body.walk())
+    return remove_dead_code(rewrite(function, _packed)) if is_quantised else function
+
+
+def _packed(b: Builder, match: Match) -> Value | None:
     op, inputs = match.op, match.inputs
     if not isinstance(op, Dequantize) or sum(n != 1 for n in inputs[0].shape) < 2:  # a vector is not worth it
         return None

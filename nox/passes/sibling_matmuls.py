@@ -7,7 +7,7 @@ Quantised matrices are merged as their codes, if they are coded alike.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
@@ -27,14 +27,14 @@ from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 _ACCESS_BYTES = 16  # slices start on multiples of this, so that their users keep their wide accesses
 
 
-def merge_sibling_matmuls(function: Function, devices: Collection[str]) -> Function:
-    """Merges those on these devices. A matrix that others read too is left alone, or it would be kept twice."""
+def merge_sibling_matmuls(function: Function, device: str) -> Function:
+    """Merges those on this device. A matrix that others read too is left alone, or it would be kept twice."""
     users, scratch = Users(function), Builder(Context(function.domain))
     rules: dict[Node, Rule] = {}
     for region in users.regions:
         families: dict[Hashable, list[tuple[Node, Quantised | None]]] = defaultdict(list)
         for node in region.nodes:
-            if type(node.op) is Matmul and node.output.device in devices and node.output.dtype.is_float:
+            if type(node.op) is Matmul and node.output.device == device and node.output.dtype.is_float:
                 x, weight = node.inputs
                 if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
                     continue
@@ -75,11 +75,12 @@ def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> di
     stored = [(q.codes, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
     parts = [_side_by_side(alike, widths) for alike in zip(*stored)]
     bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
-    biases = Value(kind.with_shape((1, len(bias))), "biases", constant=bias[None])
+    biases = Value(kind.with_shape((1, len(bias))), f"{family[0].output.name} biases", constant=bias[None])
 
     def part(start: int, width: int, b: Builder, match: Match) -> Value:
         weight = b.emit(Dequantize(coded[0].blocks, kind.dtype), *parts) if coded else parts[0]
-        wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
+        with b.on_behalf_of(tuple(name for node in family for name in node.origin)):
+            wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
         return views.narrow(b, apply(b, "add", wide, biases) if bias.any() else wide, 1, start, width)
 
     rules: dict[Node, Rule] = {}

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from nox.codegen import pipeline
+from nox.codegen.target import Options
+from nox.compiler import pipeline
 from nox.compiler.interface import signature_of
+from nox.compiler.job import Job
 from nox.errors import DomainError, InputError, NoxError, ShapeError
 from nox.ir.graph import Function, Node, Value
 from nox.module.module import Module
@@ -22,6 +24,7 @@ from nox.ops.primitive import Primitive
 from nox.passes.rewrite import Match, rewrite, rewrite_nodes
 from nox.runtime import randomness
 from nox.runtime.arguments import as_tensor, in_order
+from nox.runtime.external import External
 from nox.runtime.signature import Signature
 
 Sample = list[torch.Tensor]
@@ -91,7 +94,7 @@ def run(
     function = function if torch.cuda.is_available() else rewrite(function, device="cpu")
     # The float graph and the quantised one must draw the same random numbers.
     function = replace(function, initial_state={**function.initial_state, randomness.KEY: torch.tensor(0)})
-    module = Module(pipeline.interpret(function, signature_of(function)), function.domain, {})
+    module = Module(pipeline.interpret(Job.of(function, Options("reference"))), function.domain, {})
     for i, sample in enumerate(samples):
         with _blaming(i):
             try:
@@ -104,10 +107,20 @@ def run(
         yield [x.cpu() for x in outputs.values()]
 
 
+class _Watch(External):
+    name, has_effect = "watch", True
+
+    def __init__(self, watchers: Sequence[Watcher]) -> None:
+        self._watchers = watchers
+
+    def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
+        return lambda inputs, outputs: [watch(inputs[0].cpu()) for watch in self._watchers]
+
+
 def _watched(watchers: Sequence[Watcher], b: Builder, match: Match) -> Value:
     op, inputs = match.op, match.inputs
     assert isinstance(op, Primitive)
-    b.append(Custom("watch", lambda tensors, _: [watch(tensors[0].cpu()) for watch in watchers]), inputs[:1], [])
+    b.append(Custom(_Watch(watchers)), inputs[:1], [])
     return b.emit(op, *inputs)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,12 +14,27 @@ from nox.errors import ModelError, ShapeError
 _HOW = "fill each output in place, as in output_tensors[0].copy_(result)"
 
 
-def run_custom(execute: Callable[..., Any], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+def run_custom(op: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
     """The op gets aliases, because the views themselves serve later calls and an in-place op can reshape a tensor."""
     given = [output.detach() for output in outputs]
     left = list(given)
-    returned = execute([each.detach() for each in inputs], left)
-    name = type(getattr(execute, "__self__", execute)).__name__
+    _check(type(op).__name__, op.execute_([each.detach() for each in inputs], left), outputs, given, left)
+
+
+def start_custom(op: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> SimpleNamespace:
+    """`run_custom` for an op that works while the kernels go on. The result's `wait()` completes it."""
+    name, given = type(op).__name__, [output.detach() for output in outputs]
+    left = list(given)
+    work = op.start_([each.detach() for each in inputs], left)
+    finish = getattr(work, "result", None) if isinstance(work, Future) else getattr(work, "wait", None)
+    if finish is None:
+        raise ModelError(f"start_ of the custom op {name} returned {work!r}; return a Future, or something with wait()")
+    return SimpleNamespace(wait=lambda: _check(name, finish(), outputs, given, left))
+
+
+def _check(
+    name: str, returned: Any, outputs: Sequence[torch.Tensor], given: Sequence[torch.Tensor], left: Sequence[Any]
+) -> None:
     if len(left) != len(given):
         raise ModelError(f"the custom op {name} changed the length of output_tensors; {_HOW}")
     for i, (output, alias, result) in enumerate(zip(outputs, given, left)):

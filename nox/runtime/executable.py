@@ -4,39 +4,81 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from msgspec import Struct, field
 
 from nox.runtime import cache, storage
-from nox.runtime.listing import Site
+from nox.runtime.external import External
+from nox.runtime.listing import KernelInfo
 from nox.runtime.signature import Signature
+from nox.runtime.stored import Count, DeviceName
 
 _PICKLED_BYTES = 1 << 30  # in one piece; the protocol of `torch.save` holds none of 4 GiB
 
 
-class Binary(Protocol):
-    """The built kernels of one device, as data that can be pickled."""
+class Binary(Struct, frozen=True):
+    """One device's built kernels. An artifact holds its fields as JSON, and each `Source` and `Built` as a file."""
 
-    def load(self, device: str, threads: int | None) -> Any:
+    device: DeviceName
+    backend: str  # its target's name in the table
+    needs_same_system: ClassVar[bool] = False  # it runs only on the operating system that built it
+    packages: ClassVar[tuple[str, ...]] = ()  # whose versions an artifact records
+
+    def load(self, threads: int | None) -> Any:
         """Gives what the generated module calls `code[device]`. Raises DeviceError if this machine cannot run it.
 
         If the result is a context manager, each call runs inside it.
         """
+        raise NotImplementedError
+
+    def listing(self, module_source: str) -> list[KernelInfo]:
+        raise NotImplementedError
+
+    def built(self, module_source: str) -> tuple[Binary, int]:
+        """The binary built from its sources, and how many kernels were not in the cache."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True, omit_defaults=True):
     """A lasting part of an arena."""
 
-    device: str
-    offset_bytes: int
-    size_bytes: int
-    growing_axis: int | None = None  # of a state that is only appended to, which is stored with that axis outermost
+    device: DeviceName
+    offset_bytes: Count = field(name="offset")
+    size_bytes: Count = field(name="bytes")
+    growing_axis: Count | None = None  # of a state that is only appended to, which is stored with that axis outermost
+
+
+class Weights:
+    """A block of bytes for each device, to which any number of executables refer."""
+
+    def __init__(self, blobs: Mapping[str, torch.Tensor] | None = None) -> None:
+        self.blobs = blobs or {}  # on the CPU
+        self._moved: dict[str, torch.Tensor] = {}
+
+    def on_devices(self, devices: Iterable[str]) -> dict[str, torch.Tensor]:
+        """The blocks where their kernels can read them. Each is moved there once."""
+        for device in {*devices} & self.blobs.keys() - {"cpu", *self._moved}:
+            blob = self.blobs[device]
+            self._moved[device] = storage.allocate(len(blob), device, "the weights").copy_(blob)
+        return {**self.blobs, **self._moved}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They go as arrays: `multiprocessing` would move a tensor away from the address that kernels read."""
+        arrays = {device: blob.numpy() for device, blob in self.blobs.items()}
+        return _joined, ({at: np.split(x, range(_PICKLED_BYTES, len(x), _PICKLED_BYTES)) for at, x in arrays.items()},)
+
+
+def _joined(pieces: Mapping[str, list[Any]]) -> Weights:
+    blobs = {device: storage.allocate(sum(map(len, parts)), "cpu", "the weights") for device, parts in pieces.items()}
+    for device, blob in blobs.items():
+        np.concatenate(pieces[device], out=blob.numpy())
+    return Weights(blobs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +86,12 @@ class Executable:
     source: str
     signature: Signature
     arena_bytes: Mapping[str, int]
-    weights: Mapping[str, torch.Tensor]  # a blob of bytes for each device; these lie on the CPU
+    weights: Weights
     binaries: Mapping[str, Binary]
-    externals: Sequence[Any]  # the custom ops that the source calls
+    externals: Sequence[External]
     state_slots: Sequence[Slot]
     fault_slots: Sequence[Slot]
-    sites: Sequence[Site] = ()
-    initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # on the CPU; other states start at zero
-    _placed: dict[str, torch.Tensor] = field(default_factory=dict)
+    initial_state: Mapping[str, torch.Tensor]  # on the CPU; other states start at zero
 
     @cached_property
     def module(self) -> types.ModuleType:
@@ -67,28 +107,5 @@ class Executable:
             sys.modules.pop(name, None)
         return module
 
-    def weights_on(self, device: str) -> torch.Tensor:
-        """The blob where its kernels can read it, moved there once for all instances."""
-        if device != "cpu" and device not in self._placed:
-            blob = self.weights[device]
-            self._placed[device] = storage.allocate(len(blob), device, "the weights").copy_(blob)
-        return self._placed.get(device, self.weights[device])
-
     def __getstate__(self) -> dict[str, Any]:
-        """The weights go as arrays: `multiprocessing` would move a tensor away from the address that kernels read."""
-        weights = {device: _pieces(blob) for device, blob in self.weights.items()}
-        kept = {name: part for name, part in vars(self).items() if name != "module"}
-        return {**kept, "weights": weights, "_placed": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, weights={device: _joined(parts) for device, parts in state["weights"].items()})
-
-
-def _pieces(blob: torch.Tensor) -> list[Any]:
-    return np.split(blob.numpy(), range(_PICKLED_BYTES, len(blob), _PICKLED_BYTES))
-
-
-def _joined(parts: list[Any]) -> torch.Tensor:
-    blob = storage.allocate(sum(map(len, parts)), "cpu", "the weights")
-    np.concatenate(parts, out=blob.numpy())
-    return blob
+        return {name: part for name, part in vars(self).items() if name != "module"}

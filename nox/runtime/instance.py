@@ -9,6 +9,7 @@ import operator
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,10 +20,10 @@ from nox import symbolic as S
 from nox.errors import DomainError, InputError, NoxError, UnsupportedError
 from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
-from nox.runtime.custom import run_custom
 from nox.runtime.executable import Executable, Slot
 from nox.runtime.results import Results
 from nox.symbolic import Sym
+from nox.utils.interrupts import interrupts_deferred
 
 Parts = Sequence[torch.Tensor]
 Shapes = Sequence[Sequence[int] | None]
@@ -37,6 +38,14 @@ _held_for_fork = contextlib.ExitStack()
 _has_loaded = False
 
 
+class _ByDevice(dict[str, Any]):
+    """The code of a module that was moved to another GPU still names the old one."""
+
+    def __missing__(self, name: str) -> Any:
+        (only,) = (part for device, part in self.items() if device.startswith("cuda"))
+        return only
+
+
 class Instance:
     def __init__(
         self, executable: Executable, threads: int | None = None, arenas: Mapping[str, torch.Tensor] | None = None
@@ -46,7 +55,7 @@ class Instance:
         self.executable, self.signature = executable, executable.signature
         self.launches = 0
         self.lock, self._committing = threading.RLock(), threading.RLock()
-        self.code = {device: binary.load(device, threads) for device, binary in executable.binaries.items()}
+        self.code = {device: binary.load(threads) for device, binary in executable.binaries.items()}
         given = arenas or {}
         self.arenas = {
             device: storage.adopt(given[device], size, device)
@@ -64,25 +73,31 @@ class Instance:
             self._initial[randomness.KEY] = randomness.draw_key()
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
-        weights = {device: executable.weights_on(device) for device in executable.weights}
-        externals = [
-            functools.partial(run_custom, each) if hasattr(getattr(each, "__self__", None), "execute_") else each
-            for each in executable.externals
-        ]
-        itself: Any = weakref.proxy(self)  # a cycle would keep the arena alive
-        commit = functools.partial(Instance._commit, itself)
-        self._versions = executable.module.instantiate(self.arenas, weights, {**self.code, "commit": commit}, externals)
+        self._started: deque[Any] = deque()  # the calls that are under way
+        self.instantiate(executable.module.instantiate)
         self._results = Results(self.signature.outputs)
         self._plain = [
             (spec, None if spec.channels_last else spec.dtype.torch, torch_device(spec.device), alignment_bytes(spec))
             for spec in self.signature.inputs
         ]
-        self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
         self._state_shapes: Shapes = ()
         self.reset_state({})
         self._on_devices().close()  # a first call on another stream waits for all that was enqueued above
         with _forking:
             _instances.add(self)
+
+    def versions(self, instantiate: Callable[..., Any], commit: Any, stand_in: Any = None) -> Mapping[Any, Any]:
+        """The `forward` of each gear, and of None. `stand_in` is called in the place of what has effects."""
+        code = _ByDevice({**self.code, "commit": commit, "started": self._started})
+        functions = [stand_in if stand_in and x.has_effect else x.load(code) for x in self.executable.externals]
+        weights = _ByDevice(self.executable.weights.on_devices(self.code))
+        return instantiate(_ByDevice(self.arenas), weights, code, functions)  # type: ignore[no-any-return]
+
+    def instantiate(self, instantiate: Callable[..., Any]) -> None:
+        """Runs calls by the generated module's function of this name, or by an evaluator's."""
+        itself: Any = weakref.proxy(self)  # a cycle would keep the arena alive
+        self._versions = self.versions(instantiate, functools.partial(Instance._commit, itself))
+        self._bindings: dict[Any, tuple[Callable[..., Any], tuple[int, ...]]] = {}
 
     def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
         tensors, shapes = [], []
@@ -117,7 +132,7 @@ class Instance:
             forward, dims = self._bindings.get(key) or self._bind(key)
             if out is None and not self._scopes and not self._shares_arena and None not in self._state_shapes:
                 return self._run(forward, tensors, dims, self._results.new)
-            return self._run_with_care(forward, tensors, dims, out)
+            return self._slow_path(forward, tensors, dims, out)
 
     def _run(
         self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], new: Callable[..., Any]
@@ -125,12 +140,19 @@ class Instance:
         try:
             results, self._state_shapes, self.launches = forward(*tensors, *dims, new)
         except BaseException:
-            for words in self._fault_words:
-                words.zero_()
+            self._recover()
             raise
         return results  # type: ignore[no-any-return]
 
-    def _run_with_care(
+    def _recover(self) -> None:
+        """After a failed call. What it started still writes to the arena, so that is awaited."""
+        while self._started:
+            with contextlib.suppress(Exception):
+                self._started.popleft().wait()
+        for words in self._fault_words:
+            words.zero_()
+
+    def _slow_path(
         self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], out: Any
     ) -> Sequence[torch.Tensor]:
         for device, address in self._given_addresses.items():
@@ -158,14 +180,24 @@ class Instance:
             self._fill_fresh_state(dims)
             if not self._shares_arena:
                 return destinations.fill(self._run(forward, tensors, dims, new))
-            results, shapes, self.launches = forward(*tensors, *dims, new)
+            try:
+                results, shapes, self.launches = forward(*tensors, *dims, new)
+            except BaseException:
+                self._recover()
+                raise
             keep = functools.partial(self._copy_state, self._state, self._kept, shapes, self._state_shapes)
             self._change_state(keep, shapes)
             return destinations.fill(results)
 
-    def _commit(self, copy: Callable[[], object], shapes: Shapes) -> None:
+    def _commit(self, write: Callable[[], object], shapes: Shapes, is_repeatable: bool = True) -> None:
         """The last step of `forward`. In a shared arena it changes only the working copy of the state."""
-        self._change_state(copy, self._state_shapes if self._shares_arena else shapes)
+        shapes = self._state_shapes if self._shares_arena else shapes
+        if is_repeatable:
+            self._change_state(write, shapes)
+            return
+        with self._committing, interrupts_deferred():
+            write()
+            self._state_shapes = shapes
 
     def _change_state(self, write: Callable[[], object], shapes: Shapes) -> None:
         """Changes the data and the shapes together, whenever an interrupt or a fork comes. `write` can be repeated."""

@@ -25,22 +25,3 @@ class LibraryCall:
 
     name: str
     ops: tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Cost:
-    """What one launch does. The amounts are Python expressions over the generated module's variables."""
-
-    name: str
-    ops: tuple[str, ...]
-    bytes: str
-    operations: str
-
-
-@dataclass(frozen=True)
-class Site:
-    """A statement of the generated module that launches. A native run times its own launches."""
-
-    lines: range
-    costs: tuple[Cost, ...]
-    is_native: bool

@@ -1,23 +1,25 @@
-"""Times each kernel of a call by following the generated module line by line. The module itself is not changed."""
+"""Times each kernel of a call by evaluating the program step by step."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 import os
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 
+from nox import symbolic as S
+from nox.runtime import program as P
+from nox.runtime.evaluator import Evaluator
+from nox.runtime.formats import Sites
 from nox.runtime.instance import Instance
-from nox.runtime.listing import Cost, Site
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Event:
-    cost: Cost
+    name: str
+    ops: tuple[str, ...]
     start_seconds: float
     seconds: float
     bytes: int
@@ -66,8 +69,8 @@ class Profile:
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for chrome://tracing or Perfetto."""
         events = [
-            {"name": e.cost.name, "ph": "X", "pid": 0, "tid": 0, "ts": e.start_seconds * 1e6, "dur": e.seconds * 1e6}
-            | {"args": {"ops": e.cost.ops, "bytes": e.bytes, "operations": e.operations}}
+            {"name": e.name, "ph": "X", "pid": 0, "tid": 0, "ts": e.start_seconds * 1e6, "dur": e.seconds * 1e6}
+            | {"args": {"ops": e.ops, "bytes": e.bytes, "operations": e.operations}}
             for e in self.events
         ]
         Path(path).write_text(json.dumps({"traceEvents": events}))
@@ -91,71 +94,77 @@ class Profile:
         return "\n".join(lines)
 
 
-def measure(instance: Instance, call: Callable[[], object], repeats: int, limits: Limits | None) -> Profile:
+Work = tuple[Any, str, tuple[str, ...], int, int]
+"""A launch: its place in the program, its name, its nodes, its bytes and its operations."""
+
+
+def measure(
+    instance: Instance, program: P.Program | Sites, call: Callable[[], object], repeats: int, limits: Limits | None
+) -> Profile:
     """Profiles `call`, which runs the instance once. Times are medians. The instance is of no other use afterwards."""
-    for code in instance.code.values():
-        if hasattr(code, "using"):  # a replayed graph would hide its kernels
-            code.run = lambda steps, dims, *tensors: steps(*tensors)
-    call()
-    calls = [_Tracer(instance).follow(call) for _ in range(repeats)]
-    by_cost: dict[Cost, list[list[Event]]] = {}
+    watch, module = _Stopwatch(instance), instance.executable.module
+    if isinstance(program, Sites):
+        for code in instance.code.values():
+            if hasattr(code, "using"):  # a replayed graph would hide its kernels
+                code.run = lambda steps, dims, *tensors: steps(*tensors)
+        call = functools.partial(program.trace, module, call, watch.start)
+    else:
+        instance.instantiate(_Timed(program, vars(module), watch).instantiate)
+    _, *calls = (watch.events_of(call) for _ in range(repeats + 1))
+    by_place: dict[Any, list[list[Event]]] = {}
     for i, events in enumerate(calls):
-        for event in events:
-            by_cost.setdefault(event.cost, [[] for _ in calls])[i].append(event)
+        for place, event in events:
+            by_place.setdefault(place, [[] for _ in calls])[i].append(event)
     kernels = []
-    for cost, runs in by_cost.items():
+    for runs in by_place.values():
         seconds, last = statistics.median(sum(event.seconds for event in run) for run in runs), runs[-1]
         moved, operations = sum(event.bytes for event in last), sum(event.operations for event in last)
         share = limits.least_seconds(moved, operations) / max(seconds, 1e-9) if limits else None
-        kernels.append(KernelProfile(cost.name, cost.ops, len(last), seconds, moved, operations, share))
-    return Profile(kernels, calls[-1], limits)
+        first = next(event for run in runs for event in run)
+        kernels.append(KernelProfile(first.name, first.ops, len(last), seconds, moved, operations, share))
+    return Profile(kernels, [event for _, event in calls[-1]], limits)
 
 
-class _Tracer:
+class _Stopwatch:
     def __init__(self, instance: Instance) -> None:
-        self._file = instance.executable.module.__file__
-        self._sites = {line: site for site in instance.executable.sites for line in site.lines}
-        self._cards = [device for device in instance.code if device != "cpu"]
-        self._frame = getattr(instance.code.get("cpu"), "frame", None)
-        self._clock = (ctypes.c_int64 * max((len(site.costs) for site in self._sites.values()), default=0))()
-        self._open: tuple[Site, dict[str, Any], float] | None = None
-        self._events: list[tuple[Cost, float, float, dict[str, Any]]] = []
+        self._code = instance.code
 
-    def follow(self, call: Callable[[], object]) -> list[Event]:
-        if self._frame is not None:
-            self._frame.clock = ctypes.addressof(self._clock)
-        outer, begin = sys.gettrace(), time.perf_counter()
-        sys.settrace(lambda frame, *_: self._on_line if frame.f_code.co_filename == self._file else None)
-        try:
-            call()
-        finally:
-            sys.settrace(outer)
-            if self._frame is not None:
-                self._frame.clock = 0
-        return [
-            Event(cost, start - begin, seconds, eval(cost.bytes, dims), eval(cost.operations, dims))
-            for cost, start, seconds, dims in self._events
-        ]
+    def events_of(self, call: Callable[[], object]) -> list[tuple[Any, Event]]:
+        self._events: list[tuple[Any, Event]] = []
+        self._begin = self._now()
+        call()
+        return self._events
 
-    def _on_line(self, frame: FrameType | None, event: str, _: Any) -> Any:
-        assert frame is not None
-        site = self._sites.get(frame.f_lineno) if event == "line" else None
-        if self._open and (self._open[0] is not site or len(site.lines) == 1):
-            (done, dims, start), self._open = self._open, None
-            spans = [ns / 1e9 for ns in self._clock] if done.is_native else [self._now() - start]
-            for cost, seconds in zip(done.costs, spans):
-                self._events.append((cost, start, seconds, dims))
-                start += seconds
-        if site and not self._open:
-            dims = {}
-            while frame:
-                if frame.f_code.co_filename == self._file:
-                    dims.update({name: n for name, n in frame.f_locals.items() if isinstance(n, int)})
-                frame = frame.f_back
-            self._open = site, dims, self._now()
-        return self._on_line
+    def start(self, work: Sequence[Work], is_native: bool) -> Callable[[], None]:
+        """Starts timing one statement, and returns what stops it. A native run times its own launches."""
+        clock, start = (ctypes.c_int64 * len(work))(), self._now()
+        if is_native:
+            self._code["cpu"].frame.clock = ctypes.addressof(clock)
+
+        def stop() -> None:
+            at, spans = start - self._begin, [ns / 1e9 for ns in clock] if is_native else [self._now() - start]
+            for (place, name, ops, *amounts), seconds in zip(work, spans):
+                self._events.append((place, Event(name, ops, at, seconds, *amounts)))
+                at += seconds
+
+        return stop
 
     def _now(self) -> float:
-        for card in self._cards:
-            torch.cuda.synchronize(card)
+        for gpu in self._code.keys() - {"cpu"}:
+            torch.cuda.synchronize(gpu)
         return time.perf_counter()
+
+
+class _Timed(Evaluator):
+    def __init__(self, program: P.Program, kernels: Mapping[str, Any], watch: _Stopwatch) -> None:
+        super().__init__(program, kernels)
+        self._watch = watch
+
+    def launch(self, step: P.Dispatch | P.Call | P.NativeRun, function: Callable[[], object]) -> None:
+        work = [
+            (x, x.name, x.origin, S.evaluate(x.moved_bytes, self.dims), S.evaluate(x.operations, self.dims))
+            for x in (step.steps if isinstance(step, P.NativeRun) else filter(P.is_launch, [step]))
+        ]
+        stop = self._watch.start(work, isinstance(step, P.NativeRun))
+        function()
+        stop()

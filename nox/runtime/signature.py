@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nox import symbolic as S
 from nox.dtypes import DataType
@@ -73,6 +73,35 @@ class Signature:
                 found = ", ".join(f"{sym} = {bound[sym]}" for sym in S.ordered(S.symbols(condition)))
                 raise DomainError(f"{found} breaks the domain's constraint {text}; compile with a wider domain")
         return bound
+
+    def facts(self) -> list[tuple[str, str]]:
+        """The signature as text, each line with its kind."""
+        roles = (("input", self.inputs), ("state", self.state), ("output", self.outputs))
+        facts = [(role, str(spec)) for role, specs in roles for spec in specs]
+        for sym, values in self.values.items():
+            facts.append(("dim", f"{sym}: {f'{sym.lo} to {sym.hi}' if isinstance(values, range) else list(values)}"))
+        return [*facts, *(("where", text) for _, text in self.constraints)]
+
+    def points(self, gears: Sequence[Mapping[Any, Any]]) -> list[dict[Sym, int]]:
+        """Each gear, or each shape to warm up, as a valid point of the domain."""
+        gears = list(gears) if isinstance(gears, Iterator) else gears
+        if not (isinstance(gears, Collection) and all(isinstance(gear, Mapping) for gear in gears)):
+            raise DomainError(f"expected a list of dicts, such as [{{'batch': 1, 'seq': 128}}], not {gears!r}")
+        points: list[dict[Sym, int]] = []
+        for gear in gears:
+            given = {str(key): n for key, n in gear.items()}
+            needed = {sym.name for sym, allowed in self.values.items() if len(allowed) > 1}
+            if not needed <= given.keys() <= {sym.name for sym in self.values}:
+                raise DomainError(
+                    f"the shape {given} must give a value for each of the dims {sorted(needed)}, and no other"
+                )
+            point = {sym: given.get(sym.name, sym.lo) for sym in self.values}
+            for sym, n in point.items():
+                self.require_allowed(sym, n, f"in {given}")
+            point = self.bind([], {sym: operator.index(n) for sym, n in point.items()})
+            if needed and point not in points:
+                points.append(point)
+        return points
 
     def require_allowed(self, sym: Sym, n: int, where: str) -> None:
         values = self.values[sym]

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from nox.errors import CompileError, DeviceError
 from nox.runtime import libraries
 from nox.runtime.arguments import torch_device
+from nox.runtime.stored import Count
 
 Launcher = Callable[..., None]
 """Takes the grid, and then the kernel's arguments: a tensor for each pointer and an int for each integer."""
@@ -30,24 +31,12 @@ _NUMPY_TOO_NEW = "this Triton's interpreter cannot run loops under NumPy 2.4 or 
 _BYTE_TYPES = {"*u8": torch.uint8, "*i8": torch.int8}
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """How a kernel is called."""
 
     types: tuple[str, ...]  # as in a Triton signature
-    num_warps: int
-    num_stages: int
-
-
-@dataclass(frozen=True)
-class Interpreted:
-    """The binary of a module whose kernels run in Triton's interpreter. There is nothing to build."""
-
-    entries: Mapping[str, Entry]
-
-    def load(self, device: str, threads: int | None) -> Device:
-        require_interpreter()
-        return Device(device, self.entries)
+    num_warps: Count
+    num_stages: Count
 
 
 def require_interpreter() -> None:

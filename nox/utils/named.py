@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from nox.errors import UnknownNameError
 
 T = TypeVar("T")
+_LONGEST_IDENTIFIER = 56
 
 
 class Named(list[T]):
@@ -51,7 +52,9 @@ class Namer:
 
     def identifier(self, text: str) -> str:
         """A unique identifier, valid in Python and C, that recalls any text."""
-        stem = "_".join(re.findall("[A-Za-z0-9]+", text))[-48:].lstrip("_") or "unnamed"
+        stem = "_".join(re.findall("[A-Za-z0-9]+", text)) or "unnamed"
+        if len(stem) > _LONGEST_IDENTIFIER:  # the end tells most, and starts at a whole word where there is one
+            stem = stem[-_LONGEST_IDENTIFIER - 1 :].split("_", 1)[-1]
         return self.unique(f"n{stem}" if stem[0].isdigit() else f"{stem}_" if keyword.iskeyword(stem) else stem)
 
 

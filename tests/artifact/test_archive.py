@@ -49,8 +49,8 @@ def test_a_loaded_module_is_the_one_that_was_saved(saved):
     for part in ("inputs", "outputs", "source", "kernels", "library_calls", "plan"):
         assert getattr(loaded, part) == getattr(module, part), part
     assert loaded.compiled.executable.signature == module.compiled.executable.signature
-    assert loaded.compiled.recipes == module.compiled.recipes
-    assert repr(loaded.compiled.executable.sites) == repr(module.compiled.executable.sites)
+    assert loaded.compiled.executable.binaries == module.compiled.executable.binaries
+    assert repr(loaded.compiled.program) == repr(module.compiled.program)
     assert (loaded.domain.ranges, loaded.domain.constraints) == (module.domain.ranges, module.domain.constraints)
     assert loaded.stats.compilations == 0
     with pytest.raises(nox.DomainError, match="no point of the domain"):
@@ -126,8 +126,7 @@ def test_an_edited_kernel_runs_after_a_rebuild(backend, pattern, tmp_path):
         nox.load(tmp_path)
     rebuilt = nox.load(tmp_path, rebuild=True)
     assert rebuilt(torch.ones(2))["y0"].tolist() == [3, 3]
-    lines = rebuilt.source.split("\n")
-    assert [lines[site.lines[0] - 1].strip()[-1] for site in rebuilt.compiled.executable.sites] in ([")"], ["("])
+    assert [kernel.launches for kernel in rebuilt.profile([torch.ones(2)], repeats=1).kernels] == [1]
     rebuilt.save(tmp_path)
     assert nox.load(tmp_path)(torch.ones(1))["y0"].tolist() == [3]
 
@@ -173,7 +172,7 @@ def test_a_custom_op_comes_back_by_import_path_with_its_attributes(tmp_path):
     with_custom_op(function=torch.neg, plain=plain, **arrays).save(tmp_path)
     loaded = nox.load(tmp_path)
     assert loaded(torch.ones(1, 2))["y"].tolist() == [[-2, -3]]
-    op = loaded.compiled.executable.externals[0].__self__
+    op = loaded.compiled.executable.externals[0].op
     assert (type(op), op.settings["plain"], op.outputs[0].shape) == (Affine, plain, (N, 2))
     np.testing.assert_array_equal(op.settings["table"], arrays["table"], strict=True)
     assert type(op.settings["one"]) is np.float32
@@ -199,23 +198,22 @@ def test_a_custom_op_that_could_not_come_back_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux")
 def test_cubins_are_saved_moved_and_rebuilt_with_no_gpu(tmp_path):
-    from nox.artifact import archive
+    from nox.loading import open_artifact
 
     module = scaled(arch=["sm_80", "sm_90"])
     module.save(tmp_path)
     assert ".target sm_90" in next(tmp_path.glob("cuda/sm_90/*.ptx")).read_text()
-    loaded = archive.load(tmp_path).compiled
+    loaded = open_artifact(tmp_path).compiled
     assert loaded.executable.binaries == module.compiled.executable.binaries
-    assert (loaded.kernels, loaded.recipes) == (module.kernels, module.compiled.recipes)
+    assert loaded.kernels == module.kernels
     if not torch.cuda.is_available():
         with pytest.raises(nox.DeviceError, match="built for sm_80, sm_90"):
             nox.load(tmp_path)
     with pytest.raises(nox.DeviceError, match="device='cpu'"):
         nox.load(tmp_path, device="cpu")
-    moved = archive.load(tmp_path, device="cuda:1").compiled.executable
-    assert "'cuda'" not in moved.source + repr([moved.signature, moved.arena_bytes, *moved.weights, *moved.binaries])
-    assert len(moved.sites) == len(loaded.executable.sites) == 1
+    moved = open_artifact(tmp_path, device="cuda:1").compiled.executable
+    assert "'cuda'" not in repr([moved.signature, moved.arena_bytes, *moved.weights.blobs, *moved.binaries])
 
     edit(tmp_path / "module.py", "1.25", "3.0")
-    (rebuilt,) = archive.load(tmp_path, rebuild=True).compiled.kernels
+    (rebuilt,) = open_artifact(tmp_path, rebuild=True).compiled.kernels
     assert "0f3fa00000" in module.kernels[0].ptx.lower() and "0f40400000" in rebuilt.ptx.lower()  # 1.25 and 3.0

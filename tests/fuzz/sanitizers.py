@@ -11,7 +11,7 @@ from unittest import mock
 import nox
 from nox import symbolic as S
 from nox.codegen.c import toolchain
-from nox.codegen.c.target import CBackend
+from nox.codegen.host.c import CPrinter
 from nox.runtime import program as P
 from nox.runtime.cpu.native import machine
 
@@ -66,30 +66,37 @@ def compile(graph, **options):
     """`nox.compile`, in a process that was started with `environment()`."""
     flags_for, prelude = toolchain.flags_for, toolchain.prelude
     with (
-        mock.patch("nox.compiler.targets.CBackend", _Isolating),
+        mock.patch("nox.codegen.c.target.CPrinter", _Isolating),
+        mock.patch.object(P, "needs", lambda run, needs=P.needs: [*needs(run), *_sizing_symbols(run)]),
         mock.patch.object(toolchain, "flags_for", lambda *arguments: (*flags_for(*arguments), *_FLAGS)),
         mock.patch.object(toolchain, "prelude", lambda *arguments: prelude(*arguments) + _COPYING),
     ):
         return nox.compile(graph, **{**options, "debug": False})  # which would turn a stray access aside
 
 
-class _Isolating(CBackend):
-    def print_call(self, host, launch, addresses, dim):
-        homes, written = dict(zip(launch.buffers, addresses)), P.writes(launch)
+def _sizing_symbols(run):
+    """The frame must also hold what the sizes of the copies depend on."""
+    buffers = [buffer for step in run.steps for buffer in step.buffers]
+    return [s for b in buffers for s in S.ordered(S.symbols(b.numel)) if s.kind == "dim" or b.is_argument]
+
+
+class _Isolating(CPrinter):
+    def dispatch(self, step, addresses):
+        homes = dict(zip(step.buffers, addresses))
         copies = {buffer: f"own{i}" for i, buffer in enumerate(homes)}
-        sizes = {buffer: dim(_size_bytes(host, launch, buffer)) for buffer in homes}
+        sizes = {buffer: self.dim(self._size_bytes(step, buffer)) for buffer in homes}
+        kept = {buffer: 0 if buffer.kind in ("input", "weight") else size for buffer, size in sizes.items()}
         return [
             "{",
             *(f"void *const {copies[b]} = nox_isolate({homes[b]}, {sizes[b]});" for b in homes),
-            *super().print_call(host, launch, [copies[buffer] for buffer in launch.buffers], dim),
-            *(f"nox_put_back({copies[b]}, {homes[b]}, {sizes[b] if b in written else 0});" for b in homes),
+            *super().dispatch(step, [copies[buffer] for buffer in step.buffers]),
+            *(f"nox_put_back({copies[b]}, {homes[b]}, {kept[b]});" for b in homes),
             "}",
         ]
 
-
-def _size_bytes(host, launch, buffer):
-    """A count that was read from data stays as it is, but the extent of a carry or of state changes under a buffer."""
-    fetched = {step.symbol for step in P.walk(host.program.steps) if isinstance(step, P.Fetch)}
-    settled = fetched & set(S.symbols(*launch.dims))
-    is_known = buffer.kind != "state" and all(sym.kind == "dim" or sym in settled for sym in S.symbols(buffer.numel))
-    return buffer.size_bytes if is_known or buffer.kind in ("input", "output") else host.placement.sizes[buffer]
+    def _size_bytes(self, step, buffer):
+        """A count that was read from data stays as it is, but the extent of a carry or state changes under a buffer."""
+        fetched = {each.symbol for each in self.program.steps() if isinstance(each, P.Fetch)}
+        settled = fetched & set(S.symbols(*step.dims))
+        is_known = buffer.kind != "state" and all(s.kind == "dim" or s in settled for s in S.symbols(buffer.numel))
+        return buffer.size_bytes if is_known or buffer.is_argument else buffer.planned_bytes

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import nox
-from nox.codegen import pipeline
+from nox.compiler import passes
 from nox.graph.freeze import freeze
 from nox.ir.control import Check, If, Loop, ReadDim
 from nox.ir.scalar_ops import SCALAR_OPS
@@ -36,7 +36,7 @@ def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
             missing.discard(isinstance(node.op, elementwise.Map) and node.op.op)
         return function
 
-    monkeypatch.setattr(pipeline, "lower", lambda function, lower=pipeline.lower: lower(note(function)))
+    monkeypatch.setattr(passes, "lower", lambda function, gear, lower=passes.lower: lower(note(function), gear))
     for seed in range(40):
         for move in WITH_MANY_FORMS + LOWERED if seed else generator.BY_NAME:
             if missing:

@@ -8,20 +8,22 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.codegen import pipeline
+from nox.codegen.target import Options
+from nox.compiler.job import Job
+from nox.compiler.passes import run_passes
+from nox.compiler.pipeline import plan_memory
 from nox.errors import CompileError, DomainError
+from nox.graph.freeze import freeze
 from nox.memory.validate import validate
 from nox.runtime import program as P
 from tests.fuzz import generator, subject
 from tests.support import M, N, trace
 
 
-@pytest.fixture
-def scheduled(monkeypatch):
-    """A function from a graph to its programs and their placement."""
-    seen, schedule = [], pipeline.schedule
-    monkeypatch.setattr(pipeline, "schedule", lambda *args: seen.append(schedule(*args)) or seen[-1])
-    return lambda graph, **options: nox.plan(graph, backend="c", **options) and seen[-1]
+def scheduled(graph):
+    """The graph's versions and their placement."""
+    versions = run_passes(job := Job.of(freeze(graph), Options("c")))
+    return versions, plan_memory(job, versions)
 
 
 def one_path(steps, rng):
@@ -32,7 +34,7 @@ def one_path(steps, rng):
         elif isinstance(step, P.Repeat):
             yield from one_path(step.body * 2, rng)
         else:
-            yield step
+            yield from step.steps if isinstance(step, P.Commit) else [step]
 
 
 def live_spans(program, path):
@@ -81,7 +83,7 @@ def bytes_at(buffer, point, lengths, rng):
 
 
 @pytest.mark.parametrize("seed", range(300, 312))
-def test_live_buffers_never_overlap_or_outgrow_their_slots(seed, scheduled):
+def test_live_buffers_never_overlap_or_outgrow_their_slots(seed):
     case, rng = generator.generate(seed), random.Random(seed)
     (program,), placement = scheduled(subject.build(case))
     for point in case.points:
@@ -122,7 +124,7 @@ def moved(placement, buffer, offset):
     return dataclasses.replace(placement, offsets={**placement.offsets, buffer: offset})
 
 
-def test_the_validator_rejects_a_result_on_top_of_its_operand(scheduled):
+def test_the_validator_rejects_a_result_on_top_of_its_operand():
     (program,), placement = scheduled(trace(layers, (N, 16), domain={N: (1, 64)}))
     first, second, _ = temporaries(program.steps)
     with pytest.raises(CompileError, match="overwrite"):
@@ -130,13 +132,13 @@ def test_the_validator_rejects_a_result_on_top_of_its_operand(scheduled):
 
 
 @pytest.mark.parametrize("offset", [4, -256, 1 << 30])
-def test_the_validator_rejects_a_place_that_is_misaligned_or_outside(offset, scheduled):
+def test_the_validator_rejects_a_place_that_is_misaligned_or_outside(offset):
     (program,), placement = scheduled(trace(layers, (N, 16), domain={N: (1, 64)}))
     with pytest.raises(CompileError, match="no place for it"):
         validate(program, moved(placement, temporaries(program.steps)[0], offset))
 
 
-def test_the_validator_rejects_a_capture_that_only_the_next_trip_misses(scheduled):
+def test_the_validator_rejects_a_capture_that_only_the_next_trip_misses():
     (program,), placement = scheduled(trace(looped, (N, 16), domain={N: (1, 64)}))
     (loop,) = [step for step in program.steps if isinstance(step, P.Repeat)]
     captured, inside = temporaries(program.steps)[0], temporaries(loop.body)

@@ -9,6 +9,7 @@ import torch
 
 import nox
 from nox.artifact import folder
+from nox.loading import open_artifact
 from tests.parsers.cases import case, generators, mutated
 from tests.support import N
 
@@ -49,8 +50,8 @@ def spoil(rng, manifest):
 
 def use(path, runs):
     if not runs:
-        loaded = nox.artifact.archive.load(path)
-        return str(loaded.compiled.plan), loaded.domain()
+        loaded = open_artifact(path)
+        return str(loaded.compiled.plan), loaded.domain
     module = nox.load(path)
     assert [y.tolist() for y in module(X, AT).values()] == [[8, 1]]
     assert module.state["total"].tolist() == [8, 1]
@@ -83,5 +84,5 @@ def test_a_manifest_that_lists_more_or_less_than_its_module_uses_is_refused(key,
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     manifest["signature"][key] = change(manifest["signature"][key])
     (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"checksum": folder._seal(manifest)}))
-    with pytest.raises(nox.ModelError, match=rf"damaged: manifest.json lists \d+ {key}"):
+    with pytest.raises(nox.ModelError, match=rf"manifest.json is damaged: it lists \d+ {key}"):
         nox.load(tmp_path)

@@ -8,8 +8,9 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.codegen import pipeline
-from nox.codegen.c.target import CBackend
+from nox.codegen.target import Options
+from nox.compiler.job import Job
+from nox.compiler.passes import run_passes
 from nox.graph.freeze import freeze
 from nox.ir.kernel import extent
 from nox.runtime import program as P
@@ -42,9 +43,7 @@ def rows(batch=2, new=1):
 
 
 def program_of(graph, gear=None):
-    function = freeze(graph)
-    gears = [{sym: gear[sym.name] for sym in function.domain.values}] if gear else []
-    return pipeline.schedule(function, {"cpu": CBackend()}, gears)[0][-1]
+    return run_passes(Job.of(freeze(graph), Options("c"), [gear] if gear else None))[-1]
 
 
 def stored_elements(steps):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch._prims_common import suggest_memory_format
 
-from nox.codegen.triton import build, target, tuning
+from nox.codegen.triton import build, tuning
 from nox.runtime import libraries, storage
 from nox.runtime.cuda import driver as cuda_driver
 from nox.runtime.cuda import resources
@@ -126,7 +126,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
 
     is_open = True
     monkeypatch.setattr(resources.Shared, "retire", retire)
-    for module in (target, build, tuning):
+    for module in (build, tuning):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
     for name in ("conv", "matmul"):
         monkeypatch.setattr(libraries, name, on_the_stream(name, getattr(libraries, name)))

@@ -1,11 +1,11 @@
 """The CUDA layer on real cubins and the real cuda-bindings, above a stand-in driver. No GPU takes part."""
 
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 
 import nox
 from nox.codegen.triton import build
@@ -272,9 +272,10 @@ def test_the_advice_never_names_an_arch_that_is_refused(monkeypatch, card, advic
 
 def test_a_cubin_that_needs_more_shared_memory_than_the_card_has_is_refused(driver):
     binary = compile_chain().compiled.executable.binaries["cuda"]
-    greedy = replace(binary, builds={90: [replace(binary.builds[90][0], shared_bytes=228 * 1024)]})
+    (build,) = binary.architectures
+    greedy = replace(build, kernels=[replace(build.kernels[0], shared_bytes=228 * 1024)])
     with pytest.raises(nox.DeviceError, match="227 KiB of shared memory"):
-        greedy.load("cuda", None)
+        replace(binary, architectures=[greedy]).load(None)
 
 
 def test_debug_launches_through_triton(driver):
@@ -359,8 +360,11 @@ def test_tuning_picks_the_fastest_variant_once(driver, monkeypatch, tmp_path):
     driver.executes, driver.cost = False, cost
     tuned = nox.compile(graph, device="cuda", tune=True)
     winner, launches = list(timed)[1], len(driver.log)
-    ((name, entry),) = tuned.compiled.executable.binaries["cuda"].entries.items()
-    assert (tuned.kernels[0].source, entry.num_warps) == (winner.source.replace(winner.name, name), winner.num_warps)
+    (entry,) = tuned.compiled.executable.binaries["cuda"].kernels
+    assert (tuned.kernels[0].source, entry.num_warps) == (
+        winner.source.replace(winner.name, entry.name),
+        winner.num_warps,
+    )
     assert nox.compile(graph, device="cuda", tune=True).source == tuned.source
     assert not any(entry[0] in ("launch", "replay") for entry in driver.log[launches:])
     driver.executes, x = True, torch.randn(3, 256)

@@ -1,4 +1,8 @@
-"""Fills the C template of attention."""
+"""Fills the C template of attention.
+
+For ragged batches a block is only as many vectors wide as its queries need, and threads get equal shares of the work
+that the real lengths give.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,14 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c.body import Body
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM
 from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Operand
 from nox.ops.linear import Attention
+from nox.ops.segments import SegmentAttention
 from nox.symbolic import Dim, Sym
 
 _KEY_BLOCK = 96  # at least the widest block of queries
@@ -85,3 +91,6 @@ def _stride(operand: Operand, axis: int) -> Dim:
     stride = operand.strides[axis]
     assert stride is not None
     return stride
+
+
+TEMPLATES.add(CTemplate("kernels/c/attention.c.j2", cycles, fill), Attention, SegmentAttention)

@@ -1,4 +1,8 @@
-"""Fills the C template of a `Gemm`, and chooses how many rows go into a block."""
+"""Fills the C template of a `Gemm`, and chooses how many rows go into a block.
+
+The tile is 6 rows by 4 vectors (AVX-512, NEON) or 2 (AVX2, portable). The next weights are prefetched, and the epilogue
+runs on each block while it is in the cache. Up to three rows decode quantised weights in registers.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
 from nox.codegen.c.schedule import cost_per_element
+from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
 from nox.ir.kernel import Kernel, extent
 from nox.symbolic import Dim
@@ -62,3 +67,6 @@ def fill(f: Filler) -> dict[str, Any]:
         "row_start": f.row_or_zeros(a, *at),
         "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],
     }
+
+
+TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), Gemm, IntegerGemm, CodedGemm)

@@ -7,6 +7,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.dtypes import DataType
 from nox.ir.kernel import Kernel, extent
 from nox.ir.scalar_ops import identity
@@ -56,3 +57,8 @@ def fill_suppress(f: Filler) -> dict[str, Any]:
         "threshold": f.element(threshold),
         "limit": f.element(limit),
     }
+
+
+TEMPLATES.add(CTemplate("kernels/c/scan.c.j2", cycles, fill_scan, shares_only_rows=True), Scan)
+TEMPLATES.add(CTemplate("kernels/c/argsort.c.j2", cycles, fill_argsort, shares_only_rows=True), Argsort)
+TEMPLATES.add(CTemplate("kernels/c/suppress.c.j2", cycles, fill_suppress, shares_only_rows=True), Suppress)

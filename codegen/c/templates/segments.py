@@ -7,6 +7,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel
@@ -40,3 +41,6 @@ def fill(f: Filler) -> dict[str, Any]:
         "element": f.element(x, S.axis("source", x.shape[0]), column),
         "combined": spelling.application(combined, names)[0],
     }
+
+
+TEMPLATES.add(CTemplate("kernels/c/segment_reduce.c.j2", cycles, fill), SegmentReduce)

@@ -15,6 +15,7 @@ import torch
 
 from nox import symbolic as S
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.ir.graph import TensorType, Value
 from nox.ir.kernel import Kernel, extent
 from nox.ops.linear import Conv
@@ -124,3 +125,6 @@ def fill(f: Filler) -> dict[str, Any]:
         "panel_start": f.pointer(w, panel, point * channels, 0, reach=channels * width),
         "direct_start": f.pointer(plain, panel, 0, 0, reach=9 * channels * width),
     }
+
+
+TEMPLATES.add(CTemplate("kernels/c/winograd.c.j2", cycles, fill), Winograd)

@@ -1,4 +1,7 @@
-"""Flash attention: a program takes a block of queries past all the keys, and no score reaches memory."""
+"""Flash attention: a program takes a block of queries past all the keys, and no score reaches memory.
+
+Scales, biases and masks are applied to the scores in registers. Grouped heads are index arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from nox import symbolic as S
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import Body
 from nox.codegen.triton.frame import Frame, defined
+from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.templates import segments
@@ -17,6 +21,7 @@ from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir.kernel import Kernel
 from nox.ops.linear import Attention
+from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from nox.symbolic import Sym
 
@@ -122,3 +127,6 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], [*finding, *lines])
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)
+
+
+TEMPLATES.add(TritonTemplate(variants, print_attention), Attention, SegmentAttention)

@@ -1,4 +1,9 @@
-"""The matmul template, and the rule that chooses between it and cuBLAS."""
+"""The matmul template, and the rule that chooses between it and cuBLAS.
+
+In a transformer the widening matmuls (merged QKV, and the first of the feed-forward block) always fuse their bias and
+activation. The other two are followed by a normalisation, which takes their bias and residual, so a layer is 7 launches
+either way. With few rows, a program takes 4 to 16 columns of one row, and its threads share K.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,7 @@ from nox.codegen.render import indented
 from nox.codegen.triton import factors, spelling, template
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.library import CHUNK, is_too_long
+from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
@@ -223,3 +229,6 @@ def _loop(
         multiplying=defined(list(dict.fromkeys(loads)), [product]),
         epilogue=[*total, *template.epilogue(result, "sums", dtype)],
     )
+
+
+TEMPLATES.add(TritonTemplate(variants, print_matmul), TiledMatmul, IntegerMatmul, DecodingMatmul)

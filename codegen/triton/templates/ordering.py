@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.frame import Frame, conjunction
+from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.schedule import coarsening, group_of, longest, row_origin
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Access, Tile, power_of_two, spread
 from nox.dtypes import DataType
+from nox.ir.graph import Value
 from nox.ir.kernel import Kernel, Operand
 from nox.ir.scalar_ops import identity
+from nox.ops import views
+from nox.ops.builder import Builder
 from nox.ops.ordering import Argsort, Scan, Suppress
+from nox.passes.rewrite import Match
 from nox.runtime.program import Launch
 from nox.symbolic.printer import PRODUCT, SUM
 
@@ -154,3 +159,15 @@ def print_suppress(launch: Launch, name: str, settings: Settings, variant: Varia
     )
     summary = "A program takes a row. Each block of boxes first meets all that are kept so far, and then itself."
     return frame.finish(name, summary, lines, rows.programs, variant)
+
+
+def _sort_whole_rows(b: Builder, match: Match) -> Value | None:
+    """The kernel cannot select, so top-k is the start of a sort."""
+    if isinstance(op := match.op, Argsort) and op.count is not None:
+        return views.narrow(b, b.emit(Argsort(op.descending), *match.inputs), 1, 0, op.count)
+    return None
+
+
+TEMPLATES.add(TritonTemplate(variants, print_scan), Scan)
+TEMPLATES.add(TritonTemplate(variants, print_argsort), Argsort, rule=_sort_whole_rows)
+TEMPLATES.add(TritonTemplate(variants, print_suppress), Suppress)

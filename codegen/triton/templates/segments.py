@@ -1,10 +1,15 @@
-"""Ragged batches: how a program finds the rows of its segment, and the reduction by segment."""
+"""Ragged batches: how a program finds the rows of its segment, and the reduction by segment.
+
+A program finds its segment by a binary search of the offsets. Attention's blocks have as few as 16 queries where the
+bound on `total` is small beside that on `count`.
+"""
 
 from __future__ import annotations
 
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.frame import Definition, Frame
+from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.schedule import longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
@@ -99,3 +104,6 @@ def print_reduce(launch: Launch, name: str, settings: Settings, variant: Variant
     )
     summary = f"A program goes down {width} columns of one segment, {step} rows at a time."
     return frame.finish(name, summary, lines, programs, variant)
+
+
+TEMPLATES.add(TritonTemplate(variants, print_reduce), SegmentReduce)

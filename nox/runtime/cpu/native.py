@@ -6,15 +6,14 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch  # before any of our libraries, so that they share its OpenMP runtime and so its threads
 
-from nox.errors import CompileError, DeviceError, InputError
-from nox.runtime import cache, storage
+from nox.errors import CompileError, InputError
+from nox.runtime import storage
 
 MAX_THREADS = 1024
 _OVERSUBSCRIBED_THREADS = 16  # more threads than processors gain nothing, but a few do no harm
@@ -44,20 +43,6 @@ def cpu_features() -> frozenset[str]:
 
 def machine() -> str:
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
-
-
-@dataclass(frozen=True)
-class NativeBinary:
-    """The shared library for each architecture, best first, with the CPU features that it needs."""
-
-    libraries: Mapping[str, tuple[frozenset[str], bytes]]
-
-    def load(self, device: str, threads: int | None) -> Native:
-        for features, image in self.libraries.values():
-            if features <= cpu_features():
-                return Native(cache.load_library(image), threads)
-        lacking = {name: sorted(features - cpu_features()) for name, (features, _) in self.libraries.items()}
-        raise DeviceError(f"this CPU lacks what the module was built for: {lacking}; compile it for this machine")
 
 
 class Native:

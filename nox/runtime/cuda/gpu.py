@@ -1,17 +1,14 @@
-"""The CUDA device layer: picks the cubins that fit the card, and runs each call on torch's current stream."""
+"""The CUDA device layer: runs each call on torch's current stream."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import torch
 
-from nox.errors import DeviceError
-from nox.runtime import storage
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda import driver
 from nox.runtime.cuda.graphs import Graphs
@@ -19,37 +16,6 @@ from nox.runtime.cuda.launch import Cubin, Kernel, Queue
 from nox.runtime.triton_device import Device, Entry, Launcher
 
 CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that `arch` can name
-
-
-@dataclass(frozen=True)
-class Cubins:
-    """The binary of a module for CUDA."""
-
-    entries: Mapping[str, Entry]
-    builds: Mapping[int, Sequence[Cubin]]  # by compute capability: 90 for sm_90
-    uses_cudnn: bool
-    debug: bool
-
-    def load(self, device: str, threads: int | None) -> Card:
-        built = ", ".join(f"sm_{capability}" for capability in self.builds)
-        try:
-            storage.require_present(device)
-        except DeviceError as error:
-            raise DeviceError(f"this module was built for {built} and cannot run here: {error}") from None
-        own, room = capability_of(device), driver.shared_limit_bytes(index_of(device))
-        fitting = [
-            capability
-            for capability, cubins in self.builds.items()
-            if _runs_on(capability, own) and all(cubin.shared_bytes <= room for cubin in cubins)
-        ]
-        if not fitting:
-            raise DeviceError(
-                f"this module was built for {built}, but {device} is sm_{own}, with {room // 1024} KiB of shared "
-                f"memory; {way_out(own)}"
-            )
-        if self.uses_cudnn and not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
-            raise DeviceError("the module's convs need cuDNN, which this torch lacks; install a standard CUDA build")
-        return Card(device, self.entries, self.builds[max(fitting)], self.debug)
 
 
 def way_out(capability: int) -> str:
@@ -70,7 +36,7 @@ def capability_of(device: str) -> int:
     return 10 * major + minor
 
 
-def _runs_on(built: int, card: int) -> bool:
+def runs_on(built: int, card: int) -> bool:
     """A cubin also runs on later cards of its generation, but from sm_90 on Triton builds for one card alone."""
     return built == card or (built < 90 and built < card and built // 10 == card // 10)
 

@@ -24,9 +24,9 @@ class Frame(ctypes.Structure):
         ("arena", ctypes.c_int64),
         ("weights", ctypes.c_int64),
         ("scratch", ctypes.c_int64),
+        ("at_x", ctypes.c_int64),
         ("at_classes", ctypes.c_int64),
         ("at_noise", ctypes.c_int64),
-        ("at_x", ctypes.c_int64),
         ("dim_n", ctypes.c_int64),
     ]
 
@@ -52,11 +52,13 @@ def instantiate(arenas, weights, code, externals):
         # mul_kernel: mul
         # add_kernel: rand
         run_0()
-        def copy_state():
+
+        def change_state():
             # copy_kernel
             # copy_kernel_1
             run_1()
-        commit(copy_state, ((2,), (), ()))
+
+        commit(change_state, ((2,), (), ()))
         return (classes, noise), ((2,), (), ()), 6
 
     return {None: forward}

@@ -94,7 +94,7 @@ def test_threads_are_bounded_however_they_are_asked_for(monkeypatch, tmp_path):
 
 def test_a_library_is_unmapped_with_its_last_module():
     module, x = nox.compile(trace(lambda x: x * 12.25, (1 << 20,)), backend="c", threads=2), torch.ones(1 << 20)
-    ((_, image),) = module.compiled.executable.binaries["cpu"].libraries.values()
+    image = module.compiled.executable.binaries["cpu"].architectures[0].library.content
     compiled, clone = module.compiled, module.clone()
 
     def is_mapped():

@@ -16,16 +16,14 @@ import re
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
 import torch
 
-from nox.codegen.target import Build
 from nox.codegen.triton.build import build_cubins
-from nox.codegen.triton.spec import Settings
-from nox.codegen.triton.target import TritonBackend
+from nox.codegen.triton.target import TritonTarget
 from nox.runtime.triton_device import Device
 from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
@@ -39,16 +37,15 @@ RUBBISH = np.full(32, 0x7FF97FD37FF97FD3, np.uint64)  # a NaN in every float typ
 def emulated():
     """Within it, `backend="triton"` on the CPU builds the kernels that a card would get, and runs their PTX."""
 
-    def settings(backend, host):
-        return Settings(host.program.function.domain, backend._cards, backend._tf32, backend._debug)
+    def begin(target, version, signature):
+        target.settings = replace(target.settings, interpreted=False)
 
-    def build(backend):
-        printed = [known.printed for known in backend._kernels.values()]
-        built = build_cubins([(kernel, backend._cards[0]) for kernel in printed])
-        return Build(_Machine({each.cubin.name: Kernel(each) for each in built}), [], 0)
+    def build(target, program):
+        built = build_cubins([(kernel, target.settings.cards[0]) for kernel in target._kernels.values()])
+        return _Machine({each.cubin.name: Kernel(each) for each in built}), 0
 
     with (
-        mock.patch.multiple(TritonBackend, _settings=settings, build=build),
+        mock.patch.multiple(TritonTarget, begin=begin, build=build),
         mock.patch("nox.runtime.arguments.alignment_bytes", return_value=16),
         mock.patch("nox.runtime.instance.alignment_bytes", return_value=16),
     ):
@@ -60,7 +57,7 @@ class _Machine(Device):
         super().__init__("cpu", {})
         self.kernels = kernels
 
-    def load(self, device, threads):
+    def load(self, threads):
         return self
 
     def launcher(self, kernel):

@@ -16,14 +16,25 @@ typedef struct {
     int64_t threads;
     int64_t *clock; /* null, or where to put the nanoseconds that each step of the run takes */
     int64_t strayed, stray_offset;
-    char *arena;
-    char *weights;
-    char *scratch;
+    char *arena, *weights, *scratch;
+    char *at_x;
     char *at_classes;
     char *at_noise;
-    char *at_x;
     int64_t dim_n;
 } nox_frame;
+
+#define ARENA(offset) ((void *)(frame->arena + (offset)))
+#define WEIGHT(offset) ((void *)(frame->weights + (offset)))
+
+/* Offsets in the arena on cpu, in bytes. */
+static const int64_t LEVEL_AT = 0;
+static const int64_t NOX_DRAWS_AT = 256;
+static const int64_t NOX_KEY_AT = 512;
+static const int64_t MUL_AT = 768;
+static const int64_t RAND_AT = 1024;
+
+/* Offsets in the weights on cpu, in bytes. */
+static const int64_t CONSTANT_AT = 0;
 
 NOX_INLINE int64_t nox_now(void) {
     struct timespec now;
@@ -64,13 +75,17 @@ NOX_KERNEL void copy_kernel_1(nox_team team, const int64_t *in0, int64_t *out0);
 
 static void run_0_steps(nox_team team, const nox_frame *frame) {
     int64_t since = frame->clock ? nox_now() : 0;
+    // tanh, softmax
     tanh_amax_sub_exp_kernel(team, (void *)frame->at_x, (void *)frame->at_classes, frame->dim_n);
     nox_step(team, frame->clock, &since, 0);
-    cast_add_mul_shr_kernel(team, (void *)(frame->arena + 512), (void *)(frame->arena + 256), (void *)(frame->weights + 0), (void *)frame->at_noise);
+    // rand
+    cast_add_mul_shr_kernel(team, ARENA(NOX_KEY_AT), ARENA(NOX_DRAWS_AT), WEIGHT(CONSTANT_AT), (void *)frame->at_noise);
     nox_step(team, frame->clock, &since, 1);
-    mul_kernel(team, (void *)(frame->arena + 0), (void *)(frame->arena + 768));
+    // mul
+    mul_kernel(team, ARENA(LEVEL_AT), ARENA(MUL_AT));
     nox_step(team, frame->clock, &since, 2);
-    add_kernel(team, (void *)(frame->arena + 256), (void *)(frame->arena + 1024));
+    // rand
+    add_kernel(team, ARENA(NOX_DRAWS_AT), ARENA(RAND_AT));
     nox_step(team, frame->clock, &since, 3);
 }
 
@@ -78,9 +93,9 @@ void run_0(nox_frame *frame) { nox_run(run_0_steps, frame, frame->dim_n * 28125 
 
 static void run_1_steps(nox_team team, const nox_frame *frame) {
     int64_t since = frame->clock ? nox_now() : 0;
-    copy_kernel(team, (void *)(frame->arena + 768), (void *)(frame->arena + 0));
+    copy_kernel(team, ARENA(MUL_AT), ARENA(LEVEL_AT));
     nox_step(team, frame->clock, &since, 0);
-    copy_kernel_1(team, (void *)(frame->arena + 1024), (void *)(frame->arena + 256));
+    copy_kernel_1(team, ARENA(RAND_AT), ARENA(NOX_DRAWS_AT));
     nox_step(team, frame->clock, &since, 1);
 }
 

@@ -155,7 +155,7 @@ NOX_INLINE float nox_exp_plus(nox_power power, float offset) {
 
 NOX_INLINE float nox_expm1f(float x) {
     const float near = nox_exp_plus(nox_split_exp(x), -1.0f), far = nox_expf(x) - 1.0f;
-    return __builtin_fabsf(x) < 17.0f ? near : far;
+    return __builtin_fabsf(x) < 17.0f ? __builtin_copysignf(near, x) : far;
 }
 
 NOX_INLINE float nox_logf(float x) {

@@ -1,4 +1,4 @@
-"""A custom op as the import path of its class and its attributes in plain JSON. Its code is not saved."""
+"""A custom op, or another external function, as the import path of its class and its attributes in plain JSON."""
 
 from __future__ import annotations
 
@@ -11,30 +11,29 @@ import numpy as np
 import torch
 
 import nox
-from nox.artifact.folder import Json
+from nox.artifact.manifest import ObjectRecord
 from nox.dtypes import DataType, as_torch
 from nox.errors import ModelError, UnsupportedError
 from nox.runtime import storage
+from nox.runtime.external import CustomFunction, External
+from nox.runtime.formats import moved
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def write(execute: Any) -> Json:
-    """`execute` is the op's bound method."""
-    op = getattr(execute, "__self__", None)
-    if op is None or getattr(op, "execute_", None) != execute:
-        raise UnsupportedError(f"the module calls {execute!r}, which is no execute_ of a custom op; it cannot be saved")
-    what = f"the custom op {op.name!r}"
-    attributes = {key: _write(part, f"the attribute {key!r} of {what}") for key, part in op.__getstate__().items()}
-    return {"class": _path_of(type(op), what), "attributes": attributes}
+def write(external: External) -> ObjectRecord:
+    item: Any = external.op if isinstance(external, CustomFunction) else external
+    what, state = f"the custom op {external.name!r}", item.__getstate__() or {}
+    attributes = {key: _write(part, f"the attribute {key!r} of {what}") for key, part in state.items()}
+    return ObjectRecord(_path_of(type(item), what), attributes)
 
 
-def read(record: Json) -> Any:
+def read(record: ObjectRecord) -> External:
     """As with pickle, `__init__` is not called, and `__setstate__` is if the class has one."""
-    kind = _imported(record["class"])
-    op, state = kind.__new__(kind), {key: _read(part) for key, part in record["attributes"].items()}
-    getattr(op, "__setstate__", vars(op).update)(state)
-    return op.execute_
+    kind = _imported(record.path)
+    item, state = kind.__new__(kind), {key: _read(part) for key, part in record.attributes.items()}
+    getattr(item, "__setstate__", vars(item).update)(state)
+    return item if isinstance(item, External) else CustomFunction(item)
 
 
 def _write(value: Any, what: str) -> Any:
@@ -123,7 +122,7 @@ def _path_of(item: Any, what: str) -> str:
 def _imported(path: str) -> Any:
     module, _, name = path.partition(":")
     try:
-        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        return functools.reduce(getattr, name.split("."), importlib.import_module(moved(module)))
     except (ImportError, AttributeError) as error:
         raise ModelError(
             f"the artifact's custom op needs {name} from the module {module!r}, which cannot be imported ({error}); "

@@ -1,0 +1,95 @@
+"""Puts the updates in place of state, and all that follows from them, behind every step that can fail."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from msgspec.structs import replace
+
+from nox import symbolic as S
+from nox.errors import UnsupportedError
+from nox.ir.graph import Function, Value
+from nox.ops.primitive import ViewPrimitive
+from nox.runtime import program as P
+from nox.runtime.program import Buffer, Step, Version
+
+
+def computed_before_updates(function: Function) -> set[Value]:
+    """What reads the old value of such a state and is used after the update. Fusion must not put it off until then."""
+    body, count = function.body, len(function.state_names)
+    states = zip(function.state_names, body.params[-count:], body.results[-count:])
+    updates = {old: new for name, old, new in states if name in function.updated_in_place}
+    earlier = list(
+        itertools.takewhile(lambda node: {*updates.values()}.isdisjoint(node.outputs), body.nodes if updates else ())
+    )
+    leading, reading = set(updates.values()), set(updates)
+    for node in reversed(body.nodes if updates else ()):
+        leading.update(() if leading.isdisjoint(node.outputs) else node.inputs)
+    for node in earlier:
+        reading.update(() if reading.isdisjoint(node.inputs) else node.outputs)
+    found = set()
+    for value in reading & {*body.results, *(x for node in body.nodes[len(earlier) :] for x in node.inputs)}:
+        while value.made_by(ViewPrimitive):
+            value = value.operands[0]
+        found.add(value)
+    return found - leading - updates.keys()
+
+
+def commit_updates(version: Version) -> Version:
+    """It comes after `coalesce`, which has merged the next value of each such state into the state where it could."""
+    updated = {buffer for buffer in version.state if buffer.is_updated_in_place}
+    first = next((i for i, step in enumerate(version.steps) if not updated.isdisjoint(_writes(step))), None)
+    if first is None:
+        return version
+    steps = list(version.steps)
+    late = list(steps.pop().steps) if isinstance(steps[-1], P.Commit) else []  # type: ignore[union-attr]
+    early: list[Step] = []
+    # What the early steps use, and what they change. The state's new shapes are needed before the commit.
+    used: set[Any] = {*S.symbols(*(dim for shape in version.state_shapes for dim in shape))}
+    changed: set[Any] = set()
+    for step in reversed(steps[first:]):
+        reads, writes = _reads(step, version), _writes(step)
+        state = next(iter(writes & updated), None)
+        if (
+            state
+            and isinstance(step, P.Launch)
+            and step.kernel.copied is not None
+            and P.reads(step)[0].kind == "temporary"
+        ):
+            raise _refusal(state, "its old value is still needed once the new one is being written")
+        if not any(map(_can_fail, P.walk([step]))) and writes.isdisjoint(used | changed) and reads.isdisjoint(changed):
+            late.insert(0, step)
+        elif state:
+            raise _refusal(state, "a check, an index from data or a custom op depends on its new value")
+        else:
+            early.insert(0, step)
+            used, changed = used | reads, changed | writes
+    return replace(version, steps=(*steps[:first], *early, P.Commit(tuple(late), is_repeatable=False)))
+
+
+def _reads(outer: Step, version: Version) -> set[Any]:
+    """The buffers and the host integers."""
+    steps = list(P.walk([outer]))
+    checks_faults = any(isinstance(step, P.CheckFaults) for step in steps)
+    faults = [each.buffer for each in version.faults] if checks_faults else []
+    return {*faults, *(item for step in steps for item in (*P.reads(step), *S.symbols(*P.dims_of(step))))}
+
+
+def _writes(outer: Step) -> set[Any]:
+    return {item for step in P.walk([outer]) for item in (*P.writes(step), *P.binds(step))}
+
+
+def _can_fail(step: Step) -> bool:
+    """An endless loop counts, because Ctrl-C waits for the commit."""
+    if isinstance(step, P.Call):
+        return step.external.has_effect
+    return isinstance(step, P.Require | P.CheckFaults | P.Allocate) or (
+        isinstance(step, P.Repeat) and step.trips is None
+    )
+
+
+def _refusal(state: Buffer, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the state {state.name!r} cannot be updated in place: {reason}; use set_state, which copies"
+    )
