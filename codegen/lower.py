@@ -241,8 +241,8 @@ def _bind(merges: Sequence[Merge], values: Sequence[S.Dim]) -> list[Step]:
 
 
 def _requirement(check: Check) -> P.Require:
-    texts = (re.sub("[{}]", r"\g<0>\g<0>", part) if isinstance(part, str) else "{}" for part in check.message)
-    values = tuple(part for part in check.message if not isinstance(part, str))
+    texts = ("{}" if isinstance(x, S.Expr) else re.sub("[{}]", r"\g<0>\g<0>", str(x)) for x in check.message)
+    values = tuple(part for part in check.message if isinstance(part, S.Expr))
     return P.Require(check.condition, check.error.__name__, "".join(texts), values)
 
 

@@ -16,7 +16,7 @@ from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Store, strides_of
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import PRIMARY, PRODUCT, Printer
+from nox.symbolic.printer import C_SYNTAX, PRIMARY, PRODUCT, Printer
 from nox.utils.named import Namer
 
 _LONGEST_INLINE = 56
@@ -42,7 +42,7 @@ class Body:
         # A dim keeps its user's name behind a prefix, which keeps it apart from everything that C or a template names.
         namer = Namer()
         self._dims = {sym: namer.identifier(f"dim_{sym.name}"[:44]) for sym in kernel.dims}
-        self.dim = Printer(lambda sym: self._dims.get(sym, sym.name), spelling.SYNTAX)
+        self.dim = Printer(lambda sym: self._dims.get(sym, sym.name), C_SYNTAX)
         self.scopes = [Scope(frozenset())]
         self._lookups = {lookup.symbol: lookup.value for lookup in kernel.lookups}
         self.lanes: tuple[Sym, str, int] | None = None  # the vectorised axis, its block's start and longest length

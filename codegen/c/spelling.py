@@ -1,4 +1,4 @@
-"""How types, constants and the scalar vocabulary are written in C."""
+"""How types, constants and scalar ops are written in C."""
 
 from __future__ import annotations
 
@@ -9,18 +9,6 @@ import numpy as np
 
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.symbolic.printer import Syntax
-
-SYNTAX = Syntax(
-    quotient="/",
-    floor_div="nox_floor_div({0}, {1})",
-    floor_mod="nox_floor_mod({0}, {1})",
-    minimum="nox_min({0}, {1})",
-    maximum="nox_max({0}, {1})",
-    both=" & ",
-    as_integer="(int64_t)({0})",
-    bracket_comparisons=True,
-)
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",

@@ -5,19 +5,18 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from nox.codegen.c.spelling import SYNTAX
 from nox.codegen.host.names import Names, comment
 from nox.codegen.render import render
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Program
 from nox.symbolic import Sym
-from nox.symbolic.printer import Printer
+from nox.symbolic.printer import C_SYNTAX, Printer
 
 
 class CPrinter:
     def __init__(self, program: Program) -> None:
         self.program, self.names = program, Names(program)
-        self.dim = Printer(self._field, SYNTAX)
+        self.dim = Printer(self._field, C_SYNTAX)
 
     def source(self, prototypes: Sequence[str]) -> str:
         """`prototypes` are those of the kernels."""

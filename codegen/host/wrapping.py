@@ -24,7 +24,7 @@ def wrapped(line: str) -> list[str]:
     *_, last = _TOKEN.findall(text)
     if last.startswith("#"):
         return [*wrapped(indent + last), *wrapped(line.removesuffix(last).rstrip())]
-    if (call := _CALL.fullmatch(text)) and _is_balanced(call[2]):
+    if (call := _CALL.fullmatch(text)) and call[2] and len(indent + call[1]) <= COLUMNS and _is_balanced(call[2]):
         head, inside, tail = call.groups()
     elif statement := _STATEMENT.fullmatch(text):
         head, inside, tail = f"{statement[1]}(", statement[2], f"){statement[3]}"

@@ -29,6 +29,18 @@ class Syntax:
     bracket_comparisons: bool = False  # for a `both` that binds tighter than they do
 
 
+C_SYNTAX = Syntax(
+    quotient="/",
+    floor_div="nox_floor_div({0}, {1})",
+    floor_mod="nox_floor_mod({0}, {1})",
+    minimum="nox_min({0}, {1})",
+    maximum="nox_max({0}, {1})",
+    both=" & ",
+    as_integer="(int64_t)({0})",
+    bracket_comparisons=True,
+)
+
+
 @dataclass(frozen=True)
 class Printer:
     """Prints in one syntax, with the given names for symbols."""

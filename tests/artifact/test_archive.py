@@ -67,8 +67,8 @@ def test_saving_a_loaded_module_gives_the_same_files(saved, tmp_path):
 
 def test_weights_are_aligned_safetensors_and_are_mapped(saved):
     module, path = saved
-    file, blob = path / "cpu" / "weights.safetensors", nox.load(path).compiled.executable.weights["cpu"]
-    assert torch.equal(load_file(file)["weights"], module.compiled.executable.weights["cpu"])
+    file, blob = path / "cpu" / "weights.safetensors", nox.load(path).compiled.executable.weights.blobs["cpu"]
+    assert torch.equal(load_file(file)["weights"], module.compiled.executable.weights.blobs["cpu"])
     assert blob.data_ptr() % 256 == 0
     if sys.platform == "linux":
         spans = [line.split()[0].split("-") for line in Path("/proc/self/maps").open() if str(file) in line]  # noqa: SIM115
@@ -81,7 +81,7 @@ import pickle, sys, torch, nox
 module = pickle.loads(pickle.dumps(nox.load({str(saved[1])!r}).clone()))
 module.warm_up()
 print(float(module(torch.ones(2, 1, 8))["y0"].sum()), len(module.kernels), module.plan.arena_bytes)
-assert not [name for name in ("onnx", "jinja2", "sympy", "triton", "nox.codegen") if name in sys.modules]
+assert not [name for name in ("onnx", "jinja2", "sympy", "triton", "nox.ir") if name in sys.modules]
 assert module.domain.volume() and module.inputs and "onnx" not in sys.modules and "jinja2" not in sys.modules
 """
     environment = {**os.environ, "PATH": "", "CC": "", "NOX_CACHE_DIR": str(tmp_path)}
