@@ -125,7 +125,7 @@ def cases(tiny: bool) -> list[Case]:
     sentence = {"batch": 1, "length": 4 if tiny else 128}
 
     def language(name: str, width: int, vocabulary: int, causal: bool) -> Case:
-        layers, width, heads, vocabulary = (1, 16, 2, 32) if tiny else (6, width, 12, vocabulary)
+        layers, width, heads, vocabulary = (1, 16, 2, 256) if tiny else (6, width, 12, vocabulary)
         network = partial(transformer, layers=layers, width=width, heads=heads, vocabulary=vocabulary, causal=causal)
         return Case(name, network, ("batch", "length"), tokens, sentence, vocabulary)
 

@@ -8,6 +8,7 @@ import torch
 import nox
 from bench import gpu, gpu_jobs, gpu_pytest
 from bench.gpu_models import Network, cases
+from tests.quantised.stored import dequantised
 from tests.runtime.stand_in_torch import without_a_driver
 
 WORKER = """
@@ -122,8 +123,10 @@ def test_each_stage_names_tests_that_exist(start):
 @pytest.mark.parametrize("case", cases(tiny=True), ids=lambda case: case.name)
 def test_both_forms_of_a_case_agree(case):
     network, x = Network(case), case.sample(case.timed)
-    found, expected = nox.compile(network.graph(), backend="reference")(x)["y"], network(x)
+    graph = network.graph()
+    found = nox.compile(graph, backend="reference")(x)["y"]
     if case.scheme:
-        assert 0 < (found - expected).norm() < 0.3 * expected.norm()
-    else:
-        torch.testing.assert_close(found, expected)
+        for name, weight in network.weights.items():
+            if weight.ndim == 2 and name != "positions":  # which is only sliced
+                weight.data = dequantised(graph, weight.data)
+    torch.testing.assert_close(found, network(x))

@@ -8,10 +8,13 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import torch
 
 import nox
 from nox.cli import main
 from nox.onnx.operator import OPERATORS
+from tests.quantised.stored import dequantised
+from tests.support import trace
 
 NET = """net (float[batch, seq] x, float gain) => (float[batch, seq] y) {
     [scale] scaled = Mul(x, gain)
@@ -177,8 +180,11 @@ def test_a_quantised_artifact_is_reported_and_verified_as_such(dense):
     assert report["samples"] == 3 + 5 and 0 < report["output_errors"]["y"] < 0.03
     assert "int4 in groups of 16, read by layer" in dense(f"{start} int4 --group-size 16").out
     assert "quantised to int4" in dense("inspect dense.nox").out
-    verified = dense("verify dense.onnx dense.nox --json")
-    assert verified["quantization"] == "int4" and all(0.01 < each["error"] < 0.2 for each in verified["points"])
+    verified = dense("verify dense.onnx dense.nox --fill x=1 --json")
+    w = torch.tensor(onnx.numpy_helper.to_array(onnx.load("dense.onnx").graph.initializer[0]))
+    rounded = dequantised(nox.quantize(trace(lambda x: x @ w, (1, 64)), "int4", group_size=16), w)
+    error = pytest.approx(float((rounded - w).sum(0).norm() / w.sum(0).norm()), rel=1e-3)
+    assert verified["quantization"] == "int4" and [each["error"] for each in verified["points"]][:2] == [error, error]
     assert "quantised to int4" in dense("verify dense.onnx dense.nox --tolerance 0.001", status=1).out
     assert "layer: named in skip" in dense(f"{start} int8 --skip layer").out
 

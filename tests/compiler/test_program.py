@@ -9,6 +9,7 @@ import torch
 import nox
 from nox.codegen.host.wrapping import COLUMNS, wrapped
 from nox.runtime.evaluator import Evaluator
+from nox.runtime.formats import USED_BY_MODULES
 from tests.graph.flow import cond, lists, repeat
 from tests.support import M, N, trace
 
@@ -57,6 +58,22 @@ def test_a_saved_program_evaluates_as_its_printed_module_runs(backend, options, 
     assert expected[0][0] == [[], 104] and expected[2][0] == [[4, -3, -2, -1], 103]
     assert [each[0] for each in expected[4::2]] == [nox.InputError, nox.ShapeError, expected[8][0], nox.DomainError]
     assert expected[3] == expected[5] == expected[7] and expected[9] == expected[11]
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_a_module_uses_only_the_names_of_nox_that_the_format_keeps(backend):
+    tree = ast.parse(nox.compile(eventful(), backend=backend, debug=True).source)
+    paths = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            paths |= {each.asname or each.name: start + each.name for each in node.names}
+    names = [ast.unparse(node).partition(".") for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used = {*paths.values(), *(f"{paths[first]}.{rest}" for first, _, rest in names if first in paths)}
+    kept = {each for path in USED_BY_MODULES for each in (path.replace(":", "."), path.partition(":")[0])}
+    kept_whole = ("nox.errors", "nox.runtime.triton_math")
+    assert "nox.runtime.faults.Faults" in used
+    assert [path for path in used - kept if path.startswith("nox") and not path.startswith(kept_whole)] == []
 
 
 def layers(x):

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -9,9 +10,11 @@ from nox.graph.freeze import freeze
 from nox.ops.linear import Conv, Matmul
 from nox.ops.quantised import quantised
 from nox.ops.reduction import Reduce
+from tests.quantised.stored import dequantised
 from tests.support import N, trace
 
-LIMITS = {"int8": 0.015, "int4": 0.15, "dynamic-int8": 0.025, "static-int8": 0.03}
+# The relative error from the float model on the dequantised weights. Only rounded activations add to it.
+LIMITS = {"int8": 1e-6, "int4": 1e-6, "dynamic-int8": 0.015, "static-int8": 0.03}
 
 
 def error(found, expected):
@@ -35,13 +38,17 @@ def largest_float_constant(graph):
     return max(value.type.numel for value in values if value.constant is not None and value.dtype.is_float)
 
 
-def mlp(width=64, dtype=torch.float32):
-    w1, w2, bias = (x.to(dtype) for x in (torch.randn(width, 96) / 8, torch.randn(40, 96) / 10, torch.randn(40)))
+def mlp_weights():
+    return torch.randn(64, 96) / 8, torch.randn(40, 96) / 10, torch.randn(40)
+
+
+def mlp(weights=None):
+    w1, w2, bias = weights or mlp_weights()
 
     def model(x):
         return nox.linear(nox.matmul(x, w1, name="first").relu(name="hidden"), w2, bias, name="second")
 
-    return trace(model, ((N, width), dtype), domain={N: (0, 32)})
+    return trace(model, (N, 64), domain={N: (0, 32)})
 
 
 def residual_net():
@@ -60,14 +67,15 @@ def residual_net():
 
 @pytest.mark.parametrize("scheme", LIMITS)
 def test_each_scheme_is_close_small_and_reports_its_true_error(scheme, tmp_path):
-    graph, x = mlp(), torch.randn(32, 64)
+    w1, w2, bias = mlp_weights()
+    graph, x = mlp(weights=(w1, w2, bias)), torch.randn(32, 64)
     before = run(graph, x)[0]
     small = nox.quantize(graph, scheme, (each for each in (x[:7], x[7:])))
     module = nox.compile(small)
     assert products_by(module, "nox_multiply_integers" if "-" in scheme else "nox_codes") == {"first", "second"}
     module.save(tmp_path / "m")
     found, report = nox.load(tmp_path / "m")(x)["y0"], small.quantization
-    assert 0 < error(found, before) < LIMITS[scheme]
+    assert error(found, F.linear((x @ dequantised(small, w1)).relu(), dequantised(small, w2), bias)) < LIMITS[scheme]
     assert report.output_errors["y0"] == pytest.approx(error(found, before), rel=0.05)
     assert [each.node for each in report.weights] == ["first", "second"]
     assert report.bytes_after < report.bytes_before * (0.18 if scheme == "int4" else 0.28)
@@ -202,34 +210,41 @@ def test_sibling_matmuls_share_the_rows_quantised_values():
 
 @pytest.mark.parametrize("scheme", ["int8", "int4", "dynamic-int8"])
 def test_a_tied_table_leaves_no_float_copy(scheme):
-    def model(ids):
-        table = nox.constant(torch.randn(160, 64))
-        return nox.linear(nox.embedding(ids, table) + table[: ids.shape[0]], table)
+    def model(ops, table, ids):
+        return ops.linear(ops.embedding(ids, table) + table[: ids.shape[0]], table)
 
-    graph, ids = trace(model, ((N,), "int64"), domain={N: (1, 8)}), torch.tensor([3, 159, 0])
+    table, ids = torch.randn(160, 64), torch.tensor([3, 159, 0])
+    graph = trace(lambda ids: model(nox, nox.constant(table), ids), ((N,), "int64"), domain={N: (1, 8)})
     small = nox.quantize(graph, scheme)
     assert len(small.quantization.weights) == 1
     assert largest_float_constant(small) <= 320
-    assert error(run(small, ids, backend="c")[0], run(graph, ids)[0]) < LIMITS[scheme]
+    assert error(run(small, ids, backend="c")[0], model(F, dequantised(small, table), ids)) < LIMITS[scheme]
 
 
 @pytest.mark.parametrize("scheme", LIMITS)
 @pytest.mark.parametrize(
-    "model",
+    ("model", "shape", "dtype"),
     [
-        lambda x: nox.matmul(torch.randn(24, 16), x),
-        lambda x: x @ torch.randn(2, 16, 24),
-        lambda x: nox.conv1d(x, torch.randn(16, 8, 3), groups=2),
-        lambda x: nox.conv_transpose1d(x, torch.randn(16, 8, 4), stride=2),
-        lambda x: x.half() @ torch.randn(16, 24).half(),
+        (lambda ops, x, w: ops.matmul(w, x), (24, 16), torch.float32),
+        (lambda ops, x, w: x @ w, (2, 16, 24), torch.float32),
+        (lambda ops, x, w: ops.conv1d(x, w, groups=2), (16, 8, 3), torch.float32),
+        (lambda ops, x, w: x.half() @ w, (16, 24), torch.float16),
     ],
-    ids=["left", "stack", "groups", "transposed", "half"],
+    ids=["left", "stack", "groups", "half"],
 )
-def test_weights_are_found_wherever_they_stand(scheme, model):
-    graph, x = trace(model, (2, 16, 16)), torch.randn(2, 16, 16)
-    small = nox.quantize(graph, scheme, [x])
+def test_weights_are_found_wherever_they_stand(scheme, model, shape, dtype):
+    w, x = torch.randn(shape).to(dtype), torch.randn(2, 16, 16)
+    small = nox.quantize(trace(lambda x: model(nox, x, w), x.shape), scheme, [x])
     assert len(small.quantization.weights) == 1
-    assert 0 < error(run(small, x)[0], run(graph, x)[0]) < LIMITS[scheme]
+    assert error(run(small, x)[0], model(torch, x, dequantised(small, w))) < LIMITS[scheme] + torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("scheme", LIMITS)
+def test_the_rearranged_weight_of_a_transposed_conv_is_found(scheme):
+    w, x = torch.randint(2, (16, 8, 4)) * 0.75, torch.randn(2, 16, 16)  # two levels, so rounding loses nothing
+    small = nox.quantize(trace(lambda x: nox.conv_transpose1d(x, w, stride=2), x.shape), scheme, [x])
+    assert len(small.quantization.weights) == 1
+    assert error(run(small, x)[0], F.conv_transpose1d(x, w, stride=2)) < LIMITS[scheme]
 
 
 def test_what_is_left_alone_is_reported_and_unchanged():
@@ -249,8 +264,7 @@ def test_what_is_left_alone_is_reported_and_unchanged():
     assert all(map(torch.equal, run(small, x), run(graph, x)))
 
 
-def controlled():
-    layers, unused = torch.randn(3, 32, 32) / 6, torch.randn(32, 32)
+def controlled(layers, rare):
     with nox.Graph("controlled") as graph:
         x, flag = nox.Tensor("x", (4, 32)), nox.Tensor("flag", (), "bool")
         graph.add_state("total", nox.Tensor("total", (4, 32)))
@@ -260,7 +274,7 @@ def controlled():
             body.add_output(nox.matmul(body.inputs[0], stack[loop.iteration], name="layer").tanh())
         with nox.If(flag, "choice") as choice:
             with choice.then() as branch:
-                branch.add_output(nox.matmul(loop.output, unused, name="rare"))
+                branch.add_output(nox.matmul(loop.output, rare, name="rare"))
             with choice.else_() as branch:
                 branch.add_output(loop.output * 2)
         graph.set_state("total", loop.output)
@@ -270,24 +284,29 @@ def controlled():
 
 @pytest.mark.parametrize("scheme", ["int4", "static-int8"])
 def test_control_flow_and_state_carry_over(scheme, tmp_path):
-    graph, x = controlled(), torch.randn(4, 32)
+    layers, rare = torch.randn(3, 32, 32) / 6, torch.randn(32, 32)
+    graph, x = controlled(layers, rare), torch.randn(4, 32)
     small = nox.quantize(graph, scheme, [{"x": x, "flag": False}, (x, False)])
     assert ("never reached" in small.quantization.left_in_float.get("rare", "")) == (scheme == "static-int8")
     assert small.quantization.weights[0].node == "layer"
-    ours, theirs = nox.compile(small), nox.compile(graph, backend="reference")
+    module, total = nox.compile(small), 0
+    layers, rare = dequantised(small, layers), dequantised(small, rare) if scheme == "int4" else rare
     for flag in (False, True):
-        assert 0 < error(ours(x, flag)["y"], theirs(x, flag)["y"]) < 2 * LIMITS[scheme]
+        total = functools.reduce(lambda y, layer: (y @ layer).tanh(), layers, x + total)
+        assert error(module(x, flag)["y"], total @ rare if flag else total * 2) < 2 * LIMITS[scheme]
     assert "layer: matmul" in nox.visualize_graph(small, tmp_path / "picture").read_text()
     assert not nox.quantize(graph, "int8", skip=["layers", "choice"]).quantization.weights
 
 
 @pytest.mark.parametrize("scheme", LIMITS)
 def test_a_graph_on_a_gpu_is_quantised_without_one(scheme):
+    x, w = torch.randn(4, 32), torch.randn(32, 32)
     with nox.Graph() as graph:
-        graph.add_output(nox.Tensor("x", (4, 32), device="cuda") @ torch.randn(32, 32), "y")
-    small = nox.quantize(graph, scheme, [torch.randn(4, 32)])
+        graph.add_output(nox.Tensor("x", (4, 32), device="cuda") @ w, "y")
+    small = nox.quantize(graph, scheme, [x])
     assert {value.device for node in freeze(small).body.nodes for value in node.outputs} == {"cuda"}
-    assert small.quantization.output_errors["y"] < LIMITS[scheme]
+    expected = error(x @ dequantised(small, w), x @ w)
+    assert small.quantization.output_errors["y"] == pytest.approx(expected, abs=LIMITS[scheme])
 
 
 class Doubled(nox.Op):

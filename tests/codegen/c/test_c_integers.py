@@ -9,7 +9,7 @@ import torch
 import nox
 from nox.codegen.c import toolchain
 from nox.runtime.cpu.native import cpu_features
-from tests.support import N, assert_results, trace
+from tests.support import N, trace
 
 KINDS = ("x86-64-v4", "x86-64-v3", "armv8-a", "portable")
 RUNNABLE = [each.name for each in toolchain.ARCHITECTURES if each.features <= cpu_features() and each.name in KINDS]
@@ -40,7 +40,8 @@ def test_sums_are_exact_at_the_ends_of_the_range(arch, flags, monkeypatch):
         )
         found = module(x)
         assert all(torch.equal(sums, (x.long() @ w).int()) for sums, w in zip(found.values(), matrices))
-        assert_results({"coded": found["y4"]}, (x[:, :2096].double() @ decoded).float(), atol=0.3)
+        terms = x[:, :2096].double()
+        assert ((found["y4"] - terms @ decoded).abs() <= 2**-23 * (terms @ decoded.abs())).all()  # of float32
 
 
 DRIVER = """
