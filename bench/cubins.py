@@ -1,6 +1,6 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
-A kernel fails if it spills, exceeds the card's shared memory, moves contiguous data in accesses of less than 16 bytes,
+A kernel fails if it spills, exceeds the GPU's shared memory, moves contiguous data in accesses of less than 16 bytes,
 multiplies 16-bit floats or 8-bit codes without tensor cores, or overwrites registers that they are still using. A
 transformer layer fails if it takes more than 8 launches, or 10 with quantised activations. Launches and bytes are
 counted from the program.
@@ -19,10 +19,10 @@ from bench.model import Point, label
 from nox import symbolic as S
 from nox.codegen.target import Options
 from nox.codegen.triton import printer
-from nox.codegen.triton.build import Built, build_cubins
+from nox.codegen.triton.build import BuiltKernel, build_cubins
 from nox.codegen.triton.factors import has_narrow_loads
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
-from nox.codegen.triton.spec import CARDS, Card, PrintedKernel, Settings
+from nox.codegen.triton.spec import GPU_SPECS, GpuSpec, PrintedKernel, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul, has_few_rows
 from nox.codegen.triton.tile import is_multiple
 from nox.compiler.job import Job
@@ -63,8 +63,8 @@ INTEGER_CORES = re.compile(rf"{TENSOR_CORES.pattern}[\w.:]*\.(?:s32\.s8\.s8|kind
 class Checked:
     launch: P.Launch
     printed: PrintedKernel
-    card: Card
-    built: Built
+    gpu: GpuSpec
+    built: BuiltKernel
     problems: Sequence[str]
 
 
@@ -81,25 +81,25 @@ def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequen
 
 
 def check(programs: Sequence[Lowered], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
-    """Builds each distinct kernel for each card."""
-    cards, kernels = tuple(CARDS[name] for name in architectures), {}
+    """Builds each distinct kernel for each GPU."""
+    gpus, kernels = tuple(GPU_SPECS[name] for name in architectures), {}
     for program in programs:
-        settings = Settings(program.function.domain, cards)
+        settings = Settings(program.function.domain, gpus)
         for launch in (step for step in P.walk(program.steps) if isinstance(step, P.Launch)):
             printed = printer.print_kernel(launch, f"{launch.label}_kernel", settings)
             kernels.setdefault(printed, (launch, settings))
-    jobs = [(printed, card) for printed in kernels for card in cards]
+    jobs = [(printed, gpu) for printed in kernels for gpu in gpus]
     return [
-        Checked(kernels[printed][0], printed, card, built, list(_problems(*kernels[printed], card, built)))
-        for (printed, card), built in zip(jobs, build_cubins(jobs))
+        Checked(kernels[printed][0], printed, gpu, built, list(_problems(*kernels[printed], gpu, built)))
+        for (printed, gpu), built in zip(jobs, build_cubins(jobs))
     ]
 
 
-def _problems(launch: P.Launch, settings: Settings, card: Card, built: Built) -> Iterator[str]:
+def _problems(launch: P.Launch, settings: Settings, gpu: GpuSpec, built: BuiltKernel) -> Iterator[str]:
     kernel = launch.kernel
     if built.spill_bytes:
         yield f"spills {built.spill_bytes} bytes"
-    if built.cubin.shared_bytes > card.shared_bytes:
+    if built.cubin.shared_bytes > gpu.shared_bytes:
         yield f"needs {built.cubin.shared_bytes} bytes of shared memory"
     if races := hazards.races(built):
         yield f"has {len(races)} instructions that overwrite registers in flight"
@@ -200,7 +200,7 @@ def measure(job: runtimes.Job, options: argparse.Namespace, result: cli.Result) 
             program = program_of(graph, dtype)
             checked = check([program])
             for each in (each for each in checked if each.problems):
-                result["failures"][f"{kind} {each.card.name} {each.printed.name}"] = ", ".join(each.problems)
+                result["failures"][f"{kind} {each.gpu.name} {each.printed.name}"] = ", ".join(each.problems)
             most = MOST_PER_LAYER + QUANTISING_PER_LAYER * (activations != "float")
             if ((per_layer := launches_per_layer(program)) or 0) > most:
                 result["failures"][f"{kind} layer"] = f"takes {per_layer} launches, expected at most {most}"

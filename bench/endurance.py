@@ -23,7 +23,7 @@ def model() -> nox.Graph:
     domain = {"rows": (1, MOST_ROWS), "columns": (1, MOST_COLUMNS)}
     with nox.Graph("endurance", state_tensors={"calls": nox.Tensor("calls", (), "int64")}, domain=domain) as graph:
         x, at = nox.Tensor("x", ("rows", "columns", WIDTH)), nox.Tensor("at", (1,), "int64")
-        loop = nox.Loop(nox.Tensor("trips", (), "int64"))
+        loop = nox.Loop(nox.Tensor("iterations", (), "int64"))
         loop.init_inputs = [x.index_select(0, at)]
         with loop, loop.body() as body:
             body.add_output(body.inputs[0] @ torch.eye(WIDTH) + 1)
@@ -35,7 +35,12 @@ def model() -> nox.Graph:
 
 def call(module: nox.Module, rng: random.Random, ones: torch.Tensor) -> bool:
     """Makes one call and checks it. Returns whether it was a valid one."""
-    rows, columns, trips, kind = rng.randint(1, MOST_ROWS), rng.randint(1, MOST_COLUMNS), rng.randrange(4), rng.random()
+    rows, columns, iterations, kind = (
+        rng.randint(1, MOST_ROWS),
+        rng.randint(1, MOST_COLUMNS),
+        rng.randrange(4),
+        rng.random(),
+    )
     x = ones[: rows * columns * WIDTH].view(rows, columns, WIDTH)
     if kind < 0.02:
         mistakes = [(x, torch.tensor([rows]), 1), (x[:0], torch.tensor([0]), 1), (x.double(), torch.tensor([0]), 1)]
@@ -44,9 +49,9 @@ def call(module: nox.Module, rng: random.Random, ones: torch.Tensor) -> bool:
         except nox.NoxError:
             return False
         raise AssertionError("a wrong call was not refused")
-    inputs = [x.numpy() if kind > 0.9 else x, torch.tensor([rows - 1]), trips]
+    inputs = [x.numpy() if kind > 0.9 else x, torch.tensor([rows - 1]), iterations]
     y, found = module.run(inputs, out={"y": torch.empty_like(x)} if kind < 0.04 else None).values()
-    assert y[-1, -1, -1].item() == 2 + trips and len(found) == columns
+    assert y[-1, -1, -1].item() == 2 + iterations and len(found) == columns
     return True
 
 

@@ -44,7 +44,7 @@ def main(runtime: str, device: str, *names: str) -> None:
 
 def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figures]:
     """Yields figures as they come. A result is checked before it is timed."""
-    on_card, calls = device != "cpu", 100 if device != "cpu" else 2
+    on_gpu, calls = device != "cpu", 100 if device != "cpu" else 2
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # float32 means float32, for all
     network, x = Network(case), case.sample(case.timed)
@@ -58,7 +58,7 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
     oracle = nox.compile(graph, backend="reference") if graph is not None and case.scheme else None
     checked = [(each, network(each) if oracle is None else oracle(each)["y"]) for each in (x, *stream[:1])]
     x, *stream = (_for_runtime(each, runtime, dtype, device) for each in (x, *stream))
-    idle_bytes = _reset_memory(on_card)
+    idle_bytes = _reset_memory(on_gpu)
 
     def error(call: Call, place: int) -> float:
         given, expected = checked[place]
@@ -73,17 +73,17 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
     yield {"error": error(call, 0), "ready_s": time.perf_counter() - start}
     if case.is_bandwidth:
         target = torch.empty_like(x)
-        own, copying = (_milliseconds(each, [x] * (calls // 2), on_card) for each in (call, target.copy_))
+        own, copying = (_milliseconds(each, [x] * (calls // 2), on_gpu) for each in (call, target.copy_))
         yield {"gigabytes_per_s": 2 * x.nbytes / own / 1e6, "share_of_copy": copying / own}
         return
-    yield {"latency_ms": _milliseconds(call, [x] * calls, on_card, waits=True)}
-    first_ms = _pass_ms(call, stream, on_card)  # with whatever each new shape costs: builds, plans, captures
+    yield {"latency_ms": _milliseconds(call, [x] * calls, on_gpu, waits=True)}
+    first_ms = _pass_ms(call, stream, on_gpu)  # with whatever each new shape costs: builds, plans, captures
     yield {
         "stream_first_ms": first_ms,
         "stream_error": error(call, 1),
-        "stream_ms": _milliseconds(call, stream, on_card),
+        "stream_ms": _milliseconds(call, stream, on_gpu),
     }
-    yield {"peak_bytes": torch.cuda.max_memory_reserved() - idle_bytes if on_card else None, **facts()}
+    yield {"peak_bytes": torch.cuda.max_memory_reserved() - idle_bytes if on_gpu else None, **facts()}
 
 
 def _for_runtime(x: torch.Tensor, runtime: str, dtype: str, device: str) -> torch.Tensor:
@@ -123,15 +123,15 @@ def _open(
     return torch.compile(placed, **options), dict
 
 
-def _milliseconds(call: Call, inputs: Sequence[torch.Tensor], on_card: bool, waits: bool = False) -> float:
+def _milliseconds(call: Call, inputs: Sequence[torch.Tensor], on_gpu: bool, waits: bool = False) -> float:
     """For one call: the median over rounds, after as many that are not counted."""
-    rounds = ROUNDS if on_card else 1
-    return statistics.median([_pass_ms(call, inputs, on_card, waits) for _ in range(2 * rounds)][rounds:])
+    rounds = ROUNDS if on_gpu else 1
+    return statistics.median([_pass_ms(call, inputs, on_gpu, waits) for _ in range(2 * rounds)][rounds:])
 
 
-def _pass_ms(call: Call, inputs: Sequence[torch.Tensor], on_card: bool, waits: bool = False) -> float:
+def _pass_ms(call: Call, inputs: Sequence[torch.Tensor], on_gpu: bool, waits: bool = False) -> float:
     """The wall time of one call, as the mean of a pass. With `waits`, each result is awaited before the next call."""
-    wait = torch.cuda.synchronize if on_card else lambda: None
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
     wait()
     start = time.perf_counter()
     for x in inputs:
@@ -142,8 +142,8 @@ def _pass_ms(call: Call, inputs: Sequence[torch.Tensor], on_card: bool, waits: b
     return (time.perf_counter() - start) * 1e3 / len(inputs)
 
 
-def _reset_memory(on_card: bool) -> int:
-    if not on_card:
+def _reset_memory(on_gpu: bool) -> int:
+    if not on_gpu:
         return 0
     gc.collect()
     torch.cuda.empty_cache()

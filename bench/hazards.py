@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nox.codegen.triton.build import Built
+from nox.codegen.triton.build import BuiltKernel
 
 Registers = frozenset[int]
 InFlight = tuple[Registers, ...]
@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
     operands: str
 
 
-def races(built: Built) -> list[str]:
+def races(built: BuiltKernel) -> list[str]:
     """The instructions of a kernel that overwrite registers in flight."""
     return overwritten_in_flight(disassemble(built.cubin.image)) if "wgmma.mma_async" in built.ptx else []
 

@@ -10,7 +10,7 @@ import torch
 from bench import networks, synthetic
 from bench.model import Fill, Input, Model, Point
 from bench.networks import Positional, pretrained
-from bench.sources import Built, Exported, InWheel, Published
+from bench.sources import Exported, Generated, InWheel, Published
 
 
 def _integers(end: int) -> Fill:
@@ -96,7 +96,7 @@ _ENTRIES = [
     ),
     Model(
         "recurrent_loop",
-        Built(synthetic.recurrent_loop),
+        Generated(synthetic.recurrent_loop),
         {"x": Input(("steps", "batch", synthetic.CELL_WIDTH)), "h0": Input(("batch", synthetic.CELL_WIDTH))},
         domain={"steps": (1, 256), "batch": (1, 8)},
         bound_by="overhead",
@@ -106,7 +106,7 @@ _ENTRIES = [
     ),
     Model(
         "elementwise_chain",
-        Built(synthetic.elementwise_chain),
+        Generated(synthetic.elementwise_chain),
         dict.fromkeys(("x", "residual"), Input(("rows", synthetic.CHAIN_WIDTH))),
         domain={"rows": (1, 4096)},
         bound_by="overhead",
@@ -116,7 +116,7 @@ _ENTRIES = [
     ),
     Model(
         "box_decoding",
-        Built(synthetic.box_decoding),
+        Generated(synthetic.box_decoding),
         {
             "deltas": Input(("anchors", 4)),
             "logits": Input(("anchors",), _distinct_logits),

@@ -74,7 +74,7 @@ class InWheel:
 
 
 @dataclass(frozen=True)
-class Built:
+class Generated:
     """A graph written with `onnx.helper`. That is quick, so it is written anew each time and is never stale."""
 
     build: Callable[[], onnx.ModelProto]

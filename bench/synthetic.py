@@ -47,32 +47,32 @@ class _Twin(torch.nn.Module):
 
 
 def _cell_weights() -> dict[str, np.ndarray]:
-    # Small enough that the cell forgets, so that rounding errors do not pile up over the trips.
+    # Small enough that the cell forgets, so that rounding errors do not pile up over the iterations.
     square = (CELL_WIDTH, CELL_WIDTH)
     return _weights(0.7 / CELL_WIDTH**0.5, w_input=square, w_hidden=square, bias=(CELL_WIDTH,))
 
 
 def recurrent_loop() -> onnx.ModelProto:
-    """One trip for each step of `x`. The sign of the cell's sum, which only data decides, picks its activation."""
+    """One iteration for each step of `x`. The sign of the cell's sum, which only data decides, picks its activation."""
     state = ("batch", CELL_WIDTH)
     squash = helper.make_graph([_node("Tanh", "cell", "squashed")], "squash", [], [_value("squashed", *state)])
     clip = helper.make_graph([_node("Relu", "cell", "clipped")], "clip", [], [_value("clipped", *state)])
     body = helper.make_graph(
         [
-            _node("Gather", "x trip", "x_now"),
+            _node("Gather", "x iteration", "x_now"),
             _node("Gemm", "x_now w_input bias", "from_input"),
             _node("MatMul", "h w_hidden", "from_hidden"),
             _node("Add", "from_input from_hidden", "cell"),
             _node("ReduceSum", "cell", "level", keepdims=0),
             _node("Greater", "level zero", "is_high"),
             _node("If", "is_high", "h_next", then_branch=squash, else_branch=clip),
-            # The sum makes the result depend on every trip, and not just on the last few.
+            # The sum makes the result depend on every iteration, and not just on the last few.
             _node("Add", "total h_next", "total_next"),
             _node("Identity", "go", "go_next"),
         ],
         "cell",
         [
-            _value("trip", dtype=TensorProto.INT64),
+            _value("iteration", dtype=TensorProto.INT64),
             _value("go", dtype=TensorProto.BOOL),
             _value("h", *state),
             _value("total", *state),
@@ -81,8 +81,8 @@ def recurrent_loop() -> onnx.ModelProto:
     )
     nodes = [
         _node("Shape", "x", "x_shape"),
-        _node("Gather", "x_shape first", "trips"),
-        _node("Loop", "trips always h0 h0", "h_last h_total", body=body),
+        _node("Gather", "x_shape first", "iterations"),
+        _node("Loop", "iterations always h0 h0", "h_last h_total", body=body),
     ]
     inputs = [_value("x", "steps", *state), _value("h0", *state)]
     constants = {**_cell_weights(), "zero": np.float32(0), "first": np.int64(0), "always": np.True_}

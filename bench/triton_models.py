@@ -1,7 +1,7 @@
 """Runs MiniLM and ResNet-50 through their generated Triton on a sentence and a photograph, against ONNX Runtime.
 
 It needs no GPU, and times nothing. On the route "interpreter" the module is compiled for the CPU. On "driver" it is
-compiled for an sm_90 card, and its cubins are launched on the tests' stand-in driver, which checks each launch against
+compiled for an sm_90 GPU, and its cubins are launched on the tests' stand-in driver, which checks each launch against
 the PTX and then interprets the kernel. On both, torch's CPU kernels do the work of cuDNN and cuBLAS.
 """
 

@@ -36,7 +36,7 @@ class _Merger:
         return buffer
 
     def block(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        block = _Block(self, [P.map_blocks(step, self.block) for step in steps])
+        block = _StepSequence(self, [P.map_blocks(step, self.block) for step in steps])
         # Copies from last to first, so that a chain of them ends in its final target.
         dropped = {i for i in reversed(range(len(steps))) if block.elide_copy(i)}
         for i in range(len(steps)):
@@ -45,7 +45,7 @@ class _Merger:
         return tuple(step for i, step in enumerate(block.steps) if i not in dropped)
 
 
-class _Block:
+class _StepSequence:
     """One sequence of steps. An If or a Loop in it counts as one step that does all that its own steps do."""
 
     def __init__(self, merger: _Merger, steps: list[Step]) -> None:
@@ -106,7 +106,7 @@ class _Block:
                     break
 
     def _is_local(self, buffer: Buffer) -> bool:
-        """Whether the buffer lives and dies in this block, within one trip of any loop around it."""
+        """Whether the buffer lives and dies in this block, within one iteration of any loop around it."""
         return buffer.kind == "temporary" and self.mentions[buffer] == self.merger.mentions[buffer]
 
     def _used_at(self, buffer: Buffer) -> set[int]:

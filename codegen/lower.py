@@ -233,7 +233,7 @@ class _Lowering:
                 body.append(copy_launch(self.view(result).buffer, self.view(carry).buffer, result.type.numel, ()))
         body += _bind(op.merges, [merge.second for merge in op.merges])
         yield from _bind(op.merges, [merge.first for merge in op.merges])
-        yield P.Repeat(op.counter, op.trips, op.condition, tuple(body), node.origin)
+        yield P.Repeat(op.counter, op.iterations, op.condition, tuple(body), node.origin)
 
 
 def _bind(merges: Sequence[Merge], values: Sequence[S.Dim]) -> list[Step]:

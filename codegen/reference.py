@@ -22,7 +22,7 @@ from nox.ops.external import Custom
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.runtime import storage
 from nox.runtime.arguments import torch_device
-from nox.runtime.executable import Slot
+from nox.runtime.executable import ArenaSlot
 from nox.runtime.external import External
 from nox.symbolic import Dim, Sym
 from nox.utils.collector import return_free_memory
@@ -36,7 +36,7 @@ class Interpreter(External):
 
     function: Function
     dims: Sequence[Sym]
-    state_slots: Sequence[Slot]
+    state_slots: Sequence[ArenaSlot]
 
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         return functools.partial(self._forward, code["commit"])
@@ -44,9 +44,9 @@ class Interpreter(External):
     def _forward(self, commit: Any, arenas: Mapping[str, torch.Tensor], *arguments: Any) -> tuple[Any, ...]:
         body, given = self.function.body, len(self.function.input_names)
         *dims, new_output = arguments[given:]
-        run = _Run(dict(zip(self.dims, dims)), {})
+        run = _Evaluation(dict(zip(self.dims, dims)), {})
 
-        def in_slot(slot: Slot, value: Value) -> torch.Tensor:
+        def in_slot(slot: ArenaSlot, value: Value) -> torch.Tensor:
             data = storage.typed(arenas[slot.device][slot.offset_bytes :], value.dtype.torch)
             return storage.strided(data, 0, run.shape(value), S.dense_strides(run.shape(value)))  # type: ignore[arg-type]
 
@@ -64,7 +64,7 @@ class Interpreter(External):
 
 
 @dataclass
-class _Run:
+class _Evaluation:
     dims: dict[Sym, int]
     values: dict[Value, torch.Tensor]
     launches: int = 0
@@ -122,7 +122,7 @@ class _Run:
             return [output.cpu() for output in outputs]
         assert isinstance(op, Primitive)
         size_bytes = math.prod(self.shape(node.output)) * node.output.dtype.itemsize
-        storage.require_room(size_bytes, "cpu", repr(node.output.name))
+        storage.require_memory(size_bytes, "cpu", repr(node.output.name))
         if size_bytes >= _LARGE_BYTES and not isinstance(op, ViewPrimitive):
             return_free_memory()
         try:
@@ -136,10 +136,10 @@ class _Run:
     def loop(self, node: Node, op: Loop, carries: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         count, collected = len(carries), []
         self.merge(op.merges, lambda merge: merge.first)
-        for trip in itertools.count() if op.trips is None else range(self.dim(op.trips)):
+        for iteration in itertools.count() if op.iterations is None else range(self.dim(op.iterations)):
             if not self.dim(op.condition):
                 break
-            self.dims[op.counter] = trip
+            self.dims[op.counter] = iteration
             results = self.region(op.body, carries)
             carries = results[:count]
             collected += [results[count:]] * (len(results) > count)

@@ -8,34 +8,34 @@ from functools import partial
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Hook
+from nox.ir.kernel import ScoreModifier
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim
 
 
-def visible_keys(hook: Hook, assume_finite: bool = False) -> Dim | None:
+def visible_keys(modifier: ScoreModifier, assume_finite: bool = False) -> Dim | None:
     """How many keys a query sees, if the scores of all later ones are -inf whatever the data, as in a causal mask.
 
     A mask that is added hides a score only if that is neither NaN nor +inf, so it counts only with `assume_finite`.
     """
-    key = hook.axes[-1]
-    for test in S.ordered(S.calls(*(dim for scalar in K.walk([hook.value]) for dim in scalar.dims))):
+    key = modifier.axes[-1]
+    for test in S.ordered(S.calls(*(dim for scalar in K.walk([modifier.value]) for dim in scalar.dims))):
         step, rest = S.split(test.args[0], key)
         if test.kind == "ge" and step in (1, -1) and key not in S.symbols(rest):
             late: dict[S.Atom, Dim] = {test: int(step == 1)}
             beyond = K.dim_rewriter(partial(S.substitute, mapping=late))
-            if _settled(beyond(hook.value), assume_finite) == -math.inf:
+            if _known_value(beyond(modifier.value), assume_finite) == -math.inf:
                 return -rest if step == 1 else rest + 1
     return None
 
 
-def _settled(scalar: Scalar, assume_finite: bool) -> float | None:
+def _known_value(scalar: Scalar, assume_finite: bool) -> float | None:
     """The value, if it is the same for all scores and biases."""
     if isinstance(scalar, K.Const):
         return scalar.value
     if not isinstance(scalar, K.Apply):
         return None
-    match scalar.op, [_settled(argument, assume_finite) for argument in scalar.args]:
+    match scalar.op, [_known_value(argument, assume_finite) for argument in scalar.args]:
         case "where", [condition, a, b]:
             return (a if a == b else None) if condition is None else a if condition else b
         case "and", [a, b] if 0 in (a, b):

@@ -19,13 +19,13 @@ os.environ.setdefault("NOX_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"nox
 
 @pytest.fixture(params=["reference", "c", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request):
-    """Options for `nox.compile`: each back end in turn, and Triton on a real card where there is one."""
+    """Options for `nox.compile`: each back end in turn, and Triton on a real GPU where there is one."""
     return {"backend": "triton", "device": "cuda"} if request.param == "cuda" else {"backend": request.param}
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    # Without a card, torch.manual_seed records a traceback for each kind of accelerator that might come later.
+    # Without a GPU, torch.manual_seed records a traceback for each kind of accelerator that might come later.
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 

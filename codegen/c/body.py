@@ -34,7 +34,7 @@ class Scope:
     lane: Sym | None = None  # the axis of its loop, if that is vectorised
 
 
-class Body:
+class CBody:
     def __init__(self, kernel: Kernel, debug: bool = False) -> None:
         self.kernel, self.debug = kernel, debug
         reads, writes = itertools.count(), itertools.count()

@@ -1,4 +1,4 @@
-"""What the hand-scheduled C kernels share: their operands' addresses, and the fused code of their hooks."""
+"""What the hand-scheduled C kernels share: their operands' addresses, and the code that is fused into them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nox import symbolic as S
 from nox.codegen.c import spelling
-from nox.codegen.c.body import Body, Scope
+from nox.codegen.c.body import CBody, Scope
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
 from nox.ir import scalar as K
@@ -18,7 +18,7 @@ from nox.symbolic.printer import PRIMARY, PRODUCT
 
 @dataclass(frozen=True)
 class Filler:
-    body: Body
+    body: CBody
     template: Template
     architecture: Architecture
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nox import symbolic as S
 from nox.codegen.c import spelling
-from nox.codegen.c.body import Body
+from nox.codegen.c.body import CBody
 from nox.codegen.c.schedule import Schedule, cycles, schedule
 from nox.dtypes import DataType
 from nox.ir import scalar as K
@@ -25,7 +25,7 @@ _PREFETCHED_ROWS = range(64, 4097)  # lengths
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
 
-def print_loops(body: Body) -> None:
+def print_loops(body: CBody) -> None:
     kernel = body.kernel
     plan = schedule(kernel)
     with _share_of_rows(body, plan) as lanes:
@@ -42,7 +42,7 @@ def print_loops(body: Body) -> None:
                 body.stores(kernel.stores)
 
 
-def _pieces(body: Body, begin: str, end: str) -> list[tuple[str, str]]:
+def _pieces(body: CBody, begin: str, end: str) -> list[tuple[str, str]]:
     """A loop over bytes takes 64 at a time, and gcc leaves a rest of less than 32 scalar unless it is a loop itself."""
     has_bytes = any(slot.dtype.is_integer and slot.dtype.itemsize == 1 for slot in body.kernel.slots)
     if has_bytes and begin == "0" and end.isdigit() and int(end) > 32 and int(end) % 32 >= 8:
@@ -52,7 +52,7 @@ def _pieces(body: Body, begin: str, end: str) -> list[tuple[str, str]]:
 
 
 @contextlib.contextmanager
-def _share_of_rows(body: Body, plan: Schedule) -> Iterator[tuple[str, str]]:
+def _share_of_rows(body: CBody, plan: Schedule) -> Iterator[tuple[str, str]]:
     """Opens the loop over this thread's rows, and yields where the lanes begin and end."""
     kernel, dim = body.kernel, body.dim
     width = 0 if plan.lane is None else extent(plan.lane)
@@ -92,7 +92,7 @@ def _next_row(names: Sequence[str], extents: Sequence[str]) -> list[str]:
 class _Passes:
     """The sweeps over one row's columns, or over those of a block of rows that lie side by side in the lanes."""
 
-    def __init__(self, body: Body, plan: Schedule, lanes: tuple[str, str]) -> None:
+    def __init__(self, body: CBody, plan: Schedule, lanes: tuple[str, str]) -> None:
         self.body, self.kernel, self.plan, self.lanes = body, body.kernel, plan, lanes
         self.columns = frozenset(self.kernel.columns)
         self.in_arrays: dict[Scalar, str] = {}  # what earlier passes left for each lane or column

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nox import symbolic as S
 from nox.codegen.c import toolchain
 from nox.codegen.c.binary import CBinary, CKernel, Library
-from nox.codegen.c.body import Body
+from nox.codegen.c.body import CBody
 from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.codegen.c.loops import print_loops
 from nox.codegen.c.matmuls import Products
@@ -34,7 +34,7 @@ _LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a functi
 
 @dataclass
 class _Printed:
-    body: Body
+    body: CBody
     name: str = ""  # given at its first launch
     ops: dict[str, None] = field(default_factory=dict)
 
@@ -100,7 +100,7 @@ class CTarget(Target):
 
     def _printed(self, kernel: Kernel) -> _Printed:
         if kernel not in self._kernels:
-            body = Body(unrolled(kernel), self.options.debug)
+            body = CBody(unrolled(kernel), self.options.debug)
             if kernel.template:
                 print_template(body, self._architectures[0])
             else:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nox import symbolic as S
-from nox.codegen.c.body import Body
+from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.toolchain import Architecture
 from nox.codegen.registry import Registry
@@ -26,7 +26,7 @@ class CTemplate(NamedTuple):
 TEMPLATES = Registry[CTemplate]("nox.codegen.c.templates")
 
 
-def print_template(body: Body, architecture: Architecture) -> None:
+def print_template(body: CBody, architecture: Architecture) -> None:
     kernel = body.kernel
     assert kernel.template is not None
     filler, template = Filler(body, kernel.template, architecture), TEMPLATES.of(kernel.template.op)

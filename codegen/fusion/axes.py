@@ -51,7 +51,7 @@ def normalise(kernel: Kernel) -> Kernel:
 def parameterise(kernel: Kernel) -> tuple[Kernel, tuple[Dim, ...]]:
     """Declares the kernel's integer parameters, and returns their values. The host computes what needs no axis."""
     found = _host_atoms(_all_dims(kernel))
-    calls = [atom for atom in found if isinstance(atom, S.Call)]
+    calls = [atom for atom in found if isinstance(atom, S.CallAtom)]
     names: dict[S.Atom, Dim] = {call: S.symbol(f"d{i}", call.lo, call.hi, "bound") for i, call in enumerate(calls)}
     if names:  # a symbol that the host binds must stay itself, even if its limit holds one of the calls
         kernel = _everywhere(kernel, {**{atom: atom for atom in found}, **names})
@@ -64,7 +64,7 @@ def _all_dims(kernel: Kernel) -> list[Dim]:
     axes = [*kernel.rows, *kernel.columns]
     dims = kernel.index_expressions()
     if template := kernel.template:
-        axes += [axis for part in (*template.operands, template.hook) if part for axis in part.axes]
+        axes += [axis for part in (*template.operands, template.modifier) if part for axis in part.axes]
         dims += [dim for operand in template.operands for dim in (operand.offset, operand.mask)]
         map_dims(template.op, lambda dim: dims.append(dim) or dim)  # type: ignore[func-returns-value]
     return [*map(extent, axes), *dims]
@@ -76,7 +76,7 @@ def _host_atoms(dims: Sequence[Dim]) -> dict[S.Atom, None]:
     for atom in (atom for dim in dims for atom in S.atoms(dim)):
         if not any(sym.kind == "axis" for sym in atom.symbols):
             found[atom] = None
-        elif isinstance(atom, S.Call):
+        elif isinstance(atom, S.CallAtom):
             found.update(_host_atoms(atom.args))
     return found
 
@@ -122,5 +122,5 @@ def _only_together(dim: Dim, outer: Sym, inner: Sym) -> bool:
     if any(atom is outer or atom is inner for part in (factor, rest) for atom in S.atoms(part)):
         return False
     return all(
-        _only_together(arg, outer, inner) for atom in S.atoms(dim) if isinstance(atom, S.Call) for arg in atom.args
+        _only_together(arg, outer, inner) for atom in S.atoms(dim) if isinstance(atom, S.CallAtom) for arg in atom.args
     )

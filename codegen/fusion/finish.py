@@ -12,7 +12,7 @@ from nox.codegen.fusion.group import Fault, Group
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Value
-from nox.ir.kernel import Hook, Kernel, Lookup, Operand, Slot, Store, Template
+from nox.ir.kernel import Kernel, Lookup, Operand, ScoreModifier, Slot, Store, Template
 from nox.ir.scalar import Scalar
 from nox.ir.verify import verify_kernel
 from nox.ops.elementwise import Copy
@@ -66,8 +66,8 @@ def finish(group: Group, storage: Storage) -> Launch:
     for read, definition in reversed(group.definitions.items()):
         resolved[read] = resolve(definition)
     lookups = _in_dependence_order({sym: resolve(value) for sym, value in group.lookups.items()})
-    hook = group.anchor.hook if group.anchor else None
-    hook = hook and Hook(hook.axes, resolve(hook.value))
+    modifier = group.anchor.modifier if group.anchor else None
+    modifier = modifier and ScoreModifier(modifier.axes, resolve(modifier.value))
     values = [resolve(write.value) for write in group.writes]
 
     stores = []
@@ -93,7 +93,7 @@ def finish(group: Group, storage: Storage) -> Launch:
         scratch = None if size == 0 else slot(Buffer("scratch", "temporary", DataType.UINT8, device, size), True)
         others = tuple(slot(storage.view(value).buffer, True) for value in anchor.node.outputs[1:])
         kernel = kernel.map_dims(lambda dim: S.substitute(dim, anchor.renaming))
-        kernel = replace(kernel, rows=anchor.axes, template=Template(op, tuple(operands), hook, scratch, others))
+        kernel = replace(kernel, rows=anchor.axes, template=Template(op, tuple(operands), modifier, scratch, others))
     kernel = replace(kernel, slots=tuple(Slot(buffer.dtype, written) for buffer, written in slots))
     kernel, dims = parameterise(_unmasked_within_sweeps(normalise(kernel), group))
     verify_kernel(kernel)
@@ -129,16 +129,16 @@ def _exists(group: Group, read: K.Read, offset: Dim) -> Dim:
         return 1
     own = sweeps & group.axes_of(offset)
     inside = [S.ge(i, 0) * S.lt(i, n) for i, n in zip(read.index, read.value.shape)] if own != sweeps else []
-    return S.product([*inside, *map(_makes_a_trip, own)])
+    return S.product([*inside, *map(_is_not_empty, own)])
 
 
-def _makes_a_trip(axis: Sym) -> Dim:
+def _is_not_empty(axis: Sym) -> Dim:
     return S.ge(axis.limit, 0)
 
 
 def _unmasked_within_sweeps(kernel: Kernel, group: Group) -> Kernel:
     """Takes back what `_exists` added, from the loads that stay within all their sweeps."""
-    conditions = map(_makes_a_trip, _sweeps_that_may_be_empty(group))
+    conditions = map(_is_not_empty, _sweeps_that_may_be_empty(group))
     holding: dict[S.Atom, Dim] = {each: 1 for each in conditions if isinstance(each, S.Atom)}
     sweeps = {axis for axis in kernel.columns if not S.nonnegative(axis.limit)}
 

@@ -17,7 +17,7 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.control import ReadDim
 from nox.ir.graph import Node, Region, TensorType, Value
-from nox.ir.kernel import Hook, extent
+from nox.ir.kernel import ScoreModifier, extent
 from nox.ops.elementwise import Cast, Map, uniform
 from nox.ops.indexing import Concat, Pad
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
@@ -28,7 +28,7 @@ from nox.utils.logging import get_logger
 
 MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
-MAX_EAGER_COST = 12
+MAX_REMATERIALISED_COST = 12
 _TO_CODES = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
@@ -75,7 +75,7 @@ class _Fuser:
     def demand(self, demand: Demand) -> None:
         self._demands[demand.read.value][demand] = None
 
-    def is_eager(self, value: Value) -> bool:
+    def is_rematerialised(self, value: Value) -> bool:
         if value in self.stored:
             return False
         if (op := value.made_by(Primitive)) and op.is_rematerialised:
@@ -100,8 +100,10 @@ class _Fuser:
         if isinstance(op, Pad | ViewPrimitive):
             self._pads[node.output] = self._pads.get(inputs[0], 0) + isinstance(op, Pad)
         if op.recompute_cost is not None:
-            costs = [0 if _is_number(value) else self._free_cost.get(value, MAX_EAGER_COST + 1) for value in inputs]
-            if (cost := sum(costs) + op.recompute_cost) <= MAX_EAGER_COST:
+            costs = [
+                0 if _is_number(value) else self._free_cost.get(value, MAX_REMATERIALISED_COST + 1) for value in inputs
+            ]
+            if (cost := sum(costs) + op.recompute_cost) <= MAX_REMATERIALISED_COST:
                 self._free_cost[node.output] = cost
         if isinstance(op, Reduce):
             self._per_row[node.output] = inputs[0].type.numel
@@ -158,8 +160,8 @@ class _Fuser:
         is_cut_off = any(each.group.anchor or each.group.rows is not None or each.read.mask != 1 for each in demands)
         if op in _TO_CODES and is_cut_off and node.output in self._epilogues:
             return "its template cannot join this kernel, and can store it in fewer bytes than its own result"
-        if not op.suits_score_modifier and any(demand.hook_axes is not None for demand in demands):
-            return "a template's hook reads it"
+        if not op.suits_score_modifier and any(demand.modifier_axes is not None for demand in demands):
+            return "a template's score modifier reads it"
         if isinstance(op, Reduce | Templated):
             demand, *others = demands
             group, read = demand.group, demand.read
@@ -175,8 +177,10 @@ class _Fuser:
         work: Dim = 0
         for demand in demands:
             axes = demand.group.axes_of(*demand.read.index, demand.read.mask)
-            loops = demand.group.loops if demand.hook_axes is None else demand.hook_axes
-            if axes != set(loops[: len(axes)]) and (node.output not in self._per_row or demand.hook_axes is not None):
+            loops = demand.group.loops if demand.modifier_axes is None else demand.modifier_axes
+            if axes != set(loops[: len(axes)]) and (
+                node.output not in self._per_row or demand.modifier_axes is not None
+            ):
                 return "it would be recomputed in an inner loop"
             work += S.product(map(extent, axes))
         numel = node.output.type.numel
@@ -201,7 +205,7 @@ class _Fuser:
         return None if _renaming(node, demand) is not None else "the kernel does not read each element once"
 
     def _host(self, node: Node, region: Region, demands: Sequence[Demand]) -> Demand | None:
-        """The first reader, if it visits each element once and can store the value for the others on its way."""
+        """The first user, if it visits each element once and can store the value for the others on its way."""
         if not demands or node.output in self.stored or not isinstance(node.op, Map | Cast):
             return None
         first, *others = sorted(demands, key=lambda demand: demand.group.position)
@@ -209,7 +213,7 @@ class _Fuser:
         later = [*(demand.group.position for demand in others), *self._addressed_at.get(node.output, ())]
         if group.anchor or group.collides or first.read.mask != 1 or any(at <= group.position for at in later):
             return None
-        # A statistic of the reader's own rows, such as the scale of their codes, is stored once for each of them.
+        # A statistic of the user's own rows, such as the scale of their codes, is stored once for each of them.
         rows = frozenset(group.axes_of(*first.read.index))
         is_statistic = frozenset() < rows < set(group.axes) and group.rows in (None, rows)
         is_statistic = is_statistic and self._per_row.get(node.output) == S.product(map(extent, group.axes))
@@ -223,7 +227,7 @@ class _Fuser:
 
     def define(self, node: Node, demand: Demand) -> None:
         group, read = demand.group, demand.read
-        site = Site(self, group, node, read.mask, demand.hook_axes)
+        site = Site(self, group, node, read.mask, demand.modifier_axes)
         if isinstance(node.op, Templated):
             group.anchor = self._anchor(site, node.op, demand)
             group.definitions[read] = K.Hole(read.dtype, "result")
@@ -237,14 +241,14 @@ class _Fuser:
         addressed = node.inputs[: op.addressed(len(node.inputs))]
         operands = [self._address(x, group.position, op.padding(i)) for i, x in enumerate(addressed)]
         group.nodes.add(node)
-        hook = None
-        if spliced := op.hook(site.inputs):
+        modifier = None
+        if spliced := op.score_modifier(site.inputs):
             axes, index = _all_axes("h", spliced[0])
             loops = tuple(axis for axis in axes if axis.limit != 0)
-            hook = Hook(axes, spliced[1](Site(self, group, node, 1, loops), index))
+            modifier = ScoreModifier(axes, spliced[1](Site(self, group, node, 1, loops), index))
         renaming = _renaming(node, demand)
         assert renaming is not None
-        return Anchor(node, _all_axes("m", node.output.shape)[0], renaming, tuple(operands), hook)
+        return Anchor(node, _all_axes("m", node.output.shape)[0], renaming, tuple(operands), modifier)
 
 
 @dataclass(frozen=True)

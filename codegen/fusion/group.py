@@ -10,7 +10,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Region, TensorType, Value
-from nox.ir.kernel import Hook, extent
+from nox.ir.kernel import ScoreModifier, extent
 from nox.ir.scalar import Read, Scalar
 from nox.ops import folding
 from nox.ops.elementwise import uniform
@@ -46,7 +46,7 @@ class Anchor:
     axes: tuple[Sym, ...]
     renaming: dict[Sym, Dim]
     operands: tuple[Address, ...]
-    hook: Hook | None
+    modifier: ScoreModifier | None
 
 
 @dataclass(eq=False)
@@ -91,16 +91,16 @@ class Group:
 
 @dataclass(frozen=True)
 class Demand:
-    """A group's need for an element of a value. `hook_axes` are the loops around it if a template's hook reads it."""
+    """A group's need for an element of a value. If a score modifier reads it, `modifier_axes` are its loops."""
 
     group: Group
     read: Read
-    hook_axes: tuple[Sym, ...] | None = None
+    modifier_axes: tuple[Sym, ...] | None = None
 
 
 class Fuser(Protocol):
-    def is_eager(self, value: Value) -> bool:
-        """Whether the value is so cheap that each reader computes it."""
+    def is_rematerialised(self, value: Value) -> bool:
+        """Whether the value is so cheap that each user computes it."""
 
     def order(self, value: Value) -> Order:
         """The value's layout."""
@@ -117,13 +117,13 @@ def fresh_axes(stem: str, shape: Shape, order: Sequence[int]) -> tuple[tuple[Sym
 
 @dataclass(frozen=True)
 class Site:
-    """One node being lowered into a group, under the mask of its reader."""
+    """One node being lowered into a group, under the mask of its user."""
 
     fuser: Fuser
     group: Group
     node: Node
     mask: Dim = 1
-    hook_axes: tuple[Sym, ...] | None = None
+    modifier_axes: tuple[Sym, ...] | None = None
 
     @property
     def inputs(self) -> list[TensorType]:
@@ -151,10 +151,10 @@ class Site:
             return K.const(number, value.dtype)
         if value.contents is not None and (value.constant is None or not S.symbols(*index)):
             return folding.element(value, index)
-        if value.producer and not view and self.fuser.is_eager(value):
+        if value.producer and not view and self.fuser.is_rematerialised(value):
             return replace(self, node=value.producer, mask=mask).lower(index)
         read = Read(value.dtype.compute, value, tuple(0 if n == 1 else i for i, n in zip(index, value.shape)), mask)
-        self.fuser.demand(Demand(self.group, read, self.hook_axes))
+        self.fuser.demand(Demand(self.group, read, self.modifier_axes))
         return read
 
     def store(self, index: Shape, value: Scalar, guard: Scalar | None = None, combine: str | None = None) -> None:

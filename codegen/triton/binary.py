@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from nox.errors import CompileError, DeviceError
 from nox.runtime import storage
 from nox.runtime.cuda import driver, gpu
+from nox.runtime.cuda.gpu import CudaDevice
 from nox.runtime.cuda.launch import Cubin
 from nox.runtime.executable import Binary
 from nox.runtime.listing import KernelInfo
@@ -78,16 +79,16 @@ class TritonBinary(Binary, frozen=True):
             storage.require_present(device)
         except DeviceError as error:
             raise DeviceError(f"this module was built for {built} and cannot run here: {error}") from None
-        own, room = gpu.capability_of(device), driver.shared_limit_bytes(gpu.index_of(device))
+        own, limit_bytes = gpu.capability_of(device), driver.shared_limit_bytes(gpu.index_of(device))
         fitting = [
             each
             for each in self.architectures
-            if gpu.runs_on(each.capability, own) and all(kernel.shared_bytes <= room for kernel in each.kernels)
+            if gpu.runs_on(each.capability, own) and all(kernel.shared_bytes <= limit_bytes for kernel in each.kernels)
         ]
         if not fitting:
             raise DeviceError(
-                f"this module was built for {built}, but {device} is sm_{own}, with {room // 1024} KiB of shared "
-                f"memory; {gpu.way_out(own)}"
+                f"this module was built for {built}, but {device} is sm_{own}, with {limit_bytes // 1024} KiB of "
+                f"shared memory; {gpu.way_out(own)}"
             )
         if self.uses_cudnn and not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
             raise DeviceError("the module's convs need cuDNN, which this torch lacks; install a standard CUDA build")
@@ -95,7 +96,7 @@ class TritonBinary(Binary, frozen=True):
             Cubin(kernel.name, x.cubin.content, kernel.types, x.hidden_pointers, x.threads, x.shared_bytes)
             for kernel, x in zip(self.kernels, max(fitting, key=lambda each: each.capability).kernels)
         ]
-        return gpu.Card(device, entries, cubins, self.debug)
+        return CudaDevice(device, entries, cubins, self.debug)
 
     def listing(self, module_source: str) -> list[KernelInfo]:
         sources = self._statements(module_source)
@@ -134,10 +135,10 @@ class TritonBinary(Binary, frozen=True):
     def with_cubins(self, printed: Sequence[PrintedKernel]) -> tuple[TritonBinary, int]:
         """The binary with these kernels built for each architecture, and how many were not in the cache."""
         from nox.codegen.triton.build import build_cubins
-        from nox.codegen.triton.spec import Card
+        from nox.codegen.triton.spec import GpuSpec
 
-        cards = [Card(each.capability, each.shared_bytes, processors=1) for each in self.architectures]
-        results = build_cubins([(kernel, card) for card in cards for kernel in printed])
+        specs = [GpuSpec(each.capability, each.shared_bytes, processors=1) for each in self.architectures]
+        results = build_cubins([(kernel, spec) for spec in specs for kernel in printed])
         remaining, builds = iter(results), []
         for each in self.architectures:
             builds.append(replace(each, kernels=[]))

@@ -1,4 +1,4 @@
-"""Prints a kernel's scalar DAG and its stores over a tile. Generic kernels and the hooks of templates share it.
+"""Prints a kernel's scalar DAG and its stores over a tile. Generic kernels and templates share it.
 
 Atomics serve sums of 32 and 64 bits, and the minimum and maximum of such integers.
 """
@@ -24,7 +24,7 @@ ATOMICS = {
     "add": {*_WORDS, DataType.FLOAT32, DataType.FLOAT64},
     **dict.fromkeys(("min", "max", "and", "or", "xor"), _WORDS),  # those of floats do not pass a NaN on
 }
-"""The types in which a card merges a value into memory by itself."""
+"""The types in which a GPU merges a value into memory by itself."""
 
 
 def needs(kernel: Kernel, roots: Iterable[Scalar], known: Iterable[Scalar] = ()) -> list[Scalar]:
@@ -46,10 +46,10 @@ def store_roots(kernel: Kernel, stores: Sequence[Store]) -> list[Scalar]:
     return [*(lookup.value for lookup in kernel.lookups if lookup.symbol in used), *own]
 
 
-class Body:
+class TritonBody:
     """One scope of a kernel. It knows what the scopes around it have computed."""
 
-    def __init__(self, tile: Tile, outer: Body | None = None) -> None:
+    def __init__(self, tile: Tile, outer: TritonBody | None = None) -> None:
         self.tile, self.frame, self.kernel = tile, tile.frame, tile.frame.kernel
         self.known: dict[Scalar, Argument] = dict(outer.known) if outer else {}
         self.lines: list[str] = []

@@ -17,7 +17,7 @@ from typing import Any
 
 import nox
 from nox.codegen.render import read
-from nox.codegen.triton.spec import IMPORTS, Card, PrintedKernel
+from nox.codegen.triton.spec import IMPORTS, GpuSpec, PrintedKernel
 from nox.errors import CompileError
 from nox.runtime import cache
 from nox.runtime.cuda.launch import Cubin
@@ -32,7 +32,7 @@ _PARTIAL_WAIT = re.compile(r"wgmma\.wait_group\S*\s+[1-9]")
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltKernel:
     cubin: Cubin
     ptx: str = field(repr=False)
     registers: int
@@ -40,8 +40,8 @@ class Built:
     is_new: bool  # it was not in the cache
 
 
-def build_cubins(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
-    """Builds each kernel for its card.
+def build_cubins(jobs: Sequence[tuple[PrintedKernel, GpuSpec]]) -> list[BuiltKernel]:
+    """Builds each kernel for its GPU.
 
     The printers await every dot that could race. A source from an artifact may not, and then gives up its pipeline.
     """
@@ -59,9 +59,9 @@ def _may_race(ptx: str) -> bool:
     return tuple(map(int, metadata.version("triton").split(".")[:2])) < (3, 9)
 
 
-def _build(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
+def _build(jobs: Sequence[tuple[PrintedKernel, GpuSpec]]) -> list[BuiltKernel]:
     toolchain = toolchain_key()
-    texts = [json.dumps(_describe(kernel, card)) for kernel, card in jobs]
+    texts = [json.dumps(_describe(kernel, gpu)) for kernel, gpu in jobs]
     names = [f"nox_cubin_{cache.key_of(toolchain, text)}" for text in texts]
     results = {name: json.loads(zlib.decompress(kept)) for name in names if (kept := cache.read(name))}
     missing = {name: text for name, text in zip(names, texts) if name not in results}
@@ -72,7 +72,7 @@ def _build(jobs: Sequence[tuple[PrintedKernel, Card]]) -> list[Built]:
         raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {way_out}") from error
     if new := [name for name in missing if "error" not in results[name]]:
         cache.write_all({name: zlib.compress(json.dumps(results[name]).encode(), 1) for name in new})
-    return [_built(kernel, card, results[name], name in missing) for (kernel, card), name in zip(jobs, names)]
+    return [_built(kernel, gpu, results[name], name in missing) for (kernel, gpu), name in zip(jobs, names)]
 
 
 def toolchain_key() -> str:
@@ -91,20 +91,20 @@ def entry_parameters(ptx: str) -> list[str]:
     return re.findall(r"\.param \.(\w+)", head)
 
 
-def _describe(kernel: PrintedKernel, card: Card) -> dict[str, Any]:
+def _describe(kernel: PrintedKernel, gpu: GpuSpec) -> dict[str, Any]:
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, **ARITHMETIC}
     return {
         "name": kernel.name,
         "source": "\n".join([*IMPORTS, "", "", kernel.source]),
         "parameters": [(each.name, each.type, each.divisibility) for each in kernel.parameters],
-        "capability": card.capability,
+        "capability": gpu.capability,
         "options": options,
     }
 
 
-def _built(kernel: PrintedKernel, card: Card, result: Mapping[str, Any], is_new: bool) -> Built:
+def _built(kernel: PrintedKernel, gpu: GpuSpec, result: Mapping[str, Any], is_new: bool) -> BuiltKernel:
     if "error" in result:
-        raise CompileError(f"Triton could not build {kernel.name} for {card.name}:\n{result['error']}\n{kernel.source}")
+        raise CompileError(f"Triton could not build {kernel.name} for {gpu.name}:\n{result['error']}\n{kernel.source}")
     types = tuple(parameter.type for parameter in kernel.parameters)
     widths = [found[1:] for found in entry_parameters(result["ptx"])]
     hidden = len(widths) - len(types)
@@ -115,7 +115,7 @@ def _built(kernel: PrintedKernel, card: Card, result: Mapping[str, Any], is_new:
         )
     image = base64.b64decode(result["cubin"])
     cubin = Cubin(kernel.name, image, types, hidden, result["threads"], result["shared_bytes"])
-    return Built(cubin, result["ptx"], result["registers"], result["spill_bytes"], is_new)
+    return BuiltKernel(cubin, result["ptx"], result["registers"], result["spill_bytes"], is_new)
 
 
 def _run_workers(jobs: Mapping[str, str]) -> dict[str, Any]:

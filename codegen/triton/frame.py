@@ -86,7 +86,7 @@ class Frame:
 
     def _comparison(self, atom: S.Atom) -> str:
         """Triton sees that a mask is even over 16 bytes only in the forms `lanes < limit` and `lanes >= limit`."""
-        if not isinstance(atom, S.Call) or atom.kind != "ge":
+        if not isinstance(atom, S.CallAtom) or atom.kind != "ge":
             return self.dim.condition(atom)
         moving = [(m, c) for m, c in terms(atom.args[0]) if any(sym.kind == "axis" for sym in S.symbols(*m))]
         if not moving:

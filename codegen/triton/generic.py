@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from nox import symbolic as S
 from nox.codegen.render import indented
 from nox.codegen.triton import schedule, spelling
-from nox.codegen.triton.body import Body, needs, store_roots
+from nox.codegen.triton.body import TritonBody, needs, store_roots
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
@@ -51,7 +51,7 @@ def print_generic(launch: Launch, name: str, settings: Settings, variant: Varian
 
 
 def _stores(tile: Tile) -> list[str]:
-    body = Body(tile)
+    body = TritonBody(tile)
     body.store(tile.frame.kernel.stores)
     return body.lines
 
@@ -76,7 +76,7 @@ class _Reduction:
     def __init__(self, rows: Side, columns: Side) -> None:
         self.frame, self.kernel, self.rows, self.columns = rows.frame, rows.frame.kernel, rows, columns
         self.tile = Tile(self.frame, rows, columns)
-        self.body = Body(self.tile)
+        self.body = TritonBody(self.tile)
         self.is_held = 1 < columns.size >= self.frame.settings.domain.maximum(columns.reach)
 
     def summary(self) -> str:
@@ -128,7 +128,7 @@ class _Reduction:
             sums = self._across(total, Text(partials[total])).code
             body.supply(total, Text(f'tl.where({undefined}, float("nan"), {sums})'))
 
-    def _softmax_step(self, inner: Body, total: str, peak: K.Reduce) -> None:
+    def _softmax_step(self, inner: TritonBody, total: str, peak: K.Reduce) -> None:
         """The sum of `exp(x - peak)` is taken while the peak still rises, and is rescaled whenever it does."""
         name, (term, higher, shift) = inner.variable(peak), map(self.frame.fresh, ("term", "higher", "shift"))
         shape = self.tile.shape([self.rows]) if self.rows.size > 1 else "()"
@@ -142,7 +142,7 @@ class _Reduction:
             f"{name} = {higher}",
         ]
 
-    def _open(self, roots: Sequence[Scalar]) -> Body:
+    def _open(self, roots: Sequence[Scalar]) -> TritonBody:
         """The scope of a loop that computes the roots, after all that is the same in each of its steps."""
         wanted = needs(self.kernel, roots, self.body.known)
         steady = [scalar for scalar in wanted if not self._varies(self.kernel.axes_of(scalar))]
@@ -151,7 +151,7 @@ class _Reduction:
         for scalar in steady:
             if scalar in used_inside:
                 self.body.keep(scalar)
-        return Body(self.tile, outer=self.body)
+        return TritonBody(self.tile, outer=self.body)
 
     def _loop(self, lines: list[str]) -> list[str]:
         columns = self.columns
@@ -163,7 +163,7 @@ class _Reduction:
         head = f"for {start} in range(0, {self.frame.dim(columns.reach)}, {columns.size}):"
         return [head, *indented(defined(columns.enter(self.frame.widened(start)), lines))]
 
-    def _term(self, body: Body, reduce: K.Reduce, spread: bool = True) -> Text:
+    def _term(self, body: TritonBody, reduce: K.Reduce, spread: bool = True) -> Text:
         """What the reduction takes in, which is neutral past the end of the row. `spread` makes it fill the tile."""
         term, sides = body.text(reduce.body), self.tile.sides_of(self.kernel.axes_of(reduce.body))
         if self.columns.inside:

@@ -7,24 +7,24 @@ from dataclasses import replace
 
 import torch
 
-from nox.codegen.triton.spec import CARDS, Card
+from nox.codegen.triton.spec import GPU_SPECS, GpuSpec
 from nox.errors import DeviceError
 from nox.runtime.cuda import driver, gpu
 
-_OLDEST = CARDS["sm_80"]
+_OLDEST = GPU_SPECS["sm_80"]
 
 
-def cards_for(device: str, architectures: Sequence[str]) -> tuple[Card, ...]:
+def gpus_for(device: str, architectures: Sequence[str]) -> tuple[GpuSpec, ...]:
     """Those that were asked for, or else the device's own. With neither, planning assumes the oldest."""
-    if unknown := [name for name in architectures if name not in CARDS]:
-        raise DeviceError(f"arch names {unknown}, but the CUDA architectures that nox builds for are {list(CARDS)}")
+    if unknown := [name for name in architectures if name not in GPU_SPECS]:
+        raise DeviceError(f"arch names {unknown}, but the CUDA architectures that nox builds for are {list(GPU_SPECS)}")
     if architectures and device != "cpu":
-        return tuple(CARDS[name] for name in architectures)
-    return (own_card(device) or _OLDEST,)
+        return tuple(GPU_SPECS[name] for name in architectures)
+    return (own_gpu(device) or _OLDEST,)
 
 
-def own_card(device: str) -> Card | None:
-    """The card behind a device, if this machine has it."""
+def own_gpu(device: str) -> GpuSpec | None:
+    """The GPU behind a device, if this machine has it."""
     if device == "cpu" or not torch.cuda.is_available() or gpu.index_of(device) >= torch.cuda.device_count():
         return None
     index, capability = gpu.index_of(device), gpu.capability_of(device)

@@ -28,7 +28,7 @@ def identity(launch: Launch) -> Hashable:
 
 
 def candidates(launch: Launch, settings: Settings) -> list[Variant]:
-    """The variants that are worth timing on a card. The first is the default."""
+    """The variants that are worth timing on a GPU. The first is the default."""
     return _kind(launch.kernel).variants(launch.kernel, settings)
 
 

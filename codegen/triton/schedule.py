@@ -1,4 +1,4 @@
-"""Chooses the tile of a generic kernel from its accesses, the domain and the card."""
+"""Chooses the tile of a generic kernel from its accesses, the domain and the GPU."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 
 
 def coarsening(programs: int, most: int = 16) -> int:
-    """By how much the interpreter's tiles exceed a card's. A small domain runs the very source that a card would."""
+    """By how much the interpreter's tiles exceed a GPU's. A small domain runs the very source that a GPU would."""
     return min(power_of_two(programs // MOST_INTERPRETED), most)
 
 
@@ -119,8 +119,8 @@ def _reduction_tiles(kernel: Kernel, settings: Settings, each: int) -> list[tupl
     if contiguous_row(kernel, settings) is not None:
         serial = (128 * max(group, 4), 1)
         shared = [(down, min(256 * each // down, power_of_two(length))) for down in (8 * group, 16 * group)]
-        fills_card = rows >= serial[0] * settings.cards[0].processors
-        return [serial, *shared] if length <= (256 if fills_card else 16) else [*shared]
+        fills_gpu = rows >= serial[0] * settings.gpus[0].processors
+        return [serial, *shared] if length <= (256 if fills_gpu else 16) else [*shared]
     held = power_of_two(length + (group - 1) * (row_origin(kernel, settings) != 0))
     is_fixed = isinstance(S.product(map(extent, kernel.columns)), int)
     is_light = sum(isinstance(scalar, K.Load) for scalar in kernel.scalars) <= 6 and len(kernel.scalars) <= 64

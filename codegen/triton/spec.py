@@ -13,8 +13,8 @@ IMPORTS = ("import triton", "import triton.language as tl", "from nox.runtime im
 
 
 @dataclass(frozen=True)
-class Card:
-    """An architecture. `processors` is the count of a typical card, and only steers the choice of tiles."""
+class GpuSpec:
+    """An architecture. `processors` is the count of a typical GPU, and only steers the choice of tiles."""
 
     capability: int
     shared_bytes: int  # the most that one program may have
@@ -35,18 +35,18 @@ class Card:
         return self.capability == 90
 
 
-CARDS = {
-    card.name: card
-    for card in (
-        Card(80, 163 * 1024, 108),
-        Card(86, 99 * 1024, 82),
-        Card(87, 163 * 1024, 16),
-        Card(89, 99 * 1024, 128),
-        Card(90, 227 * 1024, 132),
-        Card(100, 227 * 1024, 148),
-        Card(103, 227 * 1024, 148),
-        Card(120, 99 * 1024, 170),
-        Card(121, 99 * 1024, 48),
+GPU_SPECS = {
+    gpu.name: gpu
+    for gpu in (
+        GpuSpec(80, 163 * 1024, 108),
+        GpuSpec(86, 99 * 1024, 82),
+        GpuSpec(87, 163 * 1024, 16),
+        GpuSpec(89, 99 * 1024, 128),
+        GpuSpec(90, 227 * 1024, 132),
+        GpuSpec(100, 227 * 1024, 148),
+        GpuSpec(103, 227 * 1024, 148),
+        GpuSpec(120, 99 * 1024, 170),
+        GpuSpec(121, 99 * 1024, 48),
     )
 }
 
@@ -63,7 +63,7 @@ class Variant:
 @dataclass(frozen=True)
 class Settings:
     domain: Domain
-    cards: tuple[Card, ...] = (CARDS["sm_80"],)  # one source serves them all
+    gpus: tuple[GpuSpec, ...] = (GPU_SPECS["sm_80"],)  # one source serves them all
     tf32: bool = False
     debug: bool = False
     interpreted: bool = False  # nothing is built, and a program costs a millisecond, so tiles may be larger

@@ -12,7 +12,7 @@ from nox import symbolic as S
 from nox.codegen.target import Options, Target, dispatch
 from nox.codegen.triton import printer, tuning
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
-from nox.codegen.triton.gpus import cards_for
+from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Settings, Variant
@@ -38,8 +38,8 @@ class TritonTarget(Target):
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)
-        cards = cards_for(device, options.architectures(cuda=True))
-        self.settings = Settings(domain, cards, options.tf32, options.debug, device == "cpu")
+        gpus = gpus_for(device, options.architectures(cuda=True))
+        self.settings = Settings(domain, gpus, options.tf32, options.debug, device == "cpu")
         self._kernels: dict[Hashable, PrintedKernel] = {}
         self._ops: dict[str, dict[str, None]] = {}  # the model's nodes that each kernel computes
         self._variants: dict[Hashable, Variant] = {}
@@ -93,7 +93,7 @@ class TritonTarget(Target):
             return TritonBinary(self.device, "triton", kernels), 0
         if not self.options.architectures(cuda=True):
             storage.require_present(self.device)
-        builds = [CudaBuild(card.name, card.capability, card.shared_bytes, []) for card in self.settings.cards]
+        builds = [CudaBuild(gpu.name, gpu.capability, gpu.shared_bytes, []) for gpu in self.settings.gpus]
         uses_cudnn = any(each.library == "cuDNN" and each.device == self.device for each in program.externals())
         return TritonBinary(self.device, "triton", kernels, builds, uses_cudnn, self.options.debug).with_cubins(printed)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nox.codegen.render import render
 from nox.codegen.triton import spelling
-from nox.codegen.triton.body import Body, loaded
+from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.spec import Settings
 from nox.codegen.triton.tile import Side, Tile
@@ -63,7 +63,7 @@ def computed(operand: Operand, load: str) -> str:
 
 def epilogue(tile: Tile, result: str, dtype: DataType) -> list[str]:
     """The kernel's stores, given the variable that holds a tile of the result, and its type."""
-    body = Body(tile)
+    body = TritonBody(tile)
     body.fill("result", result, dtype)
     body.store(body.kernel.stores)
     return body.lines
@@ -83,9 +83,9 @@ def dot_options(dtype: DataType, settings: Settings, may_split: bool = True) -> 
     """The last argument of `nm.dot`.
 
     Splitting float32 operands into two TF32 halves, for three products, keeps their accuracy. It pays on the large
-    cards, but takes more registers.
+    GPUs, but takes more registers.
     """
     if dtype is not DataType.FLOAT32:
         return ", out_dtype=tl.int32" * (dtype is DataType.INT8)
-    exact = "tf32x3" if may_split and all(card.has_fast_tf32 for card in settings.cards) else "ieee"
+    exact = "tf32x3" if may_split and all(gpu.has_fast_tf32 for gpu in settings.gpus) else "ieee"
     return f', input_precision="{"tf32" if settings.tf32 else exact}"'

@@ -170,7 +170,7 @@ class Tile:
             if not frame.kernel.axes_of(part) & set(side.axes):
                 whole += frame.conditions(self.flattened(part))
                 continue
-            if not isinstance(part, S.Call) or part.kind != "ge":
+            if not isinstance(part, S.CallAtom) or part.kind != "ge":
                 return None
             # A limit that only rises or only falls along the side holds for a group if it holds at the worse end.
             sign = 1 if side.start_of(part.args[0]) is not None else -1

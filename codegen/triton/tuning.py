@@ -1,4 +1,4 @@
-"""Times the variants of each kernel on the card that is present, and keeps the winners in the cache.
+"""Times the variants of each kernel on the GPU that is present, and keeps the winners in the cache.
 
 It happens while compiling, on memory of its own, so no kernel is ever repeated on an arena, state or input.
 """
@@ -16,15 +16,15 @@ import torch
 
 from nox import symbolic as S
 from nox.codegen.triton import printer
-from nox.codegen.triton.build import Built, build_cubins, toolchain_key
-from nox.codegen.triton.gpus import own_card
+from nox.codegen.triton.build import BuiltKernel, build_cubins, toolchain_key
+from nox.codegen.triton.gpus import own_gpu
 from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.errors import DeviceError
 from nox.runtime import cache, storage
 from nox.runtime import program as P
-from nox.runtime.cuda import gpu
+from nox.runtime.cuda.gpu import CudaDevice, index_of
 from nox.runtime.cuda.graphs import Graphs
-from nox.runtime.cuda.launch import Kernel
+from nox.runtime.cuda.launch import LoadedKernel
 from nox.runtime.signature import Signature
 
 _ROUNDS, _LAUNCHES = 5, 20
@@ -46,16 +46,16 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
     Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
     do not come from data. The others keep their default.
     """
-    card = own_card(device)
-    if card is None or [each.capability for each in settings.cards] != [card.capability] or settings.debug:
+    gpu = own_gpu(device)
+    if gpu is None or [each.capability for each in settings.gpus] != [gpu.capability] or settings.debug:
         raise DeviceError(
-            f"tune=True times kernels on the card that they are built for, so {device!r} must be a CUDA device that "
+            f"tune=True times kernels on the GPU that they are built for, so {device!r} must be a CUDA device that "
             "is present, with no other arch and without debug; drop tune to get the default schedules"
         )
     point = _typical_point(version, signature)
     if point is None:
         return {}
-    machine = toolchain_key(), torch.cuda.get_device_name(gpu.index_of(device))
+    machine = toolchain_key(), torch.cuda.get_device_name(index_of(device))
     launches = {
         printer.identity(step): step
         for step in version.steps
@@ -74,16 +74,16 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
                 winners[key] = variants[int(kept)]
             else:
                 contests[key] = _Contest(launch, variants, kernels, entry)
-    built = iter(build_cubins([(kernel, card) for contest in contests.values() for kernel in contest.kernels]))
+    built = iter(build_cubins([(kernel, gpu) for contest in contests.values() for kernel in contest.kernels]))
     for key, contest in contests.items():
-        usable = {i: x for i, _ in enumerate(contest.kernels) if _is_usable(x := next(built), card.shared_bytes, i)}
+        usable = {i: x for i, _ in enumerate(contest.kernels) if _is_usable(x := next(built), gpu.shared_bytes, i)}
         best = _fastest(contest, usable, device, point)
         cache.write(contest.entry, str(best).encode())
         winners[key] = contest.variants[best]
     return winners
 
 
-def _is_usable(built: Built, shared_bytes: int, place: int) -> bool:
+def _is_usable(built: BuiltKernel, shared_bytes: int, place: int) -> bool:
     return built.cubin.shared_bytes <= shared_bytes and (place == 0 or not built.spill_bytes)
 
 
@@ -98,12 +98,12 @@ def _typical_point(version: P.Version, signature: Signature) -> Point | None:
     return None
 
 
-def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point: Point) -> int:
+def _fastest(contest: _Contest, usable: Mapping[int, BuiltKernel], device: str, point: Point) -> int:
     launch, times = contest.launch, dict.fromkeys(range(len(contest.kernels)), math.inf)
     values = {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
     sizes = {buffer: -(-S.evaluate(buffer.size_bytes, point) // 256) * 256 for buffer in launch.buffers}
     offsets = {buffer: sum(list(sizes.values())[:i]) for i, buffer in enumerate(sizes)}
-    with gpu.Card(device, {}, [], debug=False) as card:
+    with CudaDevice(device, {}, [], debug=False) as gpu:
         memory = storage.allocate(sum(sizes.values()), device, "tuning").zero_()  # zero is a valid index
 
         def argument(parameter: Parameter) -> Any:
@@ -118,15 +118,15 @@ def _fastest(contest: _Contest, usable: Mapping[int, Built], device: str, point:
         for place, built in usable.items():
             printed = contest.kernels[place]
             grid = tuple(S.evaluate(dim, values) for dim in printed.grid)
-            kernel = Kernel(built.cubin, card.queue)
-            times[place] = _milliseconds(card, partial(kernel, grid, *map(argument, printed.parameters)))
+            kernel = LoadedKernel(built.cubin, gpu.queue)
+            times[place] = _milliseconds(gpu, partial(kernel, grid, *map(argument, printed.parameters)))
     best = min(times, key=times.__getitem__)
     return best if times[best] < _WORTHWHILE * times[0] else 0
 
 
-def _milliseconds(card: gpu.Card, launch: Callable[[], None]) -> float:
+def _milliseconds(gpu: CudaDevice, launch: Callable[[], None]) -> float:
     """The best of several rounds. A round is one graph, or the host's time to launch would hide a short kernel's."""
-    graphs = Graphs(card.queue)
+    graphs = Graphs(gpu.queue)
 
     def steps() -> None:
         for _ in range(_LAUNCHES):
@@ -136,6 +136,6 @@ def _milliseconds(card: gpu.Card, launch: Callable[[], None]) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]  # type: ignore[no-untyped-call]
     for event in events:
         graphs.run(steps, (), ())
-        event.record(torch.cuda.current_stream(card.index))
+        event.record(torch.cuda.current_stream(gpu.index))
     events[-1].synchronize()
     return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))

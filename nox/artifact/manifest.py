@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.memory.plan import Plan, PlannedBuffer
-from nox.runtime.executable import Slot
+from nox.runtime.executable import ArenaSlot
 from nox.runtime.formats import Sites
 from nox.runtime.listing import LibraryCall
 from nox.runtime.signature import Signature, TensorSpec
@@ -27,7 +27,7 @@ def write_dim(dim: S.Dim) -> Any:
         return int(dim)
     if isinstance(dim, S.Sym):
         return ["symbol", dim.name, dim.lo, write_dim(dim.limit), dim.kind]
-    if isinstance(dim, S.Call):
+    if isinstance(dim, S.CallAtom):
         return [dim.kind, *map(write_dim, dim.args)]
     return ["sum", *([coefficient, *map(write_dim, factors)] for factors, coefficient in dim.terms)]
 
@@ -194,8 +194,8 @@ class Manifest(Struct, kw_only=True):
     initial_state: list[StateFile]
     externals: list[ObjectRecord]
     library_calls: list[LibraryCall]
-    state_slots: Sequence[Slot]
-    fault_slots: Sequence[Slot]
+    state_slots: Sequence[ArenaSlot]
+    fault_slots: Sequence[ArenaSlot]
     plan: PlanRecord
     program: ProgramFile | None = None
     sites: Sites | None = None

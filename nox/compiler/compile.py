@@ -54,7 +54,7 @@ def compile(
         arena: A uint8 buffer of yours to use as the arena, or one for each device.
         debug: Checks every access against the plan, and poisons dead buffers.
         tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
-        tune: Times each CUDA kernel's schedules on the card that is present, and caches the choice.
+        tune: Times each CUDA kernel's schedules on the GPU that is present, and caches the choice.
     """
     require_threads(threads)
     job = Job.of(freeze(graph), Options(backend, device, arch, debug, dtype, tf32, tune), gears, to_build=True)
@@ -120,14 +120,14 @@ def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, 
 
 
 def aliases(graph: Graph) -> dict[str, str]:
-    """An activation that is the only reader of its input counts as in place, so the input's name finds its result."""
-    readers = Counter(tensor.serial for op in graph.ops for tensor in op.inputs)
+    """An activation that is the only user of its input counts as in place, so the input's name finds its result."""
+    users = Counter(tensor.serial for op in graph.ops for tensor in op.inputs)
     found = {}
     for output in graph.outputs:
         tensor = output
         while (op := tensor.producer) and op.type in _ACTIVATIONS and len(op.inputs) == 1:
             (tensor,) = op.inputs
-            if readers[tensor.serial] > 1 or tensor.name in graph.outputs or tensor.is_declared:
+            if users[tensor.serial] > 1 or tensor.name in graph.outputs or tensor.is_declared:
                 break
             found[tensor.name] = output.name
     return found

@@ -19,7 +19,7 @@ from nox.memory.validate import validate
 from nox.memory.weights import WeightLayout
 from nox.runtime import program as P
 from nox.runtime.compiled import Compiled
-from nox.runtime.executable import Executable, Slot, Weights
+from nox.runtime.executable import ArenaSlot, Executable, Weights
 from nox.runtime.listing import LibraryCall
 from nox.runtime.program import Buffer, Version
 from nox.utils.logging import get_logger
@@ -90,5 +90,5 @@ def interpret(job: Job) -> Compiled:
     return Compiled(function.name, executable, placement.plan)
 
 
-def _slot(buffer: Buffer, placement: Placement) -> Slot:
-    return Slot(buffer.device, placement.offsets[buffer], placement.sizes[buffer], buffer.growing_axis)
+def _slot(buffer: Buffer, placement: Placement) -> ArenaSlot:
+    return ArenaSlot(buffer.device, placement.offsets[buffer], placement.sizes[buffer], buffer.growing_axis)

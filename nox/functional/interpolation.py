@@ -59,7 +59,7 @@ def stretches_of(x: Tensor, size: Any, scale_factor: Any) -> list[Stretch]:
 def nearest(x: Tensor, stretches: list[Stretch], mode: str, is_channels_last: bool = False) -> Tensor:
     """torch has two kernels, which round differently. It picks one by the layout and the size of the result."""
     is_small = S.le(S.total(stretch.size for stretch in stretches), _SMALL_IMAGE) if x.ndim == 4 else 0
-    by_channels_last = builder().settle(S.either(is_small, S.ge(x.dims[1], 4) if is_channels_last else 0))
+    by_channels_last = builder().simplify(S.either(is_small, S.ge(x.dims[1], 4) if is_channels_last else 0))
     is_exact, how = mode == "nearest-exact", _NEAREST[mode]
 
     def locate(stretch: Stretch, i: Tensor) -> Tensor:

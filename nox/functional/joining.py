@@ -81,7 +81,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def _count(n: Dim) -> int:
-    count = builder().settle(n)
+    count = builder().simplify(n)
     if not isinstance(count, int):
         raise ShapeError(f"{builder().where}the number of results, {n}, is not fixed; walk the axis with a Loop")
     limits.require_nodes(count, builder().where)

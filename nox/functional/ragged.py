@@ -118,7 +118,7 @@ def _heads(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     q, k, v = promote(query, key, value, at_least=DataType.FLOAT32)
     if q.dtype.compute is not DataType.FLOAT32:
         raise UnsupportedError(f"{b.where}attention by segment has no kernel for {q.dtype}; cast to float32")
-    depth, value_depth = b.settle(q.dims[2]), b.settle(v.dims[2])
+    depth, value_depth = b.simplify(q.dims[2]), b.simplify(v.dims[2])
     if not all(isinstance(n, int) and 1 <= n <= MAX_DEPTH for n in (depth, value_depth)):
         raise UnsupportedError(
             f"{b.where}the heads are {depth} deep and the values' {value_depth}, but attention by segment needs fixed "

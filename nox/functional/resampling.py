@@ -125,7 +125,7 @@ def placed(x: Tensor, stretch: Stretch, how: Filter, locate: Callable[[Tensor], 
 
     Where the condition `is_copy` holds, the framework leaves the axis as it is, whatever the scale.
     """
-    if (is_copy := builder().settle(is_copy)) == 1:
+    if (is_copy := builder().simplify(is_copy)) == 1:
         return Stretch.to(x, stretch.axis, x.dims[stretch.axis])
     if _changes_nothing(x, stretch) or _floats_are_exact(x, stretch, how):
         return stretch

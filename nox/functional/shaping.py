@@ -83,7 +83,7 @@ def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
 @factory
 def squeeze(input: Tensor, dim: Any = None) -> Tensor:
     """Drops axes of extent 1: those named, or all. A symbolic extent that may be 1 must be named, and is checked."""
-    b, ones = builder(), [builder().settle(S.eq(n, 1)) for n in input.dims]
+    b, ones = builder(), [builder().simplify(S.eq(n, 1)) for n in input.dims]
     if dim is None and not all(isinstance(one, int) for one in ones):
         raise ShapeError(
             f"{b.where}the rank of {value(input).type} squeezed depends on its dims; name the axes to drop"

@@ -57,7 +57,7 @@ def _steps(name: str, setting: Any, rank: int) -> tuple[int, ...]:
 def same_padding(n: Dim, size: Dim, step: int, gap: int) -> Dim:
     """The padding, of both sides together, with which an extent `n` has `ceil(n / step)` windows."""
     covered = (n - 1) % step + 1  # the elements from the start of the last window on
-    return builder().settle(S.maximum((size - 1) * gap + 1 - covered, 0))
+    return builder().simplify(S.maximum((size - 1) * gap + 1 - covered, 0))
 
 
 def _spatial_rank(x: Tensor, expected: int | None = None) -> int:

@@ -138,9 +138,9 @@ class Recorder:
     def condition_of(self, x: Any) -> Dim:
         """A bool, a relation between dims or one element of a tensor, as a condition for the host."""
         if isinstance(x, S.Expr):
-            return self.builder.settle(S.negate(S.eq(x, 0)))
+            return self.builder.simplify(S.negate(S.eq(x, 0)))
         if is_sympy(x):
-            return self.builder.settle(condition_from_sympy(x, self.dims.read))
+            return self.builder.simplify(condition_from_sympy(x, self.dims.read))
         return control.truth(self.builder, self.value_of(x))
 
     @contextmanager

@@ -60,7 +60,7 @@ class If(Operation):
 
 @dataclass(frozen=True)
 class Loop(Operation):
-    """Runs the body while `counter < trips` and `condition` holds; the test comes before each trip.
+    """Runs the body while `counter < iterations` and `condition` holds; the test comes before each iteration.
 
     The first inputs start the carries, which are the body's parameters. The body gives their next values, and then
     the values to collect. The outputs are the last carries, and then the stacks, of extent `length`.
@@ -68,7 +68,7 @@ class Loop(Operation):
     """
 
     counter: Sym
-    trips: Dim | None
+    iterations: Dim | None
     condition: Dim
     body: Region
     merges: tuple[Merge, ...]

@@ -80,7 +80,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Hook:
+class ScoreModifier:
     """A computation that a template splices in, over its own axes and a `Hole`."""
 
     axes: tuple[Sym, ...]
@@ -94,7 +94,7 @@ class Template:
 
     op: Operation
     operands: tuple[Operand, ...]
-    hook: Hook | None
+    modifier: ScoreModifier | None
     scratch: int | None  # the slot of its workspace
     others: tuple[int, ...] = ()  # the slots of the operation's further results, which it fills in row-major order
 
@@ -114,8 +114,8 @@ class Kernel:
         yield from (lookup.value for lookup in self.lookups)
         for store in self.stores:
             yield from (store.value, store.guard) if store.guard else (store.value,)
-        if self.template and self.template.hook:
-            yield self.template.hook.value
+        if self.template and self.template.modifier:
+            yield self.template.modifier.value
 
     @cached_property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -138,11 +138,11 @@ class Kernel:
     @cached_property
     def _dependence(self) -> dict[Scalar | Sym, frozenset[Sym]]:
         found: dict[Scalar | Sym, frozenset[Sym]] = {}
-        hook_axes = self.template.hook.axes if self.template and self.template.hook else ()
+        modifier_axes = self.template.modifier.axes if self.template and self.template.modifier else ()
         for scalar in self.scalars:
             axes = _axes_of_dims(scalar.dims, found).union(*(found[operand] for operand in scalar.operands))
             if isinstance(scalar, K.Hole):
-                axes = S.symbols(*(self.rows if scalar.name == "result" else hook_axes))
+                axes = S.symbols(*(self.rows if scalar.name == "result" else modifier_axes))
             found[scalar] = axes - set(self.columns) if isinstance(scalar, K.Reduce) else axes
             found.update((lookup.symbol, found[scalar]) for lookup in self.lookups if lookup.value is scalar)
         return found
@@ -153,8 +153,11 @@ class Kernel:
         if len(stores) != 1 or self.collides or self.slots[read].dtype is not self.slots[written].dtype:
             return False
         if self.template:
-            hooked = K.walk([self.template.hook.value] if self.template.hook else [])
-            slots = [*(operand.slot for operand in self.template.operands), *(getattr(s, "slot", None) for s in hooked)]
+            in_modifier = K.walk([self.template.modifier.value] if self.template.modifier else [])
+            slots = [
+                *(operand.slot for operand in self.template.operands),
+                *(getattr(s, "slot", None) for s in in_modifier),
+            ]
             if read in slots:
                 return False
         loads = [scalar for scalar in self.scalars if isinstance(scalar, K.Load) and scalar.slot == read]
@@ -186,8 +189,10 @@ class Kernel:
         lookups = tuple(replace(each, symbol=map_dims(each.symbol, change)) for each in self.lookups)
         template = self.template
         if template:
-            hook = template.hook and Hook(map_dims(template.hook.axes, change), rewrite(template.hook.value))
-            template = replace(map_dims(replace(template, hook=None), change), hook=hook)
+            modifier = template.modifier and ScoreModifier(
+                map_dims(template.modifier.axes, change), rewrite(template.modifier.value)
+            )
+            template = replace(map_dims(replace(template, modifier=None), change), modifier=modifier)
         return replace(self, stores=stores, lookups=lookups, template=template).map_scalars(rewrite)
 
 

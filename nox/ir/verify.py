@@ -58,7 +58,7 @@ def _verify_region(region: Region, outer: set[Value | Sym], last: Sequence[Dim])
             ):
                 _verify_region(branch, known, dims)
         elif isinstance(op, Loop):
-            use([], S.symbols(op.trips if op.trips is not None else 0, *(m.first for m in op.merges)), where)
+            use([], S.symbols(op.iterations if op.iterations is not None else 0, *(m.first for m in op.merges)), where)
             _verify_region(op.body, known | {op.counter, *op.binds}, [merge.second for merge in op.merges])
         for inner in op.regions:
             kinds = [[(value.dtype, value.device) for value in values] for values in (inner.results, node.outputs)]
@@ -69,8 +69,8 @@ def _verify_region(region: Region, outer: set[Value | Sym], last: Sequence[Dim])
 
 def verify_kernel(kernel: Kernel) -> None:
     """Every symbol is an axis, a lookup or a parameter, and every access suits its slot."""
-    hook_axes = kernel.template.hook.axes if kernel.template and kernel.template.hook else ()
-    axes = (*kernel.rows, *kernel.columns, *hook_axes)
+    modifier_axes = kernel.template.modifier.axes if kernel.template and kernel.template.modifier else ()
+    axes = (*kernel.rows, *kernel.columns, *modifier_axes)
     known = {*axes, *kernel.dims, *(lookup.symbol for lookup in kernel.lookups)}
     unknown = S.symbols(*kernel.index_expressions(), *map(extent, axes)) - known
     _require(not unknown, f"a kernel uses the unknown symbols {unknown}")
@@ -104,7 +104,7 @@ def _verify_steps(steps: Sequence[P.Step], ready: set[P.Buffer | Sym], allocated
         elif isinstance(step, P.Repeat):
             inside = ready | {step.counter}
             _verify_steps(step.body, inside, allocated)
-            ready.update(item for item in inside if isinstance(item, P.Buffer))  # a stack of no trips is empty
+            ready.update(item for item in inside if isinstance(item, P.Buffer))  # a stack of no iterations is empty
         elif isinstance(step, P.Commit):
             _require(step is steps[-1], "a step follows the commit")
             _verify_steps(step.steps, ready, allocated)

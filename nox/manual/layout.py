@@ -54,13 +54,13 @@ class Layout(dict[str, int]):
         self.total_bytes = dict(self.plan.arena_bytes)
         self.slots: list[PlacedTensor] = []
         self._aliases = aliases(graph)
-        state_room = {b.name: b.size_bytes for b in parameter_buffers(freeze(graph)) if b.kind == "state"}
+        state_capacity = {b.name: b.size_bytes for b in parameter_buffers(freeze(graph)) if b.kind == "state"}
         for role, tensor, spec, value in _ports(graph):
             if not all(map(graph.builder.has_natural_bound, value.shape)):
                 raise DomainError(f"data alone decides the size of the {role} {spec}; pass max_data_dim to the Graph")
             spec = replace(spec, device=device_name(options.get("device") or spec.device))
             offset = aligned(self.total_bytes.get(spec.device, 0))
-            size = graph.domain.maximum(state_room[spec.name]) if role == "state" else _max_bytes(graph, value)
+            size = graph.domain.maximum(state_capacity[spec.name]) if role == "state" else _max_bytes(graph, value)
             self.total_bytes[spec.device] = offset + aligned(size)
             self.slots.append(PlacedTensor(role, tensor, spec, offset))
         super().__init__(self._offsets())

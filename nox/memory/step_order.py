@@ -36,7 +36,7 @@ def order_for_memory(version: Version, domain: Domain) -> Version:
         for is_movable, group in itertools.groupby(steps, _is_movable):
             if is_movable:
                 run = list(group)
-                ordered += _Run(run, sizes, spans, times[run[0]]).best()
+                ordered += _Ordering(run, sizes, spans, times[run[0]]).best()
             else:
                 ordered += (P.map_blocks(step, block) for step in group)
         return tuple(ordered)
@@ -55,7 +55,7 @@ def _is_movable(step: Step) -> bool:
     return is_pure and all(buffer.kind != "state" for buffer in P.writes(step))
 
 
-class _Run:
+class _Ordering:
     """Steps are known by their place in the given order."""
 
     def __init__(

@@ -50,7 +50,7 @@ class _Arena:
             if isinstance(step, P.Branch):
                 self._either(step.then, step.otherwise)
             elif isinstance(step, P.Repeat):
-                # A second trip shows what the first leaves it. Only what no step outside mentions starts afresh.
+                # A second iteration shows what the first leaves it. Only what no step outside mentions starts afresh.
                 own = {b for b, n in P.mentions(step.body).items() if n == self.mentions[b] and b.kind == "temporary"}
                 for _ in range(2):
                     before = set(self.intact), dict(self.spoiled)

@@ -167,7 +167,7 @@ class Module:
 
     @property
     def library_workspace(self) -> dict[str, LibraryWorkspace]:
-        """For each card, the memory that cuDNN and cuBLAS use outside the arena."""
+        """For each GPU, the memory that cuDNN and cuBLAS use outside the arena."""
         return library_workspace(self.instance)
 
     def profile(self, inputs: Mapping[Any, Any] | Sequence[Any], repeats: int = 5) -> Profile:

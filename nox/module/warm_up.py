@@ -15,7 +15,7 @@ import torch
 from nox import symbolic as S
 from nox.errors import DeviceError, NoxError
 from nox.runtime.arguments import torch_device
-from nox.runtime.cuda.gpu import Card
+from nox.runtime.cuda.gpu import CudaDevice
 from nox.runtime.instance import Instance
 from nox.runtime.signature import Signature, channels_last_order
 from nox.symbolic import search
@@ -27,7 +27,7 @@ Point = Mapping[S.Sym, int]
 
 @dataclass(frozen=True)
 class LibraryWorkspace:
-    """The memory on one card that cuDNN and cuBLAS take from torch's allocator, outside the arena."""
+    """The memory on one GPU that cuDNN and cuBLAS take from torch's allocator, outside the arena."""
 
     graph_pool_bytes: int  # held now, for all of the module's CUDA graphs together
     largest_call_bytes: int  # the most that one library call took while warming up; 0 before that
@@ -39,18 +39,18 @@ class _LongEnough(Exception):
 
 def library_workspace(instance: Instance) -> dict[str, LibraryWorkspace]:
     with instance.lock:
-        return {c.name: LibraryWorkspace(c.graphs.pool_bytes(), c.library_peak_bytes) for c in _cards(instance)}
+        return {c.name: LibraryWorkspace(c.graphs.pool_bytes(), c.library_peak_bytes) for c in _gpus(instance)}
 
 
 def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
     """By default at the top of the domain and at each gear. State is kept, and custom ops are not called."""
-    executable, cards = instance.executable, _cards(instance)
-    if not cards:
+    executable, gpus = instance.executable, _gpus(instance)
+    if not gpus:
         return
     with instance.lock, contextlib.ExitStack() as stack:
-        for card in cards:
-            stack.enter_context(card)
-            stack.enter_context(_rehearsing(card))
+        for gpu in gpus:
+            stack.enter_context(gpu)
+            stack.enter_context(_rehearsing(gpu))
         versions = instance.versions(executable.module.instantiate, lambda write, *_, **__: write(), _give_zeros)
         if points is None:
             gears = [dict(zip(instance.signature.values, key)) for key in versions if key is not None]
@@ -62,13 +62,13 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
             for point in points:
                 for part in lasting:
                     part.zero_()
-                for card in cards:
-                    card.queue.issued = 0
+                for gpu in gpus:
+                    gpu.queue.issued = 0
                 _rehearse(instance.signature, versions, point)
         finally:
             for part, before in zip(lasting, saved):
                 part.copy_(before)
-        failures = {card.name: card.graphs.capture_failure for card in cards if card.graphs.capture_failure}
+        failures = {gpu.name: gpu.graphs.capture_failure for gpu in gpus if gpu.graphs.capture_failure}
     for device, failure in failures.items():
         warnings.warn(
             f"capturing a call of cuDNN or cuBLAS on {device} failed ({failure}), so such calls stay outside CUDA "
@@ -102,36 +102,36 @@ def _rehearse(signature: Signature, versions: Mapping[Any, Callable[..., Any]], 
 
 
 @contextlib.contextmanager
-def _rehearsing(card: Card) -> Iterator[None]:
+def _rehearsing(gpu: CudaDevice) -> Iterator[None]:
     """Lets runs be captured, bounds the work, and measures what each library call allocates."""
 
     def allocated_bytes() -> int:
-        return int(torch.cuda.memory_stats(card.index).get("allocated_bytes.all.allocated", 0))  # it only ever grows
+        return int(torch.cuda.memory_stats(gpu.index).get("allocated_bytes.all.allocated", 0))  # it only ever grows
 
     def measured(function: Callable[..., None]) -> Callable[..., None]:
         def call(*arguments: Any, **options: Any) -> None:
             before = allocated_bytes()
             function(*arguments, **options)
-            card.library_peak_bytes = max(card.library_peak_bytes, allocated_bytes() - before)
+            gpu.library_peak_bytes = max(gpu.library_peak_bytes, allocated_bytes() - before)
 
         return call
 
     def bound() -> None:
-        if card.queue.issued > MAX_LAUNCHES:
+        if gpu.queue.issued > MAX_LAUNCHES:
             raise _LongEnough
 
-    conv, matmul = card.conv, card.matmul
-    card.conv, card.matmul, card.queue.observer = measured(conv), measured(matmul), bound
-    card.graphs.is_warming_up, card.graphs.capture_failure = True, None
+    conv, matmul = gpu.conv, gpu.matmul
+    gpu.conv, gpu.matmul, gpu.queue.observer = measured(conv), measured(matmul), bound
+    gpu.graphs.is_warming_up, gpu.graphs.capture_failure = True, None
     try:
         yield
     finally:
-        card.conv, card.matmul, card.queue.observer, card.graphs.is_warming_up = conv, matmul, None, False
+        gpu.conv, gpu.matmul, gpu.queue.observer, gpu.graphs.is_warming_up = conv, matmul, None, False
 
 
-def _cards(instance: Instance) -> list[Card]:
+def _gpus(instance: Instance) -> list[CudaDevice]:
     """Under `debug` there are no graphs, and speed is not the point."""
-    return [code for code in instance.code.values() if isinstance(code, Card) and not code.debug]
+    return [code for code in instance.code.values() if isinstance(code, CudaDevice) and not code.debug]
 
 
 def _give_zeros(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:

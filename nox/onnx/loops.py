@@ -116,7 +116,7 @@ class _Trials:
             at_start: dict[Any, Dim] = dict.fromkeys(S.symbols(body.dim_of(block.iteration)), 0)
             at_start |= {n: m for x, start in zip(body.inputs, starts) for n, m in zip(x.dims, start.dims) if n != m}
             varying = values.bound_in(body) | at_start.keys()
-            self._settle_forms(carries, iteration.nexts, varying)
+            self._fix_forms(carries, iteration.nexts, varying)
             for tensor in values.tensors_in(self._general(iteration.nexts)):
                 body.add_output(tensor)
             appended = [iteration.nexts[i][0] for i in self._appended]
@@ -143,7 +143,7 @@ class _Trials:
             values.packed(carries[i], self._elements[i]) if i in self._elements else carries[i] for i in self._carried
         ]
 
-    def _settle_forms(self, carries: dict[int, Any], nexts: Sequence[Any], varying: set[Sym]) -> None:
+    def _fix_forms(self, carries: dict[int, Any], nexts: Sequence[Any], varying: set[Sym]) -> None:
         for i, carry in carries.items():
             types = [str(tensors[0].dtype) for x in (carry, nexts[i]) if (tensors := values.tensors_in(x))]
             if len(set(types)) > 1:

@@ -152,7 +152,7 @@ class Builder:
             limit = S.ceiling(limit, lambda sym: sym.kind == "bound")
         return S.symbol(f"{stem}_{next(self.context.serials)}", lo, limit, "bound")
 
-    def settle(self, dim: Dim) -> Dim:
+    def simplify(self, dim: Dim) -> Dim:
         """The one value that the domain leaves `dim`, or else `dim`."""
         if isinstance(dim, int):
             return dim
@@ -164,7 +164,7 @@ class Builder:
         self.check(Check(condition, error, (self.where, *message)))
 
     def check(self, check: Check) -> None:
-        condition = self.settle(check.condition)
+        condition = self.simplify(check.condition)
         if condition == 0 and self.is_reachable:
             raise check.error("".join(map(str, check.message)))
         if condition != 1 and ("check", condition) not in self._known:

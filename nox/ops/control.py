@@ -21,7 +21,7 @@ def truth(b: Builder, value: Value) -> Dim:
     if value.dtype.is_float:
         raise ShapeError(f"{b.where}a condition is one bool or integer element, not {value.type}; compare it first")
     b.require(S.eq(value.type.numel, 1), "a condition has one element, but this has shape ", *views.spell(value.shape))
-    return b.settle(b.read_dim(cast(b, views.reshape(b, value, ()), DataType.BOOL), stem="holds"))
+    return b.simplify(b.read_dim(cast(b, views.reshape(b, value, ()), DataType.BOOL), stem="holds"))
 
 
 def inline(b: Builder, region: Region) -> list[Value]:
@@ -82,38 +82,40 @@ def state_out_of_range(key: str, axis: int, dim: Sym, extent: Dim) -> tuple[str 
 class LoopBuilder:
     """A loop whose body is being built, in `body`, from `carries` and `counter`.
 
-    `trips` is the most trips, or None for no limit; none is made unless the condition `enter` holds.
-    `growth` gives the largest extent of each (carry, axis) that changes from trip to trip.
+    `iterations` is the upper limit, or None for no limit; none runs unless the condition `enter` holds.
+    `growth` gives the largest extent of each (carry, axis) that changes from iteration to iteration.
     """
 
     def __init__(
         self,
         b: Builder,
         starts: Sequence[Value],
-        trips: Dim | None,
+        iterations: Dim | None,
         enter: Dim = 1,
         growth: Mapping[tuple[int, int], Dim] | None = None,
     ) -> None:
         self._outer, self._starts, self._enter = b, list(starts), enter
-        self.trips = trips
+        self.iterations = iterations
         self.body = b.child()
         self.body.loops += 1
         limits.require_nesting(0, self.body.loops, b.where)
-        self.body.is_reachable &= b.settle(enter * (1 if trips is None else S.ge(trips, 1))) != 0
-        self.counter = b.fresh("trip", 0, S.UNBOUNDED if trips is None else S.minimum(trips, S.UNBOUNDED) - 1)
+        self.body.is_reachable &= b.simplify(enter * (1 if iterations is None else S.ge(iterations, 1))) != 0
+        self.counter = b.fresh(
+            "iteration", 0, S.UNBOUNDED if iterations is None else S.minimum(iterations, S.UNBOUNDED) - 1
+        )
         self._extents = {place: b.fresh("length", 0, limit) for place, limit in (growth or {}).items()}
         self.carries: list[Value] = []
         for i, start in enumerate(starts):
             shape = [self._extents.get((i, axis), n) for axis, n in enumerate(start.shape)]
             self.carries.append(Value(start.type.with_shape(shape), start.name))
-            self._require_room(b, i, start)
+            self._require_capacity(b, i, start)
 
     def finish(
         self, nexts: Sequence[Value], collected: Sequence[Value] = (), proceed: Dim = 1, capacity: int | None = None
     ) -> list[Value]:
         """Ends the body, and returns the last carries and then the stacks of collected values.
 
-        The loop ends early once `proceed` fails. `capacity` bounds the stacks where the trip count does not.
+        The loop ends early once `proceed` fails. `capacity` bounds the stacks where the iteration count does not.
         """
         b = self._outer
         nexts = [self._next(i, value) for i, value in enumerate(nexts)]
@@ -128,9 +130,11 @@ class LoopBuilder:
         varying = body.binds | {self.counter, *self._extents.values()}
         for value in collected:
             if S.symbols(*value.shape) & varying:
-                raise ShapeError(f"{b.where}a collected value, {value.type}, changes its shape from trip to trip")
+                raise ShapeError(
+                    f"{b.where}a collected value, {value.type}, changes its shape from iteration to iteration"
+                )
         stacks = [value.type.with_shape((length, *value.shape)) for value in collected]
-        op = Loop(self.counter, self.trips, condition, body, tuple(merges), length)
+        op = Loop(self.counter, self.iterations, condition, body, tuple(merges), length)
         return list(b.append(op, self._starts, [*(carry.type for carry in self.carries), *stacks]))
 
     def spelt_out(self, shape: Shape) -> Shape:
@@ -145,7 +149,7 @@ class LoopBuilder:
                 f"{self.body.where}carry {i} enters the body as {carry.type} but leaves it as {value.type}; "
                 "it must keep its rank, type and device"
             )
-        self._require_room(self.body, i, value)
+        self._require_capacity(self.body, i, value)
         shape = [value.shape[axis] if (i, axis) in self._extents else n for axis, n in enumerate(carry.shape)]
         problem = f"carry {i} changes its shape in the body (declare an axis that grows with Loop.grow)"
         return views.conform(self.body, value, shape, problem)
@@ -155,7 +159,7 @@ class LoopBuilder:
         shape = self.spelt_out(value.shape)
         return views.conform(self.body, value, shape) if shape != value.shape else value
 
-    def _require_room(self, b: Builder, i: int, value: Value) -> None:
+    def _require_capacity(self, b: Builder, i: int, value: Value) -> None:
         for axis, n in enumerate(value.shape):
             if (i, axis) in self._extents:
                 limit = self._extents[i, axis].limit
@@ -163,14 +167,14 @@ class LoopBuilder:
                 b.require(S.le(n, limit), *problem, error=DomainError)
 
     def _stack_length(self, merges: list[Merge], condition: Dim, capacity: int | None) -> Dim:
-        most = S.UNBOUNDED if self.trips is None else S.maximum(self.trips, 0)
+        most = S.UNBOUNDED if self.iterations is None else S.maximum(self.iterations, 0)
         if capacity is None and not self._outer.has_natural_bound(most):
             capacity = self._outer.context.max_data_dim
         if capacity is not None:
             problem = f"the loop collects more than {capacity} values, which is its bound; raise the bound"
             self.body.require(S.lt(self.counter, capacity), problem, error=DomainError)
             most = S.minimum(most, capacity)
-        if condition == 1 and self.trips is not None:
+        if condition == 1 and self.iterations is not None:
             return most
         merges.append(Merge(self._outer.fresh("count", 0, most), 0, self.counter + 1))
         return merges[-1].symbol

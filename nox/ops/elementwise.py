@@ -199,7 +199,7 @@ def _is_same(number: float | None, other: float) -> bool:
 def _as_stored(scalar: Scalar, dtype: DataType) -> Scalar:
     """The scalar as it would be read back from a tensor of this type.
 
-    A 16-bit float is rounded only if it passes through memory, and one reader may load what another computes. So an op
+    A 16-bit float is rounded only if it passes through memory, and one user may load what another computes. So an op
     that turns the last bit into a decision rounds first, or a row's stored maximum would equal none of its elements.
     """
     return K.cast(K.cast(scalar, dtype), dtype.compute)

@@ -130,7 +130,7 @@ def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: T
         contents = [float_dims.as_dim(op.lower(at, i)) for i in itertools.product(*map(range, ints(result.shape)))]
     except NotImplementedError:
         return None
-    known = tuple(b.settle(dim) if result.dtype is DataType.BOOL else dim for dim in contents if dim is not None)
+    known = tuple(b.simplify(dim) if result.dtype is DataType.BOOL else dim for dim in contents if dim is not None)
     return b.dims(known, result) if len(known) == len(contents) else None
 
 

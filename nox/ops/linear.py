@@ -123,7 +123,7 @@ class Attention(Templated):
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return has_dense_rows(shape, strides)
 
-    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
+    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
         def score(at: Lowering, index: Shape) -> Scalar:
             extras = [at.read(operand, index) for operand in range(3, len(inputs))]
             start: Scalar = K.Hole(inputs[0].dtype.compute, "score")

@@ -164,7 +164,7 @@ class ViewPrimitive(Primitive):
 
 @dataclass(frozen=True)
 class Decoder(Primitive):
-    """Widens a compact form. Each reader computes it, and it is never folded into a matrix, so weights stay small."""
+    """Widens a compact form. Each user computes it, and it is never folded into a matrix, so weights stay small."""
 
     is_elementwise = is_rematerialised = True
 
@@ -186,14 +186,14 @@ class Templated(Primitive):
         return 0 if self.reads_padding and operand == 0 else None
 
     def addressed(self, count: int) -> int:
-        """How many of its `count` operands the template addresses itself. Its hook reads the others."""
+        """How many of its `count` operands the template addresses itself. Its score modifier reads the others."""
         return count
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         """Whether an operand can be used where it lies. If not, it is copied into row-major order first."""
         return is_dense(shape, strides)
 
-    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]] | None:
+    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]] | None:
         """The extents and the body of the computation that the template splices in."""
         return None
 

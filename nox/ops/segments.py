@@ -60,14 +60,14 @@ class SegmentAttention(Attention):
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return operand >= 3 or super().accepts(operand, shape, strides)
 
-    def hook(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
+    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
         def score(at: Lowering, index: Shape) -> Scalar:
             start: Scalar = K.Hole(DataType.FLOAT32, "score")
             scaled = self.adjust(start, [at.read(5, ())], K.apply)
             is_seen = K.index(S.le(index[-1], index[-2]) if self.causal else 1, DataType.BOOL)
             return K.apply("where", is_seen, scaled, K.const(-math.inf, DataType.FLOAT32))
 
-        return super().hook(inputs)[0], score
+        return super().score_modifier(inputs)[0], score
 
 
 @dataclass(frozen=True)

@@ -205,9 +205,9 @@ def broadcast_shape(b: Builder, *shapes: Shape) -> Shape:
 
 def _broadcast_extent(b: Builder, extent: Dim, other: Dim) -> Dim:
     sources, other_sources = (b.context.broadcasts.get(n, frozenset([n])) for n in (extent, other))
-    if other_sources <= sources or b.settle(S.eq(extent, other)) == 1 or b.settle(S.eq(extent, 1)) == 0:
+    if other_sources <= sources or b.simplify(S.eq(extent, other)) == 1 or b.simplify(S.eq(extent, 1)) == 0:
         return extent
-    if sources <= other_sources or b.settle(S.eq(other, 1)) == 0:
+    if sources <= other_sources or b.simplify(S.eq(other, 1)) == 0:
         return other
     # Either may be 1, and 0 wins over 1.
     both = b.abbreviated(S.maximum(extent, other) * S.ge(extent, 1) * S.ge(other, 1))

@@ -59,7 +59,7 @@ def _prune_loop(node: Node, op: Loop, live: Live, pruned: Pruned) -> Node:
     used = [
         i for i, output in enumerate(node.outputs) if output in inner or not inner.isdisjoint(old.params[i : i + 1])
     ]
-    while True:  # what one trip needs, the trip before must provide
+    while True:  # what one iteration needs, the iteration before must provide
         size = len(inner)
         merges = tuple(merge for merge in op.merges if merge.symbol in inner)
         inner.update(S.symbols(*(merge.second for merge in merges)), *(node.outputs[i].symbols for i in used))

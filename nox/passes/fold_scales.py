@@ -26,7 +26,7 @@ _HEADROOM = 64  # how far above the smallest normal number a channel's largest w
 
 
 @dataclass(frozen=True)
-class _Step:
+class _ChannelOp:
     """A node that combines the running value, its operand at `place`, with one number for each channel."""
 
     node: Node
@@ -102,7 +102,7 @@ def _ends_as(value: Value, dtype: DataType, users: Users) -> bool:
     return _ends_as(node.output, dtype, users)
 
 
-def _steps(value: Value, axis: int, users: Users) -> Iterator[_Step]:
+def _steps(value: Value, axis: int, users: Users) -> Iterator[_ChannelOp]:
     """The affine steps that follow a value. They may lie behind a widening, or reshapes that keep the channels."""
     while node := users.only(value):
         op, result = node.op, node.outputs[0] if node.outputs else value
@@ -111,7 +111,7 @@ def _steps(value: Value, axis: int, users: Users) -> Iterator[_Step]:
             numbers = per_channel(node.inputs[1 - place], axis)
             if numbers is None or (place == 1 and op.op in ("sub", "div")):
                 return
-            yield _Step(node, op.op, place, numbers)
+            yield _ChannelOp(node, op.op, place, numbers)
         elif isinstance(op, views.Reshape):
             kept = slice(2) if axis == 1 else slice(-1, None)
             if result.shape[kept] != value.shape[kept]:

@@ -1,4 +1,4 @@
-"""Moves the work that every trip of a Loop would repeat to just before the loop."""
+"""Moves the work that every iteration of a Loop would repeat to just before the loop."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _hoist(region: Region) -> Region:
 def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
     """What can fail moves only if it is sure to be reached before any effect. Nothing passes a check on its dims."""
     entered = S.substitute(loop.condition, {merge.symbol: merge.first for merge in loop.merges})
-    may_fail_early = entered == 1 and (loop.trips is None or S.at_most(1, loop.trips))
+    may_fail_early = entered == 1 and (loop.iterations is None or S.at_most(1, loop.iterations))
     pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds, *_vouched_for(loop.counter)}
     moved: list[Node] = []
     kept: list[Node] = []
@@ -46,9 +46,9 @@ def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
 
 
 def _vouched_for(counter: Sym) -> set[Sym]:
-    """The dims of which the body knows more because a trip is under way, and may so have needed no check.
+    """The dims of which the body knows more because an iteration is under way, and may so have needed no check.
 
-    In a loop of `N` trips, `x[: i + 1][0]` is `x[0]`, which exists only because `i < N`.
+    In a loop of `N` iterations, `x[: i + 1][0]` is `x[0]`, which exists only because `i < N`.
     """
     found: set[Sym] = set()
     last = counter.limit

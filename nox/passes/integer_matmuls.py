@@ -47,7 +47,7 @@ class IntegerProducts:
             return self._product(b, op, *inputs)
         result = None
         if isinstance(op, Dequantize) and inputs[0].dtype.itemsize == 1 and inputs[0].made_by(Cast) is not None:
-            # Every reader of freshly computed codes takes them in the same type, so that they are stored once.
+            # Every user of freshly computed codes takes them in the same type, so that they are stored once.
             result = _with_type(b, parts_of(b, op, inputs), self.activations).emit(b, op.dtype)
         if isinstance(op, Map | Cast | Dequantize | ViewPrimitive) and not self._rounded.isdisjoint(inputs):
             result = result or _without_division(b, op, inputs) or b.emit(op, *inputs)

@@ -50,7 +50,7 @@ def is_intricate(view: ViewPrimitive, index: Shape) -> bool:
 
 def _digit_depth(dim: Dim) -> int:
     """How many divisions of loop axes lie inside one another."""
-    calls = (x for x in S.atoms(dim) if isinstance(x, S.Call) and any(sym.kind == "axis" for sym in x.symbols))
+    calls = (x for x in S.atoms(dim) if isinstance(x, S.CallAtom) and any(sym.kind == "axis" for sym in x.symbols))
     return max((max(map(_digit_depth, x.args)) + (x.kind in ("div", "mod")) for x in calls), default=0)
 
 

@@ -99,7 +99,7 @@ def _attending_to_caches(function: Function) -> set[Node]:
 
 
 class _Narrower:
-    """Every replaced value is a narrow one, widened again. Readers look behind the widening, which then dies."""
+    """Every replaced value is a narrow one, widened again. Users look behind the widening, which then dies."""
 
     def __init__(self, dtype: DataType, staying_wide: set[Node]) -> None:
         self._dtype, self._staying_wide = dtype, staying_wide

@@ -153,7 +153,7 @@ class _Rewriter:
         return b.emit_all(op, inputs, kinds) if isinstance(op, Primitive) else b.append(op, inputs, kinds)
 
     def branch(self, b: Builder, node: Node, op: If) -> Sequence[Value]:
-        condition = b.settle(self.dim(op.condition))
+        condition = b.simplify(self.dim(op.condition))
         regions: list[Region] = []
         for taken, old in () if isinstance(condition, int) else ((condition, op.then), (1 - condition, op.otherwise)):
             inner = b.child()
@@ -176,9 +176,9 @@ class _Rewriter:
     def loop(self, b: Builder, node: Node, op: Loop) -> Sequence[Value]:
         starts = [self.value(b, value) for value in node.inputs[: len(op.body.params)]]
         firsts = {merge.symbol: self.dim(merge.first) for merge in op.merges}
-        trips = None if op.trips is None else self.dim(op.trips)
-        entered = b.settle(
-            S.substitute(op.condition, {**self.dims, **firsts}) * (1 if trips is None else S.ge(trips, 1))
+        iterations = None if op.iterations is None else self.dim(op.iterations)
+        entered = b.simplify(
+            S.substitute(op.condition, {**self.dims, **firsts}) * (1 if iterations is None else S.ge(iterations, 1))
         )
         if entered != 0:
             counters = [i for i, start in enumerate(starts) if _may_count(start, op.body.params[i])]
@@ -188,12 +188,14 @@ class _Rewriter:
                     pass
                 return outputs
             except _FAILS_WHEN_REACHED as error:
-                _fail_if(b, entered, self.first_trip(b, op, starts, firsts) if node.has_effect else b.child(), error)
+                _fail_if(
+                    b, entered, self.first_iteration(b, op, starts, firsts) if node.has_effect else b.child(), error
+                )
         self.dims.update(firsts)
         stacks = [self.type(output.type) for output in node.outputs[len(starts) :]]
         return [*starts, *(full(b, stack.shape, 0, stack.dtype, stack.device) for stack in stacks)]
 
-    def first_trip(self, b: Builder, op: Loop, starts: Sequence[Value], firsts: Mapping[Sym, Dim]) -> Builder:
+    def first_iteration(self, b: Builder, op: Loop, starts: Sequence[Value], firsts: Mapping[Sym, Dim]) -> Builder:
         """The body of a loop that must fail, as far as it gets."""
         inner = b.child()
         self.dims.update({**firsts, op.counter: 0})
@@ -234,8 +236,8 @@ class _Rewriter:
         merges += [Merge(sym, b.read_dim(starts[i]), b.read_dim(results[i])) for i, sym in hosted.items()]
         kept = [*carried, *range(len(starts), len(results))]
         body = inner.region(params, [results[i] for i in kept])
-        trips = None if op.trips is None else self.dim(op.trips)
-        loop = Loop(counter, trips, self.dim(op.condition), body, tuple(merges), self.dim(op.length))
+        iterations = None if op.iterations is None else self.dim(op.iterations)
+        loop = Loop(counter, iterations, self.dim(op.condition), body, tuple(merges), self.dim(op.length))
         kinds = [self.type(node.outputs[i].type) for i in kept]
         outputs.update(zip(kept, b.append(loop, [starts[i] for i in carried], kinds)))
         return [outputs[i] for i in range(len(results))]
@@ -249,7 +251,7 @@ def _fail_if(b: Builder, condition: Dim, before: Builder, error: NoxError) -> No
 
 
 def _in_step(merges: Sequence[Merge]) -> dict[Sym, Sym]:
-    """For each symbol of a loop, the first that equals it on every trip, as the lengths of all layers' caches do.
+    """For each symbol of a loop, the first that equals it on every iteration, as the lengths of all layers' caches do.
 
     Those that start alike are taken to be equal until their next values tell them apart.
     """

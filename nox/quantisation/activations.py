@@ -22,7 +22,7 @@ from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.ops.reduction import Reduce
 from nox.passes.patterns import leading_to, makes_indices
 from nox.passes.rewrite import Match
-from nox.quantisation.ranges import Histogram, Range
+from nox.quantisation.ranges import ActivationRange, Histogram
 from nox.quantisation.survey import is_among
 
 _DELICATE = {"log", "log1p", "sqrt", "asin", "acos", "acosh", "atanh", "eq", "ne"}
@@ -111,7 +111,7 @@ def _takes_quantised(node: Node) -> bool:
     return isinstance(op, Primitive) and not isinstance(op, Scatter) and node.output.dtype.is_float
 
 
-def with_fixed_range(b: Builder, x: Value, found: Range) -> Value:
+def with_fixed_range(b: Builder, x: Value, found: ActivationRange) -> Value:
     """`x`, quantised to uint8. The builder merges equal nodes, so all users share one copy."""
     scale, zero = b.scalar(found.scale, DataType.FLOAT32, x.device), b.scalar(found.zero, DataType.UINT8, x.device)
 

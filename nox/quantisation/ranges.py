@@ -15,7 +15,7 @@ _CLIPPINGS = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)
 
 
 @dataclass(frozen=True)
-class Range:
+class ActivationRange:
     """Of a tensor that is quantised to uint8."""
 
     scale: float
@@ -46,11 +46,11 @@ class Histogram:
         """Whether the values are all alike, or so near 0 that no scale tells them apart."""
         return self.low >= self.high or max(-self.low, self.high) < 255 * LEAST_SCALE
 
-    def best_range(self) -> Range:
+    def best_range(self) -> ActivationRange:
         """The one with the least squared error. A narrower range clips more values, and rounds the others less."""
         bins, counts = self._bins, self._counts.double()
         if not len(bins):
-            return Range(1 / 255, 0, 0.0)
+            return ActivationRange(1 / 255, 0, 0.0)
         values = (
             (bins << 16 | 1 << 15)
             .to(torch.int32)
@@ -65,4 +65,6 @@ class Histogram:
         errors = below[:, None] + above + counts.sum() * steps.square() / 12
         i, j = divmod(int(errors.argmin()), len(highs))
         scale = max(float(steps[i, j]), LEAST_SCALE)
-        return Range(scale, round(-float(lows[i]) / scale), math.sqrt(errors[i, j] / (values.square() @ counts)))
+        return ActivationRange(
+            scale, round(-float(lows[i]) / scale), math.sqrt(errors[i, j] / (values.square() @ counts))
+        )

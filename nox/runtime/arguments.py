@@ -82,7 +82,7 @@ def alignment_bytes(spec: TensorSpec) -> int:
 
 
 def torch_device(name: str) -> torch.device:
-    """To torch a bare "cuda" is whichever card is current; to nox it is the first."""
+    """To torch a bare "cuda" is whichever GPU is current; to nox it is the first."""
     return torch.device("cuda:0" if name == "cuda" else name)
 
 

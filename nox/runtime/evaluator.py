@@ -78,8 +78,8 @@ class Evaluator:
                     Faults(self._bytes(each.buffer), each.sites).check()
             case P.Branch(condition, then, otherwise):
                 self._block(then if self._dim(condition) else otherwise)
-            case P.Repeat(counter, trips, condition, body):
-                for number in itertools.count() if trips is None else range(self._dim(trips)):
+            case P.Repeat(counter, iterations, condition, body):
+                for number in itertools.count() if iterations is None else range(self._dim(iterations)):
                     self.dims[counter] = number
                     if not self._dim(condition):
                         break

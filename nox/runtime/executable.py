@@ -45,7 +45,7 @@ class Binary(Struct, frozen=True):
         raise NotImplementedError
 
 
-class Slot(Struct, frozen=True, omit_defaults=True):
+class ArenaSlot(Struct, frozen=True, omit_defaults=True):
     """A lasting part of an arena."""
 
     device: DeviceName
@@ -89,8 +89,8 @@ class Executable:
     weights: Weights
     binaries: Mapping[str, Binary]
     externals: Sequence[External]
-    state_slots: Sequence[Slot]
-    fault_slots: Sequence[Slot]
+    state_slots: Sequence[ArenaSlot]
+    fault_slots: Sequence[ArenaSlot]
     initial_state: Mapping[str, torch.Tensor]  # on the CPU; other states start at zero
 
     @cached_property

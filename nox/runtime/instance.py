@@ -20,7 +20,7 @@ from nox import symbolic as S
 from nox.errors import DomainError, InputError, NoxError, UnsupportedError
 from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
-from nox.runtime.executable import Executable, Slot
+from nox.runtime.executable import ArenaSlot, Executable
 from nox.runtime.results import Results
 from nox.symbolic import Sym
 from nox.utils.interrupts import interrupts_deferred
@@ -291,7 +291,7 @@ class Instance:
             return data.view(tuple(shape))
         return data.view(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
 
-    def _bytes(self, slot: Slot) -> torch.Tensor:
+    def _bytes(self, slot: ArenaSlot) -> torch.Tensor:
         return self.arenas[slot.device][slot.offset_bytes : slot.offset_bytes + slot.size_bytes]
 
     def _on_devices(self) -> contextlib.ExitStack:

@@ -34,7 +34,7 @@ def conv(
     """A conv in 2 or 3 dims. The three tensors have the channels on axis 1, and are dense in one memory format."""
     if not x.numel() or not weight.numel() or not out.numel():  # cuDNN refuses these
         out.zero_()
-    elif on_card(out):
+    elif on_gpu(out):
         benchmark, deterministic = False, torch.are_deterministic_algorithms_enabled()
         torch.ops.aten.cudnn_convolution.out(
             x, weight, padding, stride, dilation, groups, benchmark, deterministic, tf32, out=out
@@ -51,7 +51,7 @@ def matmul(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, *, tf32: bool = 
     multiply = torch.mm if out.ndim == 2 else torch.bmm
     if not x.numel() or not y.numel():
         out.zero_()
-    elif on_card(out):
+    elif on_gpu(out):
         # cuBLAS takes its precision from flags of the whole process, which it reads while the call is enqueued.
         with _flags_lock:
             changed = _set_flags(out.dtype, tf32)
@@ -65,7 +65,7 @@ def matmul(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, *, tf32: bool = 
             out.copy_(multiply(_widened(x), _widened(y)))
 
 
-def on_card(tensor: torch.Tensor) -> bool:
+def on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 

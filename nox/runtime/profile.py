@@ -45,7 +45,7 @@ class Event:
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One place in the program at which a kernel or a library is called, summed over the trips of one call."""
+    """One place in the program at which a kernel or a library is called, summed over the iterations of one call."""
 
     name: str
     ops: tuple[str, ...]

@@ -48,7 +48,7 @@ class Results:
         self._specs = specs
         self._kinds = [(spec.dtype.torch, torch_device(spec.device)) for spec in specs]
         self._least = [_RECYCLED_BYTES // s.dtype.itemsize if s.device == "cpu" else math.inf for s in specs]
-        self._recent: list[list[_Block]] = [[] for _ in specs]
+        self._recent: list[list[_Pages]] = [[] for _ in specs]
 
     def new(self, index: int, shape: Sequence[int]) -> torch.Tensor:
         try:
@@ -74,11 +74,11 @@ class Results:
             for each in held[:-1]:
                 each.release_spare_pages()
             recent[:] = held[-1:]
-            recent.append(block := _Block(size_bytes))
+            recent.append(block := _Pages(size_bytes))
         return block.lend(shape, dtype)
 
 
-class _Block:
+class _Pages:
     """Pages of its own, which go back to the system once neither the module nor a tensor refers to them."""
 
     def __init__(self, size_bytes: int) -> None:

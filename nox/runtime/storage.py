@@ -32,7 +32,7 @@ def require_present(device: str) -> None:
         )
 
 
-def require_room(size_bytes: int, device: str, what: str) -> None:
+def require_memory(size_bytes: int, device: str, what: str) -> None:
     """Raises DeviceError if the device could not hold so much even when empty."""
     require_present(device)
     room = _host_bytes() if device == "cpu" else torch.cuda.get_device_properties(torch_device(device)).total_memory
@@ -49,7 +49,7 @@ def _too_large(size_bytes: int, device: str, what: str, why: str) -> DeviceError
 
 def allocate(size_bytes: int, device: str, what: str, huge_pages: bool = True) -> torch.Tensor:
     """Uninitialised bytes. On the CPU a page costs memory only once it has been touched."""
-    require_room(size_bytes, device, what)
+    require_memory(size_bytes, device, what)
     try:
         if device != "cpu":
             return torch.empty(size_bytes, dtype=torch.uint8, device=torch_device(device))

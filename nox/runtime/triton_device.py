@@ -1,4 +1,4 @@
-"""Launches kernels through Triton itself: in its interpreter on the CPU, and through its JIT under `debug` on a card.
+"""Launches kernels through Triton itself: in its interpreter on the CPU, and through its JIT under `debug` on a GPU.
 
 `Device` is also the interface that the generated host code sees, so that code is the same text wherever it runs.
 """
@@ -99,7 +99,7 @@ class Device:
         steps(*tensors)
 
     def make_current(self) -> None:
-        """Comes before each of the device's steps, where a module uses several cards."""
+        """Comes before each of the device's steps, where a module uses several GPUs."""
 
     @cached_property
     def violation(self) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What generated Triton kernels call beyond `triton.language`, under the name `nm`.
 
-The first part is all that differs between a card and Triton's interpreter, which has no libdevice, gets bfloat16 wrong
+The first part is all that differs between a GPU and Triton's interpreter, which has no libdevice, gets bfloat16 wrong
 and reduces element by element. The second part is the same code in both.
 """
 
@@ -29,20 +29,20 @@ def _interpreted(data: Any, like: tl.tensor, dtype: tl.dtype, shape: tuple[int, 
     return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
 
 
-def _elementwise(on_card: Any, on_host: Callable[..., Any], dtype: tl.dtype | None = None) -> Any:
+def _elementwise(on_gpu: Any, on_host: Callable[..., Any], dtype: tl.dtype | None = None) -> Any:
     def interpret(*args: tl.tensor) -> tl.tensor:
         data = on_host(*(arg.handle.data for arg in args))
         return _interpreted(data, args[0], dtype or args[0].dtype, data.shape if any(a.shape for a in args) else ())
 
-    return interpret if INTERPRETED else on_card
+    return interpret if INTERPRETED else on_gpu
 
 
-def _reduction(on_card: Any, on_host: np.ufunc) -> Any:
+def _reduction(on_gpu: Any, on_host: np.ufunc) -> Any:
     def interpret(x: tl.tensor, axis: int, keep_dims: bool = False) -> tl.tensor:
         data = on_host.reduce(x.handle.data, axis, x.handle.data.dtype, keepdims=keep_dims)
         return _interpreted(data, x, x.dtype, data.shape)
 
-    return interpret if INTERPRETED else on_card
+    return interpret if INTERPRETED else on_gpu
 
 
 @_device
@@ -186,7 +186,7 @@ awaited = _unchanged if INTERPRETED or tuple(map(int, triton.__version__.split("
 steps = _interpreted_steps if INTERPRETED else tl.range
 
 
-# From here on, a card and the interpreter run the same code.
+# From here on, a GPU and the interpreter run the same code.
 
 
 @_device

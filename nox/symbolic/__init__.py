@@ -3,7 +3,7 @@
 from nox.symbolic.expr import (  # isort: skip  (the other modules build on this one)
     UNBOUNDED,
     Atom,
-    Call,
+    CallAtom,
     Dim,
     Expr,
     Shape,
@@ -28,7 +28,7 @@ from nox.symbolic.prove import at_most, ceiling, nonnegative, same, within
 from nox.symbolic.rewrite import dense_strides, dot, flatten, substitute, unflatten
 
 __all__ = [
-    "UNBOUNDED", "Atom", "Call", "Dim", "Expr", "Shape", "Sym", "at_most", "atoms", "axis", "bounds", "calls",
+    "UNBOUNDED", "Atom", "CallAtom", "Dim", "Expr", "Shape", "Sym", "at_most", "atoms", "axis", "bounds", "calls",
     "ceildiv", "ceiling", "clamp", "dense_strides", "dot", "either", "eq", "evaluate", "exact_quotient", "flatten",
     "ge", "le", "lt", "maximum", "minimum", "negate", "nesting", "nonnegative", "ordered", "product", "same", "select",
     "size", "split", "static_factor", "substitute", "symbol", "symbols", "total", "unflatten", "within",

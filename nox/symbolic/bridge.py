@@ -11,7 +11,7 @@ from nox import limits
 from nox.errors import DomainError
 from nox.symbolic import logic, prove
 from nox.symbolic.division import exact_quotient
-from nox.symbolic.expr import Call, Dim, Expr, Sym, product
+from nox.symbolic.expr import CallAtom, Dim, Expr, Sym, product
 from nox.symbolic.lazy_sympy import is_sympy, sympy
 
 Resolver = Callable[[Any], Dim]
@@ -73,7 +73,7 @@ def to_sympy(dim: Dim, spell: Callable[[Sym], Any]) -> Any:
         return dim
     if isinstance(dim, Sym):
         return spell(dim)
-    if not isinstance(dim, Call):
+    if not isinstance(dim, CallAtom):
         return sympy.Add(*(sympy.Mul(c, *(to_sympy(atom, spell) for atom in m)) for m, c in dim.terms))
     args = [sympy.S(to_sympy(arg, spell)) for arg in dim.args]
     if dim.kind == "div":

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from nox.symbolic import logic, prove
-from nox.symbolic.expr import Call, Dim, Expr, Monomial, atoms, bounds, call, calls, polynomial, split, terms
+from nox.symbolic.expr import CallAtom, Dim, Expr, Monomial, atoms, bounds, call, calls, polynomial, split, terms
 
 _HUGE = 2**56  # a row of halvings would take its divisor past what a machine integer holds
 
@@ -38,9 +38,9 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         if low == 0 or prove.within(low, factor):
             return quotient + floordiv(high, cofactor)
     for inner in atoms(rest):
-        if isinstance(inner, Call) and inner.kind == "div" and isinstance(rest - inner, int):
+        if isinstance(inner, CallAtom) and inner.kind == "div" and isinstance(rest - inner, int):
             return quotient + floordiv(inner.args[0] + (rest - inner) * inner.args[1], inner.args[1] * b)
-    if isinstance(rest, Call) and rest.kind == "mod" and (count := exact_quotient(rest.args[1], b)) is not None:
+    if isinstance(rest, CallAtom) and rest.kind == "mod" and (count := exact_quotient(rest.args[1], b)) is not None:
         return quotient + mod(floordiv(rest.args[0], b), count)
     return quotient + call("div", rest, b)
 
@@ -53,7 +53,7 @@ def mod(a: Dim, b: Dim) -> Dim:
     if prove.within(a, b):
         return a
     for inner in atoms(a):
-        if isinstance(inner, Call) and inner.kind == "mod":
+        if isinstance(inner, CallAtom) and inner.kind == "mod":
             factor, others = split(a, inner)
             if exact_quotient(factor * inner.args[1], b) is not None:
                 return mod(factor * inner.args[0] + others, b)
@@ -93,7 +93,7 @@ def static_factor(dim: Dim) -> int:
 @lru_cache(maxsize=1 << 14)
 def recombine(dim: Dim) -> Dim:
     """Undoes the splitting of an index: `x // n * n + x % n` becomes `x`, also for longer chains of digits."""
-    digits = [atom for atom in atoms(dim) if isinstance(atom, Call) and atom.kind == "mod"]
+    digits = [atom for atom in atoms(dim) if isinstance(atom, CallAtom) and atom.kind == "mod"]
     if not digits or len(terms(dim)) == 1:
         return dim
     for chosen in (digits, *([digit] for digit in digits)):
@@ -111,7 +111,7 @@ def recombine(dim: Dim) -> Dim:
 def _refold(dim: Dim) -> Dim:
     """Writes `x - x // n * n` as `x % n`."""
     for atom in atoms(dim):
-        if isinstance(atom, Call) and atom.kind == "div":
+        if isinstance(atom, CallAtom) and atom.kind == "div":
             factor, rest = split(dim, atom)
             x, n = atom.args
             if (times := exact_quotient(factor, n)) is not None:

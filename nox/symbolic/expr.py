@@ -110,7 +110,7 @@ class Sym(Atom):
         return symbol, (self.name, self.lo, self.limit, self.kind)
 
 
-class Call(Atom):
+class CallAtom(Atom):
     """`div` and `mod` round down and have a positive divisor. `ge` and `eq` compare their one argument with 0."""
 
     __slots__ = ("args", "kind", "nesting")
@@ -140,9 +140,9 @@ def axis(name: str, extent: Dim) -> Sym:
 
 
 @lru_cache(maxsize=_REMEMBERED)
-def call(kind: CallKind, *args: Dim) -> Call:
+def call(kind: CallKind, *args: Dim) -> CallAtom:
     """A call exactly as given. The functions in `division` and `logic` simplify first."""
-    atom = Call()
+    atom = CallAtom()
     atom.kind, atom.args, atom.size = kind, args, 1 + sum(map(size, args))
     atom.nesting = 1 + max(map(nesting, args))
     limits.require_formula(atom.nesting, atom.size, spare=16)
@@ -201,9 +201,9 @@ def atoms(dim: Dim) -> Iterator[Atom]:
     return iter(dict.fromkeys(atom for monomial, _ in terms(dim) for atom in monomial))
 
 
-def calls(*dims: Dim) -> set[Call]:
+def calls(*dims: Dim) -> set[CallAtom]:
     """Every call in the expressions, at any depth."""
-    found = {atom for dim in dims for atom in atoms(dim) if isinstance(atom, Call)}
+    found = {atom for dim in dims for atom in atoms(dim) if isinstance(atom, CallAtom)}
     return found.union(*(calls(*atom.args) for atom in found))
 
 
@@ -214,7 +214,7 @@ def size(dim: Dim) -> int:
 
 def nesting(dim: Dim) -> int:
     """How many calls lie inside one another."""
-    return max((atom.nesting for atom in atoms(dim) if isinstance(atom, Call)), default=0)
+    return max((atom.nesting for atom in atoms(dim) if isinstance(atom, CallAtom)), default=0)
 
 
 def symbols(*dims: Dim) -> frozenset[Sym]:
@@ -255,7 +255,7 @@ class _Ranges(dict["Atom", Interval]):
         if isinstance(atom, Sym):
             self[atom] = atom.lo, max(atom.lo, self.of(atom.limit)[1])
         else:
-            assert isinstance(atom, Call)
+            assert isinstance(atom, CallAtom)
             self[atom] = call_interval(atom.kind, [self.of(arg) for arg in atom.args])
         return self[atom]
 
@@ -303,7 +303,7 @@ def call_interval(kind: CallKind, args: Sequence[Interval]) -> Interval:
 
 def is_boolean(dim: Dim) -> bool:
     """Whether the expression is a comparison."""
-    return isinstance(dim, Call) and dim.kind in ("ge", "eq")
+    return isinstance(dim, CallAtom) and dim.kind in ("ge", "eq")
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from nox.symbolic import division, prove
-from nox.symbolic.expr import Call, Dim, Expr, atoms, bounds, call, polynomial, terms
+from nox.symbolic.expr import CallAtom, Dim, Expr, atoms, bounds, call, polynomial, terms
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -64,7 +64,7 @@ def eq(a: Dim, b: Dim) -> Dim:
 
 def negate(condition: Dim) -> Dim:
     """The condition "not"."""
-    return lt(condition.args[0], 0) if isinstance(condition, Call) and condition.kind == "ge" else 1 - condition
+    return lt(condition.args[0], 0) if isinstance(condition, CallAtom) and condition.kind == "ge" else 1 - condition
 
 
 def either(a: Dim, b: Dim) -> Dim:
@@ -80,7 +80,7 @@ def select(condition: Dim, a: Dim, b: Dim) -> Dim:
 def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
     """`max(max(n - 2, 0) - 2, 0)` is `max(n - 4, 0)`, so a long row of crops or convs keeps a short formula."""
     for inner in atoms(a) if isinstance(b, int) else ():
-        if isinstance(inner, Call) and inner.kind == kind and isinstance(shift := a - inner, int):
+        if isinstance(inner, CallAtom) and inner.kind == kind and isinstance(shift := a - inner, int):
             choose = minimum if kind == "min" else maximum
             if isinstance(inner.args[1], int):
                 return choose(inner.args[0] + shift, choose(inner.args[1] + shift, b))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nox import limits
 from nox.symbolic import prove
 from nox.symbolic.division import static_factor
-from nox.symbolic.expr import Atom, Call, Dim, Expr, Sym, bounds, call, is_boolean, polynomial, split, terms
+from nox.symbolic.expr import Atom, CallAtom, Dim, Expr, Sym, bounds, call, is_boolean, polynomial, split, terms
 
 # How tightly a piece of text binds, loosest first.
 LOGIC, COMPARISON, SUM, PRODUCT, PRIMARY = range(5)
@@ -59,7 +59,7 @@ class Printer:
         (monomial, coefficient), *others = terms(dim)
         if monomial and not others and coefficient == 1:
             parts = [self._test(atom) for atom in monomial]
-        elif isinstance(opposite := 1 - dim, Call) and opposite.kind == "eq":
+        elif isinstance(opposite := 1 - dim, CallAtom) and opposite.kind == "eq":
             parts = [self._compare(opposite.args[0], "!=", "!=")]
         else:
             parts = [f"{self(dim, SUM)} != 0"]
@@ -69,7 +69,7 @@ class Printer:
         return text if binding == LOGIC else f"({text})"
 
     def _test(self, atom: Atom) -> str:
-        if isinstance(atom, Call) and is_boolean(atom):
+        if isinstance(atom, CallAtom) and is_boolean(atom):
             return self._compare(atom.args[0], *((">=", "<=") if atom.kind == "ge" else ("==", "==")))
         return f"{self(atom, SUM)} != 0"
 
@@ -87,7 +87,7 @@ class Printer:
             return str(dim), PRIMARY if dim >= 0 else SUM
         if isinstance(dim, Sym):
             return self.name(dim), PRIMARY
-        if isinstance(dim, Call):
+        if isinstance(dim, CallAtom):
             return self._call(dim)
         summands = self._summands(dim)
         summands.sort(key=lambda summand: summand[0])
@@ -116,7 +116,7 @@ class Printer:
             summands.append((coefficient < 0, " * ".join(parts)))
         return summands
 
-    def _call(self, atom: Call) -> tuple[str, int]:
+    def _call(self, atom: CallAtom) -> tuple[str, int]:
         if is_boolean(atom):
             return self.syntax.as_integer.format(self._test(atom)), PRIMARY
         a, b = atom.args

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from nox.symbolic.expr import Atom, Call, Dim, Expr, Sym, atoms, bounds, interval, split
+from nox.symbolic.expr import Atom, CallAtom, Dim, Expr, Sym, atoms, bounds, interval, split
 
 _MAX_STEPS = 16
 _LONGEST_FORMULA = 4000  # a proof multiplies formulas out, and must not take one past its limit
@@ -51,7 +51,7 @@ def ceiling(dim: Dim, unwanted: Callable[[Sym], bool] = lambda sym: sym.kind == 
 def _atom_ceiling(atom: Atom, unwanted: Callable[[Sym], bool]) -> Dim:
     if isinstance(atom, Sym):
         return atom.limit
-    assert isinstance(atom, Call)
+    assert isinstance(atom, CallAtom)
     if atom.kind == "div" and isinstance(atom.args[1], int):
         return ceiling(atom.args[0], unwanted) // atom.args[1]
     if atom.kind in ("min", "max"):
@@ -76,7 +76,7 @@ def _nonnegative(dim: Dim, steps: int) -> bool:
 
     atom = max(atoms(dim), key=_elimination_order)
     factor, rest = split(dim, atom)
-    if isinstance(atom, Call) and atom.kind in ("min", "max") and all(holds(factor * a + rest) for a in atom.args):
+    if isinstance(atom, CallAtom) and atom.kind in ("min", "max") and all(holds(factor * a + rest) for a in atom.args):
         return True
 
     def holds_at(candidates: Iterator[tuple[int, Dim]]) -> bool:
@@ -107,9 +107,9 @@ def _has_counterexample(dim: Expr) -> bool:
 
 def _lower_bounds(atom: Atom) -> Iterator[tuple[int, Dim]]:
     """Pairs with `scale * atom >= bound`."""
-    if isinstance(atom, Call) and atom.kind == "div" and isinstance(atom.args[1], int):
+    if isinstance(atom, CallAtom) and atom.kind == "div" and isinstance(atom.args[1], int):
         yield atom.args[1], atom.args[0] - atom.args[1] + 1
-    if isinstance(atom, Call) and atom.kind == "max":
+    if isinstance(atom, CallAtom) and atom.kind == "max":
         yield from ((1, arg) for arg in atom.args)
     yield 1, atom.lo
 
@@ -119,7 +119,7 @@ def _upper_bounds(atom: Atom) -> Iterator[tuple[int, Dim]]:
     if isinstance(atom, Sym):
         yield 1, atom.limit
         return
-    assert isinstance(atom, Call)
+    assert isinstance(atom, CallAtom)
     if atom.kind == "min":
         yield from ((1, arg) for arg in atom.args)
     elif atom.kind == "mod":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nox.symbolic import logic
 from nox.symbolic.division import floordiv, mod, recombine
-from nox.symbolic.expr import Atom, Call, Dim, Expr, Shape, Sym, product, symbol, total
+from nox.symbolic.expr import Atom, CallAtom, Dim, Expr, Shape, Sym, product, symbol, total
 
 _BUILD: dict[str, Callable[..., Dim]] = {
     "div": floordiv,
@@ -29,7 +29,7 @@ def substitute(dim: Dim, mapping: Mapping[Atom, Dim] | Mapping[Sym, Dim]) -> Dim
         return dim
     if isinstance(dim, Sym):
         return symbol(dim.name, dim.lo, substitute(dim.limit, mapping), dim.kind)
-    if isinstance(dim, Call):
+    if isinstance(dim, CallAtom):
         return _BUILD[dim.kind](*(substitute(arg, mapping) for arg in dim.args))
     return recombine(total(c * product(substitute(atom, mapping) for atom in m) for m, c in dim.terms))
 

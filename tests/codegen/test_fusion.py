@@ -203,7 +203,7 @@ def test_positions_that_the_host_computes_from_a_table_can_index_a_tensor(target
 
 def test_a_decision_sees_a_16_bit_float_as_it_would_be_stored(target):
     def function(a, b, c):
-        last = (a * b)[:, -1]  # computed by each of its readers, while its maximum is stored
+        last = (a * b)[:, -1]  # computed by each of its users, while its maximum is stored
         return last.amax(-1), last.argmax(-1), (c * 100).floor(), (c * 90).to(torch.int32)
 
     check(function, function, *[((4, 3, 50), "float16")] * 3, rtol=0, atol=0, **target)

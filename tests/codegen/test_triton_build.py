@@ -14,12 +14,12 @@ from triton.runtime.jit import create_function_from_signature
 import nox
 from bench import cubins
 from nox.codegen.triton.build import build_cubins, entry_parameters
-from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
+from nox.codegen.triton.spec import GPU_SPECS, Parameter, PrintedKernel
 from nox.runtime.triton_device import ARITHMETIC, with_fixed_types
 from tests.codegen.triton.quantised_cases import requantised, weights_of
 from tests.support import N, trace
 
-no_card = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
 POINTER = (Parameter("x", "*fp32", 16, "base"),)
 
 
@@ -68,8 +68,8 @@ def test_spills_are_reported_and_a_bad_kernel_is_named():
     hungry = PrintedKernel("hungry", f"@triton.jit\ndef hungry(x):\n    {body}\n", POINTER, (1,), 1, 1)
     broken = replace(hungry, source=hungry.source.replace("16384", "3"))
     with pytest.raises(nox.CompileError, match=r"(?s)hungry for sm_80.*power of 2"):
-        build_cubins([(broken, CARDS["sm_80"]), (hungry, CARDS["sm_80"])])
-    (built,) = build_cubins([(hungry, CARDS["sm_80"])])
+        build_cubins([(broken, GPU_SPECS["sm_80"]), (hungry, GPU_SPECS["sm_80"])])
+    (built,) = build_cubins([(hungry, GPU_SPECS["sm_80"])])
     assert built.spill_bytes > 0 and not built.is_new
 
 
@@ -88,14 +88,14 @@ def test_the_jit_of_debug_mode_sees_the_declared_types_and_knows_the_options():
     assert ARITHMETIC.items() <= vars(backend.parse_options(ARITHMETIC)).items()
 
 
-@no_card
-def test_a_module_for_an_absent_card_says_so_when_called():
+@no_gpu
+def test_a_module_for_an_absent_gpu_says_so_when_called():
     module = nox.compile(graph(), arch="sm_90")
     with pytest.raises(nox.DeviceError, match=r"built for sm_90.*0 CUDA devices"):
         module(torch.zeros(1, 64), torch.zeros(1, 64))
 
 
-@no_card
+@no_gpu
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -104,10 +104,10 @@ def test_a_module_for_an_absent_card_says_so_when_called():
         ({"arch": "sm_90", "tune": True}, "tune=True.*present"),
     ],
 )
-def test_what_needs_a_card_is_refused_without_one(options, message):
+def test_what_needs_a_gpu_is_refused_without_one(options, message):
     with pytest.raises(nox.DeviceError, match=message):
         nox.compile(graph(), **options)
 
 
-def test_planning_needs_no_card():
+def test_planning_needs_no_gpu():
     assert nox.plan(graph(), device="cuda", tune=True, tf32=True).arena_bytes["cuda"] == 0

@@ -1,4 +1,4 @@
-"""The Triton back end's library calls and host code, in the interpreter and, where there is one, on a card."""
+"""The Triton back end's library calls and host code, in the interpreter and, where there is one, on a GPU."""
 
 import os
 import subprocess

@@ -5,14 +5,14 @@ import torch
 
 import nox
 from nox.codegen.triton import build, frame, printer
-from nox.codegen.triton.gpus import own_card
+from nox.codegen.triton.gpus import own_gpu
 from nox.codegen.triton.spec import Settings, Variant
 from nox.dtypes import DataType
 from nox.errors import CompileError, InputError
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.runtime import arguments
-from nox.runtime.cuda.gpu import Card
-from nox.runtime.cuda.launch import Kernel
+from nox.runtime.cuda.gpu import CudaDevice
+from nox.runtime.cuda.launch import LoadedKernel
 from nox.symbolic.domain import Domain
 from tests.codegen.triton import cases
 from tests.codegen.triton.cases import GENERIC
@@ -31,13 +31,13 @@ def test_one_kernel_runs():
 
 
 def launch_on_the_gpu(launch, inputs):
-    gpu, device = own_card("cuda"), arguments.torch_device("cuda")
+    gpu, device = own_gpu("cuda"), arguments.torch_device("cuda")
     printed = printer.print_kernel(launch, "ops", Settings(Domain(), (gpu,), variant=Variant((32,), 1)))
     (built,) = build.build_cubins([(printed, gpu)])
     outputs = [torch.empty(len(inputs[0]), dtype=slot.dtype.torch, device=device) for slot in launch.kernel.slots[2:]]
     inputs = [x.to(device) for x in inputs]
-    with Card("cuda", {}, [], debug=False) as card:
-        Kernel(built.cubin, card.queue)(printed.grid, *inputs, *outputs)
+    with CudaDevice("cuda", {}, [], debug=False) as cuda:
+        LoadedKernel(built.cubin, cuda.queue)(printed.grid, *inputs, *outputs)
     return [x.cpu() for x in outputs]
 
 

@@ -83,8 +83,10 @@ def loop_with_a_branch(x, n):
 def test_a_loop_with_a_branch_matches_tensorflow(export):
     path = export(loop_with_a_branch, ROWS, tf.TensorSpec([], tf.int32, "n"))
     module = pickle.loads(pickle.dumps(nox.compile(nox.load_tensorflow(path, domain={"x_dim0": (1, 8)}))))
-    for rows, trips in ((1, 0), (2, 1), (8, 6)):
-        assert_same(module(x=random(rows, 3), n=trips), loop_with_a_branch(tf.constant(random(rows, 3)), trips))
+    for rows, iterations in ((1, 0), (2, 1), (8, 6)):
+        assert_same(
+            module(x=random(rows, 3), n=iterations), loop_with_a_branch(tf.constant(random(rows, 3)), iterations)
+        )
 
 
 def test_a_tensor_array_is_written_in_any_order(export):
@@ -147,7 +149,7 @@ def test_an_assertion_is_checked_at_each_call(export):
         module(random(2, 3))
 
 
-def test_an_assertion_in_a_loop_is_checked_on_each_trip(export):
+def test_an_assertion_in_a_loop_is_checked_on_each_iteration(export):
     def countdown(x):
         for _ in tf.range(3):
             x -= 1

@@ -74,23 +74,27 @@ def ctrl_c_works():
 
 
 def diary():
-    """Its state is all inputs so far, which grows, and their count. It loops `trips` times, for ever if negative."""
+    """Its state is all inputs so far and their count. It loops `iterations` times, or for ever if that is negative."""
     states = {"seen": nox.Tensor("seen", ("length",)), "count": nox.Tensor("count", ())}
     with nox.Graph(state_tensors=states, domain={"n": (1, 4), "length": (0, 4096)}) as graph:
-        x, trips, at = nox.Tensor("x", ("n",)), nox.Tensor("trips", (), "int64"), nox.Tensor("at", (1,), "int64")
+        x, iterations, at = (
+            nox.Tensor("x", ("n",)),
+            nox.Tensor("iterations", (), "int64"),
+            nox.Tensor("at", (1,), "int64"),
+        )
         graph.set_state("seen", nox.cat([x, graph.get_state("seen")]))
         graph.set_state("count", graph.get_state("count") + x.dims[0])
         loop = nox.Loop(max_iter=None)
         loop.init_inputs = [x.index_select(0, at)]
         with loop, loop.body() as body:
             body.add_output(body.inputs[0] + 1)
-            loop.continue_if(loop.iteration + 1 != trips)
+            loop.continue_if(loop.iteration + 1 != iterations)
         graph.add_output(loop.outputs[0] + graph.get_state("count"), "y")
     return graph
 
 
-def note(module, *values, trips=1, at=0):
-    return module(torch.tensor(values, dtype=torch.float32), trips, torch.tensor([at]))["y"].item()
+def note(module, *values, iterations=1, at=0):
+    return module(torch.tensor(values, dtype=torch.float32), iterations, torch.tensor([at]))["y"].item()
 
 
 def state_of(module):

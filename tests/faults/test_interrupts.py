@@ -40,9 +40,9 @@ def test_ctrl_c_ends_an_endless_loop_and_leaves_the_state_as_it_was(target):
 
     with support.ctrl_c_works(), pytest.raises(KeyboardInterrupt):
         press_ctrl_c_when(has_looped_a_while)
-        note(module, 9, trips=-1)
+        note(module, 9, iterations=-1)
     assert state_of(module) == ([1, 2], 2)
-    assert note(module, 5, trips=3) == 11
+    assert note(module, 5, iterations=3) == 11
 
 
 def interrupted(action, files, count):

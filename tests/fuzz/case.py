@@ -80,7 +80,7 @@ class Loop:
     """The body gives the next carries, then the values to collect, and then, if `ends_by_data`, whether to go on."""
 
     names: tuple
-    trips: str
+    iterations: str
     counter: str
     carries: tuple
     starts: tuple
@@ -93,7 +93,7 @@ class Loop:
         carried = ", ".join(f"{carry}={start}" for carry, start in zip(self.carries, self.starts))
         notes = " while the last result holds" * self.ends_by_data
         notes += f" growing {self.growth}{' unannounced' * (not self.declares_growth)}" * bool(self.growth)
-        head = f"{', '.join(self.names)} = for {self.counter} in range({self.trips}) with {carried}{notes}:"
+        head = f"{', '.join(self.names)} = for {self.counter} in range({self.iterations}) with {carried}{notes}:"
         return [head, *_indented(self.body)]
 
 

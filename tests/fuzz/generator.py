@@ -138,7 +138,7 @@ def _shaped_as(d, model):
 
 
 def _kept_from_growing(d, x, carry):
-    """A next value may have its shape from something that grows, which no point shows if none makes a trip."""
+    """A next value may have its shape from something that grows, which no point shows if none makes an iteration."""
     texts = {each.names[0]: each.lines()[0] for each in d.statements}
     clamped = re.search(r"= F\.clamp\((v\d+), 0, 9\)", texts.get(x.name, ""))
     text = texts.get(clamped[1] if clamped else x.name, "")
@@ -168,11 +168,11 @@ def loop(d):
     starts = [d.pick() for _ in range(d.rng.randint(1, 3))]
     if has_digest := d.chance(0.6):  # without which most work in a body would be dead
         starts.append(d.let("F.shape_of(F.arange(K))[0]", "int64"))
-    trips = str(d.rng.choice([0, 1, 2, 3, 3, "K", "K", "M", "N", "M - 1"]))
+    iterations = str(d.rng.choice([0, 1, 2, 3, 3, "K", "K", "M", "N", "M - 1"]))
     if d.chance(0.2):
-        trips = d.let(f"F.sum({moves.mask(d, d.pick())}) % 4", "int64").name
+        iterations = d.let(f"F.sum({moves.mask(d, d.pick())}) % 4", "int64").name
     counter, growth = d.name(), []
-    with d.nested([int(value) > 0 for value in d.values(trips)]) as statements:
+    with d.nested([int(value) > 0 for value in d.values(iterations)]) as statements:
         carries = [Variable(d.name(), x.dtype, x.rank) for x in starts]
         for scope in d.scopes:
             scope.update({counter: torch.tensor(0), **{c.name: scope[x.name] for c, x in zip(carries, starts)}})
@@ -206,7 +206,8 @@ def loop(d):
     declares = bool(re.search(r"shape\b|shape_of|reverse_axes|:$", text, re.MULTILINE)) or d.chance(0.3)
     outputs = tuple(d.name() for _ in results)
     d.add(
-        Loop(outputs, trips, counter, *names, body, bool(ending), tuple(growth), declares), [x.dtype for x in results]
+        Loop(outputs, iterations, counter, *names, body, bool(ending), tuple(growth), declares),
+        [x.dtype for x in results],
     )
 
 

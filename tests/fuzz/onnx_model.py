@@ -154,8 +154,8 @@ class _Writer:
         return self._control("If", [condition], [(x.dtype, x.rank) for x in results], **graphs)
 
     def loop(self, statement, scope):
-        trips, starts = self.evaluate(statement.trips, scope), [scope[name] for name in statement.starts]
-        if not trips or not all(starts):
+        iterations, starts = self.evaluate(statement.iterations, scope), [scope[name] for name in statement.starts]
+        if not iterations or not all(starts):
             return [None] * len(statement.names)
         with self._nested() as nodes:
             params = [
@@ -172,7 +172,7 @@ class _Writer:
         inputs = [helper.make_tensor_value_info(x.name, TYPES[x.dtype], [None] * x.rank) for x in params]
         kinds = [(x.dtype, x.rank + (i >= len(starts))) for i, x in enumerate(results)]
         body = helper.make_graph(nodes, "body", inputs, outputs)
-        return self._control("Loop", [trips, self.F.lift(True, "bool"), *starts], kinds, body=body)
+        return self._control("Loop", [iterations, self.F.lift(True, "bool"), *starts], kinds, body=body)
 
     def _control(self, op, inputs, kinds, **graphs):
         outputs = [self.F.fresh(*kind) for kind in kinds]

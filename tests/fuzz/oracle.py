@@ -131,10 +131,10 @@ class Oracle:
         carries, count = [scope[name] for name in statement.starts], len(statement.starts)
         stacks = [[] for _ in statement.names[count:]]
         require(all(carries[i].shape[axis] <= MAX_LENGTH for i, axis in statement.growth if isinstance(i, int)))
-        trips = int(self.evaluate(statement.trips, scope))
-        require(trips <= MAX_LENGTH)
-        for trip in range(trips):
-            inner = {**scope, **dict(zip(statement.carries, carries)), statement.counter: torch.tensor(trip)}
+        iterations = int(self.evaluate(statement.iterations, scope))
+        require(iterations <= MAX_LENGTH)
+        for iteration in range(iterations):
+            inner = {**scope, **dict(zip(statement.carries, carries)), statement.counter: torch.tensor(iteration)}
             results = run(statement.body, inner, self)
             for i, (old, new) in enumerate(zip(carries, results)):
                 require(old.ndim == new.ndim and not is_rounded(new))

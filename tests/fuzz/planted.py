@@ -32,7 +32,7 @@ FAULTS = [
         "if group.columns and S.product(map(extent, columns)) !=",
     ),
     Fault(
-        "fusion: a masked read forgets the mask of its reader",
+        "fusion: a masked read forgets the mask of its user",
         "nox/codegen/fusion/group.py",
         "self.node.inputs[operand], self.mask * mask",
         "self.node.inputs[operand], mask",
@@ -40,8 +40,8 @@ FAULTS = [
     Fault(
         "fusion: two loops are merged though a division tells them apart",
         "nox/codegen/fusion/axes.py",
-        "if isinstance(atom, S.Call) for arg in atom.args\n",
-        "if isinstance(atom, S.Call) for arg in atom.args[1:]\n",
+        "if isinstance(atom, S.CallAtom) for arg in atom.args\n",
+        "if isinstance(atom, S.CallAtom) for arg in atom.args[1:]\n",
     ),
     Fault(
         "indexing: a pad reads one element too many",
@@ -62,7 +62,7 @@ FAULTS = [
         "index[self.axes[axis]]",
     ),
     Fault(
-        "packing: a buffer from outside a loop dies in its first trip",
+        "packing: a buffer from outside a loop dies in its first iteration",
         "nox/memory/liveness.py",
         "first, last = min(first, start), max(last, stop)",
         "first = min(first, start)",

@@ -84,7 +84,7 @@ class _Machine:
         return branch.outputs
 
     def loop(self, statement, scope):
-        loop = nox.Loop(self.evaluate(statement.trips, scope))
+        loop = nox.Loop(self.evaluate(statement.iterations, scope))
         loop.init_inputs = [scope[name] for name in statement.starts]
         for carry, axis in statement.growth * statement.declares_growth:
             loop.grow(carry, axis, MAX_LENGTH)

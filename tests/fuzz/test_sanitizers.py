@@ -8,7 +8,7 @@ import torch
 
 import nox
 from nox.codegen.c import template
-from nox.codegen.c.body import Body
+from nox.codegen.c.body import CBody
 from tests.fuzz import checks, generator, sanitizers
 from tests.fuzz.workers import Died, Worker
 from tests.support import N, trace
@@ -52,12 +52,12 @@ def test_no_generic_kernel_leaves_its_buffers(worker, moves):
 def run_with_overrun(compile):
     """A kernel writes one element past what the call needs, in a buffer that is planned for more."""
 
-    def stores(body, stores, right=Body.stores):
+    def stores(body, stores, right=CBody.stores):
         right(body, stores)
         if body.kernel.template:
             body.line(f"{body.slots[stores[0].slot]}[dim_N] = 0;")
 
-    with mock.patch.object(Body, "stores", stores):
+    with mock.patch.object(CBody, "stores", stores):
         module = compile(trace(lambda x: x.cumsum(0).amax(), (N,), domain={N: (1, 100)}))
     return module(torch.ones(5))["y0"].item()
 

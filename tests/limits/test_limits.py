@@ -16,7 +16,7 @@ def refused(text):
 
 
 def nested(x, kinds):
-    """Adds 1 at each level. An "if" is entered while x is below 1000, and a "loop" makes one trip that data decides."""
+    """Adds 1 at each level. An "if" is entered while x is below 1000, and a "loop" runs once, as data decides."""
     if not kinds:
         return x
     if kinds[0] == "if":
@@ -51,12 +51,12 @@ def test_deeper_nesting_is_refused():
 
 
 def onnx_nest(kinds):
-    model = parse("m (bool c, float x, int64 trips) => (float y0) { y0 = Identity(x) }")
+    model = parse("m (bool c, float x, int64 iterations) => (float y0) { y0 = Identity(x) }")
     graph = model.graph
     for level, kind in enumerate(kinds, 1):  # in place, since protobuf copies only so deep
         node = graph.node[0]
         if kind == "loop":
-            node.op_type, node.input[:] = "Loop", ["trips", "", "x"]
+            node.op_type, node.input[:] = "Loop", ["iterations", "", "x"]
             body = f"b (int64 i{level}, bool c{level}, float x{level}) => (bool c{level}, float y{level})"
             graph = node.attribute.add(name="body", type=AttributeProto.GRAPH).g
             graph.CopyFrom(parse(f"{body} {{ y{level} = Neg(x) }}").graph)

@@ -87,7 +87,7 @@ def fitted(problem, capacity, random, budget):
 
 
 @pytest.mark.parametrize("method", [searched, searched_fused, sweep, fitted])
-def test_each_method_is_sound_before_the_final_settling_could_hide_a_fault(method):
+def test_each_method_is_sound_before_the_final_compaction_could_hide_a_fault(method):
     solved = 0
     for seed in range(30):
         buffers = [(lower, upper + 1, size + 1) for lower, upper, size in random_buffers(seed, 30, largest=6)]

@@ -27,7 +27,7 @@ def scheduled(graph):
 
 
 def one_path(steps, rng):
-    """The steps of one way through a program: one branch of each If, and two trips of each Loop."""
+    """The steps of one way through a program: one branch of each If, and two iterations of each Loop."""
     for step in steps:
         if isinstance(step, P.Branch):
             yield from one_path(rng.choice(P.blocks(step)), rng)
@@ -42,13 +42,13 @@ def live_spans(program, path):
     mentions = [buffer for step in P.walk(program.steps) for buffer in (*P.reads(step), *P.writes(step))]
     loops = [step for step in P.walk(program.steps) if isinstance(step, P.Repeat)]
     inside = [[b for step in P.walk(loop.body) for b in (*P.reads(step), *P.writes(step))] for loop in loops]
-    per_trip = {buffer for found in inside for buffer in found if found.count(buffer) == mentions.count(buffer)}
+    per_iteration = {buffer for found in inside for buffer in found if found.count(buffer) == mentions.count(buffer)}
     spans = [(buffer, 0, len(path)) for buffer in program.buffers() if buffer.kind in ("state", "faults")]
     written = {}
     for time, step in enumerate(path):
         spans += [(buffer, written[buffer], time) for buffer in P.reads(step) if buffer in written]
         for buffer in (buffer for buffer in P.writes(step) if buffer.kind == "temporary"):
-            written[buffer] = time if buffer in per_trip else written.get(buffer, time)
+            written[buffer] = time if buffer in per_iteration else written.get(buffer, time)
             spans.append((buffer, written[buffer], time))
     return spans
 
@@ -106,7 +106,7 @@ def layers(x):
 
 
 def looped(x):
-    """`captured` is read early in each trip, and so must outlast the later buffers of the trip before."""
+    """`captured` is read early in each iteration, and so must outlast the later buffers of the iteration before."""
     captured = x @ torch.randn(16, 16)
     loop = nox.Loop(3)
     loop.init_inputs = [x]
@@ -138,7 +138,7 @@ def test_the_validator_rejects_a_place_that_is_misaligned_or_outside(offset):
         validate(program, moved(placement, temporaries(program.steps)[0], offset))
 
 
-def test_the_validator_rejects_a_capture_that_only_the_next_trip_misses():
+def test_the_validator_rejects_a_capture_that_only_the_next_iteration_misses():
     (program,), placement = scheduled(trace(looped, (N, 16), domain={N: (1, 64)}))
     (loop,) = [step for step in program.steps if isinstance(step, P.Repeat)]
     captured, inside = temporaries(program.steps)[0], temporaries(loop.body)

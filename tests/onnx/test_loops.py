@@ -8,13 +8,13 @@ DOMAIN = {"n": (0, 6)}
 
 
 def over_rows(body, carries="float[] h", nexts="float[] h2", starts="h0", outputs="y", after=""):
-    """A Loop with a trip for each row of `x`, which the body sees as `row`."""
+    """A Loop with an iteration for each row of `x`, which the body sees as `row`."""
     names = ", ".join(f"float[] {name}" for name in outputs.split(", ")) if not after else "float[] y"
     return parse(f"""
         g (float[n, 3] x, float[3] h0) => ({names})
           <bool yes = {{1}}, int64 first = {{0}}, int64[1] zero = {{0}}, int64[1] one = {{1}}, float limit = {{0.5}}> {{
-            shape = Shape(x)  trips = Gather(shape, first)  empty = SequenceEmpty()
-            {outputs} = Loop(trips, yes, {starts}) <body = b (int64 i, bool go, {carries}) => (bool more, {nexts}) {{
+            shape = Shape(x)  count = Gather(shape, first)  empty = SequenceEmpty()
+            {outputs} = Loop(count, yes, {starts}) <body = b (int64 i, bool go, {carries}) => (bool more, {nexts}) {{
                 row = Gather(x, i)  {body}  {"" if "more =" in body else "more = Identity(go)"} }}>
             {after}
         }}""")
@@ -49,20 +49,23 @@ def test_scan_outputs_have_one_row_for_each_iteration_made(target):
 
 def test_a_scan_output_need_not_provably_keep_its_shape(target):
     """The extents follow from a carry that is broadcast, from the counter, and from an offset that is data."""
-    model = parse("""g (float[a] h0, float[n, b] x, int64 trips, int64[1] from) => (float[] p, float[] q, float[] r)
+    model = parse("""g (float[a] h0, float[n, b] x, int64 iterations, int64[1] from)
+      => (float[] p, float[] q, float[] r)
       <bool yes = {1}, int64[1] zero = {0}, int64[1] one = {1}> {
-        h, to, p, q, r = Loop(trips, yes, h0, from) <body = b (int64 i, bool go, float[] v, int64[1] at)
+        h, to, p, q, r = Loop(iterations, yes, h0, from) <body = b (int64 i, bool go, float[] v, int64[1] at)
           => (bool more, float[] v2, int64[1] at2, float[] sum, float[] counted, float[] offset) {
             more = Identity(go)  row = Gather(x, i)  v2 = Add(v, row)  sum = Neg(v2)
             start = Unsqueeze(i, zero)  end = Add(start, one)  counted = Slice(x, start, end)
             at2 = Add(at, one)  offset = Slice(x, at, at2) }> }""")
     module = compiled(model, target, domain={"a": (1, 4), "b": (1, 4), "n": (1, 5)}, max_data_dim=5)
-    for a, n, b, trips, offset in [(3, 4, 3, 4, 0), (1, 5, 4, 3, 2), (2, 1, 1, 1, 0), (2, 2, 2, 2, 3)]:
-        assert_matches_onnxruntime(model, module, h0=floats(a), x=floats(n, b), trips=trips, **{"from": [offset]})
+    for a, n, b, iterations, offset in [(3, 4, 3, 4, 0), (1, 5, 4, 3, 2), (2, 1, 1, 1, 0), (2, 2, 2, 2, 3)]:
+        assert_matches_onnxruntime(
+            model, module, h0=floats(a), x=floats(n, b), iterations=iterations, **{"from": [offset]}
+        )
     feeds = {"h0": floats(2), "x": floats(3, 2), "from": np.array([2])}
-    assert [len(stack) for stack in results(module, **feeds, trips=0)] == [0, 0, 0]
+    assert [len(stack) for stack in results(module, **feeds, iterations=0)] == [0, 0, 0]
     with pytest.raises(nox.ShapeError, match="one shape in all iterations, but its axis 0 changes"):
-        module(**feeds, trips=2)
+        module(**feeds, iterations=2)
 
 
 def test_a_scan_output_that_grows_is_refused_in_the_call():

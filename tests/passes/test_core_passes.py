@@ -29,8 +29,8 @@ def only(region, kind):
     return op
 
 
-def repeat(trips, starts, step):
-    loop = nox.Loop(trips)
+def repeat(iterations, starts, step):
+    loop = nox.Loop(iterations)
     loop.init_inputs = starts
     with loop.body() as body:
         for result in step(*body.inputs):
@@ -68,12 +68,12 @@ def test_dead_code_keeps_the_check_of_an_unused_value():
     assert labels(body) == ["check", "sin"]
 
 
-def test_hoisting_moves_only_what_no_trip_changes():
+def test_hoisting_moves_only_what_no_iteration_changes():
     body = hoist_invariants(function_of(lambda x: repeat(N, [x], lambda a: [a * x.exp()]), (M,))).body
     assert (labels(body), labels(only(body, Loop).body)) == (["exp", "loop"], ["mul"])
 
 
-def test_hoisting_leaves_a_check_and_what_it_guards_in_a_loop_that_may_make_no_trip(target):
+def test_hoisting_leaves_a_check_and_what_it_guards_in_a_loop_that_may_make_no_iteration(target):
     def function(x, y):
         return repeat(N, [y], lambda a: [a + x[0].exp()])
 
@@ -84,10 +84,10 @@ def test_hoisting_leaves_a_check_and_what_it_guards_in_a_loop_that_may_make_no_t
     check(function, lambda x, y: y + len(x) * x[:1].exp().sum(), (N,), (M,), domain=DOMAIN, points=points, **target)
 
 
-def test_hoisting_leaves_what_is_in_range_only_because_a_trip_is_made():
-    def hoisted(trips, domain):
+def test_hoisting_leaves_what_is_in_range_only_because_an_iteration_is_made():
+    def hoisted(iterations, domain):
         def function(x, y):
-            loop = nox.Loop(trips(x))
+            loop = nox.Loop(iterations(x))
             loop.init_inputs = [y]
             with loop.body() as body:
                 body.add_output(body.inputs[0] + x[: loop.iteration + 1][0].exp())
@@ -95,8 +95,8 @@ def test_hoisting_leaves_what_is_in_range_only_because_a_trip_is_made():
 
         return "exp" in labels(hoist_invariants(remove_dead_code(function_of(function, (N,), (), domain=domain))).body)
 
-    for trips in (lambda x: N, lambda x: x.nonzero().shape[0]):
-        assert not hoisted(trips, {N: (0, 8)})
+    for iterations in (lambda x: N, lambda x: x.nonzero().shape[0]):
+        assert not hoisted(iterations, {N: (0, 8)})
     assert hoisted(lambda x: N, {N: (1, 8)})
 
 
@@ -133,17 +133,17 @@ def test_a_counter_among_the_carries_moves_to_the_host():
     assert (len(loop.body.params), len(loop.merges)) == (1, 1)
 
 
-@pytest.mark.parametrize("trips", [0, 1, 4])
-def test_carries_change_all_at_once(trips, target):
+@pytest.mark.parametrize("iterations", [0, 1, 4])
+def test_carries_change_all_at_once(iterations, target):
     def step(a, b, c):
         return b, a.flip(0) + c, a
 
     def expected(*carries):
-        for _ in range(trips):
+        for _ in range(iterations):
             carries = step(*carries)
         return carries
 
-    check(lambda *xs: repeat(trips, xs, step), expected, *[(M,)] * 3, domain=DOMAIN, points=[{M: 7}], **target)
+    check(lambda *xs: repeat(iterations, xs, step), expected, *[(M,)] * 3, domain=DOMAIN, points=[{M: 7}], **target)
 
 
 @pytest.mark.parametrize(("other", "launches"), [(lambda y: y - 1, 5), (lambda y: y, 3), (lambda y: y.flip(0), 9)])

@@ -69,8 +69,8 @@ def assert_like_reference(graph, calls, **options):
     return module
 
 
-def looped(cache, x, trips=2):
-    return repeat(trips, [cache], lambda loop, c: append(c, c.sum(2, True) + x[:, :, :1]), (0, 2, 32))[0]
+def looped(cache, x, iterations=2):
+    return repeat(iterations, [cache], lambda loop, c: append(c, c.sum(2, True) + x[:, :, :1]), (0, 2, 32))[0]
 
 
 def branched(cache, x):
@@ -171,7 +171,7 @@ def test_no_other_buffer_grows_with_the_cache(options):
     assert [buffer.name for buffer in nox.plan(attending(), **options).buffers if "past" in buffer.dims] == ["k", "v"]
 
 
-def test_the_prompt_may_be_the_first_trip(target):
+def test_the_prompt_may_be_the_first_iteration(target):
     with nox.Graph(domain={"new": (1, 4)}) as graph:
         loop = nox.Loop(3)
         loop.init_inputs = [nox.Tensor("x", (2, "new", 8)), nox.zeros(2, 0, 8), nox.zeros(2, 0, 8)]

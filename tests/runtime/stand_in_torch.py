@@ -1,4 +1,4 @@
-"""Makes torch on a CPU pass for two cards behind the stand-in driver. Each call must fit torch's real signature."""
+"""Makes torch on a CPU pass for two GPUs behind the stand-in driver. Each call must fit torch's real signature."""
 
 import contextlib
 import ctypes.util
@@ -91,7 +91,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     ]:
         monkeypatch.setattr(torch._C, f"_cuda_{name}", getattr(driver.allocator, fake), raising=False)
     fakes = _streams_and_graphs(driver)
-    for name, fake in {**fakes, **_card(driver, capability)}.items():
+    for name, fake in {**fakes, **_gpu(driver, capability)}.items():
         monkeypatch.setattr(torch.cuda, name, like(getattr(torch.cuda, name))(fake))
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, s: driver.log.append(("protect", s.cuda_stream)))
@@ -130,7 +130,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
     for name in ("conv", "matmul"):
         monkeypatch.setattr(libraries, name, on_the_stream(name, getattr(libraries, name)))
-    monkeypatch.setattr(libraries, "on_card", lambda tensor: True)
+    monkeypatch.setattr(libraries, "on_gpu", lambda tensor: True)
     try:
         with torch.library._scoped_library("aten", "IMPL") as aten:
             aten.impl("cudnn_convolution.out", lambda *a, out: _cudnn_convolution(driver, *a, out=out), "CPU")
@@ -164,7 +164,7 @@ def _cudnn_convolution(driver, x, w, padding, stride, dilation, groups, benchmar
     return out.copy_(result)
 
 
-def _card(driver, capability):
+def _gpu(driver, capability):
     properties = SimpleNamespace(total_memory=2**34, multi_processor_count=132)
     return {
         "is_available": lambda: True,
@@ -217,7 +217,7 @@ def _streams_and_graphs(driver):
             return end.time - self.time
 
     def set_device(index):
-        if index != thread.device:  # torch is lazy: it gives a new thread no context for the card that it is on
+        if index != thread.device:  # torch is lazy: it gives a new thread no context for the GPU that it is on
             thread.device = driver.thread.device = index
 
     class device:

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 import nox
 from nox.codegen.triton import build
-from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
+from nox.codegen.triton.spec import GPU_SPECS, Parameter, PrintedKernel
 from nox.graph.custom_op import Op
 from nox.module import warm_up
-from nox.runtime.cuda import gpu, graphs
-from nox.runtime.cuda.launch import Kernel
+from nox.runtime.cuda import graphs
+from nox.runtime.cuda.gpu import CAPABILITIES, CudaDevice, index_of
+from nox.runtime.cuda.launch import LoadedKernel
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.runtime.stand_in_torch import stand_in, without_a_driver
 from tests.support import N, assert_results, trace
@@ -112,17 +113,17 @@ def test_a_call_waits_for_the_last_one_only_on_another_stream(driver):
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:1"])
-def test_a_new_thread_gets_the_context_of_the_right_card(driver, device):
+def test_a_new_thread_gets_the_context_of_the_right_gpu(driver, device):
     module, done = compile_chain(device=device, gears=[{N: 3}]), []
     thread = threading.Thread(
         target=lambda: done.extend([call(module), call(module), torch.cuda.current_stream().index])
     )
     thread.start()
     thread.join()
-    assert done[2:] == [0] and {f.device for f in driver.functions.values()} == {gpu.index_of(device)}
+    assert done[2:] == [0] and {f.device for f in driver.functions.values()} == {index_of(device)}
 
 
-def test_a_graph_spans_two_cards_and_the_cpu(driver):
+def test_a_graph_spans_two_gpus_and_the_cpu(driver):
     def net(x):
         near = nox.copy_to(x + 1, "cuda").softmax(1)
         far = nox.copy_to(near, "cuda:1").softmax(0)
@@ -230,16 +231,16 @@ def wide(x, out, small, large):
 """
     kinds = {"x": "*fp16", "out": "*i64", "small": "i32", "large": "i64"}
     printed = PrintedKernel("wide", source, tuple(Parameter(*each, 1, "dim") for each in kinds.items()), (1,), 8, 1)
-    (built,) = build.build_cubins([(printed, CARDS["sm_90"])])
+    (built,) = build.build_cubins([(printed, GPU_SPECS["sm_90"])])
     x, out = torch.eye(128).half(), torch.zeros(128, 128, dtype=torch.int64)
-    with gpu.Card("cuda", {}, [], debug=False) as card:
-        Kernel(built.cubin, card.queue)((1,), x, out, -7, 2**40)
+    with CudaDevice("cuda", {}, [], debug=False) as gpu:
+        LoadedKernel(built.cubin, gpu.queue)((1,), x, out, -7, 2**40)
     assert built.cubin.shared_bytes > 48 * 1024
     assert out.equal(x.long() + 2**40 - 7)
 
 
 @pytest.mark.parametrize(
-    ("card", "built", "chosen"),
+    ("gpu", "built", "chosen"),
     [
         (90, [80, 90], 90),
         (86, [80, 90], 80),
@@ -249,28 +250,28 @@ def wide(x, out, small, large):
         (103, [100], None),
     ],
 )
-def test_only_cubins_that_the_card_can_run_are_loaded(monkeypatch, card, built, chosen):
-    with stand_in(monkeypatch, divmod(card, 10)) as driver:
+def test_only_cubins_that_the_gpu_can_run_are_loaded(monkeypatch, gpu, built, chosen):
+    with stand_in(monkeypatch, divmod(gpu, 10)) as driver:
         module = nox.compile(trace(lambda x: x + 1, (4,)), arch=[f"sm_{n}" for n in built])
         if chosen is None:
-            with pytest.raises(nox.DeviceError, match=f"built for sm_{built[0]}.*arch='sm_{card}'"):
+            with pytest.raises(nox.DeviceError, match=f"built for sm_{built[0]}.*arch='sm_{gpu}'"):
                 module(torch.zeros(4))
         else:
             assert_results(module(torch.zeros(4)), torch.ones(4))
             assert all(f".target sm_{chosen}" in function.built.ptx for function in driver.functions.values())
 
 
-@pytest.mark.parametrize(("card", "advice"), [(75, "sm_80 or newer, so compile with device='cpu'"), (110, "no arch")])
-def test_the_advice_never_names_an_arch_that_is_refused(monkeypatch, card, advice):
-    with stand_in(monkeypatch, divmod(card, 10)):
+@pytest.mark.parametrize(("gpu", "advice"), [(75, "sm_80 or newer, so compile with device='cpu'"), (110, "no arch")])
+def test_the_advice_never_names_an_arch_that_is_refused(monkeypatch, gpu, advice):
+    with stand_in(monkeypatch, divmod(gpu, 10)):
         module = nox.compile(trace(lambda x: x + 1, (4,)), arch="sm_90")
         with pytest.raises(nox.DeviceError, match=advice) as caught:
             module(torch.zeros(4))
     assert "arch=" not in str(caught.value)
-    assert [f"sm_{n}" for n in gpu.CAPABILITIES] == list(CARDS)
+    assert [f"sm_{n}" for n in CAPABILITIES] == list(GPU_SPECS)
 
 
-def test_a_cubin_that_needs_more_shared_memory_than_the_card_has_is_refused(driver):
+def test_a_cubin_that_needs_more_shared_memory_than_the_gpu_has_is_refused(driver):
     binary = compile_chain().compiled.executable.binaries["cuda"]
     (build,) = binary.architectures
     greedy = replace(build, kernels=[replace(build.kernels[0], shared_bytes=228 * 1024)])

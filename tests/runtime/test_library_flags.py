@@ -35,7 +35,7 @@ def test_flags_hold_only_while_the_call_is_enqueued(monkeypatch, dtype, tf32, ou
         seen.append(flags())
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(libraries, "on_card", lambda tensor: True)
+    monkeypatch.setattr(libraries, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(torch, "mm", failing_mm)
     FLAGS.fp32_precision, FLAGS.allow_fp16_accumulation = outside, True
     with pytest.raises(torch.OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""What only a real card can show. Each has a twin above the stand-in driver."""
+"""What only a real GPU can show. Each has a twin above the stand-in driver."""
 
 import contextlib
 import gc
@@ -16,7 +16,7 @@ from tests.support import N, assert_results, trace
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*CUDA graph")]  # a fallback would hide a fault
 DOMAIN, SPEC = {N: (0, 64)}, (N, 8, 6, 6)
-two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 FILTERS, MATRIX = torch.randn(2, 8, 8, 3, 3, generator=torch.Generator().manual_seed(0)) / 8, torch.eye(6)[:, :5] + 0.1
 
 
@@ -60,9 +60,9 @@ def test_evicting_a_graph_leaves_the_others_workspace_intact(monkeypatch):
 def test_calls_on_different_streams_take_turns():
     module, streams = compiled(), [torch.cuda.Stream() for _ in range(3)]
     inputs = torch.randn(12, 64, *SPEC[1:])
-    on_card, results = inputs.cuda(), []
+    on_gpu, results = inputs.cuda(), []
     torch.cuda.synchronize()
-    for i, x in enumerate(on_card):
+    for i, x in enumerate(on_gpu):
         with torch.cuda.stream(streams[i % 3]):
             torch.cuda._sleep(1_000_000 * (i % 2))
             results.append(module(x))
@@ -175,13 +175,13 @@ def test_options_leave_the_results_alone(option):
     calls(compiled(**{option: True}), [1, 3])
 
 
-@two_cards
-def test_the_second_card_works_while_the_first_is_current():
+@two_gpus
+def test_the_second_gpu_works_while_the_first_is_current():
     calls(compiled(device="cuda:1"), [3] * 5, "cuda:1")
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=two_cards)])
+@pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=two_gpus)])
 def test_a_graph_crosses_devices(other):
     def crossing(x):
         near = nox.copy_to(x * 2, "cuda").softmax(1)

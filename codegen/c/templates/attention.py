@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from nox import symbolic as S
-from nox.codegen.c.body import Body
+from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM
@@ -34,24 +34,24 @@ def cycles(kernel: Kernel) -> Dim:
 
 
 def fill(f: Filler) -> dict[str, Any]:
-    op, hook, body = f.template.op, f.template.hook, f.body
-    assert isinstance(op, Attention) and hook is not None
+    op, modifier, body = f.template.op, f.template.modifier, f.body
+    assert isinstance(op, Attention) and modifier is not None
     q, k, v, *offsets = f.template.operands
     (queries, depth), (keys, value_depth) = q.shape[-2:], v.shape[-2:]
     key, query = S.axis("key", keys), S.axis("query", queries)
-    # The hook's own axes take the names that the template's loops give them.
-    renamed = dict(zip(hook.axes, (*body.kernel.rows[:-2], query, key)))
+    # The score modifier's own axes take the names that the template's loops give them.
+    renamed = dict(zip(modifier.axes, (*body.kernel.rows[:-2], query, key)))
     scoring = Kernel((), (), (), (), body.kernel.slots, body.kernel.dims, f.template).map_dims(
         lambda d: S.substitute(d, renamed)
     )
-    assert scoring.template and scoring.template.hook
-    score, visible = scoring.template.hook.value, visible_keys(scoring.template.hook)
+    assert scoring.template and scoring.template.modifier
+    score, visible = scoring.template.modifier.value, visible_keys(scoring.template.modifier)
 
     def adjust(along: Sym, span: tuple[str, str], element: str) -> str:
-        """The hook, for a run of scores."""
+        """The score modifier, for a run of scores."""
         if isinstance(score, K.Hole):
             return ""
-        inner = Filler(Body(scoring, body.debug), f.template, f.architecture)
+        inner = Filler(CBody(scoring, body.debug), f.template, f.architecture)
         axes, hole = [*body.kernel.rows[:-2], query, key], K.Hole(DataType.FLOAT32, "score")
         return inner.spliced(
             axes, along, span, hole, element, lambda: inner.body.line(f"{element} = {inner.body.bare(score)};")

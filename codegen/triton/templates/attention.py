@@ -9,7 +9,7 @@ import math
 
 from nox import symbolic as S
 from nox.codegen.triton import spelling, template
-from nox.codegen.triton.body import Body
+from nox.codegen.triton.body import TritonBody
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
@@ -42,7 +42,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v, *offsets = kernel.template.operands
     depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
     options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
-    if q.dtype is DataType.FLOAT32 and not all(card.has_fast_tf32 for card in settings.cards):
+    if q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus):
         options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
     if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
@@ -62,8 +62,8 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 
 def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
     kernel, (height, step) = launch.kernel, variant.tile
-    assert kernel.template and kernel.template.hook and isinstance(kernel.template.op, Attention)
-    (q, k, v, *offsets), hook = kernel.template.operands, kernel.template.hook
+    assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, Attention)
+    (q, k, v, *offsets), modifier = kernel.template.operands, kernel.template.modifier
     variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
     reserved = [*variables.split(), *segments.VARIABLES, *template.BANKING_VARIABLES, "key_begin", "key_stop"]
     frame = Frame(launch, settings, reserved)
@@ -78,18 +78,18 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
 
     batch = template.batch_sides(frame, kernel.rows[:-2])
     m = blocked("m", kernel.rows[-2], height, DOWN, "stop")
-    n = blocked("n", hook.axes[-1], step, ACROSS, "key_stop")
+    n = blocked("n", modifier.axes[-1], step, ACROSS, "key_stop")
     n_down = blocked("n_down", S.axis("n_down", n.extent), step, DOWN, "key_stop")
     d, d_down = (whole(stem, S.axis(stem, q.shape[-1]), lie) for stem, lie in (("d", ACROSS), ("d_down", DOWN)))
     e = whole("e", kernel.rows[-1], ACROSS)
-    for axis, each in zip(hook.axes, (*batch, m)):
+    for axis, each in zip(modifier.axes, (*batch, m)):
         frame.alias(axis, each.name)
-    queries = Side(frame, "m", [hook.axes[-2]], height, DOWN)  # the hook's own name for `m`
+    queries = Side(frame, "m", [modifier.axes[-2]], height, DOWN)  # the score modifier's own name for `m`
     queries.inside = m.inside
 
-    scores = Body(Tile(frame, queries, n))
+    scores = TritonBody(Tile(frame, queries, n))
     scores.fill("score", "scores", DataType.FLOAT32)
-    adjusted = scores.text(hook.value)
+    adjusted = scores.text(modifier.value)
     if n.inside:
         adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
     adjusting = [*scores.lines, *[f"scores = {adjusted.code}"] * (adjusted.code != "scores")]
@@ -103,7 +103,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
         finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
     programs, definitions = spread(frame, [*batch, block if offsets else m])
-    visible = visible_keys(hook, assume_finite=True)
+    visible = visible_keys(modifier, assume_finite=True)
     lines = template.lines_of(
         "attention",
         queries=height,
@@ -113,7 +113,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         first_key="key_begin" if offsets else 0,
         length="key_stop" if offsets else frame.dim(n.extent),
         visible=None if visible is None else frame.dim(visible),
-        is_per_query=visible is not None and hook.axes[-2] in S.symbols(visible),
+        is_per_query=visible is not None and modifier.axes[-2] in S.symbols(visible),
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
         q=template.load(q, *batch, m, d),
         k=keys,

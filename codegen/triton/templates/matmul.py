@@ -70,8 +70,8 @@ class TiledMatmul(Matmul):
 def prefers_template(x: TensorType, y: TensorType, domain: Domain) -> bool:
     """Whether `x @ y` should go to the template, which takes its epilogue along, rather than to cuBLAS.
 
-    The template saves a launch and one trip of the result through memory. That outweighs a better inner loop unless
-    the product is deep and narrow, where cuBLAS can also split the depth among programs. It needs tensor cores, and
+    The template saves a launch, and the result's way to memory and back. That outweighs a better inner loop unless K
+    is long and the result is narrow, where cuBLAS can also split K among programs. It needs tensor cores, and
     rows of whole 16-byte words to feed them. It also takes a product that cuBLAS would be given in chunks, if their
     results would need much memory.
     """
@@ -114,7 +114,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     # A long epilogue needs the registers of a large tile, and so do the banked sums of a 16-bit one.
     dtype = form.operands[0].dtype
     is_heavy = len(kernel.scalars) > 32 or (dtype.itemsize == 2 and template.section(dtype, sizes[2], 1) is not None)
-    filling = (each for each in options[is_heavy:] if programs(each) >= settings.cards[0].processors)
+    filling = (each for each in options[is_heavy:] if programs(each) >= settings.gpus[0].processors)
     return list(dict.fromkeys(map(fitted, [next(filling, options[-1]), *options])))
 
 
@@ -127,7 +127,7 @@ def has_few_rows(kernel: Kernel) -> Dim:
 
 def _row_tile(elements: int, batch: int, columns: int, depth: int, settings: Settings) -> tuple[int, int]:
     """As narrow as gives each processor a program for a single row, and as deep as holds that many elements."""
-    filling = power_of_two(batch * columns // settings.cards[0].processors + 1) // 2
+    filling = power_of_two(batch * columns // settings.gpus[0].processors + 1) // 2
     width = min(max(filling, 4), 16)
     step = max(min(elements // width, power_of_two(depth)), _LEAST_QUANTISED_STEP)
     scale = coarsening(FEW_ROWS * batch * columns // width * -(-depth // step), 64) if settings.interpreted else 1
@@ -174,7 +174,7 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
         a, b = factors.left(frame, [*batch, m], *across), factors.right(frame, [*batch, n], *down)
     result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
     product = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
-    if is_transposed and any(card.has_asynchronous_dots for card in settings.cards):
+    if is_transposed and any(gpu.has_asynchronous_dots for gpu in settings.gpus):
         product = f"nm.awaited({product})"
     shape = [each.size for each in result.sides]
     lines = _loop(frame, definitions, shape, step, a, b, f"sums = {product}", [], result)

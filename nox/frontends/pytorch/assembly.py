@@ -15,7 +15,7 @@ from nox.errors import DomainError, UnsupportedError
 from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, stored
 from nox.frontends.pytorch.signature import Input, output_names
 from nox.frontends.pytorch.sizes import formula
-from nox.frontends.pytorch.walker import Weights, draws, walk
+from nox.frontends.pytorch.walker import TorchConstants, draws, walk
 from nox.functional.support import emit, tensor
 from nox.graph import scope
 from nox.graph.graph import Graph
@@ -29,11 +29,11 @@ class _Operands:
 
     inputs: Sequence[Tensor]
     buffers: Mapping[str, Tensor]  # those that a trace changes, as they are when the call begins
-    weights: Weights
+    weights: TorchConstants
 
 
 def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], device: str) -> Graph:
-    weights = Weights(graph, device)
+    weights = TorchConstants(graph, device)
     mutated = {name: x for trace in traces for name, x in mutated_by(trace.program).items()}
     with graph:
         declared = [graph.add_input(Tensor(each.name, each.shape, each.dtype, device)) for each in inputs]

@@ -26,7 +26,7 @@ from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_mem
 from nox.frontends.pytorch.operators import find, kept_whole
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
-from nox.frontends.pytorch.walker import Weights, check_supported, draws, walk
+from nox.frontends.pytorch.walker import TorchConstants, check_supported, draws, walk
 from nox.functional.randomness import take_key_as_input
 from nox.functional.support import tensor
 from nox.graph.graph import Graph
@@ -162,7 +162,7 @@ class Runner:
             {symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()}
         )
         device = self._device
-        weights, operands = Weights(graph, device), list[Any]()
+        weights, operands = TorchConstants(graph, device), list[Any]()
         self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
         with graph:
             for i, each in enumerate(self._inputs):

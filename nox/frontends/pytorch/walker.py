@@ -26,7 +26,7 @@ _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 """Keywords that say where and how a result lies, which is for the compiler to choose."""
 
 
-class Weights:
+class TorchConstants:
     """The constants of one graph. Tensors that are one in torch, as tied weights are, stay one."""
 
     def __init__(self, graph: Graph, device: str) -> None:
@@ -60,7 +60,7 @@ def draws(module: fx.GraphModule) -> bool:
     return any(name_of(node.target).startswith(DRAWING_OPS) for node in _calls(module))
 
 
-def walk(module: fx.GraphModule, inputs: Sequence[Any], weights: Weights, sizes: TracedSizes) -> list[Any]:
+def walk(module: fx.GraphModule, inputs: Sequence[Any], weights: TorchConstants, sizes: TracedSizes) -> list[Any]:
     """The outputs of `module`. A value is a Tensor, a number, a dim, or for a symbolic float a float64 scalar."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     sizes = TracedSizes(sizes.known)  # what is learnt in a subgraph means nothing outside it

@@ -30,23 +30,23 @@ def structured(
 def _outermost_loop(nodes: Nodes) -> Nodes:
     """The nodes that replace one loop, if there is any."""
     frames: dict[str, list[TFNode]] = defaultdict(list)
-    readers: dict[str, list[TFNode]] = defaultdict(list)
+    users: dict[str, list[TFNode]] = defaultdict(list)
     for node in nodes.values():
         if node.op == "Enter":
             frames[node["frame_name"]].append(node)
         for source in node.sources:
-            readers[source].append(node)
+            users[source].append(node)
     if not frames:
         return {}
-    return max((_Frame(name, enters, readers) for name, enters in frames.items()), key=len).as_while()
+    return max((_Frame(name, enters, users) for name, enters in frames.items()), key=len).as_while()
 
 
 class _Frame:
     """A loop. Each carry runs from an Enter through a Merge and a Switch to an Exit, or on to a NextIteration."""
 
-    def __init__(self, name: str, enters: list[TFNode], readers: Mapping[str, list[TFNode]]) -> None:
+    def __init__(self, name: str, enters: list[TFNode], users: Mapping[str, list[TFNode]]) -> None:
         def reading(node: TFNode, op: str) -> list[TFNode]:
-            return [each for each in readers[node.name] if each.op == op and each.inputs[0].node == node.name]
+            return [each for each in users[node.name] if each.op == op and each.inputs[0].node == node.name]
 
         self.name = name
         self.constants = [enter for enter in enters if enter.get("is_constant")]
@@ -64,14 +64,14 @@ class _Frame:
             for switch in reading(merge, "Switch")
             if switch.inputs[1].node in self.conditions
         }
-        self.exits = {n.name: i for name, i in self.switches.items() for n in readers[name] if n.op == "Exit"}
+        self.exits = {n.name: i for name, i in self.switches.items() for n in users[name] if n.op == "Exit"}
         self.members: Nodes = {}
         frontier = list(enters)
         while frontier:
             node = frontier.pop()
             if node.name not in self.members and node.name not in self.exits:
                 self.members[node.name] = node
-                frontier += readers[node.name]
+                frontier += users[node.name]
 
     def __len__(self) -> int:
         return len(self.members)

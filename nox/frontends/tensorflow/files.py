@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nox.errors import InputError, ModelError
-from nox.frontends.tensorflow.protos import Library, tensorflow
+from nox.frontends.tensorflow.protos import FunctionLibrary, tensorflow
 from nox.frontends.tensorflow.structure import Ref, TFNode
 from nox.frontends.tensorflow.variables import Variables
 
@@ -94,7 +94,7 @@ def _saved_model(saved: Any, folder: Path, signature: str | None) -> Model:
             raise ModelError(f"{composite} of the signature {chosen!r} are sparse or ragged; export dense tensors")
         return {key: Ref.parse(infos[key].name) for key in sorted(infos, key=_natural)}
 
-    nodes = Library(meta.graph_def, meta.meta_info_def.stripped_op_list.op).nodes
+    nodes = FunctionLibrary(meta.graph_def, meta.meta_info_def.stripped_op_list.op).nodes
     variables = Variables(folder, nodes, meta.saver_def.restore_op_name)
     inputs, outputs = meta.signature_def[chosen].inputs, meta.signature_def[chosen].outputs
     fed = tensors(inputs)
@@ -110,7 +110,7 @@ def _placeholder(name: str, info: Any) -> TFNode:
 
 
 def _frozen_graph(graph: Any, path: Path) -> Model:
-    nodes = Library(graph).nodes
+    nodes = FunctionLibrary(graph).nodes
     inputs = {name: Ref(name) for name, node in nodes.items() if node.op in ("Placeholder", "PlaceholderWithDefault")}
     outputs = {name: Ref(name) for name in _likely_outputs(nodes)}
     return Model(path.stem, nodes, inputs, outputs, Variables(), has_signature=False)

@@ -27,7 +27,7 @@ def tensorflow(part: str = "") -> Any:
         ) from None
 
 
-class Library:
+class FunctionLibrary:
     """The nodes and functions of one GraphDef. `op_defs` define the ops that the installed TensorFlow may not know."""
 
     def __init__(self, graph_def: Any, op_defs: Any = ()) -> None:
@@ -96,7 +96,7 @@ class Library:
 class _Attributes(Mapping[str, Any]):
     """Converts each attribute when it is read."""
 
-    def __init__(self, protos: Mapping[str, Any], library: Library) -> None:
+    def __init__(self, protos: Mapping[str, Any], library: FunctionLibrary) -> None:
         self._protos, self._library = protos, library
 
     def __iter__(self) -> Iterator[str]:

@@ -159,7 +159,7 @@ class Loop(ControlOp):
         lengths = S.symbols(*(extents[place][1] for place in growing if place in extents))
 
         def changes(before: Dim, after: Dim) -> bool:
-            stays = self.graph.builder.settle(S.eq(before, after))
+            stays = self.graph.builder.simplify(S.eq(before, after))
             if self._fill or isinstance(stays, int):
                 return stays != 1
             return S.bounds(after - before)[0] >= 0 or bool(S.symbols(after) & lengths)
@@ -248,7 +248,7 @@ class Loop(ControlOp):
         elif journal and journal.is_complete and body.builder.is_reachable:
             self._infer_growth(journal.repeat, iterations)
         loop, nexts = self._open("outputs")[1], self._nexts()
-        loop.trips = iterations
+        loop.iterations = iterations
         proceed = 1 if self._proceed is None else self._proceed
         values = loop.finish(nexts, [value for value, _ in self._collected], proceed, self._capacity)
         for (_, stack), value in zip(self._collected, values[len(nexts) :]):

@@ -34,7 +34,7 @@ def pack(buffers: Iterable[Sequence[int]], time_limit: float = 1.0, *, steps: in
     if live:
         sizes = [triples[index][2] for index in live]
         problem = Problem.from_lifetimes([triples[index][:2] for index in live], _in_units(sizes))
-        for index, offset in zip(live, problem.settle(solve(problem, budget), sizes), strict=True):
+        for index, offset in zip(live, problem.compact(solve(problem, budget), sizes), strict=True):
             offsets[index] = offset
     return offsets
 

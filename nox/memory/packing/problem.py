@@ -54,18 +54,18 @@ class Problem:
         """The units of arena that these offsets need."""
         return int((offsets + self.size).max())
 
-    def settle(self, offsets: Ints, sizes: list[int]) -> list[int]:
+    def compact(self, offsets: Ints, sizes: list[int]) -> list[int]:
         """Drop the buffers, lowest first and at these sizes, onto what lies below.
 
         The result never overlaps, whatever `offsets` holds: a fault in a heuristic or the search can only cost space.
         """
         skyline = np.zeros(self.sections, np.int64 if sum(sizes) < 2**63 else object)
-        settled = [0] * len(sizes)
+        compacted = [0] * len(sizes)
         for index in np.argsort(offsets, kind="stable").tolist():
             below = skyline[self.first[index] : self.end[index]]
-            settled[index] = int(below.max())
-            below[:] = settled[index] + sizes[index]
-        return settled
+            compacted[index] = int(below.max())
+            below[:] = compacted[index] + sizes[index]
+        return compacted
 
 
 def coverage(first: Ints, end: Ints, sections: int, weights: Ints | None = None) -> Ints:

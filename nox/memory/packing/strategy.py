@@ -93,4 +93,4 @@ def _refit(problem: Problem, capacity: int, random: Random, budget: Budget) -> I
 
 def _lowered(problem: Problem, offsets: Ints) -> Ints:
     """The same packing with no buffer left hanging, so that its height is its true one."""
-    return np.array(problem.settle(offsets, problem.size.tolist()), np.int64)
+    return np.array(problem.compact(offsets, problem.size.tolist()), np.int64)

@@ -75,8 +75,8 @@ def static_values(node: ONNXNode, name: str, given: Tensor | None = None) -> lis
         found = node.get(name)
         return None if found is None else list(found) if isinstance(found, Sequence) else [found]
     contents = () if 0 in given.dims else value(given).contents
-    if contents is not None and all(isinstance(builder().settle(n), int) for n in contents):
-        return [builder().settle(n) for n in contents]
+    if contents is not None and all(isinstance(builder().simplify(n), int) for n in contents):
+        return [builder().simplify(n) for n in contents]
     data = known(given)
     if data is None:
         raise not_static(node, name)
@@ -91,7 +91,7 @@ def dim_values(node: ONNXNode, name: str, given: Tensor | None = None, expected:
     if given is None:
         found = static_values(node, name)
         return None if found is None else tuple(found)
-    contents, count = value(given).contents, builder().settle(S.product(given.dims))
+    contents, count = value(given).contents, builder().simplify(S.product(given.dims))
     if contents is not None:
         return contents
     if not isinstance(count, int):

@@ -151,7 +151,7 @@ def _boolean(node: ONNXNode, condition: Any, role: str) -> Tensor:
 def loop(node: ONNXNode, count: Tensor | None = None, cond: Tensor | None = None, *starts: Any) -> tuple[Any, ...]:
     subgraph: Subgraph = node["body"]
     _check_body(node, subgraph.body, len(starts) + 2, len(starts) + 1, len(subgraph.body.outputs) - 1)
-    iterations = None if count is None else builder().settle(as_dim(count))
+    iterations = None if count is None else builder().simplify(as_dim(count))
     if isinstance(iterations, int) and iterations >= S.UNBOUNDED:  # how exporters write a while loop
         iterations = None
     enter = 1 if cond is None else scope.current().condition_of(_boolean(node, cond, "its condition"))

@@ -55,7 +55,7 @@ def scatter_nd(node: ONNXNode, data: Tensor, indices: Tensor, updates: Tensor) -
 
 
 def _coordinates(node: ONNXNode, indices: Tensor) -> list[Tensor]:
-    if not isinstance(depth := builder().settle(indices.dims[as_axis(-1, indices.ndim)]), int):
+    if not isinstance(depth := builder().simplify(indices.dims[as_axis(-1, indices.ndim)]), int):
         raise UnsupportedError(
             f"{node} has indices of {depth} coordinates, which decides its rank, so that number must be known at "
             "import; fix it with load_onnx's domain={...}, shapes={...} or constants={...}"

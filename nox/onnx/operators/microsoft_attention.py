@@ -35,7 +35,7 @@ def _visible(node: ONNXNode, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
         return (mask > 0).unsqueeze([1, 2] if mask.ndim == 2 else [1])
     refuse(node, {f"a mask of rank {mask.ndim}": mask.ndim != 1})
     place, (count,) = nox.arange(keys, device=mask.device), mask.dims
-    has_starts = builder().settle(S.eq(count, 2 * batch))
+    has_starts = builder().simplify(S.eq(count, 2 * batch))
     builder().require(S.either(S.eq(count, batch), has_starts), "a mask of ", count, " does not fit a batch of ", batch)
     ends, starts = (mask.narrow(0, first, batch).reshape(batch, 1, 1, 1) for first in (0, count - batch))
     return place < ends if has_starts == 0 else (place < ends) & (place >= starts * has_starts)

@@ -95,7 +95,7 @@ def _placement(
     q: Tensor, added: Dim, held: Dim, total: Dim, last_positions: Tensor, query_counts: Tensor | None
 ) -> _Placement:
     b, (batch, _, length, _) = builder(), q.dims
-    is_shared = b.settle(S.lt(added, length))
+    is_shared = b.simplify(S.lt(added, length))
     b.require(S.either(S.eq(added, length), S.eq(added, 0)), added, " keys are neither none nor as many as ", length)
     problem = ("total_sequence_length is ", total, ", of at least ", length, " and at most ", held + added)
     b.require(S.ge(total, length) * S.le(total, held + added), *problem)

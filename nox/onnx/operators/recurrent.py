@@ -172,7 +172,7 @@ def _walk(
         return nox.where(running, new[0], 0), [nox.where(running, a, b) for a, b in zip(new, states)]
 
     steps, outputs = inputs.dims[0], None
-    if builder().settle(steps) == 1:
+    if builder().simplify(steps) == 1:
         output, states = advance(0, starts)
         outputs = output.unsqueeze(0)
     else:

@@ -20,12 +20,12 @@ def _length(node: ONNXNode, sequence: Any) -> Dim:
         raise ModelError(f"{node} takes a sequence, not {form(sequence)}")
     if isinstance(sequence, list):
         return len(sequence)
-    return builder().settle(sequence.edges.dims[0] - 1 if isinstance(sequence, Joined) else sequence.tensor.dims[0])
+    return builder().simplify(sequence.edges.dims[0] - 1 if isinstance(sequence, Joined) else sequence.tensor.dims[0])
 
 
 def _position(given: Tensor | None, length: Dim, last: Dim) -> Dim:
     """A position from 0 to `last`, which is the default. A negative one counts from `length`."""
-    written = last if given is None else builder().settle(as_dim(given))
+    written = last if given is None else builder().simplify(as_dim(given))
     position = written + length * S.lt(written, 0)
     problem = ("position ", written, " is out of range for a sequence of length ", length)
     builder().require(S.ge(position, 0) * S.le(position, last), *problem, error=InputError)
@@ -136,16 +136,16 @@ def split(node: ONNXNode, x: Tensor, sizes: Tensor | None = None) -> Series:
         return Stacked(nox.movedim(x.unsqueeze(axis + 1) if node["keepdims"] else x, axis, 0))
     n = x.dims[axis]
     if sizes.ndim == 0:
-        size = b.settle(as_dim(sizes))
+        size = b.simplify(as_dim(sizes))
         b.require(S.ge(size, 1), "cannot split into parts of size ", size)
         size = S.maximum(size, 1)
-        count = S.minimum(b.settle(S.ceildiv(n, size)), n)
-        if b.settle(n % size) == 0:
+        count = S.minimum(b.simplify(S.ceildiv(n, size)), n)
+        if b.simplify(n % size) == 0:
             return Stacked(nox.movedim(nox.unflatten(x, axis, (count, size)), axis, 0))
         if isinstance(count, int):
             return list(nox.split(x, size, axis))
         return Joined(x, (nox.arange(count + 1, device=x.device) * size).minimum(n), axis)
-    if isinstance(b.settle(sizes.dims[0]), int):
+    if isinstance(b.simplify(sizes.dims[0]), int):
         return list(nox.split(x, as_dims(sizes), axis))
     if (repeated := uniform(value(sizes))) is not None:
         return Stacked(nox.movedim(nox.unflatten(x, axis, (sizes.dims[0], int(repeated))), axis, 0))

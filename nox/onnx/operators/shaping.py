@@ -25,14 +25,14 @@ def reshape(node: ONNXNode, x: Tensor, shape: Tensor) -> Tensor:
 
 def _copied_if_zero(old: Shape, new: Shape, axis: int) -> Dim:
     """A 0 in the new shape stands for the old extent. A symbolic dim stays as it is if that changes nothing."""
-    n, settle = new[axis], builder().settle
+    n, simplify = new[axis], builder().simplify
     if axis >= len(old):
         builder().require(int(n != 0), f"a 0 copies axis {axis}, but the input has rank {len(old)}; set allowzero")
         return n
-    if n == old[axis] or settle(S.eq(n, 0) * S.ge(old[axis], 1)) == 0:
+    if n == old[axis] or simplify(S.eq(n, 0) * S.ge(old[axis], 1)) == 0:
         return n
     others = new[:axis] + new[axis + 1 :]
-    if n != 0 and S.product(new) == S.product(old) and all(settle(S.ge(k, 1)) == 1 for k in others):
+    if n != 0 and S.product(new) == S.product(old) and all(simplify(S.ge(k, 1)) == 1 for k in others):
         return n  # when it is 0 the input is empty, so a copied extent could only be an error
     return n + S.eq(n, 0) * old[axis]
 
@@ -47,7 +47,7 @@ def flatten(node: ONNXNode, x: Tensor) -> Tensor:
 def squeeze(node: ONNXNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     named = static_values(node, "axes", axes)
     if named is None:
-        ones = [builder().settle(S.eq(n, 1)) for n in x.dims]
+        ones = [builder().simplify(S.eq(n, 1)) for n in x.dims]
         if unsure := [str(n) for n, one in zip(x.dims, ones) if not isinstance(one, int)]:
             raise UnsupportedError(
                 f"{node} names no axes, so its rank depends on whether {', '.join(unsure)} "

@@ -82,7 +82,7 @@ def _by_convolution(x: Complex, size: int) -> Complex:
 
 def _as_complex(node: ONNXNode, x: Tensor) -> Complex:
     """Splits the last axis, which holds a real part and maybe an imaginary one."""
-    parts = builder().settle(x.dims[-1]) if x.ndim >= 2 else 0
+    parts = builder().simplify(x.dims[-1]) if x.ndim >= 2 else 0
     if not isinstance(parts, int):
         builder().require(S.ge(parts, 1) * S.le(parts, 2), "the last axis must have 1 or 2 parts, not ", parts)
         x = x.pad((0, 2 - x.dims[-1]))

@@ -16,7 +16,7 @@ import torch
 
 from nox.errors import DeviceError
 from nox.runtime.cuda import driver
-from nox.runtime.cuda.launch import LibraryCall
+from nox.runtime.cuda.launch import RecordedLibraryCall
 from nox.runtime.cuda.resources import Resources
 
 
@@ -78,7 +78,7 @@ class Capturer:
         segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
         return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) in pools)
 
-    def capture(self, call: LibraryCall) -> Any:
+    def capture(self, call: RecordedLibraryCall) -> Any:
         """A graph that the caller must destroy. The call must have run in this thread, so that it has its plan."""
         api, stream = driver.api(), self._own.stream
         handle = driver.stream_handle(stream.cuda_stream)

@@ -43,13 +43,13 @@ def failure(what: str, status: Any) -> DeviceError:
 
 @cache
 def context(index: int) -> Any:
-    """The card's primary context, which torch uses too."""
+    """The GPU's primary context, which torch uses too."""
     call("cuInit", 0)
     return call("cuDevicePrimaryCtxRetain", *call("cuDeviceGet", index))[0]
 
 
 def shared_limit_bytes(index: int) -> int:
-    """The most shared memory that one program can have on the card."""
+    """The most shared memory that one program can have on the GPU."""
     context(index)
     attribute = api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     return int(call("cuDeviceGetAttribute", attribute, *call("cuDeviceGet", index))[0])

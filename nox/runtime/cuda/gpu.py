@@ -12,7 +12,7 @@ import torch
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda import driver
 from nox.runtime.cuda.graphs import Graphs
-from nox.runtime.cuda.launch import Cubin, Kernel, Queue
+from nox.runtime.cuda.launch import Cubin, LoadedKernel, Queue
 from nox.runtime.triton_device import Device, Entry, Launcher
 
 CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that `arch` can name
@@ -36,13 +36,13 @@ def capability_of(device: str) -> int:
     return 10 * major + minor
 
 
-def runs_on(built: int, card: int) -> bool:
-    """A cubin also runs on later cards of its generation, but from sm_90 on Triton builds for one card alone."""
-    return built == card or (built < 90 and built < card and built // 10 == card // 10)
+def runs_on(built: int, gpu: int) -> bool:
+    """A cubin also runs on later GPUs of its generation, but from sm_90 on Triton builds for one GPU alone."""
+    return built == gpu or (built < 90 and built < gpu and built // 10 == gpu // 10)
 
 
-class Card(Device):
-    """One instance's use of one card. Each call runs inside it, under the instance's lock."""
+class CudaDevice(Device):
+    """One instance's use of one GPU. Each call runs inside it, under the instance's lock."""
 
     def __init__(self, name: str, entries: Mapping[str, Entry], cubins: Sequence[Cubin], debug: bool) -> None:
         super().__init__(name, entries)
@@ -60,9 +60,9 @@ class Card(Device):
         self._memory: list[torch.Tensor] = []
         self._calls: list[tuple[Any, torch.cuda.Stream, bool, Any]] = []  # a custom op may enter again
         with self:
-            self._kernels = {} if debug else {cubin.name: Kernel(cubin, self.queue) for cubin in cubins}
+            self._kernels = {} if debug else {cubin.name: LoadedKernel(cubin, self.queue) for cubin in cubins}
 
-    def __enter__(self) -> Card:
+    def __enter__(self) -> CudaDevice:
         guard, outer = torch.cuda.device(self.index), self.queue.stream
         guard.__enter__()  # type: ignore[no-untyped-call]
         try:

@@ -22,7 +22,7 @@ import torch
 from nox.errors import DeviceError
 from nox.runtime.cuda import driver
 from nox.runtime.cuda.capture import Capturer
-from nox.runtime.cuda.launch import Block, Launch, LibraryCall, Queue
+from nox.runtime.cuda.launch import Block, Queue, RecordedLaunch, RecordedLibraryCall
 from nox.runtime.cuda.resources import Release
 
 LEAST_NODES = 3  # fewer are launched faster than a graph is updated and replayed
@@ -31,7 +31,7 @@ SIGHTINGS = 3  # how often such a run must come with the same dims before it get
 REMEMBERED = 1024  # the runs whose sightings are counted
 IDLE_RUNS = 2048  # a graph makes way only when it has gone unused so long, or a long cycle of shapes would churn them
 
-Step = Launch | LibraryCall
+Step = RecordedLaunch | RecordedLibraryCall
 
 
 class _Movable:
@@ -45,7 +45,7 @@ class _Movable:
 
 
 class _KernelNode:
-    def __init__(self, graph: Any, after: Sequence[Any], launch: Launch) -> None:
+    def __init__(self, graph: Any, after: Sequence[Any], launch: RecordedLaunch) -> None:
         cubin, arguments = launch.kernel.cubin, launch.arguments
         self._block = Block(cubin)
         self._block.fill(arguments)
@@ -88,7 +88,7 @@ class _Graph:
             raise
 
     def _add(self, graph: Any, after: Sequence[Any], step: Step, capturer: Capturer | None) -> Any:
-        if isinstance(step, Launch):
+        if isinstance(step, RecordedLaunch):
             node = _KernelNode(graph, after, step)
             if node.uses:
                 self._movable.append(node)
@@ -114,7 +114,7 @@ class _Graph:
 
 
 @dataclass
-class _Run:
+class _Recording:
     """A recorded run: its graphs, and the steps that are in none."""
 
     parts: Sequence[_Graph | Step]
@@ -125,7 +125,7 @@ class _Run:
         for part in self.parts:
             if isinstance(part, _Graph):
                 part.replay(tensors)
-            elif isinstance(part, Launch):
+            elif isinstance(part, RecordedLaunch):
                 part.kernel(part.grid, *(tensors[x.position] if type(x) is _Movable else x for x in part.arguments))
             else:
                 part.run()
@@ -143,8 +143,8 @@ class Graphs:
         self.is_warming_up = False  # a run then gets its graph at first sight, with its library calls in it
         self.capture_failure: str | None = None  # nothing more is captured until this is cleared
         self._queue = queue
-        self._fixed: dict[Hashable, _Run] = {}
-        self._recent: OrderedDict[Hashable, _Run] = OrderedDict()  # the least recently used first
+        self._fixed: dict[Hashable, _Recording] = {}
+        self._recent: OrderedDict[Hashable, _Recording] = OrderedDict()  # the least recently used first
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         self._clock = 0
         self._capturer: Capturer | None = None
@@ -165,7 +165,7 @@ class Graphs:
                 return
         # Running first also lets cuDNN and cuBLAS make this thread's handles and plans, which a capture cannot.
         steps(*tensors)
-        if known or not dims or ((self._is_repeated(key) or self.is_warming_up) and self._has_room()):
+        if known or not dims or ((self._is_repeated(key) or self.is_warming_up) and self._has_capacity()):
             with driver.relaxed():
                 kept[key] = self._build(self._record(steps, tensors))
                 if known:
@@ -186,7 +186,7 @@ class Graphs:
             self._sightings.popitem(last=False)
         return count >= SIGHTINGS
 
-    def _has_room(self) -> bool:
+    def _has_capacity(self) -> bool:
         return len(self._recent) < CAPACITY or self._clock - next(iter(self._recent.values())).used_at > IDLE_RUNS
 
     def _record(self, steps: Callable[..., None], tensors: Sequence[torch.Tensor]) -> list[Step]:
@@ -198,19 +198,19 @@ class Graphs:
             self._queue.recording = None
         return recording
 
-    def _build(self, steps: Sequence[Step]) -> _Run:
-        calls_library = any(isinstance(step, LibraryCall) for step in steps)
+    def _build(self, steps: Sequence[Step]) -> _Recording:
+        calls_library = any(isinstance(step, RecordedLibraryCall) for step in steps)
         if calls_library and self._may_capture():
             try:
                 self._capturer = self._capturer or Capturer(self._queue.resources)
-                return _Run([_Graph(steps, self._queue, self._capturer)], False, self._clock)
+                return _Recording([_Graph(steps, self._queue, self._capturer)], False, self._clock)
             except RuntimeError as error:  # torch's or the driver's
                 self.capture_failure = str(error).partition("\n")[0]
         parts: list[_Graph | Step] = []
         for kind, group in itertools.groupby(steps, type):
             alike = list(group)
-            parts += self._as_graph(alike) if kind is Launch and len(alike) >= LEAST_NODES else alike
-        return _Run(parts, calls_library, self._clock)
+            parts += self._as_graph(alike) if kind is RecordedLaunch and len(alike) >= LEAST_NODES else alike
+        return _Recording(parts, calls_library, self._clock)
 
     def _as_graph(self, launches: Sequence[Step]) -> Sequence[_Graph | Step]:
         try:

@@ -51,14 +51,14 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Launch:
-    kernel: Kernel
+class RecordedLaunch:
+    kernel: LoadedKernel
     grid: tuple[int, int, int]
     arguments: Sequence[Any]
 
 
 @dataclass(frozen=True)
-class LibraryCall:
+class RecordedLibraryCall:
     name: str  # "conv" or "matmul"
     run: Callable[[], None]
 
@@ -69,7 +69,9 @@ class Queue:
     def __init__(self, index: int) -> None:
         self.resources = Resources(index)
         self.stream: Any = None  # a driver handle
-        self.recording: list[Launch | LibraryCall] | None = None  # while there is one, work goes here and is not done
+        self.recording: list[RecordedLaunch | RecordedLibraryCall] | None = (
+            None  # while there is one, work goes here and is not done
+        )
         self.issued = 0  # launches and replays
         self.observer: Callable[[], None] | None = None  # hears of each
 
@@ -83,11 +85,11 @@ class Queue:
         if self.recording is None:
             function(*tensors, **options)
         elif tensors[-1].numel():
-            self.recording.append(LibraryCall(name, partial(function, *tensors, **options)))
+            self.recording.append(RecordedLibraryCall(name, partial(function, *tensors, **options)))
 
 
-class Kernel:
-    """A loaded cubin. Call it with the grid and the arguments, while its card is current."""
+class LoadedKernel:
+    """A loaded cubin. Call it with the grid and the arguments, while its GPU is current."""
 
     def __init__(self, cubin: Cubin, queue: Queue) -> None:
         self.cubin, self._queue, self._block = cubin, queue, Block(cubin)
@@ -99,7 +101,7 @@ class Kernel:
         if x > 0 and y > 0 and z > 0:
             cubin, queue, block = self.cubin, self._queue, self._block
             if queue.recording is not None:
-                queue.recording.append(Launch(self, (x, y, z), arguments))
+                queue.recording.append(RecordedLaunch(self, (x, y, z), arguments))
                 return
             block.fill(arguments)
             (status,) = self._launch(

@@ -134,8 +134,8 @@ def test_a_forked_child_runs_instead_of_waiting_for_threads_that_it_lacks():
 
 def test_debug_catches_an_access_outside_its_buffer(monkeypatch):
     assert nox.compile(doubling(), debug=True)(torch.ones(5))["y0"].tolist() == [2] * 5
-    element = body.Body.element
-    monkeypatch.setattr(body.Body, "element", lambda self, slot, offset: element(self, slot, offset + 1))
+    element = body.CBody.element
+    monkeypatch.setattr(body.CBody, "element", lambda self, slot, offset: element(self, slot, offset + 1))
     with pytest.raises(nox.CompileError, match="element 5 of a buffer"):
         nox.compile(doubling(), debug=True)(torch.ones(5))
 

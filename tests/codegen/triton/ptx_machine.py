@@ -35,14 +35,14 @@ RUBBISH = np.full(32, 0x7FF97FD37FF97FD3, np.uint64)  # a NaN in every float typ
 
 @contextmanager
 def emulated():
-    """Within it, `backend="triton"` on the CPU builds the kernels that a card would get, and runs their PTX."""
+    """Within it, `backend="triton"` on the CPU builds the kernels that a GPU would get, and runs their PTX."""
 
     def begin(target, version, signature):
         target.settings = replace(target.settings, interpreted=False)
 
     def build(target, program):
-        built = build_cubins([(kernel, target.settings.cards[0]) for kernel in target._kernels.values()])
-        return _Machine({each.cubin.name: Kernel(each) for each in built}), 0
+        built = build_cubins([(kernel, target.settings.gpus[0]) for kernel in target._kernels.values()])
+        return _Machine({each.cubin.name: PtxKernel(each) for each in built}), 0
 
     with (
         mock.patch.multiple(TritonTarget, begin=begin, build=build),
@@ -82,7 +82,7 @@ class _Instruction:
         return cls(text, guard, op, [word for word in words if word not in kinds], kinds, operands)
 
 
-class Kernel:
+class PtxKernel:
     def __init__(self, built):
         self.cubin, ptx = built.cubin, re.sub(r"//.*|\.loc\s.*", "", built.ptx)
         tables = re.findall(r"\.global \.align \d+ \.b8 (\S+)\[(\d+)\] = \{(.*?)\}", ptx)

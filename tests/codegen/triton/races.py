@@ -1,6 +1,6 @@
 """Runs the interpreter's programs in shuffled order, and finds the bytes on which two programs of a launch race.
 
-A masked load that names no other value gives rubbish here, as it may on a card, and not the interpreter's zeros.
+A masked load that names no other value gives rubbish here, as it may on a GPU, and not the interpreter's zeros.
 """
 
 from contextlib import contextmanager

@@ -13,7 +13,7 @@ from bench import cubins, hazards
 from nox.artifact import rebuild
 from nox.codegen.triton import build, printer
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
-from nox.codegen.triton.spec import CARDS, Settings
+from nox.codegen.triton.spec import GPU_SPECS, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
@@ -23,7 +23,7 @@ from tests.codegen.triton import cases
 from tests.codegen.triton.quantised_cases import QUANTISED
 
 CASES = cases.CASES | QUANTISED
-HOPPER = CARDS["sm_90"]
+HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(
     tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9), reason="only older releases of Triton have the race"

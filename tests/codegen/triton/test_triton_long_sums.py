@@ -1,4 +1,4 @@
-"""Sums of very many terms keep their digits, however the card orders the additions within a step."""
+"""Sums of very many terms keep their digits, however the GPU orders the additions within a step."""
 
 from functools import partial
 
@@ -20,14 +20,14 @@ TERMS = 12000
 
 
 def one_by_one(x, y, start=0):
-    """A matmul that rounds after each term, as a card's float32 cores do."""
+    """A matmul that rounds after each term, as a GPU's float32 cores do."""
     terms = x[..., None] * y[..., None, :, :]
     terms[..., :1, :] += start
     return np.add.accumulate(terms, -2)[..., -1, :]
 
 
 @pytest.fixture
-def as_on_a_card(monkeypatch):
+def as_on_a_gpu(monkeypatch):
     """The interpreter's dot and the CPU's libraries sum in a better order, which would hide a long chain."""
 
     def dot(a, b, sums=None, **options):
@@ -56,7 +56,7 @@ def tenths(*shape):
 
 
 @pytest.mark.parametrize("depth", [10**6, K])
-def test_a_deep_and_narrow_matmul(depth, as_on_a_card):
+def test_a_deep_and_narrow_matmul(depth, as_on_a_gpu):
     def gram(x):
         return x @ x.t()
 
@@ -70,12 +70,12 @@ def test_a_matmul_in_chunks_takes_stacks_and_any_depth():
     check(nox.matmul, torch.matmul, *specs, domain={K: (0, LONG)}, points=points, atol=2e-4, backend="triton")
 
 
-def test_a_deep_and_wide_matmul(as_on_a_card):
+def test_a_deep_and_wide_matmul(as_on_a_gpu):
     domain, inputs = {N: (1, 1100), M: (1, 1100), K: (1, LONG)}, [tenths(2, TERMS), torch.ones(TERMS, 3)]
     assert error(nox.matmul, torch.matmul, [(N, K), (K, M)], inputs, domain) < 1e-5
 
 
-def test_a_matmul_of_quantised_weights(as_on_a_card):
+def test_a_matmul_of_quantised_weights(as_on_a_gpu):
     def product(x):
         return x @ nox.dequantize_linear(torch.ones(TERMS, 16, dtype=torch.int8), 1.0)
 
@@ -83,7 +83,7 @@ def test_a_matmul_of_quantised_weights(as_on_a_card):
 
 
 @pytest.mark.parametrize("rise", [0, 3])
-def test_attention_over_many_keys(rise, as_on_a_card):
+def test_attention_over_many_keys(rise, as_on_a_gpu):
     q, k, v = torch.ones(1, 2, 1), torch.linspace(0, rise, TERMS).view(1, -1, 1), tenths(1, TERMS, 2)
     v[0, : TERMS // 2, 1] = 0.7
     specs = [(1, 2, 1), (1, M, 1), (1, M, 2)]
@@ -97,7 +97,7 @@ def test_the_sum_of_a_long_segment():
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 500, 500), (2, 250_000, 1, 1)])
-def test_a_conv_with_long_filters(shape, as_on_a_card):
+def test_a_conv_with_long_filters(shape, as_on_a_gpu):
     assert error(nox.conv2d, F.conv2d, [shape] * 2, [torch.rand(shape)] * 2) < 1e-5
 
 
@@ -121,4 +121,4 @@ def test_long_loops_build_without_spills():
         graphs.append(graph)
     checked = cubins.check([cubins.program_of(graph) for graph in graphs])
     assert sum("nm.bank" in each.printed.source for each in checked) == 2 * len(graphs)
-    assert [(each.printed.source, each.card.name, each.problems) for each in checked if each.problems] == []
+    assert [(each.printed.source, each.gpu.name, each.problems) for each in checked if each.problems] == []

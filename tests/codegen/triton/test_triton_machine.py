@@ -5,8 +5,8 @@ import torch
 
 import nox
 from nox.codegen.triton.build import build_cubins
-from nox.codegen.triton.spec import CARDS, Parameter, PrintedKernel
-from tests.codegen.triton.ptx_machine import Kernel, emulated
+from nox.codegen.triton.spec import GPU_SPECS, Parameter, PrintedKernel
+from tests.codegen.triton.ptx_machine import PtxKernel, emulated
 from tests.support import assert_results, trace
 
 BODIES = {
@@ -20,7 +20,7 @@ def kernels():
     parameters = (Parameter("x", "*i32", 16, "base"), Parameter("n", "i32", 16, "dim"))
     source = "@triton.jit\ndef {}(x, n):\n    i = tl.arange(0, 256)\n    {}\n"
     printed = [PrintedKernel(name, source.format(name, body), parameters, (1,), 2, 1) for name, body in BODIES.items()]
-    return dict(zip(BODIES, map(Kernel, build_cubins([(each, CARDS["sm_80"]) for each in printed]))))
+    return dict(zip(BODIES, map(PtxKernel, build_cubins([(each, GPU_SPECS["sm_80"]) for each in printed]))))
 
 
 def test_a_run_of_negative_numbers_is_divided_one_by_one():
@@ -43,6 +43,6 @@ def test_a_run_of_negative_indices_rounds_down(kernels):
     ("name", "part", "message"),
     [("racing", slice(None), "race"), ("floor", slice(1, None), "misaligned"), ("floor", slice(252), "out of bounds")],
 )
-def test_the_machine_sees_what_would_go_wrong_on_a_card(kernels, name, part, message):
+def test_the_machine_sees_what_would_go_wrong_on_a_gpu(kernels, name, part, message):
     with pytest.raises(AssertionError, match=message):
         kernels[name].launch((1,), torch.zeros(260, dtype=torch.int32)[part], 0)

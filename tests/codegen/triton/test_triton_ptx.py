@@ -1,4 +1,4 @@
-"""What the built kernels do on a card, read from their PTX and from the assembler's report."""
+"""What the built kernels do on a GPU, read from their PTX and from the assembler's report."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ import nox
 from bench import cubins
 from nox.codegen.triton import frame, printer
 from nox.codegen.triton.build import build_cubins
-from nox.codegen.triton.spec import CARDS, Settings
+from nox.codegen.triton.spec import GPU_SPECS, Settings
 from nox.codegen.triton.templates.matmul import prefers_template
 from nox.ir.graph import TensorType
 from nox.runtime.program import Launch
@@ -68,7 +68,7 @@ def model(name, **options):
 
 
 def problems(checked):
-    return {(each.printed.name, each.card.name): each.problems for each in checked if each.problems}
+    return {(each.printed.name, each.gpu.name): each.problems for each in checked if each.problems}
 
 
 @pytest.mark.parametrize("dtype", cubins.DTYPES)
@@ -108,7 +108,7 @@ def test_kernels_by_segment_build_without_spills():
     checked = cubins.check([cubins.program_of(graph) for graph in graphs])
     assert problems(checked) == {}
     assert all(cubins.WIDE_LOAD.search(each.built.ptx) for each in checked if each.launch.label.startswith("segment_a"))
-    assert {each.card.name for each in checked if "segment" in each.launch.label} == {"sm_80", "sm_90"}
+    assert {each.gpu.name for each in checked if "segment" in each.launch.label} == {"sm_80", "sm_90"}
 
 
 def test_the_check_sees_narrow_accesses(monkeypatch):
@@ -129,7 +129,7 @@ def test_kernels_build_with_wide_indices_and_debug_checks(monkeypatch):
     names += ["matmul in bands", "causal attention", "scan", "sort", "suppress"]
     launches = [each for name in names for each in launches_of(CASES[name].graph())]
     kernels = [printer.print_kernel(launch, "kernel", replace(settings, debug=True)) for launch, settings in launches]
-    built = build_cubins([(kernel, CARDS["sm_80"]) for kernel in kernels])
+    built = build_cubins([(kernel, GPU_SPECS["sm_80"]) for kernel in kernels])
     assert all("exch.b64" in each.ptx for each in built)
 
 
@@ -149,13 +149,13 @@ def test_indices_have_64_bits_only_where_the_domain_needs_them(domain, kind):
 
 
 @pytest.mark.parametrize(
-    ("cards", "tf32", "precision"),
+    ("gpus", "tf32", "precision"),
     [(["sm_90"], False, "tf32x3"), (["sm_90", "sm_86"], False, "ieee"), (["sm_86"], True, "tf32")],
 )
-def test_float32_loses_accuracy_only_when_asked(cards, tf32, precision):
+def test_float32_loses_accuracy_only_when_asked(gpus, tf32, precision):
     for name in ("matmul", "attention"):
         ((launch, settings),) = launches_of(CASES[name].graph())
-        settings = replace(settings, cards=tuple(CARDS[card] for card in cards), tf32=tf32)
+        settings = replace(settings, gpus=tuple(GPU_SPECS[gpu] for gpu in gpus), tf32=tf32)
         source = printer.print_kernel(launch, "kernel", settings).source
         assert source.count("nm.dot") == source.count(f'input_precision="{precision}"') > 0
 

@@ -11,7 +11,7 @@ import torch
 from nox import symbolic as S
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import build_cubins
-from nox.codegen.triton.spec import CARDS, IMPORTS, Settings, Variant
+from nox.codegen.triton.spec import GPU_SPECS, IMPORTS, Settings, Variant
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Slot, Store
@@ -125,7 +125,7 @@ def test_ops_and_conversions_agree_with_the_vocabulary(dtype, tmp_path):
 def test_they_all_build_with_exact_division_and_denormals():
     settings = Settings(Domain(), variant=Variant((32,), 1))
     launches = [kernel_of(dtype, constants_of(dtype)[-1:], 32) for dtype in DataType]
-    built = build_cubins([(printer.print_kernel(each, "ops", settings), CARDS["sm_80"]) for each in launches])
+    built = build_cubins([(printer.print_kernel(each, "ops", settings), GPU_SPECS["sm_80"]) for each in launches])
     ptx = dict(zip(DataType, built))[DataType.FLOAT32].ptx
     for exact in ("div.rn.f32", "sqrt.rn.f32", "max.NaN.f32", "cvt.rmi.f32.f32", "cvt.rn.bf16"):
         assert exact in ptx

@@ -34,13 +34,13 @@ def require_all(holds: Tensor, problem: str) -> None:
 
 def dims(x: Tensor) -> list[Dim]:
     """The elements of an integer tensor, which may be symbolic or read at run time. Only their count is fixed."""
-    count, contents = builder().settle(S.product(x.dims)), value(x).contents
+    count, contents = builder().simplify(S.product(x.dims)), value(x).contents
     if not isinstance(count, int):
         raise UnsupportedError(f"a shape or a position has {count} entries; fix that count with shapes= or the domain")
     if count and contents is None:
         data = constant_of(value(x))
         return list(map(as_dim, x.reshape(count))) if data is None else data.flatten().tolist()
-    return [builder().settle(n) for n in contents or ()]
+    return [builder().simplify(n) for n in contents or ()]
 
 
 def ints(x: Tensor) -> list[int]:
