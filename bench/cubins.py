@@ -1,7 +1,7 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
 A kernel fails if it spills, exceeds the GPU's shared memory, moves contiguous data in accesses of less than 16 bytes,
-multiplies 16-bit floats or 8-bit codes without tensor cores, or overwrites registers that they are still using. A
+multiplies 16-bit floats or 8-bit values without tensor cores, or overwrites registers that they are still using. A
 transformer layer fails if it takes more than 8 launches, or 10 with quantised activations. Launches and bytes are
 counted from the program.
 """
@@ -49,7 +49,8 @@ QUANTISED = {
     "distilgpt2": ("int4", "float16"),
 }
 MOST_PER_LAYER = 8
-QUANTISING_PER_LAYER = 2  # more where activations are coded: attention's result and the feed-forward block's hidden one
+# More launches where activations are quantised: for attention's result and the feed-forward block's hidden one.
+QUANTISING_PER_LAYER = 2
 LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
 
 _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"

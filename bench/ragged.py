@@ -65,7 +65,7 @@ def _padded(sentences: Sequence[np.ndarray]) -> Feeds:
 
 
 def _pooled(call: Call, mask: np.ndarray) -> Call:
-    """The mean over each sentence, as a product, which is the quickest way in NumPy."""
+    """The mean over each sentence, as a matmul, which is the quickest way in NumPy."""
     weights = (mask / mask.sum(1, keepdims=True)).astype(np.float32)[:, None]
 
     def embeddings() -> list[np.ndarray]:

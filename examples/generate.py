@@ -53,7 +53,7 @@ class Decoder:
         return nox.linear(self.norm(x, "ln_f"), self.head)
 
     def heads(self, x, name):
-        """Q, K and V as three products, so that each writes its result where it is needed."""
+        """Q, K and V as three matmuls, so that each writes its result where it is needed."""
         parts = zip(self.weights[f"{name}.weight"].chunk(3, 1), self.weights[f"{name}.bias"].chunk(3))
         return [(x @ weight + bias).unflatten(1, (self.config.n_head, -1)).transpose(0, 1) for weight, bias in parts]
 

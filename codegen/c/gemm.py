@@ -1,4 +1,4 @@
-"""The three forms of the C product template: of floats, of 8-bit codes, and of floats by coded weights.
+"""The three forms of the C matmul template: of floats, of 8-bit integers, and of floats by quantised weights.
 
 Weights are packed by ordinary views and a copy, so constant ones are folded at compile time, and run-time ones get a
 fused kernel, which is hoisted out of loops.
@@ -24,12 +24,12 @@ from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
-WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's codes
+WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's quantised values
 
 
 @dataclass(frozen=True)
 class Gemm(Templated):
-    """`[..., M, taps, depth]` times packed weights `[..., panels, taps * depth, width]`, to `[..., M, columns]`."""
+    """`[..., M, taps, K]` times packed weights `[..., panels, taps * K, width]`, to `[..., M, columns]`."""
 
     columns: Dim
     name: str
@@ -46,9 +46,9 @@ class Gemm(Templated):
         rows = inputs[0].reshape(*inputs[0].shape[:-2], inputs[0].shape[-2] * inputs[0].shape[-1])
         return np.asarray(rows @ self.matrix(rows.shape[-1], *inputs[1:]))
 
-    def matrix(self, depth: int, *parts: Array) -> Array:
-        """The weights `[..., depth, columns]`, from the operands that hold them."""
-        return _unpacked(parts[0], self.columns)[..., :depth, :]
+    def matrix(self, k_size: int, *parts: Array) -> Array:
+        """The weights `[..., K, columns]`, from the operands that hold them."""
+        return _unpacked(parts[0], self.columns)[..., :k_size, :]
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(operands[0]) * self.columns
@@ -60,49 +60,49 @@ class Gemm(Templated):
 
 @dataclass(frozen=True)
 class IntegerGemm(Gemm):
-    """Codes times int8 weights, summed in int32. The depth is whole words."""
+    """8-bit integers times int8 weights, summed in int32. K is a whole number of words."""
 
     pairs_fit: bool  # no two neighbouring products can leave 16 bits
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return super().infer(*inputs).with_dtype(DataType.INT32)
 
-    def matrix(self, depth: int, *parts: Array) -> Array:
-        return super().matrix(depth, *parts).astype(np.int32)
+    def matrix(self, k_size: int, *parts: Array) -> Array:
+        return super().matrix(k_size, *parts).astype(np.int32)
 
 
 @dataclass(frozen=True)
-class CodedGemm(Gemm):
-    """Floats times unsigned codes. Their packed scales follow, and unless all are `zero` their zero points."""
+class QuantisedGemm(Gemm):
+    """Floats times unsigned values. Their packed scales follow, and unless all are `zero` their zero points."""
 
     bits: int
     block: int  # lines that share a scale
     zero: int | None
 
-    def matrix(self, depth: int, *parts: Array) -> Array:
-        codes, scale = (_unpacked(each, self.columns) for each in parts[:2])
-        codes = Nibbles(codes.ndim - 2, depth).evaluate(codes) if self.bits == 4 else codes[..., :depth, :]
-        zero = _unpacked(parts[2], self.columns, 1) if self.zero is None else np.full((1,) * codes.ndim, self.zero)
-        return Dequantize((*[1] * (codes.ndim - 2), self.block, 1), DataType.FLOAT32).evaluate(codes, scale, zero)
+    def matrix(self, k_size: int, *parts: Array) -> Array:
+        values, scale = (_unpacked(each, self.columns) for each in parts[:2])
+        values = Nibbles(values.ndim - 2, k_size).evaluate(values) if self.bits == 4 else values[..., :k_size, :]
+        zero = _unpacked(parts[2], self.columns, 1) if self.zero is None else np.full((1,) * values.ndim, self.zero)
+        return Dequantize((*[1] * (values.ndim - 2), self.block, 1), DataType.FLOAT32).evaluate(values, scale, zero)
 
 
 def gemm(b: Builder, target: Architecture, name: str, rows: Value, y: Value) -> Value:
-    """`[..., M, taps, depth]` times `[..., taps * depth, N]`, in the form that suits their types."""
+    """`[..., M, taps, K]` times `[..., taps * K, N]`, in the form that suits their types."""
     if y.dtype is DataType.INT8:
         return b.emit(IntegerGemm(y.shape[-1], name, _pairs_fit(y)), rows, packed(b, target, y))
     if (q := quantised(b, y)) and max(q.blocks[:-2] + q.blocks[-1:]) == 1 and (found := unsigned(b, q)):
-        return _coded(b, target, name, rows, *found)
+        return _quantised_gemm(b, target, name, rows, *found)
     return b.emit(Gemm(y.shape[-1], name), rows, packed(b, target, y))
 
 
-def _coded(b: Builder, target: Architecture, name: str, rows: Value, q: Quantised, bits: int) -> Value:
-    (*batch, depth, columns), axis = ints(q.codes.shape), q.codes.rank - 2
-    block = q.blocks[axis] if axis in q.varying else -(-depth // 8) * 8
-    grid, zero = (*batch, -(-depth // block), columns), uniform(q.zero)
-    parts = [packed(b, target, two_to_a_byte(b, q.codes, axis) if bits == 4 else q.codes)]
+def _quantised_gemm(b: Builder, target: Architecture, name: str, rows: Value, q: Quantised, bits: int) -> Value:
+    (*batch, k_size, columns), axis = ints(q.values.shape), q.values.rank - 2
+    block = q.blocks[axis] if axis in q.varying else -(-k_size // 8) * 8
+    grid, zero = (*batch, -(-k_size // block), columns), uniform(q.zero)
+    parts = [packed(b, target, two_to_a_byte(b, q.values, axis) if bits == 4 else q.values)]
     for each in [cast(b, q.scale, DataType.FLOAT32), *[q.zero] * (zero is None)]:
         parts.append(packed(b, target, b.emit(Copy(), views.broadcast(b, each, grid)), interleaved=1))
-    return b.emit(CodedGemm(columns, name, bits, block, None if zero is None else int(zero)), rows, *parts)
+    return b.emit(QuantisedGemm(columns, name, bits, block, None if zero is None else int(zero)), rows, *parts)
 
 
 def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None = None) -> Value:
@@ -110,12 +110,12 @@ def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None =
 
     A matrix that is repeated along the stack is packed once.
     """
-    batch, (depth, columns) = y.shape[:-2], y.shape[-2:]
+    batch, (k_size, columns) = y.shape[:-2], y.shape[-2:]
     if y.made_by(views.Broadcast):
-        y = views.broadcast(b, y.operands[0], (*y.operands[0].shape[:-2], depth, columns))
+        y = views.broadcast(b, y.operands[0], (*y.operands[0].shape[:-2], k_size, columns))
     width, each = _panel_width(target, columns), interleaved or WORD_BYTES // y.dtype.itemsize
-    lines, panels = S.ceildiv(depth, each), S.ceildiv(columns, width)
-    missing = (S.maximum(lines * each - depth, 0), S.maximum(panels * width - columns, 0))
+    lines, panels = S.ceildiv(k_size, each), S.ceildiv(columns, width)
+    missing = (S.maximum(lines * each - k_size, 0), S.maximum(panels * width - columns, 0))
     stack, none, n = y.shape[:-2], (0,) * y.rank, y.rank - 2
     split = b.emit(views.Reshape((*stack, lines, each, panels, width)), pad(b, y, none, (*none[2:], *missing)))
     ordered = b.emit(Copy(), views.transpose(b, split, [*range(n), n + 2, n, n + 3, n + 1]))
@@ -138,7 +138,7 @@ def _panel_width(target: Architecture, columns: Dim) -> int:
 
 
 def _pairs_fit(weights: Value) -> bool:
-    """Whether any uint8 codes, times two weights that are neighbours in a word, add up to an int16."""
+    """Whether any uint8 values, times two weights that are neighbours in a word, add up to an int16."""
     data = unbroadcast(weights).constant
     if data is None or data.shape[-2] != weights.shape[-2]:
         return False

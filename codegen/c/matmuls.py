@@ -15,7 +15,7 @@ from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Attention, Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
-from nox.passes.integer_matmuls import IntegerProducts
+from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match
 
 MOST_TAPS = 1024  # each row of a block has a pointer for each
@@ -24,32 +24,32 @@ _FEW_COLUMNS = 3
 _FEW_ROWS = 2
 
 
-class Products:
+class MatmulLowering:
     """A rule for `rewrite`."""
 
     def __init__(self, target: Architecture) -> None:
         self._target = target
-        self._integers = IntegerProducts(self._product, target.codes)
+        self._integers = IntegerMatmuls(self._multiply, target.activation_dtype)
 
     def __call__(self, b: Builder, match: Match) -> Value | None:
         op, inputs = match.op, match.inputs
         if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv | Attention):
             return result
         wide = [_widened(b, x) for x in inputs]
-        result = b.emit(op, *wide) if isinstance(op, Attention) else self._product(b, op, wide[0], wide[1], False)
+        result = b.emit(op, *wide) if isinstance(op, Attention) else self._multiply(b, op, wide[0], wide[1], False)
         return cast(b, result, inputs[0].dtype)
 
-    def _product(self, b: Builder, op: Matmul | Conv, x: Value, y: Value, codes: bool = True) -> Value:
-        """With `codes`, the operands are 8-bit integers and the sums are int32."""
+    def _multiply(self, b: Builder, op: Matmul | Conv, x: Value, y: Value, is_integer: bool = True) -> Value:
+        """With `is_integer`, the operands are 8-bit integers and the sums are int32."""
         if isinstance(op, Conv):
             suits = S.at_most(S.product(y.shape[2:]), MOST_TAPS) and S.at_most(1, y.shape[1])
         else:
             few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not _is_fixed(b, y)  # packing would cost too much
             suits = not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
         is_depthwise = isinstance(op, Conv) and y.shape[1] == 1 and op.groups > 1
-        if suits and (codes or x.dtype is DataType.FLOAT32 or is_depthwise):
+        if suits and (is_integer or x.dtype is DataType.FLOAT32 or is_depthwise):
             return self._conv(b, op, x, y) if isinstance(op, Conv) else self._matmul(b, x, y)
-        x, y = (cast(b, each, DataType.INT32) if codes else each for each in (x, y))
+        x, y = (cast(b, each, DataType.INT32) if is_integer else each for each in (x, y))
         return conv_as_reduction(b, op, x, y) if isinstance(op, Conv) else matmul_as_reduction(b, x, y)
 
     def _matmul(self, b: Builder, x: Value, y: Value) -> Value:
@@ -63,7 +63,7 @@ class Products:
             x, w = _in_words(b, x, 1, op.groups), _in_words(b, w, 1)
         taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
         n, batch, counts = len(taps), x.shape[0], op.counts(x.shape[2:], taps)
-        # With few channels the taps along a line are merged into the depth, which needs the padding in memory.
+        # With few channels the taps along a line are merged into K, which needs the padding in memory.
         merged = op.groups == 1 and S.at_most(channels, _FEW_CHANNELS - 1) and op.dilations[-1] == 1 and taps[-1] != 1
         amounts = (0, 0, *op.before), (0, 0, *op.after)
         padded = _channels_last(b, pad(b, x, *amounts)) if merged else pad(b, _channels_last(b, x), *amounts)
@@ -101,11 +101,11 @@ def _widened(b: Builder, x: Value) -> Value:
 
 def _is_fixed(b: Builder, y: Value) -> bool:
     q = quantised(b, y)
-    return (q.codes if q else y).is_literal
+    return (q.values if q else y).is_literal
 
 
 def _in_words(b: Builder, x: Value, axis: int, groups: int = 1) -> Value:
-    """Pads each group of an axis of codes with zeros, to whole words."""
+    """Pads each group of an axis of quantised values with zeros, to whole words."""
     axis, each = axis % x.rank, WORD_BYTES // x.dtype.itemsize
     size = x.shape[axis] // groups
     if (whole := S.ceildiv(size, each) * each) == size:

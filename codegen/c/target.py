@@ -11,7 +11,7 @@ from nox.codegen.c.binary import CBinary, CKernel, Library
 from nox.codegen.c.body import CBody
 from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.codegen.c.loops import print_loops
-from nox.codegen.c.matmuls import Products
+from nox.codegen.c.matmuls import MatmulLowering
 from nox.codegen.c.schedule import cycles
 from nox.codegen.c.template import TEMPLATES, print_template
 from nox.codegen.c.unroll import unrolled
@@ -51,7 +51,7 @@ class CTarget(Target):
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)
         self._architectures = toolchain.architectures(options.architectures(cuda=False))
-        self._matmuls = Products(self._architectures[0])
+        self._matmuls = MatmulLowering(self._architectures[0])
         self._kernels: dict[Kernel, _Printed] = {}
         self._runs = 0
 

@@ -31,7 +31,7 @@ class Architecture:
     flags: tuple[str, ...]
     lanes: int  # floats in a vector
     vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
-    codes: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
+    activation_dtype: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
 
     @property
     def decoded_floats(self) -> int:
@@ -84,7 +84,7 @@ def prelude(architecture: Architecture) -> str:
         "LANES": architecture.lanes,
         "VECTORS": architecture.vectors,
         "TILE_ROWS": TILE_ROWS,
-        "SIGNED_CODES": int(not architecture.codes.is_unsigned),
+        "SIGNED_ACTIVATIONS": int(not architecture.activation_dtype.is_unsigned),
         "GRAIN": GRAIN_CYCLES,
         "LONG_SUM": LONG_SUM,
         "DECODED_FLOATS": architecture.decoded_floats,
@@ -97,7 +97,7 @@ def prelude(architecture: Architecture) -> str:
 def tiles_for(kernels: Iterable[str]) -> str:
     """The source of the microkernels, if any of these kernels calls one."""
     text = "".join(kernels)
-    names = ["coded", "tile", "winograd", "attention", *["integer"] * ("nox_multiply_integers" in text)]
+    names = ["quantised", "tile", "winograd", "attention", *["integer"] * ("nox_multiply_integers" in text)]
     return "\n".join(read(f"kernels/c/{name}_body.h") for name in names) * ("nox_multiply" in text)
 
 

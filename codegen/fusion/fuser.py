@@ -29,7 +29,7 @@ from nox.utils.logging import get_logger
 MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
 MAX_REMATERIALISED_COST = 12
-_TO_CODES = (Cast(DataType.INT8), Cast(DataType.UINT8))
+_QUANTISING_CASTS = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
 
@@ -158,7 +158,7 @@ class _Fuser:
         if isinstance(op, Concat) and self._epilogues.issuperset(node.inputs):
             return "templates can write its parts in place"
         is_cut_off = any(each.group.anchor or each.group.rows is not None or each.read.mask != 1 for each in demands)
-        if op in _TO_CODES and is_cut_off and node.output in self._epilogues:
+        if op in _QUANTISING_CASTS and is_cut_off and node.output in self._epilogues:
             return "its template cannot join this kernel, and can store it in fewer bytes than its own result"
         if not op.suits_score_modifier and any(demand.modifier_axes is not None for demand in demands):
             return "a template's score modifier reads it"
@@ -213,7 +213,7 @@ class _Fuser:
         later = [*(demand.group.position for demand in others), *self._addressed_at.get(node.output, ())]
         if group.anchor or group.collides or first.read.mask != 1 or any(at <= group.position for at in later):
             return None
-        # A statistic of the user's own rows, such as the scale of their codes, is stored once for each of them.
+        # A statistic of the user's own rows, such as their quantisation scale, is stored once for each of them.
         rows = frozenset(group.axes_of(*first.read.index))
         is_statistic = frozenset() < rows < set(group.axes) and group.rows in (None, rows)
         is_statistic = is_statistic and self._per_row.get(node.output) == S.product(map(extent, group.axes))

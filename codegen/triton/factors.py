@@ -1,4 +1,4 @@
-"""How each form of the matmul template reads a tile of its two operands, at one step along the depth.
+"""How each form of the matmul template reads a tile of its two operands, at one step along K.
 
 A scale is loaded once for as many weights as the largest power of two that divides its block.
 """
@@ -20,7 +20,7 @@ from nox.dtypes import DataType
 from nox.ir.kernel import Operand, Template
 from nox.symbolic import Dim
 
-VARIABLES = ["k", "k_across", "k_down", "weight_k", "byte", "block", "codes", "scale", "zero"]
+VARIABLES = ["k", "k_across", "k_down", "weight_k", "byte", "block", "quantised", "scale", "zero"]
 _SHORTEST_RUN = 16  # of weights with one scale, for which large tiles still fit the registers
 
 
@@ -32,12 +32,12 @@ class Factor:
     definitions: list[Definition] = field(default_factory=list)
 
 
-def depth_of(form: Template) -> Dim:
+def k_size_of(form: Template) -> Dim:
     return S.product(form.operands[0].shape[-2 if isinstance(form.op, IntegerMatmul) else -1 :])
 
 
 def has_narrow_loads(form: Template) -> bool:
-    """Whether a quantised product has rows that are no whole 16-byte words, or a scale for every few weights."""
+    """Whether a quantised matmul has rows that are no whole 16-byte words, or a scale for every few weights."""
 
     def is_aligned(operand: Operand) -> bool:
         start = operand.at(*operand.axes[:-1], 0)
@@ -49,13 +49,13 @@ def has_narrow_loads(form: Template) -> bool:
 
 
 def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> Factor:
-    """`outer` are the sides of the batch and the rows. The depth lies as given, and is called `name`."""
+    """`outer` are the sides of the batch and the rows. K lies as given, and is called `name`."""
     form = frame.kernel.template
     assert form
-    x, k = form.operands[0], _along_depth(frame, name, depth_of(form), step, lie)
+    x, k = form.operands[0], _along_k(frame, name, k_size_of(form), step, lie)
     if not isinstance(form.op, IntegerMatmul):
         return Factor(template.load(x, *outer, k), k.enter(frame.widened("start")))
-    # Past the end of the depth the fill meets weights of zero.
+    # Past the end of K the fill meets weights of zero.
     index = [*template.index_of(outer), *S.unflatten(k.position, x.shape[-2:])]
     along = [each.position for each in (*outer, k)]
     access = template.tile_of(*outer, k).access(x.slot, x.at(*index), x.exists_at(*index), along=along)
@@ -63,46 +63,46 @@ def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) ->
 
 
 def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> Factor:
-    """The same for the batch and the columns. Decoded weights are float32, and have their depth across."""
+    """The same for the batch and the columns. Decoded weights are float32, and K lies across them."""
     form = frame.kernel.template
     assert form
     if isinstance(form.op, DecodingMatmul):
         assert lie == ACROSS
         return _decoded(frame, form.op, form.operands, outer, step)
     y, is_integer = form.operands[1], isinstance(form.op, IntegerMatmul)
-    k = _along_depth(frame, name, y.shape[-1 if is_integer else -2], step, lie)
+    k = _along_k(frame, name, y.shape[-1 if is_integer else -2], step, lie)
     sides = (*outer, k) if is_integer else (*outer[:-1], k, outer[-1])
     return Factor(template.load(y, *sides), k.enter(frame.widened("start")))
 
 
 def _decoded(frame: Frame, op: DecodingMatmul, operands: Sequence[Operand], outer: Sequence[Side], step: int) -> Factor:
-    """Each byte is loaded once, and each scale and zero point once for a run of the depth that lies in one block."""
-    x, codes, scale, zero = operands
-    start, per_byte, (columns, depths) = frame.widened("start"), 8 // op.bits, op.blocks
-    byte = _along_depth(frame, "byte", codes.shape[-1], step // per_byte, ACROSS)
-    run = math.gcd(depths, step)
-    block = _along_depth(frame, "block", S.ceildiv(x.shape[-1], run), step // run, ACROSS)
+    """Each byte is loaded once, and each scale and zero point once for a run of K that lies in one block."""
+    x, values, scale, zero = operands
+    start, per_byte, (columns, k_block) = frame.widened("start"), 8 // op.bits, op.blocks
+    byte = _along_k(frame, "byte", values.shape[-1], step // per_byte, ACROSS)
+    run = math.gcd(k_block, step)
+    block = _along_k(frame, "block", S.ceildiv(x.shape[-1], run), step // run, ACROSS)
 
     def parameter(operand: Operand) -> str:
         *batch, n = template.index_of(outer)
         n, k = (0 if count == 1 else i for count, i in zip(operand.shape[-2:], (n // columns, block.position)))
-        access = template.tile_of(*outer, block).access(operand.slot, operand.at(*batch, n, k * run // depths))
+        access = template.tile_of(*outer, block).access(operand.slot, operand.at(*batch, n, k * run // k_block))
         value = loaded(access.load("0"), operand.dtype)
         text = spelling.convert(value, operand.dtype, DataType.FLOAT32).code
         return f"nm.repeated({text}, {run})" if k != 0 and 1 < run < step else text
 
-    packed = template.load(codes, *outer, byte)
+    packed = template.load(values, *outer, byte)
     definitions = [
         *byte.enter(_divided(start, per_byte)),
         *block.enter(_divided(start, run)),
-        ("codes", f"nm.nibbles({packed})" if op.bits == 4 else packed),
+        ("quantised", f"nm.nibbles({packed})" if op.bits == 4 else packed),
         ("zero", parameter(zero)),
         ("scale", parameter(scale)),
     ]
-    return Factor("nm.decoded(codes, zero, scale)", definitions)
+    return Factor("nm.decoded(quantised, zero, scale)", definitions)
 
 
-def _along_depth(frame: Frame, name: str, length: Dim, size: int, lie: str) -> Side:
+def _along_k(frame: Frame, name: str, length: Dim, size: int, lie: str) -> Side:
     return template.side(frame, name, S.axis(name, length), size, lie)
 
 

@@ -149,18 +149,18 @@ def halved_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
 def library_matmul(b: Builder, x: Value, y: Value) -> Value:
     count = S.product(x.shape[:-2])
     stack = () if count == 1 else (count,)
-    product = b.emit(LibraryMatmul(), *(views.reshape(b, each, (*stack, *each.shape[-2:])) for each in (x, y)))
-    return views.reshape(b, product, (*x.shape[:-1], y.shape[-1]))
+    result = b.emit(LibraryMatmul(), *(views.reshape(b, each, (*stack, *each.shape[-2:])) for each in (x, y)))
+    return views.reshape(b, result, (*x.shape[:-1], y.shape[-1]))
 
 
 def chunked_matmul(b: Builder, x: Value, y: Value) -> Value:
-    """A stack of products over chunks of K, summed. Left whole, cuBLAS may add all of K's terms one after another."""
-    (*batch, rows, depth), columns = x.shape, y.shape[-1]
-    chunks, axis = depth // CHUNK, len(batch)
+    """A stack of matmuls over chunks of K, summed. Left whole, cuBLAS may add all of K's terms one after another."""
+    (*batch, rows, k_size), columns = x.shape, y.shape[-1]
+    chunks, axis = k_size // CHUNK, len(batch)
     (x_whole, x_rest), (y_whole, y_rest) = _cut(b, x, axis + 1, chunks * CHUNK), _cut(b, y, axis, chunks * CHUNK)
     xs = views.move_axis(b, views.reshape(b, x_whole, (*batch, rows, chunks, CHUNK)), -2, -3)
-    products = library_matmul(b, xs, views.reshape(b, y_whole, (*batch, chunks, CHUNK, columns)))
-    sums = views.reshape(b, reduce(b, "add", products, [axis]), (*batch, rows, columns))
+    partial_sums = library_matmul(b, xs, views.reshape(b, y_whole, (*batch, chunks, CHUNK, columns)))
+    sums = views.reshape(b, reduce(b, "add", partial_sums, [axis]), (*batch, rows, columns))
     return sums if x_rest.shape[-1] == 0 else apply(b, "add", sums, library_matmul(b, x_rest, y_rest))
 
 

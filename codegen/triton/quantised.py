@@ -1,4 +1,4 @@
-"""Rewrites products of quantised tensors into forms of the matmul template. Both keep their weights depth-innermost.
+"""Rewrites matmuls of quantised tensors into forms of the matmul template. In their weights K is innermost.
 
 Zero-point corrections, scales, bias, activation and requantising are the epilogue. A conv has 1 to 3 dims, and its
 padding is a masked load unless the zero point is known only at run time.
@@ -25,14 +25,14 @@ from nox.ops.quantised import Dequantize, Nibbles, quantised
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
-_MOST_DEPTH = (2**31 - 1) // 128**2  # beyond which tensor cores could saturate a sum that must wrap round
+_MAX_K = (2**31 - 1) // 128**2  # beyond which tensor cores could saturate a sum that must wrap round
 
 
 @dataclass(frozen=True)
 class IntegerMatmul(Templated):
-    """int8 `[..., M, taps, channels]` times int8 `[..., N, depth]`, to int32 `[..., M, N]`.
+    """int8 `[..., M, taps, channels]` times int8 `[..., N, K]`, to int32 `[..., M, N]`.
 
-    The depth is `taps * channels`, and may be followed by zeros. A plain matmul has one tap.
+    K is `taps * channels`, and may be followed by zeros. A plain matmul has one tap.
     """
 
     name: str
@@ -50,8 +50,8 @@ class IntegerMatmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         x, weights = (each.astype(np.int32) for each in inputs)
-        depth = x.shape[-2] * x.shape[-1]
-        return Matmul().evaluate(x.reshape(*x.shape[:-2], depth), weights[..., :depth].swapaxes(-1, -2))
+        k_size = x.shape[-2] * x.shape[-1]
+        return Matmul().evaluate(x.reshape(*x.shape[:-2], k_size), weights[..., :k_size].swapaxes(-1, -2))
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(operands[0]) * result[-1]
@@ -62,9 +62,9 @@ class IntegerMatmul(Templated):
 
 @dataclass(frozen=True)
 class DecodingMatmul(Templated):
-    """Floats `[..., M, K]` times weights that it decodes from uint8 codes `[..., N, bytes]`, a scale and a zero point.
+    """Floats `[..., M, K]` times weights that it decodes from uint8 values `[..., N, bytes]`, a scale and a zero point.
 
-    Those two have an element for each block of `blocks` columns and depths, or one along either axis.
+    Those two have an element for each block of `blocks` columns and steps along K, or one along either axis.
     """
 
     bits: int
@@ -79,8 +79,8 @@ class DecodingMatmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         x, packed, scale, zero = inputs
-        codes = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
-        weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(codes, scale, zero)
+        values = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
+        weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(values, scale, zero)
         return Matmul().evaluate(x, weights.swapaxes(-1, -2))
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
@@ -91,8 +91,8 @@ class DecodingMatmul(Templated):
 
 
 def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
-    """The product of int8 codes, for `IntegerProducts`."""
-    if not S.at_most(S.product(y.shape[1:]) if isinstance(op, Conv) else y.shape[-2], _MOST_DEPTH):
+    """The matmul of int8 values, for `IntegerMatmuls`."""
+    if not S.at_most(S.product(y.shape[1:]) if isinstance(op, Conv) else y.shape[-2], _MAX_K):
         wide = [cast(b, each, DataType.INT32) for each in (x, y)]
         return conv_as_reduction(b, op, *wide) if isinstance(op, Conv) else matmul_as_reduction(b, *wide)
     if isinstance(op, Conv):
@@ -103,13 +103,13 @@ def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
 
 
 def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
-    """`x @ y`, if either is a constant with codes of 8 bits or fewer."""
+    """`x @ y`, if either is a constant with values of 8 bits or fewer."""
     if x.dtype.compute is not DataType.FLOAT32 or 0 in (*x.shape, *y.shape):
         return None
-    if product := _decoding_right(b, x, y):
-        return product
-    product = _decoding_right(b, _transposed(b, y), _transposed(b, _unstacked(b, x))) if quantised(b, x) else None
-    return product and _transposed(b, product)
+    if result := _decoding_right(b, x, y):
+        return result
+    result = _decoding_right(b, _transposed(b, y), _transposed(b, _unstacked(b, x))) if quantised(b, x) else None
+    return result and _transposed(b, result)
 
 
 def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
@@ -118,11 +118,11 @@ def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
     if not found or max(found[0].blocks[:-2], default=1) > 1:
         return None
     q, bits = found
-    codes, scale, zero = (_transposed(b, each) for each in (q.codes, q.scale, q.zero))
-    codes = _whole_words(b, two_to_a_byte(b, codes, codes.rank - 1) if bits == 4 else codes)
+    values, scale, zero = (_transposed(b, each) for each in (q.values, q.scale, q.zero))
+    values = _whole_words(b, two_to_a_byte(b, values, values.rank - 1) if bits == 4 else values)
     scale = scale if scale.dtype.compute is DataType.FLOAT32 else cast(b, scale, DataType.FLOAT32)
     op = DecodingMatmul(bits, (q.blocks[-1], q.blocks[-2]))
-    return b.emit(op, x, *(_stacked_like(b, each, x) for each in (codes, scale, zero)))
+    return b.emit(op, x, *(_stacked_like(b, each, x) for each in (values, scale, zero)))
 
 
 def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
@@ -157,9 +157,9 @@ def _stacked_like(b: Builder, y: Value, x: Value) -> Value:
     return views.broadcast(b, y, (*x.shape[:-2], *y.shape[-2:]))
 
 
-def _whole_words(b: Builder, codes: Value) -> Value:
+def _whole_words(b: Builder, values: Value) -> Value:
     """In row-major order. The rows of a constant are filled up with zeros, for 16-byte loads."""
-    if codes.constant is not None:
-        none = (0,) * codes.rank
-        codes = pad(b, codes, none, views.replaced(none, -1, -codes.shape[-1] % VECTOR_BYTES))
-    return b.emit(Copy(), codes)
+    if values.constant is not None:
+        none = (0,) * values.rank
+        values = pad(b, values, none, views.replaced(none, -1, -values.shape[-1] % VECTOR_BYTES))
+    return b.emit(Copy(), values)

@@ -21,7 +21,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
-from nox.passes.integer_matmuls import IntegerProducts
+from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
 from nox.runtime import program as P
@@ -43,7 +43,7 @@ class TritonTarget(Target):
         self._kernels: dict[Hashable, PrintedKernel] = {}
         self._ops: dict[str, dict[str, None]] = {}  # the model's nodes that each kernel computes
         self._variants: dict[Hashable, Variant] = {}
-        self._integer_products = IntegerProducts(multiply, DataType.INT8)
+        self._integer_matmuls = IntegerMatmuls(multiply, DataType.INT8)
 
     @classmethod
     def serves(cls, device: str, devices: Sequence[str]) -> bool:
@@ -54,7 +54,7 @@ class TritonTarget(Target):
 
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         op, inputs = match.op, match.inputs
-        if (result := printer.TEMPLATES.lower(b, match) or self._integer_products(b, match)) is not None:
+        if (result := printer.TEMPLATES.lower(b, match) or self._integer_matmuls(b, match)) is not None:
             return result
         if isinstance(op, Conv):
             return (halved_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)

@@ -82,7 +82,7 @@ def assignments(definitions: Sequence[Definition], *uses: str) -> list[str]:
 def dot_options(dtype: DataType, settings: Settings, may_split: bool = True) -> str:
     """The last argument of `nm.dot`.
 
-    Splitting float32 operands into two TF32 halves, for three products, keeps their accuracy. It pays on the large
+    Splitting float32 operands into two TF32 halves, for three matmuls, keeps their accuracy. It pays on the large
     GPUs, but takes more registers.
     """
     if dtype is not DataType.FLOAT32:

@@ -1,8 +1,8 @@
 /* The definitions behind attention.h. They follow tile_body.h. */
 
-void nox_multiply_keys(const float *query, const float *const *keys, const float *const *values, int64_t count, int64_t depth,
-                       int64_t value_depth, float *scores) {
-    const int64_t whole = depth - depth % NOX_LANES;
+void nox_multiply_keys(const float *query, const float *const *keys, const float *const *values, int64_t count, int64_t head_dim,
+                       int64_t value_dim, float *scores) {
+    const int64_t whole = head_dim - head_dim % NOX_LANES;
     for (int64_t first = 0; first < count; first += NOX_LANES) {
         vector sums[NOX_LANES];
         for (int r = 0; r < NOX_LANES; r++) {
@@ -10,7 +10,7 @@ void nox_multiply_keys(const float *query, const float *const *keys, const float
             if (first + r < count) {
                 const float *const key = keys[first + r];
                 for (int64_t d = 0; d < whole; d += NOX_LANES) sum += *(const vector *)(query + d) * *(const vector *)(key + d);
-                nox_prefetch(values[first + r], value_depth * sizeof(float));
+                nox_prefetch(values[first + r], value_dim * sizeof(float));
             }
             sums[r] = sum;
         }
@@ -21,7 +21,7 @@ void nox_multiply_keys(const float *query, const float *const *keys, const float
             for (int r = 0; r < half; r++) sums[r] = ZIP(sums[r], sums[r + half], 0) + ZIP(sums[r], sums[r + half], NOX_LANES / 2);
         *(vector *)(scores + first) = sums[0];
     }
-    for (int64_t d = whole; d < depth; d++)
+    for (int64_t d = whole; d < head_dim; d++)
         for (int64_t i = 0; i < count; i++) scores[i] += query[d] * keys[i][d];
 }
 
@@ -56,13 +56,13 @@ NOX_INLINE void multiply_columns(const float *weights, const float *const *value
     for (int v = 0; v < vectors; v++) totals[v] = totals[v] * (double)decay + __builtin_convertvector(held[v], doubles);
 }
 
-void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t depth, float decay, double *sums) {
+void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t head_dim, float decay, double *sums) {
     int64_t e = 0;
-    for (; e + 4 * NOX_LANES <= depth; e += 4 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 4);
-    for (; e + 2 * NOX_LANES <= depth; e += 2 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 2);
-    for (; e + NOX_LANES <= depth; e += NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 1);
-    if (e == depth) return;
-    for (int64_t rest = e; rest < depth; rest++) sums[rest] *= decay;
+    for (; e + 4 * NOX_LANES <= head_dim; e += 4 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 4);
+    for (; e + 2 * NOX_LANES <= head_dim; e += 2 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 2);
+    for (; e + NOX_LANES <= head_dim; e += NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 1);
+    if (e == head_dim) return;
+    for (int64_t rest = e; rest < head_dim; rest++) sums[rest] *= decay;
     for (int64_t i = 0; i < count; i++)
-        for (int64_t rest = e; rest < depth; rest++) sums[rest] += values[i][rest] * weights[i];
+        for (int64_t rest = e; rest < head_dim; rest++) sums[rest] += values[i][rest] * weights[i];
 }

@@ -1,4 +1,4 @@
-/* The tiles of tile_body.h for 8-bit codes: a lane holds four of them, and adds their dot product to an int32.
+/* The tiles of tile_body.h for 8-bit values: a lane holds four of them, and adds their dot product to an int32.
  *
  * The dot-product instructions are not part of any target. They are written in assembly and chosen when the library is
  * loaded, so one build serves processors with and without them. -DNOX_NO_DOT_PRODUCTS leaves them out. */
@@ -41,9 +41,9 @@ NOX_INLINE vector add_halves(vector sums, halves a, halves b) {
 
 /* Widens the even bytes and then the odd ones to 16 bits, where nothing can saturate. */
 NOX_INLINE vector add_widened(vector sums, vector weights, const float *four, const int part) {
-    const unsigned_halves codes = (unsigned_halves)spread_word(four);
-    if (part) return add_halves(sums, (halves)(codes >> 8), (halves)weights >> 8);
-    return add_halves(sums, (halves)(codes << 8 >> 8), (halves)((unsigned_halves)weights << 8) >> 8);
+    const unsigned_halves values = (unsigned_halves)spread_word(four);
+    if (part) return add_halves(sums, (halves)(values >> 8), (halves)weights >> 8);
+    return add_halves(sums, (halves)(values << 8 >> 8), (halves)((unsigned_halves)weights << 8) >> 8);
 }
 DEFINE_TILES(widened, 2)
 
@@ -58,7 +58,7 @@ NOX_INLINE vector add_paired(vector sums, vector weights, const float *four, con
 DEFINE_TILES(paired, 1)
 
 #ifdef DOT_PRODUCT
-#define DOT(sums, codes, weights) __asm__(DOT_PRODUCT " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(codes), REGISTER(weights))
+#define DOT(sums, values, weights) __asm__(DOT_PRODUCT " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(values), REGISTER(weights))
 #endif
 
 #else
@@ -69,13 +69,13 @@ NOX_INLINE vector add_widened(vector sums, vector weights, const float *four, co
 DEFINE_TILES(widened, 4)
 #define paired_tiles widened_tiles
 
-#if defined(__aarch64__) && defined(__linux__) && NOX_SIGNED_CODES
+#if defined(__aarch64__) && defined(__linux__) && NOX_SIGNED_ACTIVATIONS
 #include <sys/auxv.h>
 
 static __attribute__((unused)) bool has_dot_products(void) { return getauxval(AT_HWCAP) >> 20 & 1; }
 
-#define DOT(sums, codes, weights) \
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(weights))
+#define DOT(sums, values, weights) \
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(values), "w"(weights))
 #endif
 #endif
 
@@ -91,8 +91,8 @@ DEFINE_TILES(dotted, 1)
 static __attribute__((constructor)) void choose_tiles(void) { dot_tiles = has_dot_products() ? dotted_tiles : 0; }
 #endif
 
-void nox_multiply_integers(const nox_integer_product *p) {
-    const nox_product words = {(const float *const *)p->rows, p->row_count, p->taps, p->depth / 4, 1, (const float *)p->panel,
+void nox_multiply_integers(const nox_integer_matmul *p) {
+    const nox_matmul words = {(const float *const *)p->rows, p->row_count, p->taps, p->k_size / 4, 1, (const float *)p->panel,
                                p->width, p->columns, (float *)p->sums, .prefetch = true};
     multiply(&words, dot_tiles ? dot_tiles : p->pairs_fit ? paired_tiles : widened_tiles);
 }

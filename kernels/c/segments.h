@@ -13,8 +13,8 @@ NOX_INLINE nox_range nox_take(nox_range *share, int64_t tasks, int64_t cost) {
     return begin < end ? (nox_range){nox_ceil_div(begin, cost), nox_ceil_div(end, cost)} : (nox_range){0, 0};
 }
 
-/* Roughly the cycles of one block of queries of a segment's attention, on average. `depth` is a key's and a value's. */
-NOX_INLINE int64_t nox_block_cycles(nox_range queries, nox_range keys, int64_t width, int64_t depth) {
+/* Roughly the cycles of one block of queries of a segment's attention, on average. `head_dim` is a key's and a value's. */
+NOX_INLINE int64_t nox_block_cycles(nox_range queries, nox_range keys, int64_t width, int64_t head_dim) {
     const int64_t count = queries.end - queries.begin, blocks = nox_max(nox_ceil_div(count, width), 1);
-    return 200 + nox_ceil_div(count, NOX_LANES) * (keys.end - keys.begin + 8) * (depth + 24) / (2 * blocks);
+    return 200 + nox_ceil_div(count, NOX_LANES) * (keys.end - keys.begin + 8) * (head_dim + 24) / (2 * blocks);
 }

@@ -1,8 +1,8 @@
-/* The register-tiled product behind matmul, conv and attention. Its sizes come from codegen/c/toolchain.py. */
+/* The register-tiled microkernel behind matmul, conv and attention. Its sizes come from codegen/c/toolchain.py. */
 
 #define NOX_TILE_COLUMNS (NOX_LANES * NOX_VECTORS)
 
-/* A panel of weights `(code - zero) * scale`, with `width` columns. A column's unsigned codes of `bits` bits fill one
+/* A panel of weights `(value - zero) * scale`, with `width` columns. A column's unsigned values of `bits` bits fill one
  * 32-bit word for 32 / bits lines, the first lowest. Each `block` lines share a line of `scales` and one of `zeros`. */
 typedef struct {
     const uint8_t *words;
@@ -12,43 +12,43 @@ typedef struct {
     const uint8_t *zeros; /* null if they all are `zero` */
     int zero;
     float *decoded; /* room for NOX_DECODED_FLOATS */
-} nox_codes;
+} nox_quantised_panel;
 
-/* sums[r][c] = the sum over t < taps and k < depth of rows[t * row_count + r][k * step] * panel[t * depth + k][c].
+/* sums[r][c] = the sum over t < taps and k < k_size of rows[t * row_count + r][k * step] * panel[t * k_size + k][c].
  *
  * Rows are reached through pointers, so a conv needs no copy of its windows: each tap points into the input, or at
  * zeros. `panel` and `sums` have `width` floats to a line; `columns` is rounded up to whole vectors, which must fit. */
 typedef struct {
     const float *const *rows;
-    int64_t row_count, taps, depth, step;
+    int64_t row_count, taps, k_size, step;
     const float *panel;
     int64_t width, columns;
     float *sums;
     bool resume;   /* add to what `sums` holds */
     bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
-    const nox_codes *codes; /* in place of `panel` */
+    const nox_quantised_panel *quantised; /* in place of `panel` */
     double *totals;         /* as many as `sums`, where there may be more than NOX_LONG_SUM terms; not with `resume` */
-} nox_product;
+} nox_matmul;
 
-NOX_KERNEL void nox_multiply(const nox_product *product);
+NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
 
-#if NOX_SIGNED_CODES
+#if NOX_SIGNED_ACTIVATIONS
 #define NOX_CODE int8_t
 #else
 #define NOX_CODE uint8_t
 #endif
 
-/* The same, exactly, for 8-bit integers. `depth` is a multiple of 4, and a column has four weights in each line. */
+/* The same, exactly, for 8-bit integers. `k_size` is a multiple of 4, and a column has four weights in each line. */
 typedef struct {
     const NOX_CODE *const *rows;
-    int64_t row_count, taps, depth;
+    int64_t row_count, taps, k_size;
     const int8_t *panel;
     int64_t width, columns;
     int32_t *sums;
     bool pairs_fit; /* no two neighbouring products can leave 16 bits */
-} nox_integer_product;
+} nox_integer_matmul;
 
-NOX_KERNEL void nox_multiply_integers(const nox_integer_product *product);
+NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul);
 
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,

@@ -8,9 +8,9 @@
 #define CHUNK_LINES 512
 
 typedef struct {
-    const nox_product *product;
+    const nox_matmul *matmul;
     const float *const *rows;
-    int64_t taps, first, depth;
+    int64_t taps, first, k_size;
     const float *panel;
     float *sums;
     bool resume;
@@ -42,7 +42,7 @@ NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *r
 }
 
 NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors, add_function *add, const int parts) {
-    const int64_t width = t->product->width, step = t->product->step, ahead_step = t->ahead_step;
+    const int64_t width = t->matmul->width, step = t->matmul->step, ahead_step = t->ahead_step;
     vector sums[NOX_TILE_ROWS][NOX_VECTORS];
 #pragma GCC unroll 8
     for (int r = 0; r < height; r++)
@@ -54,8 +54,8 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
     for (int64_t tap = 0; tap < t->taps; tap++) {
         const float *rows[NOX_TILE_ROWS];
 #pragma GCC unroll 8
-        for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->product->row_count + r];
-        int64_t k = t->first * step, left = t->depth;
+        for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->matmul->row_count + r];
+        int64_t k = t->first * step, left = t->k_size;
         /* With narrow vectors a line is so little work that counting would take a good part of the time. */
         if (NOX_LANES < 16 && parts == 1 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
             for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
@@ -73,7 +73,7 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
     /* Read afresh, or the compiler would work out every address before the loop and keep them on the stack. */
     __asm__("" : "+r"(t));
     float *target = t->sums;
-    const int64_t target_width = t->product->width;
+    const int64_t target_width = t->matmul->width;
     if (t->resume)
 #pragma GCC unroll 8
         for (int r = 0; r < height; r++)
@@ -105,15 +105,15 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
 
 DEFINE_TILES(floats, 1)
 
-/* Every tile, over `taps` taps from `first_tap` and `depth` steps from `first`. */
-static void multiply_chunk(const nox_product *p, tile_function *const *tiles, int64_t first_tap, int64_t taps, int64_t first,
-                           int64_t depth, bool resume) {
-    if (p->codes) decode(p, first_tap * p->depth + first, taps * depth, p->codes->decoded);
-    const float *const panel = p->codes ? p->codes->decoded : p->panel + (first_tap * p->depth + first) * p->width;
+/* Every tile, over `taps` taps from `first_tap` and `k_size` steps from `first`. */
+static void multiply_chunk(const nox_matmul *p, tile_function *const *tiles, int64_t first_tap, int64_t taps, int64_t first,
+                           int64_t k_size, bool resume) {
+    if (p->quantised) decode(p, first_tap * p->k_size + first, taps * k_size, p->quantised->decoded);
+    const float *const panel = p->quantised ? p->quantised->decoded : p->panel + (first_tap * p->k_size + first) * p->width;
     const int64_t count = nox_ceil_div(p->row_count, NOX_TILE_ROWS), passes = nox_ceil_div(p->columns, NOX_TILE_COLUMNS);
     /* Between them the tiles fetch the chunk that comes next. */
-    tile t = {.product = p, .taps = taps, .first = first, .depth = depth, .resume = resume,
-              .ahead = (const char *)(p->prefetch ? panel + taps * depth * p->width : panel),
+    tile t = {.matmul = p, .taps = taps, .first = first, .k_size = k_size, .resume = resume,
+              .ahead = (const char *)(p->prefetch ? panel + taps * k_size * p->width : panel),
               .ahead_step = p->prefetch ? nox_min(p->width > 2 * NOX_LANES ? 128 : 64, nox_ceil_div(p->width * 4, count * passes)) : 0};
     for (int64_t column = 0; column < p->columns; column += NOX_TILE_COLUMNS) {
         const int64_t vectors = nox_min(NOX_VECTORS, nox_ceil_div(p->columns - column, NOX_LANES));
@@ -124,43 +124,43 @@ static void multiply_chunk(const nox_product *p, tile_function *const *tiles, in
             t.panel = panel + column;
             t.sums = p->sums + row * p->width + column;
             tiles[(vectors - 1) * NOX_TILE_ROWS + height - 1](&t);
-            t.ahead += t.ahead_step * taps * depth;
+            t.ahead += t.ahead_step * taps * k_size;
             row += height;
         }
     }
 }
 
 /* Adds the sums to the totals, or starts the totals with them. The sums then hold the totals, rounded. */
-static void add_to_totals(const nox_product *p, bool resume) {
+static void add_to_totals(const nox_matmul *p, bool resume) {
     for (int64_t line = 0; line < p->row_count * p->width; line += p->width)
 #pragma omp simd
         for (int64_t at = line; at < line + p->columns; at++)
             p->sums[at] = (float)(p->totals[at] = (resume ? p->totals[at] : 0) + p->sums[at]);
 }
 
-static void multiply(const nox_product *p, tile_function *const *tiles) {
-    const int64_t lines = p->taps * p->depth, fitting = (p->codes ? NOX_DECODED_FLOATS : CHUNK_FLOATS) / p->width;
+static void multiply(const nox_matmul *p, tile_function *const *tiles) {
+    const int64_t lines = p->taps * p->k_size, fitting = (p->quantised ? NOX_DECODED_FLOATS : CHUNK_FLOATS) / p->width;
     const int64_t most = tiles == floats_tiles ? nox_min(fitting, CHUNK_LINES) : fitting;
     const bool is_long = p->totals && lines > NOX_LONG_SUM;
     if (lines <= most) {
-        multiply_chunk(p, tiles, 0, p->taps, 0, p->depth, p->resume);
+        multiply_chunk(p, tiles, 0, p->taps, 0, p->k_size, p->resume);
         return;
     }
     /* A chunk is several whole taps, or a part of one. */
-    const int64_t taps = p->depth <= most ? nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->depth)) : 1;
-    const int64_t depth = p->codes ? most : nox_ceil_div(p->depth, nox_ceil_div(p->depth, most));
+    const int64_t taps = p->k_size <= most ? nox_ceil_div(p->taps, nox_ceil_div(p->taps, most / p->k_size)) : 1;
+    const int64_t k_size = p->quantised ? most : nox_ceil_div(p->k_size, nox_ceil_div(p->k_size, most));
     int64_t done = 0, in_totals = 0; /* lines */
     for (int64_t tap = 0; tap < p->taps; tap += taps)
-        for (int64_t k = 0; k < p->depth; k += depth) {
-            const int64_t own_taps = nox_min(taps, p->taps - tap), own_depth = nox_min(depth, p->depth - k);
-            multiply_chunk(p, tiles, tap, own_taps, k, own_depth, p->resume || done > in_totals);
-            done += own_taps * own_depth;
+        for (int64_t k = 0; k < p->k_size; k += k_size) {
+            const int64_t own_taps = nox_min(taps, p->taps - tap), own_k = nox_min(k_size, p->k_size - k);
+            multiply_chunk(p, tiles, tap, own_taps, k, own_k, p->resume || done > in_totals);
+            done += own_taps * own_k;
             if (is_long && (done - in_totals >= NOX_LONG_SUM || done == lines)) add_to_totals(p, in_totals > 0), in_totals = done;
         }
 }
 
-void nox_multiply(const nox_product *p) {
-    if (!p->codes || !multiply_few_rows(p)) multiply(p, floats_tiles);
+void nox_multiply(const nox_matmul *p) {
+    if (!p->quantised || !multiply_few_rows(p)) multiply(p, floats_tiles);
 }
 
 void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, double *restrict total,

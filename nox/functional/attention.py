@@ -1,4 +1,4 @@
-"""Attention and rotary embedding, over `[..., heads, length, depth]`.
+"""Attention and rotary embedding, over `[..., heads, length, head_dim]`.
 
 The scores go from one matmul through elementwise steps and a softmax into another. That is the form from which
 `nox.passes.attention` recovers one fused kernel, as long as nothing else uses them.
@@ -45,9 +45,11 @@ def scaled_dot_product_attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention over `[..., heads, length, depth]`. A bool mask says what may be seen; a float mask is added."""
+    """Attention over `[..., heads, length, head_dim]`. A bool mask says what may be seen; a float mask is added."""
     if min(query.ndim, key.ndim, value.ndim) < (3 if enable_gqa else 2):
-        raise ShapeError(f"{builder().where}expected [..., heads, length, depth], not {query!r}, {key!r} and {value!r}")
+        raise ShapeError(
+            f"{builder().where}expected [..., heads, length, head_dim], not {query!r}, {key!r} and {value!r}"
+        )
     masks = [full((query.dims[-2], key.dims[-2]), True, device=query.device).tril()] if is_causal else []
     if attn_mask is not None:
         masks.append(tensor(attn_mask))

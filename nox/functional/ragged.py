@@ -14,7 +14,7 @@ from nox.functional.support import as_dim, builder, emit, factory, one_of, tenso
 from nox.graph.tensor import Tensor
 from nox.ops import views
 from nox.ops.segments import SegmentAttention, SegmentReduce
-from nox.passes.attention import MAX_DEPTH
+from nox.passes.attention import MAX_HEAD_DIM
 from nox.symbolic import Dim
 
 __all__ = [
@@ -88,7 +88,7 @@ def segment_attention(
     *,
     key_offsets: Any = None,
 ) -> Tensor:
-    """Attention inside each segment of `[total, heads, depth]`. Groups of query heads may share a key head.
+    """Attention inside each segment of `[total, heads, head_dim]`. Groups of query heads may share a key head.
 
     With `key_offsets`, keys and values are a ragged batch of their own, of as many segments.
     """
@@ -111,23 +111,23 @@ def segment_attention(
 
 
 def _heads(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """The three as `[heads, total, depth]`, in one type and with equally many heads."""
+    """The three as `[heads, total, head_dim]`, in one type and with equally many heads."""
     b = builder()
     if {query.ndim, key.ndim, value.ndim} != {3}:
-        raise ShapeError(f"{b.where}expected [total, heads, depth], not {query!r}, {key!r} and {value!r}")
+        raise ShapeError(f"{b.where}expected [total, heads, head_dim], not {query!r}, {key!r} and {value!r}")
     q, k, v = promote(query, key, value, at_least=DataType.FLOAT32)
     if q.dtype.compute is not DataType.FLOAT32:
         raise UnsupportedError(f"{b.where}attention by segment has no kernel for {q.dtype}; cast to float32")
-    depth, value_depth = b.simplify(q.dims[2]), b.simplify(v.dims[2])
-    if not all(isinstance(n, int) and 1 <= n <= MAX_DEPTH for n in (depth, value_depth)):
+    head_dim, value_dim = b.simplify(q.dims[2]), b.simplify(v.dims[2])
+    if not all(isinstance(n, int) and 1 <= n <= MAX_HEAD_DIM for n in (head_dim, value_dim)):
         raise UnsupportedError(
-            f"{b.where}the heads are {depth} deep and the values' {value_depth}, but attention by segment needs fixed "
-            f"depths from 1 to {MAX_DEPTH}; pad the batch and use scaled_dot_product_attention"
+            f"{b.where}the head dims are {head_dim} and {value_dim}, but attention by segment needs fixed "
+            f"head dims from 1 to {MAX_HEAD_DIM}; pad the batch and use scaled_dot_product_attention"
         )
     heads, (keys, groups, _) = q.dims[1], k.dims
-    q = emit(views.conform, q, (*q.dims[:2], depth), "the queries' depth is not fixed")
-    k = emit(views.conform, k, (keys, groups, depth), "the keys' depth must be the queries'")
-    v = emit(views.conform, v, (keys, groups, value_depth), "there must be one value for each key")
+    q = emit(views.conform, q, (*q.dims[:2], head_dim), "the queries' head dim is not fixed")
+    k = emit(views.conform, k, (keys, groups, head_dim), "the keys' head dim must be the queries'")
+    v = emit(views.conform, v, (keys, groups, value_dim), "there must be one value for each key")
     if groups != heads:
         each = heads // S.maximum(groups, 1)
         b.require(S.eq(each * groups, heads), groups, " key heads do not divide ", heads, " query heads")

@@ -41,7 +41,7 @@ class Matmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         a, b = inputs
-        is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer product is a plain loop
+        is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer matmul is a plain loop
         return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
 
 
@@ -153,12 +153,12 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype is not y.dtype:
         raise ShapeError(f"{b.where}cannot multiply {x.type} by {y.type}; cast one of them")
     problem = ("cannot multiply ", *views.spell(x.shape), " by ", *views.spell(y.shape))
-    depth = y.shape[-2] if isinstance(y.shape[-2], int) else x.shape[-1]
-    x = views.conform(b, x, views.replaced(x.shape, -1, depth), *problem)
-    y = views.conform(b, y, views.replaced(y.shape, -2, depth), *problem)
+    k_size = y.shape[-2] if isinstance(y.shape[-2], int) else x.shape[-1]
+    x = views.conform(b, x, views.replaced(x.shape, -1, k_size), *problem)
+    y = views.conform(b, y, views.replaced(y.shape, -2, k_size), *problem)
     batch = views.broadcast_shape(b, x.shape[:-2], y.shape[:-2])
     if S.product(y.shape[:-2]) == 1:  # one matrix serves the whole stack, so the stack is just more rows
-        rows = views.reshape(b, x, (S.product(x.shape[:-1]), depth))
+        rows = views.reshape(b, x, (S.product(x.shape[:-1]), k_size))
         result = b.emit(Matmul(), rows, views.reshape(b, y, y.shape[-2:]))
         return views.reshape(b, result, (*batch, x.shape[-2], y.shape[-1]))
     return b.emit(Matmul(), *(views.broadcast(b, each, batch + each.shape[-2:]) for each in (x, y)))

@@ -1,4 +1,4 @@
-"""Quantised tensors: integer codes with a scale and a zero point for the tensor, each channel, or each block."""
+"""Quantised tensors: integers with a scale and a zero point for the tensor, each channel, or each block."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from nox.ops.elementwise import Cast, unbroadcast
 from nox.ops.primitive import Array, Decoder, Lowering, Order, ViewPrimitive, ints
 from nox.symbolic import Dim, Shape
 
-_MAX_VIEWS = 16  # between a product and the `Dequantize` behind it
+_MAX_VIEWS = 16  # between a matmul and the `Dequantize` behind it
 
 
 @dataclass(frozen=True)
 class Dequantize(Decoder):
-    """`(codes - zero) * scale` in `dtype`, which is a float, or int32 for an exact integer product.
+    """`(values - zero) * scale` in `dtype`, which is a float, or int32 for an exact integer matmul.
 
-    The scale and the zero point have the rank of the codes. Along each axis they have one element, or one for each
+    The scale and the zero point have the rank of the values. Along each axis they have one element, or one for each
     block of `blocks[axis]` positions.
     """
 
@@ -39,14 +39,14 @@ class Dequantize(Decoder):
 
     def evaluate(self, *inputs: Array) -> Array:
         """One place in every block at a time, so that the result is the only large array that is made."""
-        codes, scale, zero = inputs
-        result = np.empty_like(codes, self.dtype.compute.value)
+        values, scale, zero = inputs
+        result = np.empty_like(values, self.dtype.compute.value)
         steps = [k if max(m, n) > 1 else 1 for k, m, n in zip(self.blocks, scale.shape, zero.shape)]
-        for offsets in itertools.product(*(range(min(k, n)) for k, n in zip(steps, codes.shape))):
+        for offsets in itertools.product(*(range(min(k, n)) for k, n in zip(steps, values.shape))):
             place: Any = (*(slice(i, None, k) for i, k in zip(offsets, steps)), ...)
             part = result[place]
             blocks: Any = (*map(slice, part.shape), ...)  # the last block may be ragged
-            np.subtract(codes[place], zero[blocks], out=part, dtype=np.int32, casting="unsafe")
+            np.subtract(values[place], zero[blocks], out=part, dtype=np.int32, casting="unsafe")
             part *= scale[blocks].astype(part.dtype)
         return result
 
@@ -70,7 +70,7 @@ class Dequantize(Decoder):
 
 @dataclass(frozen=True)
 class Nibbles(Decoder):
-    """Splits each byte along one axis into two codes of four bits, the low half first, and keeps `length` of them."""
+    """Splits each byte along one axis into two values of four bits, the low half first, and keeps `length` of them."""
 
     axis: int
     length: int
@@ -95,7 +95,7 @@ class Nibbles(Decoder):
 class Quantised:
     """The operands of a `Dequantize`. The scale and the zero point each have one element, or the shape `grid`."""
 
-    codes: Value
+    values: Value
     scale: Value
     zero: Value
     blocks: tuple[int, ...]
@@ -110,14 +110,14 @@ class Quantised:
         return {axis for axis, n in enumerate(self.grid) if n != 1}
 
     def emit(self, b: Builder, dtype: DataType) -> Value:
-        return b.emit(Dequantize(self.blocks, dtype), self.codes, self.scale, self.zero)
+        return b.emit(Dequantize(self.blocks, dtype), self.values, self.scale, self.zero)
 
     def code_range(self) -> tuple[int, int] | None:
-        """The least number among the codes and the zero points, and the greatest code, if all parts are constants."""
-        codes, zero = self.codes.constant, self.zero.constant
-        if codes is None or zero is None or self.scale.constant is None or codes.itemsize > 1 or not codes.numel():
+        """The least number among the values and the zero points, and the greatest value, if all parts are constants."""
+        values, zero = self.values.constant, self.zero.constant
+        if values is None or zero is None or self.scale.constant is None or values.itemsize > 1 or not values.numel():
             return None
-        return int(min(codes.numpy().min(), zero.numpy().min())), int(codes.numpy().max())
+        return int(min(values.numpy().min(), zero.numpy().min())), int(values.numpy().max())
 
 
 def quantised(b: Builder, value: Value, budget: int = _MAX_VIEWS) -> Quantised | None:
@@ -132,10 +132,10 @@ def quantised(b: Builder, value: Value, budget: int = _MAX_VIEWS) -> Quantised |
 
 def parts_of(b: Builder, op: Dequantize, operands: Sequence[Value]) -> Quantised:
     """The operands of a `Dequantize` in their normal form."""
-    codes, scale, zero = operands[0], *(_shared(b, each) for each in operands[1:])
+    values, scale, zero = operands[0], *(_shared(b, each) for each in operands[1:])
     grid = tuple(m if n == 1 else n for n, m in zip(scale.shape, zero.shape))
     scale, zero = (each if each.type.numel == 1 else b.emit(views.Broadcast(grid), each) for each in (scale, zero))
-    return Quantised(codes, scale, zero, tuple(1 if n == 1 else block for n, block in zip(grid, op.blocks)))
+    return Quantised(values, scale, zero, tuple(1 if n == 1 else block for n, block in zip(grid, op.blocks)))
 
 
 def _shared(b: Builder, parameter: Value) -> Value:
@@ -149,7 +149,7 @@ def _shared(b: Builder, parameter: Value) -> Value:
 
 def _viewed(b: Builder, q: Quantised, view: ViewPrimitive) -> Quantised | None:
     """The same view of the parts, if the blocks are still regular after it."""
-    old, steps, blocks = q.codes.shape, list[ViewPrimitive](), q.blocks
+    old, steps, blocks = q.values.shape, list[ViewPrimitive](), q.blocks
     if isinstance(view, views.Transpose):
         steps, blocks = [view], tuple(blocks[axis] for axis in view.axes)
     elif isinstance(view, views.Broadcast):
@@ -172,7 +172,7 @@ def _viewed(b: Builder, q: Quantised, view: ViewPrimitive) -> Quantised | None:
             parameter = b.emit(step, parameter)
         return parameter
 
-    return replace(q, codes=b.emit(view, q.codes), scale=moved(q.scale), zero=moved(q.zero), blocks=blocks)
+    return replace(q, values=b.emit(view, q.values), scale=moved(q.scale), zero=moved(q.zero), blocks=blocks)
 
 
 def _cut(view: views.Slice, axis: int, block: int) -> tuple[Dim, Dim, Dim] | None:
@@ -185,7 +185,7 @@ def _cut(view: views.Slice, axis: int, block: int) -> tuple[Dim, Dim, Dim] | Non
 
 def _regrouped(q: Quantised, shape: Shape) -> tuple[list[ViewPrimitive], tuple[int, ...]] | None:
     """The views that take the grid through a reshape, and the new blocks."""
-    old, spread = q.codes.shape, list(q.grid)
+    old, spread = q.values.shape, list(q.grid)
     grid: list[Dim] = [1] * len(shape)
     blocks = [1] * len(shape)
     for before, after in views.matching_runs(old, shape):

@@ -1,6 +1,6 @@
 """Recovers attention from matmul, elementwise steps on the scores, softmax and matmul, however they were exported.
 
-The scores then never reach memory. It applies where the depths of the heads are fixed and small enough for registers.
+The scores then never reach memory. It applies where the head dims are fixed and small enough for registers.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.rewrite import Match
 
-MAX_DEPTH = 256
+MAX_HEAD_DIM = 256
 _MAX_STEPS = 8
 
 Step = tuple[str, int, list[Value]]
@@ -38,19 +38,19 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
     found = scores and _trace(scores, _MAX_STEPS)
     if not found:
         return None
-    product, steps = found
-    (q, of_q), (k, of_k) = (_unscaled(b, x) for x in product.operands)
+    matmul, steps = found
+    (q, of_q), (k, of_k) = (_unscaled(b, x) for x in matmul.operands)
     if of_q * of_k != 1:
         steps = [("mul", 0, [full(b, weights.shape, of_q * of_k, DataType.FLOAT32, q.device)]), *steps]
     batch = weights.shape[:-2]
-    fits = all(isinstance(n, int) and 1 <= n <= MAX_DEPTH for n in (q.shape[-1], v.shape[-1]))
-    if not fits or product.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(product.shape[:-2]):
+    fits = all(isinstance(n, int) and 1 <= n <= MAX_HEAD_DIM for n in (q.shape[-1], v.shape[-1]))
+    if not fits or matmul.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(matmul.shape[:-2]):
         return None
     if q.dtype is not v.dtype or not S.at_most(1, v.shape[-2]):
         return None
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
     extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
-    replaced = _origins(weights, {*product.operands, *(x for _, _, others in steps for x in others)})
+    replaced = _origins(weights, {*matmul.operands, *(x for _, _, others in steps for x in others)})
     with b.on_behalf_of(tuple(dict.fromkeys([*replaced, *b.context.origin]))):
         return b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
 

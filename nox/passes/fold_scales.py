@@ -93,7 +93,7 @@ def _scaled(data: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor 
 
 
 def _ends_as(value: Value, dtype: DataType, users: Users) -> bool:
-    """Whether the value has this type, or is only rounded to it. A wider one may hold what the product cannot."""
+    """Whether the value has this type, or is only rounded to it. A wider one may hold what the matmul cannot."""
     if value.dtype is dtype:
         return True
     node = users.only(value)

@@ -1,4 +1,4 @@
-"""Stores constant codes that span no more than 16 values two to a byte. nox has no 4-bit type: the data tells."""
+"""Packs quantised constants two to a byte if they span at most 16 values. nox has no 4-bit type: the data decides."""
 
 from __future__ import annotations
 
@@ -30,25 +30,25 @@ def _packed(b: Builder, match: Match) -> Value | None:
     if found is None or found[1] != 4:
         return None
     q, axis = found[0], inputs[0].rank - 1
-    codes = b.emit(Nibbles(axis, *ints(q.codes.shape[-1:])), two_to_a_byte(b, q.codes, axis))
-    return replace(q, codes=codes).emit(b, op.dtype)
+    values = b.emit(Nibbles(axis, *ints(q.values.shape[-1:])), two_to_a_byte(b, q.values, axis))
+    return replace(q, values=values).emit(b, op.dtype)
 
 
 def unsigned(b: Builder, q: Quantised) -> tuple[Quantised, int] | None:
-    """A constant tensor with uint8 codes that start at 0, and the bits that they need: 4 or 8."""
+    """A constant tensor with uint8 values that start at 0, and the bits that they need: 4 or 8."""
     if (found := q.code_range()) is None:
         return None
     low, high = found
 
-    def moved(codes: Value) -> Value:
-        return b.emit(Bitcast(DataType.UINT8), apply(b, "sub", codes, b.scalar(low, codes.dtype, codes.device)))
+    def moved(values: Value) -> Value:
+        return b.emit(Bitcast(DataType.UINT8), apply(b, "sub", values, b.scalar(low, values.dtype, values.device)))
 
-    return replace(q, codes=moved(q.codes), zero=moved(q.zero)), 4 if high - low < 16 else 8
+    return replace(q, values=moved(q.values), zero=moved(q.zero)), 4 if high - low < 16 else 8
 
 
-def two_to_a_byte(b: Builder, codes: Value, axis: int) -> Value:
+def two_to_a_byte(b: Builder, values: Value, axis: int) -> Value:
     """The inverse of `Nibbles`."""
-    length, none = codes.shape[axis], (0,) * codes.rank
-    padded = pad(b, codes, none, views.replaced(none, axis, length % 2))
+    length, none = values.shape[axis], (0,) * values.rank
+    padded = pad(b, values, none, views.replaced(none, axis, length % 2))
     low, high = (views.narrow(b, padded, axis, first, padded.shape[axis] // 2, 2) for first in (0, 1))
-    return apply(b, "or", low, apply(b, "mul", high, b.scalar(16, codes.dtype, codes.device)))
+    return apply(b, "or", low, apply(b, "mul", high, b.scalar(16, values.dtype, values.device)))

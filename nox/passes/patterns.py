@@ -26,7 +26,7 @@ def leading_to(values: Iterable[Value], passes: Callable[[Operation], bool] = la
 
 
 def makes_indices(node: Node) -> bool:
-    """Whether it is a cast to a type that positions and sizes have. Codes and pixels are narrower."""
+    """Whether it is a cast to a type that positions and sizes have. Quantised values and pixels are narrower."""
     return isinstance(node.op, Cast) and node.output.dtype in (DataType.INT32, DataType.INT64)
 
 

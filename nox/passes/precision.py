@@ -81,7 +81,7 @@ def _is_weight(value: Value) -> bool:
 
 
 def _making_indices(function: Function) -> set[Node]:
-    """What computes floats that become integers, back to the nearest product: 16 bits count only to 256 or 2048."""
+    """The nodes, back to the nearest matmul, whose floats become integers. 16 bits count only to 256 or 2048."""
     floats = leading_to(node.inputs[0] for node in function.body.walk() if makes_indices(node))
     return {x.producer for x in floats if x.producer}
 

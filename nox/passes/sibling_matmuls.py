@@ -1,7 +1,7 @@
 """Merges the matmuls of one operand by several constant matrices, such as Q, K and V, into one wider matmul.
 
 Their biases become one addition, and each old result a slice. On a GPU that is one launch for three, on more programs.
-Quantised matrices are merged as their codes, if they are coded alike.
+Quantised matrices are merged without decoding, if they are quantised alike.
 """
 
 from __future__ import annotations
@@ -48,11 +48,11 @@ def merge_sibling_matmuls(function: Function, device: str) -> Function:
 
 
 def _coding(q: Quantised) -> Hashable:
-    """What matrices of constant codes must share to lie side by side, and to stay as small as they are."""
+    """What constant quantised matrices must have in common to be concatenated without growing."""
     found = q.code_range()
     if found is None or q.blocks[1] != 1:
         return None
-    return q.codes.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
+    return q.values.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
 
 
 def _is_private(weight: Value, users: Users) -> bool:
@@ -70,15 +70,15 @@ def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
 
 
 def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> dict[Node, Rule]:
-    family, coded = [node for node, _ in members], [q for _, q in members if q]
+    family, quantised_parts = [node for node, _ in members], [q for _, q in members if q]
     kind, widths = family[0].inputs[1].type, ints([node.inputs[1].shape[1] for node in family])
-    stored = [(q.codes, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
+    stored = [(q.values, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
     parts = [_side_by_side(alike, widths) for alike in zip(*stored)]
     bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
     biases = Value(kind.with_shape((1, len(bias))), f"{family[0].output.name} biases", constant=bias[None])
 
     def part(start: int, width: int, b: Builder, match: Match) -> Value:
-        weight = b.emit(Dequantize(coded[0].blocks, kind.dtype), *parts) if coded else parts[0]
+        weight = b.emit(Dequantize(quantised_parts[0].blocks, kind.dtype), *parts) if quantised_parts else parts[0]
         with b.on_behalf_of(tuple(name for node in family for name in node.origin)):
             wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
         return views.narrow(b, apply(b, "add", wide, biases) if bias.any() else wide, 1, start, width)

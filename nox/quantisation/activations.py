@@ -144,9 +144,9 @@ def keep_quantised(b: Builder, match: Match) -> Value | None:
     """A maximum, or a padding with zeros, of a quantised tensor is again one. It is exact."""
     op, inputs = match.op, match.inputs
     if isinstance(op, Reduce) and op.op == "max" and (q := _ordered(b, inputs[0])):
-        return replace(q, codes=b.emit(op, q.codes)).emit(b, inputs[0].dtype)
+        return replace(q, values=b.emit(op, q.values)).emit(b, inputs[0].dtype)
     if isinstance(op, Pad) and uniform(inputs[1]) == 0 and (q := quantised(b, inputs[0])) and not q.varying:
-        return replace(q, codes=b.emit(op, q.codes, views.reshape(b, q.zero, ()))).emit(b, inputs[0].dtype)
+        return replace(q, values=b.emit(op, q.values, views.reshape(b, q.zero, ()))).emit(b, inputs[0].dtype)
     return None
 
 
@@ -160,7 +160,7 @@ def _ordered(b: Builder, value: Value) -> Quantised | None:
     q = quantised(b, source.operands[0] if padding else source)
     if q is None or q.varying or (uniform(q.scale) or 0) <= 0:
         return None
-    lowest = b.scalar(q.codes.dtype.limits[0], q.codes.dtype, value.device)
-    windows = b.emit(window, b.emit(padding, q.codes, lowest) if padding else q.codes)
+    lowest = b.scalar(q.values.dtype.limits[0], q.values.dtype, value.device)
+    windows = b.emit(window, b.emit(padding, q.values, lowest) if padding else q.values)
     ones = (1,) * windows.rank
     return Quantised(windows, views.reshape(b, q.scale, ones), views.reshape(b, q.zero, ones), ones)

@@ -291,7 +291,7 @@ def bank(banked: tl.tensor, running: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @_device
 def nibbles(packed: tl.tensor) -> tl.tensor:
-    """Two codes for each byte of a row, the low half first."""
+    """Two quantised values for each byte of a row, the low half first."""
     return tl.reshape(tl.join(packed & 15, packed >> 4), [packed.shape[0], 2 * packed.shape[1]])
 
 
@@ -304,7 +304,7 @@ def repeated(x: tl.tensor, times: tl.constexpr) -> tl.tensor:
 
 @_device
 def decoded(codes: tl.tensor, zero: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """`(codes - zero) * scale` for uint8 codes. As the low bits of 2**23 they become floats with no slow conversion."""
+    """`(codes - zero) * scale` for uint8 values. Put in the low bits of 2**23, they become floats quickly."""
     raised = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
     return (raised - (zero + 8388608.0)) * scale
 

@@ -53,8 +53,8 @@ def test_quantised_layers_build_without_spills_with_wide_loads_and_tensor_cores(
         cubins.program_of(trace(requantised(nox.linear, 1536, 384), ((N, 384), "uint8"), domain=rows)),
         cubins.program_of(trace(requantised(conv, 128, 64, 3, 3), ((N, 64, 32, 32), "uint8"), domain=images)),
     ]
-    products = [replace(each, steps=each.steps[-1:]) for each in programs]
-    checked = cubins.check(products)
+    matmuls = [replace(each, steps=each.steps[-1:]) for each in programs]
+    checked = cubins.check(matmuls)
     assert [each.problems for each in checked] == [[]] * 6
     instructions = [re.search(r"\b(w?g?mma)\.\S*\.(f32.f16.f16|s32.s8.s8)", each.built.ptx) for each in checked]
     assert [found.groups() for found in instructions] == [

@@ -81,7 +81,7 @@ CASES = {
         tf.argmin(x, 1),
     ],
     "scans": lambda x: [tf.cumsum(x, 1, exclusive=True, reverse=True), tf.math.cumprod(x, -1, exclusive=True)],
-    "products": lambda x: [tf.matmul(x, x, transpose_b=True), tf.einsum("bhwc,cd->bhd", x, random(4, 2))],
+    "matmuls": lambda x: [tf.matmul(x, x, transpose_b=True), tf.einsum("bhwc,cd->bhd", x, random(4, 2))],
     "slices": lambda x: [
         x[:, ::-2, None, ..., -1],
         x[..., 1:-1, None, :],

@@ -25,10 +25,10 @@ REFUSALS = [
     ("x @ 2", "rank 1 or more"),
     ("b @ c", "takes numbers"),
     ("T.outer(mat, v)", "two vectors"),
-    (f"{ATTENTION}(v, v, v)", "length, depth"),
+    (f"{ATTENTION}(v, v, v)", "length, head_dim"),
 ]
 
-TestProducts = table_tests(CASES, REFUSALS)
+TestMatmuls = table_tests(CASES, REFUSALS)
 
 
 def test_float16_attention_scales_before_its_matmul_can_overflow():

@@ -113,11 +113,11 @@ class Functions:
     def quantize_linear(self, x, scale, zero, axis, block, dtype, bits):
         bits = bits or torch.iinfo(getattr(torch, dtype)).bits
         low = 0 if dtype[0] == "u" else -(2 ** (bits - 1))
-        codes = (x / _spread(scale, x, axis, block)).round() + _spread(zero, x, axis, block)
-        return codes.clamp(low, low + 2**bits - 1)
+        values = (x / _spread(scale, x, axis, block)).round() + _spread(zero, x, axis, block)
+        return values.clamp(low, low + 2**bits - 1)
 
-    def dequantize_linear(self, codes, scale, zero, axis, block, dtype):
-        return (codes - _spread(zero, codes, axis, block)) * _spread(scale, codes, axis, block)
+    def dequantize_linear(self, values, scale, zero, axis, block, dtype):
+        return (values - _spread(zero, values, axis, block)) * _spread(scale, values, axis, block)
 
     def segment_ids(self, offsets, total):
         return torch.repeat_interleave(offsets.diff(), output_size=total)

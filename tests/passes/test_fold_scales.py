@@ -50,7 +50,7 @@ W, ROWS, COLUMNS = torch.randn(4, 4), torch.rand(4, 1) + 1, torch.rand(4) + 1
     "net",
     [
         pytest.param(lambda x: (x @ W) * ROWS, id="a scale for each row"),
-        pytest.param(lambda x: (x @ W * COLUMNS, x @ W), id="the product is returned too"),
+        pytest.param(lambda x: (x @ W * COLUMNS, x @ W), id="the matmul is returned too"),
         pytest.param(lambda x: (x @ W).reshape(-1, 8) * COLUMNS.repeat(2), id="a reshape mixes the columns"),
         pytest.param(lambda x: (x @ W) * torch.tensor([1, 2, 3, torch.inf]), id="an infinite scale"),
         pytest.param(lambda x: (x @ W) * (COLUMNS * 1e-38), id="the weights would underflow"),
@@ -61,7 +61,7 @@ def test_what_is_no_plain_channel_scale_stays(net):
     agrees(net, net, (N, 4, 4))
 
 
-def test_a_constant_divided_by_the_product_is_no_scale():
+def test_a_constant_divided_by_the_matmul_is_no_scale():
     assert labels(lambda x: nox.div(COLUMNS, x @ W), (N, 4)) == ["matmul", "div"]
 
 

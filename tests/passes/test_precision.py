@@ -53,7 +53,7 @@ def test_weights_and_arena_shrink():
 
 
 def test_statistics_do_not_overflow():
-    w = torch.randn(16, 16) * 500  # the squares of the product pass 65504
+    w = torch.randn(16, 16) * 500  # the squares of the matmul pass 65504
 
     def net(x):
         y = x @ w

@@ -25,7 +25,7 @@ def test_three_projections_and_their_biases_become_one():
     check(net, net, SPEC, domain=DOMAIN, points=[{N: 0}, {N: 3}], backend="triton")
 
 
-def test_a_product_that_is_also_read_without_its_bias_keeps_both_values():
+def test_a_matmul_that_is_also_read_without_its_bias_keeps_both_values():
     q, k, bias = torch.randn(8, 4), torch.randn(8, 4), torch.randn(4)
 
     def net(x):

@@ -50,8 +50,8 @@ def assert_close_and_small(model, shapes, x, tolerance, bytes_per_weight, microk
     module = nox.compile(nox.load_onnx(model, domain={"n": (1, 8)}))
     for found, expected in zip(module(x).values(), onnx_runtime(model)({"x": x}), strict=True):
         assert np.linalg.norm(found.numpy() - expected) <= tolerance * np.linalg.norm(expected)
-    products = sum(len(shape) > 1 for name, shape in shapes.items() if name != "table")
-    assert sum(microkernel in kernel.source for kernel in module.kernels) == products
+    matmuls = sum(len(shape) > 1 for name, shape in shapes.items() if name != "table")
+    assert sum(microkernel in kernel.source for kernel in module.kernels) == matmuls
     assert module.plan.weight_bytes["cpu"] < bytes_per_weight * sum(map(np.prod, shapes.values()))
 
 
@@ -86,4 +86,4 @@ def test_four_bit_models(form, symmetric):
         model_of(TEXT_NET, shapes), block_size=32, is_symmetric=symmetric, quant_format=form, op_types_to_quantize=kinds
     )
     quantiser.process()
-    assert_close_and_small(quantiser.model.model, shapes, np.int64([3, 1, 0]), 1e-5, 1, "nox_codes")
+    assert_close_and_small(quantiser.model.model, shapes, np.int64([3, 1, 0]), 1e-5, 1, "nox_quantised_panel")

@@ -5,7 +5,7 @@ import nox
 from tests.support import M, N, assert_results, check, trace
 
 
-def codes(*shape, low=-128, high=127, dtype=torch.int8):
+def integers(*shape, low=-128, high=127, dtype=torch.int8):
     return torch.randint(low, high + 1, shape).to(dtype)
 
 
@@ -21,7 +21,7 @@ def codes(*shape, low=-128, high=127, dtype=torch.int8):
     ],
 )
 def test_scales_apply_to_the_tensor_a_channel_or_a_block(target, grid, options, spread):
-    scale, zero = torch.rand(grid) / 50 + 0.001, codes(*grid, low=-9, high=9)
+    scale, zero = torch.rand(grid) / 50 + 0.001, integers(*grid, low=-9, high=9)
 
     def there_and_back(x):
         whole = nox.quantize_linear(x, scale, zero, **options)
@@ -54,7 +54,7 @@ def test_dynamic_quantised_values_span_the_range_and_zero(target, dim):
 
 @pytest.mark.parametrize(("low", "high", "bits"), [(-8, 7, 4), (100, 115, 4), (-8, 8, 8)])
 def test_a_table_stays_as_small_as_its_quantised_values_allow(target, low, high, bits):
-    table, scale, zero = codes(300, 129, low=low, high=high), torch.rand(300), codes(300, low=low, high=high)
+    table, scale, zero = integers(300, 129, low=low, high=high), torch.rand(300), integers(300, low=low, high=high)
     graph = trace(
         lambda ids: nox.dequantize_linear(table, scale, zero, axis=0)[ids], ((N,), "int64"), domain={N: (1, 400)}
     )
@@ -93,13 +93,13 @@ def test_a_vector_of_few_values_is_not_packed():
 
 @pytest.mark.parametrize("width", [40, 144])
 def test_rows_of_quantised_values_are_right_where_they_end_between_vectors(width):
-    x, zero = codes(3, width), codes(3, 1)
+    x, zero = integers(3, width), integers(3, 1)
     graph = trace(lambda x: nox.pad(nox.dequantize_linear(x, 0.5, zero), (0, 0, 1, 0)), ((3, width), "int8"))
     assert_results(nox.compile(graph)(x), torch.nn.functional.pad((x.float() - zero) / 2, (0, 0, 1, 0)))
 
 
 def test_a_scale_of_symbolic_length_may_be_one_number_in_a_call(target):
-    w = codes(6, 5)
+    w = integers(6, 5)
 
     def net(x, scale, zero):
         whole = nox.quantize_linear(x, scale, zero, axis=0)
@@ -108,9 +108,9 @@ def test_a_scale_of_symbolic_length_may_be_one_number_in_a_call(target):
     module = nox.compile(trace(net, (N, 6), (M,), ((M,), "int8"), domain={N: (1, 4), M: (1, 4)}), **target)
     for length in (1, 4):
         x, scale, zero = (
-            codes(4, 6, low=-9, high=9) * 4.0,
+            integers(4, 6, low=-9, high=9) * 4.0,
             2.0 ** torch.arange(length) / 2,
-            codes(length, low=0, high=9),
+            integers(length, low=0, high=9),
         )
         torch.testing.assert_close(module(x, scale, zero)["y0"].cpu(), x @ w.float())
     with pytest.raises(nox.ShapeError, match="does not fit its tensor"):

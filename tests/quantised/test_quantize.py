@@ -25,7 +25,7 @@ def run(graph, *inputs, backend="reference"):
     return list(nox.compile(graph, backend=backend)(*inputs).values())
 
 
-def products_by(module, microkernel):
+def matmuls_by(module, microkernel):
     return {"first", "second"} & {op for kernel in module.kernels if microkernel in kernel.source for op in kernel.ops}
 
 
@@ -72,7 +72,10 @@ def test_each_scheme_is_close_small_and_reports_its_true_error(scheme, tmp_path)
     before = run(graph, x)[0]
     small = nox.quantize(graph, scheme, (each for each in (x[:7], x[7:])))
     module = nox.compile(small)
-    assert products_by(module, "nox_multiply_integers" if "-" in scheme else "nox_codes") == {"first", "second"}
+    assert matmuls_by(module, "nox_multiply_integers" if "-" in scheme else "nox_quantised_panel") == {
+        "first",
+        "second",
+    }
     module.save(tmp_path / "m")
     found, report = nox.load(tmp_path / "m")(x)["y0"], small.quantization
     assert error(found, F.linear((x @ dequantised(small, w1)).relu(), dequantised(small, w2), bias)) < LIMITS[scheme]
@@ -85,12 +88,12 @@ def test_each_scheme_is_close_small_and_reports_its_true_error(scheme, tmp_path)
     assert graph.quantization is None
 
 
-@pytest.mark.parametrize(("depth", "group_size"), [(64, None), (50, 16), (21, 128), (37, 5)])
-def test_int4_has_ragged_groups_and_beats_plain_rounding(depth, group_size):
-    w = torch.randn(depth, 24) * torch.logspace(-6, 6, 24)
+@pytest.mark.parametrize(("k_size", "group_size"), [(64, None), (50, 16), (21, 128), (37, 5)])
+def test_int4_has_ragged_groups_and_beats_plain_rounding(k_size, group_size):
+    w = torch.randn(k_size, 24) * torch.logspace(-6, 6, 24)
     w[:, 3] = 0
-    small = nox.quantize(trace(lambda x: x @ w, (depth, depth)), "int4", group_size=group_size)
-    decoded = run(small, torch.eye(depth), backend="c")[0]
+    small = nox.quantize(trace(lambda x: x @ w, (k_size, k_size)), "int4", group_size=group_size)
+    decoded = run(small, torch.eye(k_size), backend="c")[0]
     assert small.quantization.weights[0].error == pytest.approx(error(decoded, w), rel=1e-3)
     plain = []
     for group in w.split(group_size or 32):
@@ -105,8 +108,8 @@ def test_int4_has_ragged_groups_and_beats_plain_rounding(depth, group_size):
 def test_neighbouring_quantised_values_of_integer_schemes_cannot_saturate_16_bits():
     small = nox.quantize(residual_net(), "static-int8", [torch.randn(2, 3, 12, 12)])
     for node in nodes(small, Conv | Matmul):
-        codes = node.inputs[1].operands[0].constant.movedim(int(isinstance(node.op, Conv)), -1).int()
-        pairs = F.pad(codes, (0, codes.shape[-1] % 2)).unflatten(-1, (-1, 2))
+        values = node.inputs[1].operands[0].constant.movedim(int(isinstance(node.op, Conv)), -1).int()
+        pairs = F.pad(values, (0, values.shape[-1] % 2)).unflatten(-1, (-1, 2))
         assert 126 <= max(pairs.clamp(min=0).sum(-1).max(), -pairs.clamp(max=0).sum(-1).min()) <= 128
 
 
@@ -175,8 +178,8 @@ def test_a_rare_outlier_does_not_decide_a_range():
 def test_the_rounding_errors_of_a_filters_taps_cancel():
     w = torch.randn(8, 4, 5, 5)
     (conv,) = nodes(nox.quantize(trace(lambda x: nox.conv2d(x, w), (1, 4, 5, 5)), "int8"), Conv)
-    codes, scale, _ = (each.constant for each in conv.inputs[1].operands)
-    assert (w / scale - codes).sum((2, 3)).abs().max() < 0.501
+    values, scale, _ = (each.constant for each in conv.inputs[1].operands)
+    assert (w / scale - values).sum((2, 3)).abs().max() < 0.501
 
 
 @pytest.mark.parametrize(

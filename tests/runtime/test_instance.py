@@ -90,10 +90,8 @@ def test_the_profile_counts_each_launch_and_leaves_the_state_alone(backend, tmp_
     module(torch.ones(16))
     profile = module.profile([torch.ones(16)], repeats=2)
     assert sum(kernel.launches for kernel in profile.kernels) == module.stats.launches
-    products = [kernel for kernel in profile.kernels if "matmul" in kernel.name]
-    assert len(products) == 2 and all(
-        k.operations >= 2 * 16 * 16 and k.bytes >= 1024 and k.seconds > 0 for k in products
-    )
+    matmuls = [kernel for kernel in profile.kernels if "matmul" in kernel.name]
+    assert len(matmuls) == 2 and all(k.operations >= 2 * 16 * 16 and k.bytes >= 1024 and k.seconds > 0 for k in matmuls)
     assert "GFLOP/s" in str(profile) and module.state["count"].tolist() == [1] * 16
     profile.export_chrome_trace(tmp_path / "trace.json")
     assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == module.stats.launches

@@ -37,7 +37,7 @@ def fill(f: Filler) -> dict[str, Any]:
     op, modifier, body = f.template.op, f.template.modifier, f.body
     assert isinstance(op, Attention) and modifier is not None
     q, k, v, *offsets = f.template.operands
-    (queries, depth), (keys, value_depth) = q.shape[-2:], v.shape[-2:]
+    (queries, head_dim), (keys, value_dim) = q.shape[-2:], v.shape[-2:]
     key, query = S.axis("key", keys), S.axis("query", queries)
     # The score modifier's own axes take the names that the template's loops give them.
     renamed = dict(zip(modifier.axes, (*body.kernel.rows[:-2], query, key)))
@@ -66,8 +66,8 @@ def fill(f: Filler) -> dict[str, Any]:
         "key_block": _KEY_BLOCK,
         "queries": body.dim(queries),
         "keys": body.dim(keys),
-        "depth": depth,
-        "value_depth": value_depth,
+        "head_dim": head_dim,
+        "value_dim": value_dim,
         "segments": body.dim(offsets[0].shape[0] - 1) if offsets else None,
         "segment_ends": [f.element(each, S.axis("segment", S.maximum(each.shape[0] - 1, 1)) + 1) for each in offsets],
         "first_key": "keys.begin" if offsets else "0",
@@ -77,10 +77,10 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_long": S.bounds(keys)[1] > LONG_SUM,
         "has_many": not S.at_most(queries, few),
         "is_few": f"count <= {few}",
-        "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=depth),
+        "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=head_dim),
         "query_stride": body.dim(_stride(q, -2)),
-        "key_start": f.pointer(k, *f.stack, key, 0, reach=depth),
-        "value_start": f.pointer(v, *f.stack, key, 0, reach=value_depth),
+        "key_start": f.pointer(k, *f.stack, key, 0, reach=head_dim),
+        "value_start": f.pointer(v, *f.stack, key, 0, reach=value_dim),
         "adjust_queries": adjust(query, ("first", "first + count"), "line[query - first]"),
         "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "scores[key - first_key]"),
         "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],

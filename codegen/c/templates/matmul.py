@@ -11,7 +11,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.gemm import WORD_BYTES, CodedGemm, Gemm, IntegerGemm
+from nox.codegen.c.gemm import WORD_BYTES, Gemm, IntegerGemm, QuantisedGemm
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
@@ -29,44 +29,44 @@ def cycles(kernel: Kernel) -> Dim:
     """Few rows cost as much as several, because the weights must still be fetched."""
     assert kernel.template is not None
     left = kernel.template.operands[0]
-    *stack, rows, taps, depth = left.shape
-    steps = taps * depth // (WORD_BYTES // left.dtype.itemsize) + cost_per_element(kernel)
+    *stack, rows, taps, k_size = left.shape
+    steps = taps * k_size // (WORD_BYTES // left.dtype.itemsize) + cost_per_element(kernel)
     return S.product(stack) * extent(kernel.rows[-1]) * (rows + 3) * steps // 24
 
 
 def fill(f: Filler) -> dict[str, Any]:
     op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
-    taps, depth, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
+    taps, k_size, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
     width = S.bounds(w.shape[-1])[1] * w.dtype.itemsize // WORD_BYTES
-    most_taps, most_depth = (max(S.bounds(n)[1], 1) for n in (taps, depth * a.dtype.itemsize // WORD_BYTES))
+    most_taps, most_k = (max(S.bounds(n)[1], 1) for n in (taps, k_size * a.dtype.itemsize // WORD_BYTES))
     block_rows = min(
         _MOST_BLOCK_ROWS,
-        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_depth, 48),
+        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_k, 48),
         _MOST_POINTERS // most_taps,
         row.hi + TILE_ROWS,
     )
-    # Coded weights are decoded again for each block, so theirs stay long.
-    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, CodedGemm):
+    # Quantised weights are decoded again for each block, so theirs stay long.
+    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, QuantisedGemm):
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     panel = (*f.stack, S.axis("panel", w.shape[-3]), 0, 0)
     return {
         "op": op,
-        "form": {Gemm: "floats", IntegerGemm: "integers", CodedGemm: "codes"}[type(op)],
+        "form": {Gemm: "floats", IntegerGemm: "integers", QuantisedGemm: "quantised"}[type(op)],
         "row_type": spelling.storage_type(a.dtype),
         "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
-        "depth": dim(depth),
+        "k_size": dim(k_size),
         "columns": dim(columns),
         "width": width,
         "whole_panels": S.exact_quotient(columns, width) is not None,
         "most_taps": most_taps,
         "decoded_floats": f.architecture.decoded_floats,
-        "is_long": a.dtype.is_float and most_taps * most_depth > LONG_SUM,
+        "is_long": a.dtype.is_float and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
         "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],
     }
 
 
-TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), Gemm, IntegerGemm, CodedGemm)
+TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), Gemm, IntegerGemm, QuantisedGemm)

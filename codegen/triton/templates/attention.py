@@ -25,7 +25,7 @@ from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from nox.symbolic import Sym
 
-# Queries and keys of a step, by the bytes of an element and the padded depth up to which the registers suffice.
+# Queries and keys of a step, by the bytes of an element and the padded head dim up to which the registers suffice.
 _TILES = {
     (2, 64): [Variant((64, 64), 4, 2), Variant((128, 64), 8, 3), Variant((64, 32), 4, 3)],
     (2, 128): [Variant((64, 32), 4, 2), Variant((128, 32), 8, 2), Variant((128, 64), 8, 2)],
@@ -40,21 +40,21 @@ _TILES = {
 def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     assert kernel.template
     q, k, v, *offsets = kernel.template.operands
-    depth = max(longest([operand.axes[-1]], settings) for operand in (q, v))
-    options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and depth <= most)
+    head_dim = max(longest([operand.axes[-1]], settings) for operand in (q, v))
+    options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and head_dim <= most)
     if q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus):
         options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
     if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
         sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)
-        if q.dtype is DataType.FLOAT32 and depth > 64:  # a longer step leaves no registers for the segment's ends
+        if q.dtype is DataType.FLOAT32 and head_dim > 64:  # a longer step leaves no registers for the segment's ends
             sizes[1] = SMALLEST_SIDE
 
     def fitted(variant: Variant) -> Variant:
         programs = longest(kernel.rows[:-2], settings) * -(-longest([q.axes[-2]], settings) // variant.tile[0])
         scale = coarsening(programs, 4) if settings.interpreted else 1
         tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
-        filled = max(tile[0] * power_of_two(depth) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
+        filled = max(tile[0] * power_of_two(head_dim) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
         return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
 
     return list(dict.fromkeys(map(fitted, options)))
@@ -107,7 +107,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     lines = template.lines_of(
         "attention",
         queries=height,
-        depth=e.size,
+        head_dim=e.size,
         step=step,
         section=template.section(v.dtype, settings.domain.maximum(n.extent), step),
         first_key="key_begin" if offsets else 0,

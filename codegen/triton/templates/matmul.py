@@ -29,14 +29,14 @@ from nox.runtime.program import Launch
 from nox.symbolic import Dim, Shape
 from nox.symbolic.domain import Domain
 
-DEEP = 2048
+LONG_K = 2048
 BAND = 8  # rows of tiles whose programs run together, so that they find each other's operands in the cache
 SMALLEST_SIDE = 16  # of an operand of `tl.dot`
 FEW_ROWS = 8
-_LEAST_QUANTISED_STEP = 32  # the depth of an 8-bit instruction, and 16 bytes of 4-bit codes
+_LEAST_QUANTISED_STEP = 32  # the K of an 8-bit instruction, and 16 bytes of 4-bit values
 _VARIABLES = ["m", "n", "sums", "start", "tile", "band", "rows_of_band", "place", "a", "b"]
 
-# Rows, columns and depth of a step, for elements of 1, 2 and 4 bytes, the largest first.
+# Rows, columns and K of a step, for elements of 1, 2 and 4 bytes, the largest first.
 _TILES = {
     1: [Variant((128, 128, 64), 8, 3), Variant((64, 128, 64), 4, 4), Variant((64, 64, 64), 4, 4)],
     2: [Variant((128, 128, 32), 8, 4), Variant((64, 128, 32), 4, 4), Variant((64, 64, 64), 4, 3)],
@@ -72,26 +72,26 @@ def prefers_template(x: TensorType, y: TensorType, domain: Domain) -> bool:
 
     The template saves a launch, and the result's way to memory and back. That outweighs a better inner loop unless K
     is long and the result is narrow, where cuBLAS can also split K among programs. It needs tensor cores, and
-    rows of whole 16-byte words to feed them. It also takes a product that cuBLAS would be given in chunks, if their
+    rows of whole 16-byte words to feed them. It also takes a matmul that cuBLAS would be given in chunks, if their
     results would need much memory.
     """
-    depth, width = y.shape[-2:]
+    k_size, width = y.shape[-2:]
     if x.dtype.compute is not DataType.FLOAT32:
         return False
-    if is_too_long(x.dtype, depth, domain) and min(domain.maximum(n) for n in (x.shape[-2], width)) > CHUNK // 4:
+    if is_too_long(x.dtype, k_size, domain) and min(domain.maximum(n) for n in (x.shape[-2], width)) > CHUNK // 4:
         return True
-    is_aligned = all(is_multiple(n * x.dtype.itemsize, VECTOR_BYTES) and n != 0 for n in (depth, width))
-    return is_aligned and domain.maximum(depth) <= max(DEEP, domain.maximum(width))
+    is_aligned = all(is_multiple(n * x.dtype.itemsize, VECTOR_BYTES) and n != 0 for n in (k_size, width))
+    return is_aligned and domain.maximum(k_size) <= max(LONG_K, domain.maximum(width))
 
 
 def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     """The default is the largest tile that gives every processor a program at the largest shape.
 
-    A quantised matmul that may have few rows has two more sides: the columns and the depth of a step for one row.
+    A quantised matmul that may have few rows has two more sides: the columns and the K of a step for one row.
     """
     form = kernel.template
     assert form
-    sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), factors.depth_of(form))]
+    sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), factors.k_size_of(form))]
     batch = longest(kernel.rows[:-2], settings)
     is_quantised = not isinstance(form.op, TiledMatmul)
     is_narrow = is_quantised and factors.has_narrow_loads(form)
@@ -125,12 +125,12 @@ def has_few_rows(kernel: Kernel) -> Dim:
     return 0 if isinstance(op, TiledMatmul) or op.label == "conv" else S.ge(FEW_ROWS, extent(kernel.rows[-2]))
 
 
-def _row_tile(elements: int, batch: int, columns: int, depth: int, settings: Settings) -> tuple[int, int]:
+def _row_tile(elements: int, batch: int, columns: int, k_size: int, settings: Settings) -> tuple[int, int]:
     """As narrow as gives each processor a program for a single row, and as deep as holds that many elements."""
     filling = power_of_two(batch * columns // settings.gpus[0].processors + 1) // 2
     width = min(max(filling, 4), 16)
-    step = max(min(elements // width, power_of_two(depth)), _LEAST_QUANTISED_STEP)
-    scale = coarsening(FEW_ROWS * batch * columns // width * -(-depth // step), 64) if settings.interpreted else 1
+    step = max(min(elements // width, power_of_two(k_size)), _LEAST_QUANTISED_STEP)
+    scale = coarsening(FEW_ROWS * batch * columns // width * -(-k_size // step), 64) if settings.interpreted else 1
     return width * scale, step
 
 
@@ -173,11 +173,11 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
     else:
         a, b = factors.left(frame, [*batch, m], *across), factors.right(frame, [*batch, n], *down)
     result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
-    product = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
+    multiply = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
     if is_transposed and any(gpu.has_asynchronous_dots for gpu in settings.gpus):
-        product = f"nm.awaited({product})"
+        multiply = f"nm.awaited({multiply})"
     shape = [each.size for each in result.sides]
-    lines = _loop(frame, definitions, shape, step, a, b, f"sums = {product}", [], result)
+    lines = _loop(frame, definitions, shape, step, a, b, f"sums = {multiply}", [], result)
     order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
 
@@ -194,10 +194,10 @@ def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
     a = factors.left(frame, [*batch, m], "k", step, ACROSS)
     b = factors.right(frame, [*batch, n], "k" if y.shape[-1] == x.shape[-1] else "weight_k", step, ACROSS)
     a = replace(a, code=template.computed(x, a.code))
-    product = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
+    multiply = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
     total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
-    lines = _loop(frame, definitions, [width, step], step, a, b, product, [total], Tile(frame, m, n), lanes=step)
-    return _Schedule(f"A program takes {width} columns of one row, and its threads share the depth.", lines, programs)
+    lines = _loop(frame, definitions, [width, step], step, a, b, multiply, [total], Tile(frame, m, n), lanes=step)
+    return _Schedule(f"A program takes {width} columns of one row, and its threads share K.", lines, programs)
 
 
 def _loop(
@@ -207,7 +207,7 @@ def _loop(
     step: int,
     a: factors.Factor,
     b: factors.Factor,
-    product: str,
+    multiply: str,
     total: Sequence[str],
     result: Tile,
     lanes: int = 1,
@@ -215,7 +215,7 @@ def _loop(
     form = frame.kernel.template
     assert form
     dtype = DataType.INT32 if isinstance(form.op, IntegerMatmul) else DataType.FLOAT32
-    depth = factors.depth_of(form)
+    k_size = factors.k_size_of(form)
     # Triton moves a product to the threads that hold its last operand, so for one row the weights must come last.
     loads = [*a.definitions, ("a", a.code), *b.definitions, ("b", b.code)]
     return template.lines_of(
@@ -223,10 +223,10 @@ def _loop(
         definitions,
         shape=shape,
         dtype=spelling.type_name(dtype),
-        depth=frame.dim(depth),
+        k_size=frame.dim(k_size),
         step=step,
-        section=template.section(form.operands[0].dtype, frame.settings.domain.maximum(depth), step, lanes),
-        multiplying=defined(list(dict.fromkeys(loads)), [product]),
+        section=template.section(form.operands[0].dtype, frame.settings.domain.maximum(k_size), step, lanes),
+        multiplying=defined(list(dict.fromkeys(loads)), [multiply]),
         epilogue=[*total, *template.epilogue(result, "sums", dtype)],
     )
 

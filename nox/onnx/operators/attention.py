@@ -19,7 +19,7 @@ from nox.symbolic import Dim
 
 
 def split_heads(x: Tensor, heads: Dim) -> Tensor:
-    """`[batch, length, heads * depth]` as `[batch, heads, length, depth]`."""
+    """`[batch, length, heads * head_dim]` as `[batch, heads, length, head_dim]`."""
     builder().require(S.ge(heads, 1) * (x.ndim == 3), f"cannot split a tensor of rank {x.ndim} into ", heads, " heads")
     return x.unflatten(2, (heads, x.dims[2] // heads)).transpose(1, 2)
 
@@ -136,7 +136,7 @@ def linear_attention(
     decay: Tensor | None = None,
     rate: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """A Loop over the tokens, whose carry is a matrix `[key depth, value depth]` for each value head."""
+    """A Loop over the tokens, whose carry is a matrix `[key dim, value dim]` for each value head."""
     rule = choice(node, "update_rule", ("linear", "gated", "delta", "gated_delta"))
     if ("gated" in rule, "delta" in rule) != (decay is not None, rate is not None):
         raise ModelError(f"{node} takes decay for a gated rule, and beta for a delta rule")

@@ -97,7 +97,7 @@ def multi_head_attention(
     indirection: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     refuse(node, {"past_sequence_length": past_length, "cache_indirection": indirection, "qk": any(node.wanted[3:])})
-    if k is None:  # packed as [batch, length, heads, 3, depth]
+    if k is None:  # packed as [batch, length, heads, 3, head_dim]
         q, k, v = (part.flatten(2) for part in q.unbind(3))
     elif v is None:
         k, v = (part.flatten(2) for part in k.unbind(3))

@@ -13,18 +13,18 @@ DOMAIN = {N: (0, 200), M: (1, 300)}
 
 
 def over_a_cache(q, k, v, bias):
-    """Keys and values lie as [length, batch, heads, depth]."""
+    """Keys and values lie as [length, batch, heads, head_dim]."""
     return (q @ k.permute(1, 2, 3, 0) * 0.2 + bias).softmax(-1) @ v.permute(1, 2, 0, 3)
 
 
 @pytest.mark.parametrize(
-    ("depth", "value_depth", "arch"), [(1, 1, None), (64, 256, None), *((37, 119, arch) for arch in RUNNABLE[:3])]
+    ("head_dim", "value_dim", "arch"), [(1, 1, None), (64, 256, None), *((37, 119, arch) for arch in RUNNABLE[:3])]
 )
-def test_one_kernel_serves_few_queries_and_many(depth, value_depth, arch):
-    specs = (2, 3, N, depth), (M, 2, 3, depth), (M, 2, 3, value_depth), (2, 1, N, M)
+def test_one_kernel_serves_few_queries_and_many(head_dim, value_dim, arch):
+    specs = (2, 3, N, head_dim), (M, 2, 3, head_dim), (M, 2, 3, value_dim), (2, 1, N, M)
     module = nox.compile(trace(over_a_cache, *specs, domain=DOMAIN), backend="c", arch=arch, threads=2)
     for n, m in [(1, 1), (1, 17), (1, 96), (1, 300), (2, 97), (4, 200), (5, 33), (66, 100), (0, 4)]:
-        shapes = (2, 3, n, depth), (m, 2, 3, depth), (m, 2, 3, value_depth), (2, 1, n, m)
+        shapes = (2, 3, n, head_dim), (m, 2, 3, head_dim), (m, 2, 3, value_dim), (2, 1, n, m)
         inputs = [torch.randn(shape) for shape in shapes]
         assert_results(module(*inputs), over_a_cache(*inputs))
     assert module.stats.launches == 1 and module.plan.arena_bytes["cpu"] == 0

@@ -1,4 +1,4 @@
-"""Every form of the 8-bit microkernels, at the codes that make AVX2's own instruction saturate."""
+"""Every form of the 8-bit microkernels, at the quantised values that make AVX2's own instruction saturate."""
 
 import shutil
 import subprocess
@@ -24,14 +24,14 @@ def test_sums_are_exact_at_the_ends_of_the_range(arch, flags, monkeypatch):
     matrices = [ends, just_over, just_over.clamp(max=64), -just_over.clamp(max=64)]
     nibbles, scale = torch.randint(16, (2096, 64), dtype=torch.uint8), torch.rand(131, 64)
 
-    def products(x):
+    def matmuls(x):
         rows, *weights = (
             nox.dequantize_linear(each, 1, dtype="int32") for each in (x, *map(torch.Tensor.char, matrices))
         )
-        coded = x[:, :2096].cast("float32") @ nox.dequantize_linear(nibbles, scale, nibbles[:131], 0, 16)
-        return [*(rows @ w for w in weights), coded]
+        dequantised = x[:, :2096].cast("float32") @ nox.dequantize_linear(nibbles, scale, nibbles[:131], 0, 16)
+        return [*(rows @ w for w in weights), dequantised]
 
-    module = nox.compile(trace(products, ((N, 2100), "uint8"), domain={N: (1, 13)}), arch=arch)
+    module = nox.compile(trace(matmuls, ((N, 2100), "uint8"), domain={N: (1, 13)}), arch=arch)
     assert sum("pairs_fit = true" in kernel.source for kernel in module.kernels) == 1
     decoded = (nibbles.double() - nibbles[:131].repeat_interleave(16, 0)) * scale.repeat_interleave(16, 0)
     for n in (1, 5, 13):
@@ -47,18 +47,18 @@ def test_sums_are_exact_at_the_ends_of_the_range(arch, flags, monkeypatch):
 DRIVER = """
 #include <stdlib.h>
 int main(void) {
-    enum { ROWS = 11, DEPTH = 52, WIDTH = NOX_TILE_COLUMNS };
-    static NOX_CODE x[ROWS][DEPTH];
-    static int8_t w[DEPTH / 4][WIDTH][4];
+    enum { ROWS = 11, K_SIZE = 52, WIDTH = NOX_TILE_COLUMNS };
+    static NOX_CODE x[ROWS][K_SIZE];
+    static int8_t w[K_SIZE / 4][WIDTH][4];
     const NOX_CODE *rows[ROWS];
     int32_t sums[ROWS][WIDTH];
     for (int i = 0; i < sizeof x; i++) ((NOX_CODE *)x)[i] = i % 3 ? rand() : -128;
     for (int i = 0; i < sizeof w; i++) ((int8_t *)w)[i] = i % 5 ? rand() : -128;
     for (int r = 0; r < ROWS; r++) rows[r] = x[r];
-    nox_multiply_integers(&(nox_integer_product){rows, ROWS, 1, DEPTH, **w, WIDTH, WIDTH, *sums});
+    nox_multiply_integers(&(nox_integer_matmul){rows, ROWS, 1, K_SIZE, **w, WIDTH, WIDTH, *sums});
     for (int r = 0; r < ROWS; r++)
         for (int c = 0; c < WIDTH; c++) {
-            for (int k = 0; k < DEPTH; k++) sums[r][c] -= x[r][k] * w[k / 4][c][k % 4];
+            for (int k = 0; k < K_SIZE; k++) sums[r][c] -= x[r][k] * w[k / 4][c][k % 4];
             if (sums[r][c]) return 1;
         }
     return dot_tiles ? 20 : 10;

@@ -10,7 +10,7 @@ I8, U8 = "int8", "uint8"
 _GENERATOR = torch.Generator().manual_seed(0)
 
 
-def codes(*shape, low=-128, high=127, dtype=torch.int8):
+def integers(*shape, low=-128, high=127, dtype=torch.int8):
     return torch.randint(low, high + 1, shape, generator=_GENERATOR).to(dtype)
 
 
@@ -18,7 +18,7 @@ def scales(*shape, size=0.01):
     return (torch.rand(shape, generator=_GENERATOR) + 0.5) * size
 
 
-def all_codes(*inputs):
+def all_integers(*inputs):
     """Bytes from their whole range. A first slice of only the least or the greatest gives the largest sums."""
 
     def filled(x):
@@ -35,32 +35,32 @@ def whole(q, zero=None, axis=0):
 
 
 def exact(function, specs, points=({},), shows="out_dtype=tl.int32"):
-    return Case(function, specs, list(points), shows, all_codes, 0)
+    return Case(function, specs, list(points), shows, all_integers, 0)
 
 
-def integer_linear(depth, width, zero=None):
-    (weights,) = all_codes(codes(width, depth))
+def integer_linear(k_size, width, zero=None):
+    (weights,) = all_integers(integers(width, k_size))
     return lambda x: whole(x, zero) @ whole(weights).t()
 
 
 def integer_conv(convolve, shape, zero=None, **options):
-    (weights,) = all_codes(codes(*shape))
+    (weights,) = all_integers(integers(*shape))
     return lambda x: convolve(whole(x, zero), whole(weights), **options)
 
 
-def requantised(product, *shape):
+def requantised(op, *shape):
     """A layer of a static INT8 model, between two tensors that came out of a ReLU."""
-    weights, scale, bias = codes(*shape), scales(shape[0]), scales(shape[0])
+    weights, scale, bias = integers(*shape), scales(shape[0]), scales(shape[0])
 
     def layer(x):
-        y = product(nox.dequantize_linear(x, 0.02), nox.dequantize_linear(weights, scale, axis=0), bias)
+        y = op(nox.dequantize_linear(x, 0.02), nox.dequantize_linear(weights, scale, axis=0), bias)
         return nox.quantize_linear(nox.relu(y), 0.125)
 
     return layer
 
 
-def dynamic(depth, width):
-    weights, scale = codes(depth, width), scales(width, size=0.001)
+def dynamic(k_size, width):
+    weights, scale = integers(k_size, width), scales(width, size=0.001)
     return lambda x: (
         nox.dequantize_linear(*nox.dynamic_quantize_linear(x, -1)) @ nox.dequantize_linear(weights, scale, axis=1)
     )
@@ -69,17 +69,17 @@ def dynamic(depth, width):
 def weights_of(shape, grid, bits=8, has_zero=True, dtype=torch.float32, **options):
     """A function that gives the same quantised constant in any graph."""
     ends = {"low": -(2 ** (bits - 1)), "high": 2 ** (bits - 1) - 1}
-    parts = codes(*shape, **ends), scales(*grid, size=0.2 / 2**bits).to(dtype), codes(*grid, **ends)
+    parts = integers(*shape, **ends), scales(*grid, size=0.2 / 2**bits).to(dtype), integers(*grid, **ends)
     return lambda: nox.dequantize_linear(*parts[: 2 + has_zero], **options)
 
 
-def decoding(specs, weights, product=lambda x, w: x @ w, rows=(70, 9, 8, 1), shows="nm.decoded", tolerance=2e-5):
-    return Case(lambda x: product(x, weights()), specs, at(*zip(rows)), shows, tolerance=tolerance)
+def decoding(specs, weights, op=lambda x, w: x @ w, rows=(70, 9, 8, 1), shows="nm.decoded", tolerance=2e-5):
+    return Case(lambda x: op(x, weights()), specs, at(*zip(rows)), shows, tolerance=tolerance)
 
 
 INTEGER = {
     "int8 matmul": exact(integer_linear(208, 72), [((N, 208), I8)], at((70,), (9,), (8,), (1,), (0,))),
-    "int8 matmul of odd depth": exact(integer_linear(77, 35, 3), [((N, 77), U8)], at((70,), (2,))),
+    "int8 matmul of odd K": exact(integer_linear(77, 35, 3), [((N, 77), U8)], at((70,), (2,))),
     "int8 matmul of one row": exact(integer_linear(1040, 21), [((1, 1040), I8)], shows="of one row"),
     "int8 matmul of any size": exact(
         lambda x, y, zero: whole(x, zero) @ whole(y, 200),

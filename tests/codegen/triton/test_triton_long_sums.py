@@ -64,7 +64,7 @@ def test_a_deep_and_narrow_matmul(depth, as_on_a_gpu):
     assert error(gram, gram, [(2, depth)], [torch.rand(2, 10**6)], domain) < 1e-5
 
 
-def test_a_matmul_in_chunks_takes_stacks_and_any_depth():
+def test_a_matmul_in_chunks_takes_stacks_and_any_k():
     points = [{K: k} for k in (0, 5, library.CHUNK, 2 * library.CHUNK + 1)]
     specs = (2, 3, K), (2, K, 5)
     check(nox.matmul, torch.matmul, *specs, domain={K: (0, LONG)}, points=points, atol=2e-4, backend="triton")

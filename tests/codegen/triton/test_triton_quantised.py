@@ -64,7 +64,7 @@ def test_a_conv_copies_neither_its_windows_nor_its_padding():
     assert nox.plan(graph, device="cuda").arena_bytes["cuda"] == 2 * (2 * 32 * 8 * 8)
 
 
-def test_dynamic_codes_and_their_scales_take_one_launch():
+def test_dynamically_quantised_values_and_their_scales_take_one_launch():
     assert len(launches_of(QUANTISED["dynamic int8 matmul"].graph())) == 2
 
 
@@ -77,7 +77,7 @@ def test_a_sum_that_must_wrap_round_stays_off_tensor_cores_which_saturate():
     assert_results(found, torch.full((9, 1), -(2**31), dtype=torch.int32))
 
 
-def test_siblings_that_are_coded_alike_are_merged_as_their_codes():
+def test_siblings_that_are_quantised_alike_are_merged_without_decoding():
     alike = [weights_of((16, 64), (16, 2), 4, has_zero, block_size=32) for has_zero in (True, False, True)]
     others = [weights_of((16, 64), (16, 2), 8, block_size=32), weights_of((16, 64), (16, 4), 4, block_size=16)]
     bias = torch.randn(16)

@@ -3,12 +3,12 @@
 from tests.fuzz.case import require
 from tests.fuzz.draft import FLOATS, spell
 from tests.fuzz.moves.common import epilogue, finite, move
-from tests.fuzz.moves.products import ragged
+from tests.fuzz.moves.matmuls import ragged
 
 _BYTES = ("int8", "uint8")
 
 
-def parameters(d, shape, codes, result, axes, flavour="small", blocked=None):
+def parameters(d, shape, storage, result, axes, flavour="small", blocked=None):
     """The text of a scale, a zero point, an axis and a block size. They change along at most one of `axes`.
 
     Blocks are likely along the axis `blocked`.
@@ -26,47 +26,47 @@ def parameters(d, shape, codes, result, axes, flavour="small", blocked=None):
     if result != "int32":
         unit, nature = (1, "plain") if flavour == "small" else (2**-8, "smooth")
         scale = d.let(f"F.cast(({exponent} & 1) + 1, {result!r}) * {unit}", result, nature)
-    zero = d.like(grid, codes, flavour=flavour, constant=known) if d.chance(0.6) else d.rng.choice([None, 3])
+    zero = d.like(grid, storage, flavour=flavour, constant=known) if d.chance(0.6) else d.rng.choice([None, 3])
     return f"{scale}, {zero}, {axis}, {block}"
 
 
-def coded(d, shape, result, axes, constant, blocked=None):
-    """A new quantised tensor. Codes of the whole range give floats that are too long to be added exactly."""
-    codes = d.rng.choice(_BYTES)
+def dequantised(d, shape, result, axes, constant, blocked=None):
+    """A new quantised tensor. Values of the whole range give floats that are too long to be added exactly."""
+    storage = d.rng.choice(_BYTES)
     flavour = d.rng.choice(["small", "bytes", "bytes", "nibbles"]) if result in ("float32", "int32") else "small"
-    x = d.like(shape, codes, fresh=not constant, flavour=flavour, constant=constant)
+    x = d.like(shape, storage, fresh=not constant, flavour=flavour, constant=constant)
     return d.let(
-        f"F.dequantize_linear({x}, {parameters(d, shape, codes, result, axes, flavour, blocked)}, {result!r})", result
+        f"F.dequantize_linear({x}, {parameters(d, shape, storage, result, axes, flavour, blocked)}, {result!r})", result
     )
 
 
 @move(1)
 def requantise(d):
     x = d.pick(dtypes=FLOATS)
-    x, codes = finite(d, x), d.rng.choice([*_BYTES, *_BYTES, "int16", "uint16"])
-    shared = parameters(d, d.shape(x), codes, x.dtype, range(x.rank))
-    q = d.let(f"F.quantize_linear({x}, {shared}, {codes!r}, {d.rng.choice([None, None, 4])})", codes, "sharp")
+    x, storage = finite(d, x), d.rng.choice([*_BYTES, *_BYTES, "int16", "uint16"])
+    shared = parameters(d, d.shape(x), storage, x.dtype, range(x.rank))
+    q = d.let(f"F.quantize_linear({x}, {shared}, {storage!r}, {d.rng.choice([None, None, 4])})", storage, "sharp")
     y = d.let(f"F.dequantize_linear({q}, {shared}, {x.dtype!r})", x.dtype)
     if y.rank > 1 and d.chance(0.6):
         epilogue(d, d.let(f"{y} @ {_weights(d, d.shape(y)[-1], ragged(d), y.dtype, 0.2)}", y.dtype))
 
 
-def _weights(d, depth, columns, result, along_depth):
-    """Often behind a view, through which the quantisation must be followed. Scales change `along_depth` so often."""
-    constant, view, axis = d.chance(0.9), d.rng.random(), int(not d.chance(along_depth))
+def _weights(d, k_size, columns, result, along_k):
+    """Often behind a view, through which the quantisation must be followed. Scales change `along_k` so often."""
+    constant, view, axis = d.chance(0.9), d.rng.random(), int(not d.chance(along_k))
     if view < 0.25:
-        return d.let(f"{coded(d, [columns, depth], result, [1 - axis], constant, 1)}.transpose(0, 1)", result)
+        return d.let(f"{dequantised(d, [columns, k_size], result, [1 - axis], constant, 1)}.transpose(0, 1)", result)
     if view < 0.35:
-        whole = coded(d, [d.extent(f"{depth} + 8"), columns], result, [axis], constant, 0)
+        whole = dequantised(d, [d.extent(f"{k_size} + 8"), columns], result, [axis], constant, 0)
         return d.let(f"F.slice_axis({whole}, 0, {d.rng.choice(['8, None', 'None, -8', '1, -7'])}, 1)", result)
     if view < 0.45:
-        whole = coded(d, [depth, columns, d.extent(2)], result, [axis, 2], constant, 0)
-        return d.let(f"{whole}.reshape({spell([depth, f'{columns} * 2'])})", result)
-    return coded(d, [depth, columns], result, [axis], constant, 0)
+        whole = dequantised(d, [k_size, columns, d.extent(2)], result, [axis, 2], constant, 0)
+        return d.let(f"{whole}.reshape({spell([k_size, f'{columns} * 2'])})", result)
+    return dequantised(d, [k_size, columns], result, [axis], constant, 0)
 
 
 def _floats(d, shape, result):
-    """Small enough for their products with coded weights to be compared."""
+    """Small enough for their products with quantised weights to be compared."""
     x = d.like(shape, result, finite=True)
     return d.let(f"{x} / 16", result, "smooth") if result == "float32" else x
 
@@ -76,18 +76,18 @@ def _result_type(d):
 
 
 @move(1)
-def multiply_codes(d):
-    result, depth = _result_type(d), ragged(d)
+def multiply_quantised(d):
+    result, k_size = _result_type(d), ragged(d)
     rows = [d.any_extent() for _ in range(d.rng.randint(1, 2))]
-    x = coded(d, [*rows, depth], result, [len(rows) - 1] * 6 + [len(rows)], constant=False)
-    epilogue(d, d.let(f"{x} @ {_weights(d, depth, ragged(d), result, 0.1)}", result))
+    x = dequantised(d, [*rows, k_size], result, [len(rows) - 1] * 6 + [len(rows)], constant=False)
+    epilogue(d, d.let(f"{x} @ {_weights(d, k_size, ragged(d), result, 0.1)}", result))
 
 
 @move(1)
-def multiply_by_codes(d):
-    result, depth = d.rng.choice(["float32"] * 5 + ["float16"]), ragged(d)
-    x = _floats(d, [*(d.any_extent() for _ in range(d.rng.randint(1, 2))), depth], result)
-    epilogue(d, d.let(f"{x} @ {_weights(d, depth, ragged(d), result, 0.5)}", result))
+def multiply_by_quantised(d):
+    result, k_size = d.rng.choice(["float32"] * 5 + ["float16"]), ragged(d)
+    x = _floats(d, [*(d.any_extent() for _ in range(d.rng.randint(1, 2))), k_size], result)
+    epilogue(d, d.let(f"{x} @ {_weights(d, k_size, ragged(d), result, 0.5)}", result))
 
 
 @move(1)
@@ -97,9 +97,13 @@ def quantised_conv(d):
     sides = [d.extent(rng.choice([3, 5, 8, "M + 1", "N"])) for _ in range(n)]
     require(all(max(side.values) < 100 for side in sides))
     image = [d.extent(rng.choice([1, 2, "K"])), d.extent(groups * each), *sides]
-    is_coded = result == "int32" or d.chance(0.6)
-    x = coded(d, image, result, rng.choice([[], [0]]), constant=False) if is_coded else _floats(d, image, result)
+    is_quantised = result == "int32" or d.chance(0.6)
+    x = (
+        dequantised(d, image, result, rng.choice([[], [0]]), constant=False)
+        if is_quantised
+        else _floats(d, image, result)
+    )
     shape = [groups * rng.choice([1, 2, 5, 17]), each, *(rng.randint(1, 3) for _ in range(n))]
-    w = coded(d, list(map(d.extent, shape)), result, [0, 0, 0, 1], d.chance(0.85))
+    w = dequantised(d, list(map(d.extent, shape)), result, [0, 0, 0, 1], d.chance(0.85))
     steps = f"stride={rng.randint(1, 2)}, padding={rng.randint(0, 2)}, dilation={rng.choice([1, 1, 2])}, {groups=}"
     epilogue(d, d.let(f"F.conv{n}d({x}, {w}, {steps})", result))

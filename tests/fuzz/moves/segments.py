@@ -3,7 +3,7 @@
 from tests.fuzz.case import require
 from tests.fuzz.draft import FLOATS
 from tests.fuzz.moves.common import NUMBERS, PRECISE, epilogue, move, tamed
-from tests.fuzz.moves.products import ragged
+from tests.fuzz.moves.matmuls import ragged
 
 
 def offsets(d, cuts, total):
@@ -37,9 +37,9 @@ def attend_in_segments(d):
     is_crossed = d.chance(0.25)
     keys, is_causal = ragged(d) if is_crossed else total, not is_crossed and d.chance(0.5)
     require(max(total.values) <= 1100)
-    depth, value_depth = (d.extent(rng.choice([1, 4, 16, 17])) for _ in range(2))
-    q = d.like([total, d.extent(groups * rng.randint(1, 2)), depth], "float32")
-    k = d.like([keys, d.extent(groups), depth], "float32")
-    v = d.like([keys, d.extent(groups), value_depth], "float32", finite=is_causal)
+    head_dim, value_dim = (d.extent(rng.choice([1, 4, 16, 17])) for _ in range(2))
+    q = d.like([total, d.extent(groups * rng.randint(1, 2)), head_dim], "float32")
+    k = d.like([keys, d.extent(groups), head_dim], "float32")
+    v = d.like([keys, d.extent(groups), value_dim], "float32", finite=is_causal)
     others = f"{is_causal}, 0.125, key_offsets={offsets(d, cuts, keys) if is_crossed else None}"
     epilogue(d, d.let(f"F.segment_attention({q}, {k}, {v}, {offsets(d, cuts, total)}, {others})", "float32", "smooth"))

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 import nox
 from tests.onnx.operators.expressions import table_tests
@@ -48,4 +48,4 @@ REFUSALS = [
     (11, "Conv(image, W(2, 4, 3))", nox.ModelError, "kernel in 1 dims"),
 ]
 
-TestProducts = table_tests(CASES, REFUSALS)
+TestMatmuls = table_tests(CASES, REFUSALS)

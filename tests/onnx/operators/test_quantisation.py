@@ -11,12 +11,12 @@ from tests.onnx.support import onnx_runtime
 POINTS = [{"n": 3}, {"n": 7}, {"n": 16}]
 
 
-def codes(*shape, dtype=np.uint8):
+def integers(*shape, dtype=np.uint8):
     return ints(*shape, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max, dtype=dtype)
 
 
 def stored(*shape, dtype=np.uint8):
-    return codes(*shape, dtype=dtype).draw(np.random.default_rng(1), {})
+    return integers(*shape, dtype=dtype).draw(np.random.default_rng(1), {})
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int16])
@@ -27,14 +27,14 @@ def test_halves_go_to_even_before_the_zero_point_and_extremes_saturate(dtype):
 
 def test_one_scale_for_the_tensor_in_opset_10():
     check("QuantizeLinear", [floats("n", 3), f32(0.004)], POINTS, opset=10)
-    check("DequantizeLinear", [codes("n", 3), f32(0.004), stored()], POINTS, opset=10)
+    check("DequantizeLinear", [integers("n", 3), f32(0.004), stored()], POINTS, opset=10)
 
 
 @pytest.mark.parametrize(("shape", "options"), [((5,), {"axis": -2}), ((2, 2, "n"), {"block_size": 3})])
 def test_scales_for_each_position_or_block(shape, options):
-    parameters = [floats(*shape, low=0.01, high=0.02), codes(*shape, dtype=np.int8)]
+    parameters = [floats(*shape, low=0.01, high=0.02), integers(*shape, dtype=np.int8)]
     check("QuantizeLinear", [floats(2, 5, "n"), *parameters], POINTS, opset=21, **options)
-    check("DequantizeLinear", [codes(2, 5, "n", dtype=np.int8), *parameters], POINTS, opset=21, **options)
+    check("DequantizeLinear", [integers(2, 5, "n", dtype=np.int8), *parameters], POINTS, opset=21, **options)
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1, 3), (1, 2), (-2, -1), (0, 0)])
@@ -54,7 +54,7 @@ def test_q_linear_mat_mul_with_a_scale_for_each_column():
     b = [stored(9, 4), abs(weights(4)) / 50, stored(4)]
     check(
         "QLinearMatMul",
-        [codes(2, "n", 9), f32(0.02), stored(), *b, f32(0.05), np.array(128, np.uint8)],
+        [integers(2, "n", 9), f32(0.02), stored(), *b, f32(0.05), np.array(128, np.uint8)],
         POINTS,
         opset=10,
     )
@@ -73,7 +73,7 @@ def test_scales_for_each_row_or_column_line_up_when_the_other_operand_is_a_vecto
 
 
 def test_integer_convs_pad_with_the_zero_point():
-    x, w, options = codes(1, 4, "n", 5), stored(6, 2, 3, 3), {"opset": 10, "group": 2, "auto_pad": "SAME_UPPER"}
+    x, w, options = integers(1, 4, "n", 5), stored(6, 2, 3, 3), {"opset": 10, "group": 2, "auto_pad": "SAME_UPPER"}
     check("ConvInteger", [x, w, stored(), np.array(7, np.uint8)], POINTS, strides=[2, 1], **options)
     inputs = [x, f32(0.02), stored(), w, abs(weights(6)) / 50, np.full(6, 128, np.uint8), f32(0.1), stored()]
     check("QLinearConv", [*inputs, np.arange(-3000, 3000, 1000, np.int32)], POINTS, **options)

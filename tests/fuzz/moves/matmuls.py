@@ -24,7 +24,7 @@ def matmul(d):
 
 @move(1)
 def project(d):
-    """Products of one operand with constant weights, which may be merged."""
+    """Matmuls of one operand with constant weights, which may be merged."""
     x = d.like([*[d.any_extent() for _ in range(d.rng.randint(1, 2))], ragged(d)], d.rng.choice(FLOATS))
     for _ in range(d.rng.randint(1, 3)):
         w = d.like([d.shape(x)[-1], ragged(d)], x.dtype, finite=True, constant=True)
@@ -71,15 +71,15 @@ def convolve_widely(d):
 
 @move(3)
 def attend(d):
-    shape = [d.any_extent() for _ in range(d.rng.randint(1, 2))]  # the template needs a fixed depth
+    shape = [d.any_extent() for _ in range(d.rng.randint(1, 2))]  # the template needs a fixed k_size
     x = d.pick(2, ["float32"]) if d.chance(0.5) else d.like([*shape, ragged(d)], "float32")
-    *batch, length, depth = d.shape(x)
+    *batch, length, k_size = d.shape(x)
     if d.chance(0.5):  # or else the keys are what is there, such as a cache
         (q, rows), keys = (x, length), ragged(d) if d.chance(0.3) else d.any_extent()
-        k = d.like([*batch, keys, depth], "float32")
+        k = d.like([*batch, keys, k_size], "float32")
     else:
         (k, keys), rows = (x, length), d.rng.choice([d.extent(1), d.extent("K"), length, ragged(d)])
-        q = d.like([*batch, rows, depth], "float32")
+        q = d.like([*batch, rows, k_size], "float32")
     v = d.like([*batch, keys, d.extent(d.rng.choice([1, 4, 17, 32]))], "float32", finite=True)
     scores = f"{q} @ {k}.transpose(-1, -2) * 0.125"
     if d.chance(0.4):

@@ -1,4 +1,4 @@
-/* Products of floats with weights that stay as their codes in memory. It comes before tile_body.h. */
+/* Matmuls of floats with weights that stay quantised in memory. It comes before tile_body.h. */
 
 typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
@@ -9,7 +9,7 @@ typedef float quartet __attribute__((vector_size(16), aligned(4), may_alias));
 #define SUMMED_LINES 64 /* before the zero point is taken off, so that little cancels */
 #define MOST_PARTS 2048 /* such sums in one float total, so that it loses few digits */
 
-NOX_INLINE vector as_floats(unsigned_integers codes) { return __builtin_convertvector((integers)codes, vector); }
+NOX_INLINE vector as_floats(unsigned_integers quantised) { return __builtin_convertvector((integers)quantised, vector); }
 
 NOX_INLINE integers widened(const uint8_t *source) {
     typedef uint8_t bytes __attribute__((vector_size(NOX_LANES), aligned(1), may_alias));
@@ -22,24 +22,24 @@ NOX_INLINE integers widened(const uint8_t *source) {
 #endif
 }
 
-NOX_INLINE vector zero_points(const nox_codes *codes, int64_t at) {
-    if (!codes->zeros) return (vector){0} + (float)codes->zero;
-    return as_floats((unsigned_integers)widened(codes->zeros + at));
+NOX_INLINE vector zero_points(const nox_quantised_panel *quantised, int64_t at) {
+    if (!quantised->zeros) return (vector){0} + (float)quantised->zero;
+    return as_floats((unsigned_integers)widened(quantised->zeros + at));
 }
 
 NOX_INLINE vector code_at(unsigned_integers word, int place, const int bits) { return as_floats(word >> place * bits & ((1u << bits) - 1)); }
 
-NOX_INLINE void decode_with(const nox_product *p, int64_t first, int64_t count, float *restrict target, const int bits) {
-    const nox_codes codes = *p->codes;
+NOX_INLINE void decode_with(const nox_matmul *p, int64_t first, int64_t count, float *restrict target, const int bits) {
+    const nox_quantised_panel quantised = *p->quantised;
     const int64_t width = p->width, per_word = 32 / bits;
     for (int64_t line = first, end; line < first + count; line = end) {
-        const int64_t block = line / codes.block;
-        end = nox_min(first + count, (block + 1) * codes.block);
+        const int64_t block = line / quantised.block;
+        end = nox_min(first + count, (block + 1) * quantised.block);
         for (int64_t column = 0; column < p->columns; column += NOX_LANES) {
-            const vector zero = zero_points(&codes, block * width + column);
-            const vector scale = *(const vector *)(codes.scales + block * width + column);
+            const vector zero = zero_points(&quantised, block * width + column);
+            const vector scale = *(const vector *)(quantised.scales + block * width + column);
             for (int64_t k = line; k < end;) {
-                const uint8_t *const at = codes.words + (k / per_word * width + column) * 4;
+                const uint8_t *const at = quantised.words + (k / per_word * width + column) * 4;
                 const unsigned_integers word = *(const unsigned_integers *)at;
                 float *const lines = target + (k - first) * width + column;
                 __builtin_prefetch((const void *)((uintptr_t)at + 2 * AHEAD_BYTES), 0, 2);
@@ -56,26 +56,26 @@ NOX_INLINE void decode_with(const nox_product *p, int64_t first, int64_t count, 
 }
 
 /* Writes `count` lines of the panel as floats. */
-static void decode(const nox_product *p, int64_t first, int64_t count, float *target) {
-    p->codes->bits == 4 ? decode_with(p, first, count, target, 4) : decode_with(p, first, count, target, 8);
+static void decode(const nox_matmul *p, int64_t first, int64_t count, float *target) {
+    p->quantised->bits == 4 ? decode_with(p, first, count, target, 4) : decode_with(p, first, count, target, 8);
 }
 
-/* One row uses each weight once, so decoding is most of the work. A code is therefore only masked and converted where it
+/* One row uses each weight once, so decoding is most of the work. A value is therefore only masked and converted where it
  * lies in its word: the row's element is divided by that place's power of two, and the zero point and the scale are
- * applied to whole sums. The top code is shifted down, because the conversion is signed. */
-NOX_INLINE void multiply_row_with(const nox_product *p, int64_t r, int64_t column, const int vectors, const int bits) {
-    const nox_codes codes = *p->codes;
-    const int64_t depth = p->depth, width = p->width;
+ * applied to whole sums. The top value is shifted down, because the conversion is signed. */
+NOX_INLINE void multiply_row_with(const nox_matmul *p, int64_t r, int64_t column, const int vectors, const int bits) {
+    const nox_quantised_panel quantised = *p->quantised;
+    const int64_t k_size = p->k_size, width = p->width;
     const int per_word = 32 / bits;
     const quartet places[2] = {bits == 4 ? (quartet){1, 0x1p-4f, 0x1p-8f, 0x1p-12f} : (quartet){1, 0x1p-8f, 0x1p-16f, 1},
                                {0x1p-16f, 0x1p-20f, 0x1p-24f, 1}};
     const float *const row = p->rows[r];
-    const uint8_t *words = codes.words + column * 4;
+    const uint8_t *words = quantised.words + column * 4;
     vector total[NOX_VECTORS] = {0};
-    for (int64_t k = 0, at = column, block_end = codes.block; k < depth;) {
+    for (int64_t k = 0, at = column, block_end = quantised.block; k < k_size;) {
         vector partial[2][NOX_VECTORS] = {0}; /* two, to hide the latency of an addition */
         quartet elements = {0};
-        for (const int64_t end = nox_min(nox_min(block_end, depth), k + SUMMED_LINES); k < end; k += per_word, words += width * 4) {
+        for (const int64_t end = nox_min(nox_min(block_end, k_size), k + SUMMED_LINES); k < end; k += per_word, words += width * 4) {
             float divided[8];
 #pragma GCC unroll 2
             for (int q = 0; q < per_word / 4; q++) {
@@ -96,31 +96,31 @@ NOX_INLINE void multiply_row_with(const nox_product *p, int64_t r, int64_t colum
         const float sum = (elements[0] + elements[2]) + (elements[1] + elements[3]);
 #pragma GCC unroll 4
         for (int v = 0; v < vectors; v++) {
-            const vector *const scale = (const vector *)(codes.scales + at) + v;
-            total[v] += (partial[0][v] + partial[1][v] - zero_points(&codes, at + v * NOX_LANES) * sum) * *scale;
+            const vector *const scale = (const vector *)(quantised.scales + at) + v;
+            total[v] += (partial[0][v] + partial[1][v] - zero_points(&quantised, at + v * NOX_LANES) * sum) * *scale;
             __builtin_prefetch((const void *)((uintptr_t)scale + AHEAD_BYTES / 4));
         }
-        if (k == block_end) block_end += codes.block, at += width;
+        if (k == block_end) block_end += quantised.block, at += width;
     }
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
 }
 
-NOX_INLINE void multiply_row(const nox_product *p, int64_t r, const int bits) {
+NOX_INLINE void multiply_row(const nox_matmul *p, int64_t r, const int bits) {
     int64_t column = 0;
     for (; column + NOX_TILE_COLUMNS <= p->width; column += NOX_TILE_COLUMNS) multiply_row_with(p, r, column, NOX_VECTORS, bits);
     for (; column < p->columns; column += NOX_LANES) multiply_row_with(p, r, column, 1, bits);
 }
 
-/* Does the whole product, if it has so few rows that decoding into memory would not pay. It gives up on sums that are
+/* Does the whole matmul, if it has so few rows that decoding into memory would not pay. It gives up on sums that are
  * not finite: taking the zero point off late turns an infinity into NaN. */
-static bool multiply_few_rows(const nox_product *p) {
-    const int per_word = 32 / p->codes->bits;
-    if (p->row_count > 3 || p->taps > 1 || p->depth % per_word || p->codes->block % per_word) return false;
-    if (p->depth > MOST_PARTS * nox_min(SUMMED_LINES, p->codes->block)) return false;
+static bool multiply_few_rows(const nox_matmul *p) {
+    const int per_word = 32 / p->quantised->bits;
+    if (p->row_count > 3 || p->taps > 1 || p->k_size % per_word || p->quantised->block % per_word) return false;
+    if (p->k_size > MOST_PARTS * nox_min(SUMMED_LINES, p->quantised->block)) return false;
     int finite = 1;
     for (int64_t r = 0; r < p->row_count; r++) {
-        p->codes->bits == 4 ? multiply_row(p, r, 4) : multiply_row(p, r, 8);
+        p->quantised->bits == 4 ? multiply_row(p, r, 4) : multiply_row(p, r, 8);
 #pragma omp simd reduction(& : finite)
         for (int64_t c = 0; c < p->columns; c++) finite &= __builtin_fabsf(p->sums[r * p->width + c]) < NOX_INF;
     }
