@@ -7,7 +7,7 @@ fused kernel, which is hoisted out of loops.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import pad
-from nox.ops.primitive import Array, Templated, ints, is_dense
+from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
@@ -50,6 +50,10 @@ class Gemm(Templated):
         """The weights `[..., K, columns]`, from the operands that hold them."""
         return _unpacked(parts[0], self.columns)[..., :k_size, :]
 
+    def packing(self, weights: TensorType) -> Packing:
+        interleaved = WORD_BYTES // weights.dtype.itemsize
+        return Packing(ints(weights.shape)[-1] // interleaved, interleaved)
+
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(operands[0]) * self.columns
 
@@ -78,6 +82,9 @@ class QuantisedGemm(Gemm):
     bits: int
     block: int  # lines that share a scale
     zero: int | None
+
+    def packing(self, weights: TensorType) -> Packing:
+        return replace(super().packing(weights), has_nibbles=self.bits == 4)
 
     def matrix(self, k_size: int, *parts: Array) -> Array:
         values, scale = (_unpacked(each, self.columns) for each in parts[:2])

@@ -20,7 +20,7 @@ from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
-from nox.ops.primitive import Array, Templated, is_dense
+from nox.ops.primitive import Array, Packing, Templated, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
@@ -44,6 +44,9 @@ class IntegerMatmul(Templated):
 
     def padding(self, operand: int) -> float | None:
         return None if operand else self.fill
+
+    def packing(self, weights: TensorType) -> Packing:
+        return Packing(width=1)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-2], inputs[1].shape[-2])).with_dtype(DataType.INT32)
@@ -73,6 +76,9 @@ class DecodingMatmul(Templated):
     @property
     def label(self) -> str:
         return "matmul"
+
+    def packing(self, weights: TensorType) -> Packing:
+        return Packing(width=1, has_nibbles=self.bits == 4)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-2]))

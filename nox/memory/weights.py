@@ -24,8 +24,8 @@ class WeightLayout:
         self._distinct: dict[Any, list[tuple[torch.Tensor, int]]] = defaultdict(list)  # each with its offset
         for buffer in (each for each in buffers if each.kind == "weight"):
             bits = buffer.data.squeeze().view(_BITS[buffer.data.itemsize])
-            alike = self._distinct[buffer.device, bits.dtype, bits.shape, _sample(bits)]
-            offset = next((at for other, at in alike if bits.is_set_to(other) or torch.equal(bits, other)), None)
+            alike = self._distinct[buffer.device, bits.dtype, bits.numel(), _sample(bits)]
+            offset = next((at for other, at in alike if _are_equal(bits, other)), None)
             if offset is None:
                 alike.append((bits, offset := self.sizes_bytes[buffer.device]))
                 self.sizes_bytes[buffer.device] += aligned(bits.nbytes)
@@ -38,6 +38,10 @@ class WeightLayout:
             for bits, offset in alike:
                 storage.typed(blobs[device][offset : offset + bits.nbytes], bits.dtype).view(bits.shape).copy_(bits)
         return blobs
+
+
+def _are_equal(bits: torch.Tensor, other: torch.Tensor) -> bool:
+    return bits.is_set_to(other) or torch.equal(bits.reshape(other.shape), other)
 
 
 def _sample(bits: torch.Tensor) -> bytes:

@@ -170,6 +170,18 @@ class Decoder(Primitive):
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How the weights `[K, N]` of a matmul lie: as `[panels, lines, width, interleaved]`, both axes padded.
+
+    A panel holds `width` of the N columns, and a line holds `interleaved` consecutive elements of each.
+    """
+
+    width: int
+    interleaved: int = 1
+    has_nibbles: bool = False  # an element is a byte that holds two consecutive values
+
+
+@dataclass(frozen=True)
 class Templated(Primitive):
     """Has a hand-scheduled kernel or a library call. Its operands lie in memory, and its results are row-major.
 
@@ -195,6 +207,10 @@ class Templated(Primitive):
 
     def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]] | None:
         """The extents and the body of the computation that the template splices in."""
+        return None
+
+    def packing(self, weights: TensorType) -> Packing | None:
+        """How its second operand holds a matrix, if not in row-major order. A lookup in that matrix reads it there."""
         return None
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:

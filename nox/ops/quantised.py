@@ -85,10 +85,14 @@ class Nibbles(Decoder):
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         position = index[self.axis]
-        byte = at.read(0, views.replaced(index, self.axis, position // 2))
-        high = K.apply("shr", byte, K.const(4, byte.dtype))
-        low = K.apply("and", byte, K.const(15, byte.dtype))
-        return K.apply("where", K.index(S.eq(position % 2, 0), DataType.BOOL), low, high)
+        return nibble(at.read(0, views.replaced(index, self.axis, position // 2)), position)
+
+
+def nibble(byte: Scalar, position: Dim) -> Scalar:
+    """The low half of the byte at an even position, and the high half at an odd one."""
+    high = K.apply("shr", byte, K.const(4, byte.dtype))
+    low = K.apply("and", byte, K.const(15, byte.dtype))
+    return K.apply("where", K.index(S.eq(position % 2, 0), DataType.BOOL), low, high)
 
 
 @dataclass(frozen=True)

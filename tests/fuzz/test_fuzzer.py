@@ -18,7 +18,7 @@ from tests.fuzz.workers import ROOT, Died, Worker
 ABSTRACT = {primitive.ViewPrimitive, primitive.Decoder, primitive.Templated}
 UNREACHABLE = {external.Transfer}  # which needs a second device
 WITH_MANY_FORMS = ["convert", "unary", "smooth", "integer", "select"]
-LOWERED = ["attend", "multiply_by_quantised", "state"]  # passes make some primitives of these
+LOWERED = ["attend", "multiply_by_quantised", "tied_table", "state"]  # passes make some primitives of these
 
 
 def subclasses(kind):

@@ -2,7 +2,7 @@
 
 from tests.fuzz.case import require
 from tests.fuzz.draft import FLOATS, spell
-from tests.fuzz.moves.common import epilogue, finite, move
+from tests.fuzz.moves.common import epilogue, finite, indices, move
 from tests.fuzz.moves.matmuls import ragged
 
 _BYTES = ("int8", "uint8")
@@ -88,6 +88,18 @@ def multiply_by_quantised(d):
     result, k_size = d.rng.choice(["float32"] * 5 + ["float16"]), ragged(d)
     x = _floats(d, [*(d.any_extent() for _ in range(d.rng.randint(1, 2))), k_size], result)
     epilogue(d, d.let(f"{x} @ {_weights(d, k_size, ragged(d), result, 0.5)}", result))
+
+
+@move(1)
+def tied_table(d):
+    """A lookup in the weights of a matmul, which it then reads in their packed form."""
+    result, shape = d.rng.choice(["float32"] * 3 + ["float16"]), [ragged(d), ragged(d)]
+    if d.chance(0.6):
+        table = dequantised(d, shape, result, [0, 0, 1], constant=True, blocked=1)
+    else:
+        table = d.like(shape, result, finite=True, constant=True)
+    d.let(f"F.embedding({indices(d, [d.any_extent()], shape[0])}, {table})", result)
+    d.let(f"{_floats(d, [d.any_extent(), shape[1]], result)} @ {table}.transpose(0, 1)", result)
 
 
 @move(1)
