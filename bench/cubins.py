@@ -202,7 +202,7 @@ def measure(job: runtimes.Job, options: argparse.Namespace, result: cli.Result) 
             checked = check([program])
             for each in (each for each in checked if each.problems):
                 result["failures"][f"{kind} {each.gpu.name} {each.printed.name}"] = ", ".join(each.problems)
-            most = MOST_PER_LAYER + QUANTISING_PER_LAYER * (activations != "float")
+            most = MOST_PER_LAYER + (0 if activations == "float" else QUANTISING_PER_LAYER)
             if ((per_layer := launches_per_layer(program)) or 0) > most:
                 result["failures"][f"{kind} layer"] = f"takes {per_layer} launches, expected at most {most}"
             result[kind] = {

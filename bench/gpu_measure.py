@@ -51,7 +51,7 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
     shapes = random.Random(0)
     stream = [
         case.sample({dim: shapes.randint(*ends) for dim, ends in case.domain.items()})
-        for _ in range(calls * (not case.is_bandwidth))
+        for _ in range(0 if case.is_bandwidth else calls)
     ]
     graph = network.graph() if runtime == "nox" else None
     # Quantised weights are judged by what they stand for, which the reference back end computes in float32.

@@ -142,7 +142,8 @@ class _Evaluation:
             self.dims[op.counter] = iteration
             results = self.region(op.body, carries)
             carries = results[:count]
-            collected += [results[count:]] * (len(results) > count)
+            if len(results) > count:
+                collected.append(results[count:])
             self.merge(op.merges, lambda merge: merge.second)
         empty = [torch.empty(self.shape(value), dtype=value.dtype.torch) for value in node.outputs[count:]]
         return [*carries, *(map(torch.stack, zip(*collected)) if collected else empty)]

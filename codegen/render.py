@@ -35,5 +35,5 @@ def read(path: str) -> str:
     return (_ROOT / path).read_text()
 
 
-def indented(lines: Iterable[str], levels: int = 1) -> list[str]:
-    return [f"{'    ' * levels}{line}" if line else line for text in lines for line in text.split("\n")]
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else line for text in lines for line in text.split("\n")]

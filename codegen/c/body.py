@@ -70,11 +70,10 @@ class CBody:
         return self.kernel.axes_of(item).union(() if self._reduced.isdisjoint(parts) else self.kernel.rows)
 
     def parameters(self) -> list[str]:
-        pointers = [
-            f"{'const ' * (not slot.written)}{spelling.storage_type(slot.dtype)} *{name}"
-            + f", int64_t {name}_size" * self.debug
-            for slot, name in zip(self.kernel.slots, self.slots)
-        ]
+        pointers = []
+        for slot, name in zip(self.kernel.slots, self.slots):
+            pointer = f"{'' if slot.written else 'const '}{spelling.storage_type(slot.dtype)} *{name}"
+            pointers.append(f"{pointer}, int64_t {name}_size" if self.debug else pointer)
         return ["nox_team team", *pointers, *(f"int64_t {name}" for name in self._dims.values())]
 
     def line(self, *lines: str) -> None:
@@ -247,7 +246,8 @@ class CBody:
         start, outside = load.offset - lane, next(scope for scope in reversed(self.scopes) if lane not in scope.axes)
         if not self.axes_of(start) | self.axes_of(load.mask) <= outside.axes:
             return None
-        name, kind, skip = self.fresh("row"), spelling.storage_type(load.dtype), f" + {first}" * (first != "0")
+        name, kind = self.fresh("row"), spelling.storage_type(load.dtype)
+        skip = "" if first == "0" else f" + {first}"
         row = f"{self.slots[load.slot]} + {self.dim(start, PRODUCT)}{skip}"
         if (key := (load.dtype, fill)) not in self._fills:
             self._fills[key] = self.fresh("padding")

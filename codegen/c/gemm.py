@@ -107,7 +107,8 @@ def _quantised_gemm(b: Builder, target: Architecture, name: str, rows: Value, q:
     block = q.blocks[axis] if axis in q.varying else -(-k_size // 8) * 8
     grid, zero = (*batch, -(-k_size // block), columns), uniform(q.zero)
     parts = [packed(b, target, two_to_a_byte(b, q.values, axis) if bits == 4 else q.values)]
-    for each in [cast(b, q.scale, DataType.FLOAT32), *[q.zero] * (zero is None)]:
+    scale = cast(b, q.scale, DataType.FLOAT32)
+    for each in [scale, q.zero] if zero is None else [scale]:
         parts.append(packed(b, target, b.emit(Copy(), views.broadcast(b, each, grid)), interleaved=1))
     return b.emit(QuantisedGemm(columns, name, bits, block, None if zero is None else int(zero)), rows, *parts)
 

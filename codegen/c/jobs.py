@@ -75,7 +75,7 @@ def _start(command: Sequence[str], environment: Mapping[str, str] | None = None)
 def _finish(process: subprocess.Popen[str], command: Sequence[str], source: str) -> str:
     output, complaints = process.communicate(source)
     if process.returncode:
-        way_out = MAKE_ROOM * (os.strerror(errno.ENOSPC) in complaints)
+        way_out = MAKE_ROOM if os.strerror(errno.ENOSPC) in complaints else ""
         raise CompileError(f"the C compiler failed: {shlex.join(command)}\n{complaints[:3000]}{way_out}")
     return output
 

@@ -201,7 +201,9 @@ class _Passes:
         if member.dtype.is_float and not is_watched:
             return [f"{total} = nox_{member.op}{'f' if member.dtype is DataType.FLOAT32 else 'd'}({total}, {value});"]
         lines = [f"{total} = {value} {'<' if member.op == 'min' else '>'} {total} ? {value} : {total};"]
-        return lines + [f"{total}_nan |= {value} != {value};"] * is_watched
+        if is_watched:
+            lines.append(f"{total}_nan |= {value} != {value};")
+        return lines
 
     def _array(self, scalar: Scalar, length: int) -> str:
         name = self.body.fresh("kept")
@@ -241,7 +243,8 @@ class _Passes:
             parts = self._frontier([scalar], set(kept))[0]
             cost = sum(SCALAR_OPS[p.op].cost if isinstance(p, K.Apply) and p.op in SCALAR_OPS else 1 for p in parts)
             size = self._row_length() * sum(each.dtype.itemsize for each in (*self.in_arrays, *kept, scalar))
-            kept += [scalar] * (cost > 2 and size <= _KEPT_BYTES)
+            if cost > 2 and size <= _KEPT_BYTES:
+                kept.append(scalar)
         return kept
 
     def _prepare_lanes(self, roots: Sequence[Scalar]) -> None:

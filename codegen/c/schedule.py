@@ -46,12 +46,13 @@ def schedule(kernel: Kernel) -> Schedule:
     if kernel.columns:
         last = kernel.columns[-1]
         swept = [load for load in loads if kernel.axes_of(load).intersection(kernel.columns)]
-        lane = max(reversed(rows), key=lambda axis: contiguous(axis, swept) * (axis.hi >= _SHORT), default=None)
+        lane = max(reversed(rows), key=lambda axis: contiguous(axis, swept) if axis.hi >= _SHORT else 0, default=None)
         if lane is None or not (last.hi < 2 * _SHORT <= lane.hi or beats(lane, last, swept)):
             return Schedule(tuple(rows), None, 0)
         size = lane.hi + 1
         block = size if size <= 96 else next((n for n in _LANE_BLOCKS if size % n == 0), _LANE_BLOCKS[0])
-        return Schedule((*(axis for axis in rows if axis is not lane), *[None] * (size > block)), lane, block)
+        others = tuple(axis for axis in rows if axis is not lane)
+        return Schedule((*others, None) if size > block else others, lane, block)
 
     unrolled: list[Sym] = []
     if len(rows) > 1 and isinstance(rows[-1].limit, int) and rows[-1].hi < _SHORT and rows[-2].hi >= 2 * _SHORT:
@@ -66,7 +67,9 @@ def schedule(kernel: Kernel) -> Schedule:
         # The cache lines of a few strided elements serve the next rows too, if those come before the next block.
         outer.insert(outer.index(partner), None)
         return Schedule(tuple(outer), lane, _TRANSPOSE_BLOCK, tuple(unrolled))
-    return Schedule((*outer, *[None] * (lane.hi >= _STREAM_BLOCK)), lane, _STREAM_BLOCK, tuple(unrolled))
+    if lane.hi >= _STREAM_BLOCK:
+        outer.append(None)
+    return Schedule(tuple(outer), lane, _STREAM_BLOCK, tuple(unrolled))
 
 
 def cost_per_element(kernel: Kernel) -> int:

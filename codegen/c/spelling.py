@@ -41,12 +41,12 @@ def constant(value: float, dtype: DataType) -> str:
         if value == -(2**63):
             return "INT64_MIN"
         unsigned, long = dtype.is_unsigned and dtype.itemsize >= 4, dtype.itemsize == 8 and abs(value) >= 2**31
-        return f"{value}{'u' * unsigned}{'ll' * long}"
+        return f"{value}{'u' if unsigned else ''}{'ll' if long else ''}"
     with np.errstate(over="ignore"):
         number = np.dtype(dtype.value).type(value)
     if not math.isfinite(number):
         return "NOX_NAN" if math.isnan(number) else "NOX_INF" if number > 0 else "-NOX_INF"
-    return f"{number!s}{'f' * (dtype is DataType.FLOAT32)}"
+    return f"{number!s}f" if dtype is DataType.FLOAT32 else str(number)
 
 
 def application(node: K.Apply, args: Sequence[str]) -> tuple[str, bool]:
@@ -63,7 +63,8 @@ def application(node: K.Apply, args: Sequence[str]) -> tuple[str, bool]:
     if op in _INFIX:
         # An int64 constant may be written as a plain int, so a product of two could overflow in 32 bits.
         wide = node.dtype.is_integer and all(isinstance(arg, K.Const) for arg in node.args)
-        text, primary = f"{f'({target})' * wide}{args[0]} {_INFIX[op]} {args[1]}", False
+        left = f"({target}){args[0]}" if wide else args[0]
+        text, primary = f"{left} {_INFIX[op]} {args[1]}", False
     elif op in ("neg", "not"):
         text, primary = f"{'-' if op == 'neg' else '!' if source is DataType.BOOL else '~'}{args[0]}", False
     elif op == "abs":
@@ -73,7 +74,8 @@ def application(node: K.Apply, args: Sequence[str]) -> tuple[str, bool]:
     elif op in ("quotient", "remainder") and isinstance(divisor := node.args[1], K.Const) and divisor.value > 0:
         text, primary = f"{args[0]} {'/' if op == 'quotient' else '%'} {args[1]}", False
     else:
-        return f"({target})nox_{op}{'_unsigned' * (source.is_unsigned and op != 'shl')}({', '.join(args)})", True
+        suffix = "_unsigned" if source.is_unsigned and op != "shl" else ""
+        return f"({target})nox_{op}{suffix}({', '.join(args)})", True
     # C computes on narrow integers as int, so the result is wrapped round by hand.
     return (f"({target})({text})", True) if node.dtype.is_integer and node.dtype.itemsize < 4 else (text, primary)
 
@@ -102,4 +104,4 @@ def _float_function(node: K.Apply, args: Sequence[str]) -> str:
         return f"nox_{op}{'f' if single else 'd'}({', '.join(args)})"
     if single and op in _VECTORISED:
         return f"nox_{op}f({args[0]})"
-    return f"__builtin_{_LIBM.get(op, op)}{'f' * single}({', '.join(args)})"
+    return f"__builtin_{_LIBM.get(op, op)}{'f' if single else ''}({', '.join(args)})"

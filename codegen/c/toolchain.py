@@ -97,20 +97,25 @@ def prelude(architecture: Architecture) -> str:
 def tiles_for(kernels: Iterable[str]) -> str:
     """The source of the microkernels, if any of these kernels calls one."""
     text = "".join(kernels)
-    names = ["quantised", "tile", "winograd", "attention", *["integer"] * ("nox_multiply_integers" in text)]
-    return "\n".join(read(f"kernels/c/{name}_body.h") for name in names) * ("nox_multiply" in text)
+    if "nox_multiply" not in text:
+        return ""
+    names = ["quantised", "tile", "winograd", "attention"]
+    if "nox_multiply_integers" in text:
+        names.append("integer")
+    return "\n".join(read(f"kernels/c/{name}_body.h") for name in names)
 
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:
     # gcc can pass a value through an MMX register and not clean up, after which the thread's next `fmod` gives NaN.
-    return (*_FLAGS, _REPORT_STACK, *architecture.flags, *["-mno-mmx"] * ("x86_64" in architecture.features))
+    no_mmx = ["-mno-mmx"] if "x86_64" in architecture.features else []
+    return (*_FLAGS, _REPORT_STACK, *architecture.flags, *no_mmx)
 
 
 def build_library(
     kernels: Sequence[str], runs: str, architecture: Architecture, contract: bool = False
 ) -> tuple[bytes, bool]:
     """The shared library, and whether it had to be built. `contract` lets the compiler fuse multiplies and adds."""
-    flags = [*flags_for(architecture), *[_CONTRACT] * contract]
+    flags = (*flags_for(architecture), _CONTRACT) if contract else flags_for(architecture)
     return build_sources(prelude(architecture), kernels, runs, tiles_for(kernels), flags)
 
 
@@ -127,7 +132,8 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     command = [*confined(compiler, tuple(flags)), openmp]
     jobs = max(1, min(3 * cores(), sum(map(len, kernels)) // _KERNEL_BYTES_PER_JOB))
     by_size = sorted(kernels, key=len)
-    units = ["\n".join([head, *by_size[job::jobs], *[runs] * (job == 0)]) for job in range(jobs)]
+    units = ["\n".join([head, *by_size[job::jobs]]) for job in range(jobs)]
+    units[0] += f"\n{runs}"
     try:
         with scratch_folder("nox-build-") as folder, contextlib.closing(Jobs(folder)) as build:
             objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]

@@ -105,7 +105,7 @@ class Frame:
         """The mask of an access. Under `debug` it also checks the offset."""
         if not self.settings.debug:
             return conjunction(conditions) if conditions else None
-        numel = self._numel_name(slot) + " // 8" * self._is_scratch(slot)
+        numel = self._numel_name(slot) + (" // 8" if self._is_scratch(slot) else "")
         position = offset if isinstance(offset, str) else self.dim(offset)
         return f"nm.checked({position}, {conjunction(conditions) or True}, {numel}, violation, {slot})"
 
@@ -178,7 +178,8 @@ class Frame:
         dims = [*kernel.dims, *sizes, *kernel.index_expressions()]
         if kernel.template:
             dims += [dim for operand in kernel.template.operands for dim in (operand.offset, *operand.shape)]
-            dims += [sizes[0] * 4] * (kernel.template.scratch is not None)
+            if kernel.template.scratch is not None:
+                dims.append(sizes[0] * 4)
         return [*dims, *(argument for call in S.calls(*dims) for argument in call.args)]
 
     def _is_narrow(self, dim: Dim) -> bool:

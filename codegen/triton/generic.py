@@ -61,13 +61,13 @@ def _nested(frame: Frame, axes: Sequence[Sym], lines: list[str]) -> list[str]:
     for axis in reversed(axes):
         name = frame.name(axis)
         counter = frame.variable(("counter", axis), f"{name}_count") if frame.is_wide else name
-        widening = [(name, frame.widened(counter))] * frame.is_wide
+        widening = [(name, frame.widened(counter))] if frame.is_wide else []
         lines = [f"for {counter} in nm.steps({frame.dim(extent(axis))}):", *indented(defined(widening, lines))]
     return lines
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 class _Reduction:
@@ -157,7 +157,7 @@ class _Reduction:
         columns = self.columns
         if columns.size == 1:
             flat = S.flatten(columns.axes, [extent(axis) for axis in columns.axes])
-            position = [(columns.name, self.frame.dim(flat))] * (len(columns.axes) > 1)
+            position = [(columns.name, self.frame.dim(flat))] if len(columns.axes) > 1 else []
             return _nested(self.frame, columns.axes, defined(position, lines))
         start = self.frame.variable("start", "start")
         head = f"for {start} in range(0, {self.frame.dim(columns.reach)}, {columns.size}):"

@@ -121,7 +121,7 @@ def _reduction_tiles(kernel: Kernel, settings: Settings, each: int) -> list[tupl
         shared = [(down, min(256 * each // down, power_of_two(length))) for down in (8 * group, 16 * group)]
         fills_gpu = rows >= serial[0] * settings.gpus[0].processors
         return [serial, *shared] if length <= (256 if fills_gpu else 16) else [*shared]
-    held = power_of_two(length + (group - 1) * (row_origin(kernel, settings) != 0))
+    held = power_of_two(length if row_origin(kernel, settings) == 0 else length + group - 1)
     is_fixed = isinstance(S.product(map(extent, kernel.columns)), int)
     is_light = sum(isinstance(scalar, K.Load) for scalar in kernel.scalars) <= 6 and len(kernel.scalars) <= 64
     across = held if held <= (LONGEST_HELD if is_fixed and is_light else LONGEST_STEP) else LONGEST_STEP

@@ -86,6 +86,6 @@ def dot_options(dtype: DataType, settings: Settings, may_split: bool = True) -> 
     GPUs, but takes more registers.
     """
     if dtype is not DataType.FLOAT32:
-        return ", out_dtype=tl.int32" * (dtype is DataType.INT8)
+        return ", out_dtype=tl.int32" if dtype is DataType.INT8 else ""
     exact = "tf32x3" if may_split and all(gpu.has_fast_tf32 for gpu in settings.gpus) else "ieee"
     return f', input_precision="{"tf32" if settings.tf32 else exact}"'

@@ -40,7 +40,7 @@ class Side:
         self.group = group if size >= group else 1
         self.origin = 0 if is_multiple(origin, self.group) else origin
         self.skew = self.origin % self.group
-        self.reach = self.extent + (self.group - 1) * (self.origin != 0)  # how many lanes cover the side
+        self.reach = self.extent if self.origin == 0 else self.extent + self.group - 1  # the lanes that cover the side
         self.lane = self.position if self.origin == 0 else S.axis(f"{stem}_lane", self.reach)
         self.first = S.symbol(f"{stem}_group", -self.group, self.reach, "axis")  # where the lane's group begins
         self.blocks = S.ceildiv(self.reach, size)
@@ -63,7 +63,8 @@ class Side:
         if back:
             definitions.append((self.name, frame.name(self.lane) + back))
         if self.inside:
-            tests = [f"{self.name} >= 0"] * bool(back) + [f"{self.name} < {frame.dim(self.extent, SUM)}"]
+            tests = [f"{self.name} >= 0"] if back else []
+            tests.append(f"{self.name} < {frame.dim(self.extent, SUM)}")
             definitions.append((self.inside, conjunction(tests)))
         if self.group > 1:
             definitions.append(
@@ -123,10 +124,8 @@ class Tile:
 
     def shape(self, sides: Sequence[Side]) -> str:
         sizes = [side.size if side in sides else 1 for side in self.vectors]
-        lie = (
-            self.vectors[0].lie if len(sizes) == 1 else ""
-        )  # a side that lies in a tile of two has two dims, even alone
-        return str([*[1] * (lie == ACROSS), *sizes, *[1] * (lie == DOWN)])
+        lie = self.vectors[0].lie if len(sizes) == 1 else ""  # one side of a 2-D tile has two dims, even when alone
+        return str([1, *sizes] if lie == ACROSS else [*sizes, 1] if lie == DOWN else sizes)
 
     def flattened(self, dim: Dim) -> Dim:
         for side in self.sides:
@@ -164,7 +163,8 @@ class Tile:
         if is_even:
             whole += [side.inside] if side.inside else []
         else:
-            whole += [f"{frame.name(first)} >= 0"] * (side.origin != 0)
+            if side.origin != 0:
+                whole.append(f"{frame.name(first)} >= 0")
             whole.append(f"{frame.name(first)} + {group} <= {frame.dim(side.extent, SUM)}")
         for part in parts:
             if not frame.kernel.axes_of(part) & set(side.axes):
@@ -189,7 +189,8 @@ def spread(frame: Frame, sides: Sequence[Side]) -> tuple[Dim, list[Definition]]:
     program = S.axis("program", S.product(counts))
     identifier = frame.widened("tl.program_id(0)")
     if sum(count != 1 for count in counts) == 1:
-        starts = [None if side.blocks == 1 else identifier + f" * {side.size}" * (side.size > 1) for side in sides]
+        scaled = [f"{identifier} * {side.size}" if side.size > 1 else identifier for side in sides]
+        starts = [None if side.blocks == 1 else start for side, start in zip(sides, scaled)]
     else:
         places = S.unflatten(program, counts)
         starts = [None if at == 0 else frame.dim(at * side.size, SUM) for side, at in zip(sides, places)]

@@ -121,7 +121,7 @@ class _Condition:
             right = operand()
             if right == 0 and sign in ("//", "/", "%"):
                 raise DomainError(f"--where {self._text!r} divides by zero; correct it")
-            self._count((self._operands - before) * (sign == "%"))  # which writes its operands twice
+            self._count(self._operands - before if sign == "%" else 0)  # a modulo writes its operands twice
             value = operators[sign](value, right)
         return value
 

@@ -28,7 +28,9 @@ class TensorType:
     device: str
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" + (f" on {self.device}" * (self.device != "cpu"))
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" + (
+            "" if self.device == "cpu" else f" on {self.device}"
+        )
 
     @property
     def numel(self) -> Dim:

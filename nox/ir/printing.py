@@ -33,7 +33,7 @@ def print_function(function: Function) -> str:
         yield f"{title}({typed(region.params)}):"
         for node in region.nodes:
             operands = ", ".join([*map(name, node.inputs), *_attributes(node.op)])
-            yield f"    {typed(node.outputs)}{' = ' * bool(node.outputs)}{type(node.op).__name__}({operands})"
+            yield f"    {typed(node.outputs)}{' = ' if node.outputs else ''}{type(node.op).__name__}({operands})"
             for inner in node.op.regions:
                 yield from (f"        {line}" for line in lines(inner, "region"))
         yield f"    return {', '.join(map(name, region.results))}"

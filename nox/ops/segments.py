@@ -43,7 +43,7 @@ class SegmentAttention(Attention):
 
     def evaluate(self, *inputs: Array) -> Array:
         q, k, v, query_offsets, key_offsets, scale = inputs
-        dense = Attention((*self.steps, *[("where", 1)] * self.causal), self.zeroed)
+        dense = Attention((*self.steps, ("where", 1)) if self.causal else self.steps, self.zeroed)
         result = np.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
         for rows, keys in zip(_segments(query_offsets, q.shape[1]), _segments(key_offsets, k.shape[1])):
             mask = [np.tri(rows.stop - rows.start, dtype=bool), np.array(-np.inf, q.dtype)] if self.causal else []

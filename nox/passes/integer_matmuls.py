@@ -69,7 +69,8 @@ class IntegerMatmuls:
             scales = [apply(b, "mul", *scales)]
         result = functools.reduce(functools.partial(apply, b, "mul"), scales, cast(b, sums, dtype.compute))
         result = cast(b, result, dtype)
-        self._rounded.update([result] * dtype.is_float)
+        if dtype.is_float:
+            self._rounded.add(result)
         return result
 
     def _matmul(self, b: Builder, op: Matmul, x: Quantised, y: Quantised) -> Value:

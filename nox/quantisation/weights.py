@@ -90,7 +90,7 @@ class Encoder:
             return whole.permute([axes.index(axis) for axis in order])
 
         error, energy = energies.sum(0).tolist()
-        size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + parts[2].nbytes * (bits == 4)
+        size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + (parts[2].nbytes if bits == 4 else 0)
         name = use.weight.name or name_of(use.node)
         entry = TensorReport(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
         blocks = [block if axis == use.axis else 1 for axis in order]

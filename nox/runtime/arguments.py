@@ -23,7 +23,7 @@ def in_order(specs: Sequence[TensorSpec], args: Sequence[Any], named: Mapping[An
     """The arguments, one for each input."""
     names = [spec.name for spec in specs]
     given = dict(zip(names, args))
-    problems = [f"{len(args)} inputs were given"] * (len(args) > len(names))
+    problems = [f"{len(args)} inputs were given"] if len(args) > len(names) else []
     for key, value in named.items():
         name = name_among(key, names)
         if name not in names or name in given:

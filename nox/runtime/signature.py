@@ -66,7 +66,8 @@ class Signature:
                     for s in S.ordered(S.symbols(dim))
                     if s in sources
                 )
-                way_out = "; call reset_state() before the dims change" * any(spec is each for each in self.state)
+                is_state = any(spec is each for each in self.state)
+                way_out = "; call reset_state() before the dims change" if is_state else ""
                 raise ShapeError(f"axis {axis} of {self._role(spec)} is {n}, but {spec} needs {expected}{why}{way_out}")
         for condition, text in self.constraints:
             if not S.evaluate(condition, bound):

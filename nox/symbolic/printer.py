@@ -93,7 +93,7 @@ class Printer:
         summands.sort(key=lambda summand: summand[0])
         text = "".join(f" {'-' if negative else '+'} {body}" for negative, body in summands)
         negative = summands[0][0]
-        return "-" * negative + text[3:], SUM if negative or len(summands) > 1 else PRODUCT
+        return ("-" if negative else "") + text[3:], SUM if negative or len(summands) > 1 else PRODUCT
 
     def _summands(self, dim: Dim) -> list[tuple[bool, str]]:
         """Signed products whose sum is `dim`. An atom that several terms share is factored out."""
@@ -103,7 +103,9 @@ class Printer:
             factor, rest = split(dim, atom)
             scale = static_factor(factor)
             factor = polynomial((m, c // scale) for m, c in terms(factor))
-            parts = [self(factor, PRODUCT), self(atom, PRIMARY)] + [str(scale)] * (scale != 1)
+            parts = [self(factor, PRODUCT), self(atom, PRIMARY)]
+            if scale != 1:
+                parts.append(str(scale))
             return [(False, " * ".join(parts)), *(self._summands(rest) if rest != 0 else [])]
         summands = []
         for monomial, coefficient in terms(dim):
@@ -112,7 +114,8 @@ class Printer:
             if coefficient == -(2**63):  # the least int64 has no positive twin to put behind a minus sign
                 summands.append((True, " * ".join(parts) or "1"))
                 coefficient += 1
-            parts += [str(abs(coefficient))] * (abs(coefficient) != 1 or not parts)
+            if abs(coefficient) != 1 or not parts:
+                parts.append(str(abs(coefficient)))
             summands.append((coefficient < 0, " * ".join(parts)))
         return summands
 

@@ -43,7 +43,7 @@ def test_convs_match_torch(triton, spatial, taps, options, dtype):
         **({"rtol": 1e-3, "atol": 1e-2} if dtype == "float16" else {}),
         **triton,
     )
-    assert module.library_calls.keys() == ["conv"] * (dtype != "int32")
+    assert module.library_calls.keys() == ([] if dtype == "int32" else ["conv"])
 
 
 def test_a_conv_of_nothing_but_padding_gives_zeros(triton):

@@ -27,7 +27,7 @@ def expected(a, b, dtype):
 
 def edges(dtype):
     info = np.iinfo(dtype)
-    return [info.min, info.max, 0, 7, *[-1] * (info.min < 0)]
+    return [info.min, info.max, 0, 7, *([-1] if info.min < 0 else [])]
 
 
 def test_in_data_and_by_constants_at_every_width(target):

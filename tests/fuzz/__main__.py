@@ -54,7 +54,7 @@ class Hunt:
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
         backend = self.arguments.backend
         importing = {0: [f"onnx on {backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
-        return list(dict.fromkeys([backend, "reference", *["onnxruntime"] * (seed % 2 == 0), *importing]))
+        return list(dict.fromkeys([backend, "reference", *(["onnxruntime"] if seed % 2 == 0 else []), *importing]))
 
     def work(self, seeds, environment):
         with Worker(environment, self.arguments.hang_seconds) as worker:

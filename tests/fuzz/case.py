@@ -110,7 +110,7 @@ class Case:
     body: Block = Block((), ())
 
     def __str__(self):
-        limit = f" with N * M <= {self.joint_limit}" * (self.joint_limit is not None)
+        limit = "" if self.joint_limit is None else f" with N * M <= {self.joint_limit}"
         head = [f"seed {self.seed}: {self.ranges}{limit}, options {self.options}", f"called at {list(self.points)}"]
         inputs = [f"{each.name} = {each.role} {each.dtype}{list(each.shape)} ({each.flavour})" for each in self.inputs]
         return "\n".join([*head, *inputs, *self.body.lines()])

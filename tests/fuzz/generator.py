@@ -71,7 +71,7 @@ def _domain(seed, rng, large):
         return chosen
 
     choices = [max, rng.choice, rng.choice, lambda values: rng.choice([values[0], *values[:2], values[-1]])]
-    points = [point(choose) for choose in choices + [min] * (rng.random() < 0.5)]
+    points = [point(choose) for choose in ([*choices, min] if rng.random() < 0.5 else choices)]
     rng.shuffle(points)
     options = {"gears": [rng.choice(points)]} if rng.random() < 0.25 else {}
     if rng.random() < 0.3:

@@ -92,7 +92,7 @@ class Functions:
             return lambda a, b: self.node(_COMPARISONS[name], *self._alike(a, b), dtype="bool")
         if name in ("and_", "or_", "xor"):
             op = name.strip("_").capitalize()
-            return lambda a, b: self.node("Bitwise" * (a.dtype != "bool") + op, a, self.lift(b, a.dtype))
+            return lambda a, b: self.node(op if a.dtype == "bool" else f"Bitwise{op}", a, self.lift(b, a.dtype))
         if name[-2:] in ("1d", "2d", "3d"):
             return getattr(self, name[:-2])
         raise Inexpressible

@@ -92,7 +92,9 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     adjusted = scores.text(modifier.value)
     if n.inside:
         adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
-    adjusting = [*scores.lines, *[f"scores = {adjusted.code}"] * (adjusted.code != "scores")]
+    adjusting = list(scores.lines)
+    if adjusted.code != "scores":
+        adjusting.append(f"scores = {adjusted.code}")
     keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
     start = frame.widened("start")
     finding: list[str] = []

@@ -178,7 +178,7 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
         multiply = f"nm.awaited({multiply})"
     shape = [each.size for each in result.sides]
     lines = _loop(frame, definitions, shape, step, a, b, f"sums = {multiply}", [], result)
-    order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." * is_banded
+    order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." if is_banded else ""
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
 
 

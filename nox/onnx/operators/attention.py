@@ -20,7 +20,9 @@ from nox.symbolic import Dim
 
 def split_heads(x: Tensor, heads: Dim) -> Tensor:
     """`[batch, length, heads * head_dim]` as `[batch, heads, length, head_dim]`."""
-    builder().require(S.ge(heads, 1) * (x.ndim == 3), f"cannot split a tensor of rank {x.ndim} into ", heads, " heads")
+    builder().require(
+        S.ge(heads, 1) if x.ndim == 3 else 0, f"cannot split a tensor of rank {x.ndim} into ", heads, " heads"
+    )
     return x.unflatten(2, (heads, x.dims[2] // heads)).transpose(1, 2)
 
 

@@ -52,7 +52,7 @@ def kernel_of(dtype, constants, count):
     values = []
     for op, operands in operations(dtype, constants):
         args = [loaded[x] if isinstance(x, str) else K.const(x, dtype) for x in operands]
-        value = K.apply(op, *[K.apply("lt", loaded["a"], loaded["b"])] * (op == "where"), *args)
+        value = K.apply(op, *([K.apply("lt", loaded["a"], loaded["b"])] if op == "where" else []), *args)
         # A narrow integer is stored widened, so that it shows if Triton has promoted it and so kept it from wrapping.
         stored = DataType.INT32 if dtype.is_integer and dtype.itemsize < 4 else dtype
         values.append(value if SCALAR_OPS[op].compares else K.cast(value, stored))
@@ -100,7 +100,7 @@ def results_beside_expected(dtype, run):
     arrays, triples = {"a": as_array(a), "b": as_array(b)}, []
     for op, operands in operations(dtype, constants):
         args = [arrays[x] if isinstance(x, str) else np.full_like(arrays["a"], x) for x in operands]
-        expected = SCALAR_OPS[op].reference(*[arrays["a"] < arrays["b"]] * (op == "where"), *args)
+        expected = SCALAR_OPS[op].reference(*([arrays["a"] < arrays["b"]] if op == "where" else []), *args)
         found = next(results)
         triples.append((found, torch.from_numpy(expected).to(found.dtype), f"{op}{operands}"))
     for target in DataType:

@@ -50,7 +50,7 @@ def integer(d):
     forms = ["F.div({}, {}, rounding_mode='floor')", "F.div({}, {}, rounding_mode='trunc')", "F.remainder({}, {})"]
     forms += ["F.fmod({}, {})", "{} & {}", "{} | {}", "{} ^ {}", "~{} & {}", "F.pow({}, {} & 3)"]
     forms += ["{} << {}", "{} >> {}"]
-    y = partner(d, x) if d.chance(0.6) else d.rng.choice([1, 2, 3, 5, *[-2, -1] * (x.dtype[0] != "u")])
+    y = partner(d, x) if d.chance(0.6) else d.rng.choice([1, 2, 3, 5, *([] if x.dtype[0] == "u" else [-2, -1])])
     d.let(d.rng.choice(forms).format(x, y), x.dtype)
 
 
