@@ -20,7 +20,7 @@ from nox import symbolic as S
 from nox.codegen.target import Options
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins
-from nox.codegen.triton.factors import has_narrow_loads
+from nox.codegen.triton.matmul_operands import has_narrow_loads
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import GPU_SPECS, GpuSpec, PrintedKernel, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul, has_few_rows

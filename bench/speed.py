@@ -13,7 +13,7 @@ from bench.model import Point, label
 from bench.models import MODELS
 from bench.runtimes import NOX, ORACLE, RUNTIMES, Job, Nox, Session
 from bench.timing import alternate, compile_seconds, in_fresh_process
-from nox.codegen.c.limits import cpu_limits
+from nox.codegen.c.roofline import cpu_limits
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

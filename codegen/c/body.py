@@ -239,7 +239,7 @@ class CBody:
         return outermost.names[key]
 
     def _row_or_fill(self, load: K.Load, fill: K.Const | None) -> str | None:
-        """A contiguous load whose mask is the same in all lanes, as one that needs no mask."""
+        """Rewrites a contiguous load whose mask is the same in all lanes so that it needs no mask."""
         if self.lanes is None or load.mask == 1 or self.debug:
             return None
         lane, first, most = self.lanes

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cache as remembered
 
-from nox.codegen.c.jobs import output_of
+from nox.codegen.c.processes import output_of
 from nox.errors import CompileError
 
 MISSING_COMPILER = (
@@ -19,7 +19,7 @@ MISSING_COMPILER = (
 )
 
 
-# gcc tells its fast math by macros. clang has none for most of it, but marks the instructions of its IR.
+# gcc reports fast math through macros. clang lacks most of those, but marks the instructions of its IR.
 _FAST_MACROS = r"__(FAST_MATH|FINITE_MATH_ONLY|ASSOCIATIVE_MATH|RECIPROCAL_MATH|NO_SIGNED_ZEROS)__ 1"
 _FAST_MARKS = r'fdiv [a-z ]*\b(fast|reassoc|nnan|ninf|nsz|arcp|afn)\b|"denormal-fp-math[\w-]*"="p'
 _QUOTIENT = "float quotient(float a, float b) { return a / b; }"
@@ -40,7 +40,7 @@ def find_compiler() -> tuple[str, ...] | None:
 
 @remembered
 def probe(compiler: tuple[str, ...]) -> tuple[str, str]:
-    """What tells this compiler from others, and the flag for as much of OpenMP as it can link."""
+    """A text that identifies this compiler, and the best OpenMP flag with which it can link."""
     macros = _macros(compiler)
     if "__STDC__" not in macros:
         raise CompileError(f"{shlex.join(compiler)} is no C compiler; name gcc or clang in CC")

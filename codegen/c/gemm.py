@@ -151,5 +151,5 @@ def _pairs_fit(weights: Value) -> bool:
     if data is None or data.shape[-2] != weights.shape[-2]:
         return False
     even, odd = data.numpy()[..., 0::2, :], data.numpy()[..., 1::2, :]
-    # Of unlike signs the worst case is one product alone, which always fits.
+    # If the two weights have opposite signs, the worst case is a single product, which always fits.
     return bool(np.abs(even.astype(np.int16) + odd).max(initial=0) <= 128)

@@ -84,7 +84,7 @@ def _share_of_rows(body: CBody, plan: Schedule) -> Iterator[tuple[str, str]]:
 
 
 def _next_row(names: Sequence[str], extents: Sequence[str]) -> list[str]:
-    """Counts on like an odometer, which spares each row its divisions."""
+    """Increments the row's indices with carries, so that no row needs a division."""
     lines = [f"if (++{name} < {n}) continue; else {name} = 0;" for name, n in zip(names[:0:-1], extents[:0:-1])]
     return [*lines, f"{names[0]}++;"]
 
@@ -119,7 +119,7 @@ class _Passes:
                 body.stores(swept)
 
     def _prefetch(self, stores: Sequence[Store], next_row: bool) -> None:
-        """A pass works on one stream while the others wait, so it first asks for the memory that later passes need."""
+        """A pass reads one input while the others are idle, so it first prefetches what later passes need."""
         body, kernel = self.body, self.kernel
         is_plain = self.plan.lane is None and len(kernel.columns) == 1 and kernel.rows
         if not is_plain or self._row_length() not in _PREFETCHED_ROWS:
@@ -165,7 +165,7 @@ class _Passes:
         body, in_lanes = self.body, self.plan.lane is not None
         totals = [body.fresh("total") for _ in members]
         starts = [spelling.constant(identity(each.op, each.dtype), each.dtype) for each in members]
-        # Vector code for a float minimum or maximum skips NaN, so whether there was one is reduced beside it.
+        # A vectorised float minimum or maximum skips NaN, so a second reduction records whether there was one.
         watched = [t for t, r in zip(totals, members) if not in_lanes and r.dtype.is_float and r.op in ("min", "max")]
         is_long = self._row_length() > _LONGEST_FLOAT_SUM * (1 if in_lanes else _USUAL_LANES)
         widened = [t for t, r in zip(totals, members) if is_long and r.dtype is DataType.FLOAT32 and r.op == "add"]

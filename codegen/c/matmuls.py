@@ -94,7 +94,7 @@ class MatmulLowering:
 
 
 def _widened(b: Builder, x: Value) -> Value:
-    """The operand in its compute type. A quantised one stays so, and is not rounded on the way."""
+    """The operand in its compute type. A quantised operand stays quantised, and is not rounded."""
     q = None if x.dtype is x.dtype.compute else quantised(b, x)
     return q.emit(b, x.dtype.compute) if q else cast(b, x, x.dtype.compute)
 

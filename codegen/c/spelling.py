@@ -97,7 +97,7 @@ def _float_function(node: K.Apply, args: Sequence[str]) -> str:
     if op == "fma":  # only the C back end makes it
         return f"nox_fma({', '.join(args)})"
     if op in ("min", "max"):
-        # Against a number, one comparison passes a NaN on, and it is the processor's own minimum or maximum.
+        # With a constant operand, one comparison propagates NaN, and compiles to the processor's min or max.
         for bound, other, known in ((args[1], args[0], node.args[1]), (args[0], args[1], node.args[0])):
             if isinstance(known, K.Const) and not math.isnan(known.value):
                 return f"nox_{'at_least' if op == 'max' else 'at_most'}{'f' if single else 'd'}({other}, {bound})"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nox.codegen.c.compiler import MISSING_COMPILER, confined, find_compiler, probe
-from nox.codegen.c.jobs import MAKE_ROOM, Jobs, cores
+from nox.codegen.c.processes import MAKE_ROOM, CompilerProcesses, cores
 from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
@@ -68,7 +68,7 @@ _KERNEL_BYTES_PER_JOB = 8000
 
 
 def architectures(names: Sequence[str]) -> list[Architecture]:
-    """Those with these names, best first; with no names, the best that this machine has."""
+    """The architectures with these names, best first. With no names, the best one that this machine has."""
     known = [each.name for each in ARCHITECTURES]
     if unknown := [name for name in names if name not in (*known, "native")]:
         raise UnsupportedError(f"unknown arch {unknown[0]!r}; use one of {known}, or a CUDA one such as 'sm_90'")
@@ -135,7 +135,7 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     units = ["\n".join([head, *by_size[job::jobs]]) for job in range(jobs)]
     units[0] += f"\n{runs}"
     try:
-        with scratch_folder("nox-build-") as folder, contextlib.closing(Jobs(folder)) as build:
+        with scratch_folder("nox-build-") as folder, contextlib.closing(CompilerProcesses(folder)) as build:
             objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
             if tiles:
                 objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{tiles}"))

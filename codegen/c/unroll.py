@@ -17,7 +17,7 @@ _MOST_SCALARS = 640
 
 
 def unrolled(kernel: Kernel) -> Kernel:
-    """The kernel without columns, if they are few and fixed and it is vectorised along its last row. Else itself."""
+    """Unrolls the columns if they are few and fixed, and the kernel is vectorised along its last row axis."""
     columns = kernel.columns
     if not columns or kernel.lookups or not all(isinstance(axis.limit, int) and axis.limit > 0 for axis in columns):
         return kernel

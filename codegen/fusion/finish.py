@@ -137,7 +137,7 @@ def _is_not_empty(axis: Sym) -> Dim:
 
 
 def _unmasked_within_sweeps(kernel: Kernel, group: Group) -> Kernel:
-    """Takes back what `_exists` added, from the loads that stay within all their sweeps."""
+    """Removes the mask that `_exists` added from each load that stays within all its sweeps."""
     conditions = map(_is_not_empty, _sweeps_that_may_be_empty(group))
     holding: dict[S.Atom, Dim] = {each: 1 for each in conditions if isinstance(each, S.Atom)}
     sweeps = {axis for axis in kernel.columns if not S.nonnegative(axis.limit)}
@@ -151,7 +151,7 @@ def _unmasked_within_sweeps(kernel: Kernel, group: Group) -> Kernel:
 
 
 def _fault_word(fault: Fault, resolve: Callable[[Scalar], Scalar]) -> Scalar:
-    """The bad index, moved off zero: one that is not negative is stored plus one."""
+    """The bad index as a fault word. Zero means no fault, so an index that is not negative is stored plus one."""
     position, zero = resolve(fault.position), K.index(0)
     raised = K.apply("add", K.apply("min", position, K.index(DataType.INT64.limits[1] - 1)), K.index(1))
     return K.apply("where", K.apply("lt", position, zero), position, raised)

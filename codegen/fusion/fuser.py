@@ -43,7 +43,7 @@ class Fusion:
 def fuse(
     body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value], checks_first: bool
 ) -> Fusion:
-    """The `stored` values must get a kernel of their own. So must the `appended`, which begin with their operand.
+    """The `stored` values must get their own kernels, as must the `appended`, which start with their operand.
 
     With `checks_first`, no kernel both scatters and reports its indices.
     """

@@ -106,7 +106,7 @@ class Fuser(Protocol):
         """The value's layout."""
 
     def demand(self, demand: Demand) -> None:
-        """Notes a read, whose fate is decided when its producer's turn comes."""
+        """Records a read. Whether it is loaded or computed is decided when fusion visits its producer."""
 
 
 def fresh_axes(stem: str, shape: Shape, order: Sequence[int]) -> tuple[tuple[Sym, ...], Shape]:

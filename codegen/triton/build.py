@@ -76,7 +76,7 @@ def _build(jobs: Sequence[tuple[PrintedKernel, GpuSpec]]) -> list[BuiltKernel]:
 
 
 def toolchain_key() -> str:
-    """Stands for all that decides a cubin, apart from the kernel itself."""
+    """A cache key for everything that decides a cubin, apart from the kernel itself."""
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:

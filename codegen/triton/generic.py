@@ -105,7 +105,7 @@ class _Reduction:
         return body.lines
 
     def _sweep(self, reductions: Sequence[K.Reduce], softmaxes: dict[K.Reduce, K.Reduce]) -> None:
-        """One loop over the row. Each lane keeps a partial result of its own, and the lanes meet afterwards."""
+        """One loop over the row. Each lane keeps its own partial result, and the lanes are combined afterwards."""
         body, everything = self.body, self.tile.shape(self.tile.vectors)
         inner = self._open([each.body for each in (*reductions, *softmaxes.values())])
         partials = {each: self.frame.fresh(f"{body.variable(each)}_so_far") for each in (*reductions, *softmaxes)}
@@ -129,7 +129,7 @@ class _Reduction:
             body.supply(total, Text(f'tl.where({undefined}, float("nan"), {sums})'))
 
     def _softmax_step(self, inner: TritonBody, total: str, peak: K.Reduce) -> None:
-        """The sum of `exp(x - peak)` is taken while the peak still rises, and is rescaled whenever it does."""
+        """Online softmax: the sum of `exp(x - peak)` is rescaled whenever the running maximum rises."""
         name, (term, higher, shift) = inner.variable(peak), map(self.frame.fresh, ("term", "higher", "shift"))
         shape = self.tile.shape([self.rows]) if self.rows.size > 1 else "()"
         self.body.lines.append(f'{name} = tl.full({shape}, float("-inf"), {spelling.type_name(peak.dtype)})')

@@ -15,7 +15,7 @@ _OLDEST = GPU_SPECS["sm_80"]
 
 
 def gpus_for(device: str, architectures: Sequence[str]) -> tuple[GpuSpec, ...]:
-    """Those that were asked for, or else the device's own. With neither, planning assumes the oldest."""
+    """The requested architectures, or else the device's own. With neither, planning assumes the oldest."""
     if unknown := [name for name in architectures if name not in GPU_SPECS]:
         raise DeviceError(f"arch names {unknown}, but the CUDA architectures that nox builds for are {list(GPU_SPECS)}")
     if architectures and device != "cpu":

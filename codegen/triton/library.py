@@ -69,7 +69,7 @@ class LibraryConv(Templated):
 
 @dataclass(frozen=True)
 class LibraryMatmul(Matmul):
-    """Of two matrices, or of two stacks of them with one leading dim."""
+    """A matmul of two matrices, or of two stacks of them with one leading dim."""
 
     is_external = True
 
@@ -125,7 +125,7 @@ def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
 
 
 def halved_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
-    """A float conv. One whose filters are too long for cuDNN is the sum of the convs with their halves."""
+    """A float conv. If its filters are too long for cuDNN, it is the sum of two convs with half of them each."""
     terms = S.product(w.shape[1:])
     if not is_too_long(x.dtype, terms, b.context.domain):
         return library_conv(b, op, x, w)

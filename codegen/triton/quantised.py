@@ -132,7 +132,7 @@ def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
 
 
 def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
-    """A matmul of the windows, which are a view of the channels-last pixels. So is a padding with one number."""
+    """A matmul of the windows. Both they and a constant padding are views of the channels-last pixels."""
     before, after, fill = (0, 0, *op.before), (0, 0, *op.after), 0
     around = x.made_by(Pad) if set(before + after) == {0} else None
     if around and around.before[1] == around.after[1] == 0 and (number := uniform(x.operands[1])) is not None:

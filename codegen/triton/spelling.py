@@ -1,4 +1,4 @@
-"""How Triton spells each type, constant, conversion and row of the scalar vocabulary."""
+"""How Triton spells each type, constant, conversion and scalar op."""
 
 from __future__ import annotations
 

@@ -172,7 +172,7 @@ class Tile:
                 continue
             if not isinstance(part, S.CallAtom) or part.kind != "ge":
                 return None
-            # A limit that only rises or only falls along the side holds for a group if it holds at the worse end.
+            # A condition that is monotonic along the side holds for a group if it holds at the group's worse end.
             sign = 1 if side.start_of(part.args[0]) is not None else -1
             if (rest := side.start_of(part.args[0] * sign)) is None:
                 return None
@@ -184,7 +184,7 @@ class Tile:
 
 
 def spread(frame: Frame, sides: Sequence[Side]) -> tuple[Dim, list[Definition]]:
-    """Gives each block of the sides to a program, the last side's to neighbours. Returns their number too."""
+    """Assigns each block to a program, with the last side varying fastest. Also returns the number of programs."""
     counts = [side.blocks for side in sides]
     program = S.axis("program", S.product(counts))
     identifier = frame.widened("tl.program_id(0)")

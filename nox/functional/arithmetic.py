@@ -42,7 +42,7 @@ _Binary = Factory[[Any, Any], Tensor]
 
 
 def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
-    """One row of the scalar vocabulary, on promoted operands."""
+    """One scalar op, on promoted operands."""
     dtype = promoted_type(*operands, at_least=at_least)
     compares = SCALAR_OPS[op].compares
     wide = holding(dtype, operands, compares)

@@ -70,7 +70,7 @@ class Index(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """A row of the vocabulary, or a conversion to `dtype`: "cast" keeps the value and "bitcast" the bits."""
+    """A scalar op, or a conversion to `dtype`: "cast" keeps the value and "bitcast" the bits."""
 
     op: str
     args: tuple[Scalar, ...]

@@ -179,7 +179,7 @@ class Module:
             raise UnsupportedError("the reference back end has no kernels to profile; compile with another")
         if (program := self.compiled.program) is None:
             raise UnsupportedError("this module's `instantiate` was edited, so nox cannot tell its launches apart")
-        from nox.codegen.c import compiler, limits
+        from nox.codegen.c import compiler, roofline
 
         twin, threads = self.clone(), usable_threads(self._threads or torch.get_num_threads())
         on_cpu = list(self.instance.code) == ["cpu"] and compiler.find_compiler() is not None
@@ -188,7 +188,7 @@ class Module:
             twin.instance.copy_state_from(self.instance)
             twin.run(inputs)
 
-        return measure(twin.instance, program, call, max(repeats, 1), limits.cpu_limits(threads) if on_cpu else None)
+        return measure(twin.instance, program, call, max(repeats, 1), roofline.cpu_limits(threads) if on_cpu else None)
 
     def report(self, path: str | os.PathLike[str], inputs: Mapping[Any, Any] | Sequence[Any] | None = None) -> Path:
         """Writes one HTML page that links each node to its kernels, their source and its buffers.

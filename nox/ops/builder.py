@@ -123,7 +123,7 @@ class Builder:
         return self.context.literals[key]
 
     def folded(self, op: Primitive, operands: Sequence[torch.Tensor], result: TensorType, name: str) -> Value:
-        """The literal that a primitive makes of constants. All of them together have a limit."""
+        """The literal that a primitive makes of constants. The total size of such literals is limited."""
         context, given = self.context, self.context.given_bytes
         (data,) = op.run([result], operands)
         if not any(0 <= data.data_ptr() - (own := x.untyped_storage()).data_ptr() < own.nbytes() for x in operands):
@@ -234,7 +234,7 @@ class Builder:
             self.context.origin = outer
 
     def on_one_device(self, inputs: Sequence[Value]) -> list[Value]:
-        """Numbers and dims lie nowhere, so they follow the other operands. Anything else must be moved by the user."""
+        """Numbers and dims have no device, so they take the other operands'. The user must move the rest."""
         placed = [v for v in inputs if v.contents is None and (v.constant is None or v.rank)] or [inputs[0]]
         if len({value.device for value in placed}) > 1:
             found = " and ".join(dict.fromkeys(f"{v.name or 'an operand'!r} on {v.device}" for v in placed))

@@ -46,7 +46,7 @@ class Transfer(Templated):
 
 @dataclass(frozen=True, eq=False)
 class Custom(Operation):
-    """Calls a function on row-major torch tensors. It may have effects, so it runs where it stands."""
+    """Calls a function on row-major torch tensors. It may have effects, so it is never moved."""
 
     external: External
     has_effect = can_fail = addresses_operands = is_external = True

@@ -61,7 +61,7 @@ def _origins(value: Value, seen: set[Value]) -> Iterator[str]:
         seen.add(value)
         for operand in value.operands:
             yield from _origins(operand, seen)
-        if not value.made_by(views.Broadcast):  # that of a constant serves every layer, under the first one's name
+        if not value.made_by(views.Broadcast):  # a merged constant serves every layer, but has the first layer's name
             yield from value.producer.origin
 
 

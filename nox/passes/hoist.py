@@ -28,7 +28,7 @@ def _hoist(region: Region) -> Region:
 
 
 def _partition(loop: Loop) -> tuple[list[Node], list[Node]]:
-    """What can fail moves only if it is sure to be reached before any effect. Nothing passes a check on its dims."""
+    """A node that can fail moves only if it surely runs before any effect. None moves past a check on its dims."""
     entered = S.substitute(loop.condition, {merge.symbol: merge.first for merge in loop.merges})
     may_fail_early = entered == 1 and (loop.iterations is None or S.at_most(1, loop.iterations))
     pinned: set[Value | Sym] = {*loop.body.params, loop.counter, *loop.binds, *_vouched_for(loop.counter)}

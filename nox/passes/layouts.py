@@ -39,7 +39,7 @@ class Address:
 
 
 def choose_layouts(function: Function) -> Function:
-    """The last pass that emits nodes: the copies that it makes of literals would be folded by another."""
+    """This must be the last pass that emits nodes, because a later one would fold its copies of literals."""
     return rewrite(function, Layouts().rule)
 
 

@@ -99,7 +99,7 @@ def _attending_to_caches(function: Function) -> set[Node]:
 
 
 class _Narrower:
-    """Every replaced value is a narrow one, widened again. Users look behind the widening, which then dies."""
+    """Each replaced value is a narrow value cast back up. Its users take the narrow one, so the cast is dead."""
 
     def __init__(self, dtype: DataType, staying_wide: set[Node]) -> None:
         self._dtype, self._staying_wide = dtype, staying_wide

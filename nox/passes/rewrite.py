@@ -207,7 +207,7 @@ class _Rewriter:
     def loop_with_counters(
         self, b: Builder, node: Node, op: Loop, starts: Sequence[Value], counters: list[int]
     ) -> list[Value] | None:
-        """Rewrites a loop with some integer carries kept on the host. Any that cannot be leave `counters`."""
+        """Rewrites a loop with some integer carries kept on the host. The others are removed from `counters`."""
         old, inner = op.body, b.child()
         leaders = _in_step(op.merges)
         distinct = [merge for merge in op.merges if leaders[merge.symbol] is merge.symbol]
@@ -244,7 +244,7 @@ class _Rewriter:
 
 
 def _fail_if(b: Builder, condition: Dim, before: Builder, error: NoxError) -> None:
-    """Stands for a region that must fail. Only the effects of what comes `before` the failure are left of it."""
+    """Replaces a region that must fail. It keeps only the effects of the nodes `before` the failure."""
     if any(node.has_effect for node in before.nodes):
         control.branch(b, condition, before.region([], []), Region((), (), ()))
     b.check(Check(1 - condition, type(error), (str(error),)))
@@ -280,7 +280,7 @@ def _may_count(start: Value, param: Value) -> bool:
 
 
 def _counts(sym: Sym, following: Value) -> bool:
-    """Whether the host knows the next value, and it moves too slowly ever to wrap round as a tensor would."""
+    """Whether the host knows the next value, and its steps are too small for it ever to overflow its type."""
     if following.contents is None:
         return False
     sizes = (max(map(abs, S.bounds(dim))) for dim in (following.contents[0], following.contents[0] - sym))

@@ -21,8 +21,8 @@ from functools import cache
 from pathlib import Path
 
 from nox.errors import CompileError, InputError
-from nox.utils.libraries import open_library
 from nox.utils.scratch import scratch_folder, sweep
+from nox.utils.shared_libraries import open_library
 
 LIMIT_BYTES = 2 << 30  # unless NOX_CACHE_SIZE says otherwise
 _SPARE_SHARE = 64  # trimming looks at every entry, so it leaves one part in so many free, and waits until that is used

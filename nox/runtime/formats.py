@@ -37,7 +37,7 @@ USED_BY_MODULES = {
     "nox.runtime.libraries:conv": "x weight out padding stride dilation groups tf32",
     "nox.runtime.libraries:matmul": "x y out tf32",
 }
-"""With the parameters that each must keep. So must the classes of `nox.errors`, and the functions of `triton_math`."""
+"""Each name with the parameters that it must keep. `nox.errors` and `triton_math` are frozen in the same way."""
 
 
 def upgraded(manifest: Mapping[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def launch_on_the_gpu(launch, inputs):
 
 
 @pytest.mark.parametrize("dtype", DataType, ids=str)
-def test_scalar_ops_and_conversions_agree_with_the_vocabulary(dtype):
+def test_scalar_ops_and_conversions_agree_with_their_reference(dtype):
     """Only what IEEE 754 does not require to be rounded exactly may differ. All that is wrong is listed."""
     wrong = []
     for found, expected, what in results_beside_expected(dtype, launch_on_the_gpu):

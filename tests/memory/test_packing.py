@@ -9,8 +9,8 @@ import pytest
 from nox.errors import InputError
 from nox.memory.packing import COMPILER_STEPS, pack, peak_bytes
 from nox.memory.packing.heuristics import fit_in_order, sweep
+from nox.memory.packing.presolve import fuse
 from nox.memory.packing.problem import Budget, Problem
-from nox.memory.packing.reduce import fuse
 from nox.memory.packing.search import Search
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nox
-from nox.codegen.c import limits
+from nox.codegen.c import roofline
 from tests.support import N, trace
 
 ODD = '</td><script>alert("x")</script> & é'
@@ -42,7 +42,7 @@ def network(**options):
 
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_a_node_leads_to_its_kernel_source_buffer_and_time(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "cpu_limits", lambda threads: None)  # slow to measure, and not shown
+    monkeypatch.setattr(roofline, "cpu_limits", lambda threads: None)  # slow to measure, and not shown
     module = network(backend=backend)
     page = Page(module.report(tmp_path / "new" / "report.html", [torch.ones(3, 16)]))
     (node,) = [anchor for anchor, text in page.text.items() if text.startswith(ODD) and anchor.startswith("node")]

@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from nox import symbolic as S
+from nox.codegen.attention_masks import visible_keys
 from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM
-from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Operand

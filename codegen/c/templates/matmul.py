@@ -45,7 +45,7 @@ def fill(f: Filler) -> dict[str, Any]:
         _MOST_POINTERS // most_taps,
         row.hi + TILE_ROWS,
     )
-    # Quantised weights are decoded again for each block, so theirs stay long.
+    # Quantised weights are decoded again for each block, so their blocks stay long.
     if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, QuantisedGemm):
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from nox import symbolic as S
+from nox.codegen.attention_masks import visible_keys
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import TritonBody
 from nox.codegen.triton.frame import Frame, defined
@@ -17,7 +18,6 @@ from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.templates import segments
 from nox.codegen.triton.templates.matmul import SMALLEST_SIDE
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
-from nox.codegen.visibility import visible_keys
 from nox.dtypes import DataType
 from nox.ir.kernel import Kernel
 from nox.ops.linear import Attention

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nox import symbolic as S
 from nox.codegen.render import indented
-from nox.codegen.triton import factors, spelling, template
+from nox.codegen.triton import matmul_operands, spelling, template
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.library import CHUNK, is_too_long
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
@@ -91,10 +91,10 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     """
     form = kernel.template
     assert form
-    sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), factors.k_size_of(form))]
+    sizes = [settings.domain.maximum(n) for n in (*map(extent, kernel.rows[-2:]), matmul_operands.k_size_of(form))]
     batch = longest(kernel.rows[:-2], settings)
     is_quantised = not isinstance(form.op, TiledMatmul)
-    is_narrow = is_quantised and factors.has_narrow_loads(form)
+    is_narrow = is_quantised and matmul_operands.has_narrow_loads(form)
 
     def programs(variant: Variant) -> int:
         return batch * -(-sizes[0] // variant.tile[0]) * -(-sizes[1] // variant.tile[1])
@@ -119,14 +119,14 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 
 
 def has_few_rows(kernel: Kernel) -> Dim:
-    """The condition under which the time goes into reading the weights, which tiles would leave to too few programs."""
+    """The condition under which reading the weights dominates, and tiles would give too few programs to do it."""
     assert kernel.template
     op = kernel.template.op
     return 0 if isinstance(op, TiledMatmul) or op.label == "conv" else S.ge(FEW_ROWS, extent(kernel.rows[-2]))
 
 
 def _row_tile(elements: int, batch: int, columns: int, k_size: int, settings: Settings) -> tuple[int, int]:
-    """As narrow as gives each processor a program for a single row, and as deep as holds that many elements."""
+    """A tile narrow enough to give each processor a program for one row, with a K that makes up `elements`."""
     filling = power_of_two(batch * columns // settings.gpus[0].processors + 1) // 2
     width = min(max(filling, 4), 16)
     step = max(min(elements // width, power_of_two(k_size)), _LEAST_QUANTISED_STEP)
@@ -135,7 +135,7 @@ def _row_tile(elements: int, batch: int, columns: int, k_size: int, settings: Se
 
 
 def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
-    frame = Frame(launch, settings, [*_VARIABLES, *factors.VARIABLES, *template.BANKING_VARIABLES])
+    frame = Frame(launch, settings, [*_VARIABLES, *matmul_operands.VARIABLES, *template.BANKING_VARIABLES])
     few = has_few_rows(launch.kernel)
     if isinstance(few, int):
         summary, lines, programs = _by_row(frame, *variant.tile[3:]) if few else _by_tile(frame, *variant.tile)
@@ -168,10 +168,10 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
         programs, definitions = spread(frame, [*batch, m, n])
     across, down = ("k_across", step, ACROSS), ("k_down", step, DOWN)
     if is_transposed:
-        a, b = factors.right(frame, [*batch, n], *across), factors.left(frame, [*batch, m], *down)
+        a, b = matmul_operands.right(frame, [*batch, n], *across), matmul_operands.left(frame, [*batch, m], *down)
         a = replace(a, code=spelling.convert(spelling.Text(a.code), DataType.FLOAT32, dtype).code)
     else:
-        a, b = factors.left(frame, [*batch, m], *across), factors.right(frame, [*batch, n], *down)
+        a, b = matmul_operands.left(frame, [*batch, m], *across), matmul_operands.right(frame, [*batch, n], *down)
     result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
     multiply = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
     if is_transposed and any(gpu.has_asynchronous_dots for gpu in settings.gpus):
@@ -191,8 +191,8 @@ def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
     m = template.side(frame, "m", kernel.rows[-2], 1)
     n = template.side(frame, "n", kernel.rows[-1], width, DOWN)
     programs, definitions = spread(frame, [*batch, n, m])
-    a = factors.left(frame, [*batch, m], "k", step, ACROSS)
-    b = factors.right(frame, [*batch, n], "k" if y.shape[-1] == x.shape[-1] else "weight_k", step, ACROSS)
+    a = matmul_operands.left(frame, [*batch, m], "k", step, ACROSS)
+    b = matmul_operands.right(frame, [*batch, n], "k" if y.shape[-1] == x.shape[-1] else "weight_k", step, ACROSS)
     a = replace(a, code=template.computed(x, a.code))
     multiply = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
     total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
@@ -205,8 +205,8 @@ def _loop(
     definitions: Sequence[Definition],
     shape: Sequence[int],
     step: int,
-    a: factors.Factor,
-    b: factors.Factor,
+    a: matmul_operands.OperandTile,
+    b: matmul_operands.OperandTile,
     multiply: str,
     total: Sequence[str],
     result: Tile,
@@ -215,8 +215,8 @@ def _loop(
     form = frame.kernel.template
     assert form
     dtype = DataType.INT32 if isinstance(form.op, IntegerMatmul) else DataType.FLOAT32
-    k_size = factors.k_size_of(form)
-    # Triton moves a product to the threads that hold its last operand, so for one row the weights must come last.
+    k_size = matmul_operands.k_size_of(form)
+    # Triton multiplies in the threads that hold the last operand, so for one row the weights must come last.
     loads = [*a.definitions, ("a", a.code), *b.definitions, ("b", b.code)]
     return template.lines_of(
         "matmul",

@@ -9,8 +9,8 @@ from random import Random
 import numpy as np
 
 from nox.memory.packing.heuristics import fit_in_order, sweep
+from nox.memory.packing.presolve import decompose, fuse
 from nox.memory.packing.problem import Budget, Ints, Problem
-from nox.memory.packing.reduce import decompose, fuse
 from nox.memory.packing.search import Search
 
 # The search keeps a state for each level of its depth, so its memory grows with the square of this.

@@ -116,7 +116,7 @@ def results_beside_expected(dtype, run):
 
 
 @pytest.mark.parametrize("dtype", DataType, ids=str)
-def test_ops_and_conversions_agree_with_the_vocabulary(dtype, tmp_path):
+def test_ops_and_conversions_agree_with_their_reference(dtype, tmp_path):
     for triple in results_beside_expected(dtype, lambda launch, inputs: interpret(launch, inputs, tmp_path)):
         assert_identical(*triple)
 

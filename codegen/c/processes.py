@@ -23,7 +23,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Jobs:
+class CompilerProcesses:
     """The compiler's processes for one library. Closing ends those that are left, so that Ctrl-C need not wait."""
 
     def __init__(self, folder: Path) -> None:

@@ -25,7 +25,7 @@ _SHORTEST_RUN = 16  # of weights with one scale, for which large tiles still fit
 
 
 @dataclass(frozen=True)
-class Factor:
+class OperandTile:
     """A tile, and the variables that it needs once the loop has set `start`."""
 
     code: str
@@ -48,21 +48,21 @@ def has_narrow_loads(form: Template) -> bool:
     return is_fine or not all(map(is_aligned, form.operands[:2]))
 
 
-def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> Factor:
+def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> OperandTile:
     """`outer` are the sides of the batch and the rows. K lies as given, and is called `name`."""
     form = frame.kernel.template
     assert form
     x, k = form.operands[0], _along_k(frame, name, k_size_of(form), step, lie)
     if not isinstance(form.op, IntegerMatmul):
-        return Factor(template.load(x, *outer, k), k.enter(frame.widened("start")))
+        return OperandTile(template.load(x, *outer, k), k.enter(frame.widened("start")))
     # Past the end of K the fill meets weights of zero.
     index = [*template.index_of(outer), *S.unflatten(k.position, x.shape[-2:])]
     along = [each.position for each in (*outer, k)]
     access = template.tile_of(*outer, k).access(x.slot, x.at(*index), x.exists_at(*index), along=along)
-    return Factor(access.load(str(form.op.fill)), k.enter(frame.widened("start")))
+    return OperandTile(access.load(str(form.op.fill)), k.enter(frame.widened("start")))
 
 
-def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> Factor:
+def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> OperandTile:
     """The same for the batch and the columns. Decoded weights are float32, and K lies across them."""
     form = frame.kernel.template
     assert form
@@ -72,10 +72,12 @@ def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -
     y, is_integer = form.operands[1], isinstance(form.op, IntegerMatmul)
     k = _along_k(frame, name, y.shape[-1 if is_integer else -2], step, lie)
     sides = (*outer, k) if is_integer else (*outer[:-1], k, outer[-1])
-    return Factor(template.load(y, *sides), k.enter(frame.widened("start")))
+    return OperandTile(template.load(y, *sides), k.enter(frame.widened("start")))
 
 
-def _decoded(frame: Frame, op: DecodingMatmul, operands: Sequence[Operand], outer: Sequence[Side], step: int) -> Factor:
+def _decoded(
+    frame: Frame, op: DecodingMatmul, operands: Sequence[Operand], outer: Sequence[Side], step: int
+) -> OperandTile:
     """Each byte is loaded once, and each scale and zero point once for a run of K that lies in one block."""
     x, values, scale, zero = operands
     start, per_byte, (columns, k_block) = frame.widened("start"), 8 // op.bits, op.blocks
@@ -99,7 +101,7 @@ def _decoded(frame: Frame, op: DecodingMatmul, operands: Sequence[Operand], oute
         ("zero", parameter(zero)),
         ("scale", parameter(scale)),
     ]
-    return Factor("nm.decoded(quantised, zero, scale)", definitions)
+    return OperandTile("nm.decoded(quantised, zero, scale)", definitions)
 
 
 def _along_k(frame: Frame, name: str, length: Dim, size: int, lie: str) -> Side:

@@ -19,7 +19,7 @@ _STREAM_BYTES = 512 << 20
 @remembered
 def cpu_limits(threads: int) -> Limits:
     """The peak of float32 multiply-adds, and the rate of reads from memory: each the best of a few tries."""
-    image, _ = toolchain.build_library([], read("kernels/c/limits.h"), toolchain.architectures([])[0], contract=True)
+    image, _ = toolchain.build_library([], read("kernels/c/roofline.h"), toolchain.architectures([])[0], contract=True)
     library = cache.load_library(image)
     data = storage.allocate(_STREAM_BYTES, "cpu", "measuring the bandwidth").view(torch.float32).fill_(0.5)
 
