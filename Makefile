@@ -14,6 +14,7 @@ OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
 
+# A broad slice, and all the rest. tests/sampling.py says what counts as slow.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 

@@ -9,7 +9,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 import pytest
 import torch
 
-from tests import interpreter
+from tests import interpreter, sampling
 
 # Interpretation is per process, and must be chosen before Triton is imported. Cubins are built in worker processes.
 interpreter.choose()
@@ -46,6 +46,10 @@ def _stand_in_if_asked(request):
 
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="run the tests marked gpu above the stand-in driver")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(sampling)
 
 
 def pytest_collection_finish():

@@ -25,6 +25,7 @@ def subclasses(kind):
     return {each for child in kind.__subclasses__() for each in (child, *subclasses(child))}
 
 
+@pytest.mark.slow
 def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
     primitives = {kind for kind in subclasses(primitive.Primitive) if kind.__module__.startswith("nox.ops.")}
     missing = {*primitives, Check, If, Loop, ReadDim, external.Custom, *SCALAR_OPS, *nox.DataType}

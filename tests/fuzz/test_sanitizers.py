@@ -34,6 +34,7 @@ def examine_templates(case):
     return message, [kind.__name__ for kind in template._TEMPLATES if kind not in reached]
 
 
+@pytest.mark.slow
 def test_no_template_leaves_its_buffers(worker):
     case = generator.generate(3, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
     for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
