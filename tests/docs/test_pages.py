@@ -1,11 +1,13 @@
 """Every page's snippets run as they stand, and what a page points to exists."""
 
 import re
+import sys
 from unittest import mock
 
 import pytest
 
 import nox
+from nox.compiler.targets import TARGETS
 from nox.frontends.pytorch import op_map
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.onnx.operator import OPERATORS
@@ -16,9 +18,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture(autouse=True)
-def _globals_restored():
+def _globals_restored(monkeypatch):
     """Some pages add rows to nox's tables, which other tests go through."""
-    with mock.patch.dict(SCALAR_OPS), mock.patch.dict(OPERATORS), mock.patch.dict(op_map):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with mock.patch.dict(SCALAR_OPS), mock.patch.dict(OPERATORS), mock.patch.dict(op_map), mock.patch.dict(TARGETS):
         yield
     nox.GlobalMemoryManager.release()
 
