@@ -40,8 +40,9 @@ def test_kernels_are_built_once_for_each_architecture(monkeypatch, tmp_path):
     assert kernel == second.kernels[0] and kernel.cubin.startswith(b"\x7fELF") and ".target sm_90" in kernel.ptx
     assert 0 < kernel.registers <= 255 and kernel.spill_bytes == kernel.shared_bytes == 0
     assert "ld.global.v4" in kernel.ptx and "fma." not in kernel.ptx
-    (cubin,) = first.compiled.executable.binaries["cuda"].architectures[0].kernels
-    assert len(entry_parameters(kernel.ptx)) == len(cubin.types) + cubin.hidden_pointers
+    binary = first.compiled.executable.binaries["cuda"]
+    (cubin,) = binary.architectures[0].kernels
+    assert len(entry_parameters(kernel.ptx)) == len(binary.kernels[0].types) + cubin.hidden_pointers
 
 
 @pytest.mark.slow

@@ -138,9 +138,9 @@ def test_sending_a_module_to_another_process_leaves_its_weights_where_its_kernel
     monkeypatch.setattr(executable, "_PICKLED_BYTES", 70_000)
 
     def child(module):
-        address = module.compiled.executable.weights["cpu"].data_ptr()
+        address = module.compiled.executable.weights.blobs["cpu"].data_ptr()
         received = pickle.loads(ForkingPickler.dumps(module))
-        assert module.compiled.executable.weights["cpu"].data_ptr() == address
+        assert module.compiled.executable.weights.blobs["cpu"].data_ptr() == address
         assert all(torch.equal(each(torch.ones_like(weight))["y0"], weight) for each in (module, received))
 
     for module in (compiled, nox.load(tmp_path / "model.nox")):

@@ -31,7 +31,7 @@ def examine_templates(case):
     with mock.patch("nox.codegen.c.target.print_template", wraps=template.print_template) as printer:
         message, _ = checks.examine(case, "sanitized c")
     reached = {type(call.args[0].kernel.template.op) for call in printer.call_args_list}
-    return message, [kind.__name__ for kind in template._TEMPLATES if kind not in reached]
+    return message, [kind.__name__ for kind in template.TEMPLATES._templates if kind not in reached]
 
 
 @pytest.mark.slow

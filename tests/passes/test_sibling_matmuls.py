@@ -9,9 +9,9 @@ from tests.support import N, check, trace
 DOMAIN, SPEC = {N: (0, 4)}, (N, 3, 8)
 
 
-def count(label, function, devices=("cpu",)):
+def count(label, function, device="cpu"):
     frozen = remove_dead_code(freeze(trace(function, SPEC, domain=DOMAIN)))
-    return [node.op.label for node in merge_sibling_matmuls(frozen, devices).body.walk()].count(label)
+    return [node.op.label for node in merge_sibling_matmuls(frozen, device).body.walk()].count(label)
 
 
 def projections(*widths):
@@ -41,7 +41,7 @@ def test_a_width_that_would_misalign_its_neighbours_stays_apart():
 
 
 def test_other_devices_are_left_alone():
-    assert count("matmul", projections(8, 8, 8), devices=["cuda"]) == 3
+    assert count("matmul", projections(8, 8, 8), device="cuda") == 3
 
 
 def test_a_sibling_in_a_branch_is_not_run_outside_it():

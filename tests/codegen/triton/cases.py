@@ -207,7 +207,7 @@ TEMPLATES = {
         lambda *qkv: attend(*qkv, enable_gqa=True),
         [((2, 4, N, 64), F16)] + [((2, 2, N, 64), F16)] * 2,
         at((70,), (1,)),
-        "b1 // 2",
+        "in1 + ((b0 * 2 + b1) * N * 64",
         tolerance=4e-3,
     ),
     "bfloat16 attention": Case(attend, [((2, N, 128), BF16)] * 3, at((40,), (1,)), "fading", tolerance=3e-2),

@@ -93,7 +93,7 @@ INTEGER = {
     "int8 conv with a zero point": exact(
         integer_conv(nox.conv2d, (24, 32, 3, 2), stride=2, padding=(2, 1), dilation=(2, 1), groups=2),
         [((3, 64, 9, 8), U8)],
-        shows="  -128",
+        shows=">= 1), -128",
     ),
     "int8 conv of three channels": exact(
         integer_conv(nox.conv2d, (8, 3, 7, 7), 114, stride=2, padding=3), [((3, 3, 11, 10), U8)]

@@ -10,15 +10,14 @@ import pytest
 import triton
 
 from bench import cubins, hazards
-from nox.artifact import rebuild
 from nox.codegen.triton import build, printer
+from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
-from nox.codegen.triton.spec import GPU_SPECS, Settings
+from nox.codegen.triton.spec import GPU_SPECS, IMPORTS, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
-from nox.runtime.triton_device import Entry
 from tests.codegen.triton import cases
 from tests.codegen.triton.quantised_cases import QUANTISED
 
@@ -72,10 +71,10 @@ def test_the_scan_sees_the_race_of_a_dot_that_is_not_awaited():
 @old_triton
 def test_an_artifact_whose_dot_is_not_awaited_is_rebuilt_without_the_race():
     kernel = without_the_wait()
-    entry = Entry(tuple(each.type for each in kernel.parameters), kernel.num_warps, kernel.num_stages)
-    divisibility = [each.divisibility for each in kernel.parameters]
-    (built,) = rebuild.cubins({"kernel": kernel.source}, {"kernel": entry}, {"kernel": divisibility}, {90: 2**17})[90]
-    assert "wgmma.mma_async" in built.ptx and hazards.races(built) == []
+    saved = TritonBinary("cuda", "triton", [TritonKernel.of(kernel, ())], [CudaBuild("sm_90", 90, 2**17, [])])
+    (built,) = saved.built("\n".join([*IMPORTS, kernel.source]))[0].architectures[0].kernels
+    assert b"wgmma.mma_async" in built.ptx.content
+    assert hazards.overwritten_in_flight(hazards.disassemble(built.cubin.content)) == []
 
 
 @pytest.mark.parametrize(

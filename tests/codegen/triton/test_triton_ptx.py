@@ -144,7 +144,7 @@ def test_kernels_build_with_wide_indices_and_debug_checks(monkeypatch):
 def test_indices_have_64_bits_only_where_the_domain_needs_them(domain, kind):
     ((launch, settings),) = launches_of(trace(lambda x, b: x + b, (N, M), (M,), domain=domain))
     kernel = printer.print_kernel(launch, "kernel", settings)
-    assert {each.type for each in kernel.parameters if each.role == "dim"} == {kind}
+    assert {each.type for each in kernel.parameters if each.argument.role == "dim"} == {kind}
     assert ("int64" in kernel.source) == (kind == "i64")
 
 
