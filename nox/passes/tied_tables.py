@@ -44,7 +44,7 @@ def _packed_weights(node: Node) -> tuple[Value, Packing] | None:
     if weights.constant is None or weights.rank < 2 or not weights.constant.numel():
         return None
     own = node.op.packing(weights.type) if isinstance(node.op, Templated) else None
-    return weights, own or Packing(*ints(weights.shape[-1:]))
+    return weights, own or Packing(ints(weights.shape)[-1])
 
 
 def _reading(table: Value, weights: Value, packing: Packing) -> Rule | None:
@@ -63,7 +63,7 @@ def _reading(table: Value, weights: Value, packing: Packing) -> Rule | None:
     first = 0 if table.dtype.is_float else int(panels[0, 0, 0, 0])
     offset = 0 if table.dtype.is_float else int(table.constant[0, 0]) - (first & 15 if packing.has_nibbles else first)
     step = max(_COMPARED_AT_ONCE // (packing.width * k), 1)
-    for some, part in zip(panels.split(step), table.constant.split(step * packing.width)):
+    for some, part in zip(torch.split(panels, step), torch.split(table.constant, step * packing.width)):
         (found,) = Unpack(tuple(part.shape), table.dtype, packing.has_nibbles, offset).run([table.type], [some])
         if not torch.equal(found, part) or not torch.equal(found.signbit(), part.signbit()):
             return None

@@ -8,7 +8,7 @@ import torch
 
 import nox
 from nox.codegen.c import body, toolchain
-from nox.runtime import cache
+from nox.runtime.cache import load_library
 from nox.runtime.cpu import native
 from tests.support import N, trace
 
@@ -100,7 +100,7 @@ def test_a_library_that_needs_what_the_system_lacks_does_not_blame_the_cache():
     source = "void absent(void); void run(void) { absent(); }"
     image, _ = toolchain.build_sources("", [], source, "", ["-fPIC"])
     with pytest.raises(nox.CompileError, match=r"lacks .*absent.*rebuild=True"):
-        cache.load_library(image)
+        load_library(image)
 
 
 @pytest.mark.skipif("avx2" not in native.cpu_features(), reason="needs AVX2")
