@@ -26,7 +26,7 @@ from nox.passes.layouts import choose_layouts
 from nox.passes.pack_int4 import pack_int4
 from nox.passes.precision import lower_precision
 from nox.passes.rewrite import Match, rewrite
-from nox.passes.split_reductions import split_long_reduction
+from nox.passes.split_reductions import split_long_reductions
 from nox.passes.tied_tables import tie_tables
 from nox.runtime.program import Version
 from nox.symbolic import Sym
@@ -55,8 +55,9 @@ PASSES = (
     Pass("lower for the targets", lambda f, job, gear: remove_dead_code(rewrite(f, functools.partial(_lower, job)))),
     Pass("look up in packed weights", lambda f, job, gear: tie_tables(f)),
     Pass("pack 4-bit weights", lambda f, job, gear: pack_int4(f)),
-    Pass("fix dims, split sums", lambda f, job, gear: rewrite(f, split_long_reduction, dims=gear), splits_gears=True),
-    Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(remove_dead_code(f)))),
+    Pass("fix dims", lambda f, job, gear: remove_dead_code(rewrite(f, dims=gear)) if gear else f, splits_gears=True),
+    Pass("split long sums", lambda f, job, gear: split_long_reductions(f)),
+    Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(f))),
     Pass("hoist out of loops", lambda f, job, gear: hoist_invariants(f)),
     Pass(
         "fuse into steps",

@@ -10,7 +10,7 @@ from nox.passes.dead_code import remove_dead_code
 from nox.passes.hoist import hoist_invariants
 from nox.passes.layouts import choose_layouts
 from nox.passes.rewrite import rewrite
-from nox.passes.split_reductions import LONGEST_ROW, split_long_reduction
+from nox.passes.split_reductions import LONGEST_ROW, split_long_reductions
 from tests.support import M, N, check, trace
 
 DOMAIN = {N: (0, 8), M: (1, 8)}
@@ -170,7 +170,7 @@ def test_attention_is_recovered_only_from_a_softmax_over_the_keys(axis, recovere
 @pytest.mark.parametrize(("longest", "stages"), [(LONGEST_ROW, 1), (LONGEST_ROW + 1, 2)])
 def test_only_a_long_reduction_is_split(longest, stages):
     function = function_of(lambda x: x.sum(), (N,), domain={N: (0, longest)})
-    assert labels(remove_dead_code(rewrite(function, split_long_reduction)).body).count("sum") == stages
+    assert labels(split_long_reductions(function).body).count("sum") == stages
 
 
 def test_a_split_reduction_is_right_for_empty_ragged_and_whole_chunks():
