@@ -147,7 +147,13 @@ def _decode(reader: Reader, functions: Sequence[External], kind: type, record: A
         return stored.Built(
             path := msgspec.convert(record, stored.Path), b"" if reader.allows_edits else reader.data(path)
         )
-    return functions[record] if kind is External else M.read_dim(record)
+    return functions[record] if kind is External else _read_dim(msgspec.json.encode(record))
+
+
+@functools.lru_cache(256)
+def _read_dim(text: bytes) -> S.Dim:
+    """A program names the same few dims hundreds of times."""
+    return M.read_dim(msgspec.json.decode(text))
 
 
 def _initial_state(reader: Reader, manifest: M.Manifest, signature: Signature) -> dict[str, torch.Tensor]:

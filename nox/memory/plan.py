@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nox.memory.picture import draw
 from nox.memory.units import aligned, human
 
 _SHOWN_BUFFERS = 12
@@ -56,6 +55,8 @@ class Plan:
 
     def svg(self, device: str | None = None) -> str:
         """A picture of offset against time, by default for the device with the largest arena."""
+        from nox.memory.picture import draw
+
         return draw(self, device or max(self.arena_bytes, key=self.arena_bytes.__getitem__))
 
     def __repr__(self) -> str:

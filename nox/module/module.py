@@ -14,19 +14,19 @@ from nox.artifact import archive
 from nox.dtypes import DataType
 from nox.errors import DeviceError, InputError, UnknownNameError, UnsupportedError
 from nox.memory.plan import Plan
-from nox.module.warm_up import LibraryWorkspace, library_workspace, warm_up
 from nox.runtime.arguments import in_order
 from nox.runtime.compiled import Compiled
 from nox.runtime.cpu.native import require_threads, usable_threads
 from nox.runtime.instance import Instance
 from nox.runtime.listing import KernelInfo, LibraryCall
-from nox.runtime.profile import Profile, measure
 from nox.runtime.results import Outputs
 from nox.runtime.signature import TensorSpec
 from nox.utils.devices import device_name
 from nox.utils.named import Named
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # what a call does not need is imported where it is used, so that loading stays quick
+    from nox.module.warm_up import LibraryWorkspace
+    from nox.runtime.profile import Profile
     from nox.symbolic.domain import Domain
 
 HIDDEN_STATE_PREFIX = "_nox"
@@ -163,11 +163,15 @@ class Module:
         `shapes` lists points of the domain, as `gears` does; by default they are its top and the gears. The module
         runs on zeros at each. Its state is kept, and its custom ops are not called. On the CPU there is nothing to do.
         """
+        from nox.module.warm_up import warm_up
+
         warm_up(self.instance, None if shapes is None else self._signature.points(shapes) or None)
 
     @property
     def library_workspace(self) -> dict[str, LibraryWorkspace]:
         """For each GPU, the memory that cuDNN and cuBLAS use outside the arena."""
+        from nox.module.warm_up import library_workspace
+
         return library_workspace(self.instance)
 
     def profile(self, inputs: Mapping[Any, Any] | Sequence[Any], repeats: int = 5) -> Profile:
@@ -180,6 +184,7 @@ class Module:
         if (program := self.compiled.program) is None:
             raise UnsupportedError("this module's `instantiate` was edited, so nox cannot tell its launches apart")
         from nox.codegen.c import compiler, roofline
+        from nox.runtime.profile import measure
 
         twin, threads = self.clone(), usable_threads(self._threads or torch.get_num_threads())
         on_cpu = list(self.instance.code) == ["cpu"] and compiler.find_compiler() is not None
