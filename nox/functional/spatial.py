@@ -107,8 +107,9 @@ def conv_transpose(
     spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps)]
     taps = [S.ceildiv(span, step) for span, step in zip(spans, strides)]
     counts = [n + k - 1 for n, k in zip(x.dims[2:], taps)]
-    if (known := constant_of(value(w))) is None or not known.float().isfinite().all():
-        # The convs below pad their input with zeros, and an infinite weight would make NaN of those.
+    known = constant_of(value(w))
+    if S.symbols(*sizes) or (known is not None and not known.float().isfinite().all()):
+        # Several times slower. The convs below need fixed taps, and an infinite weight makes NaN of their padding.
         lengths = [(x.dims[2 + i] - 1) * strides[i] + spans[i] + extra[i] - before[i] - after[i] for i in range(rank)]
         filters = w.unflatten(0, (groups, channels // groups)).movedim(1, -1)
         filters = filters.reshape(groups * per_group * S.product(sizes), channels // groups, *[1] * rank)
