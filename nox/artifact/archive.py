@@ -21,8 +21,8 @@ from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.runtime import formats, storage, stored
 from nox.runtime.compiled import Compiled
 from nox.runtime.executable import Binary, Executable, Weights
-from nox.runtime.external import External
-from nox.runtime.program import Program, Version
+from nox.runtime.external import CustomFunction, External
+from nox.runtime.program import Call, Program, Version, walk
 from nox.runtime.signature import Signature
 from nox.utils.devices import device_name
 
@@ -71,6 +71,7 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
             weights=[
                 M.DeviceFile(device, weights.write(writer, f"{stored.folder_of(device)}/weights.safetensors", blob))
                 for device, blob in executable.weights.blobs.items()
+                if device in executable.arena_bytes  # others belong to a module that was compiled with this one
             ],
             initial_state=[
                 M.StateFile(name, weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8)))
@@ -168,14 +169,20 @@ def _program(
     reader: Reader, manifest: M.Manifest, signature: Signature, functions: Sequence[External], source: str
 ) -> Program | formats.Sites | None:
     """None if the host code was edited, since it then does something else."""
-    stored_form = manifest.program or manifest.sites
+    stored_form, record = manifest.program or manifest.sites, _ProgramRecord((), False)
+    if manifest.program:
+        decode = functools.partial(_decode, reader, functions)
+        record = msgspec.json.decode(reader.data(manifest.program.file), type=_ProgramRecord, dec_hook=decode)
+    # A custom op's class may have gained or lost `start_`, but the module waits only where it was compiled to.
+    steps = (step for version in record.versions for step in walk(version.steps))
+    started = [step.external for step in steps if isinstance(step, Call) and step.is_started]
+    for function in (each for each in functions if isinstance(each, CustomFunction)):
+        function.can_start = function in started
     if stored_form is None or stored_form.host_code != _host_checksum(source):
         return None
     if isinstance(stored_form, formats.Sites):
         _require_count("outputs", signature.outputs, len(set(re.findall(r"= new_output\((\d+),", source))))
         return stored_form
-    decode = functools.partial(_decode, reader, functions)
-    record = msgspec.json.decode(reader.data(stored_form.file), type=_ProgramRecord, dec_hook=decode)
     _require_count("inputs", signature.inputs, len(record.versions[0].inputs))
     _require_count("outputs", signature.outputs, len(record.versions[0].outputs))
     return Program(manifest.name, signature, record.versions, manifest.plan.thread_scratch_bytes, record.is_checked)

@@ -14,8 +14,15 @@ from nox.errors import ModelError, ShapeError
 _HOW = "fill each output in place, as in output_tensors[0].copy_(result)"
 
 
+def can_start(op: Any) -> bool:
+    return callable(getattr(op, "start_", None))
+
+
 def run_custom(op: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
     """The op gets aliases, because the views themselves serve later calls and an in-place op can reshape a tensor."""
+    if can_start(op):  # its class has gained `start_` since the module was saved
+        start_custom(op, inputs, outputs).wait()
+        return
     given = [output.detach() for output in outputs]
     left = list(given)
     _check(type(op).__name__, op.execute_([each.detach() for each in inputs], left), outputs, given, left)
@@ -23,6 +30,9 @@ def run_custom(op: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.
 
 def start_custom(op: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> SimpleNamespace:
     """`run_custom` for an op that works while the kernels go on. The result's `wait()` completes it."""
+    if not can_start(op):  # its class has lost `start_` since the module was saved
+        run_custom(op, inputs, outputs)
+        return SimpleNamespace(wait=lambda: None)
     name, given = type(op).__name__, [output.detach() for output in outputs]
     left = list(given)
     work = op.start_([each.detach() for each in inputs], left)

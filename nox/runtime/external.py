@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from nox.runtime import storage
-from nox.runtime.custom import run_custom, start_custom
+from nox.runtime.custom import can_start, run_custom, start_custom
 
 
 class External:
@@ -27,6 +29,21 @@ class External:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
+
+
+class StartedCalls(deque[Any]):
+    """The calls that are under way, oldest first. One stays here if Ctrl-C ends the wait for it."""
+
+    def popleft(self) -> SimpleNamespace:
+        return SimpleNamespace(wait=self.wait_for_oldest)
+
+    def wait_for_oldest(self) -> None:
+        try:
+            self[0].wait()
+        except Exception:
+            del self[0]
+            raise
+        del self[0]
 
 
 class LibraryFunction(External):
@@ -67,7 +84,7 @@ class CustomFunction(External):
 
     def __init__(self, op: Any) -> None:
         self.op, self.name = op, op.name or op.type
-        self.can_start = hasattr(op, "start_")
+        self.can_start = can_start(op)  # a loaded module keeps what it was compiled with
 
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         return partial(start_custom if self.can_start else run_custom, self.op)

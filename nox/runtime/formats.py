@@ -23,6 +23,7 @@ USED_BY_MODULES = {
     "nox.runtime.external:DeviceCopy": "staging_bytes",
     "nox.runtime.external:Poison": "",
     # What a module reaches through `code`, so these may move.
+    "nox.runtime.external:StartedCalls.popleft": "self",
     "nox.runtime.cpu.native:Native.make_frame": "self layout addresses",
     "nox.runtime.cpu.native:Native.scratch": "self thread_bytes",
     "nox.runtime.cpu.native:Native.run": "self name",

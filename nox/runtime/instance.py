@@ -9,7 +9,6 @@ import operator
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from nox.errors import DomainError, InputError, NoxError, UnsupportedError
 from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
 from nox.runtime.executable import ArenaSlot, Executable
+from nox.runtime.external import StartedCalls
 from nox.runtime.results import Results
 from nox.symbolic import Sym
 from nox.utils.interrupts import interrupts_deferred
@@ -73,7 +73,7 @@ class Instance:
             self._initial[randomness.KEY] = randomness.draw_key()
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
-        self._started: deque[Any] = deque()  # the calls that are under way
+        self._started = StartedCalls()
         self.instantiate(executable.module.instantiate)
         self._results = Results(self.signature.outputs)
         self._plain = [
@@ -128,6 +128,9 @@ class Instance:
                 "overwrite each other's arena; make the inner call on module.clone()"
             )
         with self.lock:
+            if self._started:  # left by a second Ctrl-C, or by a rehearsal that ended early
+                with self._on_devices():
+                    self._recover()
             key = (*shapes, *self._state_shapes)
             forward, dims = self._bindings.get(key) or self._bind(key)
             if out is None and not self._scopes and not self._shares_arena and None not in self._state_shapes:
@@ -148,7 +151,7 @@ class Instance:
         """After a failed call. What it started still writes to the arena, so that is awaited."""
         while self._started:
             with contextlib.suppress(Exception):
-                self._started.popleft().wait()
+                self._started.wait_for_oldest()
         for words in self._fault_words:
             words.zero_()
 
@@ -313,12 +316,13 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    """A thread that was inside a call does not exist here, so its lock and the faults that it met are dropped."""
+    """A thread that was inside a call does not exist here, so its lock, started calls and faults are dropped."""
     _in_parent()
     if _has_loaded:  # any back end may have started OpenMP's threads, for which torch would now wait for ever
         torch.set_num_threads(1)
     for instance in _instances:
         instance.lock = threading.RLock()
+        instance._started.clear()
         for words in (words for words in instance._fault_words if words.is_cpu):
             words.numpy().fill(0)
 

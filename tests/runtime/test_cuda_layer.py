@@ -378,3 +378,28 @@ def test_graphs_can_be_turned_off(driver, monkeypatch):
     for _ in range(graphs.SIGHTINGS + 1):
         call(module)
     assert driver.count("replay") == 0 < driver.count("launch")
+
+
+def test_an_artifact_runs_and_is_profiled_on_another_gpu(driver, tmp_path):
+    weight, x = torch.randn(4, 2, 3, 3), torch.randn(3, 2, 8, 8)
+
+    def net(x):
+        return nox.copy_to(nox.conv2d(nox.copy_to(x + 1, "cuda"), weight).softmax(1), "cpu")
+
+    nox.compile(trace(net, (N, 2, 8, 8), domain=DOMAIN)).save(tmp_path / "first")
+    nox.load(tmp_path / "first", device="cuda:1").save(tmp_path / "moved")
+    driver.functions.clear()
+    module = nox.load(tmp_path / "moved")
+    module.warm_up([{N: 3}])
+    assert_results(module(x), F.conv2d(x + 1, weight).softmax(1))
+    assert len(module.profile([x], repeats=1).kernels) == module.stats.launches
+    assert {function.device for function in driver.functions.values()} == {1}
+
+
+def test_a_moved_module_keeps_its_weights_and_not_those_of_one_compiled_with_it(driver, tmp_path):
+    x, weights = torch.randn(8), {"cuda": torch.randn(8), "cuda:1": torch.randn(8)}
+    graphs = {
+        device: trace(lambda x, device=device: nox.copy_to(x, device) * weights[device], (8,)) for device in weights
+    }
+    nox.compile_together(graphs)["cuda"].save(tmp_path)
+    assert_results(nox.load(tmp_path, device="cuda:1")(x), x * weights["cuda"])
