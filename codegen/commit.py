@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import graphlib
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -34,6 +36,27 @@ def computed_before_updates(function: Function) -> set[Value]:
             value = value.operands[0]
         found.add(value)
     return found - leading - updates.keys()
+
+
+def in_order_of_writing(function: Function, places: Sequence[int]) -> list[int]:
+    """These states, with each that is updated in place after those whose next value reads it, if that is possible."""
+    body, count = function.body, len(function.state_names)
+    if not function.updated_in_place:
+        return list(places)
+    olds, news = body.params[-count:], body.results[-count:]
+    updated = [i for i in places if function.state_names[i] in function.updated_in_place]
+    sources: dict[Value, set[int]] = {olds[i]: {i} for i in updated}
+    for node in body.nodes:
+        read = set[int]().union(*(sources.get(x, ()) for x in node.inputs))
+        sources.update(dict.fromkeys(node.outputs, read))
+    sorter = graphlib.TopologicalSorter[int](dict.fromkeys(places, ()))
+    for reader in places:
+        for i in sorted(sources.get(news[reader], set()) - {reader}):
+            sorter.add(i, reader)
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError:
+        return list(places)
 
 
 def commit_updates(version: Version) -> Version:

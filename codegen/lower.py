@@ -10,7 +10,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from nox import symbolic as S
-from nox.codegen.commit import computed_before_updates
+from nox.codegen.commit import computed_before_updates, in_order_of_writing
 from nox.codegen.fusion.finish import copy_launch, finish
 from nox.codegen.fusion.fuser import fuse
 from nox.codegen.fusion.group import Fault
@@ -90,6 +90,7 @@ class _Lowering:
         count, given = len(function.output_names), len(function.input_names)
         states = enumerate(old.params[given:])
         changed = [i for i, param in states if old.results[count + i] is not param and param not in self._caches]
+        changed = in_order_of_writing(function, changed)
         results = [*old.results[:count], *(old.results[count + i] for i in changed)]
         body = self._sealed(replace(old, results=tuple(results)), ())
         outputs = [

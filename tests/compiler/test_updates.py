@@ -98,3 +98,17 @@ def test_an_update_that_cannot_be_made_in_place_is_refused(following, reason):
         graph.add_output(nox.arange(4)[nox.get_state("h").argmax()], "y")
     with pytest.raises(nox.UnsupportedError, match=f"'h' cannot be updated in place.*{reason}.*set_state"):
         nox.compile(graph)
+
+
+@pytest.mark.parametrize("names", ["abc", "cba", "bac"])
+@pytest.mark.parametrize("last", [nox.update_state, nox.set_state])
+def test_a_delay_line_is_shifted_in_place_in_whichever_order_it_was_declared(names, last):
+    with nox.Graph(state_tensors={name: nox.Tensor(name, (2,)) for name in names}) as graph:
+        a, b = nox.get_state("a"), nox.get_state("b")
+        nox.update_state("a", nox.Tensor("x", (2,)))
+        nox.update_state("b", a)
+        last("c", b * 2)
+    module = nox.compile(graph)
+    for n in (1, 2, 3):
+        module(torch.full((2,), float(n)))
+    assert [module.state[name].tolist() for name in "abc"] == [[3, 3], [2, 2], [2, 2]]
