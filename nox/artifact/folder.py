@@ -148,6 +148,8 @@ def blaming_manifest() -> Iterator[None]:
     except NoxError:
         raise
     except Exception as error:
+        if isinstance(error.__cause__, NoxError):  # msgspec wraps what a file's reader raised
+            raise error.__cause__ from None
         problem = f"{error!s:.300}" if isinstance(error, ValueError | ValidationError) else repr(error)[:300]
         raise ModelError(f"the artifact's {MANIFEST} is damaged: {problem}; {_AGAIN}") from error
 

@@ -76,12 +76,15 @@ def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> di
     parts = [_side_by_side(alike, widths) for alike in zip(*stored)]
     bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
     biases = Value(kind.with_shape((1, len(bias))), f"{family[0].output.name} biases", constant=bias[None])
+    adders: list[Node] = []
 
     def part(start: int, width: int, b: Builder, match: Match) -> Value:
         weight = b.emit(Dequantize(quantised_parts[0].blocks, kind.dtype), *parts) if quantised_parts else parts[0]
         with b.on_behalf_of(tuple(name for node in family for name in node.origin)):
             wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
-        return views.narrow(b, apply(b, "add", wide, biases) if bias.any() else wide, 1, start, width)
+        with b.on_behalf_of(tuple(name for node in adders for name in node.origin)):
+            wide = apply(b, "add", wide, biases) if bias.any() else wide
+        return views.narrow(b, wide, 1, start, width)
 
     rules: dict[Node, Rule] = {}
     start = 0
@@ -90,5 +93,6 @@ def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> di
         if found := bias_after(node.output, users):
             adder, place, bias[start : start + width] = found
             rules[adder] = passing_on(place)
+            adders.append(adder)
         start += width
     return rules

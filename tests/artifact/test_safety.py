@@ -174,3 +174,9 @@ def test_saving_through_a_link_replaces_what_it_points_to(path):
     (link := path.with_name("latest")).symlink_to(path)
     adder(2).save(link)
     assert link.is_symlink() and amount_in(nox.load(path)) == 2
+
+
+def test_a_missing_file_is_not_blamed_on_the_manifest(path):
+    (path / "cpu" / "runs.c").unlink()
+    with pytest.raises(nox.ModelError, match=r"^the artifact '[^']*' is damaged: cpu/runs.c"):
+        nox.load(path)

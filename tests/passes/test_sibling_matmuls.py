@@ -57,3 +57,9 @@ def test_a_sibling_in_a_branch_is_not_run_outside_it():
         return branch.output
 
     assert count("matmul", net) == 2
+
+
+def test_the_merged_launch_is_labelled_with_the_biases_too():
+    graph = trace(projections(8, 4, 12), SPEC, domain=DOMAIN)
+    labels = {name for kernel in nox.compile(graph, backend="triton").kernels for name in kernel.ops}
+    assert labels == {op.name for op in graph.ops if op.type in ("matmul", "add")}
