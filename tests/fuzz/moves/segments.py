@@ -1,7 +1,7 @@
 """Moves on ragged batches."""
 
 from tests.fuzz.case import require
-from tests.fuzz.draft import FLOATS
+from tests.fuzz.draft import FLOATS, spell
 from tests.fuzz.moves.common import NUMBERS, PRECISE, epilogue, move, tamed
 from tests.fuzz.moves.matmuls import ragged
 
@@ -41,5 +41,7 @@ def attend_in_segments(d):
     q = d.like([total, d.extent(groups * rng.randint(1, 2)), head_dim], "float32")
     k = d.like([keys, d.extent(groups), head_dim], "float32")
     v = d.like([keys, d.extent(groups), value_dim], "float32", finite=is_causal)
+    # The head dims must be fixed, and `like` may give a symbol that has the same value at every point of the case.
+    q, k, v = (f"{x}.reshape({spell([*d.shape(x)[:2], n])})" for x, n in [(q, head_dim), (k, head_dim), (v, value_dim)])
     others = f"{is_causal}, 0.125, key_offsets={offsets(d, cuts, keys) if is_crossed else None}"
     epilogue(d, d.let(f"F.segment_attention({q}, {k}, {v}, {offsets(d, cuts, total)}, {others})", "float32", "smooth"))
