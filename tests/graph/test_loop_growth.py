@@ -119,3 +119,19 @@ def test_a_body_given_as_a_function_may_read_the_shape_that_grows():
         return loop.output, sums
 
     assert lists(nox.compile(trace(function, (1,)), backend="reference")(torch.ones(1))) == [[1, 1, 2, 3], [1, 2, 4]]
+
+
+def test_a_carry_that_is_joined_from_slices_of_itself_gets_a_close_bound():
+    def model(x):
+        loop = nox.Loop(3)
+        loop.init_inputs = [x]
+        loop.build(lambda body: body.add_output(nox.cat([body.inputs[0][:-1], body.inputs[0][:2]])))
+        return loop.outputs
+
+    module = nox.compile(trace(model, (N, 8), domain={N: (0, 9)}), backend="c")
+    assert module.plan.arena_bytes["cpu"] < 4096
+    for rows in (0, 1, 2, 9):
+        expected = x = torch.randn(rows, 8)
+        for _ in range(3):
+            expected = torch.cat([expected[:-1], expected[:2]])
+        assert torch.equal(module(x)["y0"], expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 
 from nox import symbolic as S
@@ -12,6 +13,8 @@ from nox.symbolic import Dim, Sym
 
 ANY_LENGTH = S.symbol("any length", 0, 2**24)
 """The bound of a growing axis on trial. An estimate that mentions it is no bound."""
+
+_SHORT = 16
 
 Place = tuple[int, int]
 """A carried tensor, counted through all carries, and one of its axes."""
@@ -26,18 +29,23 @@ def growth_limits(
     def is_bound(dim: Dim) -> bool:
         return ANY_LENGTH not in S.symbols(dim) and b.has_natural_bound(dim)
 
+    def is_close(dim: Dim) -> bool:
+        """A ceiling may be a plain number that only reflects the range of the trial."""
+        return is_bound(dim) and S.bounds(dim)[0] < ANY_LENGTH.hi // 2
+
     def limit_of(place: Place) -> Dim:
-        for group in ([extents[place]], list(extents.values())):  # on its own, or else as one of several that swap
+        groups = [extents[place]], list(extents.values())  # on its own, or else as one of several that swap
+        for will_do, group in itertools.product((is_close, is_bound), groups):
             floors = [S.ceiling(start) for start, _, _ in group]
             steps: list[Dim] = [0]
             for _, _, after in group:
                 rises = (_rise(n, after) for _, n, _ in group)
-                if is_bound(top := S.ceiling(after)):
+                if will_do(top := S.ceiling(after)):
                     floors.append(top)
                 else:
-                    steps.append(next(filter(is_bound, rises), ANY_LENGTH))
+                    steps.append(next(filter(will_do, rises), ANY_LENGTH))
             limit = functools.reduce(S.maximum, floors) + most_iterations * functools.reduce(S.maximum, steps)
-            if is_bound(limit):
+            if will_do(limit):
                 return limit
         start, before, after = extents[place]
         if b.context.max_data_dim is None:
@@ -55,4 +63,8 @@ def _rise(before: Dim, after: Dim) -> Dim:
     """The most that an extent gains in an iteration. First tries to prove that its gain when large is the most."""
     assert isinstance(before, Sym)
     guess = S.maximum(S.ceiling(S.substitute(after - before, {before: ANY_LENGTH.hi // 2})), 0)
-    return guess if S.at_most(after, before + guess) else S.ceiling(after - before)
+    if S.at_most(after, before + guess):
+        return guess
+    # Slices clamp a short axis, so each short length is a case of its own.
+    cases = [*range(before.lo, _SHORT), S.symbol(before.name, max(before.lo, _SHORT), before.limit, before.kind)]
+    return functools.reduce(S.maximum, (S.ceiling(S.substitute(after - before, {before: n})) for n in cases))
