@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import platform
 import re
@@ -85,7 +86,8 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
             sites=program if isinstance(program, formats.Sites) else None,
         )
         if isinstance(program, Program):
-            text = msgspec.json.encode(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
+            record = msgspec.to_builtins(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
+            text = json.dumps(record, separators=(",", ":")).encode()  # msgspec's refuses a name with a lone surrogate
             manifest.program = M.ProgramFile(writer.add(PROGRAM, text), _host_checksum(executable.source))
         writer.finish(msgspec.to_builtins(manifest, enc_hook=encode))
 
@@ -148,13 +150,13 @@ def _decode(reader: Reader, functions: Sequence[External], kind: type, record: A
         return stored.Built(
             path := msgspec.convert(record, stored.Path), b"" if reader.allows_edits else reader.data(path)
         )
-    return functions[record] if kind is External else _read_dim(msgspec.json.encode(record))
+    return functions[record] if kind is External else _read_dim(json.dumps(record))
 
 
 @functools.lru_cache(256)
-def _read_dim(text: bytes) -> S.Dim:
+def _read_dim(text: str) -> S.Dim:
     """A program names the same few dims hundreds of times."""
-    return M.read_dim(msgspec.json.decode(text))
+    return M.read_dim(json.loads(text))
 
 
 def _initial_state(reader: Reader, manifest: M.Manifest, signature: Signature) -> dict[str, torch.Tensor]:
@@ -172,7 +174,7 @@ def _program(
     stored_form, record = manifest.program or manifest.sites, _ProgramRecord((), False)
     if manifest.program:
         decode = functools.partial(_decode, reader, functions)
-        record = msgspec.json.decode(reader.data(manifest.program.file), type=_ProgramRecord, dec_hook=decode)
+        record = msgspec.convert(json.loads(reader.data(manifest.program.file)), _ProgramRecord, dec_hook=decode)
     # A custom op's class may have gained or lost `start_`, but the module waits only where it was compiled to.
     steps = (step for version in record.versions for step in walk(version.steps))
     started = [step.external for step in steps if isinstance(step, Call) and step.is_started]

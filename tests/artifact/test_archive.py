@@ -217,3 +217,11 @@ def test_cubins_are_saved_moved_and_rebuilt_with_no_gpu(tmp_path):
     edit(tmp_path / "module.py", "1.25", "3.0")
     (rebuilt,) = open_artifact(tmp_path, rebuild=True).compiled.kernels
     assert "0f3fa00000" in module.kernels[0].ptx.lower() and "0f40400000" in rebuilt.ptx.lower()  # 1.25 and 3.0
+
+
+def test_a_name_that_is_not_valid_unicode_is_saved_and_loaded(tmp_path):
+    name = "x\udc80"  # as `os.fsdecode` gives for a stray byte
+    with nox.Graph(domain={name: (1, 4)}) as graph:
+        graph.add_output(nox.neg(nox.Tensor(name, (name,)), name=f"{name} negated"), "y")
+    nox.compile(graph).save(tmp_path / "model.nox")
+    assert nox.load(tmp_path / "model.nox").run({name: torch.ones(2)})["y"].tolist() == [-1, -1]
