@@ -31,15 +31,15 @@ def growth_limits(
 
     def is_close(dim: Dim) -> bool:
         """A ceiling may be a plain number that only reflects the range of the trial."""
-        return is_bound(dim) and S.bounds(dim)[0] < ANY_LENGTH.hi // 2
+        return is_bound(dim) and S.bounds(dim)[1] < ANY_LENGTH.hi // 2
 
     def limit_of(place: Place) -> Dim:
         groups = [extents[place]], list(extents.values())  # on its own, or else as one of several that swap
-        for will_do, group in itertools.product((is_close, is_bound), groups):
+        for (will_do, short), group in itertools.product([(is_close, _SHORT), (is_bound, 0)], groups):
             floors = [S.ceiling(start) for start, _, _ in group]
             steps: list[Dim] = [0]
             for _, _, after in group:
-                rises = (_rise(n, after) for _, n, _ in group)
+                rises = (_rise(n, after, short) for _, n, _ in group)
                 if will_do(top := S.ceiling(after)):
                     floors.append(top)
                 else:
@@ -59,12 +59,12 @@ def growth_limits(
     return {place: limit_of(place) for place in extents}
 
 
-def _rise(before: Dim, after: Dim) -> Dim:
+def _rise(before: Dim, after: Dim, short: int) -> Dim:
     """The most that an extent gains in an iteration. First tries to prove that its gain when large is the most."""
     assert isinstance(before, Sym)
     guess = S.maximum(S.ceiling(S.substitute(after - before, {before: ANY_LENGTH.hi // 2})), 0)
     if S.at_most(after, before + guess):
         return guess
-    # Slices clamp a short axis, so each short length is a case of its own.
-    cases = [*range(before.lo, _SHORT), S.symbol(before.name, max(before.lo, _SHORT), before.limit, before.kind)]
+    # Slices clamp a short axis, so each length below `short` is a case of its own.
+    cases = [*range(before.lo, short), S.symbol(before.name, max(before.lo, short), before.limit, before.kind)]
     return functools.reduce(S.maximum, (S.ceiling(S.substitute(after - before, {before: n})) for n in cases))
