@@ -1,0 +1,217 @@
+"""Runs torch's own operator samples (`op_db`) through nox, against eager torch.
+
+Usage: python -m bench.torch_operators [--ops add fft.rfft ...] [--dtypes float32 int64 bool] [--no-fallback]
+
+An operator counts if `torch.compile(backend="aot_eager", fullgraph=True)` takes one of its samples, and matches if all
+such samples do. A match is "native" if nothing ran in torch, which is what `fallback=False` accepts. Random and
+uninitialised results are compared only in shape and type.
+"""
+
+import argparse
+import fnmatch
+import functools
+import logging
+import multiprocessing
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import nox
+
+VERDICTS = ("native", "fallback", "refused", "error", "wrong")  # from best to worst
+MAX_DATA_DIM = 4096
+TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float64: 1e-7}
+TOLERANCE = 1e-4  # of each element, plus a tenth of that of the largest finite one
+UNINITIALISED = ("empty", "new_empty", "resize")
+
+
+@dataclass(frozen=True)
+class Settings:
+    route: str = "compile"
+    backend: str = "c"
+    fallback: bool = True
+    samples: int = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    detail: str = ""
+
+
+@functools.cache
+def operators() -> dict[str, Any]:
+    """The entries of `op_db`, without the wrapper that seeds a random one, which Dynamo cannot trace."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    database.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+    return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in database.op_db}
+
+
+def check(name: str, dtype: torch.dtype, settings: Settings) -> Outcome | None:
+    """The worst outcome of an operator's samples. None if torch itself compiles none of them."""
+    op = operators()[name]
+    if dtype not in op.supported_dtypes("cpu"):
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
+        samples = list(op.sample_inputs("cpu", dtype))
+        count = min(settings.samples, len(samples))
+        chosen = [i * (len(samples) - 1) // max(count - 1, 1) for i in range(count)]
+    outcomes = [(i, _check_sample(op, samples[i], settings)) for i in chosen]
+    found = [Outcome(each.verdict, f"sample {i}: {each.detail}") for i, each in outcomes if each]
+    return max(found, key=lambda outcome: VERDICTS.index(outcome.verdict), default=None)
+
+
+def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
+    leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs), _is_size)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    places = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    constants, operator = [None if isinstance(x, torch.Tensor) else x for x in leaves], op.op
+
+    def function(*given: torch.Tensor) -> Any:
+        filled = list(constants)
+        for i, x in zip(places, given):
+            filled[i] = x
+        args, kwargs = pytree.tree_unflatten(filled, structure)
+        return operator(*args, **kwargs)
+
+    def run(call: Callable[..., Any]) -> Any:
+        torch._dynamo.reset()
+        with torch.no_grad():
+            return call(*map(_copy, tensors))
+
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            generator = torch.get_rng_state()
+            expected = run(function)
+        except Exception:
+            return None
+        is_exact = torch.equal(generator, torch.get_rng_state()) and not op.name.startswith(UNINITIALISED)
+        try:
+            results = run(_through_nox(function, settings))
+            if settings.route == "from_torch":
+                expected = _as_outputs(expected)
+            if not (difference := _difference(results, expected, is_exact)):
+                notes = [str(each.message) for each in warned if "in torch" in str(each.message)]
+                return Outcome("fallback", notes[0]) if notes else Outcome("native")
+            outcome = Outcome("wrong", difference)
+        except Exception as raised:
+            error = getattr(raised, "inner_exception", raised)
+            verdict = "refused" if isinstance(error, nox.UnsupportedError) else "error"
+            outcome = Outcome(verdict, f"{type(error).__name__}: {error}")
+        try:
+            reference = run(torch.compile(function, backend="aot_eager", fullgraph=True))
+            reference = _as_outputs(reference) if settings.route == "from_torch" else reference
+        except Exception:
+            return None
+        return None if _difference(reference, expected, is_exact) else outcome
+
+
+def _is_size(x: Any) -> bool:
+    return isinstance(x, torch.Size)
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """A copy that lies in its memory as `x` does."""
+    if x.layout is not torch.strided:
+        return x.clone()
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def _through_nox(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    options: dict[str, Any] = {"max_data_dim": MAX_DATA_DIM} | ({} if settings.fallback else {"fallback": False})
+    if settings.route == "compile":
+        return torch.compile(function, backend="nox", fullgraph=True, options=options | {"backend": settings.backend})
+
+    def imported(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        model = type("Model", (torch.nn.Module,), {"forward": lambda _, *given: function(*given)})().eval()
+        module = nox.compile(nox.from_torch(model, tensors, **options), backend=settings.backend)
+        return list(module(*(torch.view_as_real(x) if x.is_complex() else x for x in tensors)).values())
+
+    return imported
+
+
+def _as_outputs(result: Any) -> list[torch.Tensor]:
+    """What a module returns in the place of a model's result."""
+    tensors = [torch.as_tensor(x) for x in pytree.tree_leaves(result) if x is not None]
+    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
+
+
+def _difference(results: Any, expected: Any, is_exact: bool) -> str:
+    found, wanted = pytree.tree_leaves(results), pytree.tree_leaves(expected)
+    if len(found) != len(wanted):
+        return f"{len(found)} results, not {len(wanted)}"
+    for a, b in zip(found, wanted):
+        if not isinstance(b, torch.Tensor):
+            if a != b and not (a != a and b != b):
+                return f"{a}, not {b}"
+        elif (a.shape, a.dtype) != (b.shape, b.dtype):
+            return f"{a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
+        elif is_exact and b.numel():
+            a, b = a.to_dense(), b.to_dense()
+            is_float = b.is_floating_point() or b.is_complex()
+            relative = TOLERANCES.get(b.dtype, TOLERANCE) if is_float else 0
+            largest = float(b.abs().nan_to_num(0, 0, 0).max()) if is_float else 0
+            try:
+                torch.testing.assert_close(a, b, rtol=relative, atol=relative * max(largest, 0.1) / 10, equal_nan=True)
+            except AssertionError as error:
+                return " ".join(str(error).split())
+    return ""
+
+
+def _quiet() -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.CRITICAL)
+
+
+def _outcomes(
+    names: Sequence[str], dtype: torch.dtype, settings: Settings, jobs: int
+) -> Iterator[tuple[str, Outcome | None]]:
+    work = functools.partial(check, dtype=dtype, settings=settings)
+    if jobs == 1:
+        yield from zip(names, map(work, names))
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _quiet) as pool:
+        yield from zip(names, pool.map(work, names))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ops", nargs="+", default=["*"], help="names or patterns, such as 'fft.*'")
+    parser.add_argument("--dtypes", nargs="+", default=["float32"])
+    parser.add_argument("--route", choices=["compile", "from_torch"], default=Settings.route)
+    parser.add_argument("--backend", choices=["c", "reference"], default=Settings.backend)
+    parser.add_argument("--no-fallback", action="store_true")
+    parser.add_argument("--samples", type=int, default=Settings.samples, help="of each operator, evenly spread")
+    parser.add_argument("--jobs", type=int, default=1)
+    given = parser.parse_args()
+    settings = Settings(given.route, given.backend, not given.no_fallback, given.samples)
+    _quiet()
+    patterns = [each for pattern in given.ops for each in (pattern, f"{pattern}.*")]
+    names = [name for name in operators() if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    faults = 0
+    for dtype in given.dtypes:
+        counts = Counter[str]()
+        for name, outcome in _outcomes(names, getattr(torch, dtype), settings, given.jobs):
+            if outcome:
+                counts[outcome.verdict] += 1
+                if outcome.verdict != "native":
+                    print(f"{dtype} {outcome.verdict:8} {name}: {' '.join(outcome.detail.split())[:260]}", flush=True)
+        total = max(counts.total(), 1)
+        shares = ", ".join(f"{counts[each]} {each} ({counts[each] / total:.1%})" for each in VERDICTS)
+        print(f"{dtype}: of {counts.total()} operators, {shares}", flush=True)
+        faults += counts["error"] + counts["wrong"]
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
