@@ -62,6 +62,7 @@ TEXT = _feed(dict.fromkeys(("input_ids", "attention_mask"), ("batch", "seq")), s
 TARGET = _feed({"decoder_input_ids": ("batch", "target")}, target=(1, 5, 11, 16))
 SQUARES = _feed({"pixel_values": ("batch", 3, 32, 32)})
 IMAGES = _feed({"pixel_values": ("batch", 3, "height", "width")}, height=(32, 48, 72, 96), width=(32, 64, 40, 96))
+MELS = _feed({"input_features": ("batch", 8, 40)})
 WAVES = _feed(dict.fromkeys(("input_values", "attention_mask"), ("batch", "samples")), samples=(200, 400, 731, 1000))
 
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -120,7 +121,7 @@ MODELS: dict[str, tuple[str, Feed, dict[str, Any]]] = {
     "wav2vec2": ("Wav2Vec2ForCTC", WAVES, SPEECH),
     "wavlm": ("WavLMModel", WAVES, SPEECH),
     "wav2vec2_conformer": ("Wav2Vec2ConformerModel", WAVES, SPEECH | {"conv_depthwise_kernel_size": 5}),
-    "whisper": ("WhisperForConditionalGeneration", _feed({"input_features": ("batch", 8, 40)}) + TARGET, WORDS | BOTH | {
+    "whisper": ("WhisperForConditionalGeneration", MELS + TARGET, WORDS | BOTH | {
         "num_mel_bins": 8, "max_source_positions": 20, "decoder_start_token_id": 1}),
     "ast": ("ASTModel", _feed({"input_values": ("batch", 36, 26)}), LAYERS | {"max_length": 36, "num_mel_bins": 26}),
 }

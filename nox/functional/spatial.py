@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from nox import symbolic as S
+from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.functional.arithmetic import where
 from nox.functional.creation import arange, extents, full, zeros
 from nox.functional.joining import cat
 from nox.functional.normalisation import per_channel
@@ -176,17 +178,27 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The maximum of each window, and with `return_indices` its first position in the flattened plane."""
+    """The maximum of each window, and with `return_indices` its position in the flattened plane, as in torch."""
     settings = (kernel_size, stride, padding, dilation, ceil_mode)
     windows = pooling_windows(input, identity("max", input.dtype), *settings)
     taps = range(input.ndim, windows.ndim)
     if not return_indices:
         return windows.amax(taps)
-    plane = arange(S.product(input.dims[2:]), device=input.device).reshape(1, 1, *input.dims[2:])
-    nowhere = identity("min", plane.dtype)
-    missed = (windows != windows.amax(taps, True)) & ~windows.isnan()
-    places = pooling_windows(plane, nowhere, *settings).expand(windows.dims)
-    return Picked(windows.amax(taps), places.masked_fill(missed, nowhere).amin(taps))
+    places = pooling_windows(_plane(input), identity("min", DataType.INT64), *settings)
+    return located_maxima(windows, places, taps)
+
+
+def _plane(x: Tensor) -> Tensor:
+    """The position of each element in its flattened plane, as `[1, 1, *spatial]`."""
+    return arange(S.product(x.dims[2:]), device=x.device).reshape(1, 1, *x.dims[2:])
+
+
+def located_maxima(windows: Tensor, places: Tensor, taps: Any) -> Picked:
+    """The maxima along the axes `taps`, each with the first of the `places` that holds it, or the last of a NaN."""
+    places = places.expand(windows.dims)
+    first = places.masked_fill(windows != windows.amax(taps, True), identity("min", places.dtype)).amin(taps)
+    last_nan = places.masked_fill(~windows.isnan(), -1).amax(taps)
+    return Picked(windows.amax(taps), where(last_nan >= 0, last_nan, first))
 
 
 @in_float32
@@ -228,17 +240,22 @@ def _adaptive_pool(x: Tensor, output_size: Any, op: str) -> Tensor:
     for axis, size in enumerate(sizes, 2):
         if size is None:
             continue
-        n, (count,) = x.dims[axis], extents([size])
-        builder().require(S.ge(n, 1) * S.ge(count, 1), "cannot pool ", n, " elements into ", count)
-        if (span := S.exact_quotient(n, count)) is not None:
-            x = combine(x.unflatten(axis, (count, span)), axis + 1)
-            continue
-        step = arange(count, device=x.device).unsqueeze(1)
-        start, end = step * n // count, ((step + 1) * n + count - 1) // count
-        at = start + arange(n // S.maximum(count, 1) + 2, device=x.device)
-        windows = x.movedim(axis, -1).index_select(-1, at.minimum(n - 1)).masked_fill(at >= end, identity(op, x.dtype))
-        x = (windows.sum(-1) / (end - start).flatten() if op == "add" else windows.amax(-1)).movedim(-1, axis)
+        windows, lengths = _adaptive_windows(x, axis, size, identity(op, x.dtype))
+        x = combine(windows, axis + 1) if lengths is None or op == "max" else windows.sum(axis + 1) / lengths
     return x
+
+
+def _adaptive_windows(x: Tensor, axis: int, size: Any, fill: float) -> tuple[Tensor, Tensor | None]:
+    """`x` with the windows and their taps in place of one axis, and the windows' lengths if they differ."""
+    n, (count,) = x.dims[axis], extents([size])
+    builder().require(S.ge(n, 1) * S.ge(count, 1), "cannot pool ", n, " elements into ", count)
+    if (span := S.exact_quotient(n, count)) is not None:
+        return x.unflatten(axis, (count, span)), None
+    step, behind = arange(count, device=x.device).unsqueeze(1), [1] * (x.ndim - 1 - axis)
+    start, end = step * n // count, ((step + 1) * n + count - 1) // count
+    at = start + arange(n // S.maximum(count, 1) + 2, device=x.device)
+    windows = x.index_select(axis, at.minimum(n - 1)).masked_fill((at >= end).reshape(*at.dims, *behind), fill)
+    return windows, (end - start).reshape(count, *behind)
 
 
 @in_float32
@@ -248,9 +265,17 @@ def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
 
 
 @factory
-def adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
+def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     """Maxima over windows that cover the input in `output_size` steps. None keeps an extent."""
-    return _adaptive_pool(input, output_size, "max")
+    if not return_indices:
+        return _adaptive_pool(input, output_size, "max")
+    x, places = input, _plane(input).expand(input.dims)
+    for axis, size in enumerate(per_axis(output_size, _spatial_rank(x)), 2):
+        if size is not None:
+            windows, _ = _adaptive_windows(x, axis, size, identity("max", x.dtype))
+            places, _ = _adaptive_windows(places, axis, size, identity("min", places.dtype))
+            x, places = located_maxima(windows, places, axis + 1)
+    return Picked(x, places)
 
 
 def _in_dims(general: Factory[P, R]) -> Sequence[Factory[P, R]]:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch import script_operators
-from nox.frontends.pytorch.operators.layers import refuse_training
+from nox.frontends.pytorch.operators.training import refuse_training
 from nox.frontends.pytorch.programs import calling_torch
 from nox.frontends.pytorch.signature import Input, ModelCall, output_names, sample_points, shape_at
 from nox.graph.dims import Dims

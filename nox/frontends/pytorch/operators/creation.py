@@ -17,7 +17,6 @@ aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
 aten("_to_copy")(lambda x, dtype=None: x)
 op_map["prims.convert_element_type"] = F.cast
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
-aten("view.dtype")(F.bitcast)
 aten("fill")(F.full_like)
 
 

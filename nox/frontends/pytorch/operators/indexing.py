@@ -9,15 +9,12 @@ from typing import Any
 from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
 from nox.graph.tensor import Tensor
 
 same_as_factory("masked_scatter masked_select nonzero")
 aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
 aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
-aten("gather")(lambda x, dim, index, sparse_grad=False: x.gather(dim, index, wrap=False))
-aten("index_select")(lambda x, dim, index: x.index_select(dim, index.flatten(), wrap=False))
 aten("embedding")(lambda weight, indices, *training_options: weight.index_select(0, indices, wrap=False))
 aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
 
@@ -27,9 +24,29 @@ def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [key.cast("bool") if key is not None and key.dtype is DataType.UINT8 else key for key in indices]
 
 
+def _at_least_1d(x: Any) -> Any:
+    """To these operators, a tensor of rank 0 is a vector of one element."""
+    return x.unsqueeze(0) if isinstance(x, Tensor) and not x.ndim else x
+
+
+@aten("gather")
+def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if 0 in index.dims:  # it may then have any rank and type
+        return F.zeros(index.dims, dtype=x.dtype)
+    return F.gather(_at_least_1d(x), dim, _at_least_1d(index), wrap=False).reshape(index.dims)
+
+
+@aten("index_select")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    picked = F.index_select(_at_least_1d(x), dim, index.flatten(), wrap=False)
+    return picked if x.ndim else picked.reshape(())
+
+
 @aten("scatter.reduce scatter.src scatter.value scatter.value_reduce")
 def scatter(x: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = None) -> Tensor:
-    return x.scatter(dim, index, src, reduce, wrap=False)
+    if 0 in index.dims:
+        return x
+    return F.scatter(_at_least_1d(x), dim, _at_least_1d(index), src, reduce, wrap=False).reshape(x.dims)
 
 
 aten("scatter_add")(lambda x, dim, index, src: scatter(x, dim, index, src, "sum"))
@@ -40,10 +57,10 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
     if include_self:
         return scatter(x, dim, index, src, reduce)
     if reduce == "mean":
-        if not x.dtype.is_float:
-            raise UnsupportedError("scatter_reduce has no integer mean with include_self=False; use floats")
-        counts = scatter(x.zeros_like(), dim, index, 1, "sum").clamp_min(1)
-        return scatter_reduce(x, dim, index, src, "sum", False) / counts
+        wide = x.dtype.compute if x.dtype.is_float else DataType.INT64
+        counts = scatter(x.zeros_like(dtype=wide), dim, index, 1, "sum").clamp_min(1)
+        sums = scatter_reduce(x.cast(wide), dim, index, src.cast(wide), "sum", False)
+        return sums / counts if wide.is_float else sums // counts
     # Any one of the updates is as good a start for a maximum or a minimum as the identity is.
     return scatter(scatter(x, dim, index, {"sum": 0, "prod": 1}.get(reduce, src)), dim, index, src, reduce)
 
@@ -51,7 +68,7 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
 # torch's decompositions of the rest accept other indices than the operators themselves do.
 @aten("index_copy")
 def put_slices(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = False, wrap: bool = False) -> Tensor:
-    target = x if x.ndim else x.unsqueeze(0)
+    target: Tensor = _at_least_1d(x)
     keys = [*[None] * (dim % target.ndim), index.flatten()]
     return target.index_put(keys, source, accumulate, wrap=wrap).reshape(x.dims)
 
@@ -59,6 +76,31 @@ def put_slices(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool
 @aten("index_add")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
     return put_slices(x, dim, index, source if alpha is True or alpha == 1 else source * alpha, accumulate=True)
+
+
+@aten("index_reduce")
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    target, source = _at_least_1d(x), _at_least_1d(source)
+    spread = index.reshape(-1, *[1] * (target.ndim - 1 - dim % target.ndim)).expand(source.dims)
+    return scatter_reduce(target, dim, spread, source, reduce, include_self).reshape(x.dims)
+
+
+@aten("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.dims)
+
+
+@aten("nonzero_static")
+def nonzero_static(x: Tensor, size: Any, fill_value: int = -1) -> Tensor:
+    found = x.nonzero()
+    return F.cat([found, F.full((size, x.ndim), fill_value, "int64")]).narrow(0, 0, size)
+
+
+@aten("embedding_renorm")
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows = weight.index([indices.flatten()])
+    norms = rows.norm(norm_type, 1, True)
+    return weight.index_put([indices.flatten()], F.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
 aten("index_fill.int_Scalar index_fill.int_Tensor")(partial(put_slices, wrap=True))

@@ -1,109 +1,37 @@
-"""Matmuls, attention, normalisation, convolution, pooling, sampling on a grid and losses.
-
-None stands for a result that only a backward pass reads.
-"""
+"""Matmuls, convolution, sampling on a grid and losses."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
-
-import torch
+from typing import Any
 
 from nox import functional as F
-from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, keep_whole, same_as_factory
 from nox.graph.tensor import Tensor
 
 same_as_factory("addmm bmm dot linear matmul mm mv")
-same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))
-aten("_adaptive_avg_pool2d")(F.adaptive_avg_pool2d)
-aten("_adaptive_avg_pool3d")(F.adaptive_avg_pool3d)
-aten("max_pool2d_with_indices")(lambda *args: F.max_pool2d(*args, return_indices=True))  # type: ignore[call-overload]
-aten("max_pool3d_with_indices")(lambda *args: F.max_pool3d(*args, return_indices=True))  # type: ignore[call-overload]
-aten("adaptive_max_pool2d")(lambda x, size: (F.adaptive_max_pool2d(x, size), None))
-aten("adaptive_max_pool3d")(lambda x, size: (F.adaptive_max_pool3d(x, size), None))
 aten("einsum")(lambda equation, tensors, path=None: F.einsum(equation, tensors))
+aten("_int_mm")(lambda a, b: a.cast("int32") @ b.cast("int32"))
 
 
-def refuse_training(layer: str) -> NoReturn:
-    raise UnsupportedError(f"{layer} is in training mode, and nox compiles only inference; call model.eval() first")
+@aten("addbmm")
+def addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    return F.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
-@aten("native_dropout")
-def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    if p and train is not False:
-        refuse_training("a dropout")
-    return x, x.ones_like(dtype="bool")
+@aten("_trilinear")
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """Behind `nn.Bilinear`. `axes` lists the axes that each operand lacks, and then those that are summed."""
+    rank = a.ndim + len(axes[0])
+    names = ("".join(chr(ord("a") + i) for i in range(rank) if not {i, i - rank} & {*each}) for each in axes[:4])
+    return F.einsum("{},{},{}->{}".format(*names), a, b, c)
 
 
-@aten("scaled_dot_product_attention")
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    if dropout_p:
-        refuse_training("the dropout of an attention")
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, **options)
+@aten("conv_tbc")
+def conv_over_time(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    return F.conv(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)
 
 
-# Under torch.compile, attention arrives as the kernel that torch would have picked for the device.
-@aten("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention")
-def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, *_: Any, **options: Any
-) -> list[Tensor | None]:
-    grouped = query.dims[-3] != key.dims[-3]
-    result = attention(query, key, value, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=grouped, **options)
-    return [result, *[None] * 8]
-
-
-@aten("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-def biased_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, with_logsumexp: bool, *args: Any, **options: Any
-) -> list[Tensor | None]:
-    return flash_attention(query, key, value, *args, attn_mask=bias, **options)
-
-
-@aten("layer_norm")
-def layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
-    return x.layer_norm(shape, weight, bias, eps)
-
-
-@aten("rms_norm")
-def rms_norm(x: Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
-    return x.rms_norm(shape, weight, torch.finfo(x.dtype.compute.torch).eps if eps is None else eps)
-
-
-aten("native_layer_norm")(lambda *args: (layer_norm(*args), None, None))
-
-
-@aten("native_group_norm")
-def group_norm(x: Tensor, weight: Any, bias: Any, n: Any, c: Any, area: Any, groups: int, eps: float) -> Any:
-    return x.group_norm(groups, weight, bias, eps), None, None
-
-
-@aten("_native_batch_norm_legit_no_training")
-def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, eps: float) -> Any:
-    return x.batch_norm(mean, variance, weight, bias, eps=eps), None, None
-
-
-@aten("_native_batch_norm_legit.no_stats")
-def batch_norm_by_batch(x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
-    """Also instance norm, which torch writes as this over a batch of one."""
-    wide, axes = x.cast(x.dtype.compute), [0, *range(2, x.ndim)]
-    return batch_norm(x, weight, bias, wide.mean(axes), wide.var(axes, False), momentum, eps)
-
-
-@aten("_native_batch_norm_legit_functional")
-def batch_norm_in_training(*_: Any) -> NoReturn:
-    refuse_training("a batch norm")
-
-
-@aten("convolution")
+@aten("convolution _convolution")
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -114,6 +42,7 @@ def convolution(
     transposed: bool,
     output_padding: Any,
     groups: int,
+    *cudnn_settings: bool,
 ) -> Tensor:
     if transposed:
         return F.conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)

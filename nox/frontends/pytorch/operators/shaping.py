@@ -9,6 +9,7 @@ from torch import fx
 
 from nox import functional as F
 from nox import symbolic as S
+from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 from nox.frontends.pytorch.sizes import formula
@@ -19,7 +20,7 @@ same_as_factory(
     "diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int transpose.int tril triu unfold unsqueeze "
     "view"
 )
-aten("_unsafe_view")(F.reshape)
+aten("_unsafe_view _reshape_copy")(F.reshape)
 aten("split_with_sizes")(F.split)
 aten("expand")(lambda x, size, implicit=False: x.expand(size))
 aten("slice")(lambda x, dim=0, start=None, end=None, step=1: x.slice_axis(dim, start, end, step))
@@ -27,6 +28,21 @@ aten("constant_pad_nd")(lambda x, pad, value=0: x.pad(pad, "constant", value))
 aten("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, pad: x.pad(pad, "reflect"))
 aten("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pad: x.pad(pad, "replicate"))
 aten("roll")(lambda x, shifts, dims=(): x.roll(shifts, dims or None))
+
+
+@aten("view.dtype")
+def view_as_type(x: Tensor, dtype: Any) -> Tensor:
+    """To another element size, the last axis grows or shrinks. The low bytes come first."""
+    dtype = DataType.of(dtype)
+    old, new = 8 * x.dtype.itemsize, 8 * dtype.itemsize
+    if old == new:
+        return x.bitcast(dtype)
+    bits, shifts = x.bitcast(f"int{old}").long(), F.arange(0, max(old, new), min(old, new))
+    if new < old:
+        words = (bits.unsqueeze(-1) >> shifts).flatten(-2)
+    else:
+        words = ((bits & (1 << old) - 1).unflatten(-1, (-1, new // old)) << shifts).sum(-1)
+    return words.cast(f"int{new}").bitcast(dtype)
 
 
 @aten("cat")
