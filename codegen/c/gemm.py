@@ -17,7 +17,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
+from nox.ops.elementwise import Cast, Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import pad
 from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
@@ -95,14 +95,39 @@ class QuantisedGemm(Gemm):
 
 def gemm(b: Builder, target: Architecture, name: str, rows: Value, y: Value) -> Value:
     """`[..., M, taps, K]` times `[..., taps * K, N]`, in the form that suits their types."""
+    if (chosen := _chosen_from_stack(b, y)) is None:
+        op, parts = _packed_form(b, target, name, y)
+        return b.emit(op, rows, *parts)
+    op, parts = _packed_form(b, target, name, chosen[0])
+    return b.emit(op, rows, *(views.reshape(b, views.narrow(b, x, 0, chosen[1], 1), x.shape[1:]) for x in parts))
+
+
+def _chosen_from_stack(b: Builder, y: Value) -> tuple[Value, Dim] | None:
+    """The constant stack of which `y` is one matrix, such as an expert's, and its position. All are packed at once."""
+    picked = y.operands[0] if y.made_by(Cast) else y
+    if y.rank != 2 or not picked.made_by(views.Reshape) or not (cut := picked.operands[0].made_by(views.Slice)):
+        return None
+    stack = picked.operands[0].operands[0]
+    if stack.shape[1:] != y.shape or cut.shape[1:] != y.shape or cut.steps[1:] != (1, 1) or not is_fixed(b, stack):
+        return None
+    return cast(b, stack, y.dtype), cut.starts[0]
+
+
+def is_fixed(b: Builder, y: Value) -> bool:
+    q = quantised(b, y)
+    return (q.values if q else y).is_literal
+
+
+def _packed_form(b: Builder, target: Architecture, name: str, y: Value) -> tuple[Gemm, list[Value]]:
+    """The template for these weights, and its operands that hold them."""
     if y.dtype is DataType.INT8:
-        return b.emit(IntegerGemm(y.shape[-1], name, _pairs_fit(y)), rows, packed(b, target, y))
+        return IntegerGemm(y.shape[-1], name, _pairs_fit(y)), [packed(b, target, y)]
     if (q := quantised(b, y)) and max(q.blocks[:-2] + q.blocks[-1:]) == 1 and (found := unsigned(b, q)):
-        return _quantised_gemm(b, target, name, rows, *found)
-    return b.emit(Gemm(y.shape[-1], name), rows, packed(b, target, y))
+        return _quantised_form(b, target, name, *found)
+    return Gemm(y.shape[-1], name), [packed(b, target, y)]
 
 
-def _quantised_gemm(b: Builder, target: Architecture, name: str, rows: Value, q: Quantised, bits: int) -> Value:
+def _quantised_form(b: Builder, target: Architecture, name: str, q: Quantised, bits: int) -> tuple[Gemm, list[Value]]:
     (*batch, k_size, columns), axis = ints(q.values.shape), q.values.rank - 2
     block = q.blocks[axis] if axis in q.varying else -(-k_size // 8) * 8
     grid, zero = (*batch, -(-k_size // block), columns), uniform(q.zero)
@@ -110,7 +135,7 @@ def _quantised_gemm(b: Builder, target: Architecture, name: str, rows: Value, q:
     scale = cast(b, q.scale, DataType.FLOAT32)
     for each in [scale, q.zero] if zero is None else [scale]:
         parts.append(packed(b, target, b.emit(Copy(), views.broadcast(b, each, grid)), interleaved=1))
-    return b.emit(QuantisedGemm(columns, name, bits, block, None if zero is None else int(zero)), rows, *parts)
+    return QuantisedGemm(columns, name, bits, block, None if zero is None else int(zero)), parts
 
 
 def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None = None) -> Value:

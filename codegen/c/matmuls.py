@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nox import symbolic as S
-from nox.codegen.c.gemm import WORD_BYTES, gemm, packed
+from nox.codegen.c.gemm import WORD_BYTES, gemm, is_fixed, packed
 from nox.codegen.c.templates import winograd
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
@@ -44,7 +44,7 @@ class MatmulLowering:
         if isinstance(op, Conv):
             suits = S.at_most(S.product(y.shape[2:]), MOST_TAPS) and S.at_most(1, y.shape[1])
         else:
-            few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not _is_fixed(b, y)  # packing would cost too much
+            few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not is_fixed(b, y)  # packing would cost too much
             suits = not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
         is_depthwise = isinstance(op, Conv) and y.shape[1] == 1 and op.groups > 1
         if suits and (is_integer or x.dtype is DataType.FLOAT32 or is_depthwise):
@@ -97,11 +97,6 @@ def _widened(b: Builder, x: Value) -> Value:
     """The operand in its compute type. A quantised operand stays quantised, and is not rounded."""
     q = None if x.dtype is x.dtype.compute else quantised(b, x)
     return q.emit(b, x.dtype.compute) if q else cast(b, x, x.dtype.compute)
-
-
-def _is_fixed(b: Builder, y: Value) -> bool:
-    q = quantised(b, y)
-    return (q.values if q else y).is_literal
 
 
 def _in_words(b: Builder, x: Value, axis: int, groups: int = 1) -> Value:

@@ -20,7 +20,7 @@ from nox.codegen.triton.templates.matmul import TiledMatmul, prefers_template
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
-from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
+from nox.ops.linear import Conv, Matmul, conv_as_reduction, gathers_matrices, matmul_as_reduction
 from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
@@ -61,6 +61,8 @@ class TritonTarget(Target):
         if type(op) is not Matmul:
             return None
         x, y = inputs
+        if gathers_matrices(x, y):
+            return matmul_as_reduction(b, x, y)
         if (decoding := decoding_matmul(b, x, y)) is not None:
             return decoding
         if prefers_template(x.type, y.type, b.context.domain):

@@ -20,7 +20,7 @@ from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
-from nox.ops.indexing import pad
+from nox.ops.indexing import Gather, pad
 from nox.ops.primitive import Array, Lowering, Templated, has_dense_rows, ints
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
@@ -181,6 +181,17 @@ def conv(b: Builder, x: Value, w: Value, op: Conv) -> Value:
     padded = [n + low + high for n, low, high in zip(x.shape[2:], op.before, op.after)]
     _require_fit(b, padded, w.shape[2:], op.strides, op.dilations)
     return b.emit(op, x, w)
+
+
+def gathers_matrices(x: Value, y: Value) -> bool:
+    """Whether each vector of a stack meets a matrix that is gathered for it, as a token meets its expert.
+
+    A reduction reads such a matrix where it lies, and a template would need a copy for each vector.
+    """
+    matrices = y if x.shape[-2] == 1 else x
+    while matrices.made_by(views.Transpose) or matrices.made_by(views.Reshape):
+        matrices = matrices.operands[0]
+    return x.rank > 2 and 1 in (x.shape[-2], y.shape[-1]) and matrices.made_by(Gather) is not None
 
 
 def matmul_as_reduction(b: Builder, x: Value, y: Value) -> Value:

@@ -139,3 +139,20 @@ def test_a_grouped_matmul_reads_only_the_experts_that_have_rows(backend):
     )
     with pytest.raises(nox.InputError, match="offsets of a grouped matmul must rise"):
         module(routed(5)[0], torch.tensor([3, 2, 4, 5], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_the_weights_of_experts_are_not_copied(backend):
+    pytest.importorskip("transformers.integrations.moe")  # registers its operator
+
+    def experts(self, x, ids):
+        ends = (ids[:, None] <= torch.arange(3)).sum(0)
+        grouped = torch.ops.transformers.grouped_mm_fallback(x, self.w.transpose(1, 2), ends)
+        return grouped, torch.bmm(self.w[ids], x[..., None]), torch.bmm(x[:, None], self.w[2 - ids])
+
+    def make(n):
+        return torch.randint(-2, 3, (n, 64)).float(), torch.randint(3, (n,)).sort().values
+
+    weights = torch.randint(-2, 3, (3, 64, 64), generator=torch.Generator().manual_seed(0)).float()
+    module = check(experts, make, [("n", 64), ("n",)], backend=backend, w=weights)
+    assert module.plan.arena_bytes["cpu"] < weights[0].nbytes
