@@ -10,7 +10,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,13 @@ from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.functional.arithmetic import add, where
 from nox.functional.creation import arange, extents, full
-from nox.functional.support import as_dim, builder, value
+from nox.functional.support import as_dim, builder
 from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
 
 Scale = tuple[Dim, Dim] | Tensor
 """Results for each source element: a ratio of dims, or a float scalar."""
 
-_MOST_SIZES_TRIED = 1 << 20
 _FINEST_EXACT_STEP = 16  # a scale in whole sixteenths multiplies an extent without rounding
 _LONGEST_REPEATED = 1 << 21  # up to this extent, float32 errs by less than half the step between two positions
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -54,10 +52,8 @@ class Stretch:
     def by(cls, x: Tensor, axis: int, factor: float | Tensor, precision: str = "float32") -> Stretch:
         """The new extent is `floor(n * factor)`, as floats of that `precision` give it."""
         n, scale = x.dims[axis], scale_of(x, axis, factor, precision)
-        if isinstance(factor, Tensor):
-            return cls(axis, extents([(factor.cast(precision) * n).floor().cast("int64")])[0], scale)
         if isinstance(scale, Tensor):
-            return cls(axis, _rounded_extent(n, factor, precision, x.device), scale)
+            return cls(axis, extents([(scale * n).floor().cast("int64")])[0], scale)
         return cls(axis, n * scale[0] // scale[1], scale)
 
     @classmethod
@@ -90,27 +86,6 @@ def scale_of(x: Tensor, axis: int, factor: float | Tensor, precision: str) -> Sc
         raise ShapeError(f"{builder().where}the scale of axis {axis} is {factor}, but must be positive")
     p, q = float(factor).as_integer_ratio()
     return (p, q) if q <= _FINEST_EXACT_STEP or p == 1 else full((), float(factor), precision, x.device)
-
-
-def _intended_ratio(factor: float) -> tuple[int, int]:
-    """The simple fraction that a float stands for: the float nearest to 0.7 is a little less, yet makes 7 of 10."""
-    exact = Fraction(factor)
-    candidates = (exact.limit_denominator(1 << bits) for bits in range(0, 25, 4))
-    simple = next((c for c in candidates if np.float32(float(c)) == np.float32(factor)), None)
-    return (simple or Fraction(float(np.float32(factor)))).as_integer_ratio()
-
-
-def _rounded_extent(n: Dim, factor: float, precision: str, device: str) -> Dim:
-    """In float64, 0.7 makes 62 of 90. Unless `n * p // q` holds for every `n`, the run finds the extent."""
-    (low, high), (p, q) = S.bounds(n), _intended_ratio(factor)
-    sizes = np.arange(low, min(high, low + _MOST_SIZES_TRIED) + 1)
-    products = (sizes.astype(precision) * np.array(factor, precision)).astype(np.int64)
-    if low == high:
-        return int(products[0])
-    if high - low <= _MOST_SIZES_TRIED and (products == sizes * p // q).all():
-        return n * p // q
-    product = (full((), n, precision, device) * factor).cast("int64")
-    return builder().read_dim(value(product), (0, n * p // q + 1), "extent")
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:

@@ -17,7 +17,7 @@ from nox.dtypes import DataType
 from nox.errors import DeviceError, DomainError, NoxError, ShapeError, UnsupportedError
 from nox.ir.control import Check, ReadDim
 from nox.ir.graph import Node, Operation, Region, TensorType, Value
-from nox.ops import folding
+from nox.ops import float_formulas, float_ranges, folding
 from nox.ops.primitive import Primitive
 from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.domain import Domain
@@ -203,6 +203,10 @@ class Builder:
         """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""
         assert value.type.numel == 1 and not value.dtype.is_float
         known = self.known_dim(value)
+        if known is None and (scalar := folding.from_dims(value)) is not None:
+            if (formula := float_formulas.formula(scalar)) is not None:
+                return self.abbreviated(formula)
+            within = within or float_ranges.bounds(scalar)
         if known is None:
             self.bind(value, known := self.fresh(stem, *(within or value.dtype.limits)))
         return known

@@ -1,7 +1,7 @@
 """Float arithmetic on dims that ends in an integer, such as `int(floor(float(height) * 0.5))`, as host integers.
 
 Exporters write sizes for Resize and for padding this way. Each float is followed as a ratio of integers, for as long as
-rounding provably cannot move it across an integer anywhere in the domain. Otherwise the arithmetic stays in a kernel.
+rounding provably cannot move it across an integer anywhere in the domain. `float_formulas` takes the other cases.
 """
 
 from __future__ import annotations
@@ -82,6 +82,9 @@ def _float_result(op: str, args: list[_Ratio], dtype: DataType) -> _Ratio | None
         return _stored(x, dtype)
     if op in ("floor", "ceil"):
         return _Ratio(x.numerator // x.denominator if op == "floor" else S.ceildiv(x.numerator, x.denominator))
+    if op == "round" and not x.error:  # a half goes up, and back down if that is odd
+        raised, whole = 2 * x.numerator + x.denominator, 2 * x.denominator
+        return _Ratio(raised // whole - S.eq(raised % (2 * whole), whole))
     if op in ("neg", "abs"):
         return replace(x, numerator=-x.numerator if op == "neg" else S.maximum(x.numerator, -x.numerator))
     if op in ("add", "sub", "min", "max", "where") and (pair := _aligned(*args[-2:])):

@@ -134,6 +134,14 @@ def _fold_contents(b: Builder, op: Primitive, inputs: Sequence[Value], result: T
     return b.dims(known, result) if len(known) == len(contents) else None
 
 
+def from_dims(value: Value) -> Scalar | None:
+    """The arithmetic that gives the one element of `value`, if that starts from dims and constants alone."""
+    try:
+        return _Elements([value], value.type).read(0, (0,) * value.rank)
+    except NotImplementedError:
+        return None
+
+
 def _is_small(value: Value) -> bool:
     if value.contents is not None:
         return True

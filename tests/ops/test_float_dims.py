@@ -1,5 +1,8 @@
+import math
+
 import numpy as np
 import pytest
+import torch
 
 import nox
 from nox import symbolic as S
@@ -70,3 +73,36 @@ def test_a_shape_keeps_its_known_elements_beside_one_from_data():
         shape = nox.cat([nox.shape_of(x), count, nox.constant([-1])])
         shape = nox.where(shape == -1, 1, shape)
         assert [graph.value_of(shape[i]).contents for i in range(3)] == [x.dims, None, (1,)]
+
+
+ROUNDED = {
+    "0.7": (lambda n: n * 0.7, lambda n: int(n * 0.7)),
+    "there and back": (lambda n: n / 49 * 49, lambda n: int(n / 49 * 49)),
+    "round a quarter": (lambda n: (n / 4).round(), lambda n: round(n / 4)),
+    "round 0.35": (lambda n: (n * 0.35).round(), lambda n: round(n * 0.35)),
+    "square root": (lambda n: n.sqrt(), lambda n: int(n**0.5)),
+    "cube root": (lambda n: n ** (1 / 3), lambda n: int(n ** (1 / 3))),
+    "log2": (lambda n: n.log2().ceil(), lambda n: math.ceil(math.log2(n))),
+    "floor division": (lambda n: (100 - n) // 0.3, lambda n: int((100 - n) // 0.3)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_a_size_whose_rounding_matters_is_a_formula_with_pythons_values(name):
+    formula, in_python = ROUNDED[name]
+    with nox.Graph("sizes", domain={"n": (1, 1000)}) as graph:
+        (n,) = nox.Tensor("x", ("n",)).dims
+        dim = graph.dim_of(formula(nox.full((), n, "float64")).cast("int64"))
+        dim = graph.builder.context.abbreviations.get(dim, dim)
+    assert [S.evaluate(dim, {n: i}) for i in range(1, 1001)] == list(map(in_python, range(1, 1001)))
+
+
+def test_a_size_with_no_formula_has_a_close_bound(target):
+    with nox.Graph("sizes", domain={"h": (1, 4096), "w": (1, 4096)}) as graph:
+        x = graph.add_input(nox.Tensor("x", ("h", "w", 0)))
+        h, w = (nox.full((), n, "float64") for n in x.dims[:2])
+        y = graph.add_output(nox.ones((h * (512 / h.maximum(w))).cast("int64")), "y")
+    assert 512 <= S.bounds(y.dims[0])[1] < 560
+    module = nox.compile(graph, **target)
+    for h, w in [(49, 49), (1, 4096), (300, 700)]:
+        assert len(module(torch.empty(h, w, 0))["y"]) == int(h * (512 / max(h, w)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,25 +11,60 @@ import sympy
 import torch
 
 from nox import symbolic as S
+from nox.dtypes import DataType
 from nox.errors import DomainError
+from nox.ir import scalar as K
+from nox.ir.scalar import Scalar
+from nox.ops import float_formulas
 from nox.symbolic import Dim
 from nox.symbolic.bridge import condition_from_sympy, from_sympy
+
+_FLOAT = DataType.FLOAT64
 
 _PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: sympy.floor(a / b)),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - b * sympy.floor(a / b)),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda a, b: a / b),
-    **dict.fromkeys(("ToFloat", "Identity"), lambda a: a),
-    "FloorToInt": sympy.floor,
-    "CeilToInt": sympy.ceiling,
-    "TruncToInt": lambda a: sympy.Piecewise((sympy.floor(a), a >= 0), (sympy.ceiling(a), True)),
+    "Identity": lambda a: a,
     "PowByNatural": sympy.Pow,
     "Max": lambda *args: sympy.Max(*args, evaluate=False),
     "Min": lambda *args: sympy.Min(*args, evaluate=False),
 }
 """torch has its own sympy functions. These are their meanings in sympy's."""
 
-_LARGEST_EXACT_DENOMINATOR = 1024  # a size times such a float is not rounded, so fractions give what floats give
+_FLOAT_FORMS: dict[str, Callable[..., Scalar]] = {
+    **{
+        name: functools.partial(lambda op, *args: functools.reduce(functools.partial(K.apply, op), args), op)
+        for name, op in {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"}.items()
+    },
+    **{
+        name: functools.partial(K.apply, op)
+        for op, names in {
+            "div": "IntTrueDiv FloatTrueDiv",
+            "pow": "Pow FloatPow PowByNatural",
+            "floor": "FloorToInt floor",
+            "ceil": "CeilToInt ceiling",
+            "round": "RoundToInt",
+            "abs": "Abs",
+            "not": "Not",
+            "eq": "Equality",
+            "ne": "Unequality",
+            "lt": "StrictLessThan",
+            "le": "LessThan",
+            **{op: f"OpaqueUnaryFn_{op}" for op in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},
+        }.items()
+        for name in names.split()
+    },
+    "StrictGreaterThan": lambda a, b: K.apply("lt", b, a),
+    "GreaterThan": lambda a, b: K.apply("le", b, a),
+    "OpaqueUnaryFn_log2": lambda a: _log2(a),
+    **dict.fromkeys(("ToFloat", "Identity"), lambda a: a),
+    **dict.fromkeys(("TruncToInt", "TruncToFloat"), lambda a: K.cast(K.cast(a, DataType.INT64), _FLOAT)),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: _floor_divide(a, b)),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: K.apply("sub", a, K.apply("mul", b, _floor_divide(a, b)))),
+}
+"""Their meanings in a formula that holds floats. Its integers are floats too, which hold them exactly."""
+
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
 
 
 def formula(size: Any) -> Any:
@@ -48,11 +85,16 @@ class TracedSizes:
 
     def __init__(self, known: dict[Any, Dim] | None = None) -> None:
         self.known = dict(known or {})
-        self._read: dict[Any, Dim] = {}
+        self._read: dict[Any, Dim | None] = {}
 
     def learn(self, expr: Any, dim: Dim) -> None:
-        """Takes `expr` to be `dim`, if that decides a new symbol: one that stands alone, or as in `2 * s + 1`."""
-        if len(new := expr.free_symbols - self.known.keys()) == 1:
+        """Takes `expr` to be `dim`, if that decides a new symbol: one that stands alone, or as in `2 * s + 1`.
+
+        It also keeps a float that was rounded to `dim`, of which only the run may know the value.
+        """
+        if type(expr).__name__ in _ROUNDINGS:
+            self.known.setdefault(expr, dim)
+        elif len(new := expr.free_symbols - self.known.keys()) == 1:
             offset, term = expr.as_coeff_Add()
             scale, symbol = term.as_coeff_Mul()
             if symbol in new and scale.is_Integer and scale > 0:
@@ -64,17 +106,45 @@ class TracedSizes:
             if not expr.free_symbols <= self.known.keys():
                 return None
             reader = from_sympy if isinstance(expr, sympy.Expr) else condition_from_sympy
+            named = {part: sympy.Dummy(integer=True) for part in expr.atoms(sympy.Function) if part in self.known}
+            dims = self.known | {name: self.known[part] for part, name in named.items()}
             try:
-                self._read[expr] = reader(_plain(expr), self.known.__getitem__)
+                if not _holds_floats(renamed := expr.xreplace(named)):
+                    self._read[expr] = reader(_plain(renamed), dims.__getitem__)
+                else:
+                    scalar = self._in_floats(expr)
+                    whole = K.cast(scalar, DataType.INT64) if scalar.dtype.is_float else scalar
+                    self._read[expr] = float_formulas.formula(whole)
             except DomainError:
                 return None
         return self._read[expr]
 
+    def _in_floats(self, expr: Any) -> Scalar:
+        if expr.is_Number:
+            return K.const(float(expr), _FLOAT)
+        if expr in self.known or not _holds_floats(expr):
+            if (dim := self.read(expr)) is not None:
+                return K.index(dim, _FLOAT if isinstance(expr, sympy.Expr) else DataType.BOOL)
+        elif form := _FLOAT_FORMS.get(type(expr).__name__):
+            return form(*map(self._in_floats, expr.args))
+        raise DomainError(f"{expr} is no formula of dims")
+
+
+def _holds_floats(expr: Any) -> bool:
+    names = (type(part).__name__ for part in sympy.preorder_traversal(expr))
+    return any(name in ("Float", "ToFloat", "IntTrueDiv") or name.startswith("OpaqueUnaryFn") for name in names)
+
+
+def _log2(x: Scalar) -> Scalar:
+    """Whole at each power of two."""
+    near = K.apply("div", K.apply("log", x), K.const(math.log(2), _FLOAT))
+    whole = K.apply("round", near)
+    return K.apply("where", K.apply("eq", K.apply("pow", K.const(2, _FLOAT), whole), x), whole, near)
+
+
+def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
+    return K.apply("floor", K.apply("div", a, b))
+
 
 def _plain(expr: Any) -> Any:
-    if expr.is_Float:
-        exact = sympy.Rational(float(expr))
-        return exact if exact.q <= _LARGEST_EXACT_DENOMINATOR else expr
-    if not expr.args:
-        return expr
-    return _PLAIN_FORMS.get(type(expr).__name__, expr.func)(*map(_plain, expr.args))
+    return _PLAIN_FORMS.get(type(expr).__name__, expr.func)(*map(_plain, expr.args)) if expr.args else expr

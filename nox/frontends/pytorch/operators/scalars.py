@@ -65,6 +65,7 @@ def _power(base: Dim, exponent: Any) -> Dim:
     return S.product([base] * exponent) if isinstance(exponent, int) else as_dim(F.pow(base, exponent))
 
 
+_MATH = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
 _RULES: dict[str, tuple[Callable[..., Any] | None, Callable[..., Any] | None]] = {
     "add": (operator.add, F.add),
     "sub": (operator.sub, F.sub),
@@ -90,8 +91,11 @@ _RULES: dict[str, tuple[Callable[..., Any] | None, Callable[..., Any] | None]] =
     "le": (S.le, F.le),
     "gt": (lambda a, b: S.lt(b, a), F.gt),
     "ge": (S.ge, F.ge),
-    **{name: (None, getattr(F, name)) for name in ("floor", "ceil", "trunc", "round")},
-    **{f"_sym_{name}": (None, getattr(F, name)) for name in ("sqrt", "log2", "sin", "cos", "tanh")},
+    "xor": (lambda a, b: as_dim(F.bitwise_xor(a, b)), None),
+    "lshift": (lambda a, b: a * _power(2, b), None),
+    "rshift": (lambda a, b: a // _power(2, b), None),
+    **{name: (lambda a: a, getattr(F, name)) for name in ("floor", "ceil", "trunc")},
+    **{f"_sym_{name}": (None, getattr(F, name)) for name in _MATH},
 }
 """Each function on dims, and on float64 scalars."""
 
@@ -110,3 +114,22 @@ def _arithmetic(on_dims: Any, on_floats: Any, node: fx.Node, *args: Any) -> Any:
 
 
 op_map.update({f"python.{name}": with_node(functools.partial(_arithmetic, *rule)) for name, rule in _RULES.items()})
+
+
+@with_node
+def round_number(node: fx.Node, number: Any, digits: int | None = None) -> Any:
+    """As in Python, a tie is one of the number itself: 2.675 is a little less, though 2.675 * 100 gives 267.5."""
+    if not digits:
+        return _arithmetic(lambda n: n, F.round, node, number)
+    if not isinstance(digits, int) or not 0 < digits <= 10:
+        raise UnsupportedError(f"nox rounds a number that depends on sizes to at most 10 decimals, not {digits}")
+    if not isinstance(number, Tensor | float):
+        return number
+    x, scale = F.full((), number, "float64"), 10.0**digits
+    head = x.cast("float32").cast("float64")  # it and the rest are short, so that their products are exact
+    scaled = x * scale
+    lost = (head * scale - scaled) + (x - head) * scale
+    return F.where(scaled - scaled.floor() == 0.5, scaled + lost.sign() / 4, scaled).round() / scale
+
+
+op_map["python.round"] = round_number
