@@ -15,12 +15,10 @@ from onnx.defs import OpSchema
 import nox.onnx.operators  # noqa: F401  (registers them)
 from nox import limits
 from nox.errors import UnsupportedError
+from nox.onnx.old_opsets import OLDEST_OPSET
 from nox.onnx.operator import OPERATORS
 from nox.onnx.structure import ONNXBody, ONNXStep, read_function, standard_domain
 from nox.utils.named import counted
-
-OLDEST_OPSET = 7
-"""Older models are read too, as far as their operators had not changed by this opset."""
 
 Opsets = Mapping[str, int]
 
@@ -46,6 +44,14 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
     while not onnx.defs.has(op_type, opset, domain):
         opset += 1
     return onnx.defs.get_schema(op_type, opset, domain)
+
+
+def is_outdated(domain: str, op_type: str, opset: int) -> bool:
+    """Whether the operator changed between this opset and the oldest that nox's own are written for."""
+    if domain or opset >= OLDEST_OPSET:
+        return False
+    old, new = (schema_of(domain, op_type, each) for each in (opset, OLDEST_OPSET))
+    return bool(old and new and old.since_version != new.since_version)
 
 
 @functools.cache
@@ -151,10 +157,6 @@ class Definitions:
 
 def _lack(domain: str, op_type: str, opset: int) -> str | None:
     schema: Any = schema_of(domain, op_type, opset)
-    if schema and not domain and opset < OLDEST_OPSET:
-        later = schema_of(domain, op_type, OLDEST_OPSET)
-        if later and later.since_version != schema.since_version:
-            return f"{op_type} of opset {opset} (onnx.version_converter brings a model to opset {OLDEST_OPSET})"
     if (domain, op_type) in OPERATORS or (schema and (schema.has_function or schema.has_context_dependent_function)):
         return None
     return f"{domain}.{op_type}" if domain else op_type

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nox.errors import ModelError
+from nox.graph.custom_op import Op
+from nox.onnx.subgraph import Continuation
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +27,9 @@ class ONNXNode:
     attributes: dict[str, Any]  # text as str, tensors as torch tensors, with the schema's defaults filled in
     wanted: tuple[bool, ...]  # for each output, whether it has a name
     device: str
+    op: Op  # its entry of `graph.ops`
+    rest: Continuation | None  # what follows the node, once it has raised `Divergence`
+    rest_ends_model: bool  # whether that gives the model's outputs
     asked: set[str] = field(default_factory=set)  # the attributes that the function has looked for
 
     def __str__(self) -> str:

@@ -15,10 +15,10 @@ Continuation = Callable[[list[Any]], list[Any]]
 
 
 class Divergence(UnsupportedError):
-    """The branches of an If give values that cannot be merged, such as tensors of different ranks.
+    """The branches of an If, or the cases of a Squeeze, give values that cannot be merged, such as different ranks.
 
-    The walker then builds the If again with what follows it inside each branch: first the rest of its own graph, and
-    if the ranks still differ there, the rest of the enclosing one. The user sees this error if they never agree.
+    The walker then builds the node again with what follows it inside each branch: first the rest of its own graph,
+    and if the ranks still differ there, the rest of the enclosing one. The user sees this error if they never agree.
     """
 
 
@@ -31,7 +31,6 @@ class Subgraph:
     body: ONNXBody
     enter: Callable[[Sequence[Any], Continuation | None], list[Any]]
     op: Op  # the entry of `graph.ops` for the node that has this attribute
-    rest: Continuation | None  # what follows the node, once it has raised `Divergence`
 
     def build(self, inputs: Sequence[Any] = (), then: Continuation | None = None) -> list[Any]:
         """Builds the nodes into the open graph. Returns the outputs, or what `then` makes of them."""

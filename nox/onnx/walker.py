@@ -21,7 +21,8 @@ from nox.graph.graph import Graph
 from nox.graph.importing import blame, root_constant
 from nox.graph.tensor import Tensor
 from nox.onnx import narrow, values
-from nox.onnx.definitions import Definitions, ONNXFunction, Opsets, default_attributes, schema_of
+from nox.onnx.definitions import Definitions, ONNXFunction, Opsets, default_attributes, is_outdated, schema_of
+from nox.onnx.old_opsets import OLDEST_OPSET, converted
 from nox.onnx.operator import OPERATORS, ONNXNode
 from nox.onnx.structure import ONNXBody, ONNXStep
 from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subgraph
@@ -44,6 +45,7 @@ class NameScope:
     parent: NameScope | None = None  # the enclosing graph, whose names are visible
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function that this is part of
     callers: tuple[ONNXBody, ...] = ()
+    ends_model: bool = True  # walking it to its end, and what follows it, gives the model's outputs
     constants: dict[str, Tensor] = field(default_factory=dict)  # the initializers that have been read
 
 
@@ -150,6 +152,9 @@ class ONNXWalker:
         schema = schema_of(step.domain, proto.op_type, opset)
         if schema:
             _check_signature(step, proto, schema)
+        if is_outdated(step.domain, proto.op_type, opset):
+            function = ONNXFunction(converted(step, proto, opset, inputs), {"": OLDEST_OPSET}, {})
+            return self._call(frame, function, proto, inputs, rest)
         operator = OPERATORS.get((step.domain, proto.op_type))
         if operator is None:
             _warn_of_ignored_attributes(step, proto, schema, opset, ())
@@ -159,8 +164,9 @@ class ONNXWalker:
         attributes = {name: self._reader.attribute(each) for name, each in given.items() if name not in step.bodies}
         op.attributes = {name: each for name, each in attributes.items() if not isinstance(each, torch.Tensor)}
         for name, body in step.bodies.items():
-            attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body), op, rest)
-        node = ONNXNode(proto.op_type, op.name, opset, attributes, tuple(map(bool, step.outputs)), self._device)
+            attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body, rest), op)
+        wanted = tuple(map(bool, step.outputs))
+        node = ONNXNode(proto.op_type, op.name, opset, attributes, wanted, self._device, op, rest, frame.ends_model)
         while inputs and inputs[-1] is None:
             inputs.pop()
         bits = narrow.passed_on(proto.op_type, inputs) or ("value" in given and narrow.bits_of_proto(given["value"].t))
@@ -168,8 +174,16 @@ class ONNXWalker:
         _warn_of_ignored_attributes(step, proto, schema, opset, node.asked)
         return [narrow.with_bits(result, bits) for result in results] if bits else results
 
-    def _enter(self, outer: NameScope, body: ONNXBody, inputs: Sequence[Any], then: Continuation | None) -> list[Any]:
-        frame = NameScope(body, outer.opsets, dict(zip(body.inputs, inputs)), outer, outer.arguments, outer.callers)
+    def _enter(
+        self,
+        outer: NameScope,
+        body: ONNXBody,
+        rest: Continuation | None,
+        inputs: Sequence[Any],
+        then: Continuation | None,
+    ) -> list[Any]:
+        given, ends_model = dict(zip(body.inputs, inputs)), outer.ends_model and rest is not None and then is rest
+        frame = NameScope(body, outer.opsets, given, outer, outer.arguments, outer.callers, ends_model)
         results = self._walk(frame, 0, then)
         if then is None:
             narrow.passed_on("a subgraph's output", results)
@@ -185,7 +199,8 @@ class ONNXWalker:
             raise ModelError(f"{proto.op_type} takes {len(body.inputs)} inputs, but {proto.name!r} gives {len(inputs)}")
         given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
         arguments = {**function.defaults, **{each.name: each for each in proto.attribute}}
-        return self._walk(NameScope(body, function.opsets, given, None, arguments, (*caller.callers, body)), 0, then)
+        callers, ends_model = (*caller.callers, body), caller.ends_model and then is not None
+        return self._walk(NameScope(body, function.opsets, given, None, arguments, callers, ends_model), 0, then)
 
 
 def _own(result: Any, name: str | None) -> Any:

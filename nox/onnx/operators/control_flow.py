@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,6 +26,8 @@ from nox.onnx.subgraph import Continuation, Divergence, MalformedNodeError, Subg
 from nox.ops import control
 from nox.symbolic import Dim
 
+Branches = Mapping[bool, Callable[[], list[Any]]]
+
 _FACTS: WeakKeyDictionary[Recorder, Dim] = WeakKeyDictionary()
 """The condition that holds in each branch."""
 
@@ -44,7 +47,14 @@ class _Repack(Exception):
 def if_(node: ONNXNode, cond: Tensor) -> tuple[Any, ...]:
     branches: dict[bool, Subgraph] = {True: node["then_branch"], False: node["else_branch"]}
     _check_branches(node, branches[True].body, branches[False].body)
-    condition = _given_the_path(scope.current().condition_of(_boolean(node, cond, "its condition")))
+    condition = given_the_path(scope.current().condition_of(_boolean(node, cond, "its condition")))
+    return branch(
+        node, condition, {when: functools.partial(each.build, (), node.rest) for when, each in branches.items()}
+    )
+
+
+def branch(node: ONNXNode, condition: Dim, branches: Branches) -> tuple[Any, ...]:
+    """The values that one of two functions builds, as the condition decides. The one for True is built first."""
     elements: dict[int, values.Element] = {}
     while True:
         try:
@@ -53,7 +63,7 @@ def if_(node: ONNXNode, cond: Tensor) -> tuple[Any, ...]:
             elements.update(found.elements)
 
 
-def _given_the_path(condition: Dim) -> Dim:
+def given_the_path(condition: Dim) -> Dim:
     """The condition, simplified by those of the branches around it. Exporters test one flag again and again."""
     for graph in scope.current().ancestry():
         fact = _FACTS.get(graph, 1)
@@ -62,13 +72,10 @@ def _given_the_path(condition: Dim) -> Dim:
     return condition
 
 
-def _branch(
-    node: ONNXNode, condition: Dim, branches: dict[bool, Subgraph], elements: dict[int, values.Element]
-) -> tuple[Any, ...]:
+def _branch(node: ONNXNode, condition: Dim, branches: Branches, elements: dict[int, values.Element]) -> tuple[Any, ...]:
     block = If(condition, node.name)
-    rest = branches[True].rest
     # Where what follows is built for each branch, it meets ranks that the model's author may never have meant.
-    misfits = (ShapeError, InputError, ModelError if rest else MalformedNodeError)
+    misfits = (ShapeError, InputError, ModelError if node.rest else MalformedNodeError)
     built: dict[bool, list[Any]] = {}
     failures: dict[bool, NoxError] = {}
     local: set[S.Sym] = set()
@@ -77,7 +84,7 @@ def _branch(
             with suppress(_IllShaped), block.then() if when else block.else_() as graph:
                 _FACTS[graph] = condition if when else S.negate(condition)
                 try:
-                    results = branches[when].build((), rest)
+                    results = branches[when]()
                 except misfits as error:
                     failures[when] = error
                     raise _IllShaped from None
@@ -91,17 +98,16 @@ def _branch(
             raise _IllShaped
     if not built:
         raise next(iter(failures.values()))
-    branches[True].op.subgraphs = block.subgraphs
-    outputs = _sole_branch(block, *failures.popitem()) if failures else block.outputs
+    node.op.subgraphs = block.subgraphs
+    outputs = _sole_branch(node, block, *failures.popitem()) if failures else block.outputs
     return tuple(values.rebuilt(next(iter(built.values())), iter(outputs)))
 
 
-def _sole_branch(block: If, failed: bool, error: NoxError) -> list[Tensor]:
+def _sole_branch(node: ONNXNode, block: If, failed: bool, error: NoxError) -> list[Tensor]:
     """The results of the branch that could be built. The model is right as long as no call takes the other."""
     (graph,), b = block.subgraphs.values(), builder()
-    b.require(
-        _FACTS[graph], f"these inputs take the {'then' if failed else 'else'} branch, which does not fit: {error}"
-    )
+    path = f"take the {'then' if failed else 'else'} branch" if node.op_type == "If" else "give its result a rank"
+    b.require(_FACTS[graph], f"these inputs {path}, which does not fit: {error}")
     block.graph.state_values.update(graph.state_values)
     return list(map(Tensor.of, control.inline(b, graph.builder.region([], graph.output_values))))
 

@@ -30,13 +30,18 @@ def refuse(node: ONNXNode, features: Mapping[str, Any]) -> None:
 
 
 def _visible(node: ONNXNode, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
-    """The keys that a padding mask leaves. It holds flags, or for each sample an end and maybe then a start."""
+    """The keys that a padding mask leaves. It holds flags, or for each sample an end and maybe then a start.
+
+    One of length `3 * batch + 2` has the ends and then offsets into packed queries and keys, which the CPU ignores.
+    """
     if mask.ndim in (2, 3):
         return (mask > 0).unsqueeze([1, 2] if mask.ndim == 2 else [1])
     refuse(node, {f"a mask of rank {mask.ndim}": mask.ndim != 1})
     place, (count,) = nox.arange(keys, device=mask.device), mask.dims
     has_starts = builder().simplify(S.eq(count, 2 * batch))
-    builder().require(S.either(S.eq(count, batch), has_starts), "a mask of ", count, " does not fit a batch of ", batch)
+    fits = S.either(S.either(S.eq(count, batch), has_starts), S.eq(count, 3 * batch + 2))
+    expected = "; its length must be batch, 2 * batch or 3 * batch + 2"
+    builder().require(fits, "a mask of ", count, " does not fit a batch of ", batch, expected)
     ends, starts = (mask.narrow(0, first, batch).reshape(batch, 1, 1, 1) for first in (0, count - batch))
     return place < ends if has_starts == 0 else (place < ends) & (place >= starts * has_starts)
 

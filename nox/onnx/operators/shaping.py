@@ -6,7 +6,7 @@ import itertools
 
 import nox
 from nox import symbolic as S
-from nox.errors import ModelError, UnsupportedError
+from nox.errors import ModelError
 from nox.functional.support import as_axes, as_axis, builder
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import ONNXNode, operator
@@ -41,23 +41,6 @@ def _copied_if_zero(old: Shape, new: Shape, axis: int) -> Dim:
 def flatten(node: ONNXNode, x: Tensor) -> Tensor:
     axis = x.ndim if node["axis"] == x.ndim else as_axis(node["axis"], x.ndim)
     return x.reshape(S.product(x.dims[:axis]), S.product(x.dims[axis:]))
-
-
-@operator("Squeeze")
-def squeeze(node: ONNXNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    named = static_values(node, "axes", axes)
-    if named is None:
-        ones = [builder().simplify(S.eq(n, 1)) for n in x.dims]
-        if unsure := [str(n) for n, one in zip(x.dims, ones) if not isinstance(one, int)]:
-            raise UnsupportedError(
-                f"{node} names no axes, so its rank depends on whether {', '.join(unsure)} "
-                "is 1; narrow the domain to decide that, or give the node its axes"
-            )
-        return x.squeeze()
-    dropped = {as_axis(axis, x.ndim) for axis in named}
-    for axis in dropped:
-        builder().require(S.eq(x.dims[axis], 1), f"cannot squeeze axis {axis}, whose extent is ", x.dims[axis])
-    return x.squeeze(dropped)
 
 
 @operator("Unsqueeze")

@@ -7,7 +7,7 @@ import nox
 from tests.onnx.operators import one_node
 from tests.onnx.operators.one_node import Feed, floats, ints, load, model_of, weights
 
-POINTS = [{"b": 1, "s": 1, "p": 4, "2b": 2}, {"b": 3, "s": 6, "p": 2, "2b": 6}]
+POINTS = [{"b": 1, "s": 1, "p": 4, "2b": 2, "3b+2": 5}, {"b": 3, "s": 6, "p": 2, "2b": 6, "3b+2": 11}]
 HIDDEN = floats("b", "s", 16)
 check = functools.partial(one_node.check, points=POINTS, domain="com.microsoft", opset=17)
 
@@ -21,6 +21,7 @@ MASKS = {
     "none": None,
     "lengths": ints("b", low=1, high="s", dtype=np.int32),
     "ends and starts": Feed(("2b",), np.int32, lambda rng, shape, n: [n["s"]] * n["b"] + [n["s"] // 2] * n["b"]),
+    "ends and offsets": ints("3b+2", low=1, high="s", dtype=np.int32),
     "keys": flags("b", "s"),
     "pairs": flags("b", "s", "s"),
 }
@@ -29,6 +30,10 @@ MASKS = {
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention_takes_each_form_of_mask(mask):
     check("Attention", [HIDDEN, weights(16, 24), weights(24), MASKS[mask]], num_heads=2)
+
+
+def test_multi_head_attention_takes_a_mask_with_offsets():
+    check("MultiHeadAttention", [HIDDEN, HIDDEN, HIDDEN, None, MASKS["ends and offsets"]], num_heads=2)
 
 
 def test_attention_with_a_past_looks_only_back():

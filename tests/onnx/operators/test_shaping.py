@@ -56,7 +56,6 @@ REFUSALS = [
     (13, "Reshape(x, [5, -1])", nox.ShapeError, "cannot reshape"),
     (14, "Reshape(Slice(x, [0], [0]), [0, -1], allowzero=1)", nox.ShapeError, "cannot reshape"),
     (13, "Unsqueeze(x, Mul([1], two))", nox.UnsupportedError, "constants="),
-    (13, "Squeeze(x)", nox.UnsupportedError, "whether n is 1"),
     (13, "Squeeze(x, [1])", nox.ShapeError, "cannot squeeze axis 1"),
     (13, "Expand(x, [2, 1])", nox.ShapeError, "cannot"),
     (13, "Tile(x, [2])", nox.ModelError, "1 repeats values; expected 3"),
