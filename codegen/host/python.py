@@ -10,12 +10,12 @@ from nox import symbolic as S
 from nox.codegen.host.names import Names, comment
 from nox.codegen.host.wrapping import wrapped
 from nox.codegen.render import indented, render
-from nox.memory.units import human
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Program, Step, Version, View
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import Printer
 from nox.utils.named import one_line
+from nox.utils.units import human
 
 
 def print_module(

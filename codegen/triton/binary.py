@@ -23,6 +23,7 @@ from nox.runtime.listing import KernelInfo
 from nox.runtime.program import Argument
 from nox.runtime.stored import Built, Count, folder_of
 from nox.runtime.triton_device import Device, Entry, require_interpreter
+from nox.utils.units import human
 
 if TYPE_CHECKING:
     from nox.codegen.triton.spec import PrintedKernel
@@ -87,7 +88,7 @@ class TritonBinary(Binary, frozen=True):
         ]
         if not fitting:
             raise DeviceError(
-                f"this module was built for {built}, but {device} is sm_{own}, with {limit_bytes // 1024} KiB of "
+                f"this module was built for {built}, but {device} is sm_{own}, with {human(limit_bytes)} of "
                 f"shared memory; {gpu.way_out(own)}"
             )
         if self.uses_cudnn and not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]

@@ -12,10 +12,10 @@ from nox.artifact.folder import Reader
 from nox.cli import models
 from nox.cli.outcome import Outcome, table
 from nox.errors import DeviceError, DomainError, InputError, NoxError
-from nox.memory.units import human
 from nox.module.module import HIDDEN_STATE_PREFIX, Module
 from nox.runtime.signature import TensorSpec
 from nox.symbolic import UNBOUNDED
+from nox.utils.units import human
 
 
 def inspect(args: Namespace) -> Outcome:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from nox.errors import DeviceError
-from nox.memory.units import aligned, human
+from nox.memory.units import aligned
+from nox.utils.units import human
 
 if TYPE_CHECKING:
     from nox.memory.plan import Plan, PlannedBuffer

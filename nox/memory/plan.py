@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nox.memory.units import aligned, human
+from nox.memory.units import aligned
+from nox.utils.units import human
 
 _SHOWN_BUFFERS = 12
 

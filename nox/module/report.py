@@ -12,11 +12,11 @@ import nox
 from nox.codegen.render import render
 from nox.errors import InputError
 from nox.memory.plan import Plan, PlannedBuffer
-from nox.memory.units import human
 from nox.runtime.compiled import Compiled
 from nox.runtime.formats import Sites
 from nox.runtime.profile import Profile
 from nox.runtime.program import Call, Dispatch, Program, is_launch
+from nox.utils.units import human
 
 
 @dataclass(eq=False)

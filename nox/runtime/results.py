@@ -13,6 +13,7 @@ import torch
 from nox.errors import DeviceError, UnknownNameError
 from nox.runtime.arguments import name_among, torch_device
 from nox.runtime.signature import TensorSpec
+from nox.utils.units import human
 
 _RECYCLED_BYTES = 1 << 17  # from here on malloc either maps fresh pages or fragments its heap
 
@@ -55,7 +56,7 @@ class Results:
             return self._new(index, shape)
         except (RuntimeError, OSError, OverflowError) as error:  # the first is how torch's allocators fail
             spec = self._specs[index]
-            size = f"{math.prod(shape) * spec.dtype.itemsize / 2**30:.1f} GiB"
+            size = human(math.prod(shape) * spec.dtype.itemsize)
             raise DeviceError(
                 f"the output {spec.name!r} of shape {list(shape)} needs {size} on {spec.device}, "
                 "and that much is not free; call with smaller dims"

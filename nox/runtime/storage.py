@@ -14,6 +14,7 @@ import torch
 
 from nox.errors import DeviceError, InputError
 from nox.runtime.arguments import torch_device
+from nox.utils.units import human
 
 _HUGE_PAGE_BYTES = 2 << 20
 _FORMATS: dict[torch.dtype, Any] = {
@@ -35,14 +36,14 @@ def require_present(device: str) -> None:
 def require_memory(size_bytes: int, device: str, what: str) -> None:
     """Raises DeviceError if the device could not hold so much even when empty."""
     require_present(device)
-    room = _host_bytes() if device == "cpu" else torch.cuda.get_device_properties(torch_device(device)).total_memory
+    room = host_bytes() if device == "cpu" else torch.cuda.get_device_properties(torch_device(device)).total_memory
     if size_bytes > room:
-        raise _too_large(size_bytes, device, what, f"which has {room / 2**30:.1f} GiB")
+        raise _too_large(size_bytes, device, what, f"which has {human(room)}")
 
 
 def _too_large(size_bytes: int, device: str, what: str, why: str) -> DeviceError:
     return DeviceError(
-        f"{what} needs {size_bytes / 2**30:.1f} GiB ({size_bytes} bytes) on {device}, {why}; "
+        f"{what} needs {human(size_bytes)} ({size_bytes} bytes) on {device}, {why}; "
         "narrow the domain, or limit its dims jointly with a constraint; nox.plan shows what takes the space"
     )
 
@@ -123,7 +124,8 @@ class Transfers:
 
 
 @functools.cache
-def _host_bytes() -> int:
+def host_bytes() -> int:
+    """The memory of this machine, or of the container."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with contextlib.suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -81,7 +81,7 @@ class Expr:
         raise TypeError(f"{self} is symbolic, so it is neither true nor false before the call")
 
     def __repr__(self) -> str:
-        return _printer.show(self)
+        return _messages.in_short(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return polynomial, (self.terms,)
@@ -349,4 +349,4 @@ A = TypeVar("A", bound=Atom)
 
 # The operators above are defined by modules that build on this one.
 from nox.symbolic import division as _division  # noqa: E402
-from nox.symbolic import printer as _printer  # noqa: E402
+from nox.symbolic import messages as _messages  # noqa: E402

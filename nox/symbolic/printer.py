@@ -134,7 +134,3 @@ class Printer:
         if corrected and not prove.nonnegative(a):
             return corrected.format(self(a), self(b)), PRIMARY
         return f"{self(a, PRODUCT)} {self.syntax.quotient if atom.kind == 'div' else '%'} {self(b, PRIMARY)}", PRODUCT
-
-
-show = Printer(lambda sym: sym.name, guard_divisors=False)
-"""For messages: the user's own names, whatever characters they hold."""

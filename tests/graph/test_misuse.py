@@ -73,7 +73,7 @@ def test_execute_graph_takes_a_lone_tensor():
 @pytest.mark.parametrize("backend", ["reference", "c"])
 def test_an_output_too_large_for_memory_is_a_device_error(backend):
     module = nox.compile(trace(lambda x: x.expand(1 << 44, N), (N,), domain=DOMAIN), backend=backend)
-    with pytest.raises(nox.DeviceError, match=r"needs .* GiB"):
+    with pytest.raises(nox.DeviceError, match=r"needs 256.0 TiB"):
         module(torch.ones(4))
 
 

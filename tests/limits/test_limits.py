@@ -143,7 +143,7 @@ def test_a_huge_constant_is_never_written_out(op):
     model = parse(f"m (float x) => (y, total) <{constants}> {{ {HUGE[op]} y = Add(v, x) total = ReduceSum(v) }}")
     plan = nox.plan(nox.load_onnx(model))
     assert plan.weight_bytes["cpu"] < 1 << 20
-    with pytest.raises(nox.DeviceError, match="GiB"):
+    with pytest.raises(nox.DeviceError, match="TiB"):
         compiled(model)(1.0)
 
 

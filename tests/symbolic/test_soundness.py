@@ -9,6 +9,7 @@ import sympy
 
 from nox import symbolic as S
 from nox.symbolic.bridge import from_sympy, to_sympy
+from nox.symbolic.messages import in_full
 from nox.symbolic.printer import Printer
 
 N, M = S.symbol("N", 0, 4), S.symbol("M", 1, 3)
@@ -53,8 +54,9 @@ def test_simplified_formulas_keep_their_values_and_what_is_proved_holds(seed):
     for _ in range(100):
         points = rng.sample(POINTS, 40) + ROWLESS_POINTS * (rng.random() < 0.3)
         dim, values = expression(rng, rng.randint(2, 5), points)
-        code = compile(Printer(lambda sym: sym.name)(dim), "formula", "eval")
-        assert [eval(code, {sym.name: n for sym, n in point.items()}) for point in points] == values, dim
+        for text in (Printer(lambda sym: sym.name)(dim), in_full(dim)):
+            code = compile(text, "formula", "eval")
+            assert [eval(code, {sym.name: n for sym, n in point.items()}) for point in points] == values, text
         assert not S.at_most(min(values) + 1, dim), dim
         assert not S.at_most(dim, max(values) - 1), dim
         top = S.ceiling(dim, lambda sym: sym.kind != "dim")
