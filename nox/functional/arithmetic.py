@@ -30,8 +30,8 @@ __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitcast", "bitwise_and",
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "clamp",
     "clamp_max", "clamp_min", "clip", "cos", "cosh", "div", "divide", "eq", "erf", "exp", "exp2", "expm1", "floor",
-    "floor_divide", "fmod", "ge", "greater", "greater_equal", "gt", "isfinite", "isinf", "isnan", "le", "lerp", "less",
-    "less_equal", "log1p", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "floor_divide", "fmax", "fmin", "fmod", "ge", "greater", "greater_equal", "gt", "hypot", "isfinite", "isinf",
+    "isnan", "le", "lerp", "less", "less_equal", "log1p", "logaddexp", "logical_and", "logical_not", "logical_or",
     "logical_xor", "lt", "masked_fill", "maximum", "minimum", "mul", "multiply", "nan_to_num", "ne", "neg", "negative",
     "not_equal", "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub",
     "subtract", "tan", "tanh", "trunc", "type_as", "where",
@@ -195,7 +195,7 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
 @factory
 def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
     """`value` where the mask holds, else `input`."""
-    return where(cast(mask, DataType.BOOL).expand(input.dims), typed(value, input.dtype, input.device), input)
+    return where(mask, typed(value, input.dtype, input.device), input)
 
 
 @factory
@@ -203,6 +203,31 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
     """Raises to `min` and then lowers to `max`."""
     raised = tensor(input) if min is None else maximum(input, min)
     return raised if max is None else minimum(raised, max)
+
+
+@factory
+def fmax(input: Any, other: Any) -> Tensor:
+    """`maximum` that takes a number over a NaN."""
+    a, b = promote(input, other)
+    return where((a >= b) | isnan(b), a, b)
+
+
+@factory
+def fmin(input: Any, other: Any) -> Tensor:
+    """`minimum` that takes a number over a NaN."""
+    a, b = promote(input, other)
+    return where((a <= b) | isnan(b), a, b)
+
+
+@both_in_float32
+def hypot(input: Tensor, other: Any) -> Tensor:
+    """`sqrt(input**2 + other**2)`, without overflow or underflow."""
+    a, b = (typed(x, DataType.FLOAT64, input.device) for x in (input, other))
+    scale = typed(1, a.dtype, a.device)
+    if input.dtype is DataType.FLOAT64:  # the squares of narrower floats fit as they are
+        larger = maximum(abs(a), abs(b))
+        scale = where(larger > 2.0**500, 2.0**-600, where(larger < 2.0**-500, 2.0**600, scale))
+    return where(isinf(a) | isinf(b), math.inf, sqrt(square(a * scale) + square(b * scale)) / scale)
 
 
 @factory

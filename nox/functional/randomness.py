@@ -15,16 +15,20 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.functional.arithmetic import where
-from nox.functional.creation import arange, extents
-from nox.functional.support import builder, factory, tensor
+from nox.functional.creation import arange, extents, full
+from nox.functional.selection import checked
+from nox.functional.support import as_dim, builder, factory, tensor
 from nox.graph import scope
 from nox.graph.tensor import Tensor
 from nox.runtime.randomness import KEY
 
-__all__ = ["bernoulli", "dropout", "generator", "rand", "rand_like", "randn", "randn_like"]
+__all__ = [
+    "bernoulli", "dropout", "generator", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like",
+    "randperm",
+]  # fmt: skip
 
 _DRAWS = "_nox_draws"
-_PRECISION_BITS = {DataType.BFLOAT16: 8, DataType.FLOAT16: 11, DataType.FLOAT32: 24, DataType.FLOAT64: 53}
+PRECISION_BITS = {DataType.BFLOAT16: 8, DataType.FLOAT16: 11, DataType.FLOAT32: 24, DataType.FLOAT64: 53}
 
 
 @factory
@@ -62,19 +66,24 @@ def _splitmix(position: Tensor) -> Tensor:
     return bits ^ (bits >> 31)
 
 
+def random_bits(size: Any, device: Any = None, seed: float | None = None) -> Tensor:
+    """One draw: a uint64 for each element."""
+    shape, draws = extents(size), generator(device)
+    scope.current().set_state(_DRAWS, draws + 1)
+    key = _key(seed, draws.device)
+    start = _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
+    return _splitmix(arange(S.product(shape), device=start.device).cast("uint64") + start).reshape(shape)
+
+
 @factory
 def rand(*size: Any, dtype: Any = "float32", device: Any = None, seed: float | None = None) -> Tensor:
     """Numbers spread evenly over [0, 1)."""
     dtype, shape = DataType.of(dtype), extents(*size)
     if not dtype.is_float:
         raise ShapeError(f"{builder().where}random numbers have a float type, not {dtype}")
-    draws = generator(device)
-    scope.current().set_state(_DRAWS, draws + 1)
-    key = _key(seed, draws.device)
-    start = _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
-    bits = _splitmix(arange(S.product(shape), device=start.device).cast("uint64") + start)
-    kept = _PRECISION_BITS[dtype]  # with more, rounding could give 1
-    return ((bits >> (64 - kept)).cast("int64").cast(dtype.compute) * 2.0**-kept).cast(dtype).reshape(shape)
+    bits = random_bits(shape, device, seed)
+    kept = PRECISION_BITS[dtype]  # with more, rounding could give 1
+    return ((bits >> (64 - kept)).cast("int64").cast(dtype.compute) * 2.0**-kept).cast(dtype)
 
 
 @factory
@@ -100,6 +109,46 @@ def randn_like(input: Tensor, *, dtype: Any = None, seed: float | None = None) -
 def bernoulli(input: Tensor, *, seed: float | None = None) -> Tensor:
     """1 with the probability that each element gives, and else 0."""
     return (rand_like(input, dtype=input.dtype.compute, seed=seed) < input).cast(input.dtype)
+
+
+@factory
+def randint(
+    low: Any, high: Any, size: Any = None, *, dtype: Any = "int64", device: Any = None, seed: float | None = None
+) -> Tensor:
+    """Whole numbers spread evenly from `low` up to but without `high`. `randint(high, size)` starts at 0."""
+    low, high, size = (0, low, high) if size is None else (low, high, size)
+    first, end = as_dim(low), as_dim(high)
+    builder().require(S.lt(first, end), "there is no whole number from ", first, " up to ", end)
+    bits = random_bits(size, device, seed)
+    start, stop = (full((), n, "int64", bits.device).cast("uint64") for n in (first, end))
+    return (bits.fmod(stop - start) + start).cast("int64").cast(dtype)
+
+
+@factory
+def randperm(n: Any, *, dtype: Any = "int64", device: Any = None, seed: float | None = None) -> Tensor:
+    """The whole numbers below `n`, in a random order."""
+    return random_bits([n], device, seed).cast("int64").argsort().cast(dtype)
+
+
+def standard_exponential(like: Tensor, seed: float | None = None) -> Tensor:
+    """Numbers from the exponential distribution. They are float64, since samplers divide by the smallest of them."""
+    return -(-rand_like(like, dtype="float64", seed=seed)).log1p()
+
+
+@factory
+def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, seed: float | None = None) -> Tensor:
+    """Positions along the last axis, each drawn with a probability in proportion to its weight in `input`."""
+    weights, (count,) = input.cast("float64"), extents([num_samples])
+    is_valid = ((input >= 0) & input.isfinite()).all(-1, True) & (input > 0).any(-1, True)
+    problem = "the weights of multinomial must be finite, not negative, and not all 0"
+    if replacement or count == 1:
+        edges = weights.cumsum(-1)
+        total = checked(edges[..., -1:], is_valid, problem)
+        draws = rand(*input.dims[:-1], count, dtype="float64", device=input.device, seed=seed) * total
+        return edges.searchsorted(draws, right=True).minimum(input.dims[-1] - 1)
+    # Each class waits for an exponential time whose rate is its weight, and the first to arrive are drawn.
+    waits = standard_exponential(weights, seed) / (weights.abs() * checked(is_valid, is_valid, problem))
+    return waits.topk(count, largest=False).indices
 
 
 def dropout_with_mask(input: Tensor, p: Any, seed: float | None) -> tuple[Tensor, Tensor]:

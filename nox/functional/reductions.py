@@ -13,15 +13,18 @@ import torch
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.functional.arithmetic import where
+from nox.functional.creation import positions
+from nox.functional.float_bits import sort_key
 from nox.functional.logarithms import log_of_shifted_sum
 from nox.functional.promotion import as_float, typed
-from nox.functional.support import Factory, as_axes, as_axis, as_count, builder, emit, factory, named
+from nox.functional.support import Factory, along_axis, as_axes, as_axis, as_count, builder, emit, factory, named
 from nox.graph.tensor import Tensor
 from nox.ops import ordering, reduction
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "diff", "log_softmax",
-    "logsumexp", "max", "mean", "min", "norm", "prod", "softmax", "std", "sum", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "diff",
+    "log_softmax", "logcumsumexp", "logsumexp", "max", "mean", "min", "norm", "prod", "softmax", "std", "sum", "var",
 ]  # fmt: skip
 
 
@@ -130,14 +133,14 @@ def logsumexp(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _kept(sum((x - peak).exp(), dim, True).log() + peak, as_axes(dim, x.ndim), keepdim).cast(dtype)
 
 
-@factory
+@along_axis
 def softmax(input: Any, dim: int = -1) -> Tensor:
     """Exponentials that add up to 1 along an axis."""
     x = as_float(input)
     return emit(reduction.softmax, x, as_axis(dim, x.ndim))
 
 
-@factory
+@along_axis
 def log_softmax(input: Any, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`."""
     x, dtype = _wide_float(input)
@@ -154,13 +157,13 @@ def position_of_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool = Fal
     return _kept(emit(reduction.position_of_extreme, op, x, axis, last), [axis], keepdim)
 
 
-@factory
+@along_axis
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the maximum."""
     return position_of_extreme("max", input, dim, keepdim)
 
 
-@factory
+@along_axis
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the minimum."""
     return position_of_extreme("min", input, dim, keepdim)
@@ -182,13 +185,13 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     return amin(input, None, keepdim) if dim is None else Picked(amin(input, dim, keepdim), argmin(input, dim, keepdim))
 
 
-@factory
+@along_axis
 def cumsum(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The running sum."""
     return _running("add", _widened(input, dtype), as_axis(dim, input.ndim))
 
 
-@factory
+@along_axis
 def cumprod(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The running product."""
     return _running("mul", _widened(input, dtype), as_axis(dim, input.ndim))
@@ -207,6 +210,36 @@ def _running(op: str, x: Tensor, axis: int) -> Tensor:
     if x.dtype is DataType.BOOL:
         raise ShapeError(f"{builder().where}a running total cannot be a bool; ask for an integer type")
     return emit(ordering.along_rows, ordering.Scan(op), x, axis)
+
+
+@along_axis
+def cummax(input: Tensor, dim: int) -> Picked:
+    """The running maximum, and where it last occurred. A NaN is the maximum from there on."""
+    return _running_extreme(input, as_axis(dim, input.ndim), sort_key(input))
+
+
+@along_axis
+def cummin(input: Tensor, dim: int) -> Picked:
+    """The counterpart of `cummax`."""
+    return _running_extreme(input, as_axis(dim, input.ndim), sort_key(-input) if input.dtype.is_float else ~input)
+
+
+def _running_extreme(x: Tensor, axis: int, keys: Tensor) -> Picked:
+    keys = keys.cast("int32") if keys.dtype is DataType.BOOL else keys
+    is_record = keys == _running("max", keys, axis)
+    indices = _running("max", where(is_record, positions(x.dims, axis, x.device), 0), axis)
+    return Picked(x.gather(axis, indices, wrap=False), indices)
+
+
+@along_axis
+def logcumsumexp(input: Any, dim: int) -> Tensor:
+    """`log(cumsum(exp(x)))`, without overflow or underflow. Each step doubles the run that an element covers."""
+    x, dtype = _wide_float(input)
+    axis = as_axis(dim, x.ndim)
+    n, behind = x.dims[axis], [0, 0] * (x.ndim - 1 - axis)
+    for step in range(builder().context.domain.min_max(S.maximum(n - 1, 0))[1].bit_length()):
+        x = x.logaddexp(x.pad([*behind, 2**step, 0], value=-math.inf).narrow(axis, 0, n))
+    return x.cast(dtype)
 
 
 @factory

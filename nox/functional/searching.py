@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nox import symbolic as S
@@ -14,7 +15,9 @@ from nox.functional.support import as_axis, builder, emit, factory, one_of
 from nox.graph.tensor import Tensor
 from nox.ops import views
 
-__all__ = ["bucketize", "searchsorted"]
+__all__ = ["bucketize", "isin", "searchsorted"]
+
+_MOST_COMPARED = 64  # up to here, comparing with every candidate is quicker than sorting them
 
 
 @factory
@@ -46,6 +49,22 @@ def searchsorted(
 def bucketize(input: Any, boundaries: Any, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """`searchsorted` in a vector of boundaries."""
     return searchsorted(promote(input, boundaries)[1], input, out_int32=out_int32, right=right)
+
+
+@factory
+def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Whether each of `elements` equals one of `test_elements`."""
+    x, candidates = promote(elements, test_elements)
+    candidates = candidates.flatten()
+    (count,) = candidates.dims
+    if builder().context.domain.min_max(count)[1] <= _MOST_COMPARED:
+        found = (x.unsqueeze(-1) == candidates).any(-1)
+    else:
+        ordered = candidates.sort().values
+        edges = ordered.masked_fill(ordered.isnan(), math.inf) if x.dtype.is_float else ordered
+        place = _bisected(edges, x, right=False)
+        found = (place < count) & (index_select(ordered.pad((0, 1)), 0, place, wrap=False) == x)
+    return ~found if invert else found
 
 
 def _bisected(edges: Tensor, x: Tensor, right: bool) -> Tensor:

@@ -12,19 +12,19 @@ from typing import Any
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.functional.creation import full, positions
+from nox.functional.creation import arange, extents, full, positions
 from nox.functional.joining import stack
 from nox.functional.promotion import typed
 from nox.functional.reductions import Picked
 from nox.functional.shaping import broadcast_tensors
-from nox.functional.support import as_axis, as_dim, builder, emit, factory, one_of, tensor, value
+from nox.functional.support import along_axis, as_axis, as_dim, builder, emit, factory, one_of, tensor, value
 from nox.graph.tensor import Tensor
 from nox.ops import indexing, ordering, views
 
 __all__ = [
     "argsort", "compress", "embedding", "gather", "index", "index_add", "index_copy", "index_put",
-    "index_select", "masked_scatter", "masked_select", "nms", "nonzero", "one_hot", "scatter", "scatter_add",
-    "scatter_reduce", "sort", "take_along_dim", "topk",
+    "index_select", "masked_scatter", "masked_select", "nms", "nonzero", "nonzero_static", "one_hot", "scatter",
+    "scatter_add", "scatter_reduce", "sort", "take_along_dim", "topk",
 ]  # fmt: skip
 
 _COMBINERS = {None: None, "add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
@@ -203,20 +203,20 @@ def one_hot(input: Tensor, num_classes: Any) -> Tensor:
     return (as_indices(input).cast("int64").unsqueeze(-1) == classes).cast("int64")
 
 
-@factory
+@along_axis
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort along an axis. The sort is always stable, and NaN is the greatest."""
     return emit(ordering.along_rows, ordering.Argsort(descending), input, as_axis(dim, input.ndim))
 
 
-@factory
+@along_axis
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Picked:
     """The sorted values and where they came from."""
     order = argsort(input, dim, descending)
     return Picked(gather(input, dim, order), order)
 
 
-@factory
+@along_axis
 def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
     """The `k` largest or smallest along an axis, in order. `k` may be a tensor."""
     axis = as_axis(dim, input.ndim)
@@ -230,12 +230,25 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
 def nonzero(input: Tensor, as_tuple: bool = False) -> Any:
     """The index of each element that is not zero, as the rows of `[count, rank]`, or as one vector for each axis."""
     flat = emit(ordering.true_positions, input.cast(bool).flatten())
-    strides = S.dense_strides(input.dims)
-    digits = [flat.div(stride, "trunc") for stride in strides]
-    coordinates = [digit.fmod(n) if axis else digit for axis, (digit, n) in enumerate(zip(digits, input.dims))]
-    if as_tuple:
-        return tuple(coordinates or [flat])
-    return stack(coordinates, 1) if coordinates else full((flat.dims[0], 0), 0, "int64", input.device)
+    return tuple(_coordinates(flat, input.dims) or [flat]) if as_tuple else _as_rows(flat, input.dims)
+
+
+@factory
+def nonzero_static(input: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
+    """`nonzero`, cut or filled up to `size` rows. So no size depends on data."""
+    mask, (count,) = input.cast(bool).flatten(), extents([size])
+    slots = mask.where(mask.cumsum(0) - 1, count).minimum(count)  # one more slot takes all that is not wanted
+    flat = scatter(full([count + 1], -1, "int64", input.device), 0, slots, arange(mask.dims[0], device=input.device))
+    return _as_rows(flat[:count], input.dims).masked_fill(flat[:count, None] < 0, fill_value)
+
+
+def _coordinates(flat: Tensor, shape: S.Shape) -> list[Tensor]:
+    digits = [flat.div(stride, "trunc") for stride in S.dense_strides(shape)]
+    return [digit.fmod(n) if axis else digit for axis, (digit, n) in enumerate(zip(digits, shape))]
+
+
+def _as_rows(flat: Tensor, shape: S.Shape) -> Tensor:
+    return stack(_coordinates(flat, shape), 1) if shape else full((flat.dims[0], 0), 0, "int64", flat.device)
 
 
 @factory

@@ -82,6 +82,20 @@ def named(name: str, doc: str, function: Callable[P, R]) -> Factory[P, R]:
     return factory(function)
 
 
+def along_axis(function: Callable[P, R]) -> Factory[P, R]:
+    """A factory that works along one axis of its first argument. As in torch, 0 and -1 name all of a scalar."""
+
+    @functools.wraps(function)
+    def any_rank(input: Any, *args: Any, **kwargs: Any) -> Any:
+        x = tensor(input)
+        result: Any = function(x if x.ndim else x.reshape(1), *args, **kwargs)  # type: ignore[arg-type]
+        if x.ndim:
+            return result
+        return result.reshape(()) if isinstance(result, Tensor) else result._make(y.reshape(()) for y in result)
+
+    return factory(any_rank)
+
+
 def builder() -> Builder:
     return scope.current().builder
 
@@ -141,9 +155,10 @@ def as_axis(dim: Any, rank: int) -> int:
 
 def as_axes(dims: Any, rank: int) -> list[int]:
     """One axis, several, or for None all."""
-    if rank == 0 and type(dims) is int and dims in (0, -1):  # as in torch, these name all of a scalar
-        return []
-    axes = [as_axis(dim, rank) for dim in (range(rank) if dims is None else dims if _is_sequence(dims) else [dims])]
+    given = list(range(rank) if dims is None else dims if _is_sequence(dims) else [dims])
+    if rank == 0 and len(given) == 1 and type(given[0]) is int and given[0] in (0, -1):
+        return []  # as in torch, these name all of a scalar
+    axes = [as_axis(dim, rank) for dim in given]
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{builder().where}the axes {list(dims)} name one axis twice")
     return axes

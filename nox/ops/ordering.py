@@ -22,9 +22,10 @@ from nox.symbolic import Dim, Shape
 
 @dataclass(frozen=True)
 class Scan(Templated):
-    """The running sum or product (`op` is add or mul) along each row of `[rows, length]`, the element included."""
+    """The running total along each row of `[rows, length]`, the element included."""
 
     op: str
+    """add, mul, or for integers max."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0]

@@ -87,6 +87,15 @@ def _reduce_max(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = Fals
 
 
 @_device
+def _scan_max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.associative_scan(x, axis, maximum)
+
+
+def _interpreted_scan_max(x: tl.tensor, axis: int) -> tl.tensor:
+    return _interpreted(np.maximum.accumulate(x.handle.data, axis), x, x.dtype, x.handle.data.shape)
+
+
+@_device
 def _to_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.bfloat16)
 
@@ -179,6 +188,7 @@ reduce_add = _reduction(_reduce_add, np.add)
 reduce_mul = _reduction(_reduce_mul, np.multiply)
 reduce_min = _reduction(_reduce_min, np.minimum)
 reduce_max = _reduction(_reduce_max, np.maximum)
+scan_max = _interpreted_scan_max if INTERPRETED else _scan_max
 dot = _interpreted_dot if INTERPRETED else tl.dot
 # On sm_90 a loop's next step may begin while a dot is still at work, unless the loop uses its result. Triton before 3.9
 # lets that step overwrite a left operand that was computed in registers, so such a dot must be awaited.

@@ -7,6 +7,9 @@ from tests.functional.twins import table_tests
 from tests.support import trace
 
 CASES = [
+    "*x.cummax(1), *i.cummin(-1), *b.cummax(0), *special.cummax(0), *special.flip(0).cummin(0), *void.cummax(0)",
+    "(x * 200).logcumsumexp(-1), special.logcumsumexp(0), (v - inf).logcumsumexp(0), void.logcumsumexp(0)",
+    "two.sum([0]), two.cumsum(0), *two.max(-1), *two.sort(), two.argmin(0), two.float().softmax(0)",
     "T.max(i, torch.tensor(0)), T.min(x, W(3, 1))",
     *(
         f"T.{name}(x), T.{name}(x, 1), T.{name}(x, (0, -1), keepdim=True), T.{name}(x.to(torch.bfloat16), 2)"

@@ -10,6 +10,7 @@ from tests.functional.twins import table_tests
 from tests.support import M, N, trace
 
 CASES = [
+    "T.isin(i, j), T.isin(i, k, invert=True), T.isin(special, special.repeat(7)), T.isin(x, void)",
     "T.searchsorted(T.sort(i).values, j), T.searchsorted(T.sort(v).values, special, right=True)",
     "T.bucketize(i, torch.tensor([-3, 0, 3])), T.bucketize(i, torch.tensor([-3, 0, 3]), right=True)",
     "T.searchsorted(i, j, sorter=T.argsort(i), side='right', out_int32=True), T.searchsorted(T.sort(v).values, 0.5)",

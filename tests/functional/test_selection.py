@@ -12,6 +12,7 @@ BOXES = "T.constant([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6], [0, 0, 1, 1.0]]
 SCORES = "[0.5, 0.9, 0.7, 0.1]"
 
 CASES = [
+    "b.nonzero_static(size=5), v.nonzero_static(size=12, fill_value=7), void.nonzero_static(size=2)",
     "T.index_select(x, 1, k), T.index_select(b, 1, k), T.index_select(x, 2, T.arange(z) % 2)",
     f"T.embedding({ROWS}, W(3, 4)), T.embedding(k.to(torch.int32), x[0])",
     ("T.index_select(x, 1, k[:, None] - 3), T.index_select(W(3, 2), 0, k)", "x[:, k[:, None] - 3], W(3, 2)[k]"),

@@ -28,12 +28,13 @@ def fill_scan(f: Filler) -> dict[str, Any]:
     op, (x,) = f.template.op, f.template.operands
     assert isinstance(op, Scan)
     running = DataType.FLOAT64 if x.dtype.is_float else x.dtype
+    term = f.element(x, *f.body.kernel.rows)
+    updates = {"add": f"+= {term}", "mul": f"*= {term}", "max": f"= {term} > running ? {term} : running"}
     return {
         "running_type": spelling.value_type(running),
         "result_type": spelling.value_type(x.dtype.compute),
         "start": spelling.constant(identity(op.op, running), running),
-        "operator": "+" if op.op == "add" else "*",
-        "element": f.element(x, *f.body.kernel.rows),
+        "update": f"running {updates[op.op]}",
     }
 
 

@@ -46,6 +46,9 @@ def along_rows(d):
         d.let(f"F.cumsum({x}, {axis}, {x.dtype!r})", x.dtype)
     elif d.chance(0.2):
         d.let(f"F.cumprod({tamed(d, x)}, {axis}, {x.dtype!r})", x.dtype, "sharp")
+    elif d.chance(0.2):
+        which = d.rng.randint(0, 1)
+        d.let(f"F.{d.rng.choice(['cummax', 'cummin'])}({x}, {axis})[{which}]", "int64" if which else x.dtype, "sharp")
     elif d.chance(0.3):
         count, which = d.rng.choice([1, 2, 3, "K", f"{d.shape(x)[axis]} // 2"]), d.rng.randint(0, 1)
         d.let(f"F.topk({x}, {count}, {axis}, {d.chance(0.5)})[{which}]", "int64" if which else x.dtype, "sharp")

@@ -8,16 +8,22 @@ from typing import Any
 from torch import fx
 
 from nox import functional as F
-from nox.frontends.pytorch.operators.table import aten, op_map, with_node
+from nox.dtypes import DataType
+from nox.frontends.pytorch.operators.pointwise import wrapped
+from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.graph.tensor import Tensor
 
-DRAWING_OPS = ("aten.rand",)
+DRAWING_OPS = (
+    "aten.bernoulli", "aten.cauchy", "aten.exponential", "aten.geometric", "aten.log_normal", "aten.multinomial",
+    "aten.normal", "aten.rand", "aten.uniform", "prims.normal", "prims.uniform",
+)  # fmt: skip
+"""How the names of the operators that draw random numbers begin."""
 
 aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
 aten("_to_copy")(lambda x, dtype=None: x)
-op_map["prims.convert_element_type"] = F.cast
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
-aten("fill")(F.full_like)
+aten("fill")(lambda x, value: x.full_like(wrapped(value, x.dtype)))
+aten("zero")(F.zeros_like)
 
 
 def _typed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -25,13 +31,14 @@ def _typed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @with_node
     def create(node: fx.Node, *args: Any, dtype: Any = None) -> Tensor:
-        return function(*args, dtype=node.meta["val"].dtype)
+        return function(*args, dtype=DataType.of(node.meta["val"].dtype))
 
     return create
 
 
 aten("arange arange.start arange.start_step")(_typed(F.arange))
 aten("empty.memory_format empty_strided empty_permuted")(_typed(lambda size, *_, dtype: F.full(size, 0, dtype)))
-aten("scalar_tensor")(_typed(lambda number, dtype: F.full((), number, dtype)))
-for _name in ("full", "full_like", "linspace", "rand", "rand_like", "randn", "randn_like"):
-    aten(_name)(_typed(getattr(F, _name)))
+aten("scalar_tensor")(_typed(lambda number, dtype: F.full((), wrapped(number, dtype), dtype)))
+aten("full")(_typed(lambda size, number, dtype: F.full(size, wrapped(number, dtype), dtype)))
+aten("full_like")(_typed(lambda x, number, dtype: x.full_like(wrapped(number, dtype), dtype)))
+aten("linspace")(_typed(F.linspace))

@@ -9,19 +9,32 @@ import torch
 from torch import fx
 
 from nox import functional as F
+from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
 from nox.functional.promotion import promoted_type, typed
 from nox.functional.selection import checked
 from nox.functional.support import tensor, value
+from nox.graph import scope
 from nox.graph.tensor import Tensor
 from nox.ops.elementwise import uniform
 
 same_as_factory(
     "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log "
-    "log10 log1p log2 logical_and logical_not logical_or logical_xor masked_fill neg reciprocal round rsqrt sin sinh "
-    "sqrt tan tanh trunc celu gelu glu hardsigmoid hardswish hardtanh leaky_relu mish prelu relu selu sigmoid silu"
+    "log10 log1p log2 logical_and logical_not logical_or logical_xor neg reciprocal round rsqrt sin sinh "
+    "sqrt tan tanh trunc celu gelu glu hardsigmoid hardswish hardtanh leaky_relu mish prelu relu selu sigmoid silu "
+    "digamma erfc erfinv frexp lgamma signbit"
 )
+for _name in ("erfcx", "log_ndtr", "ndtri"):
+    aten(f"special_{_name}")(getattr(F, _name))
+
+
+def wrapped(x: Any, dtype: DataType) -> Any:
+    """An int or a dim as torch reads it in an integer type, which keeps only its low bits. Anything else stays."""
+    if not dtype.is_integer or not isinstance(x, int | S.Expr) or not scope.current().out_of_range(x, dtype):
+        return x
+    least, most = dtype.limits
+    return (x - least) % (most - least + 1) + least if isinstance(x, int) else F.full((), x, "int64").cast(dtype)
 
 
 def _in_result_type(function: Callable[..., Tensor], scales: bool = False) -> Callable[..., Tensor]:
@@ -33,10 +46,10 @@ def _in_result_type(function: Callable[..., Tensor], scales: bool = False) -> Ca
     @with_node
     def promoted(node: fx.Node, *args: Any, **kwargs: Any) -> Tensor:
         dtype = DataType.of(node.meta["val"].dtype)
-        operands = [x.cast(dtype) if isinstance(x, Tensor) else x for x in args]
+        operands = [x.cast(dtype) if isinstance(x, Tensor) else wrapped(x, dtype) for x in args]
         if scales and isinstance(args[1], Tensor) and not args[1].ndim:
             operands[1] = args[1].cast(dtype.compute)
-        return function(*operands, **kwargs)
+        return function(*operands, **{key: wrapped(x, dtype) for key, x in kwargs.items()})
 
     return promoted
 
@@ -54,6 +67,7 @@ def _in_common_type(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _converted(x: Any, dtype: torch.dtype) -> Any:
+    x = wrapped(x, DataType.of(dtype))
     if isinstance(x, int | float):
         return F.constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(dtype))
     return x.cast(dtype) if isinstance(x, Tensor) else x
@@ -66,8 +80,14 @@ def _stand_in(traced: Any) -> Any:
     return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(traced), traced)
 
 
-def _scaled(x: Any, alpha: Any) -> Any:
-    return x if isinstance(alpha, int | float) and alpha == 1 else F.mul(x, alpha)
+def _with_alpha(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def combine(a: Any, b: Any, alpha: Any = 1) -> Tensor:
+        if isinstance(alpha, int | float) and alpha == 1:
+            return function(a, b)
+        dtype = promoted_type(a, b)
+        return function(a, typed(b, dtype).cast(dtype.compute) * alpha)
+
+    return _in_result_type(combine)
 
 
 def dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -84,7 +104,7 @@ def dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _ARITHMETIC = (
     "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp clamp_max clamp_min "
-    "maximum minimum pow"
+    "copysign fmax fmin hypot lerp maximum minimum nextafter pow"
 )
 for _name in _ARITHMETIC.split():
     aten(_name)(_in_result_type(getattr(F, _name)))
@@ -96,10 +116,15 @@ aten("div.Scalar_mode div.Tensor_mode")(_in_result_type(dividing(F.div), scales=
 aten("floor_divide")(_in_result_type(dividing(F.floor_divide), scales=True))
 aten("fmod")(_in_common_type(dividing(F.fmod)))
 aten("remainder")(_in_common_type(dividing(F.remainder)))
-aten("add")(_in_result_type(lambda a, b, alpha=1: F.add(a, _scaled(b, alpha))))
-aten("sub")(_in_result_type(lambda a, b, alpha=1: F.sub(a, _scaled(b, alpha))))
+aten("add")(_with_alpha(F.add))
+aten("sub")(_with_alpha(F.sub))
 aten("__lshift__")(_in_result_type(F.bitwise_left_shift))
 aten("__rshift__")(_in_result_type(F.bitwise_right_shift))
+aten("ldexp")(F.ldexp)
+aten("addcmul")(_in_result_type(lambda x, a, b, value=1: x + a.cast(a.dtype.compute) * value * b))
+aten("addcdiv")(_in_result_type(lambda x, a, b, value=1: x + a.cast(a.dtype.compute) * value / b))
+aten("frac")(lambda x: x - x.trunc())
+aten("masked_fill")(lambda x, mask, value: x.masked_fill(mask, wrapped(value, x.dtype)))
 aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 
 

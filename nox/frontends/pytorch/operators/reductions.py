@@ -13,12 +13,18 @@ from nox.functional.support import as_axes, builder
 from nox.graph.tensor import Tensor
 
 same_as_factory(
-    "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max.dim min.dim prod prod.dim_int sort topk"
+    "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max.dim min.dim prod prod.dim_int sort "
+    "topk cummax cummin kthvalue logcumsumexp median median.dim mode nanmedian nanmedian.dim"
 )
+aten("_logcumsumexp")(F.logcumsumexp)
+aten("_is_all_true")(F.all)
+aten("_is_any_true")(F.any)
+aten("_cdist_forward")(lambda a, b, p, compute_mode: F.cdist(a, b, p))
+aten("_pdist_forward")(F.pdist)
 aten("sort.stable")(lambda x, stable=None, dim=-1, descending=False: x.sort(dim, descending))
 aten("_softmax")(lambda x, dim, half_to_float: (x.cast("float32") if half_to_float else x).softmax(dim))
 aten("_log_softmax")(lambda x, dim, half_to_float: (x.cast("float32") if half_to_float else x).log_softmax(dim))
-aten("bucketize.Tensor")(lambda x, boundaries, out_int32=False, right=False: x.bucketize(boundaries, right=right))
+aten("bucketize")(lambda x, boundaries, out_int32=False, right=False: F.bucketize(x, boundaries, right=right))
 
 
 def _axes(dim: Any) -> Any:
@@ -62,8 +68,8 @@ def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
     return x.cast(dtype or x.dtype).norm(ord, _axes(dim), keepdim)
 
 
-@aten("searchsorted.Tensor")
+@aten("searchsorted")
 def searchsorted(
-    edges: Tensor, x: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+    edges: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
     return F.searchsorted(edges, x, right=right, side=side, sorter=sorter)
