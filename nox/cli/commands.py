@@ -30,7 +30,7 @@ _SHOWN_ELEMENTS = 6
 
 
 def compile(args: Namespace) -> Outcome:
-    path = args.output or (args.model if models.is_artifact(args.model) else f"{Path(args.model).stem}.nox")
+    path = args.output or models.default_output(args.model)
     start = time.perf_counter()
     module, graph = models.open_with_graph(args)
     module.save(path)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import shlex
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from nox import symbolic as S
 from nox.artifact.folder import Reader
 from nox.cli import models
-from nox.cli.outcome import Outcome, table
-from nox.errors import DeviceError, DomainError, InputError, NoxError
+from nox.cli.outcome import Outcome, table, with_hints
+from nox.cli.suggestion import is_a_mistake, suggest
+from nox.errors import DeviceError, NoxError
 from nox.module.module import HIDDEN_STATE_PREFIX, Module
 from nox.runtime.signature import TensorSpec
-from nox.symbolic import UNBOUNDED
 from nox.utils.units import human
 
 
@@ -87,18 +87,16 @@ def _onnx(args: Namespace) -> Outcome:
 
     domain, state, problem = models.domain_of(args), models.state_of(args), None
     inputs: list[TensorSpec] = []
-    outputs: list[TensorSpec] = []
+    suggestion = None
     try:
         inputs = models.declared_inputs(args)
-        # Allowing for empty tensors would only clutter the outputs' shapes.
-        open_ended = dict.fromkeys(models.dim_names(inputs), (1, UNBOUNDED - 1))
-        graph = models.import_graph(args, models.domain_of(args, open_ended))
-        outputs = [TensorSpec(x.name, v.shape, v.dtype, v.device) for x, v in zip(graph.outputs, graph.output_values)]
+        suggestion = suggest(args, [name for name in models.dim_names(inputs) if name not in domain])
     except NoxError as error:
-        if isinstance(error, DomainError | InputError) and not hasattr(error, "node"):
-            raise  # the options are at fault, not the model
+        if is_a_mistake(error):
+            raise
         problem = str(error)
 
+    outputs = suggestion.outputs if suggestion else []
     dims = {name: domain.values.get(domain.symbol(name)) for name in models.dim_names(inputs)}
     facts, lines = _tensors(
         inputs=[x for x in inputs if x.name not in state], state=[x for x in inputs if x.name in state], outputs=outputs
@@ -110,19 +108,23 @@ def _onnx(args: Namespace) -> Outcome:
         "ops": dict(ops.most_common()),
         "unsupported": lacking,
         "problem": problem,
+        "data_sizes": suggestion.data_sizes if suggestion else [],
+        "command": suggestion and suggestion.command,
     }
     versions = ", ".join(f"{name or 'opset'} {version}" for name, version in definitions.opsets.items())
     lines = [f"{args.model}: an ONNX model of {len(steps)} nodes, {versions}", *lines]
     lines += _section("dims", [(name, values or "needs a bound") for name, values in facts["dims"].items()])
     lines += _section("ops", ops.most_common())
     lines += _section("unsupported", [(name, len(nodes), f"such as {nodes[0]!r}") for name, nodes in lacking.items()])
-    if problem is not None:
-        lines.append("nox cannot import this model" if lacking else f"nox cannot import this model: {problem}")
-    elif options := models.dim_options([name for name, values in dims.items() if values is None]):
-        lines.append("nox imports this model; with your own ranges, run")
-        lines.append(f"  noxc compile {shlex.quote(args.model)} {options}")
+    if suggestion:
+        lines += _section(
+            "sizes that only data decides, which --max-data-dim bounds", [[x] for x in facts["data_sizes"]]
+        )
+        lines += ["nox imports this model; this compiles it, and you may change its bounds", f"  {suggestion.command}"]
     else:
-        lines.append("nox imports this model")
+        lines.append(
+            "nox cannot import this model" if lacking else f"nox cannot import this model: {with_hints(str(problem))}"
+        )
     return Outcome(facts, lines, ok=problem is None)
 
 
@@ -131,8 +133,13 @@ def _tensors(**groups: Sequence[TensorSpec]) -> tuple[dict[str, Any], list[str]]
     for role, specs in groups.items():
         shapes = [[dim if isinstance(dim, int) else str(dim) for dim in spec.dims] for spec in specs]
         facts[role] = [{"name": x.name, "dtype": str(x.dtype), "shape": shape} for x, shape in zip(specs, shapes)]
-        lines += _section(role, [(x.name, f"{x.dtype}[{', '.join(map(str, x.dims))}]") for x in specs])
+        lines += _section(role, [(x.name, f"{x.dtype}[{', '.join(map(_shown, x.dims))}]") for x in specs])
     return facts, lines
+
+
+def _shown(dim: S.Dim) -> str:
+    """A formula of symbols that the run binds would tell the user nothing."""
+    return "?" if any(sym.kind == "bound" for sym in S.symbols(dim)) else str(dim)
 
 
 def _section(title: str, rows: Sequence[Sequence[Any]]) -> list[str]:

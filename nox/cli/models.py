@@ -6,6 +6,7 @@ import os
 import shlex
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nox
@@ -54,9 +55,13 @@ def dim_names(specs: Sequence[TensorSpec]) -> list[str]:
     return list(dict.fromkeys(sym.name for spec in specs for dim in spec.dims for sym in S.ordered(S.symbols(dim))))
 
 
-def dim_options(names: Sequence[str]) -> str:
-    """Options to paste and adjust."""
-    return " ".join(f"--dim {shlex.quote(f'{name}=1:128')}" for name in names)
+def option(name: str, value: Any) -> str:
+    """An option to paste into a shell."""
+    return f"--{name.replace('_', '-')}{'=' if str(value).startswith('-') else ' '}{shlex.quote(str(value))}"
+
+
+def default_output(model: str) -> str:
+    return model if is_artifact(model) else f"{Path(model).stem}.nox"
 
 
 def import_graph(args: Namespace, domain: Domain, outputs: Sequence[str] | None = None) -> Graph:
@@ -77,7 +82,8 @@ def bounded_graph(args: Namespace, domain: Domain) -> Graph:
     dims = dim_names(declared_inputs(args))
     unbounded = [name for name in dims if name not in domain]
     if unbounded and all(name in dims for name in domain.ranges):  # the importer reports a misspelt name
-        raise DomainError(f"the dims {unbounded} have no bound; give each its range, as in {dim_options(unbounded)}")
+        options = " ".join(option("dim", f"{name}=1:128") for name in unbounded)
+        raise DomainError(f"the dims {unbounded} have no bound; give each its range, as in {options}")
     return import_graph(args, domain)
 
 

@@ -34,10 +34,10 @@ _FUNCTIONS = {"min": sympy.Min, "max": sympy.Max}
 
 
 def assignments(option: str, texts: Iterable[str], example: str) -> dict[str, str]:
-    """Splits each `NAME=VALUE`."""
+    """Splits each `NAME=VALUE`. The name of a dim may itself hold an equals sign."""
     found: dict[str, str] = {}
     for text in texts:
-        name, equals, value = (part.strip() for part in text.partition("="))
+        name, equals, value = (part.strip() for part in (text.rpartition if option == "--dim" else text.partition)("="))
         if not (name and equals):
             raise InputError(f"{option} is given {text!r}, but takes a name and a value, as in {option} {example}")
         if name in found:

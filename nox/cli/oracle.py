@@ -22,9 +22,19 @@ class Refusal(NoxError):
 
 
 class Oracle:
-    """Runs the model as it is written, with no graph optimisation, and returns the named values of its top level."""
+    """Runs the model, and returns the named values of its top level, or with `counts` their numbers of elements.
 
-    def __init__(self, path: str, values: Sequence[str], constants: Mapping[str, Any]) -> None:
+    It runs the model as it is written, unless `optimises` lets ONNX Runtime rewrite the graph.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        values: Sequence[str],
+        constants: Mapping[str, Any],
+        optimises: bool = False,
+        counts: bool = False,
+    ) -> None:
         try:
             import onnxruntime
         except ImportError:
@@ -37,14 +47,21 @@ class Oracle:
         if unknown := [name for name in values if name not in defined]:
             raise InputError(f"the module gives {unknown}, which {path!r} lacks; give the model that it was made from")
         del graph.output[:]
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._values)
+        outputs = [f"size of {name}" for name in self._values] if counts else self._values
+        if counts:
+            graph.node.extend(onnx.helper.make_node("Size", [x], [size]) for x, size in zip(self._values, outputs))
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         del graph.value_info[:]
         self._constants = {x.name: _pinned(x, constants[x.name]) for x in graph.input if x.name in constants}
         for each in graph.input:
             if each.name not in {x.name for x in graph.initializer}:
                 each.type.tensor_type.ClearField("shape")  # --shape may have replaced it
         options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not optimises:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if counts:  # this order runs each Size at once, so that no value is kept for it
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = False  # which would keep the peak of one run for as long as the session lives
         options.log_severity_level = 4
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

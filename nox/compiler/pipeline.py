@@ -13,6 +13,8 @@ from nox.codegen.render import render
 from nox.codegen.schedule import schedule
 from nox.compiler.job import Job
 from nox.compiler.passes import run_passes
+from nox.errors import DomainError
+from nox.ir.data_sizes import unbounded_sizes
 from nox.ir.printing import print_function
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
@@ -43,7 +45,12 @@ def build(jobs: Sequence[Job]) -> list[Compiled]:
 
 def plan_memory(job: Job, versions: Sequence[Version], layout: WeightLayout | None = None) -> Placement:
     """Nothing is built or allocated."""
-    placement = place(versions, job.function.domain, layout or WeightLayout(versions))
+    try:
+        placement = place(versions, job.function.domain, layout or WeightLayout(versions))
+    except DomainError as error:
+        if causes := unbounded_sizes(job.function.body):
+            raise DomainError(f"{', and '.join(causes)}, so {error}") from None
+        raise
     for version in versions:
         validate(version, placement)
     launches = [step for version in versions for step in P.walk(version.steps) if isinstance(step, P.Launch)]

@@ -86,7 +86,7 @@ def _sized(version: Version, domain: Domain) -> Iterator[tuple[Buffer, int]]:
         from_data = any(S.bounds(sym.limit)[0] >= 2**31 - 1 for sym in _context(buffer.numel, "bound"))
         if from_data and sizes.max_bytes(buffer) >= _UNBOUNDED_ELEMENTS * buffer.dtype.itemsize:
             raise DomainError(
-                f"data alone decides the size of {buffer.name!r}, {buffer.numel} elements, so it has no bound; "
-                "pass max_data_dim to the Graph or to the importer"
+                f"nothing bounds the size of {buffer.name!r}; "
+                "give the Graph or the importer a max_data_dim, the largest such size that a call may need"
             )
         yield buffer, sizes.max_bytes(buffer)

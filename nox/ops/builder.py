@@ -16,6 +16,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import DeviceError, DomainError, NoxError, ShapeError, UnsupportedError
 from nox.ir.control import Check, ReadDim
+from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import Node, Operation, Region, TensorType, Value
 from nox.ops import float_formulas, float_ranges, folding
 from nox.ops.primitive import Primitive
@@ -25,7 +26,6 @@ from nox.symbolic.domain import Domain
 SHARED_CONSTANT_BYTES = 4096
 _DEEPEST_LIMIT = 16
 _LONGEST_EXTENT, _LONGEST_LIMIT = 400, 40  # in parts of a formula
-_NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
 
 
 @dataclass
@@ -197,7 +197,7 @@ class Builder:
 
     def has_natural_bound(self, dim: Dim) -> bool:
         """Whether something other than the range of an integer type limits what data can make of `dim`."""
-        return S.bounds(S.ceiling(dim))[0] < _NO_NATURAL_BOUND
+        return has_natural_bound(dim)
 
     def read_dim(self, value: Value, within: tuple[int, Dim] | None = None, stem: str = "value") -> Dim:
         """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""

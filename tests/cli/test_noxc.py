@@ -1,8 +1,5 @@
-import json
-import shlex
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,36 +8,10 @@ import pytest
 import torch
 
 import nox
-from nox.cli import main
 from nox.onnx.operator import OPERATORS
+from tests.cli.support import DIMS, NET, write_model
 from tests.quantised.stored import dequantised
 from tests.support import trace
-
-NET = """net (float[batch, seq] x, float gain) => (float[batch, seq] y) {
-    [scale] scaled = Mul(x, gain)
-    [squash] squashed = Tanh(scaled)
-    [shift] y = Add(squashed, x)
-}"""
-DIMS = "--dim batch=1:4 --dim seq=2,3,8"
-
-
-def write_model(path, text):
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18, "my" : 1]> {text}'), path)
-
-
-@pytest.fixture
-def noxc(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that holds net.onnx and x.npy."""
-    monkeypatch.chdir(tmp_path)
-    write_model("net.onnx", NET)
-    np.save("x.npy", np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3))
-
-    def run(line, status=0):
-        found, (out, err) = main(shlex.split(line)), capsys.readouterr()
-        assert found == status, out + err
-        return json.loads(out) if "--json" in line else SimpleNamespace(out=out, err=err)
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -180,13 +151,27 @@ def test_a_quantised_artifact_is_reported_and_verified_as_such(dense):
     assert report["samples"] == 3 + 5 and 0 < report["output_errors"]["y"] < 0.03
     assert "int4 in groups of 16, read by layer" in dense(f"{start} int4 --group-size 16").out
     assert "quantised to int4" in dense("inspect dense.nox").out
-    verified = dense("verify dense.onnx dense.nox --fill x=1 --json")
+    verified = dense("verify dense.onnx dense.nox --group-size 16 --fill x=1 --json")
     w = torch.tensor(onnx.numpy_helper.to_array(onnx.load("dense.onnx").graph.initializer[0]))
     rounded = dequantised(nox.quantize(trace(lambda x: x @ w, (1, 64)), "int4", group_size=16), w)
     error = pytest.approx(float((rounded - w).sum(0).norm() / w.sum(0).norm()), rel=1e-3)
     assert verified["quantization"] == "int4" and [each["error"] for each in verified["points"]][:2] == [error, error]
-    assert "quantised to int4" in dense("verify dense.onnx dense.nox --tolerance 0.001", status=1).out
+    assert "quantised to int4" in dense("verify dense.onnx dense.nox --group-size 16 --tolerance 0.001", status=1).out
     assert "layer: named in skip" in dense(f"{start} int8 --skip layer").out
+
+
+@pytest.mark.parametrize("scheme", ["int4", "static-int8 --calibration rows.npz"])
+def test_verify_fails_for_a_quantised_artifact_that_is_a_quarter_off(dense, scheme):
+    dense(f"compile dense.onnx --dim batch=1:4 --quantize {scheme}")
+    options = scheme.partition(" ")[2]
+    assert "agrees" in dense(f"verify dense.onnx dense.nox {options}").out
+    model = onnx.load("dense.onnx")
+    (weights,) = model.graph.initializer
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) * np.float32(1.25), "w"))
+    onnx.save(model, "dense.onnx")
+    assert "from the quantised graph" in dense(f"verify dense.onnx dense.nox {options}", status=1).out
+    if options:
+        assert "give the --calibration" in dense("verify dense.onnx dense.nox", status=2).err
 
 
 @pytest.mark.parametrize(

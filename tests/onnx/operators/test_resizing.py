@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 import nox
 from tests.onnx.operators.one_node import check, f32, fed, floats, i64, ints, load, model_of
-from tests.onnx.support import onnx_runtime
+from tests.onnx.support import assert_same, onnx_runtime, parse, results
 
 POINTS = [{"h": 4, "w": 5}, {"h": 10, "w": 7}, {"h": 9, "w": 16}]
 IMAGE = floats(1, 2, "h", "w")
@@ -169,3 +169,20 @@ def test_the_edges_of_a_crop_are_float32():
     """As a float32, 0.7 is a little less than that, but ten times it is 7."""
     options = {"coordinate_transformation_mode": "tf_crop_and_resize", "nearest_mode": "floor"}
     check("Resize", [floats(11), f32([0.7, 0.9]), None, i64([3])], **options)
+
+
+@pytest.mark.parametrize("target", ["Identity(fixed)", "Cast<to = 1>(sizes)"])
+def test_scales_of_a_target_over_the_shape_give_onnx_runtimes_size_within_a_bound(target):
+    """In float32, `31 / w * w` falls short of 31 for some `w`."""
+    model = parse(f"""m (float[1, 1, 2, w] x, float[1, 1, 2, t] like) => (y) <float[4] fixed = {{1, 1, 2, 31}}> {{
+        sizes = Shape(like)  target = {target}  shape = Shape(x)  own = Cast<to = 1>(shape)  scales = Div(target, own)
+        resized = Resize(x, "", scales)  y = Softmax(resized)
+    }}""")
+    graph = nox.load_onnx(model, domain={"w": (1, 64), "t": (1, 64)})
+    assert nox.plan(graph).arena_bytes["cpu"] < 4096
+    module, oracle, widths = nox.compile(graph, backend="reference"), onnx_runtime(model), set()
+    for w in range(1, 65):
+        feeds = {"x": np.arange(2 * w, dtype=np.float32).reshape(1, 1, 2, w), "like": np.zeros((1, 1, 2, 31), "f")}
+        assert_same(results(module, **feeds), expected := oracle(feeds))
+        widths.add(expected[0].shape[-1])
+    assert widths == {30, 31}
