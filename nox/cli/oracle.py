@@ -46,6 +46,8 @@ class Oracle:
         defined = {*(x.name for x in (*graph.input, *graph.initializer)), *(x for n in graph.node for x in n.output)}
         if unknown := [name for name in values if name not in defined]:
             raise InputError(f"the module gives {unknown}, which {path!r} lacks; give the model that it was made from")
+        for node in (node for node in graph.node if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap")):
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output, node.name))  # as nox reads it
         del graph.output[:]
         outputs = [f"size of {name}" for name in self._values] if counts else self._values
         if counts:

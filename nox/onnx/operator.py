@@ -30,6 +30,7 @@ class ONNXNode:
     op: Op  # its entry of `graph.ops`
     rest: Continuation | None  # what follows the node, once it has raised `Divergence`
     rest_ends_model: bool  # whether that gives the model's outputs
+    used: tuple[bool, ...]  # for each output, whether anything reads it; one that nothing reads may be None
     asked: set[str] = field(default_factory=set)  # the attributes that the function has looked for
 
     def __str__(self) -> str:

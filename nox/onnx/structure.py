@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +44,11 @@ class ONNXBody:
     steps: tuple[ONNXStep, ...]
     free: tuple[str, ...]  # the names that an enclosing graph must define
     initializers: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
+
+    @functools.cached_property
+    def used(self) -> set[str]:
+        """The names that a step reads, or that are outputs."""
+        return {*self.outputs, *(name for step in self.steps for name in step.reads)} - {""}
 
     def declared_types(self) -> list[DataType | None]:
         """The element types of a graph's outputs, as far as the file gives them."""

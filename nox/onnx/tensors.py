@@ -32,7 +32,8 @@ def element_type(code: int, owner: str) -> DataType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{owner} has no valid element type (its code is {code})")
     found = TensorProto.DataType.Name(code).lower()
-    raise UnsupportedError(f"{owner} has the element type {found}; nox has {', '.join(map(str, DataType))}")
+    way_out = "; export a model that takes and gives integer codes" if code == TensorProto.STRING else ""
+    raise UnsupportedError(f"{owner} has the element type {found}; nox has {', '.join(map(str, DataType))}{way_out}")
 
 
 class TensorReader:
@@ -69,6 +70,8 @@ class TensorReader:
     def attribute(self, proto: AttributeProto) -> Any:
         """The value, with text as str and tensors as torch tensors."""
         value = onnx.helper.get_attribute_value(proto)
+        if proto.type in (AttributeProto.INTS, AttributeProto.FLOATS):  # a forest has millions
+            return value
         return [self._plain(item) for item in value] if isinstance(value, list) else self._plain(value)
 
     def _plain(self, item: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from onnx import AttributeProto, NodeProto
 
+from nox import limits
 from nox.errors import ModelError, NoxError, UnsupportedError
 from nox.graph import scope
 from nox.graph.custom_op import Op
@@ -111,10 +112,10 @@ class ONNXWalker:
 
     def _assign(self, frame: NameScope, step: ONNXStep, results: Sequence[Any]) -> None:
         for i, name in enumerate(step.outputs):
-            if name and (i >= len(results) or results[i] is None):
-                raise UnsupportedError(f"{step} asks for output {i}, {name!r}, which nox does not compute")
-            if name:
+            if name and i < len(results) and results[i] is not None:
                 frame.values[name] = results[i]
+            elif name in frame.body.used:
+                raise UnsupportedError(f"{step} asks for output {i}, {name!r}, which nox does not compute")
 
     def _build(self, frame: NameScope, step: ONNXStep, rest: Continuation | None = None) -> list[Any]:
         """Builds a step as one op. Returns its results, or what `rest` makes of them."""
@@ -162,11 +163,13 @@ class ONNXWalker:
             return self._call(frame, function, proto, inputs, rest)
         given = default_attributes(schema) | {each.name: each for each in proto.attribute}
         attributes = {name: self._reader.attribute(each) for name, each in given.items() if name not in step.bodies}
-        op.attributes = {name: each for name, each in attributes.items() if not isinstance(each, torch.Tensor)}
+        op.attributes = {name: each for name, each in attributes.items() if not _is_data(each)}
         for name, body in step.bodies.items():
             attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body, rest), op)
-        wanted = tuple(map(bool, step.outputs))
-        node = ONNXNode(proto.op_type, op.name, opset, attributes, wanted, self._device, op, rest, frame.ends_model)
+        wanted, used = tuple(map(bool, step.outputs)), tuple(name in frame.body.used for name in step.outputs)
+        node = ONNXNode(
+            proto.op_type, op.name, opset, attributes, wanted, self._device, op, rest, frame.ends_model, used
+        )
         while inputs and inputs[-1] is None:
             inputs.pop()
         bits = narrow.passed_on(proto.op_type, inputs) or ("value" in given and narrow.bits_of_proto(given["value"].t))
@@ -201,6 +204,11 @@ class ONNXWalker:
         arguments = {**function.defaults, **{each.name: each for each in proto.attribute}}
         callers, ends_model = (*caller.callers, body), caller.ends_model and then is not None
         return self._walk(NameScope(body, function.opsets, given, None, arguments, callers, ends_model), 0, then)
+
+
+def _is_data(attribute: Any) -> bool:
+    """Weights, which an op does not keep among its settings."""
+    return isinstance(attribute, torch.Tensor) or (isinstance(attribute, list) and len(attribute) > 2 * limits.MAX_RANK)
 
 
 def _own(result: Any, name: str | None) -> Any:

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from tests.fuzz import forests
 from tests.fuzz.case import MAX_LENGTH, require
 
 MAX_EXACT = 2048
@@ -106,6 +107,10 @@ class Functions:
             ):
                 kept.append(i)
         return torch.tensor(kept[:most], dtype=torch.int64)
+
+    def walk_trees(self, x, trees, targets, op):
+        require(x.shape[1] >= trees[2])
+        return forests.walk(x, forests.grow(*trees), targets, op)
 
     def topk(self, x, count, dim, largest):
         return [each.narrow(dim, 0, count) for each in x.sort(dim=dim, descending=largest, stable=True)]

@@ -5,7 +5,7 @@ import sympy
 import nox
 from nox.graph.custom_op import Op
 from nox.graph.scope import current
-from tests.fuzz import oracle
+from tests.fuzz import forests, oracle
 from tests.fuzz.case import MAX_LENGTH, run
 
 
@@ -59,6 +59,9 @@ class _Functions:
     def set_state(self, key, value, growing=None):
         current().set_state(key, value)
         return value
+
+    def walk_trees(self, x, trees, targets, op):
+        return forests.build(x, forests.grow(*trees), targets, op)
 
     def reverse_axes(self, x):
         current().add_op(op := ReverseAxes([x]))

@@ -15,7 +15,7 @@ from tests.support import N, trace
 
 HERE = "tests.fuzz.test_sanitizers"
 TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_segments", "attend_in_segments"]
-TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows"]
+TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows", "walk_trees"]
 
 
 @pytest.fixture(scope="module")

@@ -59,12 +59,12 @@ def _occurrences(tokens: Tensor, grams: torch.Tensor, step: int) -> Tensor:
         seen = tokens.narrow(1, S.minimum(i * step, tokens.dims[1] - places), places)
         words, ranks = items.unique(return_inverse=True)
         prefixes, numbers = (numbers * (len(words) + 1) + ranks).unique(return_inverse=True)
-        found = _place_in(prefixes, found * (len(words) + 1) + _place_in(words, seen))
+        found = place_in(prefixes, found * (len(words) + 1) + place_in(words, seen))
     counts = nox.zeros(rows, len(prefixes) + 1, device=tokens.device).scatter_add(1, found, 1.0)
     return counts.index_select(1, nox.constant(numbers, device=tokens.device))
 
 
-def _place_in(known: torch.Tensor, x: Tensor) -> Tensor:
+def place_in(known: torch.Tensor, x: Tensor) -> Tensor:
     """The position of each element in a sorted vector, or the vector's length for one that is not in it."""
     table = nox.constant(known, device=x.device)
     place = nox.searchsorted(table, x).minimum(len(known) - 1)

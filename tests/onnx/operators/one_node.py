@@ -50,7 +50,7 @@ def i64(values):
     return np.array(values, np.int64)
 
 
-def model_of(op, inputs, outputs=1, opset=22, domain="", **attributes):
+def model_of(op, inputs, outputs=1, opset=22, domain="", ml_opset=3, **attributes):
     """An input is a `Feed`, an array for an initializer, or None. `outputs` is a count, or a flag for each."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     flags = [True] * outputs if isinstance(outputs, int) else outputs
@@ -64,6 +64,7 @@ def model_of(op, inputs, outputs=1, opset=22, domain="", **attributes):
     node = helper.make_node(op, names, results, "node", domain=domain, **attributes)
     returned = [helper.make_empty_tensor_value_info(name) for name in results if name]
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets.append(helper.make_opsetid("ai.onnx.ml", ml_opset))
     graph = helper.make_graph([node], op, declared, returned, constants)
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
