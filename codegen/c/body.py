@@ -265,10 +265,15 @@ class CBody:
                 mask = S.substitute(mask, {lane: lane + _UNKNOWN_ZERO})
             if isinstance(stride := strides_of(offset, [lane])[0], int) and (stride < -1 or (stride > 1 and mask != 1)):
                 offset += lane * _UNKNOWN_ZERO
-        if _UNKNOWN_ZERO in S.symbols(offset, mask) and _UNKNOWN_ZERO not in self.scopes[0].names:
+        if _UNKNOWN_ZERO in S.symbols(offset, mask):
+            self._unknown_zero()
+        return offset, mask
+
+    def _unknown_zero(self) -> str:
+        if _UNKNOWN_ZERO not in self.scopes[0].names:
             self.scopes[0].names[_UNKNOWN_ZERO] = _UNKNOWN_ZERO.name
             self.scopes[0].lines.append(f"const int64_t {_UNKNOWN_ZERO.name} = nox_unknown_zero();")
-        return offset, mask
+        return _UNKNOWN_ZERO.name
 
     def _condition(self, mask: Dim) -> str:
         shared = K.index(mask, DataType.BOOL)
@@ -279,7 +284,7 @@ class CBody:
             if sym in self._lookups and self.known(sym) is None:
                 home = self._home(self.axes_of(sym))
                 inner, self.scopes = self.scopes, self.scopes[: self.scopes.index(home) + 1]
-                self.line(f"const int64_t {sym.name} = {self.bare(self._lookups[sym])};")
+                self.line(f"const int64_t {sym.name} = {self.value(self._lookups[sym])} ^ {self._unknown_zero()};")
                 home.names[sym], self.scopes = sym.name, inner
 
     def needs(self, scalar: Scalar) -> list[Scalar]:

@@ -36,9 +36,10 @@ NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
     return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
 }
 
-/* Hides a constant from gcc 12, which miscompiles three kinds of load. One whose mask is a constant can become a whole
+/* Hides a constant from gcc 12, which miscompiles four kinds of load. One whose mask is a constant can become a whole
  * load, which may fault. Masked ones of a constant stride can give wrong elements. Those of a constant backward stride
- * also read the gap behind their first element, which may fault. */
+ * also read the gap behind their first element, which may fault. A gather at the result of a comparison takes true
+ * for -1. */
 NOX_INLINE int64_t nox_unknown_zero(void) {
     int64_t zero = 0;
     __asm__("" : "+r"(zero));

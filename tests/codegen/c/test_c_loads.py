@@ -45,3 +45,18 @@ def test_rows_that_are_read_backwards_read_nothing_behind_their_operand(arch):
     for rows in (9, 17, 300):
         inputs = [torch.randint(9, (rows, width)).to(getattr(torch, dtype)) for (_, width), dtype in specs]
         assert_results(module(*(between_guard_pages(x, at_end=True) for x in inputs)), model(*inputs))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_comparison_as_an_index_is_0_or_1(dtype):
+    def model(lib):
+        def indices(x, y):
+            late = lib.arange(x.shape[0]) >= 50
+            return (x > y).long(), (~(x <= y)).to(torch.int32), lib.where(x > y, 1, 0), (x > y).long() * 2, late.long()
+
+        return lambda x, y, table: [table[index] for index in indices(x, y)]
+
+    for i in range(5):  # each in a kernel of its own
+        graph = trace(lambda *inputs, i=i: model(nox)(*inputs)[i], (N,), (N,), ((3,), dtype), domain={N: (1, 300)})
+        inputs = torch.randn(200), torch.randn(200), torch.tensor([5, 6, 7]).to(getattr(torch, dtype))
+        assert_results(nox.compile(graph, backend="c")(*inputs), [model(torch)(*inputs)[i]])
