@@ -26,14 +26,18 @@ COLUMNS = compose.make_column_transformer(
 )
 MODELS = {
     "a tree": (tree.DecisionTreeClassifier(), X, CLASSES),
-    "a tree of two targets": (tree.DecisionTreeRegressor(), X.astype(np.float64), X[:, :2]),
+    "a tree of two targets": (tree.DecisionTreeRegressor(), X, X[:, :2]),
     "a binary forest": (ensemble.RandomForestClassifier(11), X, BINARY),
     "a forest of integers": (ensemble.ExtraTreesClassifier(9, min_samples_leaf=3), CODES, CLASSES),
     "a forest with gaps": (ensemble.RandomForestRegressor(10), GAPPY, NUMBER),
     "binary boosting": (ensemble.GradientBoostingClassifier(n_estimators=20), X, BINARY),
     "boosting of classes": (ensemble.GradientBoostingClassifier(n_estimators=10), X, CLASSES),
     "an isolation forest": (ensemble.IsolationForest(n_estimators=2, max_samples=16), X, None),
-    "logistic regression": (make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression()), X, BINARY),
+    "logistic regression": (
+        make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression()),
+        X,
+        BINARY,
+    ),
     "ridge": (make_pipeline(impute.SimpleImputer(), decomposition.PCA(3), linear_model.Ridge()), GAPPY, NUMBER),
     "columns": (make_pipeline(COLUMNS, preprocessing.Normalizer(), linear_model.LogisticRegression()), CODES, CLASSES),
     "naive Bayes": (make_pipeline(preprocessing.Binarizer(), naive_bayes.BernoulliNB()), X, CLASSES),
@@ -47,7 +51,9 @@ MODELS = {
 
 def converted(estimator, x, y):
     estimator.set_params(**{name: 0 for name in estimator.get_params() if name.endswith("random_state")})
-    return skl2onnx.to_onnx(estimator.fit(x[:200], y if y is None else y[:200]), x[:1], target_opset={"": 18, "ai.onnx.ml": 3})
+    return skl2onnx.to_onnx(
+        estimator.fit(x[:200], y if y is None else y[:200]), x[:1], target_opset={"": 18, "ai.onnx.ml": 3}
+    )
 
 
 def as_array(result):

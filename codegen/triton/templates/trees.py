@@ -77,7 +77,9 @@ def print_walk(launch: Launch, name: str, settings: Settings, variant: Variant) 
         threshold=f"{field(THRESHOLD)}.to({spelling.type_name(x.dtype)}, bitcast=True)",
         way=f"tl.where(element != element, {IF_NAN}, {way})" if fields > IF_NAN else way,
         next=field("way"),
-        terms=load(values, values.at(0, 0), f"{frame.widened('leaf')} * {width} + column{across}", *is_term, other=start),
+        terms=load(
+            values, values.at(0, 0), f"{frame.widened('leaf')} * {width} + column{across}", *is_term, other=start
+        ),
         combined=spelling.apply(op, wide, [Text("running"), Text("terms")]).code,
         epilogue=template.epilogue(Tile(frame, row, group, column), "running", wide),
     )

@@ -119,7 +119,8 @@ def _named_forest(node: ONNXNode, kind: str, target_count: int | None) -> Forest
     modes = np.fromiter(map(_MODES.__getitem__, node["nodes_modes"]), np.int64)
     count, is_test = len(modes), modes != _LEAF
     trees, ids, features, true_ids, false_ids = (
-        array(node, f"nodes_{name}ids", np.int64, count) for name in ("tree", "node", "feature", "truenode", "falsenode")
+        array(node, f"nodes_{name}ids", np.int64, count)
+        for name in ("tree", "node", "feature", "truenode", "falsenode")
     )
     targets = array(node, f"{kind}_ids", np.int64)
     voters = (array(node, f"{kind}_{name}ids", np.int64, len(targets)) for name in ("tree", "node"))

@@ -8,6 +8,7 @@ import torch
 
 import nox
 from nox.functional.selection import suppress
+from tests.fuzz import forests
 from tests.support import K, M, N, assert_results, sample, trace
 
 F16, BF16, I64 = "float16", "bfloat16", "int64"
@@ -240,6 +241,18 @@ TEMPLATES = {
         at((70,), (2,)),
         "of one segment",
         lambda *inputs: uneven(*special(*inputs)),
+    ),
+    "a forest": Case(
+        lambda x: forests.build(x, forests.grow(3, 11, 4, 37, 6), 37, "add").float(),
+        [(N, 4)],
+        at((21,), (1,), (0,)),
+        "down the trees",
+    ),
+    "boosted trees": Case(
+        lambda x: forests.build(x, forests.grow(1, 9, 3, 2, 3, "tree's", ["LT"]), 2, "max"),
+        [((N, 3), "float64")],
+        at((70,), (1,)),
+        "down the trees",
     ),
     "long attention": Case(
         lambda bias, q, k, v: nox.softmax(q @ k.transpose(1, 2) + bias) @ v,

@@ -35,7 +35,10 @@ CASES = {
     "LinearClassifier of one score": ([CODES], ONE_ROW),
     "LinearClassifier of one logit": ([floats(3)], ONE_ROW | {"post_transform": "LOGISTIC"}),
     "SVMRegressor without vectors": ([X], {"coefficients": weights(3), "rho": [0.5], "n_supports": 0} | SVM),
-    "SVMRegressor of one class": ([X], SVM | {"coefficients": weights(5), "rho": [0.1], "n_supports": 5, "one_class": 1}),
+    "SVMRegressor of one class": (
+        [X],
+        SVM | {"coefficients": weights(5), "rho": [0.1], "n_supports": 5, "one_class": 1},
+    ),
     "SVMClassifier without vectors": ([X], SVC | {"vectors_per_class": [0, 0, 0], "coefficients": weights(9)}),
     "SVMClassifier with a class of no vectors": ([X], SVC | {"vectors_per_class": [2, 0, 3], "kernel_type": "POLY"}),
     "SVMClassifier of margins": ([CODES], SVC | {"kernel_type": "SIGMOID", "post_transform": "SOFTMAX"}),
@@ -50,9 +53,19 @@ def test_it_matches_onnx_runtime(name):
 
 
 def test_the_last_of_equal_keys_counts():
-    tensors = {"keys_tensor": np.int32([2, 1, 2]), "values_tensor": np.int16([4, 5, 6]), "default_tensor": np.int16([9])}
+    tensors = {
+        "keys_tensor": np.int32([2, 1, 2]),
+        "values_tensor": np.int16([4, 5, 6]),
+        "default_tensor": np.int16([9]),
+    }
     attributes = {name: numpy_helper.from_array(each) for name, each in tensors.items()} | {"ml_opset": 4}
-    check("LabelEncoder", [fed([2, 1, 0], np.int32)], domain="ai.onnx.ml", oracle=lambda x: [np.int16([6, 5, 9])], **attributes)
+    check(
+        "LabelEncoder",
+        [fed([2, 1, 0], np.int32)],
+        domain="ai.onnx.ml",
+        oracle=lambda x: [np.int16([6, 5, 9])],
+        **attributes,
+    )
 
 
 def test_integers_are_binarised_at_a_fraction():

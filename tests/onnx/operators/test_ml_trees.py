@@ -49,8 +49,8 @@ def named(trees, kind, weight=float):
 def indexed(trees, targets, dtype):
     """The attributes of opset 5."""
     forest = forests.as_forest(trees, targets)
-    sets = [[*forest.members[forest.sets == i], math.nan] for i in np.flatnonzero(forest.modes == 6)]
-    floats = {"nodes_splits": forest.thresholds, "leaf_weights": forest.weights, "membership_values": sum(sets, [])}
+    members = [x for i in np.flatnonzero(forest.modes == 6) for x in (*forest.members[forest.sets == i], math.nan)]
+    floats = {"nodes_splits": forest.thresholds, "leaf_weights": forest.weights, "membership_values": members}
     attributes = {name: numpy_helper.from_array(np.array(each, dtype)) for name, each in floats.items()}
     for way, links in ("true", forest.if_true), ("false", forest.if_false):
         attributes |= {f"nodes_{way}nodeids": np.maximum(links, ~links), f"nodes_{way}leafs": (links < 0).astype(int)}
