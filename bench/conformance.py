@@ -1,6 +1,6 @@
 """Runs the ONNX standard's node test cases through nox: `python -m bench.conformance --backend c`.
 
-The cases are those that are deterministic, in the default domain, and have only the element types that nox has.
+The cases are those that are deterministic, in the default domain or `ai.onnx.ml`, and have only nox's element types.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Outcome:
 def cases() -> list[Case]:
     """The selected cases. Generating them takes many seconds, so they are kept on disk."""
     folder = cache_folder()
-    path = folder / f"onnx-{onnx.__version__}-node-cases.pickle"
+    path = folder / f"onnx-{onnx.__version__}-node-and-ml-cases.pickle"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
@@ -90,7 +90,7 @@ def _generate() -> Iterator[tuple[Any, ...]]:
 def _is_selected(name: str, model: onnx.ModelProto) -> bool:
     graph = model.graph
     ordinary = all(each.type.tensor_type.elem_type in ELEMENT_CODES.values() for each in (*graph.input, *graph.output))
-    standard = all(node.domain in ("", "ai.onnx") for node in graph.node)
+    standard = all(node.domain in ("", "ai.onnx", "ai.onnx.ml") for node in graph.node)
     random = any(node.op_type in _RANDOM for node in graph.node) or ("training_dropout" in name and "zero" not in name)
     return ordinary and standard and not random
 

@@ -19,9 +19,10 @@ _PAGE = """\
 # ONNX operators
 
 `python -m bench.conformance --backend NAME --table` writes this page, and `--ops Conv,Pad` runs single operators. It
-runs the node test cases of onnx {version} that are deterministic and use only the default domain and tensors of nox's
-13 types, including those that expand an operator's function body. Floats are compared with each case's own tolerance,
-and integers exactly. Triton runs in its interpreter. Operators with no case are tested in `tests/onnx/`.
+runs the node test cases of onnx {version} that are deterministic and use only the default domain, `ai.onnx.ml` and
+tensors of nox's 13 types, including those that expand an operator's function body. Floats are compared with each
+case's own tolerance, and integers exactly. Triton runs in its interpreter. Operators with no case are tested in
+`tests/onnx/`.
 
 {totals}
 

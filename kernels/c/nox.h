@@ -46,6 +46,22 @@ NOX_INLINE int64_t nox_unknown_zero(void) {
     return zero;
 }
 
+/* The thread's floating-point control word. With the bit NOX_FLUSHES, which `torch.set_flush_denormal` and libraries that
+ * were built with fast math set, a subnormal operand counts as 0. */
+#if defined(__x86_64__)
+#define NOX_FLUSHES 0x40u
+NOX_INLINE uint64_t nox_float_mode(void) { return __builtin_ia32_stmxcsr(); }
+NOX_INLINE void nox_set_float_mode(uint64_t mode) { __asm__ volatile("ldmxcsr %0" : : "m"((uint32_t){mode}) : "memory"); }
+#elif defined(__aarch64__)
+#define NOX_FLUSHES 0x1000000u
+NOX_INLINE uint64_t nox_float_mode(void) { uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+NOX_INLINE void nox_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#define NOX_FLUSHES 0u
+NOX_INLINE uint64_t nox_float_mode(void) { return 0; }
+NOX_INLINE void nox_set_float_mode(uint64_t mode) {}
+#endif
+
 NOX_INLINE void nox_prefetch(const void *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 2);
 }

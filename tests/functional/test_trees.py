@@ -53,6 +53,17 @@ def test_a_threshold_is_not_rounded_to_the_type_of_the_features(dtype, backend):
     assert torch.equal(compiled(trees, 1, "add", dtype, backend=backend)(x)["y0"], forests.walk(x, trees, 1, "add"))
 
 
+def test_zero_is_not_below_zero_where_subnormal_numbers_are_flushed():
+    trees, x = forests.grow(0, 9, 4, 1, 3, thresholds=[0.0]), rows(20, (-1, 0, 1), "float32")
+    module = compiled(trees, 1, "add", "float32", backend="c")
+    is_flushing = torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(module(x)["y0"], forests.walk(x, trees, 1, "add"))
+        assert (torch.tensor(1e-40) * 2 == 0) == is_flushing
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize("count", [1, 2000])
 def test_threads_share_blocks_of_rows_and_parts_of_the_trees(count):
     trees = forests.grow(0, count, 4, 1, 8)

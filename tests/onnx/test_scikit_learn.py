@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 import skl2onnx
-from sklearn import compose, decomposition, ensemble, impute, linear_model, naive_bayes, preprocessing, svm, tree
+from sklearn import (
+    compose,
+    decomposition,
+    ensemble,
+    impute,
+    linear_model,
+    naive_bayes,
+    neighbors,
+    preprocessing,
+    svm,
+    tree,
+)
 from sklearn.pipeline import make_pipeline
 
 import nox
@@ -87,6 +98,12 @@ def test_a_tied_vote_goes_to_the_first_class_as_in_scikit_learn():
         best = np.sort(forest.predict_proba(X))[:, -2:]
         assert (best[:, 0] == best[:, 1]).any()
         np.testing.assert_array_equal(results(module, X=X)[0], forest.predict(X))
+
+
+def test_neighbours_within_a_radius_match_scikit_learn():
+    regressor = neighbors.RadiusNeighborsRegressor(2.5)
+    module = nox.compile(nox.load_onnx(converted(regressor, X, NUMBER), domain={"X_dim0": (1, 9)}), backend="reference")
+    np.testing.assert_allclose(results(module, X=X[:9])[0][:, 0], regressor.predict(X[:9]), atol=1e-5)
 
 
 def test_noxc_verifies_a_model_that_ends_in_maps(tmp_path):

@@ -118,7 +118,8 @@ def feature_vectorizer(node: ONNXNode, *inputs: Tensor) -> Tensor:
 
 @operator("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(node: ONNXNode, x: Tensor, indices: Tensor) -> Tensor:
-    return index_select(x.unsqueeze(0) if x.ndim == 1 else x, -1, indices.flatten(), wrap=False)
+    """skl2onnx gives -1 for a neighbour that is out of reach, so a negative index counts from the end."""
+    return index_select(x.unsqueeze(0) if x.ndim == 1 else x, -1, indices.flatten())
 
 
 @operator("ZipMap", domain=ML)

@@ -101,6 +101,12 @@ def test_ragged_streams_get_wide_accesses():
 
 
 @pytest.mark.slow
+def test_trees_build_without_spills():
+    checked = cubins.check([cubins.program_of(CASES[name].graph()) for name in ("a forest", "boosted trees")])
+    assert checked and problems(checked) == {}
+
+
+@pytest.mark.slow
 def test_kernels_by_segment_build_without_spills():
     graphs = [case.graph() for name, case in CASES.items() if "segment" in name]
     for heads in [((N, 4, 32), "float16"), (N, 4, 128)]:

@@ -76,7 +76,7 @@ def test_integers_are_binarised_at_a_fraction():
     "op, inputs, attributes, given, message",
     [
         ("OneHotEncoder", [fed([0])], {"cats_int64s": [1], "zeros": 0}, f32([2]), "none of the categories"),
-        ("ArrayFeatureExtractor", [f32([1, 2]), fed([0], np.int64)], {}, i64([-1]), "out of range"),
+        ("ArrayFeatureExtractor", [f32([1, 2]), fed([0], np.int64)], {}, i64([2]), "out of range"),
     ],
 )
 def test_a_value_outside_the_table_fails_the_call(op, inputs, attributes, given, message):
