@@ -34,11 +34,12 @@ def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10)):
     rng, serials = random.Random(seed), itertools.count(3)
     case = _domain(seed, rng, large)
     while graphs:
-        # A graph of only a few kinds of op meets their interactions far more often than one of all kinds.
-        repertoire = rng.sample(moves.MOVES, rng.choice([4, 6, 10, len(moves.MOVES)]))
-        repertoire += rng.choice([[], [], [branch], [loop], [branch, loop]]) + [state] * 3 * (rng.random() < 0.2)
-        if only:
+        if only:  # draws nothing, so that a new move does not change the case
             repertoire = [BY_NAME[name] for name in only[graphs % len(only)].split()]
+        else:
+            # A graph of only a few kinds of op meets their interactions far more often than one of all kinds.
+            repertoire = rng.sample(moves.MOVES, rng.choice([4, 6, 10, len(moves.MOVES)]))
+            repertoire += rng.choice([[], [], [branch], [loop], [branch, loop]]) + [state] * 3 * (rng.random() < 0.2)
         draft = Draft(rng, case, serials, repertoire)
         _grow(draft, rng.randint(*steps))
         results = (*case.body.results, *_results(draft))

@@ -36,7 +36,7 @@ def examine_templates(case):
 
 @pytest.mark.slow
 def test_no_template_leaves_its_buffers(worker):
-    case = generator.generate(12, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
+    case = generator.generate(4, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
     for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
         message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
         assert message is None, f"\n{case}\n{message}"
