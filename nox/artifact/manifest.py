@@ -140,6 +140,7 @@ class PlanRecord(Struct):
     arenas: list[ArenaRecord]
     buffers: list[BufferRecord]
     thread_scratch_bytes: Count = 0
+    fallback_bytes: Count = 0
 
     @classmethod
     def of(cls, plan: Plan) -> PlanRecord:
@@ -149,7 +150,7 @@ class PlanRecord(Struct):
             BufferRecord(b.name, b.device, b.offset, b.max_bytes, b.size, b.dims, (b.first_step, b.end_step))
             for b in plan.buffers
         ]
-        return cls(arenas, buffers, plan.thread_scratch_bytes)
+        return cls(arenas, buffers, plan.thread_scratch_bytes, plan.fallback_bytes)
 
     def read(self) -> Plan:
         total, live, unshared, weights = (
@@ -158,7 +159,7 @@ class PlanRecord(Struct):
         buffers = (
             PlannedBuffer(b.name, b.device, b.offset, b.max_bytes, b.size, b.dims, *b.steps) for b in self.buffers
         )
-        return Plan(total, live, unshared, weights, tuple(buffers), self.thread_scratch_bytes)
+        return Plan(total, live, unshared, weights, tuple(buffers), self.thread_scratch_bytes, self.fallback_bytes)
 
 
 class DeviceFile(Struct):

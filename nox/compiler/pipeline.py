@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from nox import symbolic as S
 from nox.codegen.host.python import print_module
 from nox.codegen.lower import parameter_buffers
 from nox.codegen.reference import Interpreter
@@ -53,9 +54,14 @@ def plan_memory(job: Job, versions: Sequence[Version], layout: WeightLayout | No
         raise
     for version in versions:
         validate(version, placement)
-    launches = [step for version in versions for step in P.walk(version.steps) if isinstance(step, P.Launch)]
+    steps = [step for version in versions for step in P.walk(version.steps)]
+    launches = [step for step in steps if isinstance(step, P.Launch)]
     needs = (target.thread_scratch_bytes([x for x in launches if x.device == at]) for at, target in job.targets.items())
-    return replace(placement, plan=replace(placement.plan, thread_scratch_bytes=max(needs, default=0)))
+    results = (step.outputs for step in steps if isinstance(step, P.Call) and step.external.allocates_results)
+    sizes = (S.total(S.product(view.shape) * view.dtype.itemsize for view in views) for views in results)
+    outside = max(map(job.function.domain.maximum, sizes), default=0)
+    plan = replace(placement.plan, thread_scratch_bytes=max(needs, default=0), fallback_bytes=outside)
+    return replace(placement, plan=plan)
 
 
 def _generate(job: Job, versions: Sequence[Version], placement: Placement, weights: Weights) -> Compiled:

@@ -33,6 +33,7 @@ class Plan:
     weight_bytes: Mapping[str, int]  # outside the arena
     buffers: tuple[PlannedBuffer, ...]
     thread_scratch_bytes: int = 0  # outside the arena, for each CPU thread
+    fallback_bytes: int = 0  # outside the arena: the largest results of one operator that runs in torch
 
     def at_peak(self, device: str = "cpu") -> list[PlannedBuffer]:
         """The buffers that are live when most bytes are, largest first."""
@@ -62,7 +63,13 @@ class Plan:
 
     def __repr__(self) -> str:
         shown = [device for device in self.arena_bytes if len(self.arena_bytes) == 1 or self.at_peak(device)]
-        return "\n".join(line for device in shown for line in self._summary(device))
+        lines = [line for device in shown for line in self._summary(device)]
+        if self.fallback_bytes:
+            lines.append(
+                f"operators that run in torch take up to {human(self.fallback_bytes)} outside the arena for their "
+                "results, and their own workspace besides"
+            )
+        return "\n".join(lines)
 
     def _summary(self, device: str) -> Iterator[str]:
         size, peak = self.arena_bytes[device], self.at_peak(device)

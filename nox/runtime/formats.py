@@ -22,6 +22,7 @@ USED_BY_MODULES = {
     "nox.runtime.external:LibraryFunction": "library name device",
     "nox.runtime.external:DeviceCopy": "staging_bytes",
     "nox.runtime.external:Poison": "",
+    "nox.runtime.torch_operator:TorchOperator": "name arguments open_axes",
     # What a module reaches through `code`, so these may move.
     "nox.runtime.external:StartedCalls.popleft": "self",
     "nox.runtime.cpu.native:Native.make_frame": "self layout addresses",

@@ -11,12 +11,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 import nox
-from nox.errors import DomainError, UnsupportedError
+from nox.errors import DomainError, InputError, UnsupportedError
+from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, stored
-from nox.frontends.pytorch.signature import Input, output_names
+from nox.frontends.pytorch.signature import Input, check_keys, output_names
 from nox.frontends.pytorch.sizes import formula
-from nox.frontends.pytorch.walker import TorchConstants, draws, walk
-from nox.functional.support import emit, tensor
+from nox.frontends.pytorch.walker import Walker, as_output, declare, draws
+from nox.functional.support import emit
 from nox.graph import scope
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
@@ -29,24 +30,42 @@ class _Operands:
 
     inputs: Sequence[Tensor]
     buffers: Mapping[str, Tensor]  # those that a trace changes, as they are when the call begins
-    weights: TorchConstants
+    walker: Walker
 
 
-def assemble(graph: Graph, inputs: Sequence[Input], traces: Sequence[Trace], device: str) -> Graph:
-    weights = TorchConstants(graph, device)
+def assemble(
+    graph: Graph,
+    inputs: Sequence[Input],
+    traces: Sequence[Trace],
+    device: str,
+    state: Mapping[str, str],
+    allows_fallback: bool,
+) -> Graph:
+    """`state` maps inputs to the outputs that are their next values."""
+    check_keys({"state": state}, [each.name for each in inputs])
+    walker = Walker(graph, device, allows_fallback)
     mutated = {name: x for trace in traces for name, x in mutated_by(trace.program).items()}
     with graph:
-        declared = [graph.add_input(Tensor(each.name, each.shape, each.dtype, device)) for each in inputs]
+        declared = [graph.add_input(declare(each.name, each.shape, each.dtype, device)) for each in inputs]
         for name, initial in mutated.items():
             graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device), initial)
         buffers = {name: graph.get_state(name) for name in mutated}
         if any(draws(trace.program.graph_module) for trace in traces):
             nox.generator(device)  # its state must exist before a subgraph opens
-        outputs, changed = _dispatch(traces, _Operands(declared, buffers, weights), [])
+        outputs, changed = _dispatch(traces, _Operands(declared, buffers, walker), [])
+        walker.report(stacklevel=3)
+        if unknown := [name for name in state.values() if name not in outputs]:
+            raise InputError(f"state= names the outputs {unknown}, but the model's outputs are {list(outputs)}")
         for name, result in outputs.items():
-            graph.add_output(result, name)
+            if name not in state.values():
+                graph.add_output(result, name)
         for name, result in zip(buffers, changed):
             graph.set_state(name, result)
+        # These are declared last, so that until here they are ordinary inputs that no If or Loop has to carry.
+        following = {key: Tensor.of(graph.value_of(outputs[name])) for key, name in state.items()}
+        for key, result in following.items():
+            graph.add_state(key, graph.tensors[key])
+            graph.set_state(key, result)
     return graph
 
 
@@ -83,18 +102,20 @@ def _build(trace: Trace, operands: _Operands) -> tuple[dict[str, Tensor], list[T
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
         traced, name = node.meta.get("val"), str(spec.target)
         if spec.kind is InputKind.USER_INPUT and isinstance(traced, torch.Tensor):
-            shape = [trace.sizes.read(formula(n)) for n in traced.shape]
-            arguments.append(emit(views.conform, next(inputs), shape, f"{node.name!r} differs from what was traced"))
+            given = next(inputs)
+            shape = [*(trace.sizes.read(formula(n)) for n in traced.shape), *given.dims[traced.ndim :]]
+            given = emit(views.conform, given, shape, f"{node.name!r} differs from what was traced")
+            arguments.append(Complex(given) if traced.is_complex() else given)
         elif spec.kind is InputKind.USER_INPUT or not node.users:
             arguments.append(traced)
         elif name in operands.buffers:
             arguments.append(operands.buffers[name])
         else:
-            arguments.append(operands.weights.constant(stored(program, name), name))
-    results = walk(program.graph_module, arguments, operands.weights, trace.sizes)
+            arguments.append(operands.walker.constant(stored(program, name), name))
+    results = operands.walker.walk(program.graph_module, arguments, trace.sizes)
     specs = list(zip(program.graph_signature.output_specs, results, strict=True))
     returned = [result for spec, result in specs if spec.kind is OutputKind.USER_OUTPUT]
     written = {spec.target: result for spec, result in specs if spec.kind in MUTATIONS}
     names = output_names(pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec))
     changed = [written.get(name, old).cast(old.dtype).expand(old.dims) for name, old in operands.buffers.items()]
-    return {name: tensor(result) for name, result in zip(names, returned) if result is not None}, changed
+    return {name: as_output(result) for name, result in zip(names, returned) if result is not None}, changed

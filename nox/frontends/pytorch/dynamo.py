@@ -16,19 +16,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 import nox
 from nox.errors import DomainError, InputError, UnsupportedError
 from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
-from nox.frontends.pytorch.operators import find, kept_whole
+from nox.frontends.pytorch.decompositions import decompose
+from nox.frontends.pytorch.operators import kept_whole
+from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
-from nox.frontends.pytorch.walker import TorchConstants, check_supported, draws, walk
+from nox.frontends.pytorch.walker import Walker, as_output, as_pairs, declare, draws
 from nox.functional.randomness import take_key_as_input
-from nox.functional.support import tensor
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.module.module import Module
@@ -48,17 +48,20 @@ class DynamoOptions:
     domain: Domain
     shapes: Mapping[str, Sequence[Any]]
     freeze: bool
+    fallback: bool
     max_data_dim: int | None
     for_compile: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, options: Mapping[str, Any] | None) -> DynamoOptions:
-        rest, own = dict(options or {}), ("domain", "shapes", "freeze", "max_data_dim")
-        domain, shapes, freeze, max_data_dim = (rest.pop(name, None) for name in own)
+        rest, own = dict(options or {}), ("domain", "shapes", "freeze", "fallback", "max_data_dim")
+        domain, shapes, freeze, fallback, max_data_dim = (rest.pop(name, None) for name in own)
         passed = [name for name in inspect.signature(nox.compile).parameters if name not in _NOT_PASSED]
         if unknown := [name for name in rest if name not in passed]:
             raise InputError(f"the nox back end has no options {unknown}; it takes {[*own, *passed]}")
-        return cls(Domain.of(domain), shapes or {}, bool(freeze), max_data_dim, rest)
+        return cls(
+            Domain.of(domain), shapes or {}, bool(freeze), fallback is None or bool(fallback), max_data_dim, rest
+        )
 
 
 def compile_graph(
@@ -82,8 +85,7 @@ def compile_graph(
         return Runner(traced, views, metadata.static_input_indices, settings)
 
     alias_idle_dropouts(module)
-    decompositions = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not find(op)}
-    backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference, decompositions=decompositions)
+    backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
     with kept_whole():
         return backend(module, example_inputs)
 
@@ -120,7 +122,7 @@ class Runner:
     _boxed_call = True  # torch passes the arguments as one list
 
     def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: DynamoOptions) -> None:
-        check_supported(traced)
+        decompose(traced)
         self._traced, self._views, self._options = traced, views, options
         self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
         results: Any = traced.graph.output_node().args[0]
@@ -133,6 +135,7 @@ class Runner:
         self._weights = set(weights) if options.freeze else set()
         self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}  # each with its address and version
         self._module: Module | None = None
+        self._has_reported = False
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> list[Any]:
@@ -146,7 +149,7 @@ class Runner:
                     self._module = None
             if self._module is None:
                 self._module = self._compile(args)
-            tensors = [x for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
+            tensors = [as_pairs(x) for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._frozen]
             integers = [torch.empty(v.read(args) - v.values[0], 0) for v in self._variables.values() if v.axis is None]
             keys = [draw_key(self._device)] if self._draws else []
             results = self._module(*tensors, *integers, *keys)
@@ -162,15 +165,16 @@ class Runner:
             {symbol: graph.dims.read(v.name) + offsets[v.name] for symbol, v in self._variables.items()}
         )
         device = self._device
-        weights, operands = TorchConstants(graph, device), list[Any]()
+        walker, operands = Walker(graph, device, self._options.fallback), list[Any]()
         self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
         with graph:
             for i, each in enumerate(self._inputs):
                 if i in self._frozen:
-                    operands.append(weights.constant(args[i], f"input_{i}"))
+                    operands.append(walker.constant(args[i], f"input_{i}"))
                 elif isinstance(each, torch.Tensor):
                     shape = [sizes.read(formula(n)) for n in each.shape]
-                    operands.append(graph.add_input(Tensor(f"input_{i}", shape, each.dtype, device)))
+                    given = graph.add_input(declare(f"input_{i}", shape, each.dtype, device))
+                    operands.append(Complex(given) if each.is_complex() else given)
                 else:
                     operands.append(sizes.read(formula(each)) if isinstance(each, torch.SymInt) else each)
             for variable in self._variables.values():
@@ -178,15 +182,18 @@ class Runner:
                     graph.add_input(Tensor(variable.name, (variable.name, 0), device=device))
             if self._draws:
                 take_key_as_input(device)
-            for i, result in enumerate(walk(self._traced, operands, weights, sizes) or [0]):  # a graph needs an output
-                graph.add_output(tensor(result), f"output_{i}")
+            for i, result in enumerate(walker.walk(self._traced, operands, sizes) or [0]):  # a graph needs an output
+                graph.add_output(as_output(result), f"output_{i}")
+        if not self._has_reported:
+            walker.report(stacklevel=1)
+            self._has_reported = True
         return nox.compile(graph, **self._options.for_compile)
 
     def _as_traced(self, position: int, result: Any) -> Any:
         """The code that follows was traced with torch's strides, and may take a view that only those allow."""
         traced, order = self._outputs[position], self._orders[position]
         if isinstance(traced, torch.Tensor):
-            result = result.to(traced.device)
+            result = (torch.view_as_complex(result) if traced.is_complex() else result).to(traced.device)
             if order:
                 return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
             return result

@@ -33,6 +33,8 @@ def from_torch(
     device: Any = None,
     dtypes: Mapping[str, Any] | None = None,
     max_data_dim: int | None = None,
+    state: Mapping[str, str] | None = None,
+    fallback: bool = True,
 ) -> Graph:
     """Imports an `nn.Module`, an `ExportedProgram`, TorchScript, or a file of one of the last two. Weights are copied.
 
@@ -44,8 +46,11 @@ def from_torch(
         device: Where the graph is placed; by default where the weights are.
         dtypes: Element types by parameter name, for inputs that have no example.
         max_data_dim: Bounds each extent that only data decides.
+        state: Maps an input to the output that is its next value. The module keeps it, and starts it at zero.
+        fallback: Lets an operator that nox lacks run in torch, with a warning. False refuses such a model.
     """
     shapes, dtypes, domain = by_input("shapes", shapes), by_input("dtypes", dtypes), Domain.of(domain)
+    state = by_input("state", state)
     model = _read(model) if isinstance(model, str | os.PathLike) else getattr(model, "_orig_mod", model)
     if not isinstance(model, torch.nn.Module | ExportedProgram | torch.jit.ScriptFunction):
         raise ModelError(
@@ -60,18 +65,19 @@ def from_torch(
         inputs, domain = programs.signature_of(model, shapes, domain)
         graph = Graph("program", domain=domain, max_data_dim=max_data_dim)
         free_dims(inputs, graph.dims)
-        return assemble(graph, inputs, [programs.trace_of(model, inputs, graph.dims)], place)
+        trace = programs.trace_of(model, programs.functionalised(model), inputs, graph.dims)
+        return assemble(graph, inputs, [trace], place, state, fallback)
 
     floats = next((x.dtype for x in weights if x.is_floating_point()), torch.float32)
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         call = call_of(script.signature_of(model), example_args, shapes, dtypes, floats)
-        return script.load(model, call, domain, home, place, max_data_dim)
+        return script.load(model, call, domain, home, place, max_data_dim, state)
     call = call_of(inspect.signature(model.forward), example_args, shapes, dtypes, floats)
     # With nothing to tell their types, inputs are floats or, if the model will not have those, indices.
     calls = [call, call.with_dtype(torch.int64)] if example_args is None and not dtypes else [call]
     graph = Graph(type(model).__name__, domain=domain, max_data_dim=max_data_dim)
     call, traces = traces_of(model, calls, graph.dims, home)
-    return assemble(graph, call.inputs, traces, place)
+    return assemble(graph, call.inputs, traces, place, state, fallback)
 
 
 def _read(path: str | os.PathLike[str]) -> Any:

@@ -1,4 +1,4 @@
-"""An `ExportedProgram` in core ATen, and the condition on the dims under which it is the model."""
+"""An `ExportedProgram` without writes, and the condition on the dims under which it is the model."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from nox import symbolic as S
 from nox.errors import DomainError, NoxError, ShapeError, UnsupportedError
-from nox.frontends.pytorch.operators import find, kept_whole
+from nox.frontends.pytorch.decompositions import decompose
+from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.signature import Input, check_keys, shape_given
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
-from nox.frontends.pytorch.walker import check_supported
 from nox.graph.dims import Dims
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
@@ -53,27 +53,31 @@ def calling_torch(task: str, way_out: str) -> Iterator[None]:
         raise UnsupportedError(f"torch cannot {task} ({type(error).__name__}: {summary}); {way_out}") from error
 
 
-def trace_of(program: ExportedProgram, inputs: Sequence[Input], dims: Dims, least: int = 0) -> Trace:
-    """Decomposes what `op_map` lacks, and reads the guards that tracing and decomposing have made.
-
-    `least` is the smallest value of a symbolic size for which the trace is trusted.
-    """
-    ranges = {expr: limits(allowed) for expr, allowed in program.range_constraints.items()}
-    table = torch.export.default_decompositions()
-    for op in [op for op in table if find(op)]:
-        del table[op]
+def functionalised(program: ExportedProgram) -> ExportedProgram:
+    """A copy without writes, whose signature lists the buffers that a call changes."""
     way_out = "register each tensor that forward writes as a buffer of its own, and export with this torch version"
     with calling_torch("decompose the model", way_out), torch.no_grad():
         _replay_saved_guards(program)
         with kept_whole():
-            core = program.run_decompositions(table)
-    for spec in core.graph_signature.output_specs:
+            pure = program.run_decompositions({})
+    for spec in pure.graph_signature.output_specs:
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             raise UnsupportedError(
                 f"the model writes to its input {spec.target!r}, and a nox module never changes its inputs; "
                 "clone it in forward and return the result, or make it a buffer, which becomes state"
             )
-    check_supported(core.graph_module)
+    return pure
+
+
+def trace_of(
+    program: ExportedProgram, core: ExportedProgram, inputs: Sequence[Input], dims: Dims, least: int = 0
+) -> Trace:
+    """Decomposes what `op_map` lacks in `core`, the pure form of `program`, and reads the guards of both.
+
+    `least` is the smallest value of a symbolic size for which the trace is trusted.
+    """
+    ranges = {expr: limits(allowed) for expr, allowed in program.range_constraints.items()}
+    decompose(core.graph_module)
     sizes = TracedSizes()
     conditions = [*_guards(program, inputs, dims, sizes), *_guards(core, inputs, dims, sizes)]
     for expr, (low, high) in ranges.items():

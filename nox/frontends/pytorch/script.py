@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -35,7 +35,13 @@ def signature_of(model: Any) -> inspect.Signature:
 
 
 def load(
-    model: Any, call: ModelCall, domain: Domain, home: torch.device, device: str, max_data_dim: int | None
+    model: Any,
+    call: ModelCall,
+    domain: Domain,
+    home: torch.device,
+    device: str,
+    max_data_dim: int | None,
+    state: Mapping[str, str],
 ) -> Graph:
     _refuse_what_export_drops(model)
     dims = Dims(domain)
@@ -61,7 +67,7 @@ def load(
     present = {each.name for each in proto.graph.input}
     numbers = {name: x for name, x in feeds.items() if name in present and not isinstance(x, torch.Tensor)}
     shapes = {each.name: each.shape for each in call.inputs}
-    loader = ONNXLoader(proto, device, domain, shapes=shapes, constants=numbers, max_data_dim=max_data_dim)
+    loader = ONNXLoader(proto, device, domain, shapes=shapes, constants=numbers, state=state, max_data_dim=max_data_dim)
     script_operators.register(loader, calls)
     with collector_paused():
         return loader.load()

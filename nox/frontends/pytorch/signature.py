@@ -85,7 +85,8 @@ def call_of(
             leaf = Input(name, tuple(example.shape), example.dtype, example)
         if isinstance(leaf, Input):
             shape = shape_given(name, shapes, None if leaf.example is None else leaf.example.ndim) or leaf.shape
-            leaves[i] = replace(leaf, shape=shape, dtype=DataType.of(dtypes.get(name, leaf.dtype)).torch)
+            dtype = DataType.of(dtypes[name]).torch if name in dtypes else leaf.dtype
+            leaves[i] = replace(leaf, shape=shape, dtype=dtype)
     call = ModelCall(leaves, names, structure)
     check_keys({"shapes": shapes, "dtypes": dtypes}, [each.name for each in call.inputs])
     return call

@@ -8,20 +8,29 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental import _config as symbolic_config
+from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
-from nox.frontends.pytorch.programs import Trace, calling_torch, trace_of
+from nox.frontends.pytorch.equivalence import widened
+from nox.frontends.pytorch.in_place import remove_writes
+from nox.frontends.pytorch.nodes import calls
+from nox.frontends.pytorch.operators import name_of
+from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, trace_of
+from nox.frontends.pytorch.quick_export import results_remembered
 from nox.frontends.pytorch.signature import ModelCall, Point, sample_points, shape_at
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
 from nox.graph.dims import Dims
 
 MAX_EXPORTS = 8
+_SHOWN_INPUTS = 6
 _LEAST_SIZE = 1  # torch's symbols are positive, so it drops a test such as `n == 0` with no guard
 
 
@@ -33,13 +42,13 @@ class _Export:
 
 
 def traces_of(
-    model: torch.nn.Module, calls: list[ModelCall], dims: Dims, device: torch.device
+    model: torch.nn.Module, candidates: list[ModelCall], dims: Dims, device: torch.device
 ) -> tuple[ModelCall, list[Trace]]:
-    """The first of `calls` that the model accepts, and its traces. The first trace is the most general."""
-    points = sample_points(calls[0].inputs, dims)
+    """The first of `candidates` that the model accepts, and its traces. The first trace is the most general."""
+    points = sample_points(candidates[0].inputs, dims)
     # Without this torch takes every symbolic size to be at least 2, and drops a test such as `n == 1` with no guard.
     with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        call, first = _first_accepted(model, calls, next(points), dims, device)
+        call, first = _first_accepted(model, candidates, next(points), dims, device)
         traces, exports, problem = [_trace(model, call, first, dims)], 1, ""
         for point in points:
             if any(S.evaluate(trace.holds, point) for trace in traces):
@@ -48,7 +57,7 @@ def traces_of(
                 problem = problem or f"at {point} it takes yet another path, after {MAX_EXPORTS} exports"
                 break
             try:
-                traces.append(_trace(model, call, _export(model, call, point, dims, device), dims))
+                _add(traces, _trace(model, call, _export(model, call, point, dims, device), dims), point)
             except UnsupportedError as error:
                 problem = problem or f"at {point}, {error}"
     if problem:
@@ -59,11 +68,19 @@ def traces_of(
     return call, traces
 
 
+def _add(traces: list[Trace], new: Trace, point: Point) -> None:
+    for i, earlier in enumerate(traces):
+        if wider := widened(earlier, new, point):
+            traces[i] = wider
+            return
+    traces.append(new)
+
+
 def _first_accepted(
-    model: torch.nn.Module, calls: list[ModelCall], point: Point, dims: Dims, device: torch.device
+    model: torch.nn.Module, candidates: list[ModelCall], point: Point, dims: Dims, device: torch.device
 ) -> tuple[ModelCall, _Export]:
     errors = []
-    for call in calls:
+    for call in candidates:
         try:
             return call, _export(model, call, point, dims, device)
         except UnsupportedError as error:
@@ -78,16 +95,51 @@ def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, d
     for each, example in zip(call.inputs, examples):
         varies = (any(point[sym] > 1 for sym in S.symbols(dims.read(n))) for n in each.shape)
         dynamic[example] = {axis: Dim.AUTO for axis, varying in enumerate(varies) if varying}
-    given = ", ".join(f"{each.name}: {x.dtype}{list(x.shape)}" for each, x in zip(call.inputs, examples))
+    given = ", ".join(
+        f"{each.name}: {x.dtype}{list(x.shape)}" for each, x in zip(call.inputs[:_SHOWN_INPUTS], examples)
+    )
+    given += ", ..." if call.inputs[_SHOWN_INPUTS:] else ""
     way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
-    with calling_torch(f"export the model for ({given})", way_out), torch.no_grad(), watched(model) as changed:
+    with (
+        calling_torch(f"export the model for ({given})", way_out),
+        torch.no_grad(),
+        watched(model) as changed,
+        results_remembered(),
+        _domain_declared(model, call, dims),
+    ):
         program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
     alias_idle_dropouts(program.graph_module)
     return _Export(program, examples, changed)
 
 
+def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> RemovableHandle:
+    """Tells torch which sizes are equal and what bounds them, before it reasons about them. A comparison does that."""
+
+    def declare(_: Any, args: Any, kwargs: Any) -> None:
+        handle.remove()
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        first: dict[Any, Any] = {}
+        for each, x in zip(call.inputs, tensors):
+            for dim, size in zip(map(dims.read, each.shape), x.shape):
+                low, high = dims.domain.min_max(dim)
+                bool(first.setdefault(dim, size) == size)
+                if low < high < S.UNBOUNDED:
+                    bool(size >= low and size <= high)
+
+    handle = model.register_forward_pre_hook(declare, prepend=True, with_kwargs=True)
+    return handle
+
+
 def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims) -> Trace:
-    trace = trace_of(export.program, call.inputs, dims, _LEAST_SIZE)
+    program = export.program
+    is_ready = remove_writes(program.graph_module) and not _uses_autocast(program)
+    trace = trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
     if export.changed:
         require_repeatable(model, call, export.examples, trace.program, export.changed)
     return trace
+
+
+def _uses_autocast(program: ExportedProgram) -> bool:
+    """An export holds autocast as a region, and only a second trace spells out its casts."""
+    regions = (node for node in calls(program.graph_module) if name_of(node.target).endswith("wrap_with_autocast"))
+    return torch._C._is_any_autocast_enabled() or any(node.args[2] for node in regions)

@@ -21,15 +21,15 @@ from nox.frontends.pytorch.operators import (
     shaping,
     training,
 )
-from nox.frontends.pytorch.operators.table import find, kept_whole, name_of, op_map
+from nox.frontends.pytorch.operators.table import ModelRefused, kept_whole, name_of, op_map, row_of
 
 __all__ = [
+    "ModelRefused",
     "attention",
     "control",
     "counting",
     "creation",
     "fake_quantisation",
-    "find",
     "foreach",
     "indexing",
     "kept_whole",
@@ -43,6 +43,7 @@ __all__ = [
     "randomness",
     "reductions",
     "resizing",
+    "row_of",
     "scalars",
     "segments",
     "shaping",

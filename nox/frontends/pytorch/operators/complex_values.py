@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nox.graph.tensor import Tensor
+from nox.symbolic import Shape
 
 complex_map: dict[str, Callable[..., Any]] = {}
 """Like `op_map`, for the nodes that have a complex operand or result."""
@@ -15,3 +16,7 @@ complex_map: dict[str, Callable[..., Any]] = {}
 @dataclass(frozen=True)
 class Complex:
     pairs: Tensor  # the last axis holds the real and the imaginary part
+
+    @property
+    def dims(self) -> Shape:
+        return self.pairs.dims[:-1]

@@ -50,3 +50,6 @@ def _restored(tensors: Sequence[Tensor], node: fx.Node) -> list[Any]:
 
 
 op_map.update({"higher_order.cond": cond, "higher_order.while_loop": while_loop})
+op_map["higher_order.wrap_with_set_grad_enabled"] = lambda is_enabled, body, *operands: body(*operands)
+# Where autocast is on, the model is traced again, which spells out its casts.
+op_map["higher_order.wrap_with_autocast"] = lambda device, dtype, is_on, caches, body, *operands: body(*operands)

@@ -16,7 +16,7 @@ from torch import fx
 from nox import functional as F
 from nox import symbolic as S
 from nox.errors import InputError, UnsupportedError
-from nox.frontends.pytorch.operators.table import aten, name_of, op_map, with_node
+from nox.frontends.pytorch.operators.table import aten, op_map, with_node
 from nox.functional.support import as_dim, builder
 from nox.graph.tensor import Tensor
 from nox.symbolic import Dim
@@ -45,14 +45,7 @@ def constrain_size(n: Dim, min: int | None = None, max: int | None = None) -> No
     constrain_range(n, min or 0, max)
 
 
-@with_node
-def getitem(node: fx.Node, results: Any, position: int) -> Any:
-    if results[position] is None and node.users:
-        raise UnsupportedError(f"nox does not compute result {position} of {name_of(node.all_input_nodes[0].target)}")
-    return results[position]
-
-
-op_map["python.getitem"] = getitem
+op_map["python.getitem"] = operator.getitem
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

@@ -10,8 +10,7 @@ from torch import fx
 from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.errors import UnsupportedError
-from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
+from nox.frontends.pytorch.operators.table import ModelRefused, aten, same_as_factory, with_node
 from nox.frontends.pytorch.sizes import formula
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
@@ -20,7 +19,8 @@ same_as_factory(
     "diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int transpose.int tril triu unfold unsqueeze "
     "view"
 )
-aten("_unsafe_view _reshape_copy")(F.reshape)
+aten("_unsafe_view _reshape_copy reshape")(F.reshape)
+aten("contiguous")(lambda x: x)
 aten("split_with_sizes")(F.split)
 aten("expand")(lambda x, size, implicit=False: x.expand(size))
 aten("slice")(lambda x, dim=0, start=None, end=None, step=1: x.slice_axis(dim, start, end, step))
@@ -91,5 +91,5 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: Any = 0, dim1: int = 0, 
 def written_windows(windows: Tensor, shape: Sequence[Any], dim: int, size: Any, step: Any) -> Tensor:
     """torch traces a write through `unfold` as this, which would zero the elements that are in no window."""
     if step != size or windows.dims[dim % len(shape)] * size != shape[dim]:
-        raise UnsupportedError("the model writes through unfold, whose windows may overlap or leave gaps; use slices")
+        raise ModelRefused("the model writes through unfold, whose windows may overlap or leave gaps; use slices")
     return windows.movedim(-1, dim % len(shape) + 1).reshape(shape)

@@ -7,19 +7,28 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 from torch._export.utils import _special_op_to_preserve_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils import _pytree as pytree
 
 from nox import functional as F
+from nox.errors import UnsupportedError
+from nox.frontends.pytorch.operators.complex_values import complex_map
 
 Row = TypeVar("Row", bound=Callable[..., Any])
 
 op_map: dict[str, Callable[..., Any]] = {}
 """Functions that take an operator's own arguments, by "namespace.name.overload", or by "namespace.name" for its plain
-overloads. An operator that is listed here is kept whole; torch decomposes the others."""
+overloads. An operator that is not listed is decomposed by torch. It runs in torch if that fails, or if its function
+raises UnsupportedError."""
 
 _KEPT_WHOLE: dict[Any, Callable[..., Any]] = {}
 _PLAIN_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+
+class ModelRefused(UnsupportedError):
+    """A fault of the model, which running the operator in torch would only hide."""
 
 
 def name_of(target: Any) -> str:
@@ -29,10 +38,17 @@ def name_of(target: Any) -> str:
     return f"{'higher_order' if isinstance(target, torch._ops.HigherOrderOperator) else 'python'}.{target.__name__}"
 
 
-def find(target: Any) -> Callable[..., Any] | None:
-    name = name_of(target)
+def row_of(node: fx.Node) -> Callable[..., Any] | None:
+    name = name_of(node.target)
+    is_operator = isinstance(node.target, torch._ops.OpOverload) and not name.startswith(("aten.sym_", "aten._assert"))
+    table = complex_map if is_operator and _is_complex(node) else op_map
     stem, _, overload = name.rpartition(".")
-    return op_map.get(name) or (op_map.get(stem) if overload in _PLAIN_OVERLOADS else None)
+    return table.get(name) or (table.get(stem) if overload in _PLAIN_OVERLOADS else None)
+
+
+def _is_complex(node: fx.Node) -> bool:
+    traced = pytree.tree_leaves([*node.args, *(each.meta.get("val") for each in (node, *node.all_input_nodes))])
+    return any(x.is_complex() if isinstance(x, torch.Tensor) else isinstance(x, complex) for x in traced)
 
 
 def aten(names: str) -> Callable[[Row], Row]:

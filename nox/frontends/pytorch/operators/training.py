@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from nox.errors import UnsupportedError
-from nox.frontends.pytorch.operators.table import aten
+from nox.frontends.pytorch.operators.table import ModelRefused, aten
 from nox.graph.tensor import Tensor
 
 
 def refuse_training(layer: str) -> NoReturn:
-    raise UnsupportedError(f"{layer} is in training mode, and nox compiles only inference; call model.eval() first")
+    raise ModelRefused(f"{layer} is in training mode, and nox compiles only inference; call model.eval() first")
 
 
 @aten("native_dropout")

@@ -1,0 +1,75 @@
+"""Makes `torch.export` infer the result of each distinct operator call once.
+
+Most of an export's time goes into inferring symbolic shapes and strides, and each layer of a deep model repeats the
+calls of the first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+
+from nox.frontends.pytorch.nodes import signature
+
+
+@contextlib.contextmanager
+def results_remembered() -> Iterator[None]:
+    """Traced tensors then no longer tell which of them share memory. Only functionalisation needs that."""
+    record, call = proxy_tensor.proxy_call, torch._ops.OpOverload.__call__
+    known: dict[Any, Any] = {}
+    recording: dict[tuple[int, Any], Any] = {}  # the tracer for each thread and operator that is about to be inferred
+
+    def record_quickly(mode: Any, operator: Any, pre_dispatch: bool, *arguments: Any) -> Any:
+        key = threading.get_ident(), operator
+        if pre_dispatch and operator.namespace == "aten" and not operator._schema.is_mutable:
+            recording[key] = mode.tracer
+        try:
+            return record(mode, operator, pre_dispatch, *arguments)
+        finally:
+            recording.pop(key, None)
+
+    def call_quickly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (tracer := recording.pop((threading.get_ident(), operator), None)) is None:
+            return call(operator, *args, **kwargs)
+        return _infer(known, (tracer, operator), functools.partial(call, operator), *args, **kwargs)
+
+    with (
+        mock.patch.object(proxy_tensor, "proxy_call", record_quickly),
+        mock.patch.object(torch._ops.OpOverload, "__call__", call_quickly),
+    ):
+        yield
+
+
+def _infer(known: dict[Any, Any], scope: Any, infer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if not operands or not all(map(_is_plain, operands)):
+        return infer(*args, **kwargs)
+    key = (scope, signature((args, kwargs)), torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
+    if key in known:
+        return pytree.tree_map(lambda x: operands[x] if isinstance(x, int) else _twin(x), known[key])
+    result = infer(*args, **kwargs)
+    if all(map(_is_plain, pytree.tree_leaves(result))) and not free_unbacked_symbols(result):
+        places = {id(x): i for i, x in enumerate(operands)}  # `contiguous` and `to` may return their operand
+        known[key] = pytree.tree_map(lambda x: places[id(x)] if id(x) in places else _twin(x), result)
+    return result
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is FakeTensor and x.constant is None and x.layout is torch.strided and not x.is_nested
+
+
+def _twin(x: FakeTensor) -> FakeTensor:
+    """Another tensor with the same metadata, which keeps what torch has proved about its strides."""
+    with no_dispatch(), in_kernel_invocation_manager(x.fake_mode), torch._C.DisableTorchFunction():
+        return FakeTensor(x.fake_mode, x.detach(), x.fake_device)
