@@ -68,7 +68,7 @@ def _search(
 
     def behind(names: Iterable[str], among: Iterable[str]) -> set[str]:
         reached, allowed = set(names), set(among)
-        for name in reversed(producers):
+        for name in reversed(list(producers)):
             if name in reached and name in allowed:
                 reached.update(producers[name].reads)
         return reached

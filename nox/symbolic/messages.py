@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nox.symbolic.expr import CallAtom, Dim, atoms, is_boolean, ordered, polynomial, product, size, symbols, terms
+from nox.symbolic.expr import CallAtom, Dim, Sym, atoms, is_boolean, ordered, polynomial, product, size, symbols, terms
 from nox.symbolic.printer import COMPARISON, LOGIC, PRIMARY, SUM, Printer
 
 # These bind more loosely than anything in generated code.
@@ -18,6 +18,8 @@ def in_full(dim: Dim) -> str:
 
 def in_short(dim: Dim) -> str:
     """`in_full` if that fits a line. Otherwise the start of a row of conditions, or only what `dim` depends on."""
+    if isinstance(dim, Sym):
+        return dim.name  # whole, because a domain finds a symbol by its text
     if size(dim) <= _LONGEST_TEXT and len(text := in_full(dim)) <= _LONGEST_TEXT:
         return text
     if _is_condition(dim) and (row := _row(dim)):

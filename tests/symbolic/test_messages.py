@@ -30,3 +30,7 @@ def test_a_long_row_of_conditions_is_cut_short():
 def test_a_long_formula_is_named_by_what_it_depends_on(finish, text):
     dim = finish(S.total((N + M) % k for k in range(2, 20)))
     assert f"{dim}" == f"<a {text} m, n>" and "(m + n) % 19" in in_full(dim)
+
+
+def test_a_name_is_never_shortened():
+    assert str(S.symbol("n" * 200)) == "n" * 200

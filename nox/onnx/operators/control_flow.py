@@ -106,8 +106,8 @@ def _branch(node: ONNXNode, condition: Dim, branches: Branches, elements: dict[i
 def _sole_branch(node: ONNXNode, block: If, failed: bool, error: NoxError) -> list[Tensor]:
     """The results of the branch that could be built. The model is right as long as no call takes the other."""
     (graph,), b = block.subgraphs.values(), builder()
-    path = f"take the {'then' if failed else 'else'} branch" if node.op_type == "If" else "give its result a rank"
-    b.require(_FACTS[graph], f"these inputs {path}, which does not fit: {error}")
+    path = f"take the {'then' if failed else 'else'} branch, which" if node.op_type == "If" else "give it a rank that"
+    b.require(_FACTS[graph], f"these inputs {path} does not fit: {error}")
     block.graph.state_values.update(graph.state_values)
     return list(map(Tensor.of, control.inline(b, graph.builder.region([], graph.output_values))))
 

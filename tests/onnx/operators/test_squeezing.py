@@ -53,7 +53,7 @@ def test_a_call_whose_rank_does_not_fit_the_later_nodes_fails():
     model = parse("m (float[a, 1, 4] x) => (y) { s = Squeeze(x)  y = Transpose<perm = [1, 0]>(s) }")
     module = compiled(model, domain={"a": (1, 3)})
     assert_matches_onnxruntime(model, module, x=floats(2, 1, 4))
-    with pytest.raises(nox.ShapeError, match="give its result a rank, which does not fit"):
+    with pytest.raises(nox.ShapeError, match="give it a rank that does not fit"):
         module(floats(1, 1, 4))
 
 
