@@ -18,7 +18,7 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._guards import Guard, Source
 
-from nox.frontends.pytorch.operators.strided import STRIDED_OPS
+from nox.frontends.pytorch.operators.strided import reads_strides
 
 Views = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
@@ -65,6 +65,32 @@ def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta) -> Vi
     return torch.enable_grad()(fx.GraphModule(torch.nn.Module(), views).forward)
 
 
+def split_off_strided_arguments(traced: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
+    """Makes each `as_strided` of an argument a further argument, since it may reach memory that a module does not get.
+
+    Gives the function from the arguments to those further ones.
+    """
+    views, placeholders = fx.Graph(), traced.graph.find_nodes(op="placeholder")
+    arguments = fx.Proxy(views.placeholder("arguments"))
+    copies = {node: arguments[i].node for i, node in enumerate(placeholders)}  # type: ignore[index]
+    reads = []
+    for node in traced.graph.nodes:
+        is_read = node.target in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_copy.default)
+        is_size = node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymInt)
+        is_size = is_size and node.target is not torch.ops.aten._local_scalar_dense.default
+        if (is_read or is_size or _is_view(node)) and all(each in copies for each in node.all_input_nodes):
+            copies[node] = views.node_copy(node, copies.__getitem__)
+            if is_read:
+                reads.append(node)
+    for node in reads:
+        with traced.graph.inserting_after(placeholders[-1]):
+            placeholders.append(traced.graph.placeholder(f"{node.name}_argument"))
+        node.replace_all_uses_with(placeholders[-1], propagate_meta=True)
+    views.output([copies[node] for node in reads])
+    views.eliminate_dead_code()
+    return fx.GraphModule(torch.nn.Module(), views).forward
+
+
 def guard_memory(traced: fx.GraphModule, metadata: ViewAndMutationMeta, captured: fx.GraphModule) -> None:
     """Has Dynamo, whose graph is `captured`, trace again when its inputs lie otherwise than `traced` assumes.
 
@@ -72,7 +98,7 @@ def guard_memory(traced: fx.GraphModule, metadata: ViewAndMutationMeta, captured
     """
     inputs = [(node._dynamo_source, node.meta["example_value"]) for node in captured.graph.find_nodes(op="placeholder")]
     tensors = {source: x for source, x in inputs if isinstance(x, torch.Tensor) and source is not None}
-    if any(node.target in STRIDED_OPS for node in traced.graph.nodes):
+    if any(map(reads_strides, traced.graph.nodes)):
         fixed = [source for source, x in tensors.items() if isinstance(x.storage_offset(), int)]
         _guard(_offsets, fixed)
     if metadata.mutated_inp_runtime_indices:

@@ -21,12 +21,19 @@ from torch._guards import TracingContext
 
 import nox
 from nox.errors import DomainError, InputError, UnsupportedError
-from nox.frontends.pytorch.aliasing import Views, alias_idle_dropouts, guard_memory, split_off_views
+from nox.frontends.pytorch.aliasing import (
+    Views,
+    alias_idle_dropouts,
+    guard_memory,
+    split_off_strided_arguments,
+    split_off_views,
+)
 from nox.frontends.pytorch.decompositions import decompose
 from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.operators.complex_values import Complex
-from nox.frontends.pytorch.operators.strided import allow_strided_ops, memory_order
+from nox.frontends.pytorch.operators.strided import memory_order
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
+from nox.frontends.pytorch.training_mode import dynamo_saw_training, refuse_training_layers
 from nox.frontends.pytorch.walker import Walker, as_output, as_pairs, declare, draws
 from nox.functional.randomness import take_key_as_input
 from nox.graph.graph import Graph
@@ -77,11 +84,12 @@ def compile_graph(
         )
 
     def for_inference(traced: fx.GraphModule, _: Any) -> Runner:
+        if dynamo_saw_training():
+            refuse_training_layers(module)
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
         guard_memory(traced, metadata, module)
         views = split_off_views(traced, metadata)
-        allow_strided_ops(traced)
         return Runner(traced, views, metadata.static_input_indices, settings)
 
     alias_idle_dropouts(module)
@@ -122,6 +130,7 @@ class Runner:
     _boxed_call = True  # torch passes the arguments as one list
 
     def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: DynamoOptions) -> None:
+        self._strided_arguments = split_off_strided_arguments(traced)
         decompose(traced)
         self._traced, self._views, self._options = traced, views, options
         self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
@@ -139,6 +148,7 @@ class Runner:
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> list[Any]:
+        args = [*args, *self._strided_arguments(args)]
         with self._lock:
             changed = {i for i, (_, *stamp) in self._frozen.items() if stamp != _stamp(args[i])}
             self._weights -= changed  # what has changed once is an input from now on

@@ -18,6 +18,7 @@ from nox.frontends.pytorch import programs, script
 from nox.frontends.pytorch.assembly import assemble
 from nox.frontends.pytorch.signature import call_of, free_dims
 from nox.frontends.pytorch.tracing import traces_of
+from nox.frontends.pytorch.training_mode import refuse_training_layers
 from nox.graph.graph import Graph
 from nox.graph.importing import by_input
 from nox.symbolic.domain import Domain
@@ -62,6 +63,7 @@ def from_torch(
     place = device_name(home if device is None else device)
 
     if isinstance(model, ExportedProgram):
+        refuse_training_layers(model.graph_module)  # a program does not record the mode that it was exported in
         inputs, domain = programs.signature_of(model, shapes, domain)
         graph = Graph("program", domain=domain, max_data_dim=max_data_dim)
         free_dims(inputs, graph.dims)

@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch import script_operators
-from nox.frontends.pytorch.operators.training import refuse_training
 from nox.frontends.pytorch.programs import calling_torch
 from nox.frontends.pytorch.signature import Input, ModelCall, output_names, sample_points, shape_at
+from nox.frontends.pytorch.training_mode import is_training, refuse_training
 from nox.graph.dims import Dims
 from nox.graph.graph import Graph
 from nox.onnx import ONNXLoader
@@ -106,9 +106,8 @@ def _declared(each: Input) -> onnx.ValueInfoProto:
 def _refuse_what_export_drops(model: Any) -> None:
     """The exporter switches training off, and forgets writes to attributes and inputs, all silently."""
     graph = model.inlined_graph
-    is_training = isinstance(model, torch.nn.Module) and any(getattr(m, "training", False) for m in model.modules())
     for node in _nodes(graph):
-        if is_training and any(part in node.kind() for part in _MODE_DEPENDENT):
+        if any(part in node.kind() for part in _MODE_DEPENDENT) and is_training(model):
             refuse_training(f"the model, which uses {node.kind()},")
         alias = _first_alias(node)
         written = _owner(node.inputsAt(0)) if alias and alias.is_write else None

@@ -7,12 +7,15 @@ guards, and the next is taken at a point where the guards of all earlier ones fa
 from __future__ import annotations
 
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental import _config as symbolic_config
+from torch.nn.modules import transformer
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
@@ -23,10 +26,12 @@ from nox.frontends.pytorch.equivalence import widened
 from nox.frontends.pytorch.in_place import remove_writes
 from nox.frontends.pytorch.nodes import calls
 from nox.frontends.pytorch.operators import name_of
+from nox.frontends.pytorch.operators.strided import reads_strides
 from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, trace_of
 from nox.frontends.pytorch.quick_export import results_remembered
 from nox.frontends.pytorch.signature import ModelCall, Point, sample_points, shape_at
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
+from nox.frontends.pytorch.training_mode import is_training, refuse_training_layers, training_noticed
 from nox.graph.dims import Dims
 
 MAX_EXPORTS = 8
@@ -101,15 +106,26 @@ def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, d
     given += ", ..." if call.inputs[_SHOWN_INPUTS:] else ""
     way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
     with (
+        training_noticed(model),
         calling_torch(f"export the model for ({given})", way_out),
         torch.no_grad(),
         watched(model) as changed,
         results_remembered(),
+        _masks_unread(),
         _domain_declared(model, call, dims),
     ):
         program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
+    if is_training(model):
+        refuse_training_layers(program.graph_module)
     alias_idle_dropouts(program.graph_module)
     return _Export(program, examples, changed)
+
+
+def _masks_unread() -> AbstractContextManager[Any]:
+    """`nn.Transformer` reads its masks' values to see if they are causal, which only selects a faster kernel."""
+    return mock.patch.object(
+        transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
+    )
 
 
 def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> RemovableHandle:
@@ -132,7 +148,8 @@ def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> Rem
 
 def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims) -> Trace:
     program = export.program
-    is_ready = remove_writes(program.graph_module) and not _uses_autocast(program)
+    needs_aliases = any(map(reads_strides, calls(program.graph_module)))  # which only a second trace tells
+    is_ready = not needs_aliases and remove_writes(program.graph_module) and not _uses_autocast(program)
     trace = trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
     if export.changed:
         require_repeatable(model, call, export.examples, trace.program, export.changed)

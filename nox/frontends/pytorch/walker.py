@@ -22,6 +22,7 @@ from nox.frontends.pytorch.nodes import calls_and_parts, describe
 from nox.frontends.pytorch.operators import ModelRefused, name_of, row_of
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.creation import DRAWING_OPS
+from nox.frontends.pytorch.operators.table import Walk
 from nox.frontends.pytorch.sizes import TracedSizes, formula
 from nox.functional.support import tensor
 from nox.graph import scope
@@ -120,7 +121,8 @@ class Walker:
             reason = ""
             try:
                 if row := row_of(node):
-                    return _recorded(node, args, kwargs, lambda: _apply(row, node, args, kwargs))
+                    given = (Walk(node, values, sizes), *args) if hasattr(row, "takes_walk") else args
+                    return _recorded(node, args, kwargs, lambda: _apply(row, node, given, kwargs))
                 if node.meta.get("parts") is not None:
                     return _recorded(node, args, kwargs, lambda: self._from_parts(node, values, sizes))
             except (UnsupportedError, ShapeError) as error:

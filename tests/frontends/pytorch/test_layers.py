@@ -156,3 +156,13 @@ def test_the_weights_of_experts_are_not_copied(backend):
     weights = torch.randint(-2, 3, (3, 64, 64), generator=torch.Generator().manual_seed(0)).float()
     module = check(experts, make, [("n", 64), ("n",)], backend=backend, w=weights)
     assert module.plan.arena_bytes["cpu"] < weights[0].nbytes
+
+
+def test_a_stock_transformer_takes_a_causal_mask_and_padding():
+    def translate(self, x):
+        n = x.shape[1]
+        padding, causal = torch.arange(n) >= torch.tensor([[9], [3]]), torch.full((n, n), -math.inf).triu(1)
+        return self.net(x, -x, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
+
+    net = nn.Transformer(8, 2, 1, 1, 12, batch_first=True)
+    check(translate, lambda n: (torch.randn(2, n, 8),), [(2, "n", 8)], net=net)

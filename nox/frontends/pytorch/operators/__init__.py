@@ -19,7 +19,7 @@ from nox.frontends.pytorch.operators import (
     scalars,
     segments,
     shaping,
-    training,
+    strided,
 )
 from nox.frontends.pytorch.operators.table import ModelRefused, kept_whole, name_of, op_map, row_of
 
@@ -47,5 +47,5 @@ __all__ = [
     "scalars",
     "segments",
     "shaping",
-    "training",
+    "strided",
 ]  # fmt: skip

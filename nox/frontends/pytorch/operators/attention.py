@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torch import fx
-
 from nox import functional as F
-from nox.frontends.pytorch.operators.results import only_first
-from nox.frontends.pytorch.operators.table import aten, with_node
-from nox.frontends.pytorch.operators.training import refuse_training
+from nox.errors import UnsupportedError
+from nox.frontends.pytorch.operators.table import aten
 from nox.functional.attention import attend
 from nox.graph.tensor import Tensor
 
@@ -28,15 +25,13 @@ def attention(
     **options: Any,
 ) -> Tensor:
     if dropout_p:
-        refuse_training("the dropout of an attention")
+        raise UnsupportedError("nox has no attention with dropout")
     return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, **options)
 
 
 # Under torch.compile, attention arrives as the kernel that torch would have picked for the device.
 @aten("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention")
-@with_node
 def flash_attention(
-    node: fx.Node,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -46,13 +41,11 @@ def flash_attention(
     **options: Any,
 ) -> list[Tensor | None]:
     grouped = q.dims[-3] != k.dims[-3]
-    return only_first(node, attention(q, k, v, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=grouped, **options))
+    return [attention(q, k, v, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=grouped, **options), *[None] * 8]
 
 
 @aten("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-@with_node
 def biased_attention(
-    node: fx.Node,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -61,7 +54,7 @@ def biased_attention(
     *args: Any,
     **options: Any,
 ) -> list[Tensor | None]:
-    return flash_attention(node, q, k, v, *args, attn_mask=bias, **options)
+    return flash_attention(q, k, v, *args, attn_mask=bias, **options)
 
 
 @aten("_masked_softmax")

@@ -9,10 +9,12 @@ import torch
 from torch import fx
 
 from nox import functional as F
-from nox.frontends.pytorch.operators.results import only_first, uses_later_results
-from nox.frontends.pytorch.operators.table import aten, with_node
-from nox.frontends.pytorch.operators.training import refuse_training
+from nox.frontends.pytorch.operators.table import ModelRefused, aten, with_node
 from nox.graph.tensor import Tensor
+
+
+def _uses_statistics(node: fx.Node) -> bool:
+    return any(user.op == "output" or user.args[1] != 0 for user in node.users)
 
 
 def _statistics(x: Tensor, axes: Sequence[int], eps: float, keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -30,7 +32,7 @@ def layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps:
 @with_node
 def native_layer_norm(node: fx.Node, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     y = x.layer_norm(shape, weight, bias, eps)
-    return (y, *_statistics(x, range(-len(shape), 0), eps, True)) if uses_later_results(node) else only_first(node, y)
+    return (y, *_statistics(x, range(-len(shape), 0), eps, True)) if _uses_statistics(node) else (y, None, None)
 
 
 @aten("rms_norm")
@@ -54,8 +56,8 @@ def group_norm(
     node: fx.Node, x: Tensor, weight: Any, bias: Any, n: Any, c: Any, area: Any, groups: int, eps: float
 ) -> Any:
     y = x.group_norm(groups, weight, bias, eps)
-    if not uses_later_results(node):
-        return only_first(node, y)
+    if not _uses_statistics(node):
+        return y, None, None
     return y, *_statistics(x.reshape(n, groups, c // groups * area), [2], eps)
 
 
@@ -75,15 +77,17 @@ def batch_norm(
     """The result, the statistics that it used, and the next running statistics."""
     if not training:
         y = x.batch_norm(mean, variance, weight, bias, eps=eps)
-        if not uses_later_results(node):
-            return only_first(node, y)
+        if not _uses_statistics(node):
+            return [y, *[None] * 4]
         is_saved = node.meta["val"][1].device.type != "cpu"
         return [y, *((mean, (variance + eps).rsqrt()) if is_saved else [F.zeros(0)] * 2), mean, variance]
-    if mean is not None:
-        refuse_training("a batch norm")
     wide, axes = x.cast(x.dtype.compute), [0, *range(2, x.ndim)]
-    y = x.batch_norm(wide.mean(axes), wide.var(axes, False), weight, bias, eps=eps)
-    return [y, *_statistics(x, axes, eps)]
+    results = [x.batch_norm(wide.mean(axes), wide.var(axes, False), weight, bias, eps=eps), *_statistics(x, axes, eps)]
+    if mean is None:
+        return results
+    if len(node.meta["val"]) == len(results):
+        raise ModelRefused("torch's trace hides this write to running statistics; use nn.functional.batch_norm")
+    return [*results, mean.lerp(wide.mean(axes), momentum), variance.lerp(wide.var(axes), momentum)]
 
 
 @aten("_native_batch_norm_legit_no_training")

@@ -5,22 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torch import fx
-
 from nox import functional as F
 from nox import symbolic as S
 from nox.errors import InputError, UnsupportedError
-from nox.frontends.pytorch.operators.results import only_first
-from nox.frontends.pytorch.operators.table import aten, op_map, with_node
+from nox.frontends.pytorch.operators.table import aten, op_map
 from nox.functional.support import as_dim, builder
 from nox.graph.control import Loop
 from nox.graph.tensor import Tensor
 
 
 @aten("_embedding_bag _embedding_bag_forward_only")
-@with_node
 def embedding_bag(
-    node: fx.Node,
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -42,7 +37,7 @@ def embedding_bag(
         rows = rows.masked_fill((indices == padding_idx).unsqueeze(1), -math.inf if reduce == "max" else 0)
         counts = F.segment_reduce(indices != padding_idx, offsets, "sum")
     bags, counts = F.segment_reduce(rows, offsets, "max" if reduce == "max" else "sum"), counts.unsqueeze(1)
-    return only_first(node, (bags / counts if reduce == "mean" else bags).masked_fill(counts == 0, 0))
+    return [(bags / counts if reduce == "mean" else bags).masked_fill(counts == 0, 0), None, None, None]
 
 
 @aten("segment_reduce")

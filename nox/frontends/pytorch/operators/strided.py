@@ -1,24 +1,31 @@
 """Operators that address a tensor's memory, and so depend on the strides that torch traced.
 
-Only `torch.compile` guards strides, so only it uses them. It makes them itself, where a graph writes to an input that
-shares memory with another.
+nox's tensors have no strides. So these operators go back to the tensor that owns the memory in torch, and address its
+elements. Memory that holds none of them cannot be read or written, and an attempt fails.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from nox import functional as F
 from nox import symbolic as S
-from nox.errors import UnsupportedError
-from nox.frontends.pytorch.operators.table import op_map, with_node
+from nox.errors import ShapeError
+from nox.frontends.pytorch.operators.table import Walk, aten, op_map, with_walk
+from nox.frontends.pytorch.sizes import formula
+from nox.functional.selection import checked
+from nox.functional.support import builder, value
 from nox.graph.tensor import Tensor
-from nox.symbolic import Dim
+from nox.ops import views
+from nox.symbolic import Dim, Shape
+
+_OUTSIDE = "as_strided reaches memory outside of the tensor that the model was given; pass the tensor that owns it all"
 
 
 def memory_order(traced: torch.Tensor) -> list[int]:
@@ -27,43 +34,130 @@ def memory_order(traced: torch.Tensor) -> list[int]:
     return sorted(range(traced.ndim), key=lambda axis: -(strides[axis] or S.UNBOUNDED))
 
 
-@with_node
-def strided_view(
-    node: fx.Node, x: Tensor, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Dim | None = None
-) -> Tensor:
-    order, places = _layout(node, size, stride, storage_offset)
-    return x.permute(order).flatten().index_select(0, places, wrap=False)
+def reads_strides(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith("as_strided")
 
 
-@with_node
+def _base_of(node: fx.Node) -> fx.Node:
+    """The first node of the chain of views, all of one element type, that ends in `node`."""
+
+    def memory(node: fx.Node) -> Any:
+        traced = node.meta["val"]
+        traced = traced[0] if isinstance(traced, list | tuple) else traced  # as from `split`
+        is_plain = isinstance(traced, torch.Tensor) and traced.layout is torch.strided
+        return (StorageWeakRef(traced.untyped_storage()), traced.dtype) if is_plain else node
+
+    while node.args and isinstance(source := node.args[0], fx.Node) and memory(source) == memory(node):
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()):  # it was traced as a write in place
+            break
+        node = source
+    return node
+
+
+@dataclass(frozen=True)
+class _View:
+    size: Sequence[Dim]
+    stride: Sequence[Dim]
+    offset: Dim  # from the first element of the base
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """The tensor that owns some memory, with its axes from the outermost to the innermost, and their strides."""
+
+    base: Tensor
+    strides: Shape
+
+    @classmethod
+    def of(cls, walk: Walk, x: Tensor, traced: torch.Tensor) -> _Memory:
+        order = memory_order(traced)
+        return cls(x.permute(order), tuple(_read(walk, formula(traced.stride(axis))) for axis in order))
+
+    @property
+    def is_dense(self) -> bool:
+        dims = self.base.dims
+        options = zip(dims, self.strides, S.dense_strides(dims), S.dense_strides([S.maximum(n, 1) for n in dims]))
+        return all(n == 1 or any(builder().simplify(S.eq(step, s)) == 1 for s in dense) for n, step, *dense in options)
+
+    def read(self, view: _View) -> Tensor:
+        if not self.is_dense:
+            return self.base.flatten().index_select(0, self._elements(view), wrap=False)
+        spans = self._spans(view)
+        x = views.narrow(builder(), value(self.base.flatten()), 0, view.offset * S.ge(spans[0], 1), spans[0])
+        for n, step, span in zip(view.size, view.stride, spans[1:]):
+            x = builder().emit(views.Window((n,), (span,), (step,), (1,)), x)
+        return Tensor.of(x).reshape(view.size)
+
+    def write(self, view: _View, source: Tensor) -> _Memory:
+        written = self.base.flatten().index_put([self._elements(view)], source.cast(self.base.dtype), wrap=False)
+        return _Memory(written.reshape(self.base.dims), self.strides)
+
+    def _spans(self, view: _View) -> list[Dim]:
+        """How far the view reaches in dense memory, and then each of its parts with one axis fewer."""
+        b, has_elements = builder(), S.product(S.ge(n, 1) for n in view.size)
+        b.require(S.product(S.ge(n, 0) for n in (*view.size, *view.stride)), "as_strided takes no negative numbers")
+        reaches = [S.maximum(n - 1, 0) * S.maximum(step, 0) for n, step in zip(view.size, view.stride, strict=True)]
+        spans = [b.simplify((1 + S.total(reaches[i:])) * has_elements) for i in range(len(reaches) + 1)]
+        is_inside = S.ge(view.offset, 0) * S.le(view.offset + spans[0], S.product(self.base.dims))
+        b.require(S.either(is_inside, S.negate(has_elements)), _OUTSIDE)
+        return spans
+
+    def _elements(self, view: _View) -> Tensor:
+        """For each element of the view, which of the base's it is."""
+        rest = F.full(view.size, view.offset, "int64")
+        for axis, step in enumerate(view.stride):
+            rest = rest + F.positions(view.size, axis) * step
+        if self.is_dense:
+            self._spans(view)
+            return rest
+        found = rest.zeros_like()
+        for n, step in zip(self.base.dims, self.strides):
+            digit = (rest // S.maximum(step, 1)).clamp(0, S.maximum(n - 1, 0))
+            found, rest = found * n + digit, rest - digit * step
+        return checked(found, rest == 0, _OUTSIDE)
+
+
+def _read(walk: Walk, expr: Any) -> Dim:
+    if (dim := walk.sizes.read(expr)) is None:
+        raise ShapeError(f"as_strided depends on a stride or an offset that no shape tells ({expr}); clone its input")
+    return dim
+
+
+def _offset(walk: Walk, base: torch.Tensor, viewed: torch.Tensor, given: Dim | None) -> Dim:
+    """torch counts an offset from the start of the memory, and by default keeps that of the operand."""
+    if given is None:
+        return _read(walk, formula(viewed.storage_offset()) - formula(base.storage_offset()))
+    return given - _read(walk, formula(base.storage_offset()))
+
+
+@aten("as_strided as_strided_copy")
+@with_walk
+def strided_view(walk: Walk, x: Tensor, size: Shape, stride: Shape, storage_offset: Any = None) -> Tensor:
+    base = _base_of(viewed := walk.node.all_input_nodes[0])
+    view = _View(size, stride, _offset(walk, base.meta["val"], viewed.meta["val"], storage_offset))
+    return _Memory.of(walk, walk.values[base], base.meta["val"]).read(view)
+
+
+@aten("as_strided_scatter")
+@with_walk
 def strided_scatter(
-    node: fx.Node, x: Tensor, src: Tensor, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Dim | None = None
+    walk: Walk, x: Tensor, src: Tensor, size: Shape, stride: Shape, storage_offset: Any = None
 ) -> Tensor:
-    order, places = _layout(node, size, stride, storage_offset)
-    stored = x.permute(order)
-    written = stored.flatten().index_put([places], src.cast(x.dtype), wrap=False)
-    return written.reshape(stored.dims).movedim(sorted(order), order)
+    """torch copies the operand's whole memory, writes to the copy, and takes the operand's view of that."""
+    operand = walk.node.all_input_nodes[0]
+    viewed, base = operand.meta["val"], _base_of(operand)
+    owner, traced = walk.values[base], base.meta["val"]
+    if any(formula(step) == 0 for step in viewed.stride()):  # of an expanded tensor it makes a dense copy
+        owner, traced, viewed = x, walk.node.meta["val"], walk.node.meta["val"]
+    view = _View(size, stride, _offset(walk, traced, viewed, storage_offset))
+    own = _View(x.dims, [_read(walk, formula(n)) for n in viewed.stride()], _offset(walk, traced, viewed, None))
+    return _Memory.of(walk, owner, traced).write(view, src).read(own)
 
 
-def _layout(node: fx.Node, size: Sequence[Dim], stride: Sequence[Dim], offset: Dim | None) -> tuple[list[int], Tensor]:
-    """The memory order of the node's first operand, and the place in that order of each element of the view."""
-    traced = node.all_input_nodes[0].meta["val"]
-    start = traced.storage_offset()
-    if not is_non_overlapping_and_dense_or_false(traced) or (offset is not None and not isinstance(start, int)):
-        raise UnsupportedError("as_strided needs a tensor with no gaps or overlaps, at a fixed offset; clone it first")
-    places = F.full(size, 0 if offset is None else offset - start, "int64")
-    for axis, step in enumerate(stride):
-        places = places + F.positions(size, axis) * step
-    return memory_order(traced), places
+@aten("sym_stride.int sym_storage_offset")
+@with_walk
+def traced_stride(walk: Walk, *_: Any) -> Dim:
+    return _read(walk, formula(walk.node.meta["val"]))
 
 
-STRIDED_OPS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten.as_strided.default: strided_view,
-    torch.ops.aten.as_strided_scatter.default: strided_scatter,
-}
-op_map.update({f"python.{function.__name__}": function for function in STRIDED_OPS.values()})
-
-
-def allow_strided_ops(traced: fx.GraphModule) -> None:
-    for node in traced.graph.nodes:
-        node.target = STRIDED_OPS.get(node.target, node.target)
+op_map.update({"prims.as_strided": strided_view, "prims.as_strided_scatter": strided_scatter})

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from nox import functional as F
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.complex_values import complex_map
+from nox.frontends.pytorch.sizes import TracedSizes
 
 Row = TypeVar("Row", bound=Callable[..., Any])
 
@@ -69,6 +70,20 @@ def same_as_factory(names: str) -> None:
 def with_node(function: Row) -> Row:
     """Marks a function whose first argument is the FX node, in which `meta["val"]` is the result as torch traced it."""
     vars(function)["takes_node"] = True
+    return function
+
+
+class Walk(NamedTuple):
+    """The node that is being built, and what is known of those before it."""
+
+    node: fx.Node
+    values: Mapping[fx.Node, Any]
+    sizes: TracedSizes
+
+
+def with_walk(function: Row) -> Row:
+    """Marks a function whose first argument is a `Walk`."""
+    vars(function)["takes_walk"] = True
     return function
 
 
