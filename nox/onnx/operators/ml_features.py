@@ -38,7 +38,7 @@ def normalizer(node: ONNXNode, x: Tensor) -> Tensor:
 
 @operator("Binarizer", domain=ML)
 def binarizer(node: ONNXNode, x: Tensor) -> Tensor:
-    return ((x if x.dtype.is_float else x.cast("float64")) > node["threshold"]).cast(x.dtype)
+    return ((x if x.dtype.is_float else x.cast("float64")) > float(node["threshold"])).cast(x.dtype)
 
 
 @operator("Imputer", domain=ML)

@@ -7,7 +7,8 @@ from tests.fuzz.moves.common import PRECISE, epilogue, move
 @move(1)
 def walk_trees(d):
     x, rng = d.pick(2, PRECISE), d.rng
-    x = d.let(f"{x}.flatten(1)", x.dtype)
+    first, *others = d.shape(x)
+    x = d.let(f"{x}.reshape([{first}, {' * '.join(map(str, others))}])", x.dtype)
     rows, features = d.shape(x)
     count, targets = rng.choice([1, 2, 3, 7, 8, 11, 30, 600]), rng.choice([1, 1, 2, 3, 17, 40])
     require(min(features.values) and max(rows.values) * count <= 20_000)  # the oracle takes them one by one
