@@ -103,7 +103,7 @@ def _of_apply(scalar: K.Apply, args: list[Range]) -> Range:
     if op == "abs":
         return np.where(low * high < 0, 0, result[0]), result[1]
     if op == "remainder":  # it has the sign of the dividend, and is smaller than the divisor
-        reach, is_point = np.where(least > 0, most, np.nan), result[0] == result[1]
+        reach, is_point = np.where(least * most > 0, np.maximum(most, -least), np.nan), result[0] == result[1]
         return np.where(is_point, result[0], -reach * (low < 0)), np.where(is_point, result[1], reach * (high > 0))
     return (np.nan_to_num(result[0], nan=0), np.nan_to_num(result[1], nan=1)) if is_truth else result
 

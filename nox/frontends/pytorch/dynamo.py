@@ -33,6 +33,7 @@ from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.strided import memory_order
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
+from nox.frontends.pytorch.stand_ins import use_under_dynamo
 from nox.frontends.pytorch.training_mode import dynamo_saw_training, refuse_training_layers
 from nox.frontends.pytorch.walker import Walker, as_output, as_pairs, declare, draws
 from nox.functional.randomness import take_key_as_input
@@ -96,6 +97,9 @@ def compile_graph(
     backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
     with kept_whole():
         return backend(module, example_inputs)
+
+
+use_under_dynamo(compile_graph)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 
 from nox import symbolic as S
 from nox.dtypes import DataType
@@ -78,6 +79,14 @@ def limits(allowed: Any) -> tuple[int | None, int | None]:
         int(end) if end.is_Integer and abs(end) < S.UNBOUNDED else None for end in (allowed.lower, allowed.upper)
     )
     return low, high
+
+
+def fixes_a_size(program: torch.export.ExportedProgram) -> bool:
+    """Whether the model made a plain number of a symbolic one. Tests for 0 and 1 are usual, and do not count."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+    guards = mode.shape_env.guards if mode and mode.shape_env else []
+    equations = (each.expr for each in guards if isinstance(each.expr, sympy.Eq))
+    return any(side.is_Number and (side > 1 or _holds_floats(each)) for each in equations for side in each.args)
 
 
 class TracedSizes:

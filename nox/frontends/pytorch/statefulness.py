@@ -23,6 +23,7 @@ from nox.errors import UnsupportedError
 from nox.frontends.pytorch.attributes import Snapshot, left_unchanged
 from nox.frontends.pytorch.programs import calling_torch, mutated_by, user_inputs
 from nox.frontends.pytorch.signature import ModelCall
+from nox.frontends.pytorch.stand_ins import exporting
 
 _CALLS = 3
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -46,7 +47,8 @@ def watched(model: torch.nn.Module) -> Iterator[set[str]]:
             x: (before.values.get(x), x.owner.get(x.key)) for x in variables if x.owner_id in buffers
         }
         assigned = {variable: (old, new.clone()) for variable, (old, new) in pairs.items() if _fits(old, new)}
-        changed.update(variable.name for variable in variables - assigned.keys())
+        names = (variable.name for variable in variables - assigned.keys())
+        changed.update(name for name in names if "._flat_weight" not in name)  # an RNN's list of its own parameters
         # The result may hold a buffer that is about to be written, or be a container that is about to be put back.
         result = pytree.tree_map_only(torch.Tensor, torch.clone if assigned else lambda x: x, result)
         for old, new in assigned.values():
@@ -126,7 +128,7 @@ def require_repeatable(
         "register it as a buffer with register_buffer"
     )
     try:
-        with left_unchanged(model), calling_torch("repeat the call", problem), torch.no_grad():
+        with left_unchanged(model), calling_torch("repeat the call", problem), torch.no_grad(), exporting():
             program = torch.export.export(_Repeated(model, call), operands, strict=False).run_decompositions({})
     except UnsupportedError as error:
         raise UnsupportedError(problem) from error

@@ -22,14 +22,17 @@ from torch.utils.hooks import RemovableHandle
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
+from nox.frontends.pytorch.attributes import left_unchanged
 from nox.frontends.pytorch.equivalence import widened
 from nox.frontends.pytorch.in_place import remove_writes
 from nox.frontends.pytorch.nodes import calls
 from nox.frontends.pytorch.operators import name_of
 from nox.frontends.pytorch.operators.strided import reads_strides
-from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, trace_of
+from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, mutated_by, trace_of
 from nox.frontends.pytorch.quick_export import results_remembered
 from nox.frontends.pytorch.signature import ModelCall, Point, sample_points, shape_at
+from nox.frontends.pytorch.sizes import fixes_a_size
+from nox.frontends.pytorch.stand_ins import exporting
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
 from nox.frontends.pytorch.training_mode import is_training, refuse_training_layers, training_noticed
 from nox.graph.dims import Dims
@@ -43,6 +46,7 @@ _LEAST_SIZE = 1  # torch's symbols are positive, so it drops a test such as `n =
 class _Export:
     program: ExportedProgram
     examples: list[torch.Tensor]
+    dynamic: ShapesCollection
     changed: set[str]  # the names of the Python variables that the call changed
 
 
@@ -112,13 +116,14 @@ def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, d
         watched(model) as changed,
         results_remembered(),
         _masks_unread(),
+        exporting(),
         _domain_declared(model, call, dims),
     ):
         program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
     if is_training(model):
         refuse_training_layers(program.graph_module)
     alias_idle_dropouts(program.graph_module)
-    return _Export(program, examples, changed)
+    return _Export(program, examples, dynamic, changed)
 
 
 def _masks_unread() -> AbstractContextManager[Any]:
@@ -147,13 +152,31 @@ def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> Rem
 
 
 def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims) -> Trace:
-    program = export.program
-    needs_aliases = any(map(reads_strides, calls(program.graph_module)))  # which only a second trace tells
-    is_ready = not needs_aliases and remove_writes(program.graph_module) and not _uses_autocast(program)
-    trace = trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
+    trace = _read(export.program, call, dims)
     if export.changed:
         require_repeatable(model, call, export.examples, trace.program, export.changed)
+    elif trace.conditions and fixes_a_size(export.program):
+        return _by_dynamo(model, call, export, dims, trace)
     return trace
+
+
+def _read(program: ExportedProgram, call: ModelCall, dims: Dims) -> Trace:
+    needs_aliases = any(map(reads_strides, calls(program.graph_module)))  # which only a second trace tells
+    is_ready = not needs_aliases and remove_writes(program.graph_module) and not _uses_autocast(program)
+    return trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
+
+
+def _by_dynamo(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims, narrow: Trace) -> Trace:
+    """Python's `int(n * 0.3)`, `math.sqrt(n)` and `len(x)` need plain numbers. A strict export does not."""
+    try:
+        with calling_torch("export it", ""), torch.no_grad(), left_unchanged(model), exporting(strict=True):
+            arguments = call.arguments(export.examples)
+            program = torch.export.export(model, *arguments, dynamic_shapes=export.dynamic, strict=True)  # type: ignore[arg-type]
+        alias_idle_dropouts(program.graph_module)
+        wide = narrow if fixes_a_size(program) else _read(program, call, dims)
+    except UnsupportedError:
+        return narrow
+    return wide if mutated_by(wide.program).keys() == mutated_by(narrow.program).keys() else narrow
 
 
 def _uses_autocast(program: ExportedProgram) -> bool:

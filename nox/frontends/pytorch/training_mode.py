@@ -50,7 +50,7 @@ def refuse_training_layers(module: fx.GraphModule) -> None:
 
 
 def _trains(node: fx.Node) -> bool:
-    target: Any = node.target
+    target: Any = getattr(node.target, "original", node.target)  # of a stand-in
     for signature in (
         [inspect.signature(target)] if inspect.isfunction(target) else get_signature_for_torch_op(target) or ()
     ):

@@ -2,18 +2,22 @@
 
 from nox.frontends.pytorch.operators import (
     attention,
+    complex_arithmetic,
     control,
     counting,
     creation,
     fake_quantisation,
     foreach,
+    fourier,
     indexing,
     layers,
     normalisation,
     pointwise,
     pooling,
     primitives,
+    ramps,
     randomness,
+    recurrent,
     reductions,
     resizing,
     scalars,
@@ -26,11 +30,13 @@ from nox.frontends.pytorch.operators.table import ModelRefused, kept_whole, name
 __all__ = [
     "ModelRefused",
     "attention",
+    "complex_arithmetic",
     "control",
     "counting",
     "creation",
     "fake_quantisation",
     "foreach",
+    "fourier",
     "indexing",
     "kept_whole",
     "layers",
@@ -40,7 +46,9 @@ __all__ = [
     "pointwise",
     "pooling",
     "primitives",
+    "ramps",
     "randomness",
+    "recurrent",
     "reductions",
     "resizing",
     "row_of",
@@ -49,3 +57,5 @@ __all__ = [
     "shaping",
     "strided",
 ]  # fmt: skip
+
+complex_arithmetic.extend_rows_to_parts()  # once all rows for real tensors are in
