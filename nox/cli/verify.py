@@ -46,10 +46,6 @@ class Verdict:
     cost: float | None = None  # of quantising: the error of the quantised graph on the reference back end
     gap: float | None = None  # between the module and that
 
-    @property
-    def is_unstable(self) -> bool:
-        return self.own_error is not None and self.error is not None and self.error <= _SAME_ORDER * self.own_error
-
 
 def verify(args: Namespace) -> Outcome:
     if models.is_artifact(args.model):
@@ -107,7 +103,7 @@ def verify(args: Namespace) -> Outcome:
             if verdict.status == "differs":
                 own = difference(trial.on_oracle(optimised())[name], expected[name], rounds)
                 verdict = replace(verdict, own_error=own.error)
-                if verdict.is_unstable:
+                if own.error > tolerance or gap.error <= _SAME_ORDER * own.error:
                     return replace(verdict, text=f"{verdict.text}; ONNX Runtime's optimised run {own.text}")
         return verdict
 
@@ -117,11 +113,7 @@ def verify(args: Namespace) -> Outcome:
     verdicts = _against_reference(verdicts, scheme, rounding) if scheme else verdicts
     lines = [_summary(verdicts, tolerance)]
     wrong, culprit = [each for each in verdicts if each.status == "differs" and each.output is not None], None
-    if unstable := sum(each.is_unstable for each in wrong):
-        lines.append(
-            f"at {unstable} of them ONNX Runtime differs about as much from its own unoptimised run, so the model "
-            "amplifies rounding there; raise --tolerance, or give more realistic inputs with --fill"
-        )
+    lines += _own_differences(wrong, tolerance)
     if scheme:
         lines.append(
             f"the module is quantised to {scheme}, and was also compared with its quantised graph on the reference "
@@ -130,7 +122,7 @@ def verify(args: Namespace) -> Outcome:
         if wrong and args.artifact:
             lines.append("if the artifact was made with --group-size, --skip or --dtype, give them here too")
     elif wrong:
-        first = min(wrong, key=lambda each: each.is_unstable)
+        first = min(wrong, key=lambda each: (each.own_error or 0) > tolerance)
         culprit, explanation = first_node(args, module.domain, trial_at(first.point), str(first.output), tolerance)
         lines.append(f"at {point_text(first.point)}, {explanation}")
     ok = {each.status for each in verdicts} - {"skipped"} == {"same"}
@@ -146,6 +138,16 @@ def _summary(verdicts: Sequence[Verdict], tolerance: float) -> str:
     verb, count = ("differs from", differs) if differs else ("agrees with", same)
     text = f"nox {verb} ONNX Runtime at {count} of {len(verdicts)} points, with a tolerance of {tolerance:g}"
     return f"{text}; {skipped} could not be compared" if skipped else text
+
+
+def _own_differences(wrong: Sequence[Verdict], tolerance: float) -> list[str]:
+    """Says where ONNX Runtime is no steady measure."""
+    errors = [(each.error or 0, each.own_error) for each in wrong if each.own_error is not None]
+    as_much = sum(ours <= _SAME_ORDER * own for ours, own in errors)
+    less = sum(tolerance < own < ours / _SAME_ORDER for ours, own in errors)
+    amounts = [(as_much, "about as much"), (less, "less, but also by more than the tolerance,")]
+    lines = [f"at {n} of them ONNX Runtime differs {how} from its own unoptimised run" for n, how in amounts if n]
+    return lines and [*lines, "so the model amplifies rounding; try realistic inputs with --fill, or raise --tolerance"]
 
 
 def _reference(args: Namespace, module: Module, graph: Graph | None) -> Module:

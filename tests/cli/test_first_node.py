@@ -31,7 +31,7 @@ def test_the_first_node_is_found_with_few_results_at_once(noxc, monkeypatch, fau
     assert max(sum(name[0] != "s" for name in names) for names in rounds) <= 5 and len(rounds) <= 6
 
 
-def test_verify_says_when_onnx_runtime_disagrees_with_itself(noxc):
+def test_verify_says_when_onnx_runtime_disagrees_with_itself(noxc, monkeypatch):
     """The optimiser folds the factors into the weights, and the sine magnifies the last bits."""
     rng = np.random.default_rng(0)
     weights, factors = (", ".join(map(str, rng.uniform(1, 2, n))) for n in (64, 8))
@@ -39,6 +39,8 @@ def test_verify_says_when_onnx_runtime_disagrees_with_itself(noxc):
     nodes = "c = Conv(x, w)  d = Mul(c, k)  e = Mul(d, big)  [wave] y = Sin(e)"
     write_model("m.onnx", f"m (float[1, 8, 64] x) => (y) <{constants}> {{ {nodes} }}")
     assert "ONNX Runtime differs about as much from its own unoptimised run" in noxc("verify m.onnx", status=1).out
+    monkeypatch.setitem(OPERATORS, ("", "Sin"), lambda node, x: x)
+    assert "differs less, but also by more than the tolerance" in noxc("verify m.onnx", status=1).out
 
 
 def test_onnx_runtime_counts_the_elements_of_inner_values(noxc):
