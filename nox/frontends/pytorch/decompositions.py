@@ -9,25 +9,28 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.flex_attention import flex_attention, math_attention
+from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from nox.frontends.pytorch.in_place import remove_writes
-from nox.frontends.pytorch.nodes import calls, signature, traced_arguments
+from nox.frontends.pytorch.in_place import make_plain
+from nox.frontends.pytorch.nodes import calls, operands_of, signature, subgraphs, traced_arguments
 from nox.frontends.pytorch.operators import kept_whole, row_of
 
 _DEEPEST = 12
 
 
 def decompose(module: fx.GraphModule) -> None:
-    """Drops what nothing uses, and gives nodes their `meta["parts"]`: a graph of the node's `all_input_nodes`.
+    """Drops what nothing uses, and gives nodes their `meta["parts"]`: a graph of the node's operands.
 
     Tracing a decomposition may add guards, so they must be read afterwards.
     """
@@ -54,17 +57,17 @@ class _Decomposer:
         return all(node.meta["parts"] is not None for node in lacking)
 
     def _parts(self, node: fx.Node) -> fx.GraphModule | None:
-        target = node.target
-        if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable or self._depth == _DEEPEST:
+        rules = list(_rules(node.target))
+        if not rules or self._depth == _DEEPEST:
             return None
         places = {each: i for i, each in enumerate(node.all_input_nodes)}
         pattern = repr(fx.map_arg((node.args, node.kwargs), lambda each: f"operand {places[each]}"))
-        key = (node.target, pattern, signature(traced_arguments(node)))
+        key = (node.target, pattern, signature(traced_arguments(node)), *subgraphs(node).values())
         if key not in self._known:
             self._known[key] = None  # which ends a circle of decompositions
             self._depth += 1
             try:
-                attempts = (self._trace(node, rule) for rule in _rules(node.target))
+                attempts = (self._trace(node, rule) for rule in rules)
                 self._known[key] = next((x for x in attempts if x is not None and self.annotate(x)), None)
             finally:
                 self._depth -= 1
@@ -72,10 +75,12 @@ class _Decomposer:
 
     def _trace(self, node: fx.Node, rule: Callable[..., Any]) -> fx.GraphModule | None:
         """None if torch's rule does not serve these arguments."""
-        sources = node.all_input_nodes
+        sources = operands_of(node)
 
         def call(*operands: Any) -> Any:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(sources, operands)).__getitem__)
+            args, kwargs = fx.map_arg(
+                (node.args, node.kwargs), (dict(zip(sources, operands)) | subgraphs(node)).__getitem__
+            )
             with torch._C.DisableTorchFunction():  # or a composite operator is recorded as itself
                 result = rule(*_plain(args), **{key: _plain(each) for key, each in kwargs.items()})
             if result is NotImplemented:
@@ -84,27 +89,41 @@ class _Decomposer:
 
         operands = [_own(each.meta.get("val")) for each in sources]
         try:
-            with self._fresh_sizes_ignored():
+            with self._sizes_kept():
                 parts = make_fx(call, pre_dispatch=True, _allow_fake_constant=True)(*operands)
-                if not remove_writes(parts):
-                    functional = dispatch_functionalize(call, FunctionalTensorMode(), propagate_input_mutations=True)
+                if not make_plain(parts) or _lost_track(parts):
+                    functional = dispatch_functionalize(call, FunctionalTensorMode())
                     parts = make_fx(functional, _allow_fake_constant=True)(*operands)
         except Exception:
             return None
-        return parts if _returns_alike(parts, node) else None
+        return parts if _returns_alike(parts, node) and not _lost_track(parts) else None
 
     @contextlib.contextmanager
-    def _fresh_sizes_ignored(self) -> Iterator[None]:
-        """torch expects each size that depends on data to reach the graph that it is compiling."""
-        pending = [] if self._shape_env is None else self._shape_env.pending_fresh_unbacked_symbols
+    def _sizes_kept(self) -> Iterator[None]:
+        """Stops a rule that would fix a symbolic size, and forgets the sizes that a rule reads from data."""
+        if self._shape_env is None:
+            yield
+            return
+        evaluate, pending = self._shape_env.evaluate_sym_node, self._shape_env.pending_fresh_unbacked_symbols
+
+        def evaluate_condition(number: Any, *args: Any, **kwargs: Any) -> Any:
+            if number.pytype is int and number.expr.free_symbols:
+                raise NotImplementedError
+            return evaluate(number, *args, **kwargs)
+
         before = list(pending)
         try:
-            yield
+            with mock.patch.object(self._shape_env, "evaluate_sym_node", evaluate_condition):
+                yield
         finally:
             pending[:] = before
 
 
 def _rules(operator: Any) -> Iterator[Callable[..., Any]]:
+    if operator is flex_attention:
+        yield math_attention
+    if not isinstance(operator, torch._ops.OpOverload) or operator._schema.is_mutable:
+        return
     if operator._can_decompose():
         yield operator.decompose
     if operator in decomposition_table:
@@ -131,6 +150,12 @@ def _plain(argument: Any) -> Any:
 def _own(traced: Any) -> Any:
     """Two nodes may have one traced tensor, and a trace tells its operands apart by identity."""
     return traced.detach() if isinstance(traced, torch.Tensor) else traced
+
+
+def _lost_track(parts: fx.GraphModule) -> bool:
+    """A tensor that the tracer could not follow, as through vmap, appears as a constant with no data."""
+    constants = (getattr(parts, str(node.target)) for node in parts.graph.nodes if node.op == "get_attr")
+    return any(is_fake(x) and getattr(x, "constant", None) is None for x in constants)
 
 
 def _returns_alike(parts: fx.GraphModule, node: fx.Node) -> bool:

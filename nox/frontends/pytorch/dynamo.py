@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 
 import nox
@@ -29,6 +30,7 @@ from nox.frontends.pytorch.aliasing import (
     split_off_views,
 )
 from nox.frontends.pytorch.decompositions import decompose
+from nox.frontends.pytorch.effects import remove_tokens
 from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.strided import memory_order
@@ -89,13 +91,14 @@ def compile_graph(
             refuse_training_layers(module)
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
+        remove_tokens(traced)
         guard_memory(traced, metadata, module)
         views = split_off_views(traced, metadata)
         return Runner(traced, views, metadata.static_input_indices, settings)
 
     alias_idle_dropouts(module)
     backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
-    with kept_whole():
+    with functorch_config.patch(unlift_effect_tokens=True), kept_whole():
         return backend(module, example_inputs)
 
 

@@ -15,7 +15,7 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from nox import symbolic as S
-from nox.frontends.pytorch.nodes import SYMBOLIC
+from nox.frontends.pytorch.nodes import SYMBOLIC, operands_of
 from nox.frontends.pytorch.operators import name_of
 from nox.frontends.pytorch.programs import Trace
 from nox.frontends.pytorch.sizes import formula
@@ -64,7 +64,9 @@ class _Reader:
                 found = getattr(module, str(node.target))
                 is_graph = isinstance(found, fx.GraphModule)
                 values[node] = (
-                    self._graph(found, list(range(len(found.graph.nodes)))) if is_graph else self._contents(found)
+                    self._graph(found, [f"operand {i}" for i in range(len(found.graph.nodes))])
+                    if is_graph
+                    else self._contents(found)
                 )
             elif node.op == "call_function":
                 values[node] = self._call(node, values)
@@ -86,7 +88,7 @@ class _Reader:
         if any(part in name for part in _READS_STRIDES):
             raise _Incomparable
         if (parts := node.meta.get("parts")) is not None:
-            arguments = self._graph(parts, [values[each] for each in node.all_input_nodes])
+            arguments = self._graph(parts, [values[each] for each in operands_of(node)])
         shape = [self._dim(formula(n)) for n in traced.shape] if isinstance(traced, torch.Tensor) else None
         key = repr((name, arguments, shape, getattr(traced, "dtype", None)))
         number = f"value {self._expressions.setdefault(key, len(self._expressions))}"

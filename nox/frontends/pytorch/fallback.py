@@ -13,6 +13,7 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
+from nox.frontends.pytorch.nodes import subgraphs
 from nox.frontends.pytorch.operators import name_of
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
@@ -34,7 +35,7 @@ _NUMBERS = {
 def can_run(node: fx.Node) -> bool:
     """An operator gets row-major copies of its operands and must leave them alone. No subgraph can be saved."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return not any(each.op == "get_attr" and "val" not in each.meta for each in node.all_input_nodes)
+        return not subgraphs(node)
     if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
         return False
     stem = node.target.overloadpacket.__name__.removesuffix("_copy").removesuffix("_scatter")

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from nox.frontends.pytorch.nodes import calls
-from nox.frontends.pytorch.operators import name_of
+from nox.frontends.pytorch.operators import name_of, row_of
 
 _NEW_RESULTS = (
     "linear", "matmul", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
@@ -23,14 +23,21 @@ _UPDATE_STATISTICS = ("batch_norm", "_batch_norm_impl_index", "native_batch_norm
 """These write to their fourth argument if the sixth is true, though their schemas do not say so."""
 
 
-def remove_writes(module: fx.GraphModule) -> bool:
-    """Says whether the graph is then pure. It computes the same either way."""
+def make_plain(module: fx.GraphModule) -> bool:
+    """Removes the writes that it can from a pre-dispatch graph, and says whether that then needs no second trace."""
     for node in module.graph.nodes:
         if node.target is torch.ops.aten.detach_.default:  # as in `torch.tensor([])`
             node.target = torch.ops.aten.detach.default
         elif _writes(node) and (pure := _pure_form(node)) and _is_only_seen_by(node.args[0], node):
             node.target = pure
-    return not any(map(_writes, calls(module)))
+    return not any(_writes(node) or _is_transform(node) for node in calls(module))
+
+
+def _is_transform(node: fx.Node) -> bool:
+    """Autocast and vmap change what later operators do, which only a second trace spells out."""
+    if name_of(node.target) == "higher_order.wrap_with_autocast":
+        return bool(node.args[2])
+    return name_of(node.target).startswith("python.") and row_of(node) is None
 
 
 def _writes(node: fx.Node) -> bool:

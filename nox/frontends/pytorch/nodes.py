@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -24,6 +25,19 @@ def calls_and_parts(module: fx.GraphModule) -> Iterator[fx.Node]:
         yield node
         if (parts := node.meta.get("parts")) is not None:
             yield from calls_and_parts(parts)
+
+
+def subgraphs(node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
+    """Those among the node's arguments."""
+    attributes = (each for each in node.all_input_nodes if each.op == "get_attr")
+    found = {each: operator.attrgetter(str(each.target))(node.graph.owning_module) for each in attributes}
+    return {each: module for each, module in found.items() if isinstance(module, fx.GraphModule)}
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that it reads, once each and without its subgraphs."""
+    bodies = subgraphs(node)
+    return [each for each in node.all_input_nodes if each not in bodies]
 
 
 def traced_arguments(node: fx.Node) -> Any:

@@ -24,8 +24,11 @@ from nox.frontends.pytorch.nodes import signature
 
 
 @contextlib.contextmanager
-def results_remembered() -> Iterator[None]:
-    """Traced tensors then no longer tell which of them share memory. Only functionalisation needs that."""
+def results_remembered(notify: Callable[[Any], Any]) -> Iterator[None]:
+    """Traced tensors then no longer tell which of them share memory. Only functionalisation needs that.
+
+    `notify` is called with each operator that is recorded.
+    """
     record, call = proxy_tensor.proxy_call, torch._ops.OpOverload.__call__
     known: dict[Any, Any] = {}
     recording: dict[tuple[int, Any], Any] = {}  # the tracer for each thread and operator that is about to be inferred
@@ -35,9 +38,11 @@ def results_remembered() -> Iterator[None]:
         if pre_dispatch and operator.namespace == "aten" and not operator._schema.is_mutable:
             recording[key] = mode.tracer
         try:
-            return record(mode, operator, pre_dispatch, *arguments)
+            result = record(mode, operator, pre_dispatch, *arguments)
         finally:
             recording.pop(key, None)
+        notify(operator)
+        return result
 
     def call_quickly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (tracer := recording.pop((threading.get_ident(), operator), None)) is None:

@@ -24,18 +24,18 @@ from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.attributes import left_unchanged
 from nox.frontends.pytorch.equivalence import widened
-from nox.frontends.pytorch.in_place import remove_writes
-from nox.frontends.pytorch.nodes import calls
-from nox.frontends.pytorch.operators import name_of
+from nox.frontends.pytorch.in_place import make_plain
+from nox.frontends.pytorch.nodes import SYMBOLIC, calls
 from nox.frontends.pytorch.operators.strided import reads_strides
 from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, mutated_by, trace_of
 from nox.frontends.pytorch.quick_export import results_remembered
-from nox.frontends.pytorch.signature import ModelCall, Point, sample_points, shape_at
+from nox.frontends.pytorch.signature import ModelCall, Point, leaf_names, sample_points, shape_at
 from nox.frontends.pytorch.sizes import fixes_a_size
 from nox.frontends.pytorch.stand_ins import exporting
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
 from nox.frontends.pytorch.training_mode import is_training, refuse_training_layers, training_noticed
 from nox.graph.dims import Dims
+from nox.utils.progress import progress_bar
 
 MAX_EXPORTS = 8
 _SHOWN_INPUTS = 6
@@ -66,7 +66,7 @@ def traces_of(
                 problem = problem or f"at {point} it takes yet another path, after {MAX_EXPORTS} exports"
                 break
             try:
-                _add(traces, _trace(model, call, _export(model, call, point, dims, device), dims), point)
+                _add(traces, _trace(model, call, _export(model, call, point, dims, device, []), dims), point)
             except UnsupportedError as error:
                 problem = problem or f"at {point}, {error}"
     if problem:
@@ -88,17 +88,24 @@ def _add(traces: list[Trace], new: Trace, point: Point) -> None:
 def _first_accepted(
     model: torch.nn.Module, candidates: list[ModelCall], point: Point, dims: Dims, device: torch.device
 ) -> tuple[ModelCall, _Export]:
+    """If all fail, the one that got furthest tells the real cause."""
     errors = []
     for call in candidates:
+        recorded: list[Any] = []
         try:
-            return call, _export(model, call, point, dims, device)
+            return call, _export(model, call, point, dims, device, recorded)
         except UnsupportedError as error:
-            errors.append(error)
-    raise errors[0]
+            errors.append((len(recorded), error))
+    raise max(errors, key=lambda each: each[0])[1]
 
 
-def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, device: torch.device) -> _Export:
-    """Export reads no data, so the examples hold none. A dim that is 0 or 1 at `point` is traced as that constant."""
+def _export(
+    model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, device: torch.device, recorded: list[Any]
+) -> _Export:
+    """Export reads no data, so the examples hold none. A dim that is 0 or 1 at `point` is traced as that constant.
+
+    `recorded` gets the operators as they are traced.
+    """
     examples = [torch.empty(shape_at(each, point, dims), dtype=each.dtype, device=device) for each in call.inputs]
     dynamic = ShapesCollection()  # type: ignore[no-untyped-call]
     for each, example in zip(call.inputs, examples):
@@ -114,7 +121,9 @@ def _export(model: torch.nn.Module, call: ModelCall, point: Point, dims: Dims, d
         calling_torch(f"export the model for ({given})", way_out),
         torch.no_grad(),
         watched(model) as changed,
-        results_remembered(),
+        progress_bar(f"tracing {type(model).__name__}{f' at {point}' if point else ''}", "ops") as bar,
+        results_remembered(lambda operator: (recorded.append(operator), bar.update())),
+        model.register_forward_hook(_require_tensors),
         _masks_unread(),
         exporting(),
         _domain_declared(model, call, dims),
@@ -131,6 +140,20 @@ def _masks_unread() -> AbstractContextManager[Any]:
     return mock.patch.object(
         transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
     )
+
+
+def _require_tensors(model: torch.nn.Module, args: Any, result: Any) -> None:
+    for name, leaf in zip(leaf_names(result, ""), pytree.tree_leaves(result)):
+        if not isinstance(leaf, (torch.Tensor, int, float, type(None), *SYMBOLIC)):
+            kind = type(leaf).__name__
+            way_out = (
+                "pass use_cache=False in example_args or set it in the model's config; to keep the cache, wrap the "
+                "model to take and return its tensors, and name them in state="
+                if "cache" in kind.lower()
+                else "wrap the model to return the tensors in it"
+            )
+            place = f" as {name!r}" if name else ""
+            raise UnsupportedError(f"the model returns a {kind}{place}, but a module returns only tensors; {way_out}")
 
 
 def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> RemovableHandle:
@@ -162,7 +185,7 @@ def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims)
 
 def _read(program: ExportedProgram, call: ModelCall, dims: Dims) -> Trace:
     needs_aliases = any(map(reads_strides, calls(program.graph_module)))  # which only a second trace tells
-    is_ready = not needs_aliases and remove_writes(program.graph_module) and not _uses_autocast(program)
+    is_ready = not needs_aliases and make_plain(program.graph_module) and not torch._C._is_any_autocast_enabled()
     return trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
 
 
@@ -177,9 +200,3 @@ def _by_dynamo(model: torch.nn.Module, call: ModelCall, export: _Export, dims: D
     except UnsupportedError:
         return narrow
     return wide if mutated_by(wide.program).keys() == mutated_by(narrow.program).keys() else narrow
-
-
-def _uses_autocast(program: ExportedProgram) -> bool:
-    """An export holds autocast as a region, and only a second trace spells out its casts."""
-    regions = (node for node in calls(program.graph_module) if name_of(node.target).endswith("wrap_with_autocast"))
-    return torch._C._is_any_autocast_enabled() or any(node.args[2] for node in regions)

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from nox import symbolic as S
 from nox.errors import NoxError, ShapeError, UnsupportedError
 from nox.frontends.pytorch import fallback
-from nox.frontends.pytorch.nodes import calls_and_parts, describe
+from nox.frontends.pytorch.nodes import calls_and_parts, describe, operands_of
 from nox.frontends.pytorch.operators import ModelRefused, name_of, row_of
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.creation import DRAWING_OPS
@@ -99,15 +99,15 @@ class Walker:
     def report(self, stacklevel: int) -> None:
         """Names the operators that run in torch, in one warning or one error."""
         if self.in_torch and not self._allows_fallback:
-            raise self._refusal()
+            raise UnsupportedError(self._refusal())
         if self.in_torch:
             warnings.warn(
                 f"nox lacks these operators, so they run in torch, unfused and outside the arena: {self._listed()}",
                 stacklevel=stacklevel + 1,
             )
 
-    def _refusal(self) -> UnsupportedError:
-        return ModelRefused(
+    def _refusal(self) -> str:
+        return (
             f"the model uses operators that nox lacks: {self._listed()}; let them run in torch with fallback=True, "
             "write them with others, or add functions for them to nox.frontends.pytorch.op_map"
         )
@@ -134,12 +134,13 @@ class Walker:
             if not hasattr(error, "node") and not self._is_in_parts:
                 error.args = (f"{error} (in {describe(node, name_of(node.target))})",)
                 vars(error)["node"] = node.name
+                error.__class__ = UnsupportedError if isinstance(error, ModelRefused) else type(error)
             raise
 
     def _from_parts(self, node: fx.Node, values: dict[fx.Node, Any], sizes: TracedSizes) -> Any:
         outer, self._is_in_parts = self._is_in_parts, True
         try:
-            operands = pytree.tree_leaves([values[each] for each in node.all_input_nodes])
+            operands = pytree.tree_leaves([values[each] for each in operands_of(node)])
             results = self.walk(node.meta["parts"], operands, sizes)
         finally:
             self._is_in_parts = outer
@@ -147,6 +148,8 @@ class Walker:
 
     def _in_torch(self, node: fx.Node, args: Any, kwargs: Any, sizes: TracedSizes, reason: str) -> Any:
         name = name_of(node.target)
+        if name.startswith("higher_order.auto_functionalized"):  # a custom operator that writes to an operand
+            name = name_of(node.args[0])
         if not fallback.can_run(node):
             raise UnsupportedError(
                 f"nox lacks {name}, and cannot run it in torch; write it with other operators, "
@@ -158,7 +161,7 @@ class Walker:
             if self._allows_fallback:
                 raise
             self.in_torch.setdefault(name, reason)
-            raise self._refusal() from None
+            raise UnsupportedError(self._refusal()) from None
         if is_called:
             self.in_torch.setdefault(name, reason)
         return result

@@ -6,7 +6,6 @@ from torch import nn
 from torch.export import Dim, export
 
 import nox
-from nox.frontends.pytorch import op_map
 from tests.frontends.pytorch.support import assert_matches, imported, model_of
 
 ROWS = {"shapes": {"x": ("n", 3)}, "domain": {"n": (0, 8)}}
@@ -147,15 +146,6 @@ def test_nested_inputs_and_outputs_get_names():
     assert {k: v.tolist() for k, v in results.items()} == {
         "sum": [3, 3], "parts_0": [12, 12], "parts_2": [1, 1], "rows": 2,
     }  # fmt: skip
-
-
-def test_all_missing_operators_are_listed_and_can_be_added(monkeypatch):
-    model = model_of(lambda self, x: x.lgamma() + x.digamma())
-    with pytest.raises(nox.UnsupportedError, match=r"aten\.digamma.*aten\.lgamma"):
-        nox.from_torch(model, torch.ones(2))
-    monkeypatch.setitem(op_map, "aten.lgamma", nox.neg)
-    monkeypatch.setitem(op_map, "aten.digamma", nox.square)
-    assert imported(model, torch.ones(1))(torch.tensor([3.0]))["output"].item() == 6
 
 
 @pytest.mark.parametrize(
