@@ -145,7 +145,16 @@ def through_from_torch(model: nn.Module, feed: Feed, backend: dict[str, str]) ->
 
 def through_compile(model: nn.Module, feed: Feed, backend: dict[str, str]) -> Callable[..., Any]:
     torch.compiler.reset()
-    return torch.compile(model, backend="nox", dynamic=True, options=backend)
+    compiled = torch.compile(model, backend="nox", options=backend)
+
+    def call(**inputs: torch.Tensor) -> Any:
+        for name, shape in feed.shapes.items():
+            for axis, dim in enumerate(shape):
+                if dim in feed.domain:
+                    torch._dynamo.maybe_mark_dynamic(inputs[name], axis)
+        return compiled(**inputs)
+
+    return call
 
 
 ROUTES = {"from_torch": through_from_torch, "compile": through_compile}
@@ -166,7 +175,7 @@ def compiled_modules() -> Iterator[list[nox.Module]]:
 
 def error_of(found: Any, expected: Any) -> float:
     """The worst over all results. NaN if their shapes differ."""
-    results = [[x for x in pytree.tree_leaves(each) if isinstance(x, torch.Tensor)] for each in (found, expected)]
+    results = [[x for x in pytree.tree_leaves(each) if isinstance(x, torch.Tensor)] for each in ({**found}, expected)]
     if [x.shape for x in results[0]] != [x.shape for x in results[1]]:
         return float("nan")
     return float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max())
