@@ -72,12 +72,11 @@ def frexp(input: Any) -> Split:
 
 
 @factory
-def ldexp(input: Any, other: Tensor) -> Tensor:
-    """`input * 2**other`. With an integer exponent it is exact, even where the power alone would overflow."""
-    if other.dtype.is_float:
-        x, exponent = promote(input, other)
-        return x * exponent.exp2()
-    x, exponent = as_float(input), other.cast("int64").clamp(-2 * _BIAS - 64, 2 * _BIAS + 64)
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    """`input * 2**other`. For a float and an integer it is exact, even where the power alone would overflow."""
+    if other.dtype.is_float or not input.dtype.is_float:
+        return input * other.exp2()
+    exponent = other.cast("int64").clamp(-2 * _BIAS - 64, 2 * _BIAS + 64)
     third = exponent.div(3, "trunc")
     factor = _power_of_two(third)
-    return (x.cast("float64") * factor * factor * _power_of_two(exponent - 2 * third)).cast(x.dtype)
+    return (input.cast("float64") * factor * factor * _power_of_two(exponent - 2 * third)).cast(input.dtype)
