@@ -83,26 +83,27 @@ class TensorMethods:
     max_pool2d, max_pool3d, maximum, mean, median = F.max_pool2d, F.max_pool3d, F.maximum, F.mean, F.median
     meshgrid, min, minimum, mish, mm, mode, moveaxis = F.meshgrid, F.min, F.minimum, F.mish, F.mm, F.mode, F.moveaxis
     movedim, mse_loss, mul, multinomial, multiply, mv = F.movedim, F.mse_loss, F.mul, F.multinomial, F.multiply, F.mv
-    nan_to_num, nanmedian, narrow, ndtri, ne, neg = F.nan_to_num, F.nanmedian, F.narrow, F.ndtri, F.ne, F.neg
-    negative, nextafter, nll_loss, nms, nonzero = F.negative, F.nextafter, F.nll_loss, F.nms, F.nonzero
-    nonzero_static, norm, normalize, not_equal, one_hot = F.nonzero_static, F.norm, F.normalize, F.not_equal, F.one_hot
-    ones, ones_like, outer, pad, pdist, permute = F.ones, F.ones_like, F.outer, F.pad, F.pdist, F.permute
-    pixel_shuffle, pixel_unshuffle, positions, pow = F.pixel_shuffle, F.pixel_unshuffle, F.positions, F.pow
-    prelu, prod, quantize_linear, rand, rand_like = F.prelu, F.prod, F.quantize_linear, F.rand, F.rand_like
-    randint, randn, randn_like, randperm, reciprocal = F.randint, F.randn, F.randn_like, F.randperm, F.reciprocal
-    relu, relu6, remainder, repeat, repeat_interleave = F.relu, F.relu6, F.remainder, F.repeat, F.repeat_interleave
-    reshape, reshape_as, rms_norm, roll, round, rsqrt = F.reshape, F.reshape_as, F.rms_norm, F.roll, F.round, F.rsqrt
-    scaled_dot_product_attention, scatter, scatter_add = F.scaled_dot_product_attention, F.scatter, F.scatter_add
-    scatter_reduce, searchsorted, segment_attention = F.scatter_reduce, F.searchsorted, F.segment_attention
-    segment_ids, segment_positions, segment_reduce = F.segment_ids, F.segment_positions, F.segment_reduce
-    select, selu, shape_of, sigmoid, sign, signbit = F.select, F.selu, F.shape_of, F.sigmoid, F.sign, F.signbit
-    silu, sin, sinh, slice_axis, softmax, softplus = F.silu, F.sin, F.sinh, F.slice_axis, F.softmax, F.softplus
-    softsign, sort, split, sqrt, square, squeeze = F.softsign, F.sort, F.split, F.sqrt, F.square, F.squeeze
-    stack, std, sub, subtract, sum, swapaxes, t = F.stack, F.std, F.sub, F.subtract, F.sum, F.swapaxes, F.t
-    take_along_dim, tan, tanh, tile, to, topk = F.take_along_dim, F.tan, F.tanh, F.tile, F.to, F.topk
-    transpose, tril, triu, trunc, type_as, unbind = F.transpose, F.tril, F.triu, F.trunc, F.type_as, F.unbind
-    unflatten, unfold, unique, unique_consecutive = F.unflatten, F.unfold, F.unique, F.unique_consecutive
-    unsqueeze, var, view, view_as, zeros, zeros_like = F.unsqueeze, F.var, F.view, F.view_as, F.zeros, F.zeros_like
+    nan_to_num, nanmedian, nanquantile, narrow, ndtri = F.nan_to_num, F.nanmedian, F.nanquantile, F.narrow, F.ndtri
+    ne, neg, negative, nextafter, nll_loss, nms = F.ne, F.neg, F.negative, F.nextafter, F.nll_loss, F.nms
+    nonzero, nonzero_static, norm, normalize, not_equal = F.nonzero, F.nonzero_static, F.norm, F.normalize, F.not_equal
+    one_hot, ones, ones_like, outer, pad, pdist = F.one_hot, F.ones, F.ones_like, F.outer, F.pad, F.pdist
+    permute, pixel_shuffle, pixel_unshuffle, positions = F.permute, F.pixel_shuffle, F.pixel_unshuffle, F.positions
+    pow, prelu, prod, quantile, quantize_linear, rand = F.pow, F.prelu, F.prod, F.quantile, F.quantize_linear, F.rand
+    rand_like, randint, randn, randn_like, randperm = F.rand_like, F.randint, F.randn, F.randn_like, F.randperm
+    reciprocal, relu, relu6, remainder, repeat = F.reciprocal, F.relu, F.relu6, F.remainder, F.repeat
+    repeat_interleave, reshape, reshape_as, rms_norm = F.repeat_interleave, F.reshape, F.reshape_as, F.rms_norm
+    roll, round, rsqrt, scaled_dot_product_attention = F.roll, F.round, F.rsqrt, F.scaled_dot_product_attention
+    scatter, scatter_add, scatter_reduce, searchsorted = F.scatter, F.scatter_add, F.scatter_reduce, F.searchsorted
+    segment_attention, segment_ids, segment_positions = F.segment_attention, F.segment_ids, F.segment_positions
+    segment_reduce, select, selu, shape_of, sigmoid = F.segment_reduce, F.select, F.selu, F.shape_of, F.sigmoid
+    sign, signbit, silu, sin, sinh, slice_axis = F.sign, F.signbit, F.silu, F.sin, F.sinh, F.slice_axis
+    softmax, softplus, softsign, sort, split, sqrt = F.softmax, F.softplus, F.softsign, F.sort, F.split, F.sqrt
+    square, squeeze, stack, std, sub, subtract, sum = F.square, F.squeeze, F.stack, F.std, F.sub, F.subtract, F.sum
+    swapaxes, t, take_along_dim, tan, tanh, tile, to = F.swapaxes, F.t, F.take_along_dim, F.tan, F.tanh, F.tile, F.to
+    topk, transpose, tril, triu, trunc, type_as = F.topk, F.transpose, F.tril, F.triu, F.trunc, F.type_as
+    unbind, unflatten, unfold, unique = F.unbind, F.unflatten, F.unfold, F.unique
+    unique_consecutive, unsqueeze, var, view, view_as = F.unique_consecutive, F.unsqueeze, F.var, F.view, F.view_as
+    zeros, zeros_like = F.zeros, F.zeros_like
 
 
 for _name, _method in vars(TensorMethods).items():

@@ -6,13 +6,18 @@ import math
 from typing import Any
 
 from nox import symbolic as S
-from nox.functional.arithmetic import where
+from nox.errors import ShapeError
+from nox.functional.arithmetic import ceil, floor, round, where
 from nox.functional.creation import positions
+from nox.functional.promotion import as_float, typed
 from nox.functional.reductions import Picked
-from nox.functional.support import along_axis, as_axis, as_dim, builder, factory
+from nox.functional.selection import checked
+from nox.functional.support import along_axis, as_axes, as_axis, as_dim, builder, factory, one_of
 from nox.graph.tensor import Tensor
 
-__all__ = ["kthvalue", "median", "mode", "nanmedian"]
+__all__ = ["kthvalue", "median", "mode", "nanmedian", "nanquantile", "quantile"]
+
+_ROUNDINGS = {"lower": floor, "higher": ceil, "nearest": round}
 
 
 def _picked(x: Tensor, axis: int, indices: Tensor, keepdim: bool) -> Picked:
@@ -70,3 +75,42 @@ def _median_along(input: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> Pi
     middle = (count - 1).maximum(0) >> 1
     place = middle if skips_nan else where(count < input.dims[axis], count, middle)
     return _picked(input, axis, input.argsort(axis).gather(axis, place, wrap=False), keepdim)
+
+
+@factory
+def quantile(
+    input: Any, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The value below which the share `q` of the elements lies. For a vector of shares, they come as the first axis."""
+    return _quantile(as_float(input), q, dim, keepdim, interpolation, False)
+
+
+@factory
+def nanquantile(
+    input: Any, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The `quantile` of the elements that are not NaN."""
+    return _quantile(as_float(input), q, dim, keepdim, interpolation, True)
+
+
+def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skips_nan: bool) -> Tensor:
+    one_of("interpolation", interpolation, ("linear", "midpoint", *_ROUNDINGS))
+    shares, axes = typed(q, x.dtype.compute, x.device), as_axes(dim, x.ndim)
+    if shares.ndim > 1:
+        raise ShapeError(f"{builder().where}q is a number or a vector, not of rank {shares.ndim}")
+    rows = x.movedim(axes[0], -1) if len(axes) == 1 else x.flatten()
+    n = rows.dims[_filled_axis(rows, -1, "quantile")]
+    count = (~rows.isnan()).sum(-1, True)
+    ranks = checked(shares, (shares >= 0) & (shares <= 1), "q must lie between 0 and 1") * (count - 1).maximum(0)
+    ranks = ranks if skips_nan else where(count < n, n - 1, ranks)
+    ordered = rows.sort().values
+
+    def at(places: Tensor) -> Tensor:  # a float32 may round the last place of a long row up
+        return ordered.gather(-1, places.cast("int64").minimum(n - 1), wrap=False)
+
+    if interpolation in _ROUNDINGS:
+        result = at(_ROUNDINGS[interpolation](ranks))
+    else:
+        result = at(ranks.floor()).lerp(at(ranks.ceil()), ranks - ranks.floor() if interpolation == "linear" else 0.5)
+    kept = [1 if axis in axes else extent for axis, extent in enumerate(x.dims) if keepdim or axis not in axes]
+    return result.movedim(-1, 0).reshape((*shares.dims, *kept))

@@ -11,9 +11,16 @@ TestOrderStatistics = table_tests(
         "x.median(), i.median(), void.median(), special.median(), special.nanmedian()",
         "*x.median(1), *i.median(-1, True), *special.median(0), *special.nanmedian(0), *two.median(0)",
         "*x.kthvalue(2), *x.kthvalue(n, 0, True), *two.kthvalue(1)",
+        "x.quantile(0.3), x.quantile(0.8, 1, True), special.quantile(0.1), special.nanquantile(0.4), v[0].quantile(1)",
+        "x.quantile(k / 2, 0, interpolation='nearest'), x.log().nanquantile(k / 3, -1, interpolation='midpoint')",
         "*j.mode(), *b.mode(1, True), *x.round().mode(0), *two.mode()",
     ],
-    [("x.kthvalue(0)", "k is 0"), ("x.kthvalue(4, 1)", "k is 4"), ("v[:0].median(0)", "no median")],
+    [
+        ("x.kthvalue(0)", "k is 0"),
+        ("x.kthvalue(4, 1)", "k is 4"),
+        ("v[:0].median(0)", "no median"),
+        ("x.quantile(1.5)", "between 0 and 1"),
+    ],
 )
 
 

@@ -21,7 +21,7 @@ from nox.frontends.pytorch import fallback
 from nox.frontends.pytorch.nodes import calls_and_parts, describe, operands_of
 from nox.frontends.pytorch.operators import ModelRefused, name_of, row_of
 from nox.frontends.pytorch.operators.complex_values import Complex
-from nox.frontends.pytorch.operators.creation import DRAWING_OPS
+from nox.frontends.pytorch.operators.randomness import DRAWING_OPS
 from nox.frontends.pytorch.operators.table import Walk
 from nox.frontends.pytorch.sizes import TracedSizes, formula
 from nox.functional.support import tensor

@@ -45,11 +45,12 @@ FAMILIES = {
     "pointwise": lambda x: (
         x[0].masked_fill(x > 0, 1), x.erfc(), x.tanh().erfinv(), torch.special.ndtri(x.sigmoid()), x.lgamma(),
         x.hypot(x[0, 0].double()), x.copysign(-0.0), x.fmax(x.log()), x.ldexp(x.int()), x.ldexp(x), x.frexp(),
-        (torch.add(x.double(), 0.1, alpha=3) - x) * 1e6,
+        x.isclose(x.round(), 0.1, 0.2), x.log().isclose(x.log(), equal_nan=True), x.int().isclose(x.round().int()),
+        (torch.add(x.double(), 0.1, alpha=3) - x) * 1e6, x.log().angle(),
     ),
     "ordering": lambda x: (
         x.median(), x.log().nanmedian(), x.median(0), x.kthvalue(2), x.round().mode(), x.cummax(0), x.log().cummin(1),
-        (x * 200).logcumsumexp(0), torch.cdist(x, x * 2, 1), torch.pdist(x),
+        (x * 200).logcumsumexp(0), torch.cdist(x, x * 2, 1), torch.pdist(x), x.quantile(0.3, 0),
     ),
     "counting": lambda x: (
         x.round().unique(), x.round().unique(return_counts=True), (x > 0).unique(return_inverse=True, dim=1),

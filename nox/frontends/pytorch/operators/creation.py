@@ -13,12 +13,6 @@ from nox.frontends.pytorch.operators.pointwise import wrapped
 from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.graph.tensor import Tensor
 
-DRAWING_OPS = (
-    "aten.bernoulli", "aten.cauchy", "aten.exponential", "aten.geometric", "aten.log_normal", "aten.multinomial",
-    "aten.normal", "aten.rand", "aten.uniform", "prims.normal", "prims.uniform",
-)  # fmt: skip
-"""How the names of the operators that draw random numbers begin."""
-
 aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
 aten("_to_copy")(lambda x, dtype=None: x)
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory, with_node
-from nox.functional.promotion import promoted_type, typed
+from nox.functional.promotion import as_float, promoted_type, typed
 from nox.functional.selection import checked
 from nox.functional.support import tensor, value
 from nox.graph import scope
@@ -123,6 +124,7 @@ aten("__rshift__")(_in_result_type(F.bitwise_right_shift))
 aten("ldexp")(F.ldexp)
 aten("addcmul")(_in_result_type(lambda x, a, b, value=1: x + a.cast(a.dtype.compute) * value * b))
 aten("addcdiv")(_in_result_type(lambda x, a, b, value=1: x + a.cast(a.dtype.compute) * value / b))
+aten("angle")(lambda x: F.where(x.isnan(), x, (x < 0).cast(as_float(x).dtype) * math.pi))
 aten("frac")(lambda x: x - x.trunc())
 aten("masked_fill")(lambda x, mask, value: x.masked_fill(mask, wrapped(value, x.dtype)))
 aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
@@ -132,6 +134,15 @@ aten("sign")(lambda x: x.sign().masked_fill(x.isnan(), 0))
 @with_node
 def where(node: fx.Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return F.where(condition, a.cast(node.meta["val"].dtype), b.cast(node.meta["val"].dtype))
+
+
+@aten("isclose")
+def isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    is_same = (a == b) | (a.isnan() & b.isnan() & equal_nan)
+    if rtol == atol == 0:  # floats could not tell large integers apart
+        return is_same
+    gap = (as_float(a) - as_float(b)).abs()
+    return is_same | (gap.isfinite() & (gap <= (as_float(b) * rtol).abs() + atol))
 
 
 @aten("round.decimals")

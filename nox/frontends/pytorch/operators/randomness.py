@@ -17,6 +17,12 @@ from nox.functional.support import as_dim, builder
 from nox.graph.tensor import Tensor
 from nox.ops.views import broadcast_shape
 
+DRAWING_OPS = (
+    "aten.bernoulli", "aten.cauchy", "aten.exponential", "aten.geometric", "aten.log_normal", "aten.multinomial",
+    "aten.normal", "aten.rand", "aten.uniform", "prims.normal", "prims.uniform",
+)  # fmt: skip
+"""How the names of the operators that draw random numbers begin."""
+
 
 def drawing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A row for a function that takes the type of its result first. That can depend on torch's settings."""

@@ -14,7 +14,8 @@ from nox.graph.tensor import Tensor
 
 same_as_factory(
     "all all.dim all.dims any any.dim any.dims argmax argmin cumprod cumsum max.dim min.dim prod prod.dim_int sort "
-    "topk cummax cummin kthvalue logcumsumexp median median.dim mode nanmedian nanmedian.dim"
+    "topk cummax cummin kthvalue logcumsumexp median median.dim mode nanmedian nanmedian.dim "
+    "quantile quantile.scalar nanquantile nanquantile.scalar"
 )
 aten("_logcumsumexp")(F.logcumsumexp)
 aten("_is_all_true")(F.all)
