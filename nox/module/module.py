@@ -157,6 +157,10 @@ class Module:
         """Starts the state again. It takes the dims of the next call, and `dims` for those that no input has."""
         self.instance.reset_state(dims)
 
+    def truncate_state(self, /, **dims: int) -> None:
+        """Keeps the first rows of every state along these dims, as in `truncate_state(length=8)`."""
+        self.instance.truncate_state(dims)
+
     def warm_up(self, shapes: Sequence[Mapping[Any, int]] | None = None) -> None:
         """Takes the first-call costs of cuDNN, cuBLAS and CUDA graphs now, for calls from this thread.
 

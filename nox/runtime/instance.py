@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import operator
 import os
 import threading
 import weakref
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from nox import symbolic as S
-from nox.errors import DomainError, InputError, NoxError, UnsupportedError
+from nox.errors import InputError, NoxError, UnsupportedError
 from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
 from nox.runtime.executable import ArenaSlot, Executable
@@ -245,15 +244,27 @@ class Instance:
 
     def reset_state(self, dims: Mapping[str, int]) -> None:
         """Starts the state again. It then takes the dims of the next call, and `dims` for those that no input has."""
-        known = {sym.name: sym for sym in self.signature.values}
-        for name, n in dims.items():
-            if name not in known:
-                raise DomainError(f"reset_state was given {name!r}, which is no dim; the module has {list(known)}")
-            self.signature.require_allowed(known[name], n, "given to reset_state")
+        preset = self.signature.named(dims, "reset_state")
         with self.lock:
             self._state_shapes = [None] * len(self._state)
             self._bindings.clear()
-            self._preset: dict[Sym, int] = {known[name]: operator.index(n) for name, n in dims.items()}
+            self._preset: dict[Sym, int] = preset
+
+    def truncate_state(self, dims: Mapping[str, int]) -> None:
+        """Keeps the start of each state's axes that have these dims. Only what must move in memory is copied."""
+        lengths = self.signature.named(dims, "truncate_state")
+        with self.lock, self._on_devices():
+            shapes = self.signature.truncated(self._state_shapes, self._preset, lengths)
+            moves = []
+            for index, (old, new) in enumerate(zip(self._state_shapes, shapes)):
+                outermost = self.executable.state_slots[index].growing_axis or 0
+                if old and new and any(n != old[axis] for axis, n in enumerate(new) if axis != outermost):
+                    kept = self._state_view(index, old, self._kept)[tuple(map(slice, new))].clone()
+                    moves.append((self._state_view(index, new, self._kept), kept))
+            if None in shapes:
+                self._bindings.clear()
+                self._preset = self._preset | lengths
+            self._change_state(lambda: [target.copy_(kept) for target, kept in moves], shapes)
 
     def copy_state_from(self, other: Instance) -> None:
         """Takes over the state of another instance of the same executable."""

@@ -104,6 +104,38 @@ class Signature:
                 points.append(point)
         return points
 
+    def named(self, dims: Mapping[str, int], method: str) -> dict[Sym, int]:
+        """The dims that a method was given by name."""
+        known = {sym.name: sym for sym in self.values}
+        for name, n in dims.items():
+            if name not in known:
+                raise DomainError(f"{method} was given {name!r}, which is no dim; the module has {list(known)}")
+            self.require_allowed(known[name], n, f"given to {method}")
+        return {known[name]: operator.index(n) for name, n in dims.items()}
+
+    def truncated(
+        self, shapes: Sequence[Sequence[int] | None], preset: Mapping[Sym, int], lengths: Mapping[Sym, int]
+    ) -> list[tuple[int, ...] | None]:
+        """The states' shapes with some dims shortened. A state that has no shape yet goes by the `preset`."""
+        held = {dim: n for spec, shape in zip(self.state, shapes) for dim, n in zip(spec.dims, shape or ())}
+        for sym, n in lengths.items():
+            extents = {dim for spec in self.state for dim in spec.dims if sym in S.symbols(dim)}
+            if extents != {sym}:
+                found = ", ".join(map(str, self.state)) or "no state"
+                raise DomainError(
+                    f"truncate_state was given {sym}, which must be an axis of a state, and in no state's formula; "
+                    f"the module has {found}"
+                )
+            if n > (length := held.get(sym, preset.get(sym, sym.lo))):
+                raise DomainError(
+                    f"truncate_state cannot make {sym} {n}, because the state holds only {length}; "
+                    f"pass at most {length}, or start again with reset_state"
+                )
+        return [
+            None if shape is None else tuple(lengths.get(dim, n) for dim, n in zip(spec.dims, shape))  # type: ignore[arg-type]
+            for spec, shape in zip(self.state, shapes)
+        ]
+
     def require_allowed(self, sym: Sym, n: int, where: str) -> None:
         values = self.values[sym]
         if not hasattr(n, "__index__") or operator.index(n) not in values:  # a range searches for anything but an int

@@ -299,3 +299,33 @@ def test_copies_of_a_module_keep_the_order_of_its_cache(tmp_path):
         assert twin.profile([x]).kernels
         torch.testing.assert_close(twin(x)["y0"], torch.cat([old, x], 2).sum(2))
         assert twin.state["cache"].is_contiguous() and torch.equal(twin.state["cache"], torch.cat([old, x], 2))
+
+
+@pytest.mark.parametrize("step", [plain, COPYING["prepended"]], ids=["appended", "prepended"])
+def test_a_truncated_state_keeps_its_first_rows(step, target, tmp_path):
+    past, new = sympy.symbols("past new")
+    graph = stateful(step, nox.Domain(DOMAIN, [past + new <= 8]))
+    module, expected = nox.compile(graph, **target), nox.compile(graph, backend="reference")
+    if target["backend"] != "reference":
+        module.save(tmp_path / "saved")
+        module = nox.load(tmp_path / "saved")
+    module(rows(3, 4)), module(rows(3, 4))  # so full that no call is allowed
+    for dims in ({"past": 5}, {"past": 2, "batch": 2}, {"past": 0}):
+        before = module.state["cache"].cpu()
+        module.truncate_state(**dims)
+        expected.state["cache"] = kept = before[: dims.get("batch"), :, : dims["past"]]
+        assert torch.equal(module.state["cache"].cpu(), kept)
+        x = rows(len(kept), 2)
+        module(x), expected(x)
+        assert torch.equal(module.state["cache"].cpu(), expected.state["cache"])
+
+
+def test_truncating_never_lengthens_a_state():
+    module = nox.compile(stateful(plain), backend="reference")
+    module.reset_state(past=3)
+    module.truncate_state(past=1)
+    module(rows(new=2))
+    for dims, message in [({"past": 4}, "holds only 3"), ({"new": 1}, "axis of a state"), ({"n": 1}, "no dim")]:
+        with pytest.raises(nox.DomainError, match=message):
+            module.truncate_state(**dims)
+    assert module.state["cache"].shape[2] == 3
