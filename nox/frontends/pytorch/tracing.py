@@ -196,7 +196,7 @@ def _by_dynamo(model: torch.nn.Module, call: ModelCall, export: _Export, dims: D
             arguments = call.arguments(export.examples)
             program = torch.export.export(model, *arguments, dynamic_shapes=export.dynamic, strict=True)  # type: ignore[arg-type]
         alias_idle_dropouts(program.graph_module)
-        wide = narrow if fixes_a_size(program) else _read(program, call, dims)
+        wide = _read(program, call, dims)
     except UnsupportedError:
         return narrow
     return wide if mutated_by(wide.program).keys() == mutated_by(narrow.program).keys() else narrow

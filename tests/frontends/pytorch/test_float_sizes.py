@@ -18,13 +18,23 @@ def fitted(x):
     return x.new_ones([math.floor(n * scale + 0.5) for n in x.shape])
 
 
+def resized(x):
+    """As vision transformers stretch their position embeddings."""
+    table, factors = torch.arange(49.0).view(1, 1, 7, 7) / 49, [(n + 0.1) / 7 for n in x.shape]
+    stretched = F.interpolate(table, scale_factor=factors, mode="bicubic")
+    return x + stretched[0, 0], F.interpolate(x[None], scale_factor=49 / x.shape[1], mode="nearest-exact")
+
+
 FUNCTIONS = {
+    "computed factor": resized,
     "slices": lambda x: (x[:, : round(x.shape[1] / 4)], x[:, math.floor(x.shape[1] * 0.7) :] * 2),
     "int": lambda x: (x[:, : int(x.shape[1] * 0.3)], x.new_ones(int(x.shape[1] ** (1 / 3)), int(math.sqrt(x.numel())))),
     "power of two": lambda x: F.pad(x, (0, 2 ** math.ceil(math.log2(x.shape[1])) - x.shape[1])),
     "two dims": fitted,
     "decimals": lambda x: x.new_ones(math.ceil(round(x.shape[1] * 0.015, 2) * 100)),
-    "linspace": lambda x: x * torch.linspace(0, 1, x.shape[1]) + torch.logspace(0, 1, steps=x.shape[0])[:, None],
+    "linspace": lambda x: (
+        x * torch.linspace(0, x.shape[0] / 3, x.shape[1]) + torch.logspace(0, 1, steps=x.shape[0])[:, None]
+    ),
     "scale factor": lambda x: F.interpolate(F.interpolate(x[None, None], scale_factor=0.7), scale_factor=1.9).flatten(),
 }
 
@@ -70,6 +80,13 @@ def test_a_model_that_needs_dynamo_keeps_its_weights_and_state(is_in_place, size
     module = imported(model, shapes={"x": ("n", 3)}, domain={"n": sizes})
     for n in (90, 13):
         assert_matches(module, model, torch.randn(n, 3))
+
+
+def test_tokens_become_the_largest_square_that_they_fill():
+    model = model_of(lambda self, x: x[: int(len(x) ** 0.5) ** 2].view(int(math.sqrt(len(x))), -1).T * 2)
+    module = imported(model, shapes={"x": ("n",)}, domain={"n": (4, 1024)})
+    for n in (90, 100, 701):
+        assert_matches(module, model, torch.randn(n))
 
 
 def test_modules_that_differ_in_their_scale_factor_share_a_compiled_forward():

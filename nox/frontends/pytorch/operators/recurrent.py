@@ -114,7 +114,7 @@ op_map["nox.recurrent"] = _layers
 
 
 def _stand_in(kind: str, *args: Any, **kwargs: Any) -> Any:
-    if kwargs:
+    if kwargs or torch.is_autocast_enabled(args[0].device.type):  # under autocast, torch's own trace has the casts
         return NotImplemented
     if isinstance(args[3], bool):
         x, hx, weights, has_biases, layers, dropout, train, *layout = args

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
-from nox.frontends.pytorch.operators.table import aten, keep_whole, with_node
+from nox.frontends.pytorch.operators.table import aten, keep_whole, op_map, with_node
 from nox.frontends.pytorch.sizes import formula
+from nox.frontends.pytorch.stand_ins import define, stands_in_for
 from nox.functional.interpolation import blended, nearest, stretches_of
 from nox.functional.resampling import Stretch, scale_of
 from nox.graph.tensor import Tensor
@@ -49,3 +51,56 @@ for _name in _MODES:
     keep_whole(_name, "vec", "default")  # torch's decompositions take other pixels than its kernels
     aten(f"{_name}.vec")(with_node(functools.partial(_resize, _name, True)))
     aten(f"{_name}.default")(with_node(functools.partial(_resize, _name, False)))
+
+
+def _in_torch(name: str, x: torch.Tensor, size: Any, align_corners: bool, factors: Any) -> torch.Tensor:
+    corners = [] if _MODES[name].startswith("nearest") else [align_corners]
+    return getattr(torch.ops.aten, name).default(x, size, *corners, *map(float, factors))  # type: ignore[no-any-return]
+
+
+def _result(name: str, x: torch.Tensor, size: Any, *_: Any) -> torch.Tensor:
+    layout = torch._prims_common.suggest_memory_format(x)
+    return torch.empty((*x.shape[:2], *size), dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+_upsample = define(
+    "upsample(str name, Tensor input, SymInt[] size, bool align_corners, Tensor[] factors) -> Tensor",
+    _in_torch,
+    _result,
+)
+
+
+@with_node
+def _by_computed_factors(node: fx.Node, name: str, x: Tensor, size: Any, align_corners: bool, factors: Any) -> Tensor:
+    corners = [] if _MODES[name].startswith("nearest") else [align_corners]
+    return _resize(name, False, node, x, size, *corners, *factors)
+
+
+op_map["nox.upsample"] = _by_computed_factors
+
+
+@stands_in_for(torch.nn.functional.interpolate)
+def _traced_interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """For a factor that is computed from sizes, which torch's operators take only as a plain float."""
+    rank = input.ndim - 2
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * rank
+    symbols = [s for f in factors if isinstance(f, torch.SymInt | torch.SymFloat) for s in f.node.expr.free_symbols]
+    if size is not None or len(factors) != rank or not symbols or not all(s.is_integer for s in symbols):
+        return NotImplemented
+    size = [torch.sym_int(torch.sym_float(n) * factor) for n, factor in zip(input.shape[2:], factors)]
+    if recompute_scale_factor or mode == "area":
+        return torch.nn.functional.interpolate(input, size, None, mode, align_corners, None, antialias)
+    stem = f"upsample_{mode.replace('-', '_')}{rank}d"
+    name = f"_{stem}_aa" if antialias else f"_{stem}" if mode == "nearest-exact" else stem
+    if name not in _MODES or (align_corners is not None and mode.startswith("nearest")):
+        return NotImplemented  # torch says why
+    scalars = [input.new_full((), factor, dtype=torch.float64) for factor in factors]
+    return _upsample(name, input, size, bool(align_corners), scalars)
