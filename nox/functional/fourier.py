@@ -136,7 +136,7 @@ def _by_convolution(x: Tensor, t: _Transform, size: int, most: int) -> Tensor:
 
     i, whole = arange(size, device=x.device), _Transform(size, size)
     signal = times(x, chirp(arange(x.dims[-2], device=x.device), t.sign))
-    spectra = (_apply(each, whole) for each in (signal, chirp(where(i < most, i, size - i), -t.sign)))
-    convolved = _apply(times(*spectra), _Transform(size, most, 1)).narrow(-2, 0, t.count)
+    product = times(_apply(signal, whole), _apply(chirp(where(i < most, i, size - i), -t.sign), whole))
+    convolved = _apply(product, _Transform(size, most, 1)).narrow(-2, 0, t.count)
     result = times(convolved, chirp(arange(t.count, device=x.device), t.sign) / size)
     return result if t.parts == 2 else parts_of(result)[0].unsqueeze(-1)

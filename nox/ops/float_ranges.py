@@ -144,7 +144,7 @@ def _of_dim(dim: Dim, given: Mapping[Any, Range]) -> Range:
     if dim in given:
         return given[dim]
     if not isinstance(dim, S.CallAtom):
-        factors = ([_of_dim(x, given) for x in (coefficient, *atoms)] for atoms, coefficient in terms(dim))
+        factors = ([_of_dim(scale, given), *(_of_dim(x, given) for x in atoms)] for atoms, scale in terms(dim))
         products = (functools.reduce(functools.partial(call, "mul"), each) for each in factors)
         return functools.reduce(functools.partial(call, "add"), products)
     args = [_of_dim(arg, given) for arg in dim.args]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nox.errors import UnsupportedError
-from nox.frontends.pytorch.stand_ins import is_exporting, stands_in_for
+from nox.frontends.pytorch.stand_ins import check, is_exporting, stands_in_for
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ def _pack(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
     if not is_exporting():
         return NotImplemented
     x, lengths = x.transpose(0, 1) if batch_first else x, lengths.to(x.device)
-    torch._check(lengths.shape[0] == x.shape[1], lambda: "there must be one length for each sample")
+    check(lengths.shape[0] == x.shape[1], lambda: "there must be one length for each sample")
     is_sorted = (lengths == lengths.sort(descending=True).values) & (lengths > 0) & (lengths <= x.shape[0])
     problem = "packing needs lengths from 1 to the padded one, the longest first unless enforce_sorted=False"
     torch._assert_async(is_sorted.all(), problem)
     is_running = torch.arange(x.shape[0], device=x.device).unsqueeze(1) < lengths
     counts = is_running.sum(1)
     batch_sizes = counts[counts > 0].cpu()
-    torch._check(batch_sizes.shape[0] <= x.shape[0])
+    check(batch_sizes.shape[0] <= x.shape[0])
     packing = vars(batch_sizes)["nox_packing"] = Packing(lengths, is_running.nonzero().unbind(1))
     return packing.packed(x), batch_sizes
 

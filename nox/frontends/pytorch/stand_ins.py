@@ -24,6 +24,8 @@ from torch.utils import _pytree as pytree
 
 Function = Callable[..., Any]
 
+check: Function = torch._check  # a condition on symbolic sizes, which the trace then relies on
+
 _LIBRARY = torch.library.Library("nox", "FRAGMENT")  # type: ignore[no-untyped-call]
 _STAND_INS: dict[Function, Function] = {}
 _BACKENDS: list[Function] = []

@@ -145,7 +145,8 @@ def _elementwise(names: str, function: Callable[..., Any]) -> None:
 
 
 def _product(product: Callable[..., Tensor], node: fx.Node, a: Any, b: Any) -> Complex:
-    return Complex(times(*_operands(node, a, b), product))  # type: ignore[call-arg]
+    left, right = _operands(node, a, b)
+    return Complex(times(left, right, product))
 
 
 def _quotient(a: Any, b: Any, c: Tensor, d: Tensor) -> Parts:

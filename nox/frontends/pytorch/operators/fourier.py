@@ -13,7 +13,7 @@ from nox import symbolic as S
 from nox.errors import InputError
 from nox.frontends.pytorch.operators.complex_values import Complex, complex_map
 from nox.frontends.pytorch.operators.table import op_map, with_node
-from nox.frontends.pytorch.stand_ins import define, stands_in_for
+from nox.frontends.pytorch.stand_ins import check, define, stands_in_for
 from nox.functional.fourier import fft, frames_of, inverse_real_fft, joined_frames
 from nox.functional.pairs import times
 from nox.functional.support import as_dim, builder
@@ -134,10 +134,10 @@ def _empty_signal(x: Any, n: Any, hop: Any, win_length: Any, window: Any, center
     _, onesided, length, return_complex = rest
     is_onesided = x.shape[-2] != n if onesided is None else onesided
     fits = x.is_complex() and x.ndim in (2, 3) and not (return_complex and is_onesided)
-    torch._check(fits, lambda: "istft takes a complex tensor of rank 2 or 3, and all frequencies for a complex result")
-    torch._check(x.shape[-2] == (n // 2 + 1 if is_onesided else n), lambda: "the frequencies do not fit n_fft")
+    check(fits, lambda: "istft takes a complex tensor of rank 2 or 3, and all frequencies for a complex result")
+    check(x.shape[-2] == (n // 2 + 1 if is_onesided else n), lambda: "the frequencies do not fit n_fft")
     hop, win_length = n // 4 if hop is None else hop, n if win_length is None else win_length
-    torch._check((hop > 0) & (hop <= win_length), lambda: "istft needs 0 < hop_length <= win_length")
+    check((hop > 0) & (hop <= win_length), lambda: "istft needs 0 < hop_length <= win_length")
     length = hop * (x.shape[-1] - 1) + (n % 2 if center else n) if length is None else length
     return x.new_empty(*x.shape[:-2], length, dtype=x.dtype if return_complex else x.dtype.to_real())  # type: ignore[no-any-return]
 
@@ -192,8 +192,9 @@ def _traced_istft(
     return _istft(input, n_fft, hop_length, win_length, window, center, normalized, onesided, length, return_complex)
 
 
-for _name, _row in {"fft_r2c": real_to_complex, "fft_c2c": complex_to_complex, "fft_c2r": complex_to_real}.items():
-    complex_map[f"aten._{_name}"] = complex_map[f"prims.{_name}"] = _row
+complex_map["aten._fft_r2c"] = complex_map["prims.fft_r2c"] = real_to_complex
+complex_map["aten._fft_c2c"] = complex_map["prims.fft_c2c"] = complex_to_complex
+complex_map["aten._fft_c2r"] = complex_map["prims.fft_c2r"] = complex_to_real
 for _namespace in ("aten", "nox"):
     complex_map[f"{_namespace}.stft"] = op_map[f"{_namespace}.stft"] = stft
     complex_map[f"{_namespace}.istft"] = istft

@@ -22,7 +22,7 @@ op_map["nox.linspace_like"] = lambda like, start, end: F.linspace(start, end, li
 
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     is_complex = any(isinstance(x, complex) or (torch.is_tensor(x) and x.is_complex()) for x in (start, end))
-    if not isinstance(steps, torch.SymInt) or is_complex or (dtype is not None and dtype.is_complex):
+    if not _is_symbolic(steps) or is_complex or (dtype is not None and dtype.is_complex):
         return NotImplemented
     like = torch.zeros(steps, dtype=dtype, device=device)
     ends = (x if torch.is_tensor(x) else like.new_full((), x, dtype=torch.float64) for x in (start, end))
@@ -35,12 +35,16 @@ def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: An
     return powers if powers is NotImplemented else torch.pow(base, powers).to(dtype)
 
 
+def _is_symbolic(n: Any) -> bool:
+    return isinstance(n, torch.SymInt)
+
+
 def _count(n: Any, device: Any = None, **_: Any) -> torch.Tensor:
     return torch.arange(n, dtype=torch.float64, device=device)
 
 
 def _window(weights: Any, window_length: Any, periodic: bool = True, *, dtype: Any = None, **options: Any) -> Any:
-    if not isinstance(window_length, torch.SymInt):
+    if not _is_symbolic(window_length):
         return NotImplemented
     angle = _count(window_length, **options) * (2 * math.pi) / (window_length if periodic else window_length - 1)
     window = sum(weight * (k * angle).cos() for k, weight in enumerate(weights))
@@ -54,7 +58,7 @@ def _hamming_window(
 
 
 def _frequencies(is_onesided: bool, n: Any, d: Any = 1.0, *, dtype: Any = None, **options: Any) -> Any:
-    if not isinstance(n, torch.SymInt):
+    if not _is_symbolic(n):
         return NotImplemented
     k = _count(n // 2 + 1 if is_onesided else n, **options)
     return ((k if is_onesided else torch.where(2 * k < n, k, k - n)) / n / d).to(dtype or torch.get_default_dtype())

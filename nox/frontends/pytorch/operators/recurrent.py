@@ -14,20 +14,24 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.frontends.pytorch import packed
 from nox.frontends.pytorch.operators.table import ModelRefused, aten, op_map, with_node
-from nox.frontends.pytorch.stand_ins import define, stands_in_for
-from nox.functional.recurrence import Cell, Parameters, gru_cell, lstm_cell, plain_cell, recur
+from nox.frontends.pytorch.stand_ins import check, define, stands_in_for
+from nox.functional.recurrence import Activation, Cell, Parameters, gru_cell, lstm_cell, plain_cell, recur
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
 
-_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_ACTIVATIONS: dict[str, list[Activation]] = {
+    "lstm": [F.sigmoid, F.tanh, F.tanh],
+    "gru": [F.sigmoid, F.tanh],
+    "rnn_tanh": [F.tanh],
+    "rnn_relu": [F.relu],
+}
 
 
 def _cell(kind: str, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (None, None)) -> Cell:
     """The weights are those of the input, of the state, and perhaps of a projection."""
     w, r, *projection = (x.cast(x.dtype.compute) for x in weights)
     shifts = [F.zeros(w.dims[0], dtype=w.dtype, device=w.device) if b is None else b.cast(w.dtype) for b in biases]
-    activations = {"rnn_tanh": [F.tanh], "rnn_relu": [F.relu]}.get(kind, [F.sigmoid, F.tanh, F.tanh])
-    parameters = Parameters(w, r, shifts[0], shifts[1], activations)
+    parameters = Parameters(w, r, shifts[0], shifts[1], _ACTIVATIONS[kind])
     if kind == "lstm":
         return lstm_cell(parameters, "ifco", *projection)  # type: ignore[arg-type]
     return gru_cell(parameters, "rz") if kind == "gru" else plain_cell(parameters)
@@ -99,7 +103,7 @@ def _in_torch(kind: str, x: Any, states: Any, weights: Any, *settings: Any) -> l
 def _results(kind: str, x: Any, states: Any, weights: Any, *settings: Any) -> list[torch.Tensor]:
     _, _, bidirectional, batch_first, *_ = settings
     for state in states:
-        torch._check(state.shape[1] == x.shape[0 if batch_first else 1], lambda: "a state has another batch size")
+        check(state.shape[1] == x.shape[0 if batch_first else 1], lambda: "a state has another batch size")
     features = states[0].shape[2] * (2 if bidirectional else 1)
     return [x.new_empty(*x.shape[:2], features), *(x.new_empty(state.shape) for state in states)]
 
@@ -129,7 +133,7 @@ def _stand_in(kind: str, *args: Any, **kwargs: Any) -> Any:
     return packing.packed(output), *finals
 
 
-for _kind in _KINDS:
+for _kind in _ACTIVATIONS:
     stands_in_for(getattr(torch, _kind))(functools.partial(_stand_in, _kind))
     aten(f"{_kind}.input")(with_node(functools.partial(_exported, _kind)))
     aten(f"{_kind}_cell")(functools.partial(_step, _kind))

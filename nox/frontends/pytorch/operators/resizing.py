@@ -95,7 +95,7 @@ def _traced_interpolate(
     symbols = [s for f in factors if isinstance(f, torch.SymInt | torch.SymFloat) for s in f.node.expr.free_symbols]
     if size is not None or len(factors) != rank or not symbols or not all(s.is_integer for s in symbols):
         return NotImplemented
-    size = [torch.sym_int(torch.sym_float(n) * factor) for n, factor in zip(input.shape[2:], factors)]
+    size = [torch.sym_int(torch.sym_float(n) * factor) for n, factor in zip(input.shape[2:], factors)]  # type: ignore[no-untyped-call]
     if recompute_scale_factor or mode == "area":
         return torch.nn.functional.interpolate(input, size, None, mode, align_corners, None, antialias)
     stem = f"upsample_{mode.replace('-', '_')}{rank}d"
