@@ -295,6 +295,7 @@ TEMPLATES = {
         bounds=dict.fromkeys((N, M, K), (1, 5000)),
     ),
     "scan": Case(lambda x: x.cumsum(1) * 2, [(N, M)], at((3, 2100), (1, 1), (0, 3), (3, 0)), "carry"),
+    "running maximum": Case(lambda x: x.cummax(1)[0], [(N, M)], at((3, 2100), (1, 1), (0, 3)), "scan_max"),
     "scan of short rows": Case(lambda x: x.cumprod(0), [((N, M), "int32")], at((7, 300), (1, 1)), "cumprod"),
     "sort": Case(lambda x: nox.argsort(x, 1), [(N, M)], at((70, 21), (1, 1), (0, 3), (3, 0)), "merge", ties),
     "sort of long rows": Case(lambda x: nox.topk(x, 5, 1), [((2, 1100), F16)], [{}], "~nm.sort_key", ties),
