@@ -4,10 +4,12 @@ Usage: python -m bench.torch_operators [--ops add fft.rfft ...] [--dtypes float3
 
 An operator counts if `torch.compile(backend="aot_eager", fullgraph=True)` takes one of its samples, and matches if all
 such samples do. A match is "native" if nothing ran in torch, which is what `fallback=False` accepts. Random and
-uninitialised results are compared only in shape and type.
+uninitialised results are compared only in shape and type. Where torch leaves the order of equal elements open, an index
+is right if it picks the same value.
 """
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import logging
@@ -30,6 +32,7 @@ MAX_DATA_DIM = 4096
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float64: 1e-7}
 TOLERANCE = 1e-4  # of each element, plus a tenth of that of the largest finite one
 UNINITIALISED = ("empty", "new_empty", "resize")
+UNSTABLE = ("sort", "argsort", "topk", "kthvalue", "mode")
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,9 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
             results = run(_through_nox(function, settings))
             if settings.route == "from_torch":
                 expected = _as_outputs(expected)
+            if op.name in UNSTABLE and not sample.kwargs.get("stable"):
+                *values, indices = pytree.tree_leaves(results)
+                results = [*values, _with_ties_as(sample.input, indices, pytree.tree_leaves(expected)[-1])]
             if not (difference := _difference(results, expected, is_exact)):
                 notes = [str(each.message) for each in warned if "in torch" in str(each.message)]
                 return Outcome("fallback", notes[0]) if notes else Outcome("native")
@@ -114,6 +120,16 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
         except Exception:
             return None
         return None if _difference(reference, expected, is_exact) else outcome
+
+
+def _with_ties_as(x: torch.Tensor, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """`expected`, if both are distinct indices that pick the same values along an axis of `x`. Otherwise `found`."""
+    for axis in range(x.ndim if (found.dtype, found.shape) == (expected.dtype, expected.shape) else 0):
+        ours, theirs = (each if each.ndim == x.ndim else each.unsqueeze(axis) for each in (found, expected))
+        with contextlib.suppress(RuntimeError):  # they do not fit this axis
+            if x.gather(axis, ours).equal(x.gather(axis, theirs)) and ours.sort(axis).values.diff(dim=axis).all():
+                return expected
+    return found
 
 
 def _is_size(x: Any) -> bool:

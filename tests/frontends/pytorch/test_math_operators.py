@@ -23,7 +23,8 @@ def wrapping(x):
     a, b, c = ((x * 50).long().to(dtype) for dtype in (torch.int8, torch.uint8, torch.int32))
     return (
         a & 0xFF, c * 2654435761, b + -1, 300 - a, a // 301, a % 301, torch.add(a, 100, alpha=3), a + x.shape[0] * 100,
-        c.long() * 0x9E3779B97F4A7C15, b.masked_fill(x > 0, -1), torch.full_like(b, -1),
+        c.long() * 0x9E3779B97F4A7C15, b.masked_fill(x > 0, -1), torch.full_like(b, -1), a.gcd(c[0]),
+        c.lcm(b),
     )  # fmt: skip
 
 
@@ -74,9 +75,19 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_operators_match_eager_torch(family):
     model = model_of(lambda self, x: FAMILIES[family](x))
-    module = imported(model, shapes={"x": ("n", 6)}, domain={"n": (2, 9)}, max_data_dim=8)
+    module = imported(model, shapes={"x": ("n", 6)}, domain={"n": (2, 9)}, max_data_dim=8, fallback=False)
     for n in (2, 9):
         assert_matches(module, model, torch.randn(n, 6, generator=torch.Generator().manual_seed(n)))
+
+
+def test_histograms_match_eager_torch():
+    def histograms(x):
+        weighted = x.histogram(3, range=(-1, 1), weight=x * x, density=True)
+        return *x.histogram(4), *weighted, *x.histogram(torch.tensor([-9.0, 0, 0.5, 1]))
+
+    x = torch.cat([torch.randn(50), torch.tensor([-1, 0.5, 1])])
+    compiled = torch.compile(histograms, backend="nox", fullgraph=True, options={"fallback": False})
+    torch.testing.assert_close(compiled(x), histograms(x))
 
 
 @pytest.mark.parametrize("make", ["default_fused_act_fake_quant", "default_fused_per_channel_wt_fake_quant"])
@@ -86,7 +97,7 @@ def test_a_fused_observer_quantises_and_keeps_its_averages_as_in_torch(make, obs
     model = getattr(quantization, make)().eval()
     model(first)
     model.enable_observer(observes)
-    module = imported(model, (first,))
+    module = imported(model, (first,), fallback=False)
     for x in later:
         assert_matches(module, model, x * 3)
 
@@ -118,7 +129,7 @@ def test_each_call_draws_anew_from_torchs_distribution(name):
     draw, mean, deviation = DRAWS[name]
     x = torch.zeros(20000)
     torch.manual_seed(0)
-    compiled = torch.compile(draw, backend="nox", fullgraph=True, options={"backend": "reference"})
+    compiled = torch.compile(draw, backend="nox", fullgraph=True, options={"backend": "reference", "fallback": False})
     drawn = compiled(x)
     assert (drawn.shape, drawn.dtype) == (draw(x).shape, draw(x).dtype)
     assert drawn.double().mean() == pytest.approx(mean, abs=0.03 * deviation)

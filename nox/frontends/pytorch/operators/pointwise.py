@@ -17,6 +17,7 @@ from nox.functional.promotion import as_float, promoted_type, typed
 from nox.functional.selection import checked
 from nox.functional.support import tensor, value
 from nox.graph import scope
+from nox.graph.control import Loop
 from nox.graph.tensor import Tensor
 from nox.ops.elementwise import uniform
 
@@ -143,6 +144,21 @@ def isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_
         return is_same
     gap = (as_float(a) - as_float(b)).abs()
     return is_same | (gap.isfinite() & (gap <= (as_float(b) * rtol).abs() + atol))
+
+
+@aten("gcd")
+@_in_result_type
+def gcd(x: Tensor, y: Tensor) -> Tensor:
+    """Euclid's algorithm, until every element is done."""
+    loop = Loop()
+    loop.init_inputs = F.broadcast_tensors(x.abs(), y.abs())
+    with loop.body() as body:
+        a, b = body.inputs
+        rest = b.fmod(F.where(a == 0, 1, a))
+        body.add_output(rest)
+        body.add_output(F.where(a == 0, b, a))
+        loop.continue_if(rest.any())
+    return loop.outputs[1]
 
 
 @aten("round.decimals")

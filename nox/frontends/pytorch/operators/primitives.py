@@ -16,9 +16,9 @@ from nox.graph.tensor import Tensor
 
 _AS_IN_ATEN = (
     "abs acos acosh add amax amin asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos "
-    "cosh digamma eq erf erfc exp exp2 expm1 fill floor fmax fmin fmod frexp ge gt hypot isfinite le lgamma log log10 "
-    "log1p log2 lt maximum minimum mul ne neg nextafter pow reciprocal remainder round rsqrt sign signbit sin sinh "
-    "sqrt sub tan tanh trunc"
+    "cosh digamma eq erf erfc exp exp2 expm1 fill floor fmax fmin fmod frexp gcd ge gt hypot isfinite le lgamma log "
+    "log10 log1p log2 lt maximum minimum mul ne neg nextafter pow reciprocal remainder round rsqrt sign signbit sin "
+    "sinh sqrt sub tan tanh trunc"
 )
 _RENAMED = {
     "erf_inv": "erfinv",
