@@ -1,4 +1,4 @@
-"""The three forms of the C matmul template: of floats, of 8-bit integers, and of floats by quantised weights.
+"""The forms of the C matmul template: of floats, of 8-bit integers, and of floats by 16-bit or quantised weights.
 
 Weights are packed by ordinary views and a copy, so constant ones are folded at compile time, and run-time ones get a
 fused kernel, which is hoisted out of loops.
@@ -21,6 +21,7 @@ from nox.ops.elementwise import Cast, Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import pad
 from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
+from nox.ops.widen import Widen
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
@@ -50,8 +51,12 @@ class Gemm(Templated):
         """The weights `[..., K, columns]`, from the operands that hold them."""
         return _unpacked(parts[0], self.columns)[..., :k_size, :]
 
+    def interleaved(self, dtype: DataType) -> int:
+        """How many elements a column has in each line of the weights."""
+        return WORD_BYTES // dtype.itemsize
+
     def packing(self, weights: TensorType) -> Packing:
-        interleaved = WORD_BYTES // weights.dtype.itemsize
+        interleaved = self.interleaved(weights.dtype)
         return Packing(ints(weights.shape)[-1] // interleaved, interleaved)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
@@ -73,6 +78,14 @@ class IntegerGemm(Gemm):
 
     def matrix(self, k_size: int, *parts: Array) -> Array:
         return super().matrix(k_size, *parts).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class WideningGemm(Gemm):
+    """Floats times 16-bit floats."""
+
+    def interleaved(self, dtype: DataType) -> int:
+        return 1
 
 
 @dataclass(frozen=True)
@@ -115,7 +128,7 @@ def _chosen_from_stack(b: Builder, y: Value) -> tuple[Value, Dim] | None:
 
 def is_fixed(b: Builder, y: Value) -> bool:
     q = quantised(b, y)
-    return (q.values if q else y).is_literal
+    return (q.values if q else y.operands[0] if y.made_by(Widen) else y).is_literal
 
 
 def _packed_form(b: Builder, target: Architecture, name: str, y: Value) -> tuple[Gemm, list[Value]]:
@@ -124,6 +137,9 @@ def _packed_form(b: Builder, target: Architecture, name: str, y: Value) -> tuple
         return IntegerGemm(y.shape[-1], name, _pairs_fit(y)), [packed(b, target, y)]
     if (q := quantised(b, y)) and max(q.blocks[:-2] + q.blocks[-1:]) == 1 and (found := unsigned(b, q)):
         return _quantised_form(b, target, name, *found)
+    if unbroadcast(y).made_by(Widen):
+        narrow = views.broadcast(b, unbroadcast(y).operands[0], y.shape)
+        return WideningGemm(y.shape[-1], name), [packed(b, target, narrow, interleaved=1)]
     return Gemm(y.shape[-1], name), [packed(b, target, y)]
 
 

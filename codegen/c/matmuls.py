@@ -15,6 +15,7 @@ from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Attention, Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
+from nox.ops.widen import folded
 from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match
 
@@ -36,6 +37,7 @@ class MatmulLowering:
         if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv | Attention):
             return result
         wide = [_widened(b, x) for x in inputs]
+        wide = [x if op.reads_narrow(i) else folded(b, x) for i, x in enumerate(wide)]
         result = b.emit(op, *wide) if isinstance(op, Attention) else self._multiply(b, op, wide[0], wide[1], False)
         return cast(b, result, inputs[0].dtype)
 

@@ -68,6 +68,11 @@ def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -
     assert form
     if isinstance(form.op, DecodingMatmul):
         assert lie == ACROSS
+        if form.op.bits == 16:
+            halves, k = form.operands[1], _along_k(frame, "weight_k", form.operands[1].shape[-1], step, lie)
+            return OperandTile(
+                template.computed(halves, template.load(halves, *outer, k)), k.enter(frame.widened("start"))
+            )
         return _decoded(frame, form.op, form.operands, outer, step)
     y, is_integer = form.operands[1], isinstance(form.op, IntegerMatmul)
     k = _along_k(frame, name, y.shape[-1 if is_integer else -2], step, lie)

@@ -22,6 +22,7 @@ from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.primitive import Array, Packing, Templated, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
+from nox.ops.widen import Widen
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.symbolic import Dim, Shape
 
@@ -68,6 +69,7 @@ class DecodingMatmul(Templated):
     """Floats `[..., M, K]` times weights that it decodes from uint8 values `[..., N, bytes]`, a scale and a zero point.
 
     Those two have an element for each block of `blocks` columns and steps along K, or one along either axis.
+    With 16 bits the values are floats, and have neither.
     """
 
     bits: int
@@ -84,9 +86,10 @@ class DecodingMatmul(Templated):
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-2]))
 
     def evaluate(self, *inputs: Array) -> Array:
-        x, packed, scale, zero = inputs
-        values = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
-        weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(values, scale, zero)
+        x, packed, *parameters = inputs
+        weights = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
+        if parameters:
+            weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(weights, *parameters)
         return Matmul().evaluate(x, weights.swapaxes(-1, -2))
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
@@ -109,7 +112,7 @@ def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
 
 
 def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
-    """`x @ y`, if either is a constant with values of 8 bits or fewer."""
+    """`x @ y`, if either is a constant with values of 8 bits or fewer, or `y` is a widened one."""
     if x.dtype.compute is not DataType.FLOAT32 or 0 in (*x.shape, *y.shape):
         return None
     if result := _decoding_right(b, x, y):
@@ -119,7 +122,10 @@ def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
 
 
 def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
-    parts = quantised(b, _unstacked(b, y))
+    if (source := _unstacked(b, y)).made_by(Widen):
+        halves = _whole_words(b, _transposed(b, source.operands[0]))
+        return b.emit(DecodingMatmul(16, (1, 1)), x, _stacked_like(b, halves, x))
+    parts = quantised(b, source)
     found = parts and unsigned(b, parts)
     if not found or max(found[0].blocks[:-2], default=1) > 1:
         return None
@@ -167,5 +173,7 @@ def _whole_words(b: Builder, values: Value) -> Value:
     """In row-major order. The rows of a constant are filled up with zeros, for 16-byte loads."""
     if values.constant is not None:
         none = (0,) * values.rank
-        values = pad(b, values, none, views.replaced(none, -1, -values.shape[-1] % VECTOR_BYTES))
+        values = pad(
+            b, values, none, views.replaced(none, -1, -values.shape[-1] % (VECTOR_BYTES // values.dtype.itemsize))
+        )
     return b.emit(Copy(), values)

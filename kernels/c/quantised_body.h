@@ -1,4 +1,4 @@
-/* Matmuls of floats with weights that stay quantised in memory. It comes before tile_body.h. */
+/* Matmuls of floats with weights that stay quantised or 16-bit in memory. It comes before tile_body.h. */
 
 typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
@@ -20,6 +20,26 @@ NOX_INLINE integers widened(const uint8_t *source) {
 #else
     return __builtin_convertvector(*(const bytes *)source, integers);
 #endif
+}
+
+NOX_INLINE vector from_halves(const uint16_t *source, const bool is_bfloat16) {
+    typedef uint16_t halves __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
+    vector result;
+#if defined(__AVX2__) && defined(__F16C__)
+    if (is_bfloat16) __asm__("vpmovzxwd %1, %0\n\tvpslld $16, %0, %0" : "=v"(result) : "m"(*(const halves *)source));
+    else __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(const halves *)source));
+#elif defined(__aarch64__)
+    if (is_bfloat16) __asm__("shll %0.4s, %1.4h, #16" : "=w"(result) : "w"(*(const halves *)source));
+    else __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(*(const halves *)source));
+#else
+    const unsigned_integers bits = __builtin_convertvector(*(const halves *)source, unsigned_integers);
+    if (is_bfloat16) return (vector)(bits << 16);
+    const integers magnitude = (integers)(bits & 0x7fff), is_subnormal = magnitude < 0x400;
+    const integers normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7c00) & 0x38000000);
+    const integers subnormal = (integers)(__builtin_convertvector(magnitude, vector) * 0x1p-24f);
+    result = (vector)((subnormal & is_subnormal) | (normal & ~is_subnormal) | (integers)(bits >> 15 << 31));
+#endif
+    return result;
 }
 
 NOX_INLINE vector zero_points(const nox_quantised_panel *quantised, int64_t at) {
@@ -55,9 +75,20 @@ NOX_INLINE void decode_with(const nox_matmul *p, int64_t first, int64_t count, f
     }
 }
 
+NOX_INLINE void widen_lines(const nox_matmul *p, int64_t first, int64_t count, float *restrict target, const bool is_bfloat16) {
+    const uint16_t *const source = (const uint16_t *)p->quantised->words + first * p->width;
+    for (int64_t at = 0, end = count * p->width; at < end; at += NOX_LANES) {
+        __builtin_prefetch((const void *)((uintptr_t)(source + at) + 2 * AHEAD_BYTES), 0, 2);
+        *(vector *)(target + at) = from_halves(source + at, is_bfloat16);
+    }
+}
+
 /* Writes `count` lines of the panel as floats. */
 static void decode(const nox_matmul *p, int64_t first, int64_t count, float *target) {
-    p->quantised->bits == 4 ? decode_with(p, first, count, target, 4) : decode_with(p, first, count, target, 8);
+    if (p->quantised->bits == 16)
+        p->quantised->is_bfloat16 ? widen_lines(p, first, count, target, true) : widen_lines(p, first, count, target, false);
+    else
+        p->quantised->bits == 4 ? decode_with(p, first, count, target, 4) : decode_with(p, first, count, target, 8);
 }
 
 /* One row uses each weight once, so decoding is most of the work. A value is therefore only masked and converted where it
@@ -112,11 +143,49 @@ NOX_INLINE void multiply_row(const nox_matmul *p, int64_t r, const int bits) {
     for (; column < p->columns; column += NOX_LANES) multiply_row_with(p, r, column, 1, bits);
 }
 
+NOX_INLINE void widen_row_with(const nox_matmul *p, int64_t r, int64_t column, const int vectors, const bool is_bfloat16) {
+    const int64_t k_size = p->k_size, width = p->width;
+    const float *const row = p->rows[r];
+    const uint16_t *line = (const uint16_t *)p->quantised->words + column;
+    vector total[NOX_VECTORS] = {0};
+    for (int64_t k = 0; k < k_size;) {
+        vector partial[4][NOX_VECTORS] = {0}; /* four, to hide the latency of an addition */
+        const int64_t end = nox_min(k_size, k + 4 * SUMMED_LINES);
+        for (; k + 4 <= end; k += 4, line += 4 * width) {
+#pragma GCC unroll 8
+            for (int at = 0; at < 4 * vectors * NOX_LANES * 2; at += 64) __builtin_prefetch((const void *)((uintptr_t)line + AHEAD_BYTES + at));
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++)
+#pragma GCC unroll 4
+                for (int v = 0; v < vectors; v++) partial[i][v] += from_halves(line + i * width + v * NOX_LANES, is_bfloat16) * row[k + i];
+        }
+        for (; k < end; k++, line += width)
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) partial[0][v] += from_halves(line + v * NOX_LANES, is_bfloat16) * row[k];
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) total[v] += (partial[0][v] + partial[1][v]) + (partial[2][v] + partial[3][v]);
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
+}
+
+NOX_INLINE void widen_row(const nox_matmul *p, int64_t r, const bool is_bfloat16) {
+    int64_t column = 0;
+    for (; column + NOX_TILE_COLUMNS <= p->width; column += NOX_TILE_COLUMNS) widen_row_with(p, r, column, NOX_VECTORS, is_bfloat16);
+    for (; column < p->columns; column += NOX_LANES) widen_row_with(p, r, column, 1, is_bfloat16);
+}
+
 /* Does the whole matmul, if it has so few rows that decoding into memory would not pay. It gives up on sums that are
  * not finite: taking the zero point off late turns an infinity into NaN. */
 static bool multiply_few_rows(const nox_matmul *p) {
+    if (p->row_count > 3 || p->taps > 1) return false;
+    if (p->quantised->bits == 16) {
+        if (p->k_size > MOST_PARTS * SUMMED_LINES) return false;
+        for (int64_t r = 0; r < p->row_count; r++) p->quantised->is_bfloat16 ? widen_row(p, r, true) : widen_row(p, r, false);
+        return true;
+    }
     const int per_word = 32 / p->quantised->bits;
-    if (p->row_count > 3 || p->taps > 1 || p->k_size % per_word || p->quantised->block % per_word) return false;
+    if (p->k_size % per_word || p->quantised->block % per_word) return false;
     if (p->k_size > MOST_PARTS * nox_min(SUMMED_LINES, p->quantised->block)) return false;
     int finite = 1;
     for (int64_t r = 0; r < p->row_count; r++) {

@@ -3,7 +3,8 @@
 #define NOX_TILE_COLUMNS (NOX_LANES * NOX_VECTORS)
 
 /* A panel of weights `(value - zero) * scale`, with `width` columns. A column's unsigned values of `bits` bits fill one
- * 32-bit word for 32 / bits lines, the first lowest. Each `block` lines share a line of `scales` and one of `zeros`. */
+ * 32-bit word for 32 / bits lines, the first lowest. Each `block` lines share a line of `scales` and one of `zeros`.
+ * With 16 bits the values are floats, in plain lines, and have neither. */
 typedef struct {
     const uint8_t *words;
     int bits;
@@ -11,6 +12,7 @@ typedef struct {
     const float *scales;
     const uint8_t *zeros; /* null if they all are `zero` */
     int zero;
+    bool is_bfloat16; /* or else float16, for those of 16 bits */
     float *decoded; /* room for NOX_DECODED_FLOATS */
 } nox_quantised_panel;
 

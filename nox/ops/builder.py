@@ -18,7 +18,7 @@ from nox.errors import DeviceError, DomainError, NoxError, ShapeError, Unsupport
 from nox.ir.control import Check, ReadDim
 from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import Node, Operation, Region, TensorType, Value
-from nox.ops import float_formulas, float_ranges, folding
+from nox.ops import float_formulas, float_ranges, folding, widen
 from nox.ops.primitive import Primitive
 from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.domain import Domain
@@ -82,6 +82,8 @@ class Builder:
         if key not in self._known:
             if len({value.device for value in inputs}) > 1:
                 return self.emit(op, *self.on_one_device(inputs), result=result)
+            if (wide := self._widened(op, inputs)) != inputs:
+                return self.emit(op, *wide, result=result)
             result = result or op.infer(*(value.type for value in inputs))
             if len(result.shape) > limits.MAX_INNER_RANK:
                 limits.require_rank(len(result.shape), f"{self.where}a step of it", limits.MAX_INNER_RANK)
@@ -99,8 +101,11 @@ class Builder:
         if len(results) == 1:
             return (self.emit(op, *inputs, result=results[0]),)
         if (key := ("all", op, tuple(inputs))) not in self._known:
-            self._known[key] = self.append(op, self.on_one_device(inputs), results)
+            self._known[key] = self.append(op, self.on_one_device(self._widened(op, inputs)), results)
         return self._known[key]  # type: ignore[no-any-return]
+
+    def _widened(self, op: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(x if op.reads_narrow(i) else widen.folded(self, x) for i, x in enumerate(inputs))
 
     def append(self, op: Operation, inputs: Sequence[Value], results: Sequence[TensorType]) -> tuple[Value, ...]:
         """Adds a node exactly as it is given."""

@@ -19,6 +19,7 @@ from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
+from nox.ops.widen import Widen, stays_narrow
 from nox.symbolic import Dim, Shape
 
 # The operand that changes nothing, and on which sides. The sign of a float zero counts: -0.0 + 0.0 is 0.0.
@@ -78,6 +79,9 @@ class Cast(Primitive):
     def recompute_cost(self) -> int | None:
         return 1
 
+    def reads_narrow(self, operand: int) -> bool:
+        return True
+
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_dtype(self.dtype)
 
@@ -89,7 +93,14 @@ class Cast(Primitive):
         return _as_stored(operand if self.dtype.is_float else _as_stored(operand, at.inputs[0].dtype), self.dtype)
 
     def simplify(self, b: Builder, *inputs: Value) -> Value | None:
-        return inputs[0] if inputs[0].dtype is self.dtype else _before_broadcast(b, self, inputs)
+        (x,) = inputs
+        if x.dtype is self.dtype:
+            return x
+        if x.made_by(Widen):
+            return b.emit(self, x.operands[0])
+        if self.dtype is DataType.FLOAT32 and stays_narrow(x):
+            return b.emit(Widen(), x)
+        return _before_broadcast(b, self, inputs)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import identity
 from nox.ops import float_dims
-from nox.ops.primitive import Decoder, Primitive, ints
+from nox.ops.primitive import Decoder, Primitive, ViewPrimitive, ints
+from nox.ops.widen import Widen
 from nox.symbolic import Dim, Shape
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
         return None
     if not result.is_static or not _is_concrete(op):
         return _fold_contents(b, op, inputs, result)
+    if isinstance(op, ViewPrimitive) and not op.stays_lazy and inputs[0].made_by(Widen) and _is_constant(inputs[0]):
+        return b.emit(Widen(), b.emit(op, *inputs[0].operands))
     if not _stays_lazy(op, inputs, result) and all(map(_is_constant, inputs)):
         stored_bytes = sum(v.constant.numel() * v.dtype.itemsize for v in inputs if v.constant is not None)
         is_small = _bytes(result) <= 2 * stored_bytes + limits.MAX_FOLD_GROWTH_BYTES

@@ -128,6 +128,9 @@ class Gather(Primitive):
     moves_elements = can_fail = True
     suits_score_modifier = False
 
+    def reads_narrow(self, operand: int) -> bool:
+        return True
+
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(inputs[1].shape)
 

@@ -33,6 +33,9 @@ T = TypeVar("T")
 class Matmul(Templated):
     """`[..., M, K]` times `[..., K, N]`, with equal leading dims."""
 
+    def reads_narrow(self, operand: int) -> bool:
+        return operand == 1
+
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-1]))
 

@@ -96,6 +96,10 @@ class Primitive(Operation):
         """In additions, if it is cheap enough for each user to compute it from numbers and indices."""
         return None
 
+    def reads_narrow(self, operand: int) -> bool:
+        """Whether a large 16-bit constant that is cast to float32 for this operand stays 16-bit in memory."""
+        return False
+
     def infer(self, *inputs: TensorType) -> TensorType:
         """The type of the first result. The operands fit together: the function that emits the primitive sees to it."""
         raise NotImplementedError
@@ -135,6 +139,9 @@ class Primitive(Operation):
 
     def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`evaluate_all` on torch tensors that lie on the CPU."""
+        if self.moves_elements and (dtype := results[0].dtype) is not dtype.compute:  # as bits, so a view stays a view
+            bits = [(t.view(torch.int16) if t.is_floating_point() else t).numpy() for t in inputs]
+            return [as_torch(self.evaluate(*bits)).view(dtype.torch)]
         arrays = [(t.float() if t.is_floating_point() and t.itemsize == 2 else t).numpy() for t in inputs]
         with np.errstate(all="ignore"):
             return [as_torch(x).to(kind.dtype.torch) for x, kind in zip(self.evaluate_all(*arrays), results)]
@@ -153,6 +160,9 @@ class ViewPrimitive(Primitive):
     @property
     def recompute_cost(self) -> int | None:
         return 0
+
+    def reads_narrow(self, operand: int) -> bool:
+        return True
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         """Which element of the operand, of shape `source`, appears at `index`."""

@@ -18,6 +18,7 @@ from nox.ops.elementwise import Copy, uniform
 from nox.ops.indexing import Pad
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive, is_dense
 from nox.ops.views import Reshape
+from nox.ops.widen import folded
 from nox.passes.rewrite import Match, rewrite
 from nox.symbolic import Dim, Shape, Sym
 
@@ -106,6 +107,7 @@ class Layouts:
             return inputs[0]
         if not op.addresses_operands:
             return None
+        inputs = [folded(b, x, behind_any_view=True) for x in inputs]  # or each call would widen all of it
         template = op if isinstance(op, Templated) else None
         count = template.addressed(len(inputs)) if template else len(inputs)
         usable = [x if i >= count or self._suits(template, i, x) else _copy(b, x) for i, x in enumerate(inputs)]

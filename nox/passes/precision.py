@@ -26,6 +26,7 @@ from nox.ops.indexing import Gather
 from nox.ops.linear import Attention, Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
+from nox.ops.widen import Widen, stored
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.kv_caches import find_caches
@@ -75,7 +76,7 @@ def _scaled_early(function: Function) -> Function:
 
 
 def _is_weight(value: Value) -> bool:
-    while value.made_by(ViewPrimitive) or value.made_by(Dequantize):
+    while value.made_by(ViewPrimitive) or value.made_by(Dequantize) or value.made_by(Widen):
         value = value.operands[0]
     return value.is_literal
 
@@ -129,7 +130,7 @@ class _Narrower:
         if isinstance(op, Matmul | Conv):
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
-        if isinstance(op, Gather) and (table := data[0].constant) is not None:
+        if isinstance(op, Gather) and (table := stored(data[0])) is not None:
             return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and bool(table.frac().any())
         if not op.moves_elements and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
             return False
@@ -138,7 +139,7 @@ class _Narrower:
 
     def _fits(self, op: Primitive, value: Value) -> bool:
         """False for a constant that is out of the narrow type's range, or holds positions. Infinities are in range."""
-        data, limits = unbroadcast(value).constant, torch.finfo(self._dtype.torch)
+        data, limits = stored(unbroadcast(value)), torch.finfo(self._dtype.torch)
         if data is None or not data.numel():
             return True
         ends = torch.stack((data.min(), data.max()))
@@ -165,9 +166,9 @@ class _Narrower:
         op = value.made_by(ViewPrimitive)
         if isinstance(op, views.Reshape | views.Transpose | views.Broadcast):
             return b.emit(op, self._narrowed(b, value.operands[0]))
-        if value.constant is not None:
+        if (data := stored(value)) is not None:
             if value not in self._constants:
-                self._constants[value] = b.constant(value.constant.to(self._dtype.torch), value.device, value.name)
+                self._constants[value] = b.constant(data.to(self._dtype.torch), value.device, value.name)
             return self._constants[value]
         narrow = self._existing(b, value) or cast(b, value, self._dtype)
         if value.producer and value not in self._from_shapes:

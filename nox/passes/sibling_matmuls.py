@@ -16,11 +16,12 @@ from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder, Context
-from nox.ops.elementwise import apply
+from nox.ops.elementwise import apply, cast
 from nox.ops.folding import constant_of
 from nox.ops.linear import Matmul
 from nox.ops.primitive import ints
 from nox.ops.quantised import Dequantize, Quantised, quantised
+from nox.ops.widen import Widen, stored
 from nox.passes.patterns import bias_after
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 
@@ -39,7 +40,7 @@ def merge_sibling_matmuls(function: Function, device: str) -> Function:
                 if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
                     continue
                 q = quantised(scratch, weight)
-                kind = _coding(q) if q else weight.constant is not None
+                kind = _coding(q) if q else getattr(stored(weight), "dtype", None)
                 if kind and _is_private(weight, users):
                     families[x, kind].append((node, q))
         for family in families.values():
@@ -72,8 +73,9 @@ def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
 def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> dict[Node, Rule]:
     family, quantised_parts = [node for node, _ in members], [q for _, q in members if q]
     kind, widths = family[0].inputs[1].type, ints([node.inputs[1].shape[1] for node in family])
-    stored = [(q.values, q.scale, q.zero) if q else node.inputs[1:] for node, q in members]
-    parts = [_side_by_side(alike, widths) for alike in zip(*stored)]
+    floats = [node.inputs[1].operands if node.inputs[1].made_by(Widen) else node.inputs[1:] for node in family]
+    operands = [(q.values, q.scale, q.zero) for q in quantised_parts] or floats
+    parts = [_side_by_side(alike, widths) for alike in zip(*operands)]
     bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
     biases = Value(kind.with_shape((1, len(bias))), f"{family[0].output.name} biases", constant=bias[None])
     adders: list[Node] = []
@@ -81,7 +83,7 @@ def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> di
     def part(start: int, width: int, b: Builder, match: Match) -> Value:
         weight = b.emit(Dequantize(quantised_parts[0].blocks, kind.dtype), *parts) if quantised_parts else parts[0]
         with b.on_behalf_of(tuple(name for node in family for name in node.origin)):
-            wide = b.emit(Matmul(), match.inputs[0], weight)  # the builder makes it once for the family
+            wide = b.emit(Matmul(), match.inputs[0], cast(b, weight, kind.dtype))  # made once for the family
         with b.on_behalf_of(tuple(name for node in adders for name in node.origin)):
             wide = apply(b, "add", wide, biases) if bias.any() else wide
         return views.narrow(b, wide, 1, start, width)

@@ -18,6 +18,7 @@ from nox.ops.indexing import Gather
 from nox.ops.primitive import Packing, Templated, ints
 from nox.ops.quantised import Dequantize
 from nox.ops.unpack import Unpack
+from nox.ops.widen import Widen
 from nox.passes.rewrite import Match, Rule, rewrite_nodes
 
 _COMPARED_AT_ONCE = 2**18  # elements
@@ -29,11 +30,15 @@ def tie_tables(function: Function) -> Function:
     packed = [found for node in nodes if (found := _packed_weights(node))]
     rules: dict[Node, Rule] = {}
     for node in (node for node in nodes if isinstance(node.op, Gather)):
-        table = node.inputs[0].operands[0] if node.inputs[0].made_by(Dequantize) else node.inputs[0]
+        table = node.inputs[0].operands[0] if _decoder_of(node.inputs[0]) else node.inputs[0]
         if table.constant is not None and table.rank == 2:
             rule = next(filter(None, (_reading(table, *each) for each in packed)), None)
             rules.update({node: rule} if rule else {})
     return rewrite_nodes(function, rules)
+
+
+def _decoder_of(table: Value) -> Dequantize | Widen | None:
+    return table.made_by(Dequantize) or table.made_by(Widen)
 
 
 def _packed_weights(node: Node) -> tuple[Value, Packing] | None:
@@ -73,6 +78,6 @@ def _reading(table: Value, weights: Value, packing: Packing) -> Rule | None:
 def _lookup(op: Unpack, panels: torch.Tensor, name: str, b: Builder, match: Match) -> Sequence[Value]:
     old, *indices = match.inputs
     table = b.emit(op, b.constant(panels, old.device, name))
-    if dequantize := old.made_by(Dequantize):
-        table = b.emit(dequantize, table, *old.operands[1:])
+    if decoder := _decoder_of(old):
+        table = b.emit(decoder, table, *old.operands[1:])
     return match.keep(b, [table, *indices])

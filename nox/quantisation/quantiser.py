@@ -18,6 +18,7 @@ from nox.ir.verify import verify_function
 from nox.ops.builder import SHARED_CONSTANT_BYTES
 from nox.ops.linear import Conv, Matmul
 from nox.ops.primitive import Primitive
+from nox.ops.widen import Widen
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.rewrite import rewrite
@@ -124,7 +125,8 @@ def _change_weights(
             place = use.user.inputs.index(use.weight)
             changes[use.user].setdefault(place, encoder.encode(use).emit)
     for node in function.body.walk():
-        if isinstance(node.op, Primitive) and node not in found.left and not is_among(node, skip):
+        is_user = isinstance(node.op, Primitive) and not isinstance(node.op, Widen)
+        if is_user and node not in found.left and not is_among(node, skip):
             for place, value in enumerate(node.inputs):
                 if encoded := encoder.find(value):
                     changes[node].setdefault(place, encoded.emit)

@@ -105,7 +105,7 @@ def _require_range(activation: Activation) -> None:
 
 def _shifted(use: Use, encoded: Encoded, means: torch.Tensor, b: Builder, value: Value) -> Value:
     return_free_memory()
-    errors, op = encoded.errors(use.data), use.node.op
+    errors, op = encoded.errors(use.data, use.weight.dtype.torch), use.node.op
     if isinstance(op, Conv):
         grouped = errors.flatten(2).sum(2).reshape(op.groups, -1, errors.shape[1])
         shift = (grouped @ means.float().reshape(op.groups, -1, 1)).reshape(-1, *[1] * len(op.strides))

@@ -17,6 +17,7 @@ from nox.ops.indexing import Gather
 from nox.ops.linear import Conv, Matmul, matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize
+from nox.ops.widen import stored
 from nox.passes.rewrite import Match, rewrite_nodes
 
 _LEAST_ELEMENTS, _LEAST_K = 256, 8  # below these, the scales eat up the gain
@@ -40,8 +41,9 @@ class Use:
 
     @property
     def data(self) -> torch.Tensor:
-        assert self.weight.constant is not None
-        return self.weight.constant
+        data = stored(self.weight)
+        assert data is not None
+        return data
 
 
 @dataclass
@@ -90,7 +92,7 @@ def _weight_of(node: Node, place: int) -> Use | None:
     """The constant may lie behind views that folding had to leave, as when a Loop takes one layer of a stack."""
     value, user = node.inputs[place], node
     axes = list(range(1, value.rank)) if isinstance(node.op, Conv) else [value.rank - 1 - place]
-    while value.constant is None:
+    while stored(value) is None:
         view = value.made_by(ViewPrimitive)
         if isinstance(view, views.Transpose):
             axes = [view.axes[axis] for axis in axes]
@@ -107,7 +109,7 @@ def _weight_of(node: Node, place: int) -> Use | None:
 
 
 def _table_of(node: Node) -> Use | None:
-    if not isinstance(node.op, Gather) or (data := node.inputs[0].constant) is None or not data.is_floating_point():
+    if not isinstance(node.op, Gather) or (data := stored(node.inputs[0])) is None or not data.is_floating_point():
         return None
     if data.ndim != 2 or node.op.sources.count(None) != 1:
         return None

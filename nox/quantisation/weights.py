@@ -12,6 +12,7 @@ import torch
 from nox.ir.graph import Value
 from nox.ops.builder import Builder
 from nox.ops.quantised import Dequantize
+from nox.ops.widen import stored
 from nox.quantisation import rounding
 from nox.quantisation.report import TensorReport
 from nox.quantisation.schemes import Scheme
@@ -33,18 +34,19 @@ class Encoded:
 
     def emit(self, b: Builder, weight: Value) -> Value:
         """What replaces the weight, or a transpose of it. All users share the same literals."""
-        assert weight.constant is not None
-        order = _memory_order(weight.constant)
+        data = stored(weight)
+        assert data is not None
+        order = _memory_order(data)
         axes = tuple(map(order.index, range(weight.rank)))
         if (key := (axes, weight.device)) not in self._literals:
             self._literals[key] = [b.constant(part.permute(axes), weight.device, weight.name) for part in self.parts]
         return b.emit(Dequantize(tuple(self.blocks[axis] for axis in axes), weight.dtype), *self._literals[key])
 
-    def errors(self, data: torch.Tensor) -> torch.Tensor:
+    def errors(self, data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """What symmetric 8-bit rounding took from the weight, or from a transpose of it, in float32."""
         errors, (quantised, scale, _) = data.to(torch.float32, copy=True), self.parts
         for place, steps, step in chunks(errors.permute(_memory_order(data)), quantised, scale.expand_as(quantised)):
-            place -= (steps * step).to(data.dtype)
+            place -= (steps * step).to(dtype)
         return errors
 
 
@@ -69,7 +71,7 @@ class Encoder:
 
     def find(self, value: Value) -> Encoded | None:
         """Some form of a constant that has been rounded for another user."""
-        forms = None if value.constant is None else self._done.get(identity(value.constant))
+        forms = None if (data := stored(value)) is None else self._done.get(identity(data))
         return next(iter(forms.values())) if forms else None
 
     def _rounded(self, use: Use, order: Sequence[int]) -> Encoded:

@@ -1,7 +1,7 @@
 """Fills the C template of a `Gemm`, and chooses how many rows go into a block.
 
 The tile is 6 rows by 4 vectors (AVX-512, NEON) or 2 (AVX2, portable). The next weights are prefetched, and the epilogue
-runs on each block while it is in the cache. Up to three rows decode quantised weights in registers.
+runs on each block while it is in the cache. Up to three rows decode quantised or 16-bit weights in registers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.gemm import WORD_BYTES, Gemm, IntegerGemm, QuantisedGemm
+from nox.codegen.c.gemm import WORD_BYTES, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
@@ -23,6 +23,7 @@ _ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, whic
 _NEAR_WEIGHT_BYTES = 1 << 18  # weights that stay in the cache are better served by short blocks, whose sums do too
 _NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
+_FORMS = {Gemm: "floats", IntegerGemm: "integers", QuantisedGemm: "quantised", WideningGemm: "widening"}
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -37,7 +38,8 @@ def cycles(kernel: Kernel) -> Dim:
 def fill(f: Filler) -> dict[str, Any]:
     op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
     taps, k_size, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
-    width = S.bounds(w.shape[-1])[1] * w.dtype.itemsize // WORD_BYTES
+    assert isinstance(op, Gemm)
+    width = S.bounds(w.shape[-1])[1] // op.interleaved(w.dtype)
     most_taps, most_k = (max(S.bounds(n)[1], 1) for n in (taps, k_size * a.dtype.itemsize // WORD_BYTES))
     block_rows = min(
         _MOST_BLOCK_ROWS,
@@ -45,14 +47,15 @@ def fill(f: Filler) -> dict[str, Any]:
         _MOST_POINTERS // most_taps,
         row.hi + TILE_ROWS,
     )
-    # Quantised weights are decoded again for each block, so their blocks stay long.
-    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not isinstance(op, QuantisedGemm):
+    is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
+    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     panel = (*f.stack, S.axis("panel", w.shape[-3]), 0, 0)
     return {
         "op": op,
-        "form": {Gemm: "floats", IntegerGemm: "integers", QuantisedGemm: "quantised"}[type(op)],
+        "form": _FORMS[type(op)],
+        "weight_type": w.dtype.value,
         "row_type": spelling.storage_type(a.dtype),
         "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
@@ -69,4 +72,4 @@ def fill(f: Filler) -> dict[str, Any]:
     }
 
 
-TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), Gemm, IntegerGemm, QuantisedGemm)
+TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), *_FORMS)

@@ -90,6 +90,26 @@ def multiply_by_quantised(d):
     epilogue(d, d.let(f"{x} @ {_weights(d, k_size, ragged(d), result, 0.5)}", result))
 
 
+def _widened(d, shape):
+    """A 16-bit constant, as float32."""
+    narrow = d.like(shape, d.rng.choice(["float16", "bfloat16"]), finite=True, constant=True)
+    return d.let(f"F.cast({narrow}, 'float32')", "float32")
+
+
+@move(1)
+def multiply_by_widened(d):
+    """Only a large constant stays narrow."""
+    k_size, columns = (d.extent(d.rng.choice([64, 65, 97, 130])) for _ in range(2))
+    x = _floats(d, [*(d.any_extent() for _ in range(d.rng.randint(1, 2))), k_size], "float32")
+    if d.chance(0.5):
+        epilogue(d, d.let(f"{x} @ {_widened(d, [k_size, columns])}", "float32"))
+        return
+    table = _widened(d, [columns, k_size])
+    epilogue(d, d.let(f"{x} @ {table}.transpose(0, 1)", "float32"))
+    if d.chance(0.5):
+        d.let(f"F.embedding({indices(d, [d.any_extent()], columns)}, {table})", "float32")
+
+
 @move(1)
 def tied_table(d):
     """A lookup in the weights of a matmul, which it then reads in their packed form."""
