@@ -55,5 +55,5 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if not -math.inf < min <= max < math.inf:
         raise ShapeError(f"{builder().where}the range is {min} to {max}, but must be finite and rise")
     low, high = range_of(x, 1) if min == max else (full((), end, x.dtype, x.device) for end in (min, max))
-    place = ((x - low) * count / (high - low)).nan_to_num().cast("int64").clamp(0, count - 1)
+    place = ((x - low) * count / (high - low)).nan_to_num().clamp(0, count).cast("int64").minimum(count - 1)
     return tally(where((x >= low) & (x <= high), place, count), count + 1)[:count].cast(input.dtype)

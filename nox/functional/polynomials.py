@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from numpy.polynomial import chebyshev
@@ -20,5 +21,8 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 @functools.cache
 def fitted(curve: Callable[[torch.Tensor], torch.Tensor], degree: int) -> list[float]:
     """The coefficients of the polynomial that meets `curve` at the Chebyshev points between -1 and 1."""
-    series = chebyshev.chebinterpolate(lambda u: curve(torch.from_numpy(u)).numpy(), degree)
-    return list(map(float, chebyshev.cheb2poly(series)))
+
+    def on_arrays(u: Any) -> Any:
+        return curve(torch.from_numpy(u)).numpy()
+
+    return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(on_arrays, degree))))

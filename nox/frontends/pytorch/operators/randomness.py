@@ -13,7 +13,7 @@ from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.functional.randomness import PRECISION_BITS, random_bits, standard_exponential
-from nox.functional.support import as_dim, builder
+from nox.functional.support import builder
 from nox.graph.tensor import Tensor
 from nox.ops.views import broadcast_shape
 
@@ -49,7 +49,7 @@ def uniform(dtype: DataType, size: Any, low: Any = 0.0, high: Any = 1.0) -> Tens
 def normal(dtype: DataType, mean: Any = 0.0, std: Any = 1.0, size: Any = None) -> Tensor:
     if size is None:
         size = broadcast_shape(builder(), *(x.dims for x in (mean, std) if isinstance(x, Tensor)))
-    return F.randn(size, dtype=dtype.compute) * std + mean
+    return F.add(F.randn(size, dtype=dtype.compute) * std, mean)
 
 
 def _whole_numbers(dtype: DataType, x: Tensor, low: int = 0, high: int | None = None) -> Tensor:
@@ -60,7 +60,7 @@ def _whole_numbers(dtype: DataType, x: Tensor, low: int = 0, high: int | None = 
 
 
 def _bernoulli(dtype: DataType, x: Tensor, p: Any) -> Tensor:
-    return F.rand(x.dims, dtype=p.dtype.compute if isinstance(p, Tensor) else "float32") < p
+    return F.lt(F.rand(x.dims, dtype=p.dtype.compute if isinstance(p, Tensor) else "float32"), p)
 
 
 def _cauchy(dtype: DataType, x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
@@ -74,9 +74,11 @@ _row("randn_like randn_like.generator", lambda dtype, x: x.randn_like(dtype=dtyp
 _row("randint randint.generator randint.low randint.low_generator", lambda dtype, *args: F.randint(*args))
 _row(
     "randint_like randint_like.generator randint_like.Tensor_generator",
-    lambda dtype, x, high: F.randint(as_dim(high.cast("int64")) if isinstance(high, Tensor) else high, x.dims),
+    lambda dtype, x, high: F.randint(high.cast("int64") if isinstance(high, Tensor) else high, x.dims),
 )
-_row("randint_like.low_dtype randint_like.low_generator_dtype", lambda dtype, x, *ends: F.randint(*ends, x.dims))
+_row(
+    "randint_like.low_dtype randint_like.low_generator_dtype", lambda dtype, x, low, high: F.randint(low, high, x.dims)
+)
 _row("random random.from", _whole_numbers)
 _row("random.to", lambda dtype, x, high: _whole_numbers(dtype, x, 0, high))
 _row("randperm randperm.generator", lambda dtype, n: F.randperm(n))
