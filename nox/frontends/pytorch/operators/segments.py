@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from nox import functional as F
@@ -44,18 +45,19 @@ def embedding_bag(
 def segment_reduce(
     data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, initial: Any = None, **_: Any
 ) -> Tensor:
-    if axis % data.ndim:
-        raise UnsupportedError("nox reduces segments only along the first axis")
-    offsets = lengths.cumsum(0).pad((1, 0)) if offsets is None else offsets
-    first = as_dim(offsets[0])
-    rows, offsets = data.slice_axis(0, first, offsets[-1]), offsets - first
+    """The axes before `axis` each have offsets of their own. What lies between their runs is a segment to drop."""
+    axis, offsets = axis % data.ndim, lengths.cumsum(-1).pad((1, 0)) if offsets is None else offsets
+    rows, (*stack, n) = data.flatten(0, axis), data.dims[: axis + 1]
+    starts = offsets.long() + (F.arange(S.product(stack)) * n).reshape(*stack, 1)
+    joined = F.cat([F.zeros(1, dtype="int64"), starts.flatten(), F.full([1], rows.dims[0], "int64")])
+    results = F.segment_reduce(rows, joined, "sum" if reduce == "mean" and initial is not None else reduce)
+    results = results[1:].unflatten(0, offsets.dims).slice_axis(axis, 0, -1)
     if initial is None:
-        return F.segment_reduce(rows, offsets, reduce)
+        return results
     if reduce == "mean":
-        counts = offsets.diff().clamp_min(1).reshape(offsets.dims[0] - 1, *[1] * (data.ndim - 1))
-        return (F.segment_reduce(rows, offsets, "sum") + initial) / counts
-    combine: Any = {"sum": F.add, "prod": F.mul, "max": F.maximum, "min": F.minimum}[reduce]
-    return combine(F.segment_reduce(rows, offsets, reduce), initial)  # type: ignore[no-any-return]
+        return (results + initial) / offsets.diff().clamp_min(1).unsqueeze(range(axis + 1, data.ndim))
+    combine: dict[str, Callable[..., Tensor]] = {"sum": F.add, "prod": F.mul, "max": F.maximum, "min": F.minimum}
+    return combine[reduce](results, initial)
 
 
 @aten("_grouped_mm")
