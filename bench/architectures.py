@@ -108,7 +108,8 @@ MODELS: dict[str, tuple[str, Feed, dict[str, Any]]] = {
         "image_size": 32, "patch_size": 2, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 4], "window_size": 4}),
     "resnet": ("ResNetForImageClassification", IMAGES, RESNET),
     "convnext": ("ConvNextModel", IMAGES, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
-    "mobilenet_v2": ("MobileNetV2Model", IMAGES, {"depth_multiplier": 0.25}),
+    # Its Python code takes `int(height)` and branches on the parity at every stride, so each size needs its own trace.
+    "mobilenet_v2": ("MobileNetV2Model", SQUARES, {"depth_multiplier": 0.25}),
     "segformer": ("SegformerForSemanticSegmentation", IMAGES, {
         "num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [4, 2], "hidden_sizes": [8, 16], "patch_sizes": [7, 3],
         "strides": [4, 2], "num_attention_heads": [1, 2], "mlp_ratios": [2, 2], "decoder_hidden_size": 16}),

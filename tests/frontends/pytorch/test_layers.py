@@ -166,3 +166,17 @@ def test_a_stock_transformer_takes_a_causal_mask_and_padding():
 
     net = nn.Transformer(8, 2, 1, 1, 12, batch_first=True)
     check(translate, lambda n: (torch.randn(2, n, 8),), [(2, "n", 8)], net=net)
+
+
+def test_the_corners_of_shapes_and_indices_are_those_of_torch():
+    def corners(_, x):
+        one, index, lengths = x[0, 0], torch.tensor([2, 0, 2]), torch.tensor([1, 0, 2]).expand(x.shape[0], 3)
+        return (
+            one.transpose(0, -1), one.unfold(0, 1, 1), x.unfold(0, 0, 2), one.gather(0, index[1]),
+            x[0].masked_scatter(x > 0, -x), x.index_reduce(1, index, x[:, :3], "mean", include_self=False),
+            x.put(index, x[0, :3], True), T.avg_pool2d(x[None], 2, divisor_override=-2),
+            torch.segment_reduce(x, "mean", lengths=lengths, axis=1, unsafe=True, initial=2),
+            torch.nonzero_static(x > 1, size=4), T.bilinear(x, x, x[:4].expand(2, 4, 4)),
+        )  # fmt: skip
+
+    check(corners, lambda n: (torch.randn(n, 4),), [("n", 4)])

@@ -12,7 +12,8 @@ from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
 from nox.graph.tensor import Tensor
 
-same_as_factory("masked_scatter masked_select nonzero")
+same_as_factory("masked_select nonzero")
+aten("masked_scatter")(lambda x, mask, source: F.masked_scatter(F.broadcast_tensors(x, mask)[0], mask, source))
 aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
 aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
 aten("embedding")(lambda weight, indices, *training_options: weight.index_select(0, indices, wrap=False))
@@ -83,6 +84,9 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
     target, source = _at_least_1d(x), _at_least_1d(source)
     spread = index.reshape(-1, *[1] * (target.ndim - 1 - dim % target.ndim)).expand(source.dims)
     return scatter_reduce(target, dim, spread, source, reduce, include_self).reshape(x.dims)
+
+
+aten("take")(lambda x, index: x.flatten().index_select(0, index))
 
 
 @aten("put")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,23 @@ from nox.functional.support import per_axis
 from nox.graph.tensor import Tensor
 from nox.ops.linear import window_counts
 
-same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))
+same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "adaptive_avg") for n in (1, 2, 3)))
+same_as_factory("avg_pool1d")
 for _rank in (1, 2, 3):
     aten(f"max_pool{_rank}d_with_indices")(partial(getattr(F, f"max_pool{_rank}d"), return_indices=True))
     aten(f"adaptive_max_pool{_rank}d")(partial(getattr(F, f"adaptive_max_pool{_rank}d"), return_indices=True))
 aten("_adaptive_avg_pool2d")(F.adaptive_avg_pool2d)
 aten("_adaptive_avg_pool3d")(F.adaptive_avg_pool3d)
+
+
+def _average(pool: Callable[..., Tensor], x: Tensor, *settings: Any) -> Tensor:
+    """torch also takes a negative divisor."""
+    divisor = settings[5] if settings[5:] else None
+    return pool(x, *settings) if divisor is None or divisor > 0 else -pool(x, *settings[:5], -divisor)
+
+
+aten("avg_pool2d")(partial(_average, F.avg_pool2d))
+aten("avg_pool3d")(partial(_average, F.avg_pool3d))
 
 
 @aten("fractional_max_pool2d fractional_max_pool3d")

@@ -14,11 +14,10 @@ from nox.frontends.pytorch.operators.table import ModelRefused, aten, same_as_fa
 from nox.frontends.pytorch.sizes import formula
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
+from nox.ops.views import replaced
 
-same_as_factory(
-    "diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int transpose.int tril triu unfold unsqueeze "
-    "view"
-)
+same_as_factory("diagonal flip permute pixel_shuffle pixel_unshuffle repeat select.int tril triu unsqueeze view")
+aten("transpose.int")(lambda x, dim0, dim1: x.transpose(dim0, dim1) if x.ndim else x)
 aten("_unsafe_view _reshape_copy reshape")(F.reshape)
 aten("contiguous")(lambda x: x)
 aten("split_with_sizes")(F.split)
@@ -28,6 +27,15 @@ aten("constant_pad_nd")(lambda x, pad, value=0: x.pad(pad, "constant", value))
 aten("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, pad: x.pad(pad, "reflect"))
 aten("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pad: x.pad(pad, "replicate"))
 aten("roll")(lambda x, shifts, dims=(): x.roll(shifts, dims or None))
+
+
+@aten("unfold")
+def unfold(x: Tensor, dim: int, size: Any, step: int) -> Tensor:
+    if not x.ndim:
+        return x.flatten().narrow(0, 0, size)
+    if size == 0:
+        return F.zeros((*replaced(x.dims, dim, x.dims[dim] // step + 1), 0), dtype=x.dtype)
+    return x.unfold(dim, size, step)
 
 
 @aten("view.dtype")

@@ -16,8 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from nox import functional as F
 from nox import symbolic as S
-from nox.errors import ShapeError
-from nox.frontends.pytorch.operators.table import Walk, aten, op_map, with_walk
+from nox.frontends.pytorch.operators.table import ModelRefused, Walk, aten, op_map, with_walk
 from nox.frontends.pytorch.sizes import formula
 from nox.functional.selection import checked
 from nox.functional.support import builder, value
@@ -119,7 +118,7 @@ class _Memory:
 
 def _read(walk: Walk, expr: Any) -> Dim:
     if (dim := walk.sizes.read(expr)) is None:
-        raise ShapeError(f"as_strided depends on a stride or an offset that no shape tells ({expr}); clone its input")
+        raise ModelRefused(f"the model depends on a stride or an offset that no shape tells ({expr}); clone the tensor")
     return dim
 
 
@@ -154,7 +153,24 @@ def strided_scatter(
     return _Memory.of(walk, owner, traced).write(view, src).read(own)
 
 
-@aten("sym_stride.int sym_storage_offset")
+@aten("sym_storage_offset")
+@with_walk
+def traced_offset(walk: Walk, x: Tensor) -> Dim:
+    """torch makes a new symbol for the offset of a slice whose start is data."""
+    view, offset = walk.node.all_input_nodes[0], formula(walk.node.meta["val"])
+    if walk.sizes.read(offset) is not None or view.target not in (
+        torch.ops.aten.slice.Tensor,
+        torch.ops.aten.select.int,
+    ):
+        return _read(walk, offset)
+    operands: Any = fx.map_arg(view.args, walk.values.__getitem__)
+    source, axis, start = operands[:3]
+    traced, n, start = view.all_input_nodes[0].meta["val"], source.dims[axis], 0 if start is None else start
+    skipped = S.clamp(start + n * S.lt(start, 0), 0, n)
+    return _read(walk, formula(traced.storage_offset())) + skipped * _read(walk, formula(traced.stride(axis)))
+
+
+@aten("sym_stride.int")
 @with_walk
 def traced_stride(walk: Walk, *_: Any) -> Dim:
     return _read(walk, formula(walk.node.meta["val"]))
