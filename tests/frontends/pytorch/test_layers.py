@@ -177,6 +177,7 @@ def test_the_corners_of_shapes_and_indices_are_those_of_torch():
             x.put(index, x[0, :3], True), T.avg_pool2d(x[None], 2, divisor_override=-2),
             torch.segment_reduce(x, "mean", lengths=lengths, axis=1, unsafe=True, initial=2),
             torch.nonzero_static(x > 1, size=4), T.bilinear(x, x, x[:4].expand(2, 4, 4)),
+            torch.addmm(index[0], (x * 9).long(), (x * 9).long().T, alpha=2.6, beta=0.5),
         )  # fmt: skip
 
     check(corners, lambda n: (torch.randn(n, 4),), [("n", 4)])

@@ -8,14 +8,22 @@ from nox import functional as F
 from nox.frontends.pytorch.operators.table import aten, keep_whole, same_as_factory
 from nox.graph.tensor import Tensor
 
-same_as_factory("addmm bmm dot linear matmul mm mv")
+same_as_factory("bmm dot linear matmul mm mv")
 aten("einsum")(lambda equation, tensors, path=None: F.einsum(equation, tensors))
 aten("_int_mm")(lambda a, b: a.cast("int32") @ b.cast("int32"))
 
 
+@aten("addmm")
+def addmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    """torch converts `alpha` and `beta` to the operands' type."""
+    if not a.dtype.is_float:
+        factors = {name: int(n) if isinstance(n, float) else n for name, n in factors.items()}
+    return F.addmm(x, a, b, **factors)
+
+
 @aten("addbmm")
 def addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    return F.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+    return addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 @aten("_trilinear")

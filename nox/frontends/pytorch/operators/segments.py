@@ -15,7 +15,7 @@ from nox.graph.control import Loop
 from nox.graph.tensor import Tensor
 
 
-@aten("_embedding_bag _embedding_bag_forward_only")
+@aten("_embedding_bag _embedding_bag_forward_only embedding_bag")
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -39,6 +39,13 @@ def embedding_bag(
         counts = F.segment_reduce(indices != padding_idx, offsets, "sum")
     bags, counts = F.segment_reduce(rows, offsets, "max" if reduce == "max" else "sum"), counts.unsqueeze(1)
     return [(bags / counts if reduce == "mean" else bags).masked_fill(counts == 0, 0), None, None, None]
+
+
+@aten("embedding_bag.padding_idx")
+def embedding_bag_with_padding(weight: Tensor, *rest: Any) -> list[Tensor | None]:
+    """Here a negative `padding_idx` counts from the end."""
+    *settings, padding = rest
+    return embedding_bag(weight, *settings, -1 if padding is None else padding % weight.dims[0])
 
 
 @aten("segment_reduce")
