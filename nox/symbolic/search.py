@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from nox.symbolic.expr import Dim, Sym, interval, symbols
@@ -46,6 +47,23 @@ def points(box: Box, conditions: Sequence[Dim]) -> Iterator[dict[Sym, int]]:
     """Every point at which the conditions hold, in lexicographic order."""
     for part in _valid_boxes(box, conditions):
         yield from _walk(list(part.items()))
+
+
+def witness(box: Box, conditions: Sequence[Dim]) -> dict[Sym, int] | None:
+    """A point at which the conditions hold, the middle of a box where possible. None if `MAX_SPLITS` find none."""
+    pending = deque([box])
+    for _ in range(MAX_SPLITS):
+        if not pending:
+            break
+        part = pending.popleft()
+        if all(interval(condition, _hull(part))[1] for condition in conditions):
+            middle = {sym: values[len(values) // 2] for sym, values in part.items()}
+            if all(interval(condition, {sym: (n, n) for sym, n in middle.items()})[0] for condition in conditions):
+                return middle
+            sym = max(symbols(*conditions) & part.keys(), key=lambda each: (len(part[each]), each.name))
+            half = len(part[sym]) // 2
+            pending += [{**part, sym: part[sym][:half]}, {**part, sym: part[sym][half:]}]
+    return None
 
 
 def count(box: Box, conditions: Sequence[Dim]) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx.experimental import proxy_tensor
@@ -35,7 +36,7 @@ def results_remembered(notify: Callable[[Any], Any]) -> Iterator[None]:
 
     def record_quickly(mode: Any, operator: Any, pre_dispatch: bool, *arguments: Any) -> Any:
         key = threading.get_ident(), operator
-        if pre_dispatch and operator.namespace == "aten" and not operator._schema.is_mutable:
+        if pre_dispatch and operator.namespace in ("aten", "nox") and not operator._schema.is_mutable:
             recording[key] = mode.tracer
         try:
             result = record(mode, operator, pre_dispatch, *arguments)
@@ -63,11 +64,30 @@ def _infer(known: dict[Any, Any], scope: Any, infer: Callable[..., Any], /, *arg
     key = (scope, signature((args, kwargs)), torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
     if key in known:
         return pytree.tree_map(lambda x: operands[x] if isinstance(x, int) else _twin(x), known[key])
-    result = infer(*args, **kwargs)
+    with _ones_unguarded(operands[0].fake_mode.shape_env):  # type: ignore[attr-defined]
+        result = infer(*args, **kwargs)
     if all(map(_is_plain, pytree.tree_leaves(result))) and not free_unbacked_symbols(result):
         places = {id(x): i for i, x in enumerate(operands)}  # `contiguous` and `to` may return their operand
         known[key] = pytree.tree_map(lambda x: places[id(x)] if id(x) in places else _twin(x), result)
     return result
+
+
+@contextlib.contextmanager
+def _ones_unguarded(shape_env: Any) -> Iterator[None]:
+    """An operator asks whether a size is 1 to choose strides or a kernel, and each such guard would cost a trace.
+
+    Strides do not matter to nox, which also checks every shape itself.
+    """
+    evaluate = shape_env.evaluate_sym_node
+
+    def evaluate_others(condition: Any, *args: Any, **kwargs: Any) -> Any:
+        expr = condition.expr
+        if isinstance(expr, sympy.Eq | sympy.Ne) and expr.rhs == 1 and condition.hint is isinstance(expr, sympy.Ne):
+            return condition.hint
+        return evaluate(condition, *args, **kwargs)
+
+    with mock.patch.object(shape_env, "evaluate_sym_node", evaluate_others):
+        yield
 
 
 def _is_plain(x: Any) -> bool:

@@ -17,7 +17,7 @@ from nox.dtypes import DataType, as_torch
 from nox.errors import InputError, ShapeError
 from nox.graph.dims import Dims
 from nox.graph.importing import input_dims, named_shape
-from nox.symbolic import Sym, search
+from nox.symbolic import Dim, Sym, search
 
 Point = dict[Sym, int]
 
@@ -132,7 +132,7 @@ def output_names(tree: Any) -> list[str]:
 
 def sample_points(inputs: Sequence[Input], dims: Dims) -> Iterator[Point]:
     """Points of the domain to trace at: a typical one, and then those at which a model is likely to act otherwise."""
-    values = {sym: dims.domain.values.get(sym, _WITHOUT_BOUNDS) for sym in free_dims(inputs, dims)}
+    values = _values(inputs, dims)
     shown = {
         dims.declared(dim): n
         for x in inputs
@@ -153,6 +153,15 @@ def sample_points(inputs: Sequence[Input], dims: Dims) -> Iterator[Point]:
     valid = [point for point in points if all(S.evaluate(each, point) for each in conditions)]
     valid = valid or list(itertools.islice(search.points(values, conditions), _FEW_VALUES))
     return iter(sorted(valid, key=lambda point: sum(n < 2 for n in point.values())))
+
+
+def point_outside(conditions: Sequence[Dim], inputs: Sequence[Input], dims: Dims) -> Point | None:
+    """A point of the domain at which none of the conditions holds."""
+    return search.witness(_values(inputs, dims), [*dims.domain.conditions, *map(S.negate, conditions)])
+
+
+def _values(inputs: Sequence[Input], dims: Dims) -> dict[Sym, Sequence[int]]:
+    return {sym: dims.domain.values.get(sym, _WITHOUT_BOUNDS) for sym in free_dims(inputs, dims)}
 
 
 def shape_at(each: Input, point: Point, dims: Dims) -> list[int]:

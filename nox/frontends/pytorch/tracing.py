@@ -6,8 +6,11 @@ guards, and the next is taken at a point where the guards of all earlier ones fa
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -29,7 +32,7 @@ from nox.frontends.pytorch.nodes import SYMBOLIC, calls
 from nox.frontends.pytorch.operators.strided import reads_strides
 from nox.frontends.pytorch.programs import Trace, calling_torch, functionalised, mutated_by, trace_of
 from nox.frontends.pytorch.quick_export import results_remembered
-from nox.frontends.pytorch.signature import ModelCall, Point, leaf_names, sample_points, shape_at
+from nox.frontends.pytorch.signature import ModelCall, Point, leaf_names, point_outside, sample_points, shape_at
 from nox.frontends.pytorch.sizes import fixes_a_size
 from nox.frontends.pytorch.stand_ins import exporting
 from nox.frontends.pytorch.statefulness import require_repeatable, watched
@@ -59,7 +62,9 @@ def traces_of(
     with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         call, first = _first_accepted(model, candidates, next(points), dims, device)
         traces, exports, problem = [_trace(model, call, first, dims)], 1, ""
-        for point in points:
+        # After the likely points come any that are left, unless the model is already known to fail somewhere.
+        gaps = iter(lambda: None if problem else point_outside([x.holds for x in traces], call.inputs, dims), None)
+        for point in itertools.chain(points, gaps):
             if any(S.evaluate(trace.holds, point) for trace in traces):
                 continue
             if (exports := exports + 1) > MAX_EXPORTS:
@@ -120,6 +125,7 @@ def _export(
         training_noticed(model),
         calling_torch(f"export the model for ({given})", way_out),
         torch.no_grad(),
+        _keywords_named(model, call.arguments(examples)[1]),
         watched(model) as changed,
         progress_bar(f"tracing {type(model).__name__}{f' at {point}' if point else ''}", "ops") as bar,
         results_remembered(lambda operator: (recorded.append(operator), bar.update())),
@@ -140,6 +146,20 @@ def _masks_unread() -> AbstractContextManager[Any]:
     return mock.patch.object(
         transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
     )
+
+
+def _keywords_named(model: torch.nn.Module, keywords: Iterable[str]) -> AbstractContextManager[Any]:
+    """torch cannot give dynamic shapes to tensors that `forward` takes as `**kwargs`, so its signature names them."""
+    original, signature = model.forward, inspect.signature(model.forward)
+    unnamed = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY) for x in keywords if x not in signature.parameters]
+    if not unnamed:
+        return nullcontext()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    vars(forward)["__signature__"] = signature.replace(parameters=[*[*signature.parameters.values()][:-1], *unnamed])
+    return mock.patch.object(model, "forward", forward)
 
 
 def _require_tensors(model: torch.nn.Module, args: Any, result: Any) -> None:

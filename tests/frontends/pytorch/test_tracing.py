@@ -184,3 +184,23 @@ def test_traces_share_one_quantised_copy_of_each_weight(scheme, tmp_path):
 
 def test_a_decomposition_may_write_to_its_own_tensors():
     check(model_of(lambda self, x: nn.functional.pad(x[None], (1, 2), "circular")))
+
+
+def test_a_keyword_that_forward_does_not_name_may_have_dynamic_dims():
+    model = model_of(lambda self, x, **others: x + others["bias"].sum(0))
+    module = imported(model, shapes={"x": ("n", 4), "bias": ("m", 4)}, domain={"n": (1, 9), "m": (1, 5)})
+    torch.testing.assert_close(module(x=rows(7), bias=rows(3))["output"], model(rows(7), bias=rows(3)))
+    assert "forward" not in vars(model)
+
+
+def test_a_path_that_no_likely_size_takes_is_found():
+    model = model_of(lambda self, x: x * 2 if x.shape[0] == 37 else x * 3 if x.shape[0] % 7 == 3 else x)
+    check(model, sizes=(37, 10, 59, 60), domain={"n": (1, 100)})
+
+
+def test_sizes_that_may_be_one_need_no_traces_of_their_own(monkeypatch):
+    points, export = [], tracing._export
+    monkeypatch.setattr(tracing, "_export", lambda *args: points.append(args[2]) or export(*args))
+    model = model_of(lambda self, x: x[:, None].expand(-1, 3, -1).transpose(0, 1).reshape(3, -1) @ x.flatten())
+    check(model)
+    assert len(points) == 1
