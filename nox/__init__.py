@@ -42,8 +42,8 @@ _EXPORTS = {
     "nox.frontends.tensorflow": ["load_tensorflow"],
 }
 _PACKAGES = (
-    "codegen", "frontends", "functional", "ir", "limits", "memory", "onnx", "ops", "passes", "runtime", "symbolic",
-    "utils",
+    "codegen", "frontends", "functional", "generation", "ir", "limits", "memory", "onnx", "ops", "passes", "runtime",
+    "symbolic", "utils",
 )  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -18,7 +18,7 @@ from nox import symbolic as S
 from nox.artifact import externals, weights
 from nox.artifact import manifest as M
 from nox.artifact.folder import Json, Reader, Writer, blaming_manifest, checksum, reading, replacing
-from nox.errors import CompileError, DeviceError, UnsupportedError
+from nox.errors import CompileError, DeviceError, ModelError, UnsupportedError
 from nox.runtime import formats, storage, stored
 from nox.runtime.compiled import Compiled
 from nox.runtime.executable import Binary, Executable, Weights
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 SOURCE, PROGRAM = "module.py", "program.json"
 
 
-class Loaded(NamedTuple):
+class Contents(NamedTuple):
     compiled: Compiled
     domain: Callable[[], Domain]  # put off, because it imports sympy
     aliases: Mapping[str, str]
@@ -44,11 +44,43 @@ class _ProgramRecord(msgspec.Struct):
     is_checked: bool
 
 
-def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, aliases: Mapping[str, str]) -> None:
+class _Bundle(msgspec.Struct):
+    """The manifest of modules that share their weights. The other files of each lie in a folder of its name."""
+
+    modules: dict[stored.Path, Json]
+    generator: Json
+
+
+def save(path: str | os.PathLike[str], contents: Contents) -> None:
+    with replacing(path) as writer:
+        writer.finish(_write(writer, contents, _weight_writer(writer, contents)))
+
+
+def save_together(
+    path: str | os.PathLike[str], modules: Mapping[str, Contents], files: Mapping[str, bytes], generator: Json
+) -> None:
+    """Writes modules from one `compile_together`, and other files, as one artifact."""
+    with replacing(path) as writer:
+        write_weights = _weight_writer(writer, next(iter(modules.values())))
+        records = {name: _write(writer.within(name), contents, write_weights) for name, contents in modules.items()}
+        for name, data in files.items():
+            writer.add(name, data)
+        writer.finish(msgspec.to_builtins(_Bundle(records, generator)))
+
+
+def _weight_writer(writer: Writer, contents: Contents) -> Callable[[str], str]:
+    """Writes each device's weights once, and gives the name of their file."""
+    blobs = contents.compiled.executable.weights.blobs
+    return functools.cache(lambda at: weights.write(writer, f"{stored.folder_of(at)}/weights.safetensors", blobs[at]))
+
+
+def _write(writer: Writer, contents: Contents, write_weights: Callable[[str], str]) -> Json:
+    """Writes a module's files, and gives its manifest."""
     from importlib import metadata
 
     from nox.artifact.formulas import write_domain
 
+    compiled = contents.compiled
     executable, program = compiled.executable, compiled.program
     if not executable.binaries:
         raise UnsupportedError(
@@ -57,49 +89,81 @@ def save(path: str | os.PathLike[str], compiled: Compiled, domain: Domain, alias
         )
     versions = {"nox": nox.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: metadata.version(name) for binary in executable.binaries.values() for name in binary.packages}
-    with replacing(path) as writer:
-        encode = functools.partial(_encode, writer, executable.externals)
-        writer.add(SOURCE, executable.source)
-        manifest = M.Manifest(
-            name=compiled.name,
-            versions=versions,
-            system=platform.system(),
-            signature=M.SignatureRecord.of(executable.signature),
-            domain=write_domain(domain),
-            aliases=dict(aliases),
-            quantization=compiled.quantization,
-            targets=list(executable.binaries.values()),
-            weights=[
-                M.DeviceFile(device, weights.write(writer, f"{stored.folder_of(device)}/weights.safetensors", blob))
-                for device, blob in executable.weights.blobs.items()
-                if device in executable.arena_bytes  # others belong to a module that was compiled with this one
-            ],
-            initial_state=[
-                M.StateFile(name, weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8)))
-                for i, (name, x) in enumerate(executable.initial_state.items())
-            ],
-            externals=list(map(externals.write, executable.externals)),
-            library_calls=list(compiled.library_calls),
-            state_slots=executable.state_slots,
-            fault_slots=executable.fault_slots,
-            plan=M.PlanRecord.of(compiled.plan),
-            sites=program if isinstance(program, formats.Sites) else None,
-        )
-        if isinstance(program, Program):
-            record = msgspec.to_builtins(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
-            text = json.dumps(record, separators=(",", ":")).encode()  # msgspec's refuses a name with a lone surrogate
-            manifest.program = M.ProgramFile(writer.add(PROGRAM, text), _host_checksum(executable.source))
-        writer.finish(msgspec.to_builtins(manifest, enc_hook=encode))
+    encode = functools.partial(_encode, writer, executable.externals)
+    writer.add(SOURCE, executable.source)
+    manifest = M.Manifest(
+        name=compiled.name,
+        versions=versions,
+        system=platform.system(),
+        signature=M.SignatureRecord.of(executable.signature),
+        domain=write_domain(contents.domain()),
+        aliases=dict(contents.aliases),
+        quantization=compiled.quantization,
+        targets=list(executable.binaries.values()),
+        weights=[
+            M.DeviceFile(device, write_weights(device))
+            for device in executable.weights.blobs
+            if device in executable.arena_bytes  # others belong to a module that was compiled with this one
+        ],
+        initial_state=[
+            M.StateFile(name, weights.write(writer, f"state/{i}.safetensors", x.reshape(-1).view(torch.uint8)))
+            for i, (name, x) in enumerate(executable.initial_state.items())
+        ],
+        externals=list(map(externals.write, executable.externals)),
+        library_calls=list(compiled.library_calls),
+        state_slots=executable.state_slots,
+        fault_slots=executable.fault_slots,
+        plan=M.PlanRecord.of(compiled.plan),
+        sites=program if isinstance(program, formats.Sites) else None,
+    )
+    if isinstance(program, Program):
+        record = msgspec.to_builtins(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
+        text = json.dumps(record, separators=(",", ":")).encode()  # msgspec's refuses a name with a lone surrogate
+        manifest.program = M.ProgramFile(writer.add(PROGRAM, text), _host_checksum(executable.source))
+    return msgspec.to_builtins(manifest, enc_hook=encode)  # type: ignore[no-any-return]
 
 
 def load(
     path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None, rebuild: bool = False
-) -> Loaded:
+) -> Contents:
     """Reads and checks every file. No kernel is loaded yet, so this works on any machine."""
-    return reading(path, rebuild, functools.partial(_read, binary_type=binary_type, device=device))
+
+    def read(reader: Reader) -> Contents:
+        if "generator" in reader.manifest:
+            raise ModelError(f"{str(reader.path)!r} is a generator; load it with nox.generation.load")
+        return _read(reader, binary_type, device, _weight_reader(reader))
+
+    return reading(path, rebuild, read)
 
 
-def _read(reader: Reader, binary_type: Callable[[str], type[Binary]], device: Any) -> Loaded:
+def load_together(
+    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None
+) -> tuple[dict[str, Contents], Json]:
+    """The modules and the record that `save_together` wrote. Its other files are checked, and left where they are."""
+
+    def read(reader: Reader) -> tuple[dict[str, Contents], Json]:
+        if "generator" not in reader.manifest:
+            raise ModelError(f"{str(reader.path)!r} is a module and no generator; load it with nox.load")
+        with blaming_manifest():
+            bundle = msgspec.convert(reader.manifest, _Bundle)
+        for name in reader.manifest["files"]:
+            if "/" not in name:
+                reader.data(name)
+        read_weights = _weight_reader(reader)
+        parts = {name: reader.within(name, record) for name, record in bundle.modules.items()}
+        return {name: _read(part, binary_type, device, read_weights) for name, part in parts.items()}, bundle.generator
+
+    return reading(path, False, read)
+
+
+def _weight_reader(reader: Reader) -> Callable[[tuple[tuple[str, str], ...]], Weights]:
+    """Maps each device's file once, for all the modules that name it."""
+    return functools.cache(lambda files: Weights({device: weights.read(reader, name) for device, name in files}))
+
+
+def _read(
+    reader: Reader, binary_type: Callable[[str], type[Binary]], device: Any, read_weights: Callable[[Any], Weights]
+) -> Contents:
     source, decode = reader.text(SOURCE), functools.partial(_decode, reader, ())
     with blaming_manifest():
         record = formats.upgraded(reader.manifest)
@@ -124,7 +188,7 @@ def _read(reader: Reader, binary_type: Callable[[str], type[Binary]], device: An
         source,
         signature,
         plan.arena_bytes,
-        Weights({each.device: weights.read(reader, each.file) for each in manifest.weights}),
+        read_weights(tuple((each.device, each.file) for each in manifest.weights)),
         {binary.device: binary for binary in binaries},
         functions,
         tuple(manifest.state_slots),
@@ -134,7 +198,7 @@ def _read(reader: Reader, binary_type: Callable[[str], type[Binary]], device: An
     compiled = Compiled(
         manifest.name, executable, plan, program, manifest.library_calls, sum(compilations), manifest.quantization
     )
-    return Loaded(compiled, functools.partial(_read_domain, manifest.domain), manifest.aliases)
+    return Contents(compiled, functools.partial(_read_domain, manifest.domain), manifest.aliases)
 
 
 def _encode(writer: Writer, functions: Sequence[External], item: Any) -> Any:

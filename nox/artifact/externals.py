@@ -25,12 +25,12 @@ def write(external: External) -> ObjectRecord:
     item: Any = external.op if isinstance(external, CustomFunction) else external
     what, state = f"the custom op {external.name!r}", item.__getstate__() or {}
     attributes = {key: _write(part, f"the attribute {key!r} of {what}") for key, part in state.items()}
-    return ObjectRecord(_path_of(type(item), what), attributes)
+    return ObjectRecord(import_path(type(item), what), attributes)
 
 
 def read(record: ObjectRecord) -> External:
     """As with pickle, `__init__` is not called, and `__setstate__` is if the class has one."""
-    kind = _imported(record.path)
+    kind = imported(record.path)
     item, state = kind.__new__(kind), {key: _read(part) for key, part in record.attributes.items()}
     getattr(item, "__setstate__", vars(item).update)(state)
     return item if isinstance(item, External) else CustomFunction(item)
@@ -66,7 +66,7 @@ def _write(value: Any, what: str) -> Any:
 
         return ["formula", write_formula(value)]
     if callable(value) and hasattr(value, "__qualname__"):
-        return ["import", _path_of(value, what)]
+        return ["import", import_path(value, what)]
     raise UnsupportedError(
         f"{what} is a {kind.__name__}, but an artifact holds only numbers, text, arrays, dtypes, importable functions "
         "and collections of these; leave it out in __getstate__, and make it again in __setstate__"
@@ -103,14 +103,14 @@ def _read(record: Any) -> Any:
 
             return read_formula(content[0])
         case "import":
-            return _imported(content[0])
+            return imported(content[0])
     return _COLLECTIONS[kind](map(_read, content))
 
 
-def _path_of(item: Any, what: str) -> str:
+def import_path(item: Any, what: str) -> str:
     for name in (item.__qualname__, item.__name__):  # torch's functions give the name of a class that hides them
         try:
-            if _imported(path := f"{item.__module__}:{name}") is item:
+            if imported(path := f"{item.__module__}:{name}") is item:
                 return path
         except ModelError:
             continue
@@ -119,12 +119,12 @@ def _path_of(item: Any, what: str) -> str:
     )
 
 
-def _imported(path: str) -> Any:
+def imported(path: str) -> Any:
     module, _, name = path.partition(":")
     try:
         return functools.reduce(getattr, name.split("."), importlib.import_module(moved(module)))
     except (ImportError, AttributeError) as error:
         raise ModelError(
-            f"the artifact's custom op needs {name} from the module {module!r}, which cannot be imported ({error}); "
+            f"the artifact needs {name} from the module {module!r}, which cannot be imported ({error}); "
             "install that module, or put it on PYTHONPATH"
         ) from None

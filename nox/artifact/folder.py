@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import json
 import mmap
@@ -69,6 +70,13 @@ class Reader:
             raise self._damage(MANIFEST, "does not match its checksum")
         with blaming_manifest():
             self._files = convert(manifest, _Envelope).files
+
+    def within(self, folder: str, manifest: Json) -> Reader:
+        """The reader of one module among several."""
+        part, start = copy.copy(self), f"{folder}/"
+        part.path, part.manifest = self.path / folder, {"format": self.manifest["format"], **manifest}
+        part._files = {name.removeprefix(start): file for name, file in self._files.items() if name.startswith(start)}
+        return part
 
     def text(self, name: str) -> str:
         """A source file, as any editor may have saved it."""
@@ -160,17 +168,24 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._files: Json = {}
+        self._folder = ""
+
+    def within(self, folder: str) -> Writer:
+        """The writer of one module among several."""
+        part = copy.copy(self)
+        part._folder = f"{folder}/"
+        return part
 
     def add(self, name: str, *parts: Any) -> str:
         """Writes text or buffers, one behind the other, and returns the name."""
         buffers = [part.encode() if isinstance(part, str) else part for part in parts]
         digest = xxhash.xxh3_128()
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        with (self.path / name).open("xb") as file:
+        (path := self.path / self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
             for buffer in buffers:
                 file.write(buffer)
                 digest.update(buffer)
-            self._files[name] = {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+            self._files[self._folder + name] = {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
             file.flush()
             os.fsync(file.fileno())
         return name

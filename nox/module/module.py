@@ -210,7 +210,12 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the artifact, a folder for `nox.load`, without the state. An older one is replaced in one step."""
-        archive.save(path, self.compiled, self.domain, self._aliases)
+        archive.save(path, self.contents)
+
+    @property
+    def contents(self) -> archive.Contents:
+        """What an artifact holds of it."""
+        return archive.Contents(self.compiled, lambda: self.domain, self._aliases)
 
     def clone(self) -> Module:
         """A new instance, with its own arena, state and random key, that shares this one's weights and code."""

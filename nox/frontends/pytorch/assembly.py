@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import nox
 from nox.errors import DomainError, InputError, UnsupportedError
 from nox.frontends.pytorch.operators.complex_values import Complex
-from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, stored
+from nox.frontends.pytorch.programs import MUTATIONS, Trace, mutated_by, remembered_by, stored
 from nox.frontends.pytorch.signature import Input, check_keys, output_names
 from nox.frontends.pytorch.sizes import formula
 from nox.frontends.pytorch.walker import Walker, as_output, declare, draws
@@ -67,6 +67,15 @@ def assemble(
             graph.add_state(key, graph.tensors[key])
             graph.set_state(key, result)
     return graph
+
+
+def inline(traces: Sequence[Trace], inputs: Sequence[Tensor], walker: Walker) -> dict[str, Tensor]:
+    """The results of a model in the open graph. It may write to a buffer, but not read what an earlier call wrote."""
+    possible = [trace for trace in traces if scope.current().builder.simplify(trace.holds) != 0] or traces
+    for trace in possible:
+        if names := remembered_by(trace.program):
+            raise UnsupportedError(f"the model keeps state in {names}; import it with nox.from_torch")
+    return _dispatch(possible, _Operands(inputs, {}, walker), [])[0]
 
 
 def _dispatch(

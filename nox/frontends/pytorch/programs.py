@@ -102,6 +102,20 @@ def mutated_by(program: ExportedProgram) -> dict[str, torch.Tensor]:
     return {name: stored(program, name) for name in names}
 
 
+def remembered_by(program: ExportedProgram) -> list[str]:
+    """Those that a call also reads as the last one left them."""
+    pairs, mutated = (
+        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs),
+        mutated_by(program),
+    )
+
+    def is_read(node: fx.Node) -> bool:
+        overwrites = (user.target is torch.ops.aten.copy.default and user.args[1] is not node for user in node.users)
+        return not all(overwrites)
+
+    return [str(spec.target) for node, spec in pairs if spec.target in mutated and is_read(node)]
+
+
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]

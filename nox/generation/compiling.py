@@ -1,0 +1,76 @@
+"""`nox.generation.compile`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from nox.compiler.compile import compile_together
+from nox.errors import InputError
+from nox.generation import models, stand_in
+from nox.generation.decoding import Limits
+from nox.generation.generator import Generator
+from nox.generation.graphs import Blueprint, decoder_graph, encoder_graph
+from nox.generation.tracing import Inputs, Twin
+from nox.graph.graph import Graph
+from nox.quantisation import quantize as quantize_graph
+from nox.utils.collector import collector_paused
+
+_CHUNK = 512  # tokens of a prompt that pass through the layers together
+_CHUNK_AFTER_ENCODER = 32  # such a decoder's prompt is a few tokens that name the task
+
+
+@collector_paused()
+def compile(
+    model: Any,
+    *,
+    context: int = 2048,
+    batch: int = 1,
+    quantize: str | None = None,
+    fallback: bool = True,
+    **compile_options: Any,
+) -> Generator:
+    """Compiles a decoder, or an encoder with a decoder. It computes in float32, whatever type its weights have.
+
+    Args:
+        model: A `transformers` model, its name on Hugging Face, or its folder.
+        context: The most tokens of prompt and answer together, and of an encoder's input. It is cut to the model's own.
+        batch: The most sequences in one call.
+        quantize: A scheme of `nox.quantize` that needs no calibration. The cache is then float16.
+        fallback: As in `nox.from_torch`.
+        compile_options: Those of `nox.compile`.
+    """
+    for name, given in (("context", context), ("batch", batch)):
+        if isinstance(given, bool) or not isinstance(given, int) or given < 1:
+            raise InputError(f"{name} is {given!r}, but must be a positive int")
+    model = models.resolve(model)
+    twin, has_encoder = Twin(model), bool(model.config.is_encoder_decoder)
+    reads_tokens = model.main_input_name == "input_ids"
+    context = min(context, models.position_limit(model.config) or context)
+    switch = twin.rotary_switch if twin.rotary_switch and twin.rotary_switch < context else None
+    limits = Limits(
+        context,
+        batch,
+        chunk=min(context, _CHUNK_AFTER_ENCODER if has_encoder else _CHUNK),
+        source=context if has_encoder and reads_tokens else 0,
+        is_padded=batch > 1 and not has_encoder,
+        rotary_switch=switch,
+        restarts_at_switch=switch is not None and stand_in.drops_cache_after(twin.model, switch),
+    )
+    plan = Blueprint(twin, limits, torch.float16 if quantize else torch.float32, fallback)
+    companions = models.companions(model.name_or_path, reads_tokens)
+
+    graphs: dict[str, Graph] = {}
+    memory: Inputs = {}
+    if has_encoder:
+        graphs["encoder"], memory = encoder_graph(plan)
+    graphs["decoder"] = decoder_graph(plan, memory)
+    if quantize:
+        graphs = {name: quantize_graph(graph, quantize) for name, graph in graphs.items()}
+    if model.device.type != "cpu":
+        compile_options.setdefault("device", model.device)
+    modules = compile_together(graphs, **compile_options)
+    configs = copy.deepcopy((model.config, model.generation_config))
+    return Generator(modules, limits, type(model), *configs, companions.get)

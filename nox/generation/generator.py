@@ -1,0 +1,106 @@
+"""`Generator`: the compiled modules of a model, behind the model's own `generate`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, GenerationConfig
+
+from nox.artifact import archive
+from nox.artifact.externals import import_path, imported
+from nox.artifact.folder import blaming_manifest
+from nox.compiler.targets import binary_type
+from nox.errors import InputError, NoxError
+from nox.generation.decoding import Limits
+from nox.generation.stand_in import Engine
+from nox.module.module import Module
+
+_COMPANIONS: dict[str, Any] = {"tokenizer": AutoTokenizer, "feature_extractor": AutoFeatureExtractor}
+
+
+class _Record(msgspec.Struct):
+    limits: Limits
+    model_class: str
+    companions: list[str]
+
+
+class Generator:
+    """Made by `nox.generation.compile` and `nox.generation.load`. Calls from several threads take turns."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, Module],
+        limits: Limits,
+        model_class: type,
+        config: Any,
+        generation_config: GenerationConfig,
+        companion: Callable[[str], Any],
+    ) -> None:
+        self.modules, self.config, self.generation_config = dict(modules), config, generation_config
+        self.context, self.batch = limits.context, limits.batch
+        self._limits, self._model_class, self._companion = limits, model_class, companion
+        self._engine, self._lock = Engine(modules, limits), threading.RLock()
+        self._model = self._engine.stand_in(model_class, config)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """None if the model came without one."""
+        return self._companion("tokenizer")
+
+    @functools.cached_property
+    def feature_extractor(self) -> Any:
+        """Turns audio into the encoder's input. None if the model came without one."""
+        return self._companion("feature_extractor")
+
+    def generate(
+        self, inputs: Any = None, attention_mask: Any = None, *, seed: int | None = None, **settings: Any
+    ) -> Any:
+        """Takes and returns what the model's own `generate` does. Without `seed`, it draws from torch's generator."""
+        given = {"attention_mask": attention_mask} if attention_mask is not None else {}
+        with self._lock:
+            self._model.generation_config = self.generation_config
+            self._engine.random = None if seed is None else torch.Generator().manual_seed(seed)
+            try:
+                return self._model.generate(inputs, **given, **settings)
+            except NoxError:
+                raise
+            except ValueError as error:
+                raise InputError(str(error)) from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder for `nox.generation.load`. An older one is replaced in one step."""
+        companions = {name: part for name in _COMPANIONS if (part := getattr(self, name)) is not None}
+        record = _Record(self._limits, import_path(self._model_class, "a generator's model class"), list(companions))
+        with tempfile.TemporaryDirectory() as folder:
+            for part in (self.config, *companions.values()):
+                part.save_pretrained(folder)
+            self.generation_config.to_json_file(Path(folder, "generation_config.json"))
+            files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
+        parts = {name: module.contents for name, module in self.modules.items()}
+        archive.save_together(path, parts, files, msgspec.to_builtins(record))
+
+    def __repr__(self) -> str:
+        return f"<Generator of a {self._model_class.__name__}: context {self.context}, batch {self.batch}>"
+
+
+def load(path: str | os.PathLike[str], device: Any = None, threads: int | None = None) -> Generator:
+    """Loads what `generator.save` wrote. It is code: load only one that you would also run as a program."""
+    parts, stored = archive.load_together(path, binary_type, device)
+    with blaming_manifest():
+        record = msgspec.convert(stored, _Record)
+    kind, folder = imported(record.model_class), os.path.abspath(path)
+    config = kind.config_class.from_pretrained(folder) if kind.config_class else AutoConfig.from_pretrained(folder)
+
+    def companion(name: str) -> Any:
+        return _COMPANIONS[name].from_pretrained(folder) if name in record.companions else None
+
+    modules = {name: Module(*part, threads) for name, part in parts.items()}
+    return Generator(modules, record.limits, kind, config, GenerationConfig.from_pretrained(folder), companion)

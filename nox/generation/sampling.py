@@ -1,0 +1,66 @@
+"""Chooses the next tokens from the logits, in the graph. The settings are inputs, so changing them compiles nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nox import functional as F
+from nox.graph.control import If
+from nox.graph.graph import Graph
+from nox.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """The steps and their order are those of transformers' logits processors."""
+
+    bias: Tensor  # minus infinity for a token that is suppressed
+    repetition_penalty: Tensor
+    temperature: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    candidates: Tensor  # how many of the best tokens are ranked, 0 for no ranking, and -1 for the best alone
+
+    @classmethod
+    def declare(cls, graph: Graph, vocabulary: int) -> Sampler:
+        bias = graph.add_input(Tensor("bias", (vocabulary,)))
+        numbers = graph.add_input(Tensor("settings", (4,))).unbind()
+        return cls(bias, *numbers, graph.add_input(Tensor("candidates", (), "int64")))  # type: ignore[call-arg]
+
+    def choose(self, logits: Tensor, seen: Tensor, uniform: Tensor) -> Tensor:
+        """A token for each row. `uniform` has a number in [0, 1) for each."""
+        penalised = F.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
+        scores = F.where(seen, penalised, logits) + self.bias
+
+        def among_all() -> Tensor:
+            return _draw(self._weights(scores), uniform, self.min_p)
+
+        def among_best() -> Tensor:
+            best, tokens = scores.topk(self.candidates.clamp(1, scores.dims[-1]))
+            weights = self._weights(best).cast("float64")
+            is_kept = weights.cumsum(-1) - weights < weights.sum(-1, keepdim=True) * self.top_p.cast("float64")
+            is_kept = is_kept | (F.arange(best.dims[-1]) == 0)
+            return tokens.gather(-1, _draw(F.where(is_kept, weights, 0), uniform, self.min_p)[:, None])[:, 0]
+
+        return _either(
+            self.candidates < 0, lambda: scores.argmax(-1), lambda: _either(self.candidates > 0, among_best, among_all)
+        )
+
+    def _weights(self, scores: Tensor) -> Tensor:
+        """The probabilities, scaled so that the greatest is 1."""
+        return ((scores - scores.amax(-1, keepdim=True)) / self.temperature).exp()
+
+
+def _draw(weights: Tensor, uniform: Tensor, least: Tensor) -> Tensor:
+    """The place at which the running sum of the weights first exceeds its share `uniform`."""
+    sums = F.where(weights >= least, weights, 0).cast("float64").cumsum(-1)
+    return (sums <= sums[:, -1:] * uniform[:, None]).sum(-1).clamp_max(weights.dims[-1] - 1)
+
+
+def _either(condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    branch = If(condition)
+    for opened, build in ((branch.then, then), (branch.else_, otherwise)):
+        with opened() as graph:
+            graph.add_output(build())
+    return branch.outputs[0]
