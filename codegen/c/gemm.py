@@ -6,8 +6,8 @@ fused kernel, which is hoisted out of loops.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import pad
+from nox.ops.linear import ROW_BLOCK, rounded_by_block
 from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
 from nox.ops.widen import Widen
@@ -106,13 +107,57 @@ class QuantisedGemm(Gemm):
         return Dequantize((*[1] * (values.ndim - 2), self.block, 1), DataType.FLOAT32).evaluate(values, scale, zero)
 
 
-def gemm(b: Builder, target: Architecture, name: str, rows: Value, y: Value) -> Value:
-    """`[..., M, taps, K]` times `[..., taps * K, N]`, in the form that suits their types."""
-    if (chosen := _chosen_from_stack(b, y)) is None:
-        op, parts = _packed_form(b, target, name, y)
+@dataclass(frozen=True)
+class BlockwiseGemm(QuantisedGemm):
+    """The same on integers: it quantises its rows. They have one tap, and the weights are padded to whole blocks."""
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return super().evaluate(rounded_by_block(inputs[0]), *inputs[1:])
+
+
+Form = tuple[Gemm, list[Value]]
+"""The template for some weights, and its operands that hold them."""
+
+
+@dataclass
+class Packer:
+    """Emits the templates of one compilation. Quantised weights are packed once, whichever regions use them."""
+
+    target: Architecture
+    _done: dict[Hashable, tuple[Quantised, Form | None]] = field(default_factory=dict)
+
+    def gemm(self, b: Builder, name: str, rows: Value, y: Value, quantises_rows: bool = False) -> Value:
+        """`[..., M, taps, K]` times `[..., taps * K, N]`, in the form that suits their types."""
+        chosen = _chosen_from_stack(b, y)
+        op, parts = self._form(b, name, chosen[0] if chosen else y, quantises_rows)
+        if chosen:
+            parts = [views.reshape(b, views.narrow(b, x, 0, chosen[1], 1), x.shape[1:]) for x in parts]
         return b.emit(op, rows, *parts)
-    op, parts = _packed_form(b, target, name, chosen[0])
-    return b.emit(op, rows, *(views.reshape(b, views.narrow(b, x, 0, chosen[1], 1), x.shape[1:]) for x in parts))
+
+    def _form(self, b: Builder, name: str, y: Value, quantises_rows: bool) -> Form:
+        if y.dtype is DataType.INT8:
+            return IntegerGemm(y.shape[-1], name, _pairs_fit(y)), [packed(b, self.target, y)]
+        if (q := quantised(b, y)) and (form := self._quantised_form(b, name, q, quantises_rows)):
+            return form
+        if unbroadcast(y).made_by(Widen):
+            narrow = views.broadcast(b, unbroadcast(y).operands[0], y.shape)
+            return WideningGemm(y.shape[-1], name), [packed(b, self.target, narrow, interleaved=1)]
+        return Gemm(y.shape[-1], name), [packed(b, self.target, y)]
+
+    def _quantised_form(self, b: Builder, name: str, q: Quantised, quantises_rows: bool) -> Form | None:
+        datas = [data for each in (q.values, q.scale, q.zero) if (data := each.constant) is not None]
+        if len(datas) < 3 or max(q.blocks[:-2] + q.blocks[-1:]) > 1:
+            return None
+        key = (name, quantises_rows, q.blocks, *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in datas))
+        if key not in self._done:
+            scratch = b.child()  # it alone holds the steps of the packing, each as large as the weights
+            found = unsigned(scratch, q)
+            form = found and _packed_quantised(scratch, self.target, name, *found, quantises_rows)
+            if form and not all(part.is_literal for part in form[1]):  # a step was too large to fold
+                b.nodes += scratch.nodes
+                return form
+            self._done[key] = q, form  # with the constants, so that their addresses stay theirs
+        return self._done[key][1]
 
 
 def _chosen_from_stack(b: Builder, y: Value) -> tuple[Value, Dim] | None:
@@ -131,27 +176,20 @@ def is_fixed(b: Builder, y: Value) -> bool:
     return (q.values if q else y.operands[0] if y.made_by(Widen) else y).is_literal
 
 
-def _packed_form(b: Builder, target: Architecture, name: str, y: Value) -> tuple[Gemm, list[Value]]:
-    """The template for these weights, and its operands that hold them."""
-    if y.dtype is DataType.INT8:
-        return IntegerGemm(y.shape[-1], name, _pairs_fit(y)), [packed(b, target, y)]
-    if (q := quantised(b, y)) and max(q.blocks[:-2] + q.blocks[-1:]) == 1 and (found := unsigned(b, q)):
-        return _quantised_form(b, target, name, *found)
-    if unbroadcast(y).made_by(Widen):
-        narrow = views.broadcast(b, unbroadcast(y).operands[0], y.shape)
-        return WideningGemm(y.shape[-1], name), [packed(b, target, narrow, interleaved=1)]
-    return Gemm(y.shape[-1], name), [packed(b, target, y)]
-
-
-def _quantised_form(b: Builder, target: Architecture, name: str, q: Quantised, bits: int) -> tuple[Gemm, list[Value]]:
+def _packed_quantised(
+    b: Builder, target: Architecture, name: str, q: Quantised, bits: int, quantises_rows: bool
+) -> Form:
     (*batch, k_size, columns), axis = ints(q.values.shape), q.values.rank - 2
-    block = q.blocks[axis] if axis in q.varying else -(-k_size // 8) * 8
-    grid, zero = (*batch, -(-k_size // block), columns), uniform(q.zero)
-    parts = [packed(b, target, two_to_a_byte(b, q.values, axis) if bits == 4 else q.values)]
-    scale = cast(b, q.scale, DataType.FLOAT32)
+    block = q.blocks[axis] if axis in q.varying else -(-k_size // ROW_BLOCK) * ROW_BLOCK
+    is_blockwise = quantises_rows and block % ROW_BLOCK == 0
+    grid, zero, none = (*batch, -(-k_size // block), columns), uniform(q.zero), (0,) * q.values.rank
+    values = pad(b, q.values, none, views.replaced(none, axis, -k_size % ROW_BLOCK)) if is_blockwise else q.values
+    parts = [packed(b, target, two_to_a_byte(b, values, axis) if bits == 4 else values)]
+    scale = q.scale if q.scale.dtype is DataType.BFLOAT16 else cast(b, q.scale, DataType.FLOAT32)
     for each in [scale, q.zero] if zero is None else [scale]:
         parts.append(packed(b, target, b.emit(Copy(), views.broadcast(b, each, grid)), interleaved=1))
-    return QuantisedGemm(columns, name, bits, block, None if zero is None else int(zero)), parts
+    kind = BlockwiseGemm if is_blockwise else QuantisedGemm
+    return kind(columns, name, bits, block, None if zero is None else int(zero)), parts
 
 
 def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None = None) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nox import symbolic as S
-from nox.codegen.c.gemm import WORD_BYTES, gemm, is_fixed, packed
+from nox.codegen.c.gemm import WORD_BYTES, Packer, is_fixed, packed
 from nox.codegen.c.templates import winograd
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
@@ -29,7 +29,7 @@ class MatmulLowering:
     """A rule for `rewrite`."""
 
     def __init__(self, target: Architecture) -> None:
-        self._target = target
+        self._target, self._packer = target, Packer(target)
         self._integers = IntegerMatmuls(self._multiply, target.activation_dtype)
 
     def __call__(self, b: Builder, match: Match) -> Value | None:
@@ -50,13 +50,14 @@ class MatmulLowering:
             suits = not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
         is_depthwise = isinstance(op, Conv) and y.shape[1] == 1 and op.groups > 1
         if suits and (is_integer or x.dtype is DataType.FLOAT32 or is_depthwise):
-            return self._conv(b, op, x, y) if isinstance(op, Conv) else self._matmul(b, x, y)
+            return self._conv(b, op, x, y) if isinstance(op, Conv) else self._matmul(b, op, x, y)
         x, y = (cast(b, each, DataType.INT32) if is_integer else each for each in (x, y))
         return conv_as_reduction(b, op, x, y) if isinstance(op, Conv) else matmul_as_reduction(b, x, y)
 
-    def _matmul(self, b: Builder, x: Value, y: Value) -> Value:
+    def _matmul(self, b: Builder, op: Matmul, x: Value, y: Value) -> Value:
         x, y = _in_words(b, x, -1), _in_words(b, y, -2)
-        return gemm(b, self._target, "matmul", views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1])), y)
+        rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
+        return self._packer.gemm(b, "matmul", rows, y, op.quantises_rows)
 
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
         if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
@@ -81,7 +82,7 @@ class MatmulLowering:
             b, views.reshape(b, w, (op.groups, filters, channels, *taps)), [0, *range(3, 3 + n), 2, 1]
         )
         matrix = views.reshape(b, weights, (op.groups, S.product(taps) * channels, filters))
-        result = views.move_axis(b, gemm(b, self._target, "conv", rows, matrix), 0, 1)
+        result = views.move_axis(b, self._packer.gemm(b, "conv", rows, matrix), 0, 1)
         return views.move_axis(b, b.emit(Copy(), views.reshape(b, result, (batch, *counts, w.shape[0]))), -1, 1)
 
     def _winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:

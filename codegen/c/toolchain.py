@@ -12,6 +12,7 @@ from nox.codegen.c.processes import MAKE_ROOM, CompilerProcesses, cores
 from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
+from nox.ops.linear import PAIR_SHARE, ROW_BLOCK
 from nox.runtime import cache
 from nox.runtime.cpu.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
@@ -88,6 +89,8 @@ def prelude(architecture: Architecture) -> str:
         "GRAIN": GRAIN_CYCLES,
         "LONG_SUM": LONG_SUM,
         "DECODED_FLOATS": architecture.decoded_floats,
+        "ROW_BLOCK": ROW_BLOCK,
+        "PAIR_SHARE": f"{PAIR_SHARE}f",
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
     names = ("nox", "math", "tile", "attention", "segments", "sort", "debug")
@@ -100,8 +103,9 @@ def tiles_for(kernels: Iterable[str]) -> str:
     if "nox_multiply" not in text:
         return ""
     names = ["quantised", "tile", "winograd", "attention"]
-    if "nox_multiply_integers" in text:
-        names.append("integer")
+    calls = {"integer": "nox_multiply_integers", "blockwise": "nox_multiply_blockwise"}
+    if on_integers := [name for name, call in calls.items() if call in text]:
+        names += ["dot", *on_integers]
     return "\n".join(read(f"kernels/c/{name}_body.h") for name in names)
 
 

@@ -23,16 +23,16 @@ NOX_INLINE integers widened(const uint8_t *source) {
 }
 
 NOX_INLINE vector from_halves(const uint16_t *source, const bool is_bfloat16) {
-    typedef uint16_t halves __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
+    typedef uint16_t narrow __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
     vector result;
 #if defined(__AVX2__) && defined(__F16C__)
-    if (is_bfloat16) __asm__("vpmovzxwd %1, %0\n\tvpslld $16, %0, %0" : "=v"(result) : "m"(*(const halves *)source));
-    else __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(const halves *)source));
+    if (is_bfloat16) __asm__("vpmovzxwd %1, %0\n\tvpslld $16, %0, %0" : "=v"(result) : "m"(*(const narrow *)source));
+    else __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(const narrow *)source));
 #elif defined(__aarch64__)
-    if (is_bfloat16) __asm__("shll %0.4s, %1.4h, #16" : "=w"(result) : "w"(*(const halves *)source));
-    else __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(*(const halves *)source));
+    if (is_bfloat16) __asm__("shll %0.4s, %1.4h, #16" : "=w"(result) : "w"(*(const narrow *)source));
+    else __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(*(const narrow *)source));
 #else
-    const unsigned_integers bits = __builtin_convertvector(*(const halves *)source, unsigned_integers);
+    const unsigned_integers bits = __builtin_convertvector(*(const narrow *)source, unsigned_integers);
     if (is_bfloat16) return (vector)(bits << 16);
     const integers magnitude = (integers)(bits & 0x7fff), is_subnormal = magnitude < 0x400;
     const integers normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7c00) & 0x38000000);
@@ -47,6 +47,18 @@ NOX_INLINE vector zero_points(const nox_quantised_panel *quantised, int64_t at) 
     return as_floats((unsigned_integers)widened(quantised->zeros + at));
 }
 
+NOX_INLINE vector scales(const nox_quantised_panel *quantised, int64_t at) {
+    if (quantised->is_bfloat16) return from_halves((const uint16_t *)quantised->scales + at, true);
+    return *(const vector *)((const float *)quantised->scales + at);
+}
+
+NOX_INLINE void prefetch_parameters(const nox_quantised_panel *quantised, int64_t at, const int vectors) {
+    const uintptr_t scale = (uintptr_t)quantised->scales + (at + AHEAD_BYTES / 16) * (quantised->is_bfloat16 ? 2 : 4);
+#pragma GCC unroll 4
+    for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)(scale + line));
+    if (quantised->zeros) __builtin_prefetch((const void *)((uintptr_t)quantised->zeros + at + AHEAD_BYTES / 16));
+}
+
 NOX_INLINE vector code_at(unsigned_integers word, int place, const int bits) { return as_floats(word >> place * bits & ((1u << bits) - 1)); }
 
 NOX_INLINE void decode_with(const nox_matmul *p, int64_t first, int64_t count, float *restrict target, const int bits) {
@@ -57,7 +69,7 @@ NOX_INLINE void decode_with(const nox_matmul *p, int64_t first, int64_t count, f
         end = nox_min(first + count, (block + 1) * quantised.block);
         for (int64_t column = 0; column < p->columns; column += NOX_LANES) {
             const vector zero = zero_points(&quantised, block * width + column);
-            const vector scale = *(const vector *)(quantised.scales + block * width + column);
+            const vector scale = scales(&quantised, block * width + column);
             for (int64_t k = line; k < end;) {
                 const uint8_t *const at = quantised.words + (k / per_word * width + column) * 4;
                 const unsigned_integers word = *(const unsigned_integers *)at;
@@ -126,12 +138,9 @@ NOX_INLINE void multiply_row_with(const nox_matmul *p, int64_t r, int64_t column
         }
         const float sum = (elements[0] + elements[2]) + (elements[1] + elements[3]);
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
-            const vector *const scale = (const vector *)(quantised.scales + at) + v;
-            total[v] += (partial[0][v] + partial[1][v] - zero_points(&quantised, at + v * NOX_LANES) * sum) * *scale;
-            __builtin_prefetch((const void *)((uintptr_t)scale + AHEAD_BYTES / 4));
-        }
-        if (k == block_end) block_end += quantised.block, at += width;
+        for (int v = 0; v < vectors; v++)
+            total[v] += (partial[0][v] + partial[1][v] - zero_points(&quantised, at + v * NOX_LANES) * sum) * scales(&quantised, at + v * NOX_LANES);
+        if (k == block_end) block_end += quantised.block, prefetch_parameters(&quantised, at += width, vectors);
     }
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];

@@ -9,11 +9,11 @@ typedef struct {
     const uint8_t *words;
     int bits;
     int64_t block;
-    const float *scales;
+    const void *scales;
     const uint8_t *zeros; /* null if they all are `zero` */
     int zero;
-    bool is_bfloat16; /* or else float16, for those of 16 bits */
-    float *decoded; /* room for NOX_DECODED_FLOATS */
+    bool is_bfloat16; /* the scales, or else they are float32; with 16 bits the values, or else they are float16 */
+    float *decoded; /* room for NOX_DECODED_FLOATS, or in a blockwise matmul for NOX_ROW_BLOCK / 4 + 2 lines a block */
 } nox_quantised_panel;
 
 /* sums[r][c] = the sum over t < taps and k < k_size of rows[t * row_count + r][k * step] * panel[t * k_size + k][c].
@@ -51,6 +51,27 @@ typedef struct {
 } nox_integer_matmul;
 
 NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul);
+
+/* Consecutive elements of a row, as `values * scale`. `sum` is that of the values. */
+typedef struct {
+    int8_t values[NOX_ROW_BLOCK];
+    float scale, sum;
+} nox_row_block;
+
+/* Quantises rows for weights of `bits` bits. `blocks` has room for whole tiles of rows. */
+NOX_KERNEL void nox_quantise_rows(const float *const *rows, int64_t row_count, int64_t k_size, int bits, nox_row_block *blocks);
+
+/* Those rows times a panel whose lines, and whose blocks of lines, are multiples of NOX_ROW_BLOCK. `sums` has room for
+ * whole tiles of rows. */
+typedef struct {
+    nox_row_block *blocks;
+    int64_t row_count, k_size;
+    const nox_quantised_panel *panel;
+    int64_t width;
+    float *sums;
+} nox_blockwise_matmul;
+
+NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul);
 
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,

@@ -28,10 +28,21 @@ from nox.utils.chunks import CHUNK_ELEMENTS
 
 T = TypeVar("T")
 
+ROW_BLOCK = 32
+"""How many elements of a row share a scale, in a matmul that quantises its rows."""
+
+PAIR_SHARE = 0.9923  # a little above 127 / 128
+"""Two neighbours in such a block sum to at most 128 steps, so that their products with two bytes sum within 16 bits."""
+
 
 @dataclass(frozen=True)
 class Matmul(Templated):
-    """`[..., M, K]` times `[..., K, N]`, with equal leading dims."""
+    """`[..., M, K]` times `[..., K, N]`, with equal leading dims.
+
+    With `quantises_rows`, the first operand may be rounded to 8 bits by block, to meet quantised weights as integers.
+    """
+
+    quantises_rows: bool = False
 
     def reads_narrow(self, operand: int) -> bool:
         return operand == 1
@@ -43,7 +54,7 @@ class Matmul(Templated):
         return S.product(result) * operands[0][-1]
 
     def evaluate(self, *inputs: Array) -> Array:
-        a, b = inputs
+        a, b = rounded_by_block(inputs[0]) if self.quantises_rows else inputs[0], inputs[1]
         is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer matmul is a plain loop
         return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
 
@@ -133,6 +144,16 @@ class Attention(Templated):
             return self.adjust(start, extras, K.apply)
 
         return (*inputs[0].shape[:-1], inputs[1].shape[-2]), score
+
+
+def rounded_by_block(x: Array) -> Array:
+    """Each `ROW_BLOCK` elements of a row as the nearest multiples of their scale. One that is not finite spoils all."""
+    padded = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % ROW_BLOCK)])
+    blocks = padded.reshape(-1, ROW_BLOCK)
+    pairs = np.abs(blocks[:, ::2] + blocks[:, 1::2]) * PAIR_SHARE
+    peak = np.maximum(np.abs(blocks).max(1, keepdims=True), pairs.max(1, keepdims=True))
+    scale = np.maximum(peak / 127, np.finfo(np.float32).tiny)
+    return np.asarray((np.rint(blocks / scale) * scale).reshape(padded.shape)[..., : x.shape[-1]])
 
 
 def window_counts(

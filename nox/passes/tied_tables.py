@@ -22,7 +22,7 @@ from nox.ops.widen import Widen
 from nox.passes.rewrite import Match, Rule, rewrite_nodes
 
 _COMPARED_AT_ONCE = 2**18  # elements
-_MOST_PADDING = 16  # along K, which is filled up to whole vectors
+_MOST_PADDING = 32  # along K, which is filled up to whole vectors or blocks
 
 
 def tie_tables(function: Function) -> Function:

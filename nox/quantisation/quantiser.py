@@ -31,6 +31,7 @@ from nox.quantisation.static import Calibrator
 from nox.quantisation.survey import Survey, is_among, name_of, survey, with_weights_on_the_right
 from nox.quantisation.weights import Encoder, identity
 from nox.utils.collector import collector_paused, return_free_memory
+from nox.utils.progress import progress_bar
 
 
 @collector_paused()
@@ -39,6 +40,7 @@ def quantize(
     scheme: str,
     calibration: Iterable[Any] | None = None,
     *,
+    activations: str = "float",
     group_size: int | None = None,
     skip: Collection[str] = (),
 ) -> Graph:
@@ -49,10 +51,12 @@ def quantize(
             run time, and "static-int8" the inputs of convs and matmuls, with ranges that come from `calibration`.
         calibration: Samples, each as a module takes them: a dict by name, a tuple, or one tensor. With any scheme,
             the error of the outputs is measured on them.
+        activations: With "int8", matmuls under "int8" and "int4" quantise their input in blocks of 32 at run time, and
+            multiply integers. On the CPU that is faster.
         group_size: How many weights along K share a scale under "int4"; by default 32.
         skip: The names of nodes to leave in float. An If or a Loop stands for all that is in it.
     """
-    chosen = scheme_of(scheme, group_size)
+    chosen = scheme_of(scheme, group_size, activations)
     original = freeze(graph, with_formats=False)
     verify_function(original)
     skipped = _skipped(graph, skip)
@@ -93,6 +97,8 @@ def _rounded(
     calibrator.correct_biases(changes, encoder)
     for use in found.uses if chosen.activations == "dynamic" else ():
         changes[use.node] |= {0: with_range_by_row} if isinstance(use.node.op, Matmul) else {}
+    for use in found.uses if chosen.activations == "blockwise" else ():
+        changes.ops |= {use.node: Matmul(quantises_rows=True)} if isinstance(use.node.op, Matmul) else {}
     result = changes.applied_to(function)
     result = remove_dead_code(rewrite(result, keep_quantised)) if is_static else result
 
@@ -120,10 +126,11 @@ def _change_weights(
     changes: Changes, function: Function, found: Survey, encoder: Encoder, skip: Collection[str]
 ) -> None:
     """Every other user of a rounded weight reads its quantised values too, so that no float copy stays behind."""
-    for use in found.uses:
-        if use.node not in found.left:
-            place = use.user.inputs.index(use.weight)
-            changes[use.user].setdefault(place, encoder.encode(use).emit)
+    uses = [use for use in found.uses if use.node not in found.left]
+    with progress_bar("quantising", "weights", len(uses)) as bar:
+        for use in uses:
+            changes[use.user].setdefault(use.user.inputs.index(use.weight), encoder.encode(use).emit)
+            bar.update()
     for node in function.body.walk():
         is_user = isinstance(node.op, Primitive) and not isinstance(node.op, Widen)
         if is_user and node not in found.left and not is_among(node, skip):

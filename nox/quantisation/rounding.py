@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,14 +43,14 @@ def to_int8(w: torch.Tensor, paired: bool) -> Rounded:
     if paired:
         scale = scale.maximum(_pair_sums(w / _PAIR_LIMIT).amax((1, 2), keepdim=True))
     scale = scale.clamp(min=LEAST_SCALE)
-    quantised = nearest = (w / scale).round()
+    exact = w / scale
+    quantised = nearest = exact.round()
     if w.shape[1] > 1:
-        quantised = _balanced(w / scale, nearest).clamp(-127, 127)
+        quantised = _balanced(exact, nearest).clamp(-127, 127)
         too_large = (_pair_sums(quantised) > 128).repeat_interleave(2, 2)[..., : w.shape[2]]
         quantised = nearest.where(too_large, quantised) if paired else quantised
-    return Rounded(
-        quantised.to(torch.int8), scale, torch.zeros_like(scale, dtype=torch.int8), _energies(w, quantised * scale)
-    )
+    zero = torch.zeros_like(scale, dtype=torch.int8)
+    return Rounded(quantised.to(torch.int8), scale, zero, _energies(exact, quantised, scale))
 
 
 def _pair_sums(x: torch.Tensor) -> torch.Tensor:
@@ -69,33 +70,36 @@ def _balanced(exact: torch.Tensor, nearest: torch.Tensor) -> torch.Tensor:
 
 
 def to_int4(w: torch.Tensor, group_size: int) -> Rounded:
-    """Values from 0 to 15, with a scale and a zero point for each group along K.
+    """Values from 0 to 15, with a bfloat16 scale and a zero point for each group along K.
 
     Each group takes the clipping of its range that leaves the least squared error, and then the scale that best fits
     those values. Zero is represented exactly, so the zeros that fill a ragged last group change nothing.
     """
     k = w.shape[2]
-    groups = F.pad(w, (0, -k % group_size)).reshape(*w.shape[:2], -1, group_size)
-    low, high = groups.amin(3, keepdim=True).clamp(max=0), groups.amax(3, keepdim=True).clamp(min=0)
+    # With the members of a group outermost, every step works on long vectors of groups.
+    groups = F.pad(w, (0, -k % group_size)).reshape(*w.shape[:2], -1, group_size).movedim(3, 0).contiguous()
+    low, high = groups.amin(0).clamp(max=0), groups.amax(0).clamp(min=0)
     step = (high / 15 - low / 15).clamp(min=LEAST_SCALE)
     x, middle = groups / step, low / step + 7.5  # in steps of the whole range, so that no square overflows
 
-    def attempt(ratio: torch.Tensor | float) -> tuple[torch.Tensor, torch.Tensor]:
-        zero = (7.5 - middle / ratio).round().clamp(0, 15)
-        return (x / ratio).round_().add_(zero).clamp_(0, 15).sub_(zero), zero
+    def attempt(ratio: float) -> torch.Tensor:
+        """The energy of each group that this clipping explains with its best factor; that factor; the zero point."""
+        zero = (7.5 - middle / ratio).round_().clamp_(0, 15)
+        steps = (x * (1 / ratio)).round_().clamp_(-zero, 15 - zero)
+        overlap = (steps * x).sum(0)
+        factor = overlap / steps.square_().sum(0).clamp_(min=1)
+        return torch.stack([factor * overlap, factor, zero])
 
-    def fit(steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The best factor for these steps, and how much of the group's energy they then explain."""
-        overlap = (steps * x).sum(3, keepdim=True)
-        factor = overlap / steps.square().sum(3, keepdim=True).clamp(min=1)
-        return factor, factor * overlap
-
-    explained = torch.stack([fit(attempt(ratio)[0])[1] for ratio in _CLIPPINGS])
-    steps, zero = attempt(torch.tensor(_CLIPPINGS)[explained.max(0).indices])
-    scale = (fit(steps)[0] * step).clamp(min=LEAST_SCALE)
-    quantised, decoded = (each.flatten(2)[..., :k] for each in (steps + zero, steps * scale))
-    return Rounded(quantised.to(torch.uint8), scale[..., 0], zero[..., 0].to(torch.uint8), _energies(w, decoded))
+    _, factor, zero = functools.reduce(lambda a, b: a.where(a[0] >= b[0], b), map(attempt, _CLIPPINGS))
+    scale = (factor * step).clamp(min=LEAST_SCALE).bfloat16()
+    exact = groups / scale.float()
+    steps = exact.round().clamp_(-zero, 15 - zero)
+    energies = _energies(exact.movedim(0, -1), steps.movedim(0, -1), scale[..., None])
+    quantised = steps.add_(zero).to(torch.uint8).movedim(0, -1).flatten(2)[..., :k]
+    return Rounded(quantised, scale, zero.to(torch.uint8), energies)
 
 
-def _energies(w: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:
-    return torch.stack([each.double().square().sum((1, 2)) for each in (decoded - w, w)], 1)
+def _energies(exact: torch.Tensor, steps: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Those of the last axis are summed in steps of the scale, where no square can overflow."""
+    sums = (each.square().sum(-1, keepdim=True) * scale.double().square() for each in (steps - exact, exact))
+    return torch.stack([each.flatten(1).sum(1) for each in sums], 1)

@@ -83,7 +83,7 @@ class Encoder:
             block = min(self._scheme.group_size, k)
             method, form, bits = partial(rounding.to_int4, group_size=block), f"int4 in groups of {block}", 4
         else:
-            paired = use.is_matmul and self._scheme.activations != "float"
+            paired = use.is_matmul and self._scheme.activations in ("dynamic", "static")
             method, form, bits, block = partial(rounding.to_int8, paired=paired), "int8", 8, 1
         *parts, energies = rounding.in_chunks(method, data.permute(axes).reshape(math.prod(channels), -1, k))
 

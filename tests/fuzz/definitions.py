@@ -24,6 +24,13 @@ class Functions:
             return functools.partial(_convolve, getattr(torch, name))
         return getattr(torch.nn.functional if hasattr(torch.nn.functional, name) else torch, name)
 
+    def matmul_by_blocks(self, x, w):
+        """Only on rows that quantising leaves as they are."""
+        blocks = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).reshape(-1, 32) * 16
+        require((blocks[:, 0] == 127).all() and (blocks[:, 1] <= 0).all() and (blocks[:, 1:].abs() < 64).all())
+        require((blocks % 1 == 0).all())
+        return x @ w
+
     def get_state(self, key):
         return self.state[key]
 

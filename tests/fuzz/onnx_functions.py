@@ -277,6 +277,8 @@ class Functions:
     def matmul(self, a, b):
         return self.node("MatMul", a, b)
 
+    matmul_by_blocks = matmul
+
     def conv(self, x, w, stride=1, padding=0, dilation=1, groups=1, op="Conv"):
         n = x.rank - 2
         return self.node(op, x, w, strides=[stride] * n, pads=[padding] * 2 * n, dilations=[dilation] * n, group=groups)

@@ -3,8 +3,10 @@
 import sympy
 
 import nox
+from nox.functional.support import emit
 from nox.graph.custom_op import Op
 from nox.graph.scope import current
+from nox.ops.linear import Matmul
 from tests.fuzz import forests, oracle
 from tests.fuzz.case import MAX_LENGTH, run
 
@@ -62,6 +64,9 @@ class _Functions:
 
     def walk_trees(self, x, trees, targets, op):
         return forests.build(x, forests.grow(*trees), targets, op)
+
+    def matmul_by_blocks(self, x, w):
+        return emit(lambda b, *operands: b.emit(Matmul(quantises_rows=True), *operands), x, w)
 
     def reverse_axes(self, x):
         current().add_op(op := ReverseAxes([x]))

@@ -244,7 +244,8 @@ def test_weights_are_found_wherever_they_stand(scheme, model, shape, dtype):
 
 @pytest.mark.parametrize("scheme", LIMITS)
 def test_the_rearranged_weight_of_a_transposed_conv_is_found(scheme):
-    w, x = torch.randint(2, (16, 8, 4)) * 0.75, torch.randn(2, 16, 16)  # two levels, so rounding loses nothing
+    level = 15 * 127 / 2048  # the only one but 0, and with exact scales, so rounding loses nothing
+    w, x = torch.randint(2, (16, 8, 4)) * level, torch.randn(2, 16, 16)
     small = nox.quantize(trace(lambda x: nox.conv_transpose1d(x, w, stride=2), x.shape), scheme, [x])
     assert len(small.quantization.weights) == 1
     assert error(run(small, x)[0], F.conv_transpose1d(x, w, stride=2)) < LIMITS[scheme]

@@ -11,11 +11,13 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.gemm import WORD_BYTES, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
+from nox.codegen.c.gemm import WORD_BYTES, BlockwiseGemm, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
+from nox.dtypes import DataType
 from nox.ir.kernel import Kernel, extent
+from nox.ops.linear import ROW_BLOCK
 from nox.symbolic import Dim
 
 _MOST_BLOCK_ROWS = 252
@@ -23,7 +25,14 @@ _ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, whic
 _NEAR_WEIGHT_BYTES = 1 << 18  # weights that stay in the cache are better served by short blocks, whose sums do too
 _NEAR_BLOCK_ROWS = 24
 _MOST_POINTERS = 12288
-_FORMS = {Gemm: "floats", IntegerGemm: "integers", QuantisedGemm: "quantised", WideningGemm: "widening"}
+_MOST_QUANTISED_ROWS = 132  # threads that share a block each quantise it, so there should be several
+_FORMS = {
+    Gemm: "floats",
+    IntegerGemm: "integers",
+    QuantisedGemm: "quantised",
+    WideningGemm: "widening",
+    BlockwiseGemm: "blockwise",
+}
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -41,9 +50,12 @@ def fill(f: Filler) -> dict[str, Any]:
     assert isinstance(op, Gemm)
     width = S.bounds(w.shape[-1])[1] // op.interleaved(w.dtype)
     most_taps, most_k = (max(S.bounds(n)[1], 1) for n in (taps, k_size * a.dtype.itemsize // WORD_BYTES))
+    is_blockwise = isinstance(op, BlockwiseGemm)
+    # A block of a row or of a column is that many bytes, and two floats.
+    row_floats = -(-most_k // ROW_BLOCK) * (ROW_BLOCK // WORD_BYTES + 2) if is_blockwise else most_k
     block_rows = min(
-        _MOST_BLOCK_ROWS,
-        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // most_k, 48),
+        _MOST_QUANTISED_ROWS if is_blockwise else _MOST_BLOCK_ROWS,
+        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // row_floats, 48),
         _MOST_POINTERS // most_taps,
         row.hi + TILE_ROWS,
     )
@@ -55,7 +67,7 @@ def fill(f: Filler) -> dict[str, Any]:
     return {
         "op": op,
         "form": _FORMS[type(op)],
-        "weight_type": w.dtype.value,
+        "is_bfloat16": any(each.dtype is DataType.BFLOAT16 for each in f.template.operands),
         "row_type": spelling.storage_type(a.dtype),
         "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
@@ -64,8 +76,9 @@ def fill(f: Filler) -> dict[str, Any]:
         "width": width,
         "whole_panels": S.exact_quotient(columns, width) is not None,
         "most_taps": most_taps,
-        "decoded_floats": f.architecture.decoded_floats,
-        "is_long": a.dtype.is_float and most_taps * most_k > LONG_SUM,
+        "decoded_floats": row_floats * width if is_blockwise else f.architecture.decoded_floats if is_decoded else 0,
+        "row_floats": row_floats,
+        "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
         "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],

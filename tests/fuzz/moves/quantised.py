@@ -90,6 +90,17 @@ def multiply_by_quantised(d):
     epilogue(d, d.let(f"{x} @ {_weights(d, k_size, ragged(d), result, 0.5)}", result))
 
 
+@move(1)
+def multiply_by_blocks(d):
+    """Each block of a row starts with 127 steps and 0, so quantising it rounds nothing."""
+    k_size = ragged(d)
+    x, places = d.like([d.any_extent(), k_size], "float32", finite=True), d.let(f"F.arange({k_size}) % 32", "int64")
+    x = d.let(
+        f"({x} * F.cast({places} > 1, 'float32') + F.cast({places} < 1, 'float32') * 127) / 16", "float32", "smooth"
+    )
+    epilogue(d, d.let(f"F.matmul_by_blocks({x}, {_weights(d, k_size, ragged(d), 'float32', 0.5)})", "float32"))
+
+
 def _widened(d, shape):
     """A 16-bit constant, as float32."""
     narrow = d.like(shape, d.rng.choice(["float16", "bfloat16"]), finite=True, constant=True)

@@ -1,0 +1,223 @@
+/* Matmuls of quantised weights by rows that are quantised in blocks of NOX_ROW_BLOCK, on integer dot products.
+ *
+ * Weights are unsigned and rows signed. Two neighbours in a row sum to at most 128 in magnitude, so their products with
+ * any two weights sum within 16 bits, as AVX2's instruction needs. With 4-bit weights a whole block does. A block's sums
+ * are exact, zero point included, and only its scales are applied in float. */
+
+#define WORDS (NOX_ROW_BLOCK / 4)
+#define LOW_BITS(bits) (int32_t)(((1u << bits) - 1) * 0x01010101u) /* of each byte */
+#define DIRECT_ROWS 3 /* up to which rows read the packed weights one by one */
+
+NOX_INLINE uint32_t magnitude(float x) { return nox_bits(x) & 0x7fffffffu; } /* ordered as the floats are, with NaN on top */
+
+/* For 4-bit weights the even elements come first, as a word of weights holds them in the low halves of its bytes. */
+NOX_INLINE void quantise_block(const float *restrict x, nox_row_block *restrict block, const bool splits) {
+    uint32_t peak = 0;
+#pragma omp simd reduction(max : peak)
+    for (int i = 0; i < NOX_ROW_BLOCK / 2; i++) {
+        const uint32_t a = magnitude(x[2 * i]), b = magnitude(x[2 * i + 1]), both = magnitude((x[2 * i] + x[2 * i + 1]) * NOX_PAIR_SHARE);
+        const uint32_t single = a > b ? a : b, most = single > both ? single : both;
+        peak = most > peak ? most : peak;
+    }
+    const float scale = peak < nox_bits(NOX_INF) ? nox_at_leastf(nox_float(peak) / 127, 0x1p-126f) : NOX_NAN;
+    const float shifter = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
+    int8_t values[NOX_ROW_BLOCK];
+    int32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < NOX_ROW_BLOCK; i++) {
+        const int32_t value = (int32_t)(nox_bits(x[i] / scale + shifter) - nox_bits(shifter));
+        values[i] = (int8_t)value, sum += value;
+    }
+    if (splits)
+#pragma omp simd
+        for (int i = 0; i < NOX_ROW_BLOCK / 2; i++) block->values[i] = values[2 * i], block->values[NOX_ROW_BLOCK / 2 + i] = values[2 * i + 1];
+    else __builtin_memcpy(block->values, values, sizeof values);
+    block->scale = scale, block->sum = (float)sum;
+}
+
+/* The blocks of a tile's rows lie side by side. */
+NOX_INLINE nox_row_block *blocks_of(nox_row_block *all, int64_t row, int64_t count) {
+    return all + row / NOX_TILE_ROWS * count * NOX_TILE_ROWS + row % NOX_TILE_ROWS;
+}
+
+void nox_quantise_rows(const float *const *rows, int64_t row_count, int64_t k_size, int bits, nox_row_block *blocks) {
+    const int64_t count = nox_ceil_div(k_size, NOX_ROW_BLOCK);
+    for (int64_t r = 0; r < row_count; r++) {
+        nox_row_block *block = blocks_of(blocks, r, count);
+        for (int64_t k = 0; k < k_size; k += NOX_ROW_BLOCK, block += NOX_TILE_ROWS) {
+            float filled[NOX_ROW_BLOCK];
+            const float *x = rows[r] + k;
+            if (k + NOX_ROW_BLOCK > k_size) {
+                for (int i = 0; i < NOX_ROW_BLOCK; i++) filled[i] = k + i < k_size ? x[i] : 0;
+                x = filled;
+            }
+            bits == 4 ? quantise_block(x, block, true) : quantise_block(x, block, false);
+        }
+    }
+    for (int64_t r = row_count; r % NOX_TILE_ROWS > DIRECT_ROWS; r++) /* they fill the last tile */
+        for (int64_t i = 0; i < count; i++) blocks_of(blocks, r, count)[i * NOX_TILE_ROWS] = (nox_row_block){0};
+}
+
+/* How products are summed: in pairs and then in 32 bits, in 16 bits all through a block, or by one instruction. */
+enum summing { BY_PAIRS, IN_HALVES, BY_DOT_PRODUCTS };
+
+#if defined(__AVX2__) && NOX_LANES >= 8
+NOX_INLINE integers summed_halves(integers sums) {
+    __asm__("vpmaddwd %1, %0, %0" : "+" REGISTER(sums) : SPARE(ones.all));
+    return sums;
+}
+
+/* Each step is one piece of assembly, or the compiler would multiply far ahead and run out of registers. */
+NOX_INLINE integers add_pairs(integers sums, integers weights, integers values, const bool in_halves, const bool is_first) {
+    integers products;
+    if (is_first) {
+        __asm__("vpmaddubsw %2, %1, %0" : "=" REGISTER(products) : REGISTER(weights), REGISTER(values));
+        if (in_halves) return products;
+        return summed_halves(products);
+    }
+    if (in_halves)
+        __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+" REGISTER(sums), "=&" REGISTER(products) : REGISTER(weights), REGISTER(values));
+    else
+        __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                : "+" REGISTER(sums), "=&" REGISTER(products) : REGISTER(weights), REGISTER(values), SPARE(ones.all));
+    return sums;
+}
+#else
+NOX_INLINE integers summed_halves(integers sums) { return ((integers)((unsigned_integers)sums << 16) >> 16) + (sums >> 16); }
+
+NOX_INLINE integers add_pairs(integers sums, integers weights, integers values, const bool in_halves, const bool is_first) {
+    const unsigned_halves w = (unsigned_halves)weights;
+    const halves products = (halves)(w & 255) * ((halves)((unsigned_halves)values << 8) >> 8) + (halves)(w >> 8) * ((halves)values >> 8);
+    if (in_halves) return (integers)((halves)sums + products);
+    return sums + summed_halves((integers)products);
+}
+#endif
+
+/* Arm's dot product takes signed weights, so they and their zero points move down by this much. */
+#define MOVED (NOX_SIGNED_ACTIVATIONS ? 128 : 0)
+
+NOX_INLINE integers add_products(integers sums, integers weights, integers values, const enum summing how, const bool is_first) {
+#ifdef DOT
+    if (how == BY_DOT_PRODUCTS) {
+        DOT(sums, weights ^ (int32_t)(MOVED * 0x01010101u), values);
+        return sums;
+    }
+#endif
+    return add_pairs(sums, weights, values, how == IN_HALVES, is_first);
+}
+
+NOX_INLINE vector add_block(vector total, integers sums, const nox_row_block *row, vector scale, vector zero, const enum summing how) {
+    if (how == IN_HALVES) sums = summed_halves(sums);
+    if (how == BY_DOT_PRODUCTS) zero -= MOVED;
+    return total + (__builtin_convertvector(sums, vector) - zero * row->sum) * (scale * row->scale);
+}
+
+/* One row, which reads the weights as they are packed, at the speed of memory. */
+NOX_INLINE void multiply_direct(const nox_blockwise_matmul *p, int64_t r, int64_t column, const int vectors, const int bits, const enum summing how) {
+    const nox_quantised_panel panel = *p->panel;
+    const int64_t width = p->width, count = nox_ceil_div(p->k_size, NOX_ROW_BLOCK);
+    const nox_row_block *row = blocks_of(p->blocks, r, count);
+    const uint8_t *words = panel.words + column * 4;
+    vector total[NOX_VECTORS] = {0};
+    for (int64_t i = 0, at = column, left = panel.block; i < count; i++, row += NOX_TILE_ROWS) {
+        integers sums[NOX_VECTORS] = {0};
+#pragma GCC unroll 8
+        for (int word = 0; word < WORDS * bits / 8; word++, words += width * 4) {
+#pragma GCC unroll 4
+            for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES + line));
+            const integers low = spread_word(row->values + 4 * word), high = spread_word(row->values + 4 * ((word + WORDS / 2) % WORDS));
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) {
+                const integers weights = ((const integers *)words)[v];
+                sums[v] = add_products(sums[v], weights & LOW_BITS(bits), low, how, word == 0);
+                if (bits == 4) sums[v] = add_products(sums[v], weights >> 4 & LOW_BITS(4), high, how, false);
+            }
+        }
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++)
+            total[v] = add_block(total[v], sums[v], row, scales(&panel, at + v * NOX_LANES), zero_points(&panel, at + v * NOX_LANES), how);
+        if ((left -= NOX_ROW_BLOCK) == 0) prefetch_parameters(&panel, at += width, vectors), left = panel.block;
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
+}
+
+/* For many rows, each block of the panel is first written out: a line of bytes for each word, its scales and its zero points. */
+NOX_INLINE void unpack_with(const nox_blockwise_matmul *p, const int bits) {
+    const nox_quantised_panel panel = *p->panel;
+    const int64_t width = p->width;
+    const uint8_t *words = panel.words;
+    float *target = panel.decoded;
+    for (int64_t k = 0, at = 0, left = panel.block; k < p->k_size; k += NOX_ROW_BLOCK) {
+        for (int64_t column = 0; column < width; column += NOX_LANES) {
+#pragma GCC unroll 8
+            for (int word = 0; word < WORDS * bits / 8; word++) {
+                const integers weights = *(const integers *)(words + (word * width + column) * 4);
+                *(integers *)(target + word * width + column) = weights & LOW_BITS(bits);
+                if (bits == 4) *(integers *)(target + (word + WORDS / 2) * width + column) = weights >> 4 & LOW_BITS(4);
+            }
+            *(vector *)(target + WORDS * width + column) = scales(&panel, at + column);
+            *(vector *)(target + (WORDS + 1) * width + column) = zero_points(&panel, at + column);
+        }
+        nox_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES), WORDS * bits / 2 * width);
+        words += WORDS * bits / 2 * width, target += (WORDS + 2) * width;
+        if ((left -= NOX_ROW_BLOCK) == 0) at += width, left = panel.block;
+    }
+}
+
+/* The registers hold a block's integer sums, so the totals stay in memory. */
+NOX_INLINE void multiply_unpacked(const nox_blockwise_matmul *p, int64_t first, const int vectors, const enum summing how) {
+    const int64_t width = vectors * NOX_LANES, count = nox_ceil_div(p->k_size, NOX_ROW_BLOCK);
+    const nox_row_block *rows = blocks_of(p->blocks, first, count);
+    const vector *lines = (const vector *)p->panel->decoded;
+    vector *const totals = (vector *)(p->sums + first * width);
+#pragma GCC unroll 32
+    for (int i = 0; i < NOX_TILE_ROWS * vectors; i++) totals[i] = (vector){0};
+    for (int64_t i = 0; i < count; i++, rows += NOX_TILE_ROWS, lines += (WORDS + 2) * vectors) {
+        integers sums[NOX_TILE_ROWS][NOX_VECTORS] = {0};
+#pragma GCC unroll 8
+        for (int word = 0; word < WORDS; word++) {
+#pragma GCC unroll 8
+            for (int r = 0; r < NOX_TILE_ROWS; r++) {
+                const integers values = spread_word(rows[r].values + 4 * word);
+#pragma GCC unroll 4
+                for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], (integers)lines[word * vectors + v], values, how, word == 0);
+            }
+        }
+#pragma GCC unroll 8
+        for (int r = 0; r < NOX_TILE_ROWS; r++)
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++)
+                totals[r * vectors + v] = add_block(totals[r * vectors + v], sums[r][v], rows + r, lines[WORDS * vectors + v], lines[(WORDS + 1) * vectors + v], how);
+    }
+}
+
+NOX_INLINE void multiply_blockwise(const nox_blockwise_matmul *p, const int bits, const enum summing how) {
+    const int64_t spare = p->row_count % NOX_TILE_ROWS, tiled = spare > DIRECT_ROWS ? p->row_count : p->row_count - spare;
+    if (tiled) unpack_with(p, bits);
+    for (int64_t r = 0; r < tiled; r += NOX_TILE_ROWS) {
+        if (p->width == NOX_TILE_COLUMNS) multiply_unpacked(p, r, NOX_VECTORS, how);
+        else if (NOX_VECTORS > 3 && p->width == 3 * NOX_LANES) multiply_unpacked(p, r, nox_min(3, NOX_VECTORS), how);
+        else if (NOX_VECTORS > 2 && p->width == 2 * NOX_LANES) multiply_unpacked(p, r, 2, how);
+        else multiply_unpacked(p, r, 1, how);
+    }
+    for (int64_t r = tiled; r < p->row_count; r++) {
+        if (p->width == NOX_TILE_COLUMNS) multiply_direct(p, r, 0, NOX_VECTORS, bits, how);
+        else for (int64_t column = 0; column < p->width; column += NOX_LANES) multiply_direct(p, r, column, 1, bits, how);
+    }
+}
+
+#ifdef DOT
+static bool uses_dot_products;
+static __attribute__((constructor)) void choose_summing(void) { uses_dot_products = has_dot_products(); }
+#endif
+
+void nox_multiply_blockwise(const nox_blockwise_matmul *p) {
+#ifdef DOT
+    if (uses_dot_products) {
+        p->panel->bits == 4 ? multiply_blockwise(p, 4, BY_DOT_PRODUCTS) : multiply_blockwise(p, 8, BY_DOT_PRODUCTS);
+        return;
+    }
+#endif
+    p->panel->bits == 4 ? multiply_blockwise(p, 4, IN_HALVES) : multiply_blockwise(p, 8, BY_PAIRS);
+}
