@@ -9,9 +9,10 @@ import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from nox import functional as F
-from nox.errors import UnsupportedError
+from nox.errors import ShapeError, UnsupportedError
 from nox.frontends.pytorch import op_map
 from nox.frontends.pytorch.nodes import calls
+from nox.frontends.pytorch.operators import ModelRefused
 from nox.frontends.pytorch.programs import Trace
 from nox.graph.graph import get_state, set_state
 from nox.graph.tensor import Tensor
@@ -31,8 +32,10 @@ def _(rows: torch.Tensor, key: str, past: int) -> torch.Tensor:
 
 def _append(rows: Tensor, key: str, past: Any) -> Tensor:
     old = get_state(key)
-    joined = F.cat([old, narrowed(rows, old.dtype.torch)], LENGTH_AXIS)
-    set_state(key, joined)
+    try:
+        set_state(key, joined := F.cat([old, narrowed(rows, old.dtype.torch)], LENGTH_AXIS))
+    except ShapeError as error:
+        raise ModelRefused(f"the model appends rows of several shapes to {key}: {error}") from error
     return joined
 
 

@@ -54,6 +54,8 @@ def run(page, folder, having=""):
     namespace, output = {"__name__": "snippets"}, io.StringIO()
     with contextlib.chdir(folder), contextlib.redirect_stdout(output):
         stand_ins.write()
+        if stand_ins.LANGUAGE_MODEL in page.read_text():
+            stand_ins.write_language_model()
         for block in blocks(page):
             if block.mark == "printed":
                 printed = output.getvalue()

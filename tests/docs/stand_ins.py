@@ -81,3 +81,18 @@ def write():
     np.save("mask.npy", mask)
     np.savez("inputs.npz", input_ids=ids, attention_mask=mask)
     np.savez("images.npz", image=random.random((4, 1, 4, 4), np.float32))
+
+
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_language_model():
+    """A folder of that name takes the place of the download."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, unk_token="0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(LANGUAGE_MODEL)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained(LANGUAGE_MODEL)

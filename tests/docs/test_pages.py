@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 import nox
+import nox.generation.cache  # which adds a row to `op_map` that must outlast each page
 from nox.compiler.targets import TARGETS
 from nox.frontends.pytorch import op_map
 from nox.ir.scalar_ops import SCALAR_OPS
