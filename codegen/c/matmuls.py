@@ -12,7 +12,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy, apply, cast
 from nox.ops.indexing import Pad, pad
-from nox.ops.linear import Attention, Conv, Matmul, conv_as_reduction, matmul_as_reduction
+from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
 from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
 from nox.ops.widen import folded
@@ -34,11 +34,11 @@ class MatmulLowering:
 
     def __call__(self, b: Builder, match: Match) -> Value | None:
         op, inputs = match.op, match.inputs
-        if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv | Attention):
+        if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv):
             return result
         wide = [_widened(b, x) for x in inputs]
         wide = [x if op.reads_narrow(i) else folded(b, x) for i, x in enumerate(wide)]
-        result = b.emit(op, *wide) if isinstance(op, Attention) else self._multiply(b, op, wide[0], wide[1], False)
+        result = self._multiply(b, op, wide[0], wide[1], False)
         return cast(b, result, inputs[0].dtype)
 
     def _multiply(self, b: Builder, op: Matmul | Conv, x: Value, y: Value, is_integer: bool = True) -> Value:

@@ -13,6 +13,7 @@ from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
 from nox.ops.linear import PAIR_SHARE, ROW_BLOCK
+from nox.passes.attention import MAX_HEAD_DIM
 from nox.runtime import cache
 from nox.runtime.cpu.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
@@ -20,6 +21,7 @@ from nox.utils.scratch import scratch_folder
 
 TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tile_body.h spells out each height up to it
 LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are added up in double
+KEY_BLOCK = 96  # that attention takes at a time; at least its widest block of queries
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
 _FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
@@ -88,6 +90,8 @@ def prelude(architecture: Architecture) -> str:
         "SIGNED_ACTIVATIONS": int(not architecture.activation_dtype.is_unsigned),
         "GRAIN": GRAIN_CYCLES,
         "LONG_SUM": LONG_SUM,
+        "KEY_BLOCK": KEY_BLOCK,
+        "MOST_HEAD_DIM": MAX_HEAD_DIM,
         "DECODED_FLOATS": architecture.decoded_floats,
         "ROW_BLOCK": ROW_BLOCK,
         "PAIR_SHARE": f"{PAIR_SHARE}f",

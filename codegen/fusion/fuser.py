@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from nox import symbolic as S
 from nox.codegen.fusion.axes import invert
 from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, fresh_axes
+from nox.codegen.fusion.masks import Masks
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.control import ReadDim
@@ -66,6 +67,7 @@ class _Fuser:
         self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
         self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
+        self._masks = Masks(self.positions)
         for node in self.positions:
             self._classify(node)
 
@@ -81,6 +83,9 @@ class _Fuser:
         if (op := value.made_by(Primitive)) and op.is_rematerialised:
             return True
         return value in self._free_cost or (value.made_by(Pad) is not None and self._pads[value] <= MAX_READS)
+
+    def is_mask(self, value: Value, in_mask: bool) -> bool:
+        return value not in self.stored and self._masks.is_mask(value, in_mask)
 
     def visit(self, region: Region) -> None:
         for node in reversed(region.nodes):

@@ -102,6 +102,9 @@ class Fuser(Protocol):
     def is_rematerialised(self, value: Value) -> bool:
         """Whether the value is so cheap that each user computes it."""
 
+    def is_mask(self, value: Value, in_mask: bool) -> bool:
+        """Whether each score modifier computes it. With `in_mask` its user is such a value."""
+
     def order(self, value: Value) -> Order:
         """The value's layout."""
 
@@ -124,6 +127,7 @@ class Site:
     node: Node
     mask: Dim = 1
     modifier_axes: tuple[Sym, ...] | None = None
+    in_mask: bool = False  # it is a part of a mask that a score modifier computes
 
     @property
     def inputs(self) -> list[TensorType]:
@@ -151,8 +155,9 @@ class Site:
             return K.const(number, value.dtype)
         if value.contents is not None and (value.constant is None or not S.symbols(*index)):
             return folding.element(value, index)
-        if value.producer and not view and self.fuser.is_rematerialised(value):
-            return replace(self, node=value.producer, mask=mask).lower(index)
+        is_mask = self.modifier_axes is not None and self.fuser.is_mask(value, self.in_mask)
+        if value.producer and not view and (is_mask or self.fuser.is_rematerialised(value)):
+            return replace(self, node=value.producer, mask=mask, in_mask=is_mask).lower(index)
         read = Read(value.dtype.compute, value, tuple(0 if n == 1 else i for i, n in zip(index, value.shape)), mask)
         self.fuser.demand(Demand(self.group, read, self.modifier_axes))
         return read

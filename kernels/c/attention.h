@@ -1,19 +1,47 @@
-/* Attention for one query at a time, whose keys and values are reached through pointers and may lie far apart. */
+/* The parts of attention. Keys and values are read where they lie, in any of three types. */
 
-/* scores[i] = query . keys[i]. The values are only prefetched. `scores` has room for a whole number of vectors. */
-NOX_KERNEL void nox_multiply_keys(const float *query, const float *const *keys, const float *const *values, int64_t count,
-                                  int64_t head_dim, int64_t value_dim, float *scores);
+typedef enum { NOX_FLOAT32, NOX_FLOAT16, NOX_BFLOAT16 } nox_row_type;
+
+/* Evenly spaced rows of `width` elements. */
+typedef struct {
+    const char *start;
+    int64_t stride_bytes, width;
+    nox_row_type type;
+} nox_rows;
+
+NOX_INLINE nox_rows nox_rows_from(nox_rows rows, int64_t first) {
+    rows.start += first * rows.stride_bytes;
+    return rows;
+}
+
+NOX_INLINE nox_range nox_part_of(nox_range whole, int64_t part, int64_t parts) {
+    const int64_t length = whole.end - whole.begin;
+    return (nox_range){whole.begin + length * part / parts, whole.begin + length * (part + 1) / parts};
+}
+
+/* Into how many parts to cut the keys of each group of heads. It does not depend on the threads, so no result does. */
+NOX_INLINE int64_t nox_key_parts(int64_t groups, int64_t keys, int64_t least_keys, int64_t most_parts, int64_t most_tasks) {
+    int64_t parts = 1;
+    while (2 * parts <= most_parts && 2 * parts * groups <= most_tasks && 2 * parts * least_keys <= keys) parts *= 2;
+    return parts;
+}
+
+/* Whether all elements of these rows are finite and under 2^40 in size, so that no score of them passes 2^89. */
+NOX_KERNEL bool nox_are_moderate(nox_rows rows, nox_range range);
+
+/* Copies rows side by side, as floats. */
+NOX_KERNEL void nox_widen_rows(nox_rows rows, int64_t count, float *target);
+
+/* scores[q][i] = queries[q] . keys[i], with NOX_KEY_BLOCK scores to a line. As many rows of `next` are prefetched. */
+NOX_KERNEL void nox_multiply_keys(const float *const *queries, int64_t query_count, nox_rows keys, int64_t count, float *scores,
+                                  nox_rows next);
 
 /* `nox_softmax_step` for one query, whose scores lie side by side as `nox_multiply_keys` left them. Returns the decay. */
 NOX_KERNEL float nox_softmax_row(float *scores, int64_t count, float *peak, double *total);
 
-/* sums = sums * decay + the sum over i of weights[i] * values[i] */
-NOX_KERNEL void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t head_dim, float decay,
-                                    double *sums);
+/* sums[q] = sums[q] * decay[q] + the sum over i of weights[q][i] * values[i]. As many rows of `next` are prefetched. */
+NOX_KERNEL void nox_multiply_values(const float *weights, int64_t query_count, nox_rows values, int64_t count, const float *decay,
+                                    double *sums, nox_rows next);
 
-NOX_INLINE bool nox_all_finite(const float *row, int64_t count) {
-    int found = 0;
-#pragma omp simd reduction(|:found)
-    for (int64_t i = 0; i < count; i++) found |= !(__builtin_fabsf(row[i]) < NOX_INF);
-    return !found;
-}
+/* Adds up what the parts of one query's keys gave: each `width` sums, their total and their peak. Returns the total. */
+NOX_KERNEL float nox_merge_parts(const float *partials, int64_t parts, int64_t width, float *sums);

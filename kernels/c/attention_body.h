@@ -1,28 +1,148 @@
 /* The definitions behind attention.h. They follow tile_body.h. */
 
-void nox_multiply_keys(const float *query, const float *const *keys, const float *const *values, int64_t count, int64_t head_dim,
-                       int64_t value_dim, float *scores) {
-    const int64_t whole = head_dim - head_dim % NOX_LANES;
-    for (int64_t first = 0; first < count; first += NOX_LANES) {
-        vector sums[NOX_LANES];
-        for (int r = 0; r < NOX_LANES; r++) {
-            vector sum = {0};
-            if (first + r < count) {
-                const float *const key = keys[first + r];
-                for (int64_t d = 0; d < whole; d += NOX_LANES) sum += *(const vector *)(query + d) * *(const vector *)(key + d);
-                nox_prefetch(values[first + r], value_dim * sizeof(float));
-            }
-            sums[r] = sum;
-        }
-        /* As in a transpose, but the halves are added, which leaves the total of each key in a lane of its own. */
-#pragma GCC unroll 4
-        for (int half = NOX_LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-            for (int r = 0; r < half; r++) sums[r] = ZIP(sums[r], sums[r + half], 0) + ZIP(sums[r], sums[r + half], NOX_LANES / 2);
-        *(vector *)(scores + first) = sums[0];
+#define ROW_ITEM_BYTES(type) ((type) == NOX_FLOAT32 ? 4 : 2)
+#define MOST_QUERIES 4 /* that meet a key while it is in a register */
+
+/* These call an inline function with one more argument, as a constant. */
+#define WITH_TYPE(type, f, ...) \
+    ((type) == NOX_FLOAT32 ? f(__VA_ARGS__, NOX_FLOAT32) : (type) == NOX_FLOAT16 ? f(__VA_ARGS__, NOX_FLOAT16) : f(__VA_ARGS__, NOX_BFLOAT16))
+#define WITH_HEIGHT(height, f, ...) \
+    ((height) == 1 ? f(__VA_ARGS__, 1) : (height) == 2 ? f(__VA_ARGS__, 2) : (height) == 3 ? f(__VA_ARGS__, 3) : f(__VA_ARGS__, 4))
+
+NOX_INLINE float row_item(const char *row, int64_t at, const nox_row_type type) {
+    if (type == NOX_FLOAT32) return ((const float *)row)[at];
+    return type == NOX_FLOAT16 ? nox_from_float16(((const uint16_t *)row)[at]) : nox_from_bfloat16(((const uint16_t *)row)[at]);
+}
+
+NOX_INLINE vector row_vector(const char *row, int64_t at, const nox_row_type type) {
+    typedef uint16_t halves __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
+    if (type == NOX_FLOAT32) return *(const vector *)(row + 4 * at);
+    const halves *const source = (const halves *)(row + 2 * at);
+    vector result;
+#if defined(__AVX2__) && defined(__F16C__) && NOX_LANES >= 8 /* gcc does not find these instructions */
+    if (type == NOX_FLOAT16) __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*source));
+    else __asm__("vpmovzxwd %1, %0\n\tvpslld $16, %0, %0" : "=v"(result) : "m"(*source));
+#elif defined(__aarch64__)
+    typedef __fp16 floats16 __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
+    if (type == NOX_FLOAT16) result = __builtin_convertvector(*(const floats16 *)source, vector);
+    else result = (vector)(__builtin_convertvector(*source, unsigned_integers) << 16);
+#else
+    float lanes[NOX_LANES];
+#pragma omp simd
+    for (int lane = 0; lane < NOX_LANES; lane++) lanes[lane] = row_item((const char *)source, lane, type);
+    result = *(const vector *)lanes;
+#endif
+    return result;
+}
+
+bool nox_are_moderate(nox_rows rows, nox_range range) {
+    const uint32_t limit = nox_bits(0x1p40f);
+    const uint16_t narrow_limit = rows.type == NOX_FLOAT16 ? 0x7c00 : limit >> 16;
+    uint32_t found = 0; /* adding what a magnitude at the limit lacks carries it into the place of the sign */
+    uint16_t narrow_found = 0;
+    for (int64_t i = range.begin; i < range.end; i++) {
+        const char *const row = nox_rows_from(rows, i).start;
+        if (rows.type == NOX_FLOAT32)
+#pragma omp simd reduction(|:found)
+            for (int64_t d = 0; d < rows.width; d++) found |= (nox_bits(((const float *)row)[d]) & 0x7fffffffu) + (0x80000000u - limit);
+        else
+#pragma omp simd reduction(|:narrow_found)
+            for (int64_t d = 0; d < rows.width; d++) narrow_found |= (uint16_t)((((const uint16_t *)row)[d] & 0x7fff) + (0x8000 - narrow_limit));
     }
-    for (int64_t d = whole; d < head_dim; d++)
-        for (int64_t i = 0; i < count; i++) scores[i] += query[d] * keys[i][d];
+    return !(found >> 31 | narrow_found >> 15);
+}
+
+NOX_INLINE void widen_rows(nox_rows rows, int64_t count, float *target, const nox_row_type type) {
+    for (int64_t i = 0; i < count; i++, rows.start += rows.stride_bytes, target += rows.width) {
+        nox_prefetch(rows.start + 8 * rows.stride_bytes, rows.width * ROW_ITEM_BYTES(type));
+        int64_t d = 0;
+        for (; d + NOX_LANES <= rows.width; d += NOX_LANES) *(vector *)(target + d) = row_vector(rows.start, d, type);
+        for (; d < rows.width; d++) target[d] = row_item(rows.start, d, type);
+    }
+}
+
+void nox_widen_rows(nox_rows rows, int64_t count, float *target) { WITH_TYPE(rows.type, widen_rows, rows, count, target); }
+
+#define FOUR_LANES(F, half, first) F(first, half), F((first + 1), half), F((first + 2), half), F((first + 3), half)
+#if NOX_LANES == 16
+#define EACH_LANE(F, half) FOUR_LANES(F, half, 0), FOUR_LANES(F, half, 4), FOUR_LANES(F, half, 8), FOUR_LANES(F, half, 12)
+#elif NOX_LANES == 8
+#define EACH_LANE(F, half) FOUR_LANES(F, half, 0), FOUR_LANES(F, half, 4)
+#else
+#define EACH_LANE(F, half) FOUR_LANES(F, half, 0)
+#endif
+#define OWN_LANE(lane, half) (lane & half ? NOX_LANES + lane : lane)
+#define OTHER_LANE(lane, half) OWN_LANE(lane, half) ^ half
+/* Adds the lanes that lie `half` apart. The sums of `a` go where that bit of the lane is clear, and those of `b` elsewhere. */
+#define FOLD(a, b, half) \
+    (__builtin_shufflevector(a, b, EACH_LANE(OWN_LANE, half)) + __builtin_shufflevector(a, b, EACH_LANE(OTHER_LANE, half)))
+
+/* The total of each of NOX_LANES vectors, in a lane of its own. */
+NOX_INLINE vector totals_of(const vector *given) {
+    vector sums[NOX_LANES / 2];
+#pragma GCC unroll 8
+    for (int r = 0; r < NOX_LANES / 2; r++) sums[r] = FOLD(given[r], given[r + NOX_LANES / 2], NOX_LANES / 2);
+#if NOX_LANES == 16
+    for (int r = 0; r < 4; r++) sums[r] = FOLD(sums[r], sums[r + 4], 4);
+#endif
+#if NOX_LANES >= 8
+    for (int r = 0; r < 2; r++) sums[r] = FOLD(sums[r], sums[r + 2], 2);
+#endif
+    return FOLD(sums[0], sums[1], 1);
+}
+
+NOX_INLINE void multiply_keys(const float *const *queries, nox_rows keys, int64_t count, float *scores, nox_rows next,
+                              const nox_row_type type, const int height) {
+    const int together = height == 4 && NOX_VECTORS == 2 ? 2 : 4; /* keys, whose sums fill the registers */
+    const int64_t whole = keys.width - keys.width % NOX_LANES;
+    for (int64_t first = 0; first < count; first += NOX_LANES) {
+        vector products[MOST_QUERIES][NOX_LANES];
+#pragma GCC unroll 1
+        for (int base = 0; base < NOX_LANES; base += together) {
+            const char *rows[4], *const ahead = nox_rows_from(next, first + base).start;
+            vector sums[MOST_QUERIES][4] = {0};
+#pragma GCC unroll 4
+            for (int k = 0; k < together; k++) rows[k] = nox_rows_from(keys, nox_min(first + base + k, count - 1)).start;
+            for (int64_t d = 0; d < whole; d += NOX_LANES) {
+                if (d * ROW_ITEM_BYTES(type) % 64 == 0)
+#pragma GCC unroll 4
+                    for (int k = 0; k < together; k++) __builtin_prefetch(ahead + k * next.stride_bytes + d * ROW_ITEM_BYTES(type), 0, 2);
+#pragma GCC unroll 4
+                for (int k = 0; k < together; k++) {
+                    const vector key = row_vector(rows[k], d, type);
+#pragma GCC unroll 4
+                    for (int q = 0; q < height; q++) sums[q][k] += *(const vector *)(queries[q] + d) * key;
+                }
+            }
+#pragma GCC unroll 4
+            for (int q = 0; q < height; q++)
+#pragma GCC unroll 4
+                for (int k = 0; k < together; k++) products[q][base + k] = sums[q][k];
+        }
+#pragma GCC unroll 1
+        for (int q = 0; q < height; q++) *(vector *)(scores + q * NOX_KEY_BLOCK + first) = totals_of(products[q]);
+    }
+}
+
+NOX_INLINE void multiply_typed_keys(const float *const *queries, int64_t height, nox_rows keys, int64_t count, float *scores,
+                                    nox_rows next, const nox_row_type type) {
+    WITH_HEIGHT(height, multiply_keys, queries, keys, count, scores, next, type);
+}
+
+void nox_multiply_keys(const float *const *queries, int64_t query_count, nox_rows keys, int64_t count, float *scores, nox_rows next) {
+    for (int64_t q = 0; q < query_count; q += MOST_QUERIES)
+        WITH_TYPE(keys.type, multiply_typed_keys, queries + q, query_count - q, keys, count, scores + q * NOX_KEY_BLOCK, next);
+    for (int64_t d = keys.width - keys.width % NOX_LANES; d < keys.width; d++)
+        for (int64_t i = 0; i < count; i++) {
+            const float key = row_item(nox_rows_from(keys, i).start, d, keys.type);
+            for (int64_t q = 0; q < query_count; q++) scores[q * NOX_KEY_BLOCK + i] += queries[q][d] * key;
+        }
+}
+
+/* exp(x) for an x that is NaN or at most 0. */
+NOX_INLINE float softmax_weight(float x) {
+    const float y = nox_exp_plus(nox_split_exp(x), -0.0f);
+    return x <= -87.3f ? 0.0f : y;
 }
 
 float nox_softmax_row(float *restrict scores, int64_t count, float *restrict peak, double *restrict total) {
@@ -34,35 +154,73 @@ float nox_softmax_row(float *restrict scores, int64_t count, float *restrict pea
 #pragma omp simd
         for (int lane = 0; lane < NOX_LANES; lane++) tops[lane] = nox_at_leastf(tops[lane], scores[first + lane]);
     for (int lane = 0; lane < NOX_LANES; lane++) top = nox_at_leastf(top, tops[lane]);
-    const float shift = top == -NOX_INF ? 0.0f : top, decay = nox_expf(*peak - shift);
+    const float shift = top == -NOX_INF ? 0.0f : top, decay = softmax_weight(*peak - shift);
     for (int64_t first = 0; first < padded; first += NOX_LANES)
 #pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++) sums[lane] += scores[first + lane] = nox_expf(scores[first + lane] - shift);
+        for (int lane = 0; lane < NOX_LANES; lane++) sums[lane] += scores[first + lane] = softmax_weight(scores[first + lane] - shift);
     float sum = 0;
     for (int lane = 0; lane < NOX_LANES; lane++) sum += sums[lane];
     *peak = top, *total = *total * decay + sum;
     return decay;
 }
 
-NOX_INLINE void multiply_columns(const float *weights, const float *const *values, int64_t count, int64_t first, float decay,
-                                 double *sums, const int vectors) {
-    typedef double doubles __attribute__((vector_size(NOX_LANES * 8), aligned(8), may_alias));
-    vector held[4] = {0};
-    for (int64_t i = 0; i < count; i++)
+NOX_INLINE void multiply_columns(const float *weights, nox_rows values, int64_t count, int64_t first, float *products, nox_rows next,
+                                 const nox_row_type type, const int height, const int vectors) {
+    vector sums[MOST_QUERIES][4] = {0};
+    const char *row = values.start + first * ROW_ITEM_BYTES(type), *ahead = next.start + first * ROW_ITEM_BYTES(type);
+    for (int64_t i = 0; i < count; i++, row += values.stride_bytes, ahead += next.stride_bytes)
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) held[v] += ((const vector *)(values[i] + first))[v] * weights[i];
-    doubles *const totals = (doubles *)(sums + first);
+        for (int v = 0; v < vectors; v++) {
+            if (v * NOX_LANES * ROW_ITEM_BYTES(type) % 64 == 0) __builtin_prefetch(ahead + v * NOX_LANES * ROW_ITEM_BYTES(type), 0, 2);
+            const vector value = row_vector(row, v * NOX_LANES, type);
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) totals[v] = totals[v] * (double)decay + __builtin_convertvector(held[v], doubles);
+            for (int q = 0; q < height; q++) sums[q][v] += value * weights[q * NOX_KEY_BLOCK + i];
+        }
+#pragma GCC unroll 4
+    for (int q = 0; q < height; q++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) ((vector *)(products + q * values.width + first))[v] = sums[q][v];
 }
 
-void nox_multiply_values(const float *weights, const float *const *values, int64_t count, int64_t head_dim, float decay, double *sums) {
+NOX_INLINE void multiply_values(const float *weights, nox_rows values, int64_t count, float *products, nox_rows next,
+                                const nox_row_type type, const int height) {
+    const int vectors = height == 4 && NOX_VECTORS == 2 ? 2 : 4;
     int64_t e = 0;
-    for (; e + 4 * NOX_LANES <= head_dim; e += 4 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 4);
-    for (; e + 2 * NOX_LANES <= head_dim; e += 2 * NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 2);
-    for (; e + NOX_LANES <= head_dim; e += NOX_LANES) multiply_columns(weights, values, count, e, decay, sums, 1);
-    if (e == head_dim) return;
-    for (int64_t rest = e; rest < head_dim; rest++) sums[rest] *= decay;
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t rest = e; rest < head_dim; rest++) sums[rest] += values[i][rest] * weights[i];
+    for (; e + vectors * NOX_LANES <= values.width; e += vectors * NOX_LANES)
+        multiply_columns(weights, values, count, e, products, next, type, height, vectors);
+    for (; e + NOX_LANES <= values.width; e += NOX_LANES) multiply_columns(weights, values, count, e, products, next, type, height, 1);
+}
+
+NOX_INLINE void multiply_typed_values(const float *weights, int64_t height, nox_rows values, int64_t count, float *products,
+                                      nox_rows next, const nox_row_type type) {
+    WITH_HEIGHT(height, multiply_values, weights, values, count, products, next, type);
+}
+
+void nox_multiply_values(const float *weights, int64_t query_count, nox_rows values, int64_t count, const float *decay, double *sums,
+                         nox_rows next) {
+    const int64_t width = values.width;
+    float products[MOST_QUERIES * NOX_MOST_HEAD_DIM] NOX_ALIGNED;
+    for (int64_t q = 0; q < query_count; q++, weights += NOX_KEY_BLOCK, sums += width) {
+        if (q % MOST_QUERIES == 0) WITH_TYPE(values.type, multiply_typed_values, weights, query_count - q, values, count, products, next);
+        float *const own = products + q % MOST_QUERIES * width;
+        for (int64_t e = width - width % NOX_LANES; e < width; e++) {
+            own[e] = 0;
+            for (int64_t i = 0; i < count; i++) own[e] += row_item(nox_rows_from(values, i).start, e, values.type) * weights[i];
+        }
+#pragma omp simd
+        for (int64_t e = 0; e < width; e++) sums[e] = sums[e] * decay[q] + own[e];
+    }
+}
+
+float nox_merge_parts(const float *restrict partials, int64_t parts, int64_t width, float *restrict sums) {
+    float top = -NOX_INF, total = 0;
+    for (int64_t part = 0; part < parts; part++) top = nox_at_leastf(top, partials[part * (width + 2) + width + 1]);
+    __builtin_memset(sums, 0, width * sizeof(float));
+    for (int64_t part = 0; part < parts; part++, partials += width + 2) {
+        const float weight = softmax_weight(partials[width + 1] - (top == -NOX_INF ? 0.0f : top));
+        total += partials[width] * weight;
+#pragma omp simd
+        for (int64_t e = 0; e < width; e++) sums[e] += partials[e] * weight;
+    }
+    return total;
 }

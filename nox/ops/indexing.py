@@ -17,7 +17,7 @@ from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import full
+from nox.ops.elementwise import Iota, full, unbroadcast, uniform
 from nox.ops.primitive import Array, Lowering, Order, Primitive, Writing, ints
 from nox.symbolic import Dim, Shape
 
@@ -145,6 +145,21 @@ class Gather(Primitive):
         looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
         return at.read(0, position, S.product(S.ge(n, 1) for n in looked_up))
 
+    def simplify(self, b: Builder, *inputs: Value) -> Value | None:
+        """If every index counts along an axis of its own, as in `mask[arange(m)[:, None], arange(n)]`, it is a view."""
+        x, *indices = inputs
+        shape, counted = indices[0].shape, map(_counted_axes, indices)
+        found = [next(counted) if source is None else (source,) for source in self.sources]
+        axes = [each for each in found if each is not None]
+        lengths = [S.product(shape[axis] for axis in each) for each in axes]
+        used = [axis for each in axes for axis in each]
+        if len(axes) < x.rank or len(set(used)) < len(used) or not all(map(S.at_most, lengths, x.shape)):
+            return None
+        for axis, length in enumerate(lengths):
+            x = views.narrow(b, x, axis, 0, length)
+        x = views.transpose(b, x, sorted(range(x.rank), key=axes.__getitem__))
+        return views.broadcast(b, views.reshape(b, x, [n if i in used else 1 for i, n in enumerate(shape)]), shape)
+
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         return orders[0] if len(self.sources) == len(inputs[1].shape) else None
 
@@ -193,6 +208,18 @@ class Scatter(Primitive):
 
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         return orders[0]
+
+
+def _counted_axes(index: Value) -> tuple[int, ...] | None:
+    """The axis along which the index is 0, 1, 2 and so on, or none if it is all 0. None if it is anything else."""
+    if uniform(index) == 0:
+        return ()
+    source = unbroadcast(index)
+    axes = tuple(axis for axis, n in enumerate(source.shape) if n != 1)
+    while source.made_by(views.Reshape):
+        source = source.operands[0]
+    is_range = source.contents is not None and source.contents == tuple(range(len(source.contents)))
+    return axes if len(axes) == 1 and (is_range or source.made_by(Iota)) else None
 
 
 def _locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool, wrap: bool) -> tuple[Shape, Scalar]:

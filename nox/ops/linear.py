@@ -101,6 +101,7 @@ class Attention(Templated):
 
     Each step of `adjust` is a scalar op, with the place of the running score among its operands. Its other operands
     are the inputs after v, in order, each of shape `[..., M, N]`: scales, biases and masks are all such steps.
+    With a float32 q, each of k and v may have a 16-bit type.
     """
 
     steps: tuple[tuple[str, int], ...]

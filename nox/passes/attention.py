@@ -48,6 +48,7 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
         return None
     if q.dtype is not v.dtype or not S.at_most(1, v.shape[-2]):
         return None
+    k, v = (_unwidened(b, x) for x in (k, v))
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
     extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
     replaced = _origins(weights, {*matmul.operands, *(x for _, _, others in steps for x in others)})
@@ -74,6 +75,15 @@ def _unscaled(b: Builder, value: Value, budget: int = _MAX_STEPS) -> tuple[Value
         if (number := uniform(scale)) is not None and 2**-20 < abs(number) < 2**20:
             return x, number
     return value, 1
+
+
+def _unwidened(b: Builder, value: Value) -> Value:
+    """The same view of the 16-bit tensor, such as a cache, that the value was cast from. The kernel widens it."""
+    if view := value.made_by(ViewPrimitive):
+        source = _unwidened(b, value.operands[0])
+        return value if source is value.operands[0] else b.emit(view, source)
+    is_widened = value.made_by(Cast) and value.operands[0].dtype.compute is value.dtype
+    return value.operands[0] if is_widened else value
 
 
 def _bare(value: Value) -> Value:

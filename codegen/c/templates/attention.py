@@ -1,4 +1,4 @@
-"""Fills the C template of attention.
+"""Fills the C template of attention, which has one way for few queries and one for many.
 
 For ragged batches a block is only as many vectors wide as its queries need, and threads get equal shares of the work
 that the real lengths give.
@@ -6,23 +6,62 @@ that the real lengths give.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nox import symbolic as S
 from nox.codegen.attention_masks import visible_keys
+from nox.codegen.c import spelling
 from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.template import TEMPLATES, CTemplate
-from nox.codegen.c.toolchain import LONG_SUM
+from nox.codegen.c.toolchain import KEY_BLOCK, LONG_SUM
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Kernel, Operand
+from nox.ir.graph import TensorType, Value
+from nox.ir.kernel import Kernel, Operand, ScoreModifier, extent
+from nox.ops.builder import Builder
+from nox.ops.elementwise import cast
 from nox.ops.linear import Attention
+from nox.ops.primitive import ints
 from nox.ops.segments import SegmentAttention
+from nox.passes.rewrite import Match
 from nox.symbolic import Dim, Sym
+from nox.symbolic.printer import PRODUCT
 
-_KEY_BLOCK = 96  # at least the widest block of queries
 _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
+_LARGEST_GROUP = 16  # of heads that meet their keys together
+_LEAST_PART_KEYS, _MOST_PARTS, _MOST_TASKS = 128, 8, 32  # where few queries split their keys
+_MOST_SLOTS, _SLOTS_BYTES = 8, 192 << 10  # the blocks of queries that share a block of keys stay in the second cache
+
+
+@dataclass(frozen=True)
+class SplitAttention(Attention):
+    """May have so few queries and heads that threads must share the keys. Its workspace holds each part's sums."""
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    def scratch_bytes(self, inputs: Sequence[TensorType]) -> Dim:
+        q, _, v = (each.shape for each in inputs[:3])
+        parts = min(S.bounds(S.product(q[:-2]))[1] * _MOST_PARTS, _MOST_TASKS * _LARGEST_GROUP)
+        return parts * min(S.bounds(q[-2])[1], _FEW_QUERIES) * (v[-1] + 2) * 4
+
+
+def lower(b: Builder, match: Match) -> Value | None:
+    """Keys and values keep their type, and all else is computed in float32."""
+    op, inputs = match.op, match.inputs
+    if not isinstance(op, Attention):
+        return None
+    queries, keys = (x.shape[-2] for x in inputs[:2])
+    is_short = S.at_most(keys, 2 * _LEAST_PART_KEYS - 1) or S.at_most(keys, queries)
+    if type(op) is Attention and not is_short and not S.at_most(_FEW_QUERIES + 1, queries):
+        op = SplitAttention(op.steps, op.zeroed)
+    operands = [x if i in (1, 2) else cast(b, x, x.dtype.compute) for i, x in enumerate(inputs)]
+    return cast(b, b.emit(op, *operands), inputs[0].dtype)
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -37,7 +76,8 @@ def fill(f: Filler) -> dict[str, Any]:
     op, modifier, body = f.template.op, f.template.modifier, f.body
     assert isinstance(op, Attention) and modifier is not None
     q, k, v, *offsets = f.template.operands
-    (queries, head_dim), (keys, value_dim) = q.shape[-2:], v.shape[-2:]
+    queries, keys = q.shape[-2], v.shape[-2]
+    head_dim, value_dim = ints([q.shape[-1], v.shape[-1]])
     key, query = S.axis("key", keys), S.axis("query", queries)
     # The score modifier's own axes take the names that the template's loops give them.
     renamed = dict(zip(modifier.axes, (*body.kernel.rows[:-2], query, key)))
@@ -45,7 +85,7 @@ def fill(f: Filler) -> dict[str, Any]:
         lambda d: S.substitute(d, renamed)
     )
     assert scoring.template and scoring.template.modifier
-    score, visible = scoring.template.modifier.value, visible_keys(scoring.template.modifier)
+    score = scoring.template.modifier.value
 
     def adjust(along: Sym, span: tuple[str, str], element: str) -> str:
         """The score modifier, for a run of scores."""
@@ -57,34 +97,84 @@ def fill(f: Filler) -> dict[str, Any]:
             axes, along, span, hole, element, lambda: inner.body.line(f"{element} = {inner.body.bare(score)};")
         )
 
-    few = min(_FEW_QUERIES, f.architecture.lanes // 2)
+    width, few = f.architecture.lanes * f.architecture.vectors, min(_FEW_QUERIES, f.architecture.lanes // 2)
+    group, is_long = _group_size(f, k, v), S.bounds(keys)[1] > LONG_SUM
+    slot_bytes = width * (4 * head_dim + (12 if is_long else 4) * value_dim)
+    slots = min(max(_SLOTS_BYTES // slot_bytes, 1), _MOST_SLOTS, group * -(-S.bounds(queries)[1] // width))
+    has_many = not S.at_most(queries, few)
     result = f"line[{body.kernel.rows[-1].name}] * scale"
     # A row whose weights are all 0 keeps its sums, which are 0 unless a value is not finite.
     unless_masked = f"sum == 0.0f ? line[{body.kernel.rows[-1].name}] : {result}"
     return {
-        "width": f.architecture.lanes * f.architecture.vectors,
-        "key_block": _KEY_BLOCK,
+        "width": width,
+        "key_block": KEY_BLOCK,
         "queries": body.dim(queries),
         "keys": body.dim(keys),
         "head_dim": head_dim,
         "value_dim": value_dim,
+        "group": group,
+        "groups": body.dim(S.product(map(extent, body.kernel.rows[:-2])) // group),
         "segments": body.dim(offsets[0].shape[0] - 1) if offsets else None,
         "segment_ends": [f.element(each, S.axis("segment", S.maximum(each.shape[0] - 1, 1)) + 1) for each in offsets],
-        "first_key": "keys.begin" if offsets else "0",
-        "visible": None if visible is None else body.dim(visible),
-        "seen": "end_key" if visible is None else "seen",
-        "has_few": bool(offsets) or not S.at_most(few + 1, queries),
-        "is_long": S.bounds(keys)[1] > LONG_SUM,
-        "has_many": not S.at_most(queries, few),
-        "is_few": f"count <= {few}",
-        "query_start": lambda name: f.pointer(q, *f.stack, S.axis(name, queries), 0, reach=head_dim),
+        "few": min(few, max(S.bounds(queries)[1], 1)) if offsets or not S.at_most(few + 1, queries) else 0,
+        "slots": slots if has_many else 0,
+        "is_long": is_long,
+        "most_parts": _MOST_PARTS if isinstance(op, SplitAttention) else 0,
+        "most_tasks": _MOST_TASKS,
+        "least_part_keys": _LEAST_PART_KEYS,
+        "is_key_major": _stride(k, -2) != head_dim,
+        "query_start": f.pointer(q, *f.stack, query, 0, reach=head_dim),
         "query_stride": body.dim(_stride(q, -2)),
-        "key_start": f.pointer(k, *f.stack, key, 0, reach=head_dim),
-        "value_start": f.pointer(v, *f.stack, key, 0, reach=value_dim),
+        "key_rows": _rows(f, k),
+        "head_rows": "\n".join([*_declared(f, "key_rows", k), *_declared(f, "value_rows", v)]),
         "adjust_queries": adjust(query, ("first", "first + count"), "line[query - first]"),
-        "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "scores[key - first_key]"),
+        "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "line[key - first_key]"),
         "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],
+        **_mask(body, scoring.template.modifier),
     }
+
+
+def _mask(body: CBody, modifier: ScoreModifier) -> dict[str, Any]:
+    visible = visible_keys(modifier)
+    if visible is None:
+        return {"has_mask": False, "least_peak": None}
+    is_finite = visible.ceiling > -math.inf
+    return {
+        "has_mask": True,
+        "visible_begin": None if visible.begin is None else body.dim(visible.begin),
+        "visible_end": None if visible.end is None else body.dim(visible.end),
+        "needs_moderate_scores": visible.needs_moderate_scores,
+        "least_peak": spelling.constant(visible.ceiling / 2, DataType.FLOAT32) if is_finite else None,
+    }
+
+
+def _group_size(f: Filler, k: Operand, v: Operand) -> int:
+    """How many neighbours in the stack have their keys and values at the same addresses."""
+    heads = next((axis for axis in reversed(f.stack) if isinstance(axis, Sym)), None)
+    if heads is None or not isinstance(count := extent(heads), int):
+        return 1
+    for size in range(min(count, _LARGEST_GROUP), 1, -1):
+        if count % size == 0:
+            member = S.axis("member", size)
+            index = [S.axis("group", count // size) * size + member if axis is heads else axis for axis in f.stack]
+            if member not in S.symbols(*(x.at(*index, 0, 0) for x in (k, v))):
+                return size
+    return 1
+
+
+def _rows(f: Filler, operand: Operand) -> str:
+    """The keys or the values of one head, as `nox_rows`."""
+    start = f"{f.body.slots[operand.slot]} + {f.body.dim(operand.at(*f.stack, 0, 0), PRODUCT)}"
+    stride_bytes = f.body.dim(_stride(operand, -2) * operand.dtype.itemsize)
+    return f"(nox_rows){{(const char *)({start}), {stride_bytes}, {operand.shape[-1]}, NOX_{operand.dtype.name}}}"
+
+
+def _declared(f: Filler, name: str, operand: Operand) -> list[str]:
+    lines = [f"const nox_rows {name} = {_rows(f, operand)};"]
+    if f.body.debug:
+        row = f.pointer(operand, *f.stack, S.axis("key", operand.shape[-2]), 0, reach=operand.shape[-1])
+        lines.append(f"for (int64_t key = keys.begin; key < keys.end; key++) (void)({row});")
+    return lines
 
 
 def _stride(operand: Operand, axis: int) -> Dim:
@@ -93,4 +183,5 @@ def _stride(operand: Operand, axis: int) -> Dim:
     return stride
 
 
-TEMPLATES.add(CTemplate("kernels/c/attention.c.j2", cycles, fill), Attention, SegmentAttention)
+_TEMPLATE = CTemplate("kernels/c/attention.c.j2", cycles, fill)
+TEMPLATES.add(_TEMPLATE, Attention, SplitAttention, SegmentAttention, rule=lower)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from nox import symbolic as S
-from nox.codegen.attention_masks import visible_keys
+from nox.codegen.attention_masks import visible_keys_if_finite
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import TritonBody
 from nox.codegen.triton.frame import Frame, defined
@@ -23,7 +23,7 @@ from nox.ir.kernel import Kernel
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
-from nox.symbolic import Sym
+from nox.symbolic import Dim, Sym
 
 # Queries and keys of a step, by the bytes of an element and the padded head dim up to which the registers suffice.
 _TILES = {
@@ -64,7 +64,9 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     kernel, (height, step) = launch.kernel, variant.tile
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, Attention)
     (q, k, v, *offsets), modifier = kernel.template.operands, kernel.template.modifier
-    variables = "m n n_down d d_down e q k v start end peak higher shift fading total sums scores powers result"
+    variables = (
+        "m n n_down d d_down e q k v start earliest end peak higher shift fading total sums scores powers result"
+    )
     reserved = [*variables.split(), *segments.VARIABLES, *template.BANKING_VARIABLES, "key_begin", "key_stop"]
     frame = Frame(launch, settings, reserved)
 
@@ -95,7 +97,10 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     adjusting = list(scores.lines)
     if adjusted.code != "scores":
         adjusting.append(f"scores = {adjusted.code}")
-    keys, values = template.load(k, *batch, n, d_down), template.load(v, *batch, n_down, e)
+    keys, values = (
+        spelling.convert(spelling.Text(template.load(x, *batch, *sides)), x.dtype, q.dtype).code
+        for x, sides in ((k, (n, d_down)), (v, (n_down, e)))
+    )
     start = frame.widened("start")
     finding: list[str] = []
     if offsets:
@@ -105,23 +110,30 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
         finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
     programs, definitions = spread(frame, [*batch, block if offsets else m])
-    visible = visible_keys(modifier, assume_finite=True)
+    visible = visible_keys_if_finite(modifier)
+
+    def limit(each: Dim | None, extreme: str) -> str | None:
+        """The first or the last key that any query of the block may see."""
+        if each is None:
+            return None
+        return f"tl.{extreme}({frame.dim(each)})" if modifier.axes[-2] in S.symbols(each) else frame.dim(each)
+
     lines = template.lines_of(
         "attention",
         queries=height,
         head_dim=e.size,
         step=step,
-        section=template.section(v.dtype, settings.domain.maximum(n.extent), step),
+        section=template.section(q.dtype, settings.domain.maximum(n.extent), step),
         first_key="key_begin" if offsets else 0,
         length="key_stop" if offsets else frame.dim(n.extent),
-        visible=None if visible is None else frame.dim(visible),
-        is_per_query=visible is not None and modifier.axes[-2] in S.symbols(visible),
+        visible_begin=limit(visible.begin, "min") if visible else None,
+        visible_end=limit(visible.end, "max") if visible else None,
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
         q=template.load(q, *batch, m, d),
         k=keys,
         v=values,
         adjusting=adjusting,
-        weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, v.dtype).code,
+        weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, q.dtype).code,
         options=template.dot_options(q.dtype, settings, may_split=max(d.size, e.size) <= 128),
         zeroed=kernel.template.op.zeroed,
         epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),

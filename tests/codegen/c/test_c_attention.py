@@ -27,7 +27,7 @@ def test_one_kernel_serves_few_queries_and_many(head_dim, value_dim, arch):
         shapes = (2, 3, n, head_dim), (m, 2, 3, head_dim), (m, 2, 3, value_dim), (2, 1, n, m)
         inputs = [torch.randn(shape) for shape in shapes]
         assert_results(module(*inputs), over_a_cache(*inputs))
-    assert module.stats.launches == 1 and module.plan.arena_bytes["cpu"] == 0
+    assert module.stats.launches == 1 and [buffer.name for buffer in module.plan.buffers] == ["scratch"]
 
 
 def zeroing_nan(q, k, v, bias):
@@ -59,7 +59,7 @@ def test_skipping_the_keys_that_a_causal_mask_hides_changes_no_result():
 
     graph = trace(model, (3, N, 8), (3, M, 8), (3, M, 8), domain=DOMAIN)
     module, reference = nox.compile(graph, backend="c", debug=True), nox.compile(graph, backend="reference")
-    assert "seen" in module.kernels[0].source
+    assert "nox_are_moderate" in module.kernels[0].source
     for n, m in [(1, 1), (2, 150), (200, 200), (130, 40), (70, 300)]:
         q, k, v = torch.randn(3, n, 8), torch.randn(3, m, 8), torch.randn(3, m, 8)
         k[1, -1, 0], v[2, -1, 3] = math.nan, math.inf

@@ -90,3 +90,29 @@ def attend(d):
         hidden = d.like([rows, keys], "bool") if d.chance(0.5) else d.let(causal, "bool")
         scores = f"({scores}).masked_fill({hidden}, float('-inf'))"
     epilogue(d, d.let(f"F.softmax({scores}, -1) @ {v}", "float32", "smooth"))
+
+
+@move(3)
+def attend_to_cache(d):
+    """Grouped heads, keys and values in 16 bits, enough of them to split, and a mask that follows from positions."""
+    rng = d.rng
+    shared, group, width = rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 5]), d.extent(rng.choice([1, 4, 17, 32]))
+    rows = d.extent(rng.choice([1, 1, 2, 4, "K", "N", 19, 40]))
+    keys = d.extent(rng.choice([1, 97, 200, 270, 530, "M + 1", "N + K", "M * 60 + 1"]))
+    require(min(keys.values))
+
+    def cached(finite):
+        x = d.like([keys, d.extent(shared), width], rng.choice(["float32", "float16", "bfloat16"]), finite=finite)
+        x = f"{d.cast(x, 'float32')}.reshape([{keys}, {shared}, 1, {width}]).permute([1, 2, 0, 3])"
+        return f"{x}.expand([-1, {group}, -1, -1]).reshape([{shared * group}, {keys}, {width}])"
+
+    q = d.like([d.extent(shared * group), rows, width], "float32")
+    scores = f"({q} @ {cached(False)}.transpose(-1, -2) * 0.125)"
+    behind = f"(F.arange({rows}).unsqueeze(1) + ({keys}) - ({rows}) - F.arange({keys}))"
+    padding = f"({d.like([keys], 'int64')} != 0)[F.arange({keys})]"
+    tests = [f"({behind} >= 0)", f"({behind} < {rng.choice([1, 30, 110])})", f"(F.abs({behind}) <= 9)", padding]
+    seen = " & ".join(rng.sample(tests, rng.randint(1, 3)))
+    low = rng.choice(["float('-inf')", "-3.4028234663852886e38"])
+    bias = f"(F.cast({seen}, 'float32') - 1).masked_fill(~({seen}), {low})"
+    masked = [scores, f"{scores}.masked_fill(~({seen}), {low})", f"{scores} + {bias}"]
+    epilogue(d, d.let(f"F.softmax({rng.choice(masked)}, -1) @ {cached(True)}", "float32", "smooth"))
