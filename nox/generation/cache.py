@@ -48,11 +48,11 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype.torch is dtype else x.clamp(-most, most).cast(dtype)
 
 
-class _TracedLayer(DynamicLayer):
+class _TracedLayer(DynamicLayer):  # type: ignore[misc]
     """Holds all rows, also for a sliding window: the model's mask hides those outside it."""
 
     def __init__(self, name: str, length: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._name, self._length, self.is_initialized = name, length, True
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -85,7 +85,7 @@ def filled_cache(tensors: Sequence[torch.Tensor]) -> Cache:
     layers = [_TracedLayer("", keys.shape[LENGTH_AXIS]) for keys in tensors[::2]]
     for layer, keys, values in zip(layers, tensors[::2], tensors[1::2]):
         layer.keys, layer.values = keys, values
-    return Cache(layers=layers)  # type: ignore[arg-type]
+    return Cache(layers=layers)
 
 
 def row_shapes(trace: Trace) -> dict[str, tuple[int, ...]]:

@@ -36,7 +36,7 @@ class Decoding:
 
     def __init__(self, module: Module, limits: Limits) -> None:
         self._module, self._limits, self.context = module, limits, limits.context
-        self.vocabulary = next(x for x in module.compiled.executable.signature.inputs if x.name == "bias").dims[0]
+        self.vocabulary: Any = next(x for x in module.compiled.executable.signature.inputs if x.name == "bias").dims[0]
         self._memory: Memory = {}
         # Never more than the cache holds, so that an interrupt at any point does no harm. Padding is -1.
         self._cached = torch.zeros(0, 0, dtype=torch.int64)

@@ -53,7 +53,7 @@ def companions(name: str, reads_tokens: bool) -> dict[str, Any]:
     """The tokenizer and the feature extractor that come with a model, where it has them."""
     loaders = {"tokenizer": (AutoTokenizer, ("tokenizer_config.json", "tokenizer.json"))}
     if not reads_tokens:
-        loaders["feature_extractor"] = (AutoFeatureExtractor, ("preprocessor_config.json", "processor_config.json"))  # type: ignore[assignment]
+        loaders["feature_extractor"] = (AutoFeatureExtractor, ("preprocessor_config.json", "processor_config.json"))
 
     def has(file: str) -> bool:
         try:

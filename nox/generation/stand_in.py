@@ -39,7 +39,7 @@ def cache_parameter(model: PreTrainedModel) -> str:
 
 def drops_cache_after(model: Any, length: int) -> bool:
     """Whether the model's own `generate` computes its cache again for the token after `length`."""
-    cache, name = DynamicCache(), cache_parameter(model)  # type: ignore[no-untyped-call]
+    cache, name = DynamicCache(), cache_parameter(model)
     cache.update(*torch.zeros(2, 1, 1, length, 1), 0)
     prepared = model.prepare_inputs_for_generation(torch.zeros(1, length + 1, dtype=torch.int64), **{name: cache})
     return prepared.get(name) is None
@@ -106,7 +106,7 @@ class Engine:
         )
         mask = torch.ones_like(sequences, dtype=torch.bool)
         steps = [self._decoding.logits(sequences[:, :n], mask[:, :n], memory) for n in range(1, sequences.shape[1] + 1)]
-        return Seq2SeqLMOutput(logits=torch.stack(steps, 1))  # type: ignore[arg-type]
+        return Seq2SeqLMOutput(logits=torch.stack(steps, 1))
 
     def sample(
         self,
@@ -146,7 +146,7 @@ class Engine:
         sequences = request.sequences.to(input_ids.device)
         if not config.return_dict_in_generate:
             return sequences
-        return (GenerateEncoderDecoderOutput if self._encoder else GenerateDecoderOnlyOutput)(sequences, **kept)  # type: ignore[arg-type]
+        return (GenerateEncoderDecoderOutput if self._encoder else GenerateDecoderOnlyOutput)(sequences, **kept)
 
     def _request(self, prompt: torch.Tensor, config: Any, criteria: Any, inputs: Mapping[str, Any]) -> loops.Request:
         if others := [name for name, x in inputs.items() if x is not None and x is not False and name not in _HANDLED]:

@@ -164,8 +164,8 @@ class Decoder(torch.nn.Module):
         arguments: dict[str, Any] = {"use_cache": True}
         if "encoded" in inputs:
             cross = cache.filled_cache([x for key, x in inputs.items() if key.startswith("cross_")])
-            arguments |= {"decoder_input_ids": inputs["tokens"], name: EncoderDecoderCache(own, cross)}  # type: ignore[no-untyped-call]
-            arguments["encoder_outputs"] = BaseModelOutput(inputs["encoded"])  # type: ignore[arg-type]
+            arguments |= {"decoder_input_ids": inputs["tokens"], name: EncoderDecoderCache(own, cross)}
+            arguments["encoder_outputs"] = BaseModelOutput(inputs["encoded"])
             arguments["attention_mask"] = inputs.get("source_mask")
         else:
             arguments |= {"input_ids": inputs["tokens"], name: own, "attention_mask": inputs.get("mask")}

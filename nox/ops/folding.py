@@ -48,7 +48,8 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
         return None
     if not result.is_static or not _is_concrete(op):
         return _fold_contents(b, op, inputs, result)
-    if isinstance(op, ViewPrimitive) and not op.stays_lazy and inputs[0].made_by(Widen) and _is_constant(inputs[0]):
+    is_view_of_widened = isinstance(op, ViewPrimitive) and not op.stays_lazy and inputs[0].made_by(Widen) is not None
+    if is_view_of_widened and _is_constant(inputs[0]):
         return b.emit(Widen(), b.emit(op, *inputs[0].operands))
     if not _stays_lazy(op, inputs, result) and all(map(_is_constant, inputs)):
         stored_bytes = sum(v.constant.numel() * v.dtype.itemsize for v in inputs if v.constant is not None)

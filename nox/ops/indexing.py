@@ -219,7 +219,7 @@ def _counted_axes(index: Value) -> tuple[int, ...] | None:
     while source.made_by(views.Reshape):
         source = source.operands[0]
     is_range = source.contents is not None and source.contents == tuple(range(len(source.contents)))
-    return axes if len(axes) == 1 and (is_range or source.made_by(Iota)) else None
+    return axes if len(axes) == 1 and (is_range or source.made_by(Iota) is not None) else None
 
 
 def _locate(at: Lowering, sources: Sources, index: Shape, first: int, report: bool, wrap: bool) -> tuple[Shape, Scalar]:

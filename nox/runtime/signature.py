@@ -132,7 +132,7 @@ class Signature:
                     f"pass at most {length}, or start again with reset_state"
                 )
         return [
-            None if shape is None else tuple(lengths.get(dim, n) for dim, n in zip(spec.dims, shape))  # type: ignore[arg-type]
+            None if shape is None else tuple(lengths.get(dim, n) for dim, n in zip(spec.dims, shape))  # type: ignore[call-overload]
             for spec, shape in zip(self.state, shapes)
         ]
 

@@ -275,7 +275,7 @@ def test_a_cubin_that_needs_more_shared_memory_than_the_gpu_has_is_refused(drive
     binary = compile_chain().compiled.executable.binaries["cuda"]
     (build,) = binary.architectures
     greedy = replace(build, kernels=[replace(build.kernels[0], shared_bytes=228 * 1024)])
-    with pytest.raises(nox.DeviceError, match="227.0 KiB of shared memory"):
+    with pytest.raises(nox.DeviceError, match=r"227\.0 KiB of shared memory"):
         replace(binary, architectures=[greedy]).load(None)
 
 

@@ -78,9 +78,8 @@ class _Decomposer:
         sources = operands_of(node)
 
         def call(*operands: Any) -> Any:
-            args, kwargs = fx.map_arg(
-                (node.args, node.kwargs), (dict(zip(sources, operands)) | subgraphs(node)).__getitem__
-            )
+            given: dict[fx.Node, Any] = dict(zip(sources, operands)) | subgraphs(node)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
             with torch._C.DisableTorchFunction():  # or a composite operator is recorded as itself
                 result = rule(*_plain(args), **{key: _plain(each) for key, each in kwargs.items()})
             if result is NotImplemented:
@@ -128,8 +127,8 @@ def _rules(operator: Any) -> Iterator[Callable[..., Any]]:
         yield operator.decompose
     if operator in decomposition_table:
         yield decomposition_table[operator]
-    if operator.namespace == "prims" and getattr(operator, "impl_aten", None):
-        yield operator.impl_aten
+    if operator.namespace == "prims" and (in_aten := getattr(operator, "impl_aten", None)):
+        yield in_aten
 
 
 def _has_effect(node: fx.Node) -> bool:

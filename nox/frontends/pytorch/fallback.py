@@ -25,7 +25,7 @@ from nox.runtime.torch_operator import TorchOperator
 from nox.symbolic import Dim
 
 _READS_STRIDES = ("as_strided", "_reshape_alias", "resize", "set", "sym_stride", "sym_storage_offset")
-_NUMBERS = {
+_NUMBERS: dict[type, torch.dtype] = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
     **dict.fromkeys((float, torch.SymFloat), torch.float64),

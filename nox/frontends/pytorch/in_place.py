@@ -54,7 +54,7 @@ def _pure_form(node: fx.Node) -> Any:
     pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
     if namespace != "aten" or pure is None or torch.Tag.pointwise not in pure.tags or pure._schema.is_mutable:
         return None
-    operands = [each.meta.get("val") for each in node.all_input_nodes]
+    operands: list[Any] = [each.meta.get("val") for each in node.all_input_nodes]
     kinds = {x.dtype for x in operands if isinstance(x, torch.Tensor)} - {torch.bool}
     is_alike = [each.name for each in pure._schema.arguments] == [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
     return pure if is_alike and kinds <= {operands[0].dtype} else None

@@ -53,7 +53,7 @@ def signature(traced: Any) -> Hashable:
         places = signature((*traced.shape, *traced.stride(), traced.storage_offset()))
         return places, traced.dtype, traced.device, traced.is_conj(), traced.is_neg(), traced.requires_grad
     if isinstance(traced, SYMBOLIC):
-        return type(traced), traced.node.expr
+        return type(traced).__name__, traced.node.expr
     if isinstance(traced, list | tuple):
         return tuple(map(signature, traced))
     if isinstance(traced, dict):

@@ -59,7 +59,7 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
     with calling_torch("decompose the model", way_out), torch.no_grad():
         _replay_saved_guards(program)
         with kept_whole():
-            pure = program.run_decompositions({})
+            pure: ExportedProgram = program.run_decompositions({})
     for spec in pure.graph_signature.output_specs:
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             raise UnsupportedError(

@@ -25,10 +25,10 @@ from nox.frontends.pytorch.nodes import signature
 
 
 @contextlib.contextmanager
-def results_remembered(notify: Callable[[Any], Any]) -> Iterator[None]:
+def results_remembered(*listeners: Callable[[Any], Any]) -> Iterator[None]:
     """Traced tensors then no longer tell which of them share memory. Only functionalisation needs that.
 
-    `notify` is called with each operator that is recorded.
+    The listeners are called with each operator that is recorded.
     """
     record, call = proxy_tensor.proxy_call, torch._ops.OpOverload.__call__
     known: dict[Any, Any] = {}
@@ -42,7 +42,8 @@ def results_remembered(notify: Callable[[Any], Any]) -> Iterator[None]:
             result = record(mode, operator, pre_dispatch, *arguments)
         finally:
             recording.pop(key, None)
-        notify(operator)
+        for notify in listeners:
+            notify(operator)
         return result
 
     def call_quickly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -128,7 +128,7 @@ def _export(
         _keywords_named(model, call.arguments(examples)[1]),
         watched(model) as changed,
         progress_bar(f"tracing {type(model).__name__}{f' at {point}' if point else ''}", "ops") as bar,
-        results_remembered(lambda operator: (recorded.append(operator), bar.update())),
+        results_remembered(recorded.append, lambda _: bar.update()),
         model.register_forward_hook(_require_tensors),
         _masks_unread(),
         exporting(),

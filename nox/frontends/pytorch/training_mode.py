@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -84,5 +85,4 @@ def training_noticed(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _host_generators() -> Any:
-    _, words, *rest = np.random.get_state()
-    return random.getstate(), bytes(words), rest
+    return random.getstate(), pickle.dumps(np.random.get_state())

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from nox import symbolic as S
@@ -82,10 +81,10 @@ class Walker:
         sizes = TracedSizes(sizes.known)  # what is learnt in a subgraph means nothing outside it
 
         def attribute(name: str) -> Any:
-            found = operator.attrgetter(name)(module)
+            found: Any = operator.attrgetter(name)(module)
             if isinstance(found, fx.GraphModule):
                 return lambda *operands: self.walk(found, operands, sizes)
-            return self.constant(found.constant if isinstance(found, FakeTensor) else found, name)
+            return self.constant(getattr(found, "constant", found), name)
 
         for node in module.graph.nodes:
             if node.op == "get_attr":

@@ -100,7 +100,8 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attention_block(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        arguments: list[Any] = [*projections, mask, False, False, mask_type]
+        return multi_head_attention(x, x, x, width, heads, *arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, *weights[4:6])

@@ -44,8 +44,8 @@ def embedding_bag(
 @aten("embedding_bag.padding_idx")
 def embedding_bag_with_padding(weight: Tensor, *rest: Any) -> list[Tensor | None]:
     """Here a negative `padding_idx` counts from the end."""
-    *settings, padding = rest
-    return embedding_bag(weight, *settings, -1 if padding is None else padding % weight.dims[0])
+    settings: list[Any] = [*rest[:-1], -1 if rest[-1] is None else rest[-1] % weight.dims[0]]
+    return embedding_bag(weight, *settings)
 
 
 @aten("segment_reduce")
@@ -62,7 +62,7 @@ def segment_reduce(
     if initial is None:
         return results
     if reduce == "mean":
-        return (results + initial) / offsets.diff().clamp_min(1).unsqueeze(range(axis + 1, data.ndim))
+        return F.div(results + initial, offsets.diff().clamp_min(1).unsqueeze(range(axis + 1, data.ndim)))
     combine: dict[str, Callable[..., Tensor]] = {"sum": F.add, "prod": F.mul, "max": F.maximum, "min": F.minimum}
     return combine[reduce](results, initial)
 

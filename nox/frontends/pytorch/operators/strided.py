@@ -44,7 +44,7 @@ def _base_of(node: fx.Node) -> fx.Node:
         traced = node.meta["val"]
         traced = traced[0] if isinstance(traced, list | tuple) else traced  # as from `split`
         is_plain = isinstance(traced, torch.Tensor) and traced.layout is torch.strided
-        return (StorageWeakRef(traced.untyped_storage()), traced.dtype) if is_plain else node
+        return (StorageWeakRef(traced.untyped_storage()), traced.dtype) if is_plain else node  # type: ignore[no-untyped-call]
 
     while node.args and isinstance(source := node.args[0], fx.Node) and memory(source) == memory(node):
         if torch.Tag.pointwise in getattr(node.target, "tags", ()):  # it was traced as a write in place
