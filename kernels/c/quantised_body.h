@@ -5,6 +5,13 @@ typedef int32_t integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), 
 typedef uint32_t unsigned_integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
 typedef float quartet __attribute__((vector_size(16), aligned(4), may_alias));
 
+/* For a loop whose count is a constant. Given a count, clang leaves a shorter loop as it is, and its arrays in memory. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
+
 #define AHEAD_BYTES 4096
 #define SUMMED_LINES 64 /* before the zero point is taken off, so that little cancels */
 #define MOST_PARTS 2048 /* such sums in one float total, so that it loses few digits */
@@ -54,8 +61,7 @@ NOX_INLINE vector scales(const nox_quantised_panel *quantised, int64_t at) {
 
 NOX_INLINE void prefetch_parameters(const nox_quantised_panel *quantised, int64_t at, const int vectors) {
     const uintptr_t scale = (uintptr_t)quantised->scales + (at + AHEAD_BYTES / 16) * (quantised->is_bfloat16 ? 2 : 4);
-#pragma GCC unroll 4
-    for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)(scale + line));
+    UNROLLED for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)(scale + line));
     if (quantised->zeros) __builtin_prefetch((const void *)((uintptr_t)quantised->zeros + at + AHEAD_BYTES / 16));
 }
 
@@ -79,8 +85,7 @@ NOX_INLINE void decode_with(const nox_matmul *p, int64_t first, int64_t count, f
                     *(vector *)lines = (code_at(word, k++ % per_word, bits) - zero) * scale;
                     continue;
                 }
-#pragma GCC unroll 8
-                for (int i = 0; i < per_word; i++) *(vector *)(lines + i * width) = (code_at(word, i, bits) - zero) * scale;
+                UNROLLED for (int i = 0; i < per_word; i++) *(vector *)(lines + i * width) = (code_at(word, i, bits) - zero) * scale;
                 k += per_word;
             }
         }
@@ -120,30 +125,24 @@ NOX_INLINE void multiply_row_with(const nox_matmul *p, int64_t r, int64_t column
         quartet elements = {0};
         for (const int64_t end = nox_min(nox_min(block_end, k_size), k + SUMMED_LINES); k < end; k += per_word, words += width * 4) {
             float divided[8];
-#pragma GCC unroll 2
-            for (int q = 0; q < per_word / 4; q++) {
+            UNROLLED for (int q = 0; q < per_word / 4; q++) {
                 elements += ((const quartet *)(row + k))[q];
                 ((quartet *)divided)[q] = ((const quartet *)(row + k))[q] * places[q];
             }
             __asm__("" : "+m"(divided)); /* a broadcast from memory takes no arithmetic unit */
-#pragma GCC unroll 4
-            for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES + line));
-#pragma GCC unroll 8
-            for (int i = 0; i < per_word; i++)
-#pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++) {
+            UNROLLED for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES + line));
+            UNROLLED for (int i = 0; i < per_word; i++)
+                UNROLLED for (int v = 0; v < vectors; v++) {
                     const unsigned_integers word = ((const unsigned_integers *)words)[v];
                     partial[i % 2][v] += (i == per_word - 1 ? as_floats(word >> i * bits) : as_floats(word & ((1u << bits) - 1) << i * bits)) * divided[i];
                 }
         }
         const float sum = (elements[0] + elements[2]) + (elements[1] + elements[3]);
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++)
+        UNROLLED for (int v = 0; v < vectors; v++)
             total[v] += (partial[0][v] + partial[1][v] - zero_points(&quantised, at + v * NOX_LANES) * sum) * scales(&quantised, at + v * NOX_LANES);
         if (k == block_end) block_end += quantised.block, prefetch_parameters(&quantised, at += width, vectors);
     }
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
+    UNROLLED for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
 }
 
 NOX_INLINE void multiply_row(const nox_matmul *p, int64_t r, const int bits) {
@@ -161,21 +160,15 @@ NOX_INLINE void widen_row_with(const nox_matmul *p, int64_t r, int64_t column, c
         vector partial[4][NOX_VECTORS] = {0}; /* four, to hide the latency of an addition */
         const int64_t end = nox_min(k_size, k + 4 * SUMMED_LINES);
         for (; k + 4 <= end; k += 4, line += 4 * width) {
-#pragma GCC unroll 8
-            for (int at = 0; at < 4 * vectors * NOX_LANES * 2; at += 64) __builtin_prefetch((const void *)((uintptr_t)line + AHEAD_BYTES + at));
-#pragma GCC unroll 4
-            for (int i = 0; i < 4; i++)
-#pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++) partial[i][v] += from_halves(line + i * width + v * NOX_LANES, is_bfloat16) * row[k + i];
+            UNROLLED for (int at = 0; at < 4 * vectors * NOX_LANES * 2; at += 64) __builtin_prefetch((const void *)((uintptr_t)line + AHEAD_BYTES + at));
+            UNROLLED for (int i = 0; i < 4; i++)
+                UNROLLED for (int v = 0; v < vectors; v++) partial[i][v] += from_halves(line + i * width + v * NOX_LANES, is_bfloat16) * row[k + i];
         }
         for (; k < end; k++, line += width)
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) partial[0][v] += from_halves(line + v * NOX_LANES, is_bfloat16) * row[k];
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) total[v] += (partial[0][v] + partial[1][v]) + (partial[2][v] + partial[3][v]);
+            UNROLLED for (int v = 0; v < vectors; v++) partial[0][v] += from_halves(line + v * NOX_LANES, is_bfloat16) * row[k];
+        UNROLLED for (int v = 0; v < vectors; v++) total[v] += (partial[0][v] + partial[1][v]) + (partial[2][v] + partial[3][v]);
     }
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
+    UNROLLED for (int v = 0; v < vectors; v++) ((vector *)(p->sums + r * width + column))[v] = total[v];
 }
 
 NOX_INLINE void widen_row(const nox_matmul *p, int64_t r, const bool is_bfloat16) {

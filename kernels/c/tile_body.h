@@ -27,41 +27,33 @@ NOX_INLINE vector add_floats(vector sums, vector weights, const float *element, 
 
 NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *rows, int64_t k, const float *line,
                               const int height, const int vectors, add_function *add, const int parts) {
-#pragma GCC unroll 4
-    for (int part = 0; part < parts; part++) {
+    UNROLLED for (int part = 0; part < parts; part++) {
         vector weights[NOX_VECTORS];
         /* Load again for each part: there are no registers to keep anything in. */
         if (parts > 1) __asm__ volatile("" : "+r"(k), "+r"(line));
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
-#pragma GCC unroll 8
-        for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) sums[r][v] = add(sums[r][v], weights[v], rows[r] + k, part);
+        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = ((const vector *)line)[v];
+        UNROLLED for (int r = 0; r < height; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add(sums[r][v], weights[v], rows[r] + k, part);
     }
 }
 
 NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors, add_function *add, const int parts) {
     const int64_t width = t->matmul->width, step = t->matmul->step, ahead_step = t->ahead_step;
     vector sums[NOX_TILE_ROWS][NOX_VECTORS];
-#pragma GCC unroll 8
-    for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) sums[r][v] = (vector){0};
+    UNROLLED for (int r = 0; r < height; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (vector){0};
 
     const float *line = t->panel;
     const char *ahead = t->ahead;
     for (int64_t tap = 0; tap < t->taps; tap++) {
         const float *rows[NOX_TILE_ROWS];
-#pragma GCC unroll 8
-        for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->matmul->row_count + r];
+        UNROLLED for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->matmul->row_count + r];
         int64_t k = t->first * step, left = t->k_size;
         /* With narrow vectors a line is so little work that counting would take a good part of the time. */
         if (NOX_LANES < 16 && parts == 1 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
             for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
                 __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
-#pragma GCC unroll 4
-                for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors, add, parts);
+                UNROLLED for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors, add, parts);
             }
         for (; left; left--, k += step, line += width, ahead += ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
@@ -75,18 +67,14 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
     float *target = t->sums;
     const int64_t target_width = t->matmul->width;
     if (t->resume)
-#pragma GCC unroll 8
-        for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) {
+        UNROLLED for (int r = 0; r < height; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) {
                 const vector earlier = ((const vector *)(target + r * target_width))[v];
                 if (add == add_floats) sums[r][v] += earlier;
                 else sums[r][v] = (vector)((integers)sums[r][v] + (integers)earlier);
             }
-#pragma GCC unroll 8
-    for (int r = 0; r < height; r++, target += target_width)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) ((vector *)target)[v] = sums[r][v];
+    UNROLLED for (int r = 0; r < height; r++, target += target_width)
+        UNROLLED for (int v = 0; v < vectors; v++) ((vector *)target)[v] = sums[r][v];
 }
 
 #define EACH_HEIGHT(F, ...) F(1, __VA_ARGS__) F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__)
@@ -202,20 +190,15 @@ typedef int32_t picks __attribute__((vector_size(NOX_LANES * 4)));
 /* Interleaving each line with the one half a square below, log2(lanes) times over, transposes the square. */
 static void transpose_square(const float *source, int64_t source_stride, float *target, int64_t target_stride) {
     vector lines[NOX_LANES], zipped[NOX_LANES];
-#pragma GCC unroll 16
-    for (int r = 0; r < NOX_LANES; r++) lines[r] = *(const vector *)(source + r * source_stride);
-#pragma GCC unroll 4
-    for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) {
-#pragma GCC unroll 8
-        for (int r = 0; r < NOX_LANES / 2; r++) {
+    UNROLLED for (int r = 0; r < NOX_LANES; r++) lines[r] = *(const vector *)(source + r * source_stride);
+    UNROLLED for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) {
+        UNROLLED for (int r = 0; r < NOX_LANES / 2; r++) {
             zipped[2 * r] = ZIP(lines[r], lines[r + NOX_LANES / 2], 0);
             zipped[2 * r + 1] = ZIP(lines[r], lines[r + NOX_LANES / 2], NOX_LANES / 2);
         }
-#pragma GCC unroll 16
-        for (int r = 0; r < NOX_LANES; r++) lines[r] = zipped[r];
+        UNROLLED for (int r = 0; r < NOX_LANES; r++) lines[r] = zipped[r];
     }
-#pragma GCC unroll 16
-    for (int r = 0; r < NOX_LANES; r++) *(vector *)(target + r * target_stride) = lines[r];
+    UNROLLED for (int r = 0; r < NOX_LANES; r++) *(vector *)(target + r * target_stride) = lines[r];
 }
 
 void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,
