@@ -18,6 +18,7 @@ def reads(x):
         torch.as_strided_copy(y.t().contiguous(), (n - 3, 2), (2, n), n),
         y.as_strided((n, 2), (y.stride(0), 1)).as_strided((), (), 7),
         y.cumsum(0).cumsum(0).as_strided((3,), (2,)),
+        y.sort(0).values.as_strided((3,), (2,)),
         x[1:].as_strided((n, 2), (2, 3)),
         T.adaptive_avg_pool1d(y[None].transpose(1, 2), 1),
     ]
@@ -62,3 +63,9 @@ def test_a_read_beyond_an_imported_input_fails():
     module = imported(model_of(lambda _, x: x.as_strided((3,), (2,))), shapes={"x": ("n",)}, domain={"n": (2, 9)})
     with pytest.raises(nox.NoxError, match="reaches memory outside"):
         module(torch.ones(4))
+
+
+def test_strides_that_torch_misreports_are_refused():
+    model = model_of(lambda _, x: (x.permute(0, 3, 1, 2).roll(1, 2) + 1).as_strided((9,), (1,)))
+    with pytest.raises(nox.UnsupportedError, match="misreports the strides of this roll"):
+        nox.from_torch(model, torch.ones(2, 3, 4, 5))

@@ -46,11 +46,29 @@ def _base_of(node: fx.Node) -> fx.Node:
         is_plain = isinstance(traced, torch.Tensor) and traced.layout is torch.strided
         return (StorageWeakRef(traced.untyped_storage()), traced.dtype) if is_plain else node  # type: ignore[no-untyped-call]
 
+    base = node
     while node.args and isinstance(source := node.args[0], fx.Node) and memory(source) == memory(node):
         if torch.Tag.pointwise in getattr(node.target, "tags", ()):  # it was traced as a write in place
             break
         node = source
-    return node
+        if isinstance(node.meta["val"], torch.Tensor):
+            base = node
+    _require_true_strides(base)
+    return base
+
+
+def _require_true_strides(node: fx.Node) -> None:
+    """torch traces `roll` as row-major, but its kernel keeps channels last. Later operators inherit that."""
+    pending, seen = [node], {node}
+    while pending:
+        node = pending.pop()
+        if node.target is torch.ops.aten.roll.default:
+            rolled = node.all_input_nodes[0].meta["val"]
+            if rolled.ndim in (4, 5) and memory_order(rolled) == [0, *range(2, rolled.ndim), 1]:
+                raise ModelRefused("torch misreports the strides of this roll; call contiguous() before it")
+        elif getattr(node.target, "is_view", False) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            pending += [each for each in node.all_input_nodes if each not in seen]
+            seen.update(pending)
 
 
 @dataclass(frozen=True)
