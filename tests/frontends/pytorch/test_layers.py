@@ -181,3 +181,7 @@ def test_the_corners_of_shapes_and_indices_are_those_of_torch():
         )  # fmt: skip
 
     check(corners, lambda n: (torch.randn(n, 4),), [("n", 4)])
+
+
+def test_a_symbolic_axis_is_split_and_chunked():
+    check(lambda _, x: (x.split(4), x.chunk(2), x.chunk(3, -1)), lambda n: (torch.randn(n, 4),), [("n", 4)])

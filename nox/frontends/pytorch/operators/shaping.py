@@ -29,6 +29,20 @@ aten("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pad: x.p
 aten("roll")(lambda x, shifts, dims=(): x.roll(shifts, dims or None))
 
 
+@aten("split.Tensor unsafe_split.Tensor")
+@with_node
+def split(node: fx.Node, x: Tensor, size: Any, dim: int = 0) -> Any:
+    """The trace guards the number of parts."""
+    whole = len(node.meta["val"]) - 1
+    return x.split([*[size] * whole, x.dims[dim] - size * whole], dim)
+
+
+@aten("chunk unsafe_chunk")
+@with_node
+def chunk(node: fx.Node, x: Tensor, chunks: int, dim: int = 0) -> Any:
+    return split(node, x, S.ceildiv(x.dims[dim], chunks), dim)
+
+
 @aten("unfold")
 def unfold(x: Tensor, dim: int, size: Any, step: int) -> Tensor:
     if not x.ndim:
