@@ -213,6 +213,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Writer]:
         raise InputError(f"cannot save to {str(target)!r}: {error.strerror or error}; choose another place") from None
 
 
+def require_replaceable(path: str | os.PathLike[str]) -> None:
+    """Refuses now what a save after long work would refuse."""
+    _strangers_in(target := Path(os.path.realpath(_as_path(path))))
+    parent = next(each for each in target.parents if each.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"cannot save to {str(target)!r}: {str(parent)!r} is no writable folder; choose another place")
+
+
 def _put_in_place(draft: Path, target: Path) -> None:
     for each in _strangers_in(target):
         if os.path.lexists(kept := draft / each.relative_to(target)):

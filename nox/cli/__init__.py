@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.json:
             _print(json.dumps({"error": str(error), "kind": type(error).__name__}), sys.stdout)
         return MISTAKE
-    _print(json.dumps(outcome.facts, indent=2) if args.json else "\n".join(outcome.lines), sys.stdout)
+    if args.json or outcome.lines:
+        _print(json.dumps(outcome.facts, indent=2) if args.json else "\n".join(outcome.lines), sys.stdout)
     return 0 if outcome.ok else FAILED
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nox import symbolic as S
+from nox.artifact import archive
 from nox.artifact.folder import Reader
 from nox.cli import models
 from nox.cli.outcome import Outcome, table, with_hints
 from nox.cli.suggestion import is_a_mistake, suggest
+from nox.compiler.targets import binary_type
 from nox.errors import DeviceError, NoxError
 from nox.module.module import HIDDEN_STATE_PREFIX, Module
 from nox.runtime.signature import TensorSpec
@@ -19,12 +23,16 @@ from nox.utils.units import human
 
 
 def inspect(args: Namespace) -> Outcome:
-    return _artifact(args) if models.is_artifact(args.model) else _onnx(args)
+    if not models.is_artifact(args.model):
+        return _onnx(args)
+    return _generator(args) if models.is_generator(args.model) else _artifact(args)
 
 
-def describe(module: Module, path: str) -> Outcome:
-    """A compiled module, and the artifact in which it is saved."""
+def describe(module: Module, path: str, part: str | None = None) -> Outcome:
+    """A compiled module, and the artifact in which it is saved: alone, or as this part of a generator."""
     manifest, signature, plan = Reader(path).manifest, module.compiled.executable.signature, module.plan
+    if part:
+        manifest |= manifest["modules"][part]
     targets = [
         {"device": t["device"], "backend": t["backend"], "arch": [each["name"] for each in t.get("architectures", ())]}
         for t in manifest["targets"]
@@ -44,12 +52,7 @@ def describe(module: Module, path: str) -> Outcome:
         "arena_bytes": dict(plan.arena_bytes),
         "weight_bytes": dict(plan.weight_bytes),
     }
-    built = "; ".join(
-        f"{t['backend']} on {t['device']} for {', '.join(t['arch']) or 'the interpreter'}" for t in targets
-    )
-    if facts["quantization"]:
-        built += f", quantised to {facts['quantization']}"
-    lines = [f"{path}: an artifact of nox {manifest['versions']['nox']}, {built}", *lines]
+    lines = [f"{path}: an artifact of {_build_text(facts)}", *lines]
     lines += _section("dims", [*facts["dims"].items(), *(("where", text) for text in facts["where"])])
     lines.append(f"kernels: {facts['kernels']}, library calls: {facts['library_calls']}")
     lines += [
@@ -60,11 +63,50 @@ def describe(module: Module, path: str) -> Outcome:
     return Outcome(facts, lines)
 
 
+def _build_text(facts: Mapping[str, Any]) -> str:
+    built = "; ".join(
+        f"{t['backend']} on {t['device']} for {', '.join(t['arch']) or 'the interpreter'}" for t in facts["targets"]
+    )
+    if facts["quantization"]:
+        built += f", quantised to {facts['quantization']}"
+    return f"nox {facts['versions']['nox']}, {built}"
+
+
 def _artifact(args: Namespace) -> Outcome:
     module = models.load_artifact(args, args.model)
-    described, obstacle = describe(module, args.model), None
+    return _with_verdict(describe(module, args.model), [module])
+
+
+def _generator(args: Namespace) -> Outcome:
+    """Needs no transformers."""
+    models.refuse_options(args, args.model, models.IMPORT_OPTIONS)
+    parts, record = archive.load_together(args.model, binary_type)
+    modules = {name: Module(*part, None, eager=False) for name, part in parts.items()}
+    described = {name: describe(module, args.model, name).facts for name, module in modules.items()}
+    limits, companions = record["limits"], record["companions"]
+    facts = {"generator": args.model, "model_class": record["model_class"], "companions": companions}
+    facts |= {"context": limits["context"], "batch": limits["batch"], "modules": described}
+    rows = [
+        (name, f"{each['kernels']} kernels", f"an arena of {human(sum(each['arena_bytes'].values()))}")
+        for name, each in described.items()
+    ]
+    weight_bytes = sum(blob.nbytes for blob in modules["decoder"].compiled.executable.weights.blobs.values())
+    lines = [
+        f"{args.model}: a generator of {_build_text(described['decoder'])}",
+        f"model: {re.split('[.:]', record['model_class'])[-1]}, with {human(weight_bytes)} of weights",
+        f"context: {limits['context']} tokens, batch: {limits['batch']}",
+        f"comes with: {', '.join(companions).replace('_', ' ') or 'no tokenizer'}",
+        *_section("modules", rows),
+        f"run it with `noxc generate {shlex.quote(args.model)}`, or load it with nox.generation.load",
+    ]
+    return _with_verdict(Outcome(facts, lines), modules.values())
+
+
+def _with_verdict(described: Outcome, modules: Iterable[Module]) -> Outcome:
+    obstacle = None
     try:
-        module.instance  # noqa: B018  (loading is the test)
+        for module in modules:
+            module.instance  # noqa: B018  (loading is the test)
     except DeviceError as error:
         obstacle = str(error)
     facts = {**described.facts, "runs_here": obstacle is None, "obstacle": obstacle}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import nox
 from nox import symbolic as S
+from nox.artifact.folder import Reader
 from nox.cli import arrays, notation
 from nox.errors import DomainError, InputError
 from nox.loading import open_artifact
@@ -28,6 +29,11 @@ COMPILE_OPTIONS = ("backend", "arch", "dtype", "gear", "tf32", "quantize", *QUAN
 
 def is_artifact(path: str) -> bool:
     return os.path.isdir(path) or path.rstrip("/").endswith(".nox")
+
+
+def is_generator(path: str) -> bool:
+    """Of an artifact."""
+    return "generator" in Reader(path).manifest
 
 
 def domain_of(args: Namespace, more: Mapping[str, Any] | None = None) -> Domain:
@@ -120,12 +126,18 @@ def compile_graph(args: Namespace, graph: Graph) -> Module:
 
 def load_artifact(args: Namespace, path: str, ignored: Sequence[str] = (*IMPORT_OPTIONS, *COMPILE_OPTIONS)) -> Module:
     """The module, even if this machine cannot run it. Options that would have no effect are refused."""
+    if is_generator(path):
+        raise InputError(f"{path!r} is a generator of text; run it with `noxc generate {shlex.quote(path)}`")
     module = open_artifact(
         path, getattr(args, "device", None), getattr(args, "threads", None), getattr(args, "rebuild", False)
     )
-    if given := _given(args, ignored):
-        raise InputError(f"{path!r} is already compiled, so {given} cannot apply; give the .onnx file")
+    refuse_options(args, path, ignored)
     return module
+
+
+def refuse_options(args: Namespace, path: str, options: Sequence[str]) -> None:
+    if given := _given(args, options):
+        raise InputError(f"{path!r} is already compiled, so {given} cannot apply; give the .onnx file")
 
 
 def open_module(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> Module:

@@ -16,6 +16,9 @@ from an ONNX file to a checked and timed artifact:
   noxc verify model.onnx model.nox
   noxc bench model.nox --at batch=1,seq=128
 
+from a Hugging Face model to text:
+  noxc generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a compiler?"
+
 exit status: 0 success; 1 the model is unsupported (inspect) or differs (verify); 2 an error"""
 _EITHER = "an .onnx file, or the folder of an artifact"
 
@@ -65,6 +68,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", help=".svg, .png, .pdf or .dot for a picture, .html for the report")
     add("--memory", action="store_true", help="draw the memory plan, as .svg, instead of the graph")
     _add_sampling_options(add, "the report has no times")
+
+    summary = "answer a prompt, chat or transcribe with a transformers model"
+    sub = commands.add_parser("generate", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    sub.set_defaults(command="generate.command:generate", json=False)
+    _add_generation_options(sub)
     return parser
 
 
@@ -120,14 +128,44 @@ def _add_sampling_options(add: Callable[..., Any], default: str) -> None:
     add("--seed", type=_number(int, 0), default=0, metavar="N", help="of the random inputs and points")
 
 
-def _number(kind: type[int] | type[float], least: int) -> Callable[[str], float]:
+def _add_generation_options(parser: argparse.ArgumentParser) -> None:
+    add: Callable[..., Any] = parser.add_argument
+    add("model", metavar="MODEL", help="a name on Hugging Face, a folder from save_pretrained, or a saved generator")
+    add("prompt", nargs="?", metavar="PROMPT", help="without one, it chats on a terminal, or reads standard input")
+    add("--system", metavar="TEXT", help="the chat's system message")
+    add("--raw", action="store_true", help="send the prompt as it is, without the chat template")
+    add("--max-new-tokens", type=_number(int, 1), metavar="N", help="of an answer, or of a window of sound")
+
+    add = parser.add_argument_group("sampling", "The defaults are the model's own.").add_argument
+    add("--temperature", type=_number(float, 0), metavar="T", help="0 is greedy")
+    add("--top-k", type=_number(int, 0), metavar="K", help="sample among the K likeliest tokens; 0 is all")
+    add("--top-p", type=_number(float, 0, 1), metavar="P", help="among the likeliest ones that add up to P")
+    add("--min-p", type=_number(float, 0, 1), metavar="P", help="among those at least P times as likely as the best")
+    add("--repetition-penalty", type=_number(float, 0), metavar="R", help="above 1, makes earlier tokens less likely")
+    add("--seed", type=_number(int, 0, 2**64 - 1), metavar="N", help="repeats a sample (default: a random one)")
+
+    add = parser.add_argument_group("speech").add_argument
+    add("--audio", metavar="FILE", help="transcribe this WAV, FLAC, MP3 or Ogg file")
+    add("--language", help="that is spoken, such as de or german (default: the model finds out)")
+    add("--task", choices=["transcribe", "translate"], help="translate gives English text")
+
+    add = parser.add_argument_group("compiling and loading").add_argument
+    add("--context", type=_number(int, 1), metavar="N", help="the most tokens of prompt and answer (default: 2048)")
+    add("--quantize", metavar="SCHEME", help="int8 or int4 for the weights alone, or dynamic-int8")
+    add("--device", help="cpu (the default), cuda or cuda:1")
+    add("--threads", type=_number(int, 1), metavar="N", help="CPU threads (default: torch's)")
+    add("-o", "--save", metavar="FOLDER", help="save the generator, so that later runs need not compile")
+
+
+def _number(kind: type[int] | type[float], least: int, most: float = math.inf) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) < math.inf:
+            if least <= (value := kind(text)) <= most and value < math.inf:
                 return value
         except ValueError:
             pass
         noun = "whole number" if kind is int else "number"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} of at least {least}")
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {bounds}")
 
     return parse

@@ -46,6 +46,7 @@ class Generator:
     ) -> None:
         self.modules, self.config, self.generation_config = dict(modules), config, generation_config
         self.context, self.batch = limits.context, limits.batch
+        self.main_input_name: str = model_class.main_input_name  # type: ignore[attr-defined]
         self._limits, self._model_class, self._companion = limits, model_class, companion
         self._engine, self._lock = Engine(modules, limits), threading.RLock()
         self._model = self._engine.stand_in(model_class, config)

@@ -20,9 +20,7 @@ def resolve(model: Any) -> PreTrainedModel:
     """The model itself, or the one with this name or in this folder, in its checkpoint's own element type."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        with reading(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = _class_of(config, name)
+        kind, _ = identify(name)
         with reading(name):
             model, report = kind.from_pretrained(name, dtype="auto", output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
@@ -36,6 +34,13 @@ def resolve(model: Any) -> PreTrainedModel:
     if not isinstance(model, GenerationMixin) or not _is_causal(model.config):
         raise _no_decoder(f"this {type(model).__name__}")
     return model
+
+
+def identify(name: str) -> tuple[Any, Any]:
+    """The class that generates and its configuration, found without reading any weights."""
+    with reading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return _class_of(config, name), config
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 
+import tokenizers
 import torch
 import transformers
 
@@ -57,6 +58,15 @@ def tiny(name):
 @functools.cache
 def generator_of(name, batch=1, backend="c"):
     return nox.generation.compile(tiny(name), context=40, batch=batch, backend=backend)
+
+
+def word_tokenizer(chat_template=None):
+    """The token 10 is the word "w10"."""
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    words = [*special.values(), "?", "system", "user", "assistant", *(f"w{i}" for i in range(7, VOCABULARY))]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **special)
 
 
 def prompt(length, rows=1, seed=0):
