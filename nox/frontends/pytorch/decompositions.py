@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -106,7 +106,7 @@ class _Decomposer:
         evaluate, pending = self._shape_env.evaluate_sym_node, self._shape_env.pending_fresh_unbacked_symbols
 
         def evaluate_condition(number: Any, *args: Any, **kwargs: Any) -> Any:
-            if number.pytype is int and number.expr.free_symbols:
+            if number.pytype is int and _follows_sizes(number.expr, self._shape_env.backed_var_to_val):
                 raise NotImplementedError
             return evaluate(number, *args, **kwargs)
 
@@ -116,6 +116,12 @@ class _Decomposer:
                 yield
         finally:
             pending[:] = before
+
+
+def _follows_sizes(expr: Any, traced: Mapping[Any, Any]) -> bool:
+    """Whether it changes with the sizes. A count of chunks, say, is often a formula of sizes, and yet stays the same."""
+    doubled = {symbol: 2 * traced[symbol] for symbol in expr.free_symbols & traced.keys()}
+    return bool(expr.xreplace(doubled) != expr.xreplace({symbol: traced[symbol] for symbol in doubled}))
 
 
 def _rules(operator: Any) -> Iterator[Callable[..., Any]]:
