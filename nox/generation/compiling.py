@@ -16,6 +16,7 @@ from nox.generation.graphs import Blueprint, decoder_graph, encoder_graph
 from nox.generation.tracing import Inputs, Twin
 from nox.graph.graph import Graph
 from nox.quantisation import quantize as quantize_graph
+from nox.quantisation.schemes import scheme_of
 from nox.utils.collector import collector_paused
 
 _CHUNK = 512  # tokens of a prompt that pass through the layers together
@@ -29,6 +30,7 @@ def compile(
     context: int = 2048,
     batch: int = 1,
     quantize: str | None = None,
+    activations: str = "int8",
     fallback: bool = True,
     **compile_options: Any,
 ) -> Generator:
@@ -39,12 +41,17 @@ def compile(
         context: The most tokens of prompt and answer together, and of an encoder's input. It is cut to the model's own.
         batch: The most sequences in one call.
         quantize: A scheme of `nox.quantize` that needs no calibration. The cache is then float16.
+        activations: For "int8" and "int4", as in `nox.quantize`. "float" is slower, and a little more exact.
         fallback: As in `nox.from_torch`.
         compile_options: Those of `nox.compile`.
     """
     for name, given in (("context", context), ("batch", batch)):
         if isinstance(given, bool) or not isinstance(given, int) or given < 1:
             raise InputError(f"{name} is {given!r}, but must be a positive int")
+    scheme = None if quantize is None else scheme_of(quantize)
+    if scheme and scheme.activations == "static":
+        raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
+    activations = activations if scheme and scheme.activations == "float" else "float"
     model = models.resolve(model)
     twin, has_encoder = Twin(model), bool(model.config.is_encoder_decoder)
     reads_tokens = model.main_input_name == "input_ids"
@@ -68,7 +75,7 @@ def compile(
         graphs["encoder"], memory = encoder_graph(plan)
     graphs["decoder"] = decoder_graph(plan, memory)
     if quantize:
-        graphs = {name: quantize_graph(graph, quantize) for name, graph in graphs.items()}
+        graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
     if model.device.type != "cpu":
         compile_options.setdefault("device", model.device)
     modules = compile_together(graphs, **compile_options)

@@ -204,3 +204,18 @@ def test_it_saves_and_loads_with_one_copy_of_the_weights(name, tmp_path):
     (tmp_path / "saved/config.json").write_text("{}")
     with pytest.raises(nox.ModelError, match=r"damaged: config\.json"):
         nox.generation.load(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_quantised_generator_stays_close_and_has_a_16_bit_cache(scheme):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    generator = nox.generation.compile(model, context=32, quantize=scheme)
+    settings = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    (found,), (expected,) = (each.generate(prompt(20), **settings).logits for each in (generator, model))
+    assert (found - expected).norm() < {"int8": 0.03, "int4": 0.2}[scheme] * expected.norm()
+    module = generator.modules["decoder"]
+    assert module.state["cache.0.keys"].dtype is torch.float16
+    assert module.plan.weight_bytes["cpu"] < {"int8": 1.1, "int4": 0.7}[scheme] * model.num_parameters()

@@ -119,7 +119,7 @@ class _Decomposer:
 
 
 def _follows_sizes(expr: Any, traced: Mapping[Any, Any]) -> bool:
-    """Whether it changes with the sizes. A count of chunks, say, is often a formula of sizes, and yet stays the same."""
+    """Whether it changes with the sizes. A count of chunks is often a formula of sizes, and yet stays the same."""
     doubled = {symbol: 2 * traced[symbol] for symbol in expr.free_symbols & traced.keys()}
     return bool(expr.xreplace(doubled) != expr.xreplace({symbol: traced[symbol] for symbol in doubled}))
 
