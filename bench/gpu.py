@@ -10,6 +10,7 @@ The tests run in a process for each core, up to 16, in these stages:
                        every case that otherwise runs in the interpreter
   cuDNN and cuBLAS     convs and matmuls in each layout
   models               MiniLM-L6 and ResNet-50 with random weights, float32 and float16: launched, replayed, warmed up
+  generators           a tiny Llama and a tiny T5 give the tokens of transformers, where that package is present
   graphs and streams   moving addresses, threads, failed captures and dropped modules
   other variants       the cases again, with 64-bit indices and with two of tuning's candidates
   the rest             all other tests that run on each back end

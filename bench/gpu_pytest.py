@@ -15,6 +15,7 @@ STAGES = {  # by the start of a test's name; the first match counts
     "quantised templates": "tests/codegen/triton/",
     "cuDNN and cuBLAS": "tests/codegen/test_triton_host.py",
     "models": "tests/test_models_on_a_gpu.py",
+    "generators": "tests/generation/",
     "graphs and streams": "tests/runtime/",
     "other variants": _KERNELS,
     "the rest": "",
