@@ -9,7 +9,7 @@ GPU_PYTHON ?= 3.12
 GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 
-.PHONY: demo test test-slow test-extras test-oldest-triton check-triton-models fuzz lint bench gpu-check gpu-packages install
+.PHONY: demo test test-slow test-extras test-oldest-triton check-triton-models fuzz lint bench bench-generation gpu-check gpu-packages install
 
 demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,11 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m bench $(ARGS)
+
+# llama.cpp is built for this processor, which takes some minutes. Whisper's input needs the program espeak-ng.
+bench-generation: $(INSTALLED)
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable '.[bench-generation]'
+	$(BIN)/python -m bench.generation $(ARGS)
 
 # Installs nothing, so that it needs no network: without the virtual environment it takes the machine's own torch.
 gpu-check:

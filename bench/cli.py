@@ -34,7 +34,11 @@ def at_least(low: int) -> Callable[[str], int]:
 
 
 def parser(
-    command: str, description: str | None, models: Sequence[str] = tuple(MODELS), with_peers: bool = True
+    command: str,
+    description: str | None,
+    models: Sequence[str] = tuple(MODELS),
+    with_peers: bool = True,
+    exports: bool = True,
 ) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=command, description=description)
     add = result.add_argument
@@ -42,7 +46,8 @@ def parser(
     if with_peers:
         add("--peers", nargs="*", choices=PEERS, default=[ORACLE, "torch"], help="default: %(default)s")
         add("--peers-only", action="store_true", help="leave nox out")
-    add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="for models from torch; default: %(default)s")
+    if exports:
+        add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="for models from torch; default: %(default)s")
     add("--threads", type=at_least(1), default=torch.get_num_threads(), metavar="N", help="default: %(default)s")
     add("--json", type=Path, metavar="PATH", help="also write the results there")
     add("--traceback", action="store_true", help="show where each failure came from")

@@ -1,5 +1,8 @@
-"""Photographs and sentences. The error of a quantised model means little on noise."""
+"""Photographs, sentences and speech. The error of a quantised model means little on noise."""
 
+import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +48,20 @@ def tokenised_sentences(repository: str) -> list[Feeds]:
     tokenizer.no_padding()
     rows = (np.int64([tokenizer.encode(sentence).ids]) for sentence in SENTENCES)
     return [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in rows]
+
+
+def speech(text: str, rate: int) -> np.ndarray:
+    """The text as espeak-ng reads it, in `rate` samples a second."""
+    import soundfile
+    import soxr
+
+    if not shutil.which("espeak-ng"):
+        raise FileNotFoundError(
+            "the speech is made by espeak-ng, which is not installed; install it, or leave out whisper"
+        )
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        subprocess.run(["espeak-ng", "-v", "en-us", "-w", file.name, text], check=True)
+        return soxr.resample(*soundfile.read(file.name, dtype="float32"), rate)
 
 
 def photographs() -> tuple[np.ndarray, np.ndarray]:

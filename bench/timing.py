@@ -33,8 +33,11 @@ class Timing:
         return cls(median, (high - low) / median, rounds_ms)
 
 
-def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, Timing]:
-    """Gives each runtime one turn a round, so that a slow spell of the machine hits them all."""
+def alternate(calls: Mapping[str, Call], rounds: int, *, warms_up: bool = True) -> dict[str, Timing]:
+    """Gives each runtime one turn a round, so that a slow spell of the machine hits them all.
+
+    Long calls that the caller has already made once can do without the warm-up, which would double their cost.
+    """
     names = list(calls)
     rounds_ms: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds):
@@ -42,7 +45,8 @@ def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, Timing]:
         for name in names[first:] + names[:first]:
             _wait_until_idle()
             # The last turn was another runtime's: this one's threads are asleep and its weights out of the caches.
-            _median_ms(calls[name], WARM_UP_SECONDS)
+            if warms_up:
+                _median_ms(calls[name], WARM_UP_SECONDS)
             rounds_ms[name].append(_median_ms(calls[name], ROUND_SECONDS))
     return {name: Timing.of(values) for name, values in rounds_ms.items()}
 
