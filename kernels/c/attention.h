@@ -19,11 +19,18 @@ NOX_INLINE nox_range nox_part_of(nox_range whole, int64_t part, int64_t parts) {
     return (nox_range){whole.begin + length * part / parts, whole.begin + length * (part + 1) / parts};
 }
 
-/* Into how many parts to cut the keys of each group of heads. It does not depend on the threads, so no result does. */
+/* Into how many parts to cut the keys of each group of heads. It does not depend on the threads, so no result does.
+ * Each part has a fixed cost, so their number grows with the root of the keys: there are two from `least_keys` on. */
 NOX_INLINE int64_t nox_key_parts(int64_t groups, int64_t keys, int64_t least_keys, int64_t most_parts, int64_t most_tasks) {
     int64_t parts = 1;
-    while (2 * parts <= most_parts && 2 * parts * groups <= most_tasks && 2 * parts * least_keys <= keys) parts *= 2;
+    while (2 * parts <= most_parts && 2 * parts * groups <= most_tasks && parts * parts * least_keys <= keys) parts *= 2;
     return parts;
+}
+
+/* The length of about equal blocks, each of which can so prefetch the whole next one. */
+NOX_INLINE int64_t nox_key_step(nox_range keys) {
+    const int64_t vectors = nox_ceil_div(keys.end - keys.begin, NOX_LANES);
+    return nox_ceil_div(vectors, nox_max(nox_ceil_div(vectors, NOX_KEY_BLOCK / NOX_LANES), 1)) * NOX_LANES;
 }
 
 /* Whether all elements of these rows are finite and under 2^40 in size, so that no score of them passes 2^89. */
@@ -35,6 +42,10 @@ NOX_KERNEL void nox_widen_rows(nox_rows rows, int64_t count, float *target);
 /* scores[q][i] = queries[q] . keys[i], with NOX_KEY_BLOCK scores to a line. As many rows of `next` are prefetched. */
 NOX_KERNEL void nox_multiply_keys(const float *const *queries, int64_t query_count, nox_rows keys, int64_t count, float *scores,
                                   nox_rows next);
+
+/* One block of a running softmax, for NOX_LANES queries side by side. The scores become their exponentials, relative
+ * to the new `peak`. `decay` is what the earlier blocks' results must be scaled by; `total` already is. */
+NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, double *total, float *decay);
 
 /* `nox_softmax_step` for one query, whose scores lie side by side as `nox_multiply_keys` left them. Returns the decay. */
 NOX_KERNEL float nox_softmax_row(float *scores, int64_t count, float *peak, double *total);

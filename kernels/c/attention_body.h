@@ -91,33 +91,51 @@ NOX_INLINE vector totals_of(const vector *given) {
     return FOLD(sums[0], sums[1], 1);
 }
 
-NOX_INLINE void multiply_keys(const float *const *queries, nox_rows keys, int64_t count, float *scores, nox_rows next,
+NOX_INLINE vector add_product(vector sum, vector a, vector b) {
+#if defined(__FMA__) && NOX_LANES >= 8 /* gcc would move the sums about, and run out of registers */
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
+/* Adds the products of so many vectors of two keys, from the element `first` on. */
+NOX_INLINE void multiply_pair(vector (*sums)[2], const float *const *queries, const char *const *pair, int64_t first, nox_rows next,
+                              const nox_row_type type, const int height, const int vectors) {
+#pragma GCC unroll 8
+    for (int d = 0; d < vectors * NOX_LANES; d += NOX_LANES) {
+        const vector keys[] = {row_vector(pair[0], first + d, type), row_vector(pair[1], first + d, type)};
+        if (d * ROW_ITEM_BYTES(type) % 64 == 0) {
+            const char *const ahead = next.start + (first + d) * ROW_ITEM_BYTES(type);
+            __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + next.stride_bytes, 0, 2);
+        }
+#pragma GCC unroll 4
+        for (int q = 0; q < height; q++) {
+            const vector query = *(const vector *)(queries[q] + first + d);
+            sums[q][0] = add_product(sums[q][0], query, keys[0]), sums[q][1] = add_product(sums[q][1], query, keys[1]);
+        }
+    }
+}
+
+NOX_INLINE void multiply_keys(const float *const *given, nox_rows keys, int64_t count, float *scores, nox_rows next,
                               const nox_row_type type, const int height) {
-    const int together = height == 4 && NOX_VECTORS == 2 ? 2 : 4; /* keys, whose sums fill the registers */
-    const int64_t whole = keys.width - keys.width % NOX_LANES;
+    const float *queries[MOST_QUERIES];
+    for (int q = 0; q < height; q++) queries[q] = given[q];
     for (int64_t first = 0; first < count; first += NOX_LANES) {
         vector products[MOST_QUERIES][NOX_LANES];
 #pragma GCC unroll 1
-        for (int base = 0; base < NOX_LANES; base += together) {
-            const char *rows[4], *const ahead = nox_rows_from(next, first + base).start;
-            vector sums[MOST_QUERIES][4] = {0};
+        for (int lane = 0; lane < NOX_LANES; lane += 2, next = nox_rows_from(next, 2)) {
+            const char *pair[2];
+            for (int k = 0; k < 2; k++) pair[k] = keys.start, keys.start += first + lane + k + 1 < count ? keys.stride_bytes : 0;
+            vector sums[MOST_QUERIES][2] = {0};
+            int64_t d = 0;
+            for (; d + 8 * NOX_LANES <= keys.width; d += 8 * NOX_LANES) multiply_pair(sums, queries, pair, d, next, type, height, 8);
+            if (d + 4 * NOX_LANES <= keys.width) multiply_pair(sums, queries, pair, d, next, type, height, 4), d += 4 * NOX_LANES;
+#pragma GCC unroll 1
+            for (; d + NOX_LANES <= keys.width; d += NOX_LANES) multiply_pair(sums, queries, pair, d, next, type, height, 1);
 #pragma GCC unroll 4
-            for (int k = 0; k < together; k++) rows[k] = nox_rows_from(keys, nox_min(first + base + k, count - 1)).start;
-            for (int64_t d = 0; d < whole; d += NOX_LANES) {
-                if (d * ROW_ITEM_BYTES(type) % 64 == 0)
-#pragma GCC unroll 4
-                    for (int k = 0; k < together; k++) __builtin_prefetch(ahead + k * next.stride_bytes + d * ROW_ITEM_BYTES(type), 0, 2);
-#pragma GCC unroll 4
-                for (int k = 0; k < together; k++) {
-                    const vector key = row_vector(rows[k], d, type);
-#pragma GCC unroll 4
-                    for (int q = 0; q < height; q++) sums[q][k] += *(const vector *)(queries[q] + d) * key;
-                }
-            }
-#pragma GCC unroll 4
-            for (int q = 0; q < height; q++)
-#pragma GCC unroll 4
-                for (int k = 0; k < together; k++) products[q][base + k] = sums[q][k];
+            for (int q = 0; q < height; q++) products[q][lane] = sums[q][0], products[q][lane + 1] = sums[q][1];
         }
 #pragma GCC unroll 1
         for (int q = 0; q < height; q++) *(vector *)(scores + q * NOX_KEY_BLOCK + first) = totals_of(products[q]);
@@ -143,6 +161,28 @@ void nox_multiply_keys(const float *const *queries, int64_t query_count, nox_row
 NOX_INLINE float softmax_weight(float x) {
     const float y = nox_exp_plus(nox_split_exp(x), -0.0f);
     return x <= -87.3f ? 0.0f : y;
+}
+
+void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, double *restrict total,
+                      float *restrict decay) {
+    float top[NOX_LANES], sum[NOX_LANES] = {0};
+    __builtin_memcpy(top, peak, sizeof top);
+    for (int64_t key = 0; key < keys; key++)
+#pragma omp simd
+        for (int lane = 0; lane < NOX_LANES; lane++) top[lane] = nox_at_leastf(top[lane], scores[key * stride + lane]);
+#pragma omp simd
+    for (int lane = 0; lane < NOX_LANES; lane++) {
+        const float old = peak[lane];
+        peak[lane] = top[lane];
+        top[lane] = top[lane] == -NOX_INF ? 0.0f : top[lane]; /* a query that has seen nothing yet gets weights of 0 */
+        decay[lane] = softmax_weight(old - top[lane]);
+    }
+    for (int64_t key = 0; key < keys; key++)
+#pragma omp simd
+        for (int lane = 0; lane < NOX_LANES; lane++)
+            sum[lane] += scores[key * stride + lane] = softmax_weight(scores[key * stride + lane] - top[lane]);
+#pragma omp simd
+    for (int lane = 0; lane < NOX_LANES; lane++) total[lane] = total[lane] * decay[lane] + sum[lane];
 }
 
 float nox_softmax_row(float *restrict scores, int64_t count, float *restrict peak, double *restrict total) {
@@ -174,7 +214,7 @@ NOX_INLINE void multiply_columns(const float *weights, nox_rows values, int64_t 
             if (v * NOX_LANES * ROW_ITEM_BYTES(type) % 64 == 0) __builtin_prefetch(ahead + v * NOX_LANES * ROW_ITEM_BYTES(type), 0, 2);
             const vector value = row_vector(row, v * NOX_LANES, type);
 #pragma GCC unroll 4
-            for (int q = 0; q < height; q++) sums[q][v] += value * weights[q * NOX_KEY_BLOCK + i];
+            for (int q = 0; q < height; q++) sums[q][v] = add_product(sums[q][v], value, weights[q * NOX_KEY_BLOCK + i] - (vector){0});
         }
 #pragma GCC unroll 4
     for (int q = 0; q < height; q++)

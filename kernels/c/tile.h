@@ -89,10 +89,6 @@ NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) 
     return nox_min(rows, nox_ceil_div(rows, NOX_TILE_ROWS) * block / blocks * NOX_TILE_ROWS);
 }
 
-/* One block of a running softmax, for NOX_LANES queries side by side. The scores become their exponentials, relative
- * to the new `peak`. `decay` is what the earlier blocks' results must be scaled by; `total` already is. */
-NOX_KERNEL void nox_softmax_step(float *scores, int64_t stride, int64_t keys, float *peak, double *total, float *decay);
-
 /* Winograd's two transforms of one tile: from its (outputs + 2)^2 input pixels to as many planes, and from the planes
  * of products to its outputs^2 pixels, which lie `width` floats apart. `channels` is a multiple of NOX_LANES.
  *

@@ -151,29 +151,6 @@ void nox_multiply(const nox_matmul *p) {
     if (!p->quantised || !multiply_few_rows(p)) multiply(p, floats_tiles);
 }
 
-void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, double *restrict total,
-                      float *restrict decay) {
-    float top[NOX_LANES], sum[NOX_LANES] = {0};
-    __builtin_memcpy(top, peak, sizeof top);
-    for (int64_t key = 0; key < keys; key++)
-#pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++)
-            top[lane] = scores[key * stride + lane] > top[lane] ? scores[key * stride + lane] : top[lane];
-#pragma omp simd
-    for (int lane = 0; lane < NOX_LANES; lane++) {
-        const float old = peak[lane];
-        peak[lane] = top[lane];
-        top[lane] = top[lane] == -NOX_INF ? 0.0f : top[lane]; /* a query that has seen nothing yet gets weights of 0 */
-        decay[lane] = nox_expf(old - top[lane]);
-    }
-    for (int64_t key = 0; key < keys; key++)
-#pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++)
-            sum[lane] += scores[key * stride + lane] = nox_expf(scores[key * stride + lane] - top[lane]);
-#pragma omp simd
-    for (int lane = 0; lane < NOX_LANES; lane++) total[lane] = total[lane] * decay[lane] + sum[lane];
-}
-
 #if NOX_LANES == 16
 #define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 16, from + 1, from + 17, from + 2, from + 18, from + 3, \
     from + 19, from + 4, from + 20, from + 5, from + 21, from + 6, from + 22, from + 7, from + 23)

@@ -33,7 +33,7 @@ from nox.symbolic.printer import PRODUCT
 
 _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 _LARGEST_GROUP = 16  # of heads that meet their keys together
-_LEAST_PART_KEYS, _MOST_PARTS, _MOST_TASKS = 128, 8, 32  # where few queries split their keys
+_LEAST_SPLIT_KEYS, _MOST_PARTS, _MOST_TASKS = 128, 8, 32  # where few queries split their keys
 _MOST_SLOTS, _SLOTS_BYTES = 8, 192 << 10  # the blocks of queries that share a block of keys stay in the second cache
 
 
@@ -57,7 +57,7 @@ def lower(b: Builder, match: Match) -> Value | None:
     if not isinstance(op, Attention):
         return None
     queries, keys = (x.shape[-2] for x in inputs[:2])
-    is_short = S.at_most(keys, 2 * _LEAST_PART_KEYS - 1) or S.at_most(keys, queries)
+    is_short = S.at_most(keys, _LEAST_SPLIT_KEYS - 1) or S.at_most(keys, queries)
     if type(op) is Attention and not is_short and not S.at_most(_FEW_QUERIES + 1, queries):
         op = SplitAttention(op.steps, op.zeroed)
     operands = [x if i in (1, 2) else cast(b, x, x.dtype.compute) for i, x in enumerate(inputs)]
@@ -121,7 +121,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_long": is_long,
         "most_parts": _MOST_PARTS if isinstance(op, SplitAttention) else 0,
         "most_tasks": _MOST_TASKS,
-        "least_part_keys": _LEAST_PART_KEYS,
+        "least_split_keys": _LEAST_SPLIT_KEYS,
         "is_key_major": _stride(k, -2) != head_dim,
         "query_start": f.pointer(q, *f.stack, query, 0, reach=head_dim),
         "query_stride": body.dim(_stride(q, -2)),
