@@ -47,6 +47,7 @@ def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
         buffer = Buffer(
             name, "state", x.dtype, x.device, _capacity(x, *shapes), growing_axis=function.growing_axes.get(name)
         )
+        buffer = structs.replace(buffer, is_replaceable=name in function.replaceable_caches)
         inputs.append(structs.replace(buffer, is_updated_in_place=name in function.updated_in_place))
     return tuple(inputs)
 
@@ -92,7 +93,7 @@ class _Lowering:
         changed = [i for i, param in states if old.results[count + i] is not param and param not in self._caches]
         changed = in_order_of_writing(function, changed)
         results = [*old.results[:count], *(old.results[count + i] for i in changed)]
-        body = self._sealed(replace(old, results=tuple(results)), ())
+        body = self._sealed(replace(old, results=tuple(results)), set())
         outputs = [
             self._place(value, Buffer(name, "output", value.dtype, value.device, value.type.numel))
             for name, value in zip(function.output_names, body.results)
@@ -114,7 +115,8 @@ class _Lowering:
         following = zip(changed, body.results[count:])
         copies = [copy_launch(self.view(x).buffer, params[given + i], x.type.numel, ()) for i, x in following]
         steps += (copy for copy in copies if copy.buffers[1].is_updated_in_place)  # for `coalesce` to remove
-        if committed := tuple(copy for copy in copies if not copy.buffers[1].is_updated_in_place):
+        plain = [copy for copy in copies if not copy.buffers[1].is_updated_in_place]
+        if committed := (*plain, *self._replacing_caches()):
             steps.append(P.Commit(committed))
         faults = tuple(P.FaultWords(words, tuple(sites)) for words, sites in self._faults.values())
         shapes = tuple(function.next_state_shapes())
@@ -154,12 +156,28 @@ class _Lowering:
             buffer, numel=_largest([buffer.numel, capacity]) if buffer.kind == "state" else capacity
         )
         for value in cache.members:
-            self._place(value, buffer)
+            if not (cache.replacement and value is cache.replacement.value):
+                self._place(value, buffer)
 
-    def _sealed(self, region: Region, outputs: Sequence[Value]) -> Region:
+    def _replacing_caches(self) -> list[Step]:
+        """The commit's copies over the caches that a branch has replaced."""
+        sides: dict[Dim, tuple[list[Step], list[Step]]] = {}
+        for cache in dict.fromkeys(self._caches.values()):
+            if cache.replacement:
+                value, region, condition = cache.replacement
+                copy = copy_launch(self.view(value).buffer, self.view(cache.root).buffer, value.type.numel, ())
+                sides.setdefault(condition, ([], []))[region].append(copy)
+        return [P.Branch(when, tuple(then), tuple(otherwise), ()) for when, (then, otherwise) in sides.items()]
+
+    def _in_place(self, outputs: Sequence[Value], region: int) -> set[int]:
+        """The places of the outputs of an If or a Loop that this region of it leaves in their cache's buffer."""
+        caches = {i: self._caches[x] for i, x in enumerate(outputs) if x in self._caches}
+        return {i for i, x in caches.items() if not (x.replacement and x.replacement[:2] == (outputs[i], region))}
+
+    def _sealed(self, region: Region, in_place: set[int]) -> Region:
         """Gives each result, and each value that starts a carry, a copy node whose storage is for us to choose.
 
-        `outputs` are those of the region's If or Loop.
+        `in_place` are the places of the results that need none.
         """
         nodes: list[Node] = []
 
@@ -169,7 +187,8 @@ class _Lowering:
             return nodes[-1].output
 
         for node in region.nodes:
-            node = node.map_regions(functools.partial(self._sealed, outputs=node.outputs))
+            places = {part: self._in_place(node.outputs, i) for i, part in enumerate(node.op.regions)}
+            node = node.map_regions(lambda part, places=places: self._sealed(part, places[part]))  # type: ignore[misc]
             if isinstance(node.op, Loop):
                 carries = zip(node.inputs, node.op.body.params)
                 starts = [start if self._continues(start, carry) else copy(start) for start, carry in carries]
@@ -177,7 +196,6 @@ class _Lowering:
                 for start, param, output in zip(starts, node.op.regions[0].params, node.outputs):
                     self._place(start, self._place(param, self.view(output).buffer))
             nodes.append(node)
-        in_place = {i for i, output in enumerate(outputs) if output in self._caches}
         results = tuple(result if i in in_place else copy(result) for i, result in enumerate(region.results))
         return Region(region.params, tuple(nodes), results)
 
@@ -217,7 +235,8 @@ class _Lowering:
     def _branch(self, node: Node, op: If) -> Step:
         def block(region: Region, values: Sequence[S.Dim]) -> tuple[Step, ...]:
             for result, output in zip(region.results, node.outputs):
-                self._place(result, self.view(output).buffer)
+                if result not in self._caches:
+                    self._place(result, self.view(output).buffer)
             return (*self._steps(region), *_bind(op.merges, values))
 
         then = block(op.then, [merge.first for merge in op.merges])

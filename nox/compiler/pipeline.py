@@ -104,4 +104,5 @@ def interpret(job: Job) -> Compiled:
 
 
 def _slot(buffer: Buffer, placement: Placement) -> ArenaSlot:
-    return ArenaSlot(buffer.device, placement.offsets[buffer], placement.sizes[buffer], buffer.growing_axis)
+    place = placement.offsets[buffer], placement.sizes[buffer]
+    return ArenaSlot(buffer.device, *place, buffer.growing_axis, buffer.is_replaceable)

@@ -245,6 +245,8 @@ class Function:
     """The states that do not start at zero, on the CPU and as the caller sees them."""
     updated_in_place: frozenset[str] = frozenset()
     """The states whose next value must be written over the old one, with no second buffer."""
+    replaceable_caches: frozenset[str] = frozenset()
+    """The states with a growing axis that one branch of an If does not append to, but replaces."""
 
     def next_state_shapes(self) -> list[Shape]:
         """As the caller sees them."""

@@ -84,13 +84,17 @@ def verify_kernel(kernel: Kernel) -> None:
         _require(slot.dtype is store.value.dtype and slot.written, "a store does not suit its slot")
 
 
+_Ready = set[P.Buffer | Sym | tuple[Dim, int, P.Buffer]]
+"""What is written or bound. A tuple is a buffer that is written on one side of the branches that have a condition."""
+
+
 def verify_version(version: P.Version) -> None:
     """On every path, each buffer is written before it is read and each symbol bound before it is used."""
-    ready: set[P.Buffer | Sym] = {b for b in version.buffers() if b.kind not in ("temporary", "output")}
+    ready: _Ready = {b for b in version.buffers() if b.kind not in ("temporary", "output")}
     _verify_steps(version.steps, ready, set())
 
 
-def _verify_steps(steps: Sequence[P.Step], ready: set[P.Buffer | Sym], allocated: set[P.Buffer]) -> None:
+def _verify_steps(steps: Sequence[P.Step], ready: _Ready, allocated: set[P.Buffer]) -> None:
     for step in steps:
         unbound = {sym for sym in S.symbols(*P.dims_of(step)) if sym.kind != "dim"} - ready
         _require(not unbound, f"{unbound} is used before it is bound")
@@ -98,8 +102,10 @@ def _verify_steps(steps: Sequence[P.Step], ready: set[P.Buffer | Sym], allocated
         _require(allocated.issuperset(b for b in P.writes(step) if b.kind == "output"), "an output is not allocated")
         if isinstance(step, P.Branch):
             paths = [set(ready), set(ready)]
-            for block, path in zip(P.blocks(step), paths):
+            for side, (block, path) in enumerate(zip(P.blocks(step), paths)):
+                path.update(x[2] for x in ready if isinstance(x, tuple) and x[:2] == (step.condition, side))
                 _verify_steps(block, path, allocated)
+                ready.update((step.condition, side, x) for x in path - ready if isinstance(x, P.Buffer))
             ready |= paths[0] & paths[1]
         elif isinstance(step, P.Repeat):
             inside = ready | {step.counter}

@@ -106,7 +106,7 @@ class ONNXLoader:
             used = {step.proto.op_type for step, _ in definitions.steps(body)}
             if used & DRAWING_OPS and used & {"If", "Loop", "Scan", "SequenceMap"}:
                 nox.generator(self.device)  # its state must exist before a subgraph opens
-            results = dict(zip(body.outputs, walker.run(inputs)))
+            results = dict(zip(body.outputs, walker.run(inputs, self._state)))
             for name, result in results.items():
                 if not isinstance(result, Tensor):
                     way_out = "pick tensors to return with outputs=[...]"

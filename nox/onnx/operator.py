@@ -31,6 +31,7 @@ class ONNXNode:
     rest: Continuation | None  # what follows the node, once it has raised `Divergence`
     rest_ends_model: bool  # whether that gives the model's outputs
     used: tuple[bool, ...]  # for each output, whether anything reads it; one that nothing reads may be None
+    stateful: tuple[bool, ...] = ()  # for each input, whether the module keeps it as state
     asked: set[str] = field(default_factory=set)  # the attributes that the function has looked for
 
     def __str__(self) -> str:

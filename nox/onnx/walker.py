@@ -59,10 +59,12 @@ class ONNXWalker:
         self._graph, self._device, self._definitions, self._reader = graph, device, definitions, reader
         self._root = self._frame = NameScope(body, definitions.opsets, {})
         self._forks = 0
+        self._state: list[Tensor] = []
         self._names: dict[ONNXStep, str] = {}  # a step that is built again, on trial or for each branch, keeps its name
 
-    def run(self, inputs: Mapping[str, Tensor]) -> list[Any]:
-        """The values of the model's outputs."""
+    def run(self, inputs: Mapping[str, Tensor], state: Collection[str]) -> list[Any]:
+        """The values of the model's outputs. `state` names the inputs that become state."""
+        self._state = [x for name, x in inputs.items() if name in state]
         self._root.values.update(inputs)
         return self._walk(self._root)
 
@@ -167,8 +169,9 @@ class ONNXWalker:
         for name, body in step.bodies.items():
             attributes[name] = Subgraph(body, functools.partial(self._enter, frame, body, rest), op)
         wanted, used = tuple(map(bool, step.outputs)), tuple(name in frame.body.used for name in step.outputs)
+        stateful = tuple(any(x is state for state in self._state) for x in inputs)
         node = ONNXNode(
-            proto.op_type, op.name, opset, attributes, wanted, self._device, op, rest, frame.ends_model, used
+            proto.op_type, op.name, opset, attributes, wanted, self._device, op, rest, frame.ends_model, used, stateful
         )
         while inputs and inputs[-1] is None:
             inputs.pop()

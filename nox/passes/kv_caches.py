@@ -3,6 +3,9 @@
 The strides of such a cache do not depend on its length, so each value that it takes is a prefix of the next, and all
 can lie in one buffer. A cache is traced back from its next value, so its appends follow each other on every path, and
 none overwrites a value that exists already: older values stay readable, and any other concat onto them is a copy.
+
+A state's last step may be an If of which only one branch appends. The other's result then gets a buffer of its own,
+which the commit copies over the cache if that branch ran.
 """
 
 from __future__ import annotations
@@ -10,11 +13,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from nox import symbolic as S
 from nox.errors import DomainError
 from nox.ir.control import If, Loop
 from nox.ir.graph import Function, Node, Region, Value
+from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder, Context
 from nox.ops.control import state_out_of_range
@@ -27,11 +32,18 @@ Members = dict[Value, int]
 """Values, each with its growing axis."""
 
 
+class Replacement(NamedTuple):
+    value: Value  # the state's next value, which is a member, but lies in a buffer of its own
+    region: int  # the branch of its If that does not append
+    condition: Dim  # of the If
+
+
 @dataclass(frozen=True, eq=False)
 class Cache:
     root: Value  # the state or the carry, as a parameter
     members: Members  # the root, and all that is made from it on the way to its next value, or its last
     owner: str | Node  # the state's name, or the carry's Loop
+    replacement: Replacement | None = None
 
 
 def find_caches(function: Function, stored: bool = False) -> dict[Value, Cache]:
@@ -41,13 +53,15 @@ def find_caches(function: Function, stored: bool = False) -> dict[Value, Cache]:
     """
     tracer, found = _Tracer(function, stored), {}
     for owner, root, following in _roots(function):
-        members = None if root in found else tracer.cycle(root, following)
+        members, replacement = None if root in found else tracer.cycle(root, following), None
+        if members is None and isinstance(owner, str):
+            members, replacement = tracer.cycle_in_one_branch(root, following)
         if members and any(value.made_by(Concat) for value in members):
             if isinstance(owner, Node):
                 if S.symbols(*_without(root.shape, members[root])).intersection(owner.op.binds):
                     continue  # its rows have no shape until the loop starts
                 members[owner.outputs[owner.op.regions[0].params.index(root)]] = members[root]
-            found.update(dict.fromkeys(members, Cache(root, members, owner)))
+            found.update(dict.fromkeys(members, Cache(root, members, owner, replacement)))
     return found
 
 
@@ -59,7 +73,8 @@ def store_caches(function: Function) -> Function:
     axes = {name: caches[param].members[param] for name, param in states.items() if param in caches}
     targets = [*[None] * len(function.output_names), *states.values()]
     body = _Twins(caches).region(Builder(Context(function.domain)), function.body, targets)
-    return rewrite(replace(function, body=body, growing_axes=axes))
+    replaced = frozenset(name for name in axes if caches[states[name]].replacement)
+    return rewrite(replace(function, body=body, growing_axes=axes, replaceable_caches=replaced))
 
 
 def _states(function: Function, values: Sequence[Value]) -> Iterator[tuple[str, Value]]:
@@ -83,6 +98,21 @@ class _Tracer:
     @cached_property
     def _producers(self) -> dict[Value, Node]:
         return {value: node for node in self._function.body.walk() for value in node.outputs}
+
+    @cached_property
+    def _users(self) -> Users:
+        return Users(self._function)
+
+    def cycle_in_one_branch(self, param: Value, following: Value) -> tuple[Members | None, Replacement | None]:
+        """For a next value that an If makes for the state alone: no user could tell in which buffer it lies."""
+        node = self._producers.get(following)
+        if node is None or not isinstance(node.op, If) or len(self._users.of(following)) > 1:
+            return None, None
+        for other, region in ((1, node.op.then), (0, node.op.otherwise)):
+            members = self.cycle(param, region.results[node.outputs.index(following)])
+            if members and _without(following.shape, members[param]) == _without(param.shape, members[param]):
+                return members | {following: members[param]}, Replacement(following, other, node.op.condition)
+        return None, None
 
     def cycle(self, param: Value, following: Value) -> Members | None:
         """The values from a parameter to its next value, if nothing happens on the way but appends."""
@@ -160,8 +190,15 @@ class _Twins:
         for node in old.nodes:
             with b.on_behalf_of(node.origin):
                 self._node(b, node)
-        results = [self._twins[x] if target in self._caches else x for x, target in zip(old.results, targets)]
-        return b.region(params, results)
+        return b.region(params, [self._result(b, x, target) for x, target in zip(old.results, targets)])
+
+    def _result(self, b: Builder, x: Value, target: Value | None) -> Value:
+        cache = None if target is None else self._caches.get(target)
+        if target is None or cache is None:
+            return x
+        if cache.replacement and cache.replacement.value is target and x not in cache.members:
+            return _as_stored(b, x, cache.members[target], cache)
+        return self._twins[x]
 
     def _node(self, b: Builder, node: Node) -> None:
         op = node.op

@@ -52,6 +52,7 @@ class ArenaSlot(Struct, frozen=True, omit_defaults=True):
     offset_bytes: Count = field(name="offset")
     size_bytes: Count = field(name="bytes")
     growing_axis: Count | None = None  # of a state that is only appended to, which is stored with that axis outermost
+    is_replaceable: bool = False  # some calls change such a state's old rows all the same
 
 
 class Weights:

@@ -224,7 +224,8 @@ class Instance:
     def _copy_state(self, sources: Parts, targets: Parts, shapes: Shapes, held: Shapes | None = None) -> None:
         """Copies the bytes in use. Where the targets hold earlier shapes, a cache needs only what it has gained."""
         for index, slot in enumerate(self.executable.state_slots if sources is not targets else ()):
-            start = self._size_bytes(index, held[index]) if held and slot.growing_axis is not None else 0
+            only_grows = slot.growing_axis is not None and not slot.is_replaceable
+            start = self._size_bytes(index, held[index]) if held and only_grows else 0
             end = self._size_bytes(index, shapes[index])
             targets[index][start:end].copy_(sources[index][start:end])
 

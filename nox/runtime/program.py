@@ -49,6 +49,7 @@ class Buffer(_Record, frozen=True):
     is_updated_in_place: bool = False  # of a state
     offset_bytes: int = 0  # in the arena or in the weights, once it has its place
     planned_bytes: int = 0
+    is_replaceable: bool = False  # of a state with a growing axis, whose old rows some calls change all the same
 
     @property
     def size_bytes(self) -> Dim:

@@ -115,9 +115,15 @@ COPYING = {
     "sliding window": lambda c, x: (append(c, x)[:, :, -3:], c),
     "rolled back": lambda c, x: (append(c[:, :, :2], x), c),
     "prepended": lambda c, x: (append(x, c),),
-    "reset in a branch": lambda c, x: cond(x.sum() > 0, lambda: append(c, x), lambda: x),
+    "reset, and then read": lambda c, x: (n := cond(x.sum() > 0, lambda: append(c, x), lambda: x)[0], n.sum(2)),
 }
-CASES = IN_PLACE | COPYING
+REPLACED_IN_ONE_BRANCH = {
+    "reset": lambda c, x: cond(x.sum() > 0, lambda: append(c, x), lambda: x),
+    "rolled back": lambda c, x: (*cond(x.sum() < 0, lambda: append(c[:, :, :1], x), lambda: append(c, x)), c.sum(2)),
+    "after an append": lambda c, x: (lambda n: cond(x.sum() > 0, lambda: looped(n, x), lambda: -n))(append(c, x)),
+    "taken back": lambda c, x: (lambda n: cond(x.sum() > 0, lambda: n, lambda: c))(append(c, x)),
+}
+CASES = IN_PLACE | COPYING | {f"{name} in one branch": step for name, step in REPLACED_IN_ONE_BRANCH.items()}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -130,6 +136,19 @@ def test_a_cache_behaves_as_if_it_were_copied(name, options):
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_what_a_call_stores_does_not_grow_with_the_cache(name):
     assert not copies_the_cache(program_of(stateful(IN_PLACE[name])).steps)
+
+
+@pytest.mark.parametrize("name", REPLACED_IN_ONE_BRANCH)
+def test_a_cache_that_one_branch_replaces_is_appended_to_in_the_other(name):
+    graph = stateful(REPLACED_IN_ONE_BRANCH[name], DOMAIN | {"past": (0, 16)})
+    *_, branch, commit = (step for step in program_of(graph).steps if isinstance(step, P.Branch | P.Commit))
+    appending = [not block for block in P.blocks(commit.steps[0])].index(True)
+    assert not copies_the_cache(P.blocks(branch)[appending])
+    arena = torch.empty(nox.plan(graph).arena_bytes["cpu"], dtype=torch.uint8)
+    module, reference = nox.compile(graph, arena=arena), nox.compile(graph, backend="reference")
+    for x in (rows(new=3).abs(), -rows(new=2).abs(), rows().abs()):
+        module(x), reference(x), arena.fill_(255)
+        torch.testing.assert_close(module.state["cache"], reference.state["cache"])
 
 
 def test_a_sliding_window_is_copied():

@@ -95,7 +95,11 @@ def compare(seed, **options):
     with nox.Graph(domain=domain, state_tensors=states) as graph:
         x, flags = graph.add_input(nox.Tensor("x", shape("new"), "int64")), nox.Tensor("flags", (5,), "int64")
         program, seen = Program(rng, axis, x, graph.add_input(flags)), [graph.get_state(name) for name in states]
-        for name, value in zip(states, program.block(seen, seen, 0)):
+        tips = program.block(seen, seen, 0)
+        if seed % 3 == 2:  # a last branch may replace them
+            sides = [lambda: tuple(program.append(tip, seen) for tip in tips), lambda: tuple(rng.sample(seen, 2))]
+            tips = cond(flags[0] > 0, *rng.sample(sides, 2))
+        for name, value in zip(states, tips):
             graph.set_state(name, value)
         graph.add_output(sum(map(program.summary, rng.sample(seen, 3))), "summary")
         graph.add_output(rng.choice(seen), "whole")

@@ -34,7 +34,7 @@ from nox.symbolic.printer import PRODUCT
 _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 _LARGEST_GROUP = 16  # of heads that meet their keys together
 _LEAST_SPLIT_KEYS, _MOST_PARTS, _MOST_TASKS = 128, 8, 32  # where few queries split their keys
-_MOST_SLOTS, _SLOTS_BYTES = 8, 192 << 10  # the blocks of queries that share a block of keys stay in the second cache
+_MOST_SLOTS, _SLOTS_BYTES = 16, 192 << 10  # the blocks of queries that share a block of keys stay in the second cache
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "query_stride": body.dim(_stride(q, -2)),
         "key_rows": _rows(f, k),
         "head_rows": "\n".join([*_declared(f, "key_rows", k), *_declared(f, "value_rows", v)]),
-        "adjust_queries": adjust(query, ("first", "first + count"), "line[query - first]"),
+        "adjust_queries": lambda count: adjust(query, ("first", f"first + {count}"), "line[query - first]"),
         "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "line[key - first_key]"),
         "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],
         **_mask(body, scoring.template.modifier),

@@ -12,6 +12,7 @@ from nox.functional.support import as_dim, builder, emit
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import ONNXNode
 from nox.onnx.operators.attention import join_heads, split_heads
+from nox.onnx.operators.control_flow import branch
 from nox.onnx.operators.microsoft import contributed, rows_of
 from nox.onnx.operators.microsoft_attention import refuse
 from nox.ops import views
@@ -85,10 +86,25 @@ def group_query_attention(
             raise ModelError(f"{node} has do_rotary, so it needs both caches")
         turns = step.places if positions is None else _given_positions(positions, step)
         q, k = (_rotated(node, x, turns, cos, sin) for x in (q, k))
-    k, v = _appended(past_k, k, step), _appended(past_v, v, step)
     if sinks is None and node.get("smooth_softmax") == 1:
         sinks = nox.zeros(heads, dtype=q.dtype, device=q.device)
-    return join_heads(_attended(node, q, k, v, step, score_bias, sinks)), k, v
+    pairs = (past_k, k), (past_v, v)
+
+    def in_general() -> list[Tensor]:
+        keys, values = (_appended(past, new, step) for past, new in pairs)
+        return [join_heads(_attended(node, q, keys, values, step, score_bias, sinks)), keys, values]
+
+    def at_the_end() -> list[Tensor]:
+        keys, values = (nox.cat([_fitted(past, new), new], 2) for past, new in pairs if past is not None)
+        places = (nox.arange(q.dims[2], device=q.device) + held).expand(step.places.dims)
+        own = step._replace(capacity=keys.dims[2], places=places)
+        return [join_heads(_attended(node, q, keys, values, own, score_bias, sinks)), keys, values]
+
+    if node.stateful[3:5] != (True, True) or isinstance(held, int) or k.dims[2] != q.dims[2]:
+        return tuple(in_general())
+    # State is appended to in place where the caches are full for every sample, which the host then has to know.
+    is_full = S.eq(step.capacity, held + k.dims[2]) * as_dim((step.kept == held).all())
+    return branch(node, is_full, {True: at_the_end, False: in_general})
 
 
 def _placement(
@@ -132,11 +148,15 @@ def _rotated(node: ONNXNode, x: Tensor, positions: Tensor, cos: Tensor, sin: Ten
     return rotated(x, rows_of(cos, own), rows_of(sin, own), bool(node.get("rotary_interleaved")))
 
 
+def _fitted(past: Tensor, new: Tensor) -> Tensor:
+    return emit(views.conform, past, views.replaced(new.dims, 2, past.dims[2]), "a cache does not fit")
+
+
 def _appended(past: Tensor | None, new: Tensor, step: _Placement) -> Tensor:
     """The entries of the past that stay, then the new ones, and then zeros."""
     cache = nox.zeros(views.replaced(new.dims, 2, step.capacity), dtype=new.dtype, device=new.device)
     if past is not None:
-        past = emit(views.conform, past, views.replaced(new.dims, 2, past.dims[2]), "a cache does not fit")
+        past = _fitted(past, new)
         is_old = nox.positions(cache.dims, 2, new.device) < step.kept[:, None, :, None]
         cache = nox.where(is_old, past.pad((0, 0, 0, step.capacity - past.dims[2])), 0)
     return cache.scatter(2, step.places.narrow(1, 0, new.dims[2])[:, None, :, None].expand(new.dims), new)
@@ -151,9 +171,11 @@ def _attended(
         return q.zeros_like()
     if sinks is not None:
         k, v = k.pad((0, 0, 0, 1)), v.pad((0, 0, 0, 1))
-    keys, last = nox.arange(k.dims[2], device=q.device), step.ends - 1
-    last = (step.places.minimum(last) if node.get("causal", 1) else last)[:, None, :, None]
-    visible = (keys <= last) & (keys > last - window) if window > 0 else keys <= last
+    keys = nox.arange(k.dims[2], device=q.device)
+    places, ends = step.places[:, None, :, None], step.ends[:, None, :, None]
+    visible = (keys < ends) & (keys <= places) if node.get("causal", 1) else keys < ends
+    if window > 0:
+        visible = visible & (keys > places.minimum(ends - 1) - window)
     masks = []
     if score_bias is not None:
         masks.append(score_bias.pad((0, step.capacity - score_bias.dims[3])).pad((0, k.dims[2] - step.capacity)))

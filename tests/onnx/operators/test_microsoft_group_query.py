@@ -111,3 +111,23 @@ def test_what_nox_does_not_have_is_refused(option):
     inputs = [floats(1, 1, 128), None, None, None, None, np.int32([0]), np.int32([1])]
     with pytest.raises(nox.UnsupportedError, match=next(iter(option))):
         load(model_of("GroupQueryAttention", inputs, domain="com.microsoft", **HEADS, **option))
+
+
+@pytest.mark.parametrize("backend", one_node.BACKENDS)
+def test_state_is_appended_to_in_place_and_still_takes_samples_that_differ(backend):
+    inputs = [*(floats("b", "s", width) for width in (64, 32, 32)), *CACHES, *LENGTHS, *weights(2, 12, 8)]
+    model = model_of("GroupQueryAttention", inputs, outputs=3, domain="com.microsoft", do_rotary=1, **HEADS)
+    state = {"x3": model.graph.output[1].name, "x4": model.graph.output[2].name}
+    module = nox.compile(nox.load_onnx(model, domain={"b": 2, "s": (1, 4), "p": (0, 7)}, state=state), backend=backend)
+    rng, caches = np.random.default_rng(0), [np.zeros((2, 2, 0, 16), np.float32)] * 2
+    # A prompt, a token, one that is taken back, one for samples that differ, and two in a full cache.
+    for length, ends in [(4, [4, 4]), (1, [5, 5]), (1, [5, 5]), (1, [4, 6]), (1, [7, 7]), (1, [3, 3])]:
+        sizes = {"b": 2, "s": length, "ends": ends}
+        feeds = {f"x{i}": inputs[i].draw(rng, sizes) for i in (0, 1, 2, 5, 6)}
+        expected, *caches = onnx_runtime(model)(feeds | dict(zip(state, caches)))
+        np.testing.assert_allclose(next(iter(module.run(feeds).values())).numpy(), expected, atol=1e-5)
+        for name, cache in zip(state, caches):
+            for found, wanted, end in zip(module.state[name].numpy(), cache, ends):
+                np.testing.assert_allclose(found[:, :end], wanted[:, :end], atol=1e-5)
+    slots = module.compiled.executable.state_slots
+    assert backend == "reference" or [slot.growing_axis for slot in slots] == [2, 2]
