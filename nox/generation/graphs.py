@@ -116,7 +116,8 @@ def decoder_graph(plan: Blueprint, memory: Inputs) -> Graph:
             builder().require(S.negate(S.eq(new, 1)), "a chunk has no tokens, or at least two", error=DomainError)
             branch = If(S.ge(new, 2), "prompt")
             with branch.then():
-                layers.run(chunk, given["chunk"])
+                shape = (given["chunk"].dims[0], S.maximum(new, 2))  # so that attention plainly has keys
+                layers.run(chunk, emit(views.conform, given["chunk"], shape, "the chunk"))
             with branch.else_():
                 pass
 

@@ -40,3 +40,9 @@ def test_whisper_gives_the_greedy_tokens_and_runs_its_encoder_once(monkeypatch):
         assert_same("whisper", generator, features, max_new_tokens=9)
     assert len(runs) == 2
     assert encoder.compiled.executable.weights is generator.modules["decoder"].compiled.executable.weights
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_only_the_cache_grows_with_the_context(name):
+    buffers = generator_of(name, 2).modules["decoder"].plan.buffers
+    assert [each.name for each in buffers if "length" in each.dims and not each.name.startswith("cache.")] == []
