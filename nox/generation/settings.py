@@ -79,7 +79,8 @@ class Settings:
         ranked = min(self.top_k or vocabulary, vocabulary)
         candidates = -1 if not self.is_sampling else ranked if ranked < vocabulary or self.top_p < 1 else 0
         top_p = self.top_p if self.top_p < 1 else 2.0  # so that no rounding drops a token
-        numbers = torch.tensor([self.penalty, self.temperature, top_p, self.min_p], dtype=torch.float32)
+        temperature = min(max(self.temperature, 1e-30), 1e30)  # 0 or infinity in float32 would make the weights NaN
+        numbers = torch.tensor([self.penalty, temperature, top_p, self.min_p], dtype=torch.float32)
         return {"bias": bias, "is_end": is_end, "seen": seen, "settings": numbers, "candidates": candidates}
 
 

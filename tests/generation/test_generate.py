@@ -92,6 +92,14 @@ def test_sampled_tokens_follow_the_distribution(generator, settings):
     assert counts[expected > 15].all() and (expected > 15).sum() > 2
 
 
+def test_a_temperature_beyond_float32_is_greedy_or_uniform(generator):
+    settings = {"do_sample": True, "max_new_tokens": 6, "seed": 0}
+    assert generator.generate(prompt(5), temperature=1e-60, **settings)[0, 5:].tolist() == greedy_tokens(6)
+    others = list(range(VOCABULARY - 2))
+    tokens = generator.generate(prompt(5), temperature=1e60, top_k=0, suppress_tokens=others, **settings)
+    assert set(tokens[0, 5:].tolist()) == {VOCABULARY - 2, VOCABULARY - 1}
+
+
 def test_a_seed_repeats_the_tokens_with_a_streamer_and_without(generator):
     settings, streamer = {"do_sample": True, "max_new_tokens": 12, "min_new_tokens": 12}, Collector()
     tokens = generator.generate(prompt(4), seed=3, **settings).tolist()

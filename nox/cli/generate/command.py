@@ -81,5 +81,5 @@ def _quiet_libraries() -> Iterator[None]:
                 stack.callback(logging.enable_progress_bar)
                 logging.disable_progress_bar()
                 if sys.stderr.isatty():
-                    hub.enable_progress_bars()
+                    hub.enable_progress_bars()  # type: ignore[attr-defined]
         yield

@@ -71,7 +71,7 @@ class Model:
         if args.save:
             generator.save(args.save)
             note(f"compiled and saved {args.save} in {time.perf_counter() - start:.1f} s")
-        return generator  # type: ignore[no-any-return]
+        return generator
 
     def or_more_context(self) -> str:
         """The second way out of a context that is too small, if there is one."""

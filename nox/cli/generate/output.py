@@ -17,7 +17,7 @@ def note(message: str) -> None:
     print(f"noxc: {printable(message)}", file=sys.stderr, flush=True)
 
 
-class Printer(TextStreamer):
+class Printer(TextStreamer):  # type: ignore[misc]
     """Prints tokens as text, whole characters at a time."""
 
     def __init__(self, tokenizer: Any, strips: bool) -> None:

@@ -46,7 +46,7 @@ def run(model: Model, args: Namespace, settings: dict[str, Any]) -> None:
             f"give fewer --max-new-tokens{model.or_more_context()}"
         ) from None
     finally:
-        printer.end()  # type: ignore[no-untyped-call]
+        printer.end()
     print(
         f"audio: {len(samples) / rate:.1f} s in {time.perf_counter() - start:.1f} s; {meter.decoding}", file=sys.stderr
     )
@@ -137,5 +137,5 @@ class _Segments:
     def _flush(self) -> None:
         for token in self._pending:
             if token <= self._last_text_token:
-                self._printer.put(torch.tensor([token]))  # type: ignore[no-untyped-call]
+                self._printer.put(torch.tensor([token]))
         self._pending = []
