@@ -211,6 +211,12 @@ TEMPLATES = {
         "in1 + ((b0 * 2 + b1) * N * 64",
         tolerance=4e-3,
     ),
+    "attention to a window of a 16-bit cache": Case(
+        lambda q, k, v: attend(q, k.float(), v.float(), nox.full((N, M), True).tril(M - N).triu(M - N - 20)),
+        [(1, N, 64), ((1, M, 64), F16), ((1, M, 64), BF16)],
+        at((70, 130), (1, 60), (3, 1)),
+        "the mask hides all earlier keys",
+    ),
     "bfloat16 attention": Case(attend, [((2, N, 128), BF16)] * 3, at((40,), (1,)), "fading", tolerance=3e-2),
     "deep attention": Case(attend, [(1, N, 256)] * 3, at((37,), (1,)), "fading"),
     "segment attention": Case(
