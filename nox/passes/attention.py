@@ -12,10 +12,10 @@ from typing import Literal
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.ir.graph import Value
+from nox.ir.graph import TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Map, full, unbroadcast, uniform
+from nox.ops.elementwise import Cast, Map, apply, full, unbroadcast, uniform
 from nox.ops.linear import Attention, Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
@@ -46,14 +46,18 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
     fits = all(isinstance(n, int) and 1 <= n <= MAX_HEAD_DIM for n in (q.shape[-1], v.shape[-1]))
     if not fits or matmul.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(matmul.shape[:-2]):
         return None
-    if q.dtype is not v.dtype or not S.at_most(1, v.shape[-2]):
+    if q.dtype is not v.dtype or v.shape[-2] == 0:
         return None
     k, v = (_unwidened(b, x) for x in (k, v))
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
     extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
     replaced = _origins(weights, {*matmul.operands, *(x for _, _, others in steps for x in others)})
     with b.on_behalf_of(tuple(dict.fromkeys([*replaced, *b.context.origin]))):
-        return b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+        result = b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+        if zeroed != "none" or S.at_most(1, v.shape[-2]):
+            return result
+        has_keys = b.dims((S.ge(v.shape[-2], 1),), TensorType((), DataType.BOOL, q.device))
+        return apply(b, "where", has_keys, result, full(b, result.shape, 0, result.dtype, q.device))  # not 0 / 0
 
 
 def _origins(value: Value, seen: set[Value]) -> Iterator[str]:

@@ -267,7 +267,7 @@ def _in_step(merges: Sequence[Merge]) -> dict[Sym, Sym]:
 
 
 def _is_positive(merge: Merge) -> bool:
-    """Attention is recovered only where it surely has a key, as when a carry is first the prompt and then one token."""
+    """As when a carry is first the prompt and then one token. Its users then need no case for an empty tensor."""
     sym = merge.symbol
     following = S.substitute(merge.second, {sym: S.maximum(sym, 1)})  # by induction
     return sym.hi > 1 and all(S.at_most(1, dim) for dim in (merge.first, following, sym.limit))

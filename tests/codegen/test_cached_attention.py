@@ -127,3 +127,13 @@ def test_indices_that_only_count_make_a_view(target):
         assert_results(module(x), model(torch, x))
     with pytest.raises(nox.InputError, match="3"):
         nox.compile(trace(lambda x: x[nox.arange(x.shape[0] + 1)], (N,), domain={N: (1, 4)}), **target)(torch.ones(3))
+
+
+@pytest.mark.parametrize("model", [by_bool_mask, by_finite_mask])
+def test_keys_that_may_be_none_are_still_attended_to_in_one_kernel(model, target):
+    specs = (2, 2, N, 8), (2, 1, M, 8), (2, 1, M, 8), ((2, M), "int64")
+    module = nox.compile(trace(lambda *x: model(nox, *x), *specs, domain={N: (0, 9), M: (0, 200)}), **target)
+    for n, m in [(1, 0), (9, 0), (0, 0), (9, 20)]:
+        inputs = torch.randn(2, 2, n, 8), *torch.randn(2, 2, 1, m, 8), torch.ones(2, m).long()
+        assert_results(module(*inputs), model(torch, *inputs))
+    assert target["backend"] == "reference" or module.stats.launches == 1

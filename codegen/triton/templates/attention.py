@@ -42,8 +42,9 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v, *offsets = kernel.template.operands
     head_dim = max(longest([operand.axes[-1]], settings) for operand in (q, v))
     options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and head_dim <= most)
-    if q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus):
-        options = sorted(options, key=lambda variant: variant.tile[0])  # without tensor cores, queries take registers
+    lacks_tensor_cores = q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus)
+    if lacks_tensor_cores or {k.dtype, v.dtype} != {q.dtype}:  # the queries, or the widened keys, take registers
+        options = sorted(options, key=lambda variant: variant.tile[0])
     sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
     if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
         sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)

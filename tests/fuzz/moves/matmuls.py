@@ -98,8 +98,7 @@ def attend_to_cache(d):
     rng = d.rng
     shared, group, width = rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 5]), d.extent(rng.choice([1, 4, 17, 32]))
     rows = d.extent(rng.choice([1, 1, 2, 4, "K", "N", 19, 40]))
-    keys = d.extent(rng.choice([1, 97, 200, 270, 530, "M + 1", "N + K", "M * 60 + 1"]))
-    require(min(keys.values))
+    keys = d.extent(rng.choice([1, 97, 200, 270, 530, "M", "N + K", "M * 60 + 1"]))
 
     def cached(finite):
         x = d.like([keys, d.extent(shared), width], rng.choice(["float32", "float16", "bfloat16"]), finite=finite)
