@@ -31,7 +31,7 @@ WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's q
 
 @dataclass(frozen=True)
 class Gemm(Templated):
-    """`[..., M, taps, K]` times packed weights `[..., panels, taps * K, width]`, to `[..., M, columns]`."""
+    """`[..., M, taps, K]` times packed weights `[..., panels, lines, width, interleaved]`, to `[..., M, columns]`."""
 
     columns: Dim
     name: str
@@ -52,19 +52,15 @@ class Gemm(Templated):
         """The weights `[..., K, columns]`, from the operands that hold them."""
         return _unpacked(parts[0], self.columns)[..., :k_size, :]
 
-    def interleaved(self, dtype: DataType) -> int:
-        """How many elements a column has in each line of the weights."""
-        return WORD_BYTES // dtype.itemsize
-
     def packing(self, weights: TensorType) -> Packing:
-        interleaved = self.interleaved(weights.dtype)
-        return Packing(ints(weights.shape)[-1] // interleaved, interleaved)
+        width, interleaved = ints(weights.shape[-2:])
+        return Packing(width, interleaved)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(operands[0]) * self.columns
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
-        inner = 2 if operand else 1
+        inner = 3 if operand else 1
         return is_dense(shape[-inner:], strides[-inner:])
 
 
@@ -85,9 +81,6 @@ class IntegerGemm(Gemm):
 class WideningGemm(Gemm):
     """Floats times 16-bit floats."""
 
-    def interleaved(self, dtype: DataType) -> int:
-        return 1
-
 
 @dataclass(frozen=True)
 class QuantisedGemm(Gemm):
@@ -103,7 +96,7 @@ class QuantisedGemm(Gemm):
     def matrix(self, k_size: int, *parts: Array) -> Array:
         values, scale = (_unpacked(each, self.columns) for each in parts[:2])
         values = Nibbles(values.ndim - 2, k_size).evaluate(values) if self.bits == 4 else values[..., :k_size, :]
-        zero = _unpacked(parts[2], self.columns, 1) if self.zero is None else np.full((1,) * values.ndim, self.zero)
+        zero = _unpacked(parts[2], self.columns) if self.zero is None else np.full((1,) * values.ndim, self.zero)
         return Dequantize((*[1] * (values.ndim - 2), self.block, 1), DataType.FLOAT32).evaluate(values, scale, zero)
 
 
@@ -193,9 +186,10 @@ def _packed_quantised(
 
 
 def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None = None) -> Value:
-    """`[..., K, N]` as `[..., panels, lines, width * interleaved]`: by default a column has a word in each line.
+    """`[..., K, N]` as `[..., panels, lines, width, interleaved]`: by default a column has a word in each line.
 
-    A matrix that is repeated along the stack is packed once.
+    A matrix that is repeated along the stack is packed once. A constant that needs no padding stays a view of its
+    source, until it is copied into the module's weights.
     """
     batch, (k_size, columns) = y.shape[:-2], y.shape[-2:]
     if y.made_by(views.Broadcast):
@@ -206,14 +200,12 @@ def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None =
     stack, none, n = y.shape[:-2], (0,) * y.rank, y.rank - 2
     split = b.emit(views.Reshape((*stack, lines, each, panels, width)), pad(b, y, none, (*none[2:], *missing)))
     ordered = b.emit(Copy(), views.transpose(b, split, [*range(n), n + 2, n, n + 3, n + 1]))
-    shape = (panels, lines, width * each)
-    return views.broadcast(b, b.emit(views.Reshape((*stack, *shape)), ordered), (*batch, *shape))
+    return views.broadcast(b, ordered, (*batch, panels, lines, width, each))
 
 
-def _unpacked(panels: Array, columns: Dim, interleaved: int | None = None) -> Array:
-    (*batch, count, lines, size), each = panels.shape, interleaved or WORD_BYTES // panels.itemsize
-    split = np.moveaxis(panels.reshape(*batch, count, lines, size // each, each), (-4, -2), (-2, -1))
-    return split.reshape(*batch, lines * each, count * size // each)[..., :columns]
+def _unpacked(panels: Array, columns: Dim) -> Array:
+    *batch, count, lines, width, each = panels.shape
+    return np.moveaxis(panels, (-4, -2), (-2, -1)).reshape(*batch, lines * each, count * width)[..., :columns]
 
 
 def _panel_width(target: Architecture, columns: Dim) -> int:

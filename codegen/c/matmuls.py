@@ -92,7 +92,8 @@ class MatmulLowering:
         padded = views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
         taps = w.constant.permute(2, 3, 1, 0).reshape(-1, len(w.constant)).contiguous()
         matrices = winograd.transformed(taps, outputs), taps
-        filters = [packed(b, self._target, b.constant(each, w.device, w.name)) for each in matrices]
+        panels = (packed(b, self._target, b.constant(each, w.device, w.name)) for each in matrices)
+        filters = [views.reshape(b, each, each.shape[:-1]) for each in panels]
         return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, *filters), -1, 1)
 
 

@@ -35,10 +35,12 @@ def _packed(b: Builder, match: Match) -> Value | None:
 
 
 def unsigned(b: Builder, q: Quantised) -> tuple[Quantised, int] | None:
-    """A constant tensor with uint8 values that start at 0, and the bits that they need: 4 or 8."""
+    """A constant tensor with uint8 values, and the bits that they need: 4 or 8."""
     if (found := q.code_range()) is None:
         return None
     low, high = found
+    if q.values.dtype is DataType.UINT8 and high - low >= 16:  # moving them would only copy them
+        return q, 8
 
     def moved(values: Value) -> Value:
         return b.emit(Bitcast(DataType.UINT8), apply(b, "sub", values, b.scalar(low, values.dtype, values.device)))

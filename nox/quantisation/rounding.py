@@ -53,6 +53,13 @@ def to_int8(w: torch.Tensor, paired: bool) -> Rounded:
     return Rounded(quantised.to(torch.int8), scale, zero, _energies(exact, quantised, scale))
 
 
+def to_uint8(w: torch.Tensor) -> Rounded:
+    """The same about a zero point of 128, as the matmuls that decode weights take them, so packing copies nothing."""
+    signed = to_int8(w, paired=False)
+    quantised, zero = (each.view(torch.uint8) ^ 128 for each in (signed.quantised, signed.zero))
+    return signed._replace(quantised=quantised, zero=zero)
+
+
 def _pair_sums(x: torch.Tensor) -> torch.Tensor:
     even = F.pad(x, (0, x.shape[2] % 2))
     return (even[..., ::2] + even[..., 1::2]).abs()

@@ -11,6 +11,7 @@ import torch
 
 from nox.ir.graph import Value
 from nox.ops.builder import Builder
+from nox.ops.linear import Matmul
 from nox.ops.quantised import Dequantize
 from nox.ops.widen import stored
 from nox.quantisation import rounding
@@ -85,6 +86,8 @@ class Encoder:
         else:
             paired = use.is_matmul and self._scheme.activations in ("dynamic", "static")
             method, form, bits, block = partial(rounding.to_int8, paired=paired), "int8", 8, 1
+            if isinstance(use.node.op, Matmul) and not paired:
+                method = partial(rounding.to_uint8)
         *parts, energies = rounding.in_chunks(method, data.permute(axes).reshape(math.prod(channels), -1, k))
 
         def unfolded(part: torch.Tensor) -> torch.Tensor:

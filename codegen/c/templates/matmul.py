@@ -47,8 +47,7 @@ def cycles(kernel: Kernel) -> Dim:
 def fill(f: Filler) -> dict[str, Any]:
     op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
     taps, k_size, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
-    assert isinstance(op, Gemm)
-    width = S.bounds(w.shape[-1])[1] // op.interleaved(w.dtype)
+    width = S.bounds(w.shape[-2])[1]
     most_taps, most_k = (max(S.bounds(n)[1], 1) for n in (taps, k_size * a.dtype.itemsize // WORD_BYTES))
     is_blockwise = isinstance(op, BlockwiseGemm)
     # A block of a row or of a column is that many bytes, and two floats.
@@ -60,10 +59,10 @@ def fill(f: Filler) -> dict[str, Any]:
         row.hi + TILE_ROWS,
     )
     is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
-    if S.at_most(S.product(w.shape[-3:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
+    if S.at_most(S.product(w.shape[-4:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
-    panel = (*f.stack, S.axis("panel", w.shape[-3]), 0, 0)
+    panel = (*f.stack, S.axis("panel", w.shape[-4]), 0, 0, 0)
     return {
         "op": op,
         "form": _FORMS[type(op)],
@@ -81,7 +80,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
-        "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-2:])) for each in f.template.operands[1:]],
+        "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-3:])) for each in f.template.operands[1:]],
     }
 
 
