@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import time
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata
@@ -13,7 +14,7 @@ from bench.generation import ctranslate2_peer as peer
 from bench.generation import models
 from bench.runtimes import NOX
 from bench.sources import store
-from bench.timing import alternate
+from bench.timing import Timing, alternate
 
 MODELS = ("whisper", "t5")
 TITLE = (
@@ -22,6 +23,7 @@ TITLE = (
     "before the first that differs from transformers', for nox and for the faster one)"
 )
 MOST_TOKENS = 224  # of Whisper in CTranslate2
+_SLOW = 4  # a library whose first call takes this many times the other's is timed only then, as is MKL's int8 on AMD
 
 
 def measure(model: str, generators: models.Generators, options: argparse.Namespace, result: Result) -> list[dict]:
@@ -37,13 +39,19 @@ def measure(model: str, generators: models.Generators, options: argparse.Namespa
             for library in libraries:
                 process = peer.started(path, scheme, library, options.threads, [x.numpy() for x in sources], count)
                 calls[f"CTranslate2, {library}"] = stack.enter_context(process)
-            answers = {name: call() for name, call in calls.items()}
+            answers, first_ms = {}, {}
+            for name, call in calls.items():
+                start, answers[name] = time.perf_counter(), call()
+                first_ms[name] = (time.perf_counter() - start) * 1e3
             for name, found in answers.items():
                 if (lengths := [len(x) for x in found]) != [count] * len(sources):
                     raise CheckError(f"{name} gave {lengths} tokens in {scheme}, expected {count} for each input")
                 if scheme == "float32" and found != expected:
                     result["failures"][name] = "its tokens in float32 differ from those of transformers"
-            timings = alternate(calls, options.rounds, warms_up=False)
+            peer_ms = {name: ms for name, ms in first_ms.items() if name != NOX}
+            slow = {name for name, ms in peer_ms.items() if ms > _SLOW * min(peer_ms.values())}
+            timings = {name: Timing.of([ms]) for name, ms in first_ms.items()}
+            timings |= alternate({x: calls[x] for x in calls if x not in slow}, options.rounds, warms_up=False)
         result[scheme] = {name: asdict(timing) | {"tokens": answers[name]} for name, timing in timings.items()}
 
         row = {"model": model, "weights": scheme}
