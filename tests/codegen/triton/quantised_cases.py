@@ -43,6 +43,11 @@ def integer_linear(k_size, width, zero=None):
     return lambda x: whole(x, zero) @ whole(weights).t()
 
 
+def widened_linear(width, k_size, dtype):
+    weights = (torch.randn(width, k_size, generator=_GENERATOR) / 10).to(dtype)
+    return lambda x: nox.linear(x, nox.constant(weights).cast("float32"))
+
+
 def integer_conv(convolve, shape, zero=None, **options):
     (weights,) = all_integers(integers(*shape))
     return lambda x: convolve(whole(x, zero), whole(weights), **options)
@@ -132,6 +137,8 @@ DECODING = {
         rows=(70, 1),
         tolerance=2e-2,
     ),
+    "widened bfloat16 weights": Case(widened_linear(72, 96, torch.bfloat16), [(N, 96)], at((70,), (1,)), "tl.bfloat16"),
+    "widened float16 weights": Case(widened_linear(70, 100, torch.float16), [(N, 100)], at((70,), (1,)), "tl.fma"),
     "one column of weights and a lookup": Case(
         lambda x, table, i: x @ _COLUMN() + table[i],
         [(N, 2), (10,), ((N, 1), "int64")],
