@@ -13,11 +13,11 @@ from nox.generation import models, stand_in
 from nox.generation.decoding import Limits
 from nox.generation.generator import Generator
 from nox.generation.graphs import Blueprint, decoder_graph, encoder_graph
-from nox.generation.tracing import Inputs, Twin
+from nox.generation.tracing import Twin
 from nox.graph.graph import Graph
 from nox.quantisation import quantize as quantize_graph
 from nox.quantisation.schemes import scheme_of
-from nox.utils.collector import collector_paused
+from nox.utils.collector import collector_paused, free_leftovers
 
 _CHUNK = 512  # tokens of a prompt that pass through the layers together
 _CHUNK_AFTER_ENCODER = 32  # such a decoder's prompt is a few tokens that name the task
@@ -53,31 +53,36 @@ def compile(
         raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
     activations = activations if scheme and scheme.activations == "float" else "float"
     model = models.resolve(model)
+    companions = models.companions(model.name_or_path, model.main_input_name == "input_ids")
+    description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
+    if model.device.type != "cpu":
+        compile_options.setdefault("device", model.device)
+    limits, graphs = _graphs(model, context, batch, torch.float16 if quantize else torch.float32, fallback)
+    del model  # so that a checkpoint that was loaded here goes once it is quantised
+    free_leftovers()
+    if quantize:
+        graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
+        free_leftovers()
+    return Generator(compile_together(graphs, **compile_options), limits, *description, companions.get)
+
+
+def _graphs(
+    model: Any, context: int, batch: int, cache_dtype: torch.dtype, fallback: bool
+) -> tuple[Limits, dict[str, Graph]]:
     twin, has_encoder = Twin(model), bool(model.config.is_encoder_decoder)
-    reads_tokens = model.main_input_name == "input_ids"
     context = min(context, models.position_limit(model.config) or context)
     switch = twin.rotary_switch if twin.rotary_switch and twin.rotary_switch < context else None
     limits = Limits(
         context,
         batch,
         chunk=min(context, _CHUNK_AFTER_ENCODER if has_encoder else _CHUNK),
-        source=context if has_encoder and reads_tokens else 0,
+        source=context if has_encoder and model.main_input_name == "input_ids" else 0,
         is_padded=batch > 1 and not has_encoder,
         rotary_switch=switch,
         restarts_at_switch=switch is not None and stand_in.drops_cache_after(twin.model, switch),
     )
-    plan = Blueprint(twin, limits, torch.float16 if quantize else torch.float32, fallback)
-    companions = models.companions(model.name_or_path, reads_tokens)
-
-    graphs: dict[str, Graph] = {}
-    memory: Inputs = {}
-    if has_encoder:
-        graphs["encoder"], memory = encoder_graph(plan)
-    graphs["decoder"] = decoder_graph(plan, memory)
-    if quantize:
-        graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
-    if model.device.type != "cpu":
-        compile_options.setdefault("device", model.device)
-    modules = compile_together(graphs, **compile_options)
-    configs = copy.deepcopy((model.config, model.generation_config))
-    return Generator(modules, limits, type(model), *configs, companions.get)
+    plan = Blueprint(twin, limits, cache_dtype, fallback)
+    if not has_encoder:
+        return limits, {"decoder": decoder_graph(plan, {})}
+    encoder, memory = encoder_graph(plan)
+    return limits, {"encoder": encoder, "decoder": decoder_graph(plan, memory)}

@@ -26,6 +26,12 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def free_leftovers() -> None:
+    """Between the stages of a long compilation. A graph has cycles, so its weights go only with a collection."""
+    gc.collect()
+    return_free_memory()
+
+
 def return_free_memory() -> None:
     """glibc keeps the holes that large temporaries leave in its heap, until it is asked to give them back."""
     if malloc_trim := getattr(_C_LIBRARY, "malloc_trim", None):
