@@ -53,7 +53,7 @@ def compile(
         raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
     activations = activations if scheme and scheme.activations == "float" else "float"
     model = models.resolve(model)
-    companions = models.companions(model.name_or_path, model.main_input_name == "input_ids")
+    origin = model.name_or_path, model.main_input_name == "input_ids"
     description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
     if model.device.type != "cpu":
         compile_options.setdefault("device", model.device)
@@ -63,7 +63,10 @@ def compile(
     if quantize:
         graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
         free_leftovers()
-    return Generator(compile_together(graphs, **compile_options), limits, *description, companions.get)
+    modules = compile_together(graphs, **compile_options)
+    del graphs
+    free_leftovers()
+    return Generator(modules, limits, *description, models.companions(*origin).get)
 
 
 def _graphs(

@@ -21,6 +21,7 @@ from nox.ops.widen import stored
 from nox.passes.rewrite import Match, rewrite_nodes
 
 _LEAST_ELEMENTS, _LEAST_K = 256, 8  # below these, the scales eat up the gain
+_LEAST_PEAKS = 4
 _LEAST_TABLE_ELEMENTS, _LEAST_ROW = 4096, 16
 
 
@@ -129,7 +130,9 @@ def _refusal(use: Use) -> str | None:
     peak = max(abs(float(data.amin())), abs(float(data.amax())))  # `min` would copy a transposed weight
     if not math.isfinite(peak):
         return "its weights are not all finite"
-    if peak == 1 or not any(part.frac().any() for part in data.chunk(16)):
+    # Among 16-bit numbers, the peak of learned weights is often 1 by chance. A table of sines reaches it many times.
+    is_table = peak == 1 and int((data.abs() == 1).sum()) >= _LEAST_PEAKS
+    if is_table or not any(part.frac().any() for part in data.chunk(16)):
         return "whole numbers or a peak of exactly 1: a mask, a selection or sines rather than learned weights"
     return None
 

@@ -102,3 +102,9 @@ def test_quantising_them_is_quantising_their_float32_copies(scheme):
         return nox.compile(small, backend="reference")(ids)["y0"]
 
     torch.testing.assert_close(results(widened), results(lambda data: nox.constant(data.float())))
+
+
+def test_learned_weights_whose_peak_is_one_by_chance_are_quantised():
+    weights = (torch.randn(64, 64) / 8).bfloat16()
+    weights[3, 5] = 1
+    assert not nox.quantize(trace(lambda x: x @ widened(weights), (2, 64)), "int8").quantization.left_in_float
