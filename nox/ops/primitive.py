@@ -143,7 +143,7 @@ class Primitive(Operation):
             bits = [(t.view(torch.int16) if t.is_floating_point() else t).numpy() for t in inputs]
             return [as_torch(self.evaluate(*bits)).view(dtype.torch)]
         arrays = [(t.float() if t.is_floating_point() and t.itemsize == 2 else t).numpy() for t in inputs]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), torch.autocast("cpu", enabled=False):
             return [as_torch(x).to(kind.dtype.torch) for x, kind in zip(self.evaluate_all(*arrays), results)]
 
 

@@ -90,9 +90,10 @@ class _Reader:
         if (parts := node.meta.get("parts")) is not None:
             arguments = self._graph(parts, [values[each] for each in operands_of(node)])
         shape = [self._dim(formula(n)) for n in traced.shape] if isinstance(traced, torch.Tensor) else None
-        key = repr((name, arguments, shape, getattr(traced, "dtype", None)))
+        draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        key = repr((name, arguments, shape, getattr(traced, "dtype", None), draws and len(self._effects)))
         number = f"value {self._expressions.setdefault(key, len(self._expressions))}"
-        if not node.users or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if not node.users or draws:
             self._effects.append(number)
         return number
 

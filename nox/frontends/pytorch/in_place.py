@@ -22,15 +22,30 @@ _NEW_RESULTS = (
 _UPDATE_STATISTICS = ("batch_norm", "_batch_norm_impl_index", "native_batch_norm", "instance_norm")
 """These write to their fourth argument if the sixth is true, though their schemas do not say so."""
 
+_SAME_AS: dict[Any, Any] = {
+    torch.ops.aten.detach_.default: torch.ops.aten.detach.default,  # as in `torch.tensor([])`
+    torch.ops.aten.unsafe_chunk.default: torch.ops.aten.chunk.default,
+    torch.ops.aten.unsafe_split.Tensor: torch.ops.aten.split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default: torch.ops.aten.split_with_sizes.default,
+}
+"""Operators that differ only for autograd. The schemas of the unsafe ones hide that they give views."""
+
 
 def make_plain(module: fx.GraphModule) -> bool:
-    """Removes the writes that it can from a pre-dispatch graph, and says whether that then needs no second trace."""
+    """Removes all writes from a pre-dispatch graph, or none if it needs a second trace. Says which.
+
+    A pure operator gets the element type and the strides of the write only from the first trace.
+    """
+    writes = {}
     for node in module.graph.nodes:
-        if node.target is torch.ops.aten.detach_.default:  # as in `torch.tensor([])`
-            node.target = torch.ops.aten.detach.default
-        elif _writes(node) and (pure := _pure_form(node)) and _is_only_seen_by(node.args[0], node):
-            node.target = pure
-    return not any(_writes(node) or _is_transform(node) for node in calls(module))
+        node.target = _SAME_AS.get(node.target, node.target)
+        if _writes(node) and (pure := _pure_form(node)) and _is_only_seen_by(node.args[0], node):
+            writes[node], node.target = node.target, pure
+    if not any(_writes(node) or _is_transform(node) for node in calls(module)):
+        return True
+    for node, write in writes.items():
+        node.target = write
+    return False
 
 
 def _is_transform(node: fx.Node) -> bool:

@@ -62,7 +62,8 @@ def _infer(known: dict[Any, Any], scope: Any, infer: Callable[..., Any], /, *arg
     operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     if not operands or not all(map(_is_plain, operands)):
         return infer(*args, **kwargs)
-    key = (scope, signature((args, kwargs)), torch.is_grad_enabled(), torch._C._is_any_autocast_enabled())
+    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    key = (scope, signature((args, kwargs)), torch.is_grad_enabled(), torch.get_default_dtype(), *casts)
     if key in known:
         return pytree.tree_map(lambda x: operands[x] if isinstance(x, int) else _twin(x), known[key])
     with _ones_unguarded(operands[0].fake_mode.shape_env):  # type: ignore[attr-defined]

@@ -91,12 +91,16 @@ def _writes_traced() -> Iterator[None]:
 class _DataTraced(TorchFunctionMode):
     """Export does not follow `tensor.data`, and so drops a write through it."""
 
+    def __init__(self) -> None:
+        self._owners: dict[torch.Tensor, torch.Tensor] = {}  # traced tensors do not tell which of them share memory
+
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ == "__get__" and function.__self__ is _DATA:
-            return args[0].detach()
+            self._owners[data := args[0].detach()] = args[0]
+            return data
         if function.__name__ == "__set__" and function.__self__ is _DATA:
-            old, new = ((x.untyped_storage()._cdata, str((x.shape, x.stride(), x.storage_offset()))) for x in args)
-            if old == new:
+            old, new = (str((x.shape, x.stride(), x.storage_offset())) for x in args)
+            if self._owners.get(args[1]) is args[0] and old == new:
                 return None  # the end of `tensor.data += x`
             raise UnsupportedError(
                 "forward assigns to a tensor's .data, which torch cannot trace; "

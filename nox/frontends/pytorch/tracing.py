@@ -205,7 +205,7 @@ def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims)
 
 def _read(program: ExportedProgram, call: ModelCall, dims: Dims) -> Trace:
     needs_aliases = any(map(reads_strides, calls(program.graph_module)))  # which only a second trace tells
-    is_ready = not needs_aliases and make_plain(program.graph_module) and not torch._C._is_any_autocast_enabled()
+    is_ready = not needs_aliases and not torch._C._is_any_autocast_enabled() and make_plain(program.graph_module)
     return trace_of(program, program if is_ready else functionalised(program), call.inputs, dims, _LEAST_SIZE)
 
 

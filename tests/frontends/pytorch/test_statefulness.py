@@ -51,6 +51,7 @@ STATEFUL = [
     ("self.h = torch.cat([self.h, x]); return self.h.sum()", {"h": zeros(), "buffers": ["h"]}),
     ("self.h.data = self.h + x; return self.h * 1", {"h": zeros(), "buffers": ["h"]}),
     ("self.h.data.add_(1); return self.h * x", {"h": zeros()}),
+    ("y = x.sin(); y.data = y.sin(); return y", {}),
     ("self.h += x; return self.view * 1", {"h": (shared := zeros()), "view": shared[:1], "buffers": ["h"]}),
 ]
 REPEATABLE = [

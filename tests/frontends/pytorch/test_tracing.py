@@ -57,6 +57,15 @@ def test_traces_that_differ_at_all_stay_apart(one, more):
     assert branches(check(model_of(lambda self, x: more(x) if x.shape[0] > 1 else one(x)))) == 1
 
 
+def test_traces_that_read_other_random_numbers_stay_apart():
+    def forward(self, x):
+        first, second = torch.rand(4), torch.rand(4)
+        return first + second, first - (first if x.shape[0] > 1 else second)
+
+    module = imported(model_of(forward), **ROWS)
+    assert [bool(module(rows(n))["output_1"].any()) for n in (1, 2)] == [True, False]
+
+
 def test_traces_that_read_other_weights_stay_apart():
     layers = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}
     assert branches(check(model_of(lambda self, x: (self.a if x.shape[0] > 1 else self.b)(x), **layers))) == 1
@@ -101,11 +110,51 @@ def in_a_wider_type(x):
     return y
 
 
+def seen_through_unsafe_views(x):
+    y, z = x * 2, x * 3
+    parts = y.unsafe_split(2, 1)[0], z.unsafe_chunk(2, 1)[1]
+    y += 1
+    z += 1
+    return [each * 1 for each in parts]
+
+
+def a_comparison_before_a_write_that_is_seen(x):
+    y = x.sin().gt_(0) + 1
+    return y, *seen_through_a_view(x)
+
+
 @pytest.mark.parametrize(
-    "function", [seen_through_a_view, seen_through_a_composite, seen_by_nothing_else, in_a_wider_type]
+    "function",
+    [
+        seen_through_a_view,
+        seen_through_a_composite,
+        seen_through_unsafe_views,
+        seen_by_nothing_else,
+        in_a_wider_type,
+        a_comparison_before_a_write_that_is_seen,
+    ],
 )
 def test_a_write_reaches_all_that_share_the_tensor(function):
     check(model_of(lambda self, x: function(x)))
+
+
+def test_a_repeated_call_follows_the_default_element_type():
+    def forward(self, x):
+        narrow = x.long() / 3
+        torch.set_default_dtype(torch.float64)
+        try:
+            return narrow, x.long() / 3
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    check(model_of(forward))
+
+
+def test_the_callers_autocast_does_not_reach_a_module():
+    module = imported(model_of(lambda self, x: x @ self.weight, weight=rows(4)), **ROWS)
+    with torch.autocast("cpu"):
+        found = module(rows(3))["output"]
+    torch.testing.assert_close(found, rows(3) @ rows(4))
 
 
 def test_autocast_and_vmap_are_spelt_out():
