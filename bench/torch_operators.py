@@ -208,12 +208,13 @@ def main() -> int:
     parser.add_argument("--backend", choices=["c", "reference"], default=Settings.backend)
     parser.add_argument("--no-fallback", action="store_true")
     parser.add_argument("--samples", type=int, default=Settings.samples, help="of each operator, evenly spread")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth operator")
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
     settings = Settings(given.route, given.backend, not given.no_fallback, given.samples)
     _quiet()
     patterns = [each for pattern in given.ops for each in (pattern, f"{pattern}.*")]
-    names = [name for name in operators() if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    names = [name for name in operators() if any(fnmatch.fnmatch(name, each) for each in patterns)][:: given.every]
     faults = 0
     for dtype in given.dtypes:
         counts = Counter[str]()
