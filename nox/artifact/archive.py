@@ -137,7 +137,7 @@ def load(
 
 
 def load_together(
-    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None
+    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None, rebuild: bool = False
 ) -> tuple[dict[str, Contents], Json]:
     """The modules and the record that `save_together` wrote. Its other files are checked, and left where they are."""
 
@@ -153,7 +153,7 @@ def load_together(
         parts = {name: reader.within(name, record) for name, record in bundle.modules.items()}
         return {name: _read(part, binary_type, device, read_weights) for name, part in parts.items()}, bundle.generator
 
-    return reading(path, False, read)
+    return reading(path, rebuild, read)
 
 
 def _weight_reader(reader: Reader) -> Callable[[tuple[tuple[str, str], ...]], Weights]:

@@ -92,9 +92,11 @@ class Generator:
         return f"<Generator of a {self._model_class.__name__}: context {self.context}, batch {self.batch}>"
 
 
-def load(path: str | os.PathLike[str], device: Any = None, threads: int | None = None) -> Generator:
+def load(
+    path: str | os.PathLike[str], device: Any = None, threads: int | None = None, rebuild: bool = False
+) -> Generator:
     """Loads what `generator.save` wrote. It is code: load only one that you would also run as a program."""
-    parts, stored = archive.load_together(path, binary_type, device)
+    parts, stored = archive.load_together(path, binary_type, device, rebuild)
     with blaming_manifest():
         record = msgspec.convert(stored, _Record)
     kind, folder = imported(record.model_class), os.path.abspath(path)
