@@ -34,6 +34,7 @@ class Settings:
 
     is_sampling: bool = False
     penalty: float = 1.0
+    unpenalised: Any = 0  # how many tokens at the start of all sequences, or of each, such as its padding
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -51,6 +52,8 @@ class Settings:
             elif type(each) in pending and _is_plain(each):
                 del pending[: pending.index(type(each)) + 1]
                 setattr(settings, _WARPERS[type(each)], getattr(each, _WARPERS[type(each)]))
+                if (ignored := getattr(each, "prompt_ignore_length", None)) is not None:
+                    settings.unpenalised = ignored
             else:
                 return None
         for each in criteria:
@@ -74,8 +77,10 @@ class Settings:
         is_end[_within(self.ends, vocabulary)] = True
         seen = torch.zeros(len(sequences), vocabulary, dtype=torch.bool)
         if self.penalty != 1:
-            for row, tokens in zip(seen, sequences):
-                row[_within(tokens, vocabulary)] = True
+            for row, tokens, start in zip(
+                seen, sequences, torch.as_tensor(self.unpenalised).expand(len(seen)).tolist()
+            ):
+                row[_within(tokens[start:], vocabulary)] = True
         ranked = min(self.top_k or vocabulary, vocabulary)
         candidates = -1 if not self.is_sampling else ranked if ranked < vocabulary or self.top_p < 1 else 0
         top_p = self.top_p if self.top_p < 1 else 2.0  # so that no rounding drops a token
@@ -86,9 +91,7 @@ class Settings:
 
 def _is_plain(processor: Any) -> bool:
     drops = getattr(processor, "filter_value", -math.inf) == -math.inf
-    return (
-        drops and getattr(processor, "min_tokens_to_keep", 1) == 1 and not getattr(processor, "prompt_ignore_length", 0)
-    )
+    return drops and getattr(processor, "min_tokens_to_keep", 1) == 1
 
 
 def _ban_of(processor: Any) -> _Ban | None:

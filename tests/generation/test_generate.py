@@ -50,6 +50,8 @@ def test_compiled_settings_give_the_same_tokens(generator, monkeypatch):
         {},
     ):
         assert_same("llama", generator, prompt(5), **settings)
+    ids, mask = prompt(5, 2), torch.tensor([[1] * 5, [0, 0, 0, 1, 1]])
+    assert_same("llama", generator, ids, attention_mask=mask, repetition_penalty=9.0, max_new_tokens=30)
     both = torch.cat([prompt(5), prompt(5, seed=1)])
     assert (assert_same("llama", generator, both, eos_token_id=third, max_new_tokens=9)[0, 8:] == 0).all()
 
