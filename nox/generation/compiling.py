@@ -81,6 +81,7 @@ def _graphs(
         chunk=min(context, _CHUNK_AFTER_ENCODER if has_encoder else _CHUNK),
         source=context if has_encoder and model.main_input_name == "input_ids" else 0,
         is_padded=batch > 1 and not has_encoder,
+        counts_padding=models.counts_padding(model, context),
         rotary_switch=switch,
         restarts_at_switch=switch is not None and stand_in.drops_cache_after(twin.model, switch),
     )

@@ -23,6 +23,7 @@ class Limits(Struct, frozen=True):
     chunk: int
     source: int  # the most tokens of an encoder's input; 0 if it reads none
     is_padded: bool  # the module takes a mask and positions
+    counts_padding: bool  # so padding between tokens cannot just be left out
     rotary_switch: int | None  # a longer sequence has other rotary frequencies
     restarts_at_switch: bool  # the model then computes its cache again
 

@@ -65,12 +65,16 @@ class Generator:
         self, inputs: Any = None, attention_mask: Any = None, *, seed: int | None = None, **settings: Any
     ) -> Any:
         """Takes and returns what the model's own `generate` does. Without `seed`, it draws from torch's generator."""
-        given = {"attention_mask": attention_mask} if attention_mask is not None else {}
+        settings |= {"attention_mask": attention_mask} if attention_mask is not None else {}
+        for name in (self.main_input_name, "decoder_input_ids", "attention_mask", "decoder_attention_mask"):
+            if settings.get(name) is not None:
+                settings[name] = _as_batch(name, settings[name])
+        inputs = None if inputs is None else _as_batch(self.main_input_name, inputs)
         with self._lock:
             self._model.generation_config = self.generation_config
             self._engine.random = None if seed is None else torch.Generator().manual_seed(seed)
             try:
-                return self._model.generate(inputs, **given, **settings)
+                return self._model.generate(inputs, **settings)
             except NoxError:
                 raise
             except ValueError as error:
@@ -90,6 +94,18 @@ class Generator:
 
     def __repr__(self) -> str:
         return f"<Generator of a {self._model_class.__name__}: context {self.context}, batch {self.batch}>"
+
+
+def _as_batch(name: str, given: Any) -> torch.Tensor:
+    """Takes lists and arrays too."""
+    way_out = 'pass **generator.tokenizer(text, return_tensors="pt")' if "input_ids" in name else "give a batch"
+    try:
+        data = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is a {type(given).__name__} that makes no tensor ({error}); {way_out}") from None
+    if "input_ids" in name and (data.ndim != 2 or data.is_floating_point()):
+        raise InputError(f"{name} is {data.dtype}{list(data.shape)}, but must be integers [batch, length]; {way_out}")
+    return data
 
 
 def load(

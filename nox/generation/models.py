@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, GenerationMixin, PreTrainedModel
+from transformers.cache_utils import DynamicCache
 
 from nox.errors import ModelError, UnsupportedError
 
@@ -73,8 +75,16 @@ def companions(name: str, reads_tokens: bool) -> dict[str, Any]:
 def position_limit(config: Any) -> int | None:
     """The most positions that the decoder has. None for one whose positions are relative."""
     decoder = config.get_text_config(decoder=True)
-    limits = (getattr(decoder, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+    names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+    limits = (getattr(decoder, name, None) for name in names)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def counts_padding(model: PreTrainedModel, context: int) -> bool:
+    """Whether a masked token may still take up a place between two others: in a window, or as a position."""
+    layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+    has_window = any(getattr(layer, "sliding_window", context) < context for layer in layers)
+    return has_window or "position_ids" not in inspect.signature(model.forward).parameters
 
 
 def _class_of(config: Any, name: str) -> Any:

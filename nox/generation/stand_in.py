@@ -79,11 +79,13 @@ class Engine:
         name = model.main_input_name
         model.forward = functools.wraps(model.forward)(lambda *args, **inputs: self.forward(name, *args, **inputs))
         if self._encoder:
-            model.get_encoder().forward = lambda **kwargs: self.encode(kwargs[name], kwargs.get("attention_mask"))
+            model.get_encoder().forward = lambda **kwargs: self.encode(kwargs.get(name), kwargs.get("attention_mask"))
         return model.eval()
 
-    def encode(self, source: torch.Tensor, mask: torch.Tensor | None) -> _Encoded:
+    def encode(self, source: torch.Tensor | None, mask: torch.Tensor | None) -> _Encoded:
         assert self._encoder is not None
+        if source is None:
+            _refuse("takes no inputs_embeds", "give the encoder's input")
         self._require_batch(len(source))
         inputs = {"source": source.to("cpu", torch.int64 if self._limits.source else torch.float32, copy=True)}
         if self._limits.source:
@@ -166,6 +168,13 @@ class Engine:
         if self._encoder and not mask.all():
             _refuse(
                 "takes no padding in the prompt of a decoder that follows an encoder", "pass one sequence at a time"
+            )
+        if not mask[:, -1].all():
+            raise InputError("a prompt ends with padding, from which no text follows; pad with padding_side='left'")
+        if self._limits.counts_padding and not self._limits.is_padded and (mask[:, :-1] > mask[:, 1:]).any():
+            _refuse(
+                "of this model takes padding between tokens only in a batch",
+                "compile with batch=2, or pass an attention_mask of ones",
             )
         positions = inputs.get("position_ids")
         if positions is not None and ((positions.cpu() != mask.cumsum(1) - 1) & mask).any():

@@ -127,7 +127,8 @@ class Pass:
         traces = list(map(moved, self.traces))
         results = inline(traces, [inputs[name] for name in self.names], walker)
         # A branch between traces gives its results dims of their own.
-        shapes = ([traces[0].sizes.read(formula(n)) for n in x.shape] for x in self._results[-len(results) :])
+        batch, read = inputs[self.names[0]].dims[0], traces[0].sizes.read  # the first trace may be for one batch size
+        shapes = ([batch, *(read(formula(n)) for n in x.shape[1:])] for x in self._results[-len(results) :])
         return {name: emit(views.conform, x, shape, name) for (name, x), shape in zip(results.items(), shapes)}
 
 

@@ -169,6 +169,10 @@ def test_a_full_context_is_an_error_that_keeps_the_tokens(generator):
         (None, {"inputs_embeds": torch.zeros(1, 2, 32)}, nox.UnsupportedError, "takes no inputs_embeds"),
         (prompt(4), {"position_ids": torch.ones(1, 4).long()}, nox.UnsupportedError, "position_ids"),
         (prompt(4), {"attention_mask": torch.zeros(1, 4).long()}, nox.InputError, "mask"),
+        (prompt(4), {"attention_mask": [[1, 1, 1, 0]]}, nox.InputError, "padding_side='left'"),
+        (prompt(4) + 0.5, {}, nox.InputError, "must be integers"),
+        (prompt(4)[0], {}, nox.InputError, "batch, length"),
+        ("Hello", {}, nox.InputError, "generator.tokenizer"),
         (prompt(4), {"temprature": 1.0}, nox.InputError, "temprature"),
         (prompt(4) + VOCABULARY, {}, nox.InputError, "out of range"),
     ],
@@ -177,6 +181,40 @@ def test_bad_calls_are_refused_and_do_no_harm(generator, ids, settings, error, m
     with pytest.raises(error, match=message):
         generator.generate(ids, max_new_tokens=3, **settings)
     assert_same("llama", generator, prompt(4), max_new_tokens=3)
+
+
+def test_lists_and_arrays_are_taken(generator):
+    for given in ({"inputs": prompt(5).tolist(), "attention_mask": [[1] * 5]}, {"input_ids": prompt(5).int().numpy()}):
+        assert generator.generate(**given, max_new_tokens=3)[0, 5:].tolist() == greedy_tokens(3)
+
+
+def test_padding_between_tokens_is_left_out_only_where_that_changes_nothing():
+    settings = {"attention_mask": torch.tensor([[1, 1, 1, 1, 0, 0, 1]]), "max_new_tokens": 4}
+    assert_same("llama, yarn", generator_of("llama, yarn", 1), prompt(7), **settings)
+    assert_same("mistral", generator_of("mistral", 2), prompt(7), **settings)
+    with pytest.raises(nox.UnsupportedError, match="compile with batch=2"):
+        generator_of("mistral", 1, "reference").generate(prompt(7), **settings)
+
+
+def test_a_model_that_is_traced_for_each_batch_size_takes_both():
+    model = copy.deepcopy(tiny("gpt2"))
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits.roll(int(logits.shape[0]), -1))
+    generator = nox.generation.compile(model, context=8, batch=2, backend="reference")
+    for ids in (prompt(4), prompt(4, 2)):
+        assert generator.generate(ids, max_new_tokens=3).tolist() == model.generate(ids, max_new_tokens=3).tolist()
+
+
+def test_later_changes_to_the_model_do_not_reach_the_generator():
+    model = copy.deepcopy(tiny("gpt2"))
+    generator = nox.generation.compile(model, context=8)
+    for weight in model.parameters():
+        weight.detach().zero_()
+    assert_same("gpt2", generator, prompt(4), max_new_tokens=3)
+
+
+def test_an_encoder_refuses_embeddings():
+    with pytest.raises(nox.UnsupportedError, match="takes no inputs_embeds"):
+        generator_of("t5", 2).generate(inputs_embeds=torch.zeros(1, 2, 32))
 
 
 def test_models_that_cannot_generate_are_refused(tmp_path):
