@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.flex_attention import flex_attention, math_attention
 from torch._subclasses.fake_tensor import is_fake
@@ -36,7 +37,14 @@ def decompose(module: fx.GraphModule) -> None:
     """
     traced = [node.meta.get("val") for node in module.graph.nodes]
     if (mode := detect_fake_mode(pytree.tree_leaves(traced))) is not None:
-        with mode, enable_python_dispatcher(), kept_whole(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with (
+            compile_lock,
+            mode,
+            enable_python_dispatcher(),
+            kept_whole(),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             _Decomposer(mode.shape_env).annotate(module)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -42,9 +43,12 @@ class Trace:
 
 @contextlib.contextmanager
 def calling_torch(task: str, way_out: str) -> Iterator[None]:
-    """Makes torch's failures NoxErrors, and keeps its notes about its own internals from the user."""
+    """Makes torch's failures NoxErrors, and keeps its notes about its own internals from the user.
+
+    Tracing changes global state, so threads take turns, with each other and with `torch.compile`.
+    """
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with compile_lock, warnings.catch_warnings(action="ignore"):
             yield
     except (NoxError, MemoryError):
         raise

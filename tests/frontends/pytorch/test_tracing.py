@@ -1,5 +1,7 @@
 """How a model becomes traces: decompositions, writes, merged traces, state and higher-order operators."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -76,6 +78,14 @@ def test_the_domain_spares_a_trace_for_its_last_size(monkeypatch):
     monkeypatch.setattr(tracing, "_export", lambda *args: points.append(args[2]) or export(*args))
     check(model_of(lambda self, x: x + self.table[: x.shape[0]].contiguous(), table=rows(12)))
     assert len(points) == 1
+
+
+def test_threads_may_import_at_once():
+    models = [model_of(lambda self, x: self.f(x), f=nn.Sequential(nn.Linear(4, 4), nn.Mish())) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        graphs = list(pool.map(lambda model: nox.from_torch(model, **ROWS), models))
+    for model, graph in zip(models, graphs):
+        assert_matches(nox.compile(graph, backend="reference"), model, rows(3))
 
 
 def test_repeated_layers_keep_their_own_results():
