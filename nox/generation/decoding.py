@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from nox.errors import NoxError
 from nox.generation.settings import Settings
 from nox.module.module import Module
 
@@ -106,9 +107,12 @@ class Decoding:
         if len(cached) == len(marked) and is_same_source:
             most = min(cached.shape[1], marked.shape[1])
             common = int((cached[:, :most] == marked[:, :most]).all(0).cumprod(0).sum())
-        if common:
-            self._module.truncate_state(length=common)
-        else:
+        try:
+            if common:
+                self._module.truncate_state(length=common)
+        except NoxError:  # the user has reset the module's state
+            common = 0
+        if not common:
             self._module.reset_state()
         self._cached = marked[:, :common]
         return common

@@ -84,6 +84,7 @@ def counts_padding(model: PreTrainedModel, context: int) -> bool:
     """Whether a masked token may still take up a place between two others: in a window, or as a position."""
     layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
     has_window = any(getattr(layer, "sliding_window", context) < context for layer in layers)
+    has_window = has_window or hasattr(model.config, "window_size")  # of local attention, which the cache does not know
     return has_window or "position_ids" not in inspect.signature(model.forward).parameters
 
 

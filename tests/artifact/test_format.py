@@ -120,3 +120,13 @@ def test_every_kind_of_dim_keeps_its_record():
     assert records.read_dim(["symbol", "found", 0, ["sum", [2, written]], "bound"]) == found
     for dim in (7, n % 4, S.minimum(found, 5) * n, S.maximum(n - 3, 2), S.eq(n, 4) + S.ge(found, n)):
         assert records.read_dim(records.write_dim(dim)) == dim
+
+
+def test_a_generator_of_format_3_still_generates_and_calls_torch():
+    """Its activation is a Chebyshev polynomial, which runs in torch. The tokens are those that transformers gave."""
+    pytest.importorskip("transformers")
+    generator = nox.generation.load(Path(__file__).parent / "format3-generator")
+    ids, mask = torch.tensor([[3, 9, 4, 7], [0, 5, 11, 2]]), torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])
+    tokens = generator.generate(ids, mask, max_new_tokens=6, repetition_penalty=1.5)
+    assert tokens[:, 4:].tolist() == [[1, 15, 5, 15, 4, 15], [13, 8, 15, 4, 15, 4]]
+    assert generator.modules["decoder"].plan.fallback_bytes > 0

@@ -183,6 +183,12 @@ def test_bad_calls_are_refused_and_do_no_harm(generator, ids, settings, error, m
     assert_same("llama", generator, prompt(4), max_new_tokens=3)
 
 
+def test_resetting_the_modules_state_does_no_harm(generator):
+    for _ in range(2):
+        assert_same("llama", generator, prompt(6), max_new_tokens=3)
+        generator.modules["decoder"].reset_state()
+
+
 def test_lists_and_arrays_are_taken(generator):
     for given in ({"inputs": prompt(5).tolist(), "attention_mask": [[1] * 5]}, {"input_ids": prompt(5).int().numpy()}):
         assert generator.generate(**given, max_new_tokens=3)[0, 5:].tolist() == greedy_tokens(3)
