@@ -164,8 +164,8 @@ def test_damaged_bytes_give_a_graph_or_a_clear_error():
 def test_unknown_versions_are_refused():
     with pytest.raises(nox.UnsupportedError, match="opset 99"):
         nox.load_onnx(parse("g (float x) => (float y) { y = Neg(x) }", 99))
-    with pytest.raises(nox.UnsupportedError, match="Add of opset 6"):
-        nox.load_onnx(parse("g (float x) => (float y) { y = Add(x, x) }", 6))
+    with pytest.raises(nox.UnsupportedError, match=r"cannot bring .*Pad.* from opset 1"):
+        nox.load_onnx(parse("g (float[2] x) => (float[4] y) { y = Pad <paddings = [1, 1]> (x) }", 1))
     model = weighted()
     model.ir_version = 99
     with pytest.raises(nox.UnsupportedError, match="IR version 99"):
