@@ -57,7 +57,7 @@ def compile(
     description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
     if model.device.type != "cpu":
         compile_options.setdefault("device", model.device)
-    limits, graphs = _graphs(model, context, batch, torch.float16 if quantize else torch.float32, fallback)
+    limits, graphs = _graphs(model, context, batch, bool(quantize), fallback)
     del model  # so that a checkpoint that was loaded here goes once it is quantised
     free_leftovers()
     if quantize:
@@ -70,7 +70,7 @@ def compile(
 
 
 def _graphs(
-    model: Any, context: int, batch: int, cache_dtype: torch.dtype, fallback: bool
+    model: Any, context: int, batch: int, is_quantised: bool, fallback: bool
 ) -> tuple[Limits, dict[str, Graph]]:
     twin, has_encoder = Twin(model), bool(model.config.is_encoder_decoder)
     context = min(context, models.position_limit(model.config) or context)
@@ -85,7 +85,9 @@ def _graphs(
         rotary_switch=switch,
         restarts_at_switch=switch is not None and stand_in.drops_cache_after(twin.model, switch),
     )
-    plan = Blueprint(twin, limits, cache_dtype, fallback)
+    if not is_quantised:
+        twin.narrow_weights()
+    plan = Blueprint(twin, limits, torch.float16 if is_quantised else torch.float32, fallback)
     if not has_encoder:
         return limits, {"decoder": decoder_graph(plan, {})}
     encoder, memory = encoder_graph(plan)

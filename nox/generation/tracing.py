@@ -37,6 +37,8 @@ from nox.symbolic.domain import Domain
 
 Inputs = Mapping[str, tuple[Sequence[Any], torch.dtype]]
 
+_CHECKED_PARTS = 16  # so that most weights that need float32 are known after the first
+
 
 class Twin:
     """A copy of a model for tracing. Its float32 parameters are never written, so they take no memory."""
@@ -56,6 +58,18 @@ class Twin:
         self.rotary_switch: int | None = None  # the length beyond which the rotary frequencies are others
         for module in self.model.modules():
             self._settle_rotary(module)
+
+    def narrow_weights(self) -> None:
+        """Keeps in 16 bits each float32 matrix that loses nothing by it, as after `model.float()`.
+
+        Decoding reads every weight for each token, so its time follows their size.
+        """
+        for address, weight in self.weights.items():
+            if weight.dtype is torch.float32 and weight.ndim > 1:
+                for dtype in (torch.bfloat16, torch.float16):
+                    if all(torch.equal(part.to(dtype).float(), part) for part in weight.chunk(_CHECKED_PARTS)):
+                        self.weights[address] = weight.to(dtype)
+                        break
 
     def _settle_rotary(self, module: Any) -> None:
         """Dynamic scaling branches on data, and changes nothing within the model's own context."""

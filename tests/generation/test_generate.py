@@ -244,6 +244,18 @@ def test_a_16_bit_checkpoint_in_a_folder_computes_as_its_float32_form(tmp_path):
     assert generator.generate(prompt(6), max_new_tokens=20).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("rounded_to", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_float32_weights_are_kept_in_16_bits_only_if_that_loses_nothing(rounded_to):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=128, n_embd=64, n_layer=1, n_head=2, n_positions=8, eos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config).to(rounded_to).float().eval()
+    generator = nox.generation.compile(model)
+    settings = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    torch.testing.assert_close(*(each.generate(prompt(4), **settings).logits for each in (generator, model)))
+    size_bytes = generator.modules["decoder"].plan.weight_bytes["cpu"]
+    assert size_bytes == pytest.approx(model.num_parameters() * rounded_to.itemsize, rel=0.1)
+
+
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_it_saves_and_loads_with_one_copy_of_the_weights(name, tmp_path):
     generator = generator_of(name, 2)
