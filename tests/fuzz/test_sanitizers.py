@@ -16,6 +16,7 @@ from tests.support import N, trace
 HERE = "tests.fuzz.test_sanitizers"
 TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_segments", "attend_in_segments"]
 TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows", "walk_trees"]
+TEMPLATE_MOVES += [*["attend_to_cache"] * 4, "multiply_by_blocks", "multiply_by_widened"]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +37,17 @@ def examine_templates(case):
 
 @pytest.mark.slow
 def test_no_template_leaves_its_buffers(worker):
-    case = generator.generate(4, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
-    for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
-        message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
-        assert message is None, f"\n{case}\n{message}"
-        assert not unreached
+    """Which template a move reaches depends on what it draws, so it takes cases until all have run."""
+    left = None
+    for seed in range(4, 10):
+        case = generator.generate(seed, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
+        for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
+            message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
+            assert message is None, f"\n{case}\n{message}"
+            left = set(unreached) if left is None else left & set(unreached)
+        if not left:
+            break
+    assert not left
 
 
 @pytest.mark.parametrize("moves", ["loop state sized_by_data unary", "pad concatenate gather scatter reduce integer"])
