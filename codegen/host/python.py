@@ -68,7 +68,7 @@ class _Printer:
         if runs:
             entry = [f"{self._frame()}.threads = {self._native()}.threads()"]
             entry += [self._assignment(item) for item in needed.values() if item.kind in ("input", "dim")]
-        is_counted = any(isinstance(step, P.Branch | P.Repeat) for step in P.walk(version.steps))
+        is_counted = _is_counted(version.steps)
         launches = str(_launches(version.steps))
         body = [*entry, *([f"launches = {launches}"] if is_counted else []), *self._block(version.steps)]
         outputs = _tuple(list(map(self.variable, version.outputs)))
@@ -147,7 +147,7 @@ class _Printer:
         inside = list(P.walk(step.steps))
         before = {sym for each in P.walk(self._version.steps[:-1]) for sym in P.binds(each)}
         shared = [self.variable(sym) for sym in S.ordered(before & {sym for each in inside for sym in P.binds(each)})]
-        if any(isinstance(each, P.Branch | P.Repeat) for each in inside):
+        if _is_counted(step.steps):
             shared.append("launches")
         body = [f"nonlocal {', '.join(shared)}", *body] if shared else body
         arguments = ["change_state", self._state_shapes(), *([] if step.is_repeatable else ["is_repeatable=False"])]
@@ -169,7 +169,9 @@ class _Printer:
         stem = "device" if len(self._devices) < 2 else run.device
         device = self._at_load(stem, f"code[{run.device!r}].using(arenas, weights)")
         lines = [f"{device}.make_current()"] if len(self._devices - {"cpu"}) > 1 else []
-        body = [x for s in run.steps for x in (self._call(s) if isinstance(s, P.Call) else self._dispatch(s, device))]
+        if not isinstance(count := _enqueued(run.steps), int):
+            lines.append(f"launches += {self.dim(count)}")
+        body = self._enqueue(run.steps, device)
         if not run.is_replayable:
             return [*lines, *body]
         # The function spells out all that the steps depend on, so that a GPU can replay them.
@@ -178,6 +180,21 @@ class _Printer:
         dims = _tuple([self.variable(item) for item in needs if isinstance(item, Sym)])
         call = f"{device}.run({', '.join([name, dims, *tensors])})"
         return [*lines, "", f"def {name}({', '.join(tensors)}):", *indented(body), "", call]
+
+    def _enqueue(self, steps: Sequence[Step], device: str) -> list[str]:
+        lines = []
+        for step in steps:
+            if isinstance(step, P.Branch):
+                lines += [*comment(step.origin), f"if {self.dim.condition(step.condition)}:"]
+                lines += indented(self._enqueue(step.then, device) or ["pass"])
+                rest = self._enqueue(step.otherwise, device)
+                if len(step.otherwise) == 1 and rest[0].startswith("if "):
+                    lines += [f"el{rest[0]}", *rest[1:]]
+                elif rest:
+                    lines += ["else:", *indented(rest)]
+            else:
+                lines += self._dispatch(step, device) if isinstance(step, P.Dispatch) else self._step(step)
+        return lines
 
     def _dispatch(self, step: P.Dispatch, device: str) -> list[str]:
         def argument(role: str, place: int) -> str:
@@ -256,5 +273,23 @@ def _tuple(items: Sequence[str]) -> str:
 
 def _launches(steps: Sequence[Step]) -> int:
     """Those that are sure to run."""
-    inner = (step.steps for step in steps if isinstance(step, P.Run | P.NativeRun | P.Commit))
-    return sum(map(P.is_launch, steps)) + sum(map(_launches, inner))
+    runs = (_enqueued(step.steps) for step in steps if isinstance(step, P.Run | P.NativeRun))
+    committed = (_launches(step.steps) for step in steps if isinstance(step, P.Commit))
+    return sum(map(P.is_launch, steps)) + sum(count for count in runs if isinstance(count, int)) + sum(committed)
+
+
+def _enqueued(steps: Sequence[Step]) -> Dim:
+    """The launches among the steps of a run."""
+    branches = (step for step in steps if isinstance(step, P.Branch))
+    chosen = (S.select(each.condition, _enqueued(each.then), _enqueued(each.otherwise)) for each in branches)
+    return sum(map(P.is_launch, steps)) + S.total(chosen)
+
+
+def _is_counted(steps: Sequence[Step]) -> bool:
+    """Whether only a call can tell how many launches the steps make."""
+    return any(
+        isinstance(step, P.Branch | P.Repeat)
+        or (isinstance(step, P.Commit) and _is_counted(step.steps))
+        or (isinstance(step, P.Run) and not isinstance(_enqueued(step.steps), int))
+        for step in steps
+    )

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from nox import symbolic as S
 from nox.codegen.registry import Registry
 from nox.codegen.triton import generic, schedule
 from nox.codegen.triton.frame import home
-from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.codegen.triton.spec import PrintedKernel, Schedules, Settings, Variant
 from nox.ir.kernel import Kernel
 from nox.runtime.program import Launch
+from nox.symbolic import Dim
 
 
 class TritonTemplate(NamedTuple):
-    variants: Callable[[Kernel, Settings], list[Variant]]  # the first is the default
+    """`by_size` gives conditions over the kernel's dims. The first that holds picks its variant, and the last is 1."""
+
+    variants: Callable[[Kernel, Settings], list[Variant]]  # without `by_size`, the first is the default
     print: Callable[[Launch, str, Settings, Variant], PrintedKernel]
+    by_size: Callable[[Kernel, Settings], list[tuple[Dim, Variant]]] | None = None
 
 
 TEMPLATES = Registry[TritonTemplate]("nox.codegen.triton.templates")
@@ -28,8 +33,18 @@ def identity(launch: Launch) -> Hashable:
 
 
 def candidates(launch: Launch, settings: Settings) -> list[Variant]:
-    """The variants that are worth timing on a GPU. The first is the default."""
+    """The variants that are worth timing on a GPU."""
     return _kind(launch.kernel).variants(launch.kernel, settings)
+
+
+def schedules(launch: Launch, settings: Settings) -> Schedules:
+    by_size = _kind(launch.kernel).by_size
+    left: Dim = 1
+    conditions: dict[Variant, Dim] = {}
+    for condition, variant in by_size(launch.kernel, settings) if by_size else [(1, candidates(launch, settings)[0])]:
+        conditions[variant] = conditions.get(variant, 0) + left * condition
+        left *= S.negate(condition)
+    return [(condition, variant) for variant, condition in conditions.items() if condition != 0]
 
 
 def print_kernel(launch: Launch, name: str, settings: Settings) -> PrintedKernel:

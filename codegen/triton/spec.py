@@ -60,6 +60,10 @@ class Variant:
     num_stages: int = 1
 
 
+Schedules = list[tuple[Dim, Variant]]
+"""The variants among which a call chooses, each with its condition over the kernel's dims. Exactly one holds."""
+
+
 @dataclass(frozen=True)
 class Settings:
     domain: Domain

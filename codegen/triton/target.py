@@ -15,7 +15,7 @@ from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
 from nox.codegen.triton.quantised import decoding_matmul, multiply
-from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Settings, Variant
+from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Schedules, Settings, Variant
 from nox.codegen.triton.templates.matmul import TiledMatmul, prefers_template
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
@@ -42,7 +42,8 @@ class TritonTarget(Target):
         self.settings = Settings(domain, gpus, options.tf32, options.debug, device == "cpu")
         self._kernels: dict[Hashable, PrintedKernel] = {}
         self._ops: dict[str, dict[str, None]] = {}  # the model's nodes that each kernel computes
-        self._variants: dict[Hashable, Variant] = {}
+        self._schedules: dict[Hashable, Schedules] = {}
+        self._tuned: dict[Hashable, Schedules] = {}
         self._integer_matmuls = IntegerMatmuls(multiply, DataType.INT8)
 
     @classmethod
@@ -73,14 +74,12 @@ class TritonTarget(Target):
 
     def begin(self, version: P.Version, signature: Signature) -> None:
         if self.options.tune and self.device != "cpu":
-            self._variants = tuning.tune(version, signature, self.device, self.settings) | self._variants
+            self._tuned = tuning.tune(version, signature, self.device, self.settings) | self._tuned
 
     def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> list[P.Run]:
         runs = []
         for is_replayable, group in itertools.groupby(steps, _is_replayable):
-            own = tuple(
-                self._dispatch(step, namer) if isinstance(step, P.Launch) else self._call(step) for step in group
-            )
+            own = tuple(self._scheduled(step, namer) for step in group)
             runs.append(P.Run(self.device, own, is_replayable and len(own) >= LEAST_NODES and not self.options.debug))
         return runs
 
@@ -99,17 +98,31 @@ class TritonTarget(Target):
         uses_cudnn = any(each.library == "cuDNN" and each.device == self.device for each in program.externals())
         return TritonBinary(self.device, "triton", kernels, builds, uses_cudnn, self.options.debug).with_cubins(printed)
 
-    def _dispatch(self, launch: P.Launch, namer: Namer) -> P.Dispatch:
-        if (key := printer.identity(launch)) not in self._kernels:
-            settings = replace(self.settings, variant=self._variants.get(key))
-            self._kernels[key] = printer.print_kernel(launch, namer.identifier(f"{launch.label}_kernel"), settings)
+    def _scheduled(self, step: P.Launch | P.Call, namer: Namer) -> P.Dispatch | P.Call | P.Branch:
+        if isinstance(step, P.Call):
+            return structs.replace(step, flags={**step.flags, "tf32": True}) if self.options.tf32 else step
+        if (key := printer.identity(step)) not in self._schedules:
+            self._schedules[key] = self._tuned.get(key) or printer.schedules(step, self.settings)
+        values = dict(zip(step.kernel.dims, step.dims))
+        reachable = (
+            (when, self._dispatch(step, variant, namer))
+            for condition, variant in self._schedules[key]
+            if (when := S.substitute(condition, values)) != 0
+        )
+        *others, (_, last) = reachable
+        chosen: P.Dispatch | P.Branch = last
+        for when, each in reversed(others):
+            chosen = P.Branch(when, (each,), (chosen,), ())
+        return chosen
+
+    def _dispatch(self, launch: P.Launch, variant: Variant, namer: Namer) -> P.Dispatch:
+        if (key := (printer.identity(launch), variant)) not in self._kernels:
+            name = namer.identifier(f"{launch.label}_kernel")
+            self._kernels[key] = printer.print_kernel(launch, name, replace(self.settings, variant=variant))
         kernel, values = self._kernels[key], dict(zip(launch.kernel.dims, launch.dims))
         self._ops.setdefault(kernel.name, {}).update(dict.fromkeys(launch.origin))
         grid = tuple(S.substitute(dim, values) for dim in kernel.grid)
         return dispatch(launch, kernel.name, grid, [parameter.argument for parameter in kernel.parameters])
-
-    def _call(self, call: P.Call) -> P.Call:
-        return structs.replace(call, flags={**call.flags, "tf32": True}) if self.options.tf32 else call
 
 
 TARGET = TritonTarget

@@ -18,7 +18,7 @@ from nox import symbolic as S
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins, toolchain_key
 from nox.codegen.triton.gpus import own_gpu
-from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
+from nox.codegen.triton.spec import Parameter, PrintedKernel, Schedules, Settings, Variant
 from nox.errors import DeviceError
 from nox.runtime import cache, storage
 from nox.runtime import program as P
@@ -40,8 +40,8 @@ class _Contest:
     entry: str  # its name in the cache
 
 
-def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Variant]:
-    """The best variant by `printer.identity`.
+def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Schedules]:
+    """The schedules by `printer.identity`, with the best variant for the size that a typical point has.
 
     Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
     do not come from data. The others keep their default.
@@ -66,7 +66,8 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
     winners: dict[Hashable, Variant] = {}
     contests: dict[Hashable, _Contest] = {}
     for key, launch in launches.items():
-        if len(variants := printer.candidates(launch, settings)) > 1:
+        default = next(v for when, v in printer.schedules(launch, settings) if _holds(when, launch, point))
+        if len(variants := list(dict.fromkeys([default, *printer.candidates(launch, settings)]))) > 1:
             kernels = [printer.print_kernel(launch, "candidate", replace(settings, variant=v)) for v in variants]
             dims = [S.evaluate(dim, point) for dim in launch.dims]
             entry = f"nox_tuned_{cache.key_of(*machine, repr((variants, dims)), *(k.source for k in kernels))}"
@@ -80,7 +81,21 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
         best = _fastest(contest, usable, device, point)
         cache.write(contest.entry, str(best).encode())
         winners[key] = contest.variants[best]
-    return winners
+    return {
+        key: [
+            (when, best if _holds(when, launches[key], point) else v)
+            for when, v in printer.schedules(launches[key], settings)
+        ]
+        for key, best in winners.items()
+    }
+
+
+def _values(launch: P.Launch, point: Point) -> Point:
+    return {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
+
+
+def _holds(condition: S.Dim, launch: P.Launch, point: Point) -> bool:
+    return bool(S.evaluate(condition, _values(launch, point)))
 
 
 def _is_usable(built: BuiltKernel, shared_bytes: int, place: int) -> bool:
@@ -100,7 +115,7 @@ def _typical_point(version: P.Version, signature: Signature) -> Point | None:
 
 def _fastest(contest: _Contest, usable: Mapping[int, BuiltKernel], device: str, point: Point) -> int:
     launch, times = contest.launch, dict.fromkeys(range(len(contest.kernels)), math.inf)
-    values = {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
+    values = _values(launch, point)
     sizes = {buffer: -(-S.evaluate(buffer.size_bytes, point) // 256) * 256 for buffer in launch.buffers}
     offsets = {buffer: sum(list(sizes.values())[:i]) for i, buffer in enumerate(sizes)}
     with CudaDevice(device, {}, [], debug=False) as gpu:

@@ -148,10 +148,13 @@ class Wait(_Step, frozen=True):
 
 
 class Run(_Step, frozen=True):
-    """Consecutive steps that Python enqueues on one device. If `is_replayable`, a GPU may replay them as a graph."""
+    """Consecutive steps that Python enqueues on one device. If `is_replayable`, a GPU may replay them as a graph.
+
+    Its branches hold only launches, and choose among them by dims that are known when the run begins.
+    """
 
     device: str
-    steps: tuple[Dispatch | Call, ...]
+    steps: tuple[Dispatch | Call | Branch, ...]
     is_replayable: bool
 
 
@@ -300,9 +303,9 @@ def needs(run: Run | NativeRun) -> list[Sym | Buffer]:
     """The inputs, outputs and host integers that a run depends on."""
     tensors: list[Buffer] = []
     dims = [run.cycles] if isinstance(run, NativeRun) else []
-    for step in run.steps:
+    for step in walk(run.steps):
         tensors += (buffer for buffer in (*reads(step), *writes(step)) if buffer.is_argument)
-        dims += step.dims
+        dims += dims_of(step)
         if isinstance(step, Dispatch):
             dims += [*step.grid, *(step.buffers[i].capacity for role, i in step.arguments if role == "capacity")]
     return [*{key(buffer): buffer for buffer in tensors}.values(), *S.ordered(S.symbols(*dims))]
