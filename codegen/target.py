@@ -59,6 +59,10 @@ class Target(ABC):
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         """A rule that turns matmul and conv, at least, into templates, external calls or plain primitives."""
 
+    def add_workspaces(self, version: P.Version) -> P.Version:
+        """Gives its launches the buffers that only their schedules need."""
+        return version
+
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
         """The memory beside the arena that each CPU thread needs for these launches."""
         return 0

@@ -160,6 +160,8 @@ class Frame:
     def _pointer_name(self, slot: int) -> str:
         if self._is_scratch(slot) or self.launch.buffers[slot].kind == "faults":
             return self.fresh("scratch" if self._is_scratch(slot) else "faults")
+        if (form := self.kernel.template) and slot in (form.partials, form.counters):
+            return self.fresh("partials" if slot == form.partials else "counters")
         written = self.kernel.slots[slot].written
         return self.fresh(f"{'out' if written else 'in'}{sum(s.written == written for s in self.kernel.slots[:slot])}")
 

@@ -10,6 +10,7 @@ from nox.codegen.registry import Registry
 from nox.codegen.triton import generic, schedule
 from nox.codegen.triton.frame import home
 from nox.codegen.triton.spec import PrintedKernel, Schedules, Settings, Variant
+from nox.codegen.triton.splitting import Split
 from nox.ir.kernel import Kernel
 from nox.runtime.program import Launch
 from nox.symbolic import Dim
@@ -21,6 +22,7 @@ class TritonTemplate(NamedTuple):
     variants: Callable[[Kernel, Settings], list[Variant]]  # without `by_size`, the first is the default
     print: Callable[[Launch, str, Settings, Variant], PrintedKernel]
     by_size: Callable[[Kernel, Settings], list[tuple[Dim, Variant]]] | None = None
+    split: Callable[[Kernel, Settings, Variant], Split | None] | None = None  # see `splitting`
 
 
 TEMPLATES = Registry[TritonTemplate]("nox.codegen.triton.templates")
@@ -45,6 +47,14 @@ def schedules(launch: Launch, settings: Settings) -> Schedules:
         conditions[variant] = conditions.get(variant, 0) + left * condition
         left *= S.negate(condition)
     return [(condition, variant) for variant, condition in conditions.items() if condition != 0]
+
+
+def splits(launch: Launch, settings: Settings) -> list[Split | None]:
+    """How each variant that the launch may get shares its sums among programs."""
+    if (split := _kind(launch.kernel).split) is None:
+        return []
+    variants = [*(variant for _, variant in schedules(launch, settings)), *candidates(launch, settings)]
+    return [split(launch.kernel, settings, variant) for variant in dict.fromkeys(variants)]
 
 
 def print_kernel(launch: Launch, name: str, settings: Settings) -> PrintedKernel:

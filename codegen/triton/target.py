@@ -10,7 +10,7 @@ from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.target import Options, Target, dispatch
-from nox.codegen.triton import printer, tuning
+from nox.codegen.triton import printer, splitting, tuning
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
@@ -71,6 +71,19 @@ class TritonTarget(Target):
         if is_too_long(x.dtype, x.shape[-1], b.context.domain):
             return chunked_matmul(b, x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)
+
+    def add_workspaces(self, version: P.Version) -> P.Version:
+        counters = splitting.counters_of(self.device)
+        splits: dict[Hashable, list[splitting.Split | None]] = {}
+
+        def one(step: P.Step) -> P.Step:
+            if not isinstance(step, P.Launch) or step.device != self.device:
+                return P.map_blocks(step, lambda block: tuple(map(one, block)))
+            if step.kernel not in splits:
+                splits[step.kernel] = printer.splits(step, self.settings)
+            return splitting.with_workspace(step, splits[step.kernel], counters)
+
+        return structs.replace(version, steps=tuple(map(one, version.steps)))
 
     def begin(self, version: P.Version, signature: Signature) -> None:
         if self.options.tune and self.device != "cpu":

@@ -183,11 +183,14 @@ class Tile:
         return None if is_even else (self.flattened(aligned) + side.lane, whole)
 
 
-def spread(frame: Frame, sides: Sequence[Side]) -> tuple[Dim, list[Definition]]:
-    """Assigns each block to a program, with the last side varying fastest. Also returns the number of programs."""
+def spread(frame: Frame, sides: Sequence[Side], identifier: str | None = None) -> tuple[Dim, list[Definition]]:
+    """Assigns each block to a program, with the last side varying fastest. Also returns the number of programs.
+
+    `identifier` is a variable that stands in for the program's number.
+    """
     counts = [side.blocks for side in sides]
     program = S.axis("program", S.product(counts))
-    identifier = frame.widened("tl.program_id(0)")
+    identifier = identifier or frame.widened("tl.program_id(0)")
     if sum(count != 1 for count in counts) == 1:
         scaled = [f"{identifier} * {side.size}" if side.size > 1 else identifier for side in sides]
         starts = [None if side.blocks == 1 else start for side, start in zip(sides, scaled)]

@@ -67,6 +67,10 @@ PASSES = (
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),
+    Pass(
+        "add workspaces",
+        lambda version, job, gear: functools.reduce(lambda v, t: t.add_workspaces(v), job.targets.values(), version),
+    ),
 )
 
 

@@ -81,7 +81,7 @@ def _generate(job: Job, versions: Sequence[Version], placement: Placement, weigh
         dict(zip(targets, binaries)),
         tuple(program.externals()),
         tuple(_slot(buffer, placement) for buffer in versions[0].state),
-        tuple(_slot(each.buffer, placement) for version in versions for each in version.faults),
+        tuple(_slot(buffer, placement) for buffer in placement.offsets if buffer.kind in ("faults", "counters")),
         function.initial_state,
     )
     calls = (step for step in P.walk(program.versions[0].steps) if isinstance(step, P.Call))

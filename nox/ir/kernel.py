@@ -97,6 +97,8 @@ class Template:
     modifier: ScoreModifier | None
     scratch: int | None  # the slot of its workspace
     others: tuple[int, ...] = ()  # the slots of the operation's further results, which it fills in row-major order
+    partials: int | None = None  # the two slots through which programs share a sum
+    counters: int | None = None
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def lifetimes(version: Version) -> dict[Buffer, tuple[int, int]]:
         return time
 
     end = max(visit(version.steps, 0), 1)
-    found = {buffer: (0, end) for buffer in version.buffers() if buffer.kind in ("state", "faults")}
+    found = {buffer: (0, end) for buffer in version.buffers() if buffer.kind in P.LASTING}
     for buffer, (first, last) in spans.items():
         if buffer.kind == "temporary":
             for start, stop in loops:

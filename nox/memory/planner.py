@@ -14,7 +14,7 @@ from nox.memory.plan import Plan, PlannedBuffer
 from nox.memory.sizes import Sizes
 from nox.memory.units import aligned
 from nox.memory.weights import WeightLayout
-from nox.runtime.program import Buffer, Version
+from nox.runtime.program import LASTING, Buffer, Version
 from nox.symbolic.domain import Domain
 
 _UNBOUNDED_ELEMENTS = 2**28
@@ -35,7 +35,7 @@ def place(versions: Sequence[Version], domain: Domain, weights: WeightLayout) ->
     offsets = {buffer: weights.offsets[buffer] for buffer in buffers if buffer.kind == "weight"}
 
     # What outlives a call comes first, in the same place for every version.
-    lasting = _lay_out_in_turn([b for b in buffers if b.kind in ("state", "faults")], sizes, offsets, devices)
+    lasting = _lay_out_in_turn([b for b in buffers if b.kind in LASTING], sizes, offsets, devices)
     weight_bytes = {device: weights.sizes_bytes[device] for device in devices}
     arena, peak, unshared = dict(lasting), dict(lasting), dict(lasting)
     planned: list[PlannedBuffer] = []

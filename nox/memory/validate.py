@@ -15,7 +15,7 @@ from nox.memory.units import ALIGNMENT_BYTES
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Step, Version
 
-_IN_ARENA = ("temporary", "state", "faults")
+_IN_ARENA = ("temporary", *P.LASTING)
 
 
 def validate(version: Version, placement: Placement) -> None:

@@ -91,7 +91,7 @@ class Executable:
     binaries: Mapping[str, Binary]
     externals: Sequence[External]
     state_slots: Sequence[ArenaSlot]
-    fault_slots: Sequence[ArenaSlot]
+    fault_slots: Sequence[ArenaSlot]  # and the counters, which must also be zero when a call begins
     initial_state: Mapping[str, torch.Tensor]  # on the CPU; other states start at zero
 
     @cached_property

@@ -26,8 +26,11 @@ if TYPE_CHECKING:
 else:
     Kernel = Any
 
-BufferKind = Literal["temporary", "state", "faults", "input", "output", "weight"]
-"""The first three lie in the arena. State and the fault words last from call to call."""
+BufferKind = Literal["temporary", "state", "faults", "counters", "input", "output", "weight"]
+"""The first four lie in the arena. Counters tell a launch's programs which is the last, and are zero in between."""
+
+LASTING = ("state", "faults", "counters")
+"""The kinds of the buffers in the arena that last from call to call."""
 
 
 class _Record(Struct, frozen=True, eq=False, omit_defaults=True):

@@ -300,6 +300,35 @@ def bank(banked: tl.tensor, running: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @_device
+def share(
+    begin: tl.tensor, stop: tl.tensor, step: tl.constexpr, part: tl.tensor, parts: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The ends of one part of `range(begin, stop, step)`. The parts differ by at most one step."""
+    count = (tl.maximum(stop - begin, 0) + step - 1) // step
+    first = begin + (part * (count // parts) + tl.minimum(part, count % parts)) * step
+    return first, tl.minimum(first + (count // parts + tl.where(part < count % parts, 1, 0)) * step, stop)
+
+
+@_device
+def places(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    """Where each element of a tile lies in row-major order."""
+    return tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
+
+
+@_device
+def is_last(counter: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Counts a program in. The last of `parts` may read all that the others stored before, and resets the counter.
+
+    One thread does the atomic. The barrier puts the other threads' stores before its release, and Triton hands them the
+    result across another, which puts their loads after its acquire.
+    """
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == parts - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@_device
 def nibbles(packed: tl.tensor) -> tl.tensor:
     """Two quantised values for each byte of a row, the low half first."""
     return tl.reshape(tl.join(packed & 15, packed >> 4), [packed.shape[0], 2 * packed.shape[1]])

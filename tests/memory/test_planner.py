@@ -43,7 +43,7 @@ def live_spans(program, path):
     loops = [step for step in P.walk(program.steps) if isinstance(step, P.Repeat)]
     inside = [[b for step in P.walk(loop.body) for b in (*P.reads(step), *P.writes(step))] for loop in loops]
     per_iteration = {buffer for found in inside for buffer in found if found.count(buffer) == mentions.count(buffer)}
-    spans = [(buffer, 0, len(path)) for buffer in program.buffers() if buffer.kind in ("state", "faults")]
+    spans = [(buffer, 0, len(path)) for buffer in program.buffers() if buffer.kind in ("state", "faults", "counters")]
     written = {}
     for time, step in enumerate(path):
         spans += [(buffer, written[buffer], time) for buffer in P.reads(step) if buffer in written]

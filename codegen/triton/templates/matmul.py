@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nox import symbolic as S
 from nox.codegen.render import indented
-from nox.codegen.triton import matmul_operands, spelling, template
+from nox.codegen.triton import matmul_operands, spelling, splitting, template
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.library import CHUNK, is_too_long
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
@@ -134,19 +134,35 @@ def _row_tile(elements: int, batch: int, columns: int, k_size: int, settings: Se
     return width * scale, step
 
 
+def split(kernel: Kernel, settings: Settings, variant: Variant) -> splitting.Split | None:
+    assert kernel.template
+    if has_few_rows(kernel) != 0:
+        return None
+    (height, width, step), (*batch, rows, columns) = variant.tile, map(extent, kernel.rows)
+    groups = S.product([*batch, S.ceildiv(rows, height), S.ceildiv(columns, width)])
+    most_parts = matmul_operands.k_size_of(kernel.template) // (8 * step)
+    return splitting.split(groups, most_parts, [(height, width)], settings)
+
+
 def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
-    frame = Frame(launch, settings, [*_VARIABLES, *matmul_operands.VARIABLES, *template.BANKING_VARIABLES])
+    frame = Frame(
+        launch, settings, [*_VARIABLES, *matmul_operands.VARIABLES, *template.BANKING_VARIABLES, *splitting.VARIABLES]
+    )
     few = has_few_rows(launch.kernel)
     if isinstance(few, int):
-        summary, lines, programs = _by_row(frame, *variant.tile[3:]) if few else _by_tile(frame, *variant.tile)
+        summary, lines, programs = (
+            _by_row(frame, *variant.tile[3:])
+            if few
+            else _by_tile(frame, *variant.tile, split(launch.kernel, settings, variant))
+        )
         return frame.finish(name, summary, lines, programs, variant)
     row, tile = _by_row(frame, *variant.tile[3:]), _by_tile(frame, *variant.tile[:3])
     lines = [f"if {frame.dim.condition(few)}:", *indented([f"# {row.summary}", *row.lines, "return"]), *tile.lines]
     return frame.finish(name, tile.summary, lines, few * row.programs + (1 - few) * tile.programs, variant)
 
 
-def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
-    kernel, settings = frame.kernel, frame.settings
+def _by_tile(frame: Frame, height: int, width: int, step: int, shared: splitting.Split | None = None) -> _Schedule:
+    kernel, settings, parts = frame.kernel, frame.settings, splitting.Parts(frame, shared)
     assert kernel.template
     dtype = kernel.template.operands[0].dtype
     # Tensor cores take only their first operand from registers, so decoded weights go first and the tile is transposed.
@@ -156,7 +172,7 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
     n = template.side(frame, "n", kernel.rows[-1], width, DOWN if is_transposed else ACROSS)
     if is_banded := settings.domain.maximum(m.blocks) > BAND and settings.domain.maximum(n.blocks) > BAND:
         tile = frame.alias(S.axis("tile", m.blocks * n.blocks), "tile")
-        programs, definitions = spread(frame, [*batch, Side(frame, "tile", [tile], 1)])
+        programs, definitions = parts.spread([*batch, Side(frame, "tile", [tile], 1)])
         definitions += [
             ("band", frame.dim(tile // (n.blocks * BAND) * BAND)),
             ("rows_of_band", f"tl.minimum({frame.dim(m.blocks)} - band, {BAND})"),
@@ -165,7 +181,7 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
             *n.enter(f"place // rows_of_band * {width}"),
         ]
     else:
-        programs, definitions = spread(frame, [*batch, m, n])
+        programs, definitions = parts.spread([*batch, m, n])
     across, down = ("k_across", step, ACROSS), ("k_down", step, DOWN)
     if is_transposed:
         a, b = matmul_operands.right(frame, [*batch, n], *across), matmul_operands.left(frame, [*batch, m], *down)
@@ -177,7 +193,7 @@ def _by_tile(frame: Frame, height: int, width: int, step: int) -> _Schedule:
     if is_transposed and any(gpu.has_asynchronous_dots for gpu in settings.gpus):
         multiply = f"nm.awaited({multiply})"
     shape = [each.size for each in result.sides]
-    lines = _loop(frame, definitions, shape, step, a, b, f"sums = {multiply}", [], result)
+    lines = _loop(frame, parts, definitions, shape, step, a, b, f"sums = {multiply}", [], result)
     order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." if is_banded else ""
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
 
@@ -196,12 +212,25 @@ def _by_row(frame: Frame, width: int, step: int) -> _Schedule:
     a = replace(a, code=template.computed(x, a.code))
     multiply = "sums = tl.fma(a, b, sums)" if x.dtype.is_float else "sums += a.to(tl.int32) * b.to(tl.int32)"
     total = "sums = nm.reduce_add(sums, 1, keep_dims=True)"
-    lines = _loop(frame, definitions, [width, step], step, a, b, multiply, [total], Tile(frame, m, n), lanes=step)
+    lines = _loop(
+        frame,
+        splitting.Parts(frame, None),
+        definitions,
+        [width, step],
+        step,
+        a,
+        b,
+        multiply,
+        [total],
+        Tile(frame, m, n),
+        lanes=step,
+    )
     return _Schedule(f"A program takes {width} columns of one row, and its threads share K.", lines, programs)
 
 
 def _loop(
     frame: Frame,
+    parts: splitting.Parts,
     definitions: Sequence[Definition],
     shape: Sequence[int],
     step: int,
@@ -218,17 +247,21 @@ def _loop(
     k_size = matmul_operands.k_size_of(form)
     # Triton multiplies in the threads that hold the last operand, so for one row the weights must come last.
     loads = [*a.definitions, ("a", a.code), *b.definitions, ("b", b.code)]
+    sharing, begin, stop = parts.span(0, frame.dim(k_size), step)
+    partial = splitting.Partial("sums", (shape[0], shape[1]), dtype=dtype)
     return template.lines_of(
         "matmul",
         definitions,
         shape=shape,
         dtype=spelling.type_name(dtype),
-        k_size=frame.dim(k_size),
+        sharing=sharing,
+        begin=begin,
+        stop=stop,
         step=step,
         section=template.section(form.operands[0].dtype, frame.settings.domain.maximum(k_size), step, lanes),
         multiplying=defined(list(dict.fromkeys(loads)), [multiply]),
-        epilogue=[*total, *template.epilogue(result, "sums", dtype)],
+        epilogue=[*total, *parts.merged([partial], ["sums += other_sums"], template.epilogue(result, "sums", dtype))],
     )
 
 
-TEMPLATES.add(TritonTemplate(variants, print_matmul), TiledMatmul, IntegerMatmul, DecodingMatmul)
+TEMPLATES.add(TritonTemplate(variants, print_matmul, split=split), TiledMatmul, IntegerMatmul, DecodingMatmul)

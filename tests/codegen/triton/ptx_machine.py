@@ -3,6 +3,7 @@ kernel, and what the threads of one program do to each other.
 
 Each warp runs alone from barrier to barrier. Registers and shared memory start as rubbish. An access that is misaligned
 or outside the launch's tensors fails, and so does a warp that touches what another has written since the last barrier.
+An atomic that orders memory speaks for the whole program, so barriers must part it from other warps' accesses.
 
 As a script it checks the cases that are named, or all of them, which takes a few minutes. The tests give it only a
 few kernels, so run it whole after a change to a printer or an upgrade of Triton.
@@ -31,13 +32,17 @@ from tests.codegen.triton.quantised_cases import QUANTISED
 
 LANES = np.arange(32)
 RUBBISH = np.full(32, 0x7FF97FD37FF97FD3, np.uint64)  # a NaN in every float type
+_ORDERING = np.empty(0, np.int64)  # stands for the addresses of an atomic that orders memory
 
 
 @contextmanager
 def emulated():
     """Within it, `backend="triton"` on the CPU builds the kernels that a GPU would get, and runs their PTX."""
 
-    def begin(target, version, signature):
+    real = TritonTarget.__init__
+
+    def initialise(target, *arguments):
+        real(target, *arguments)
         target.settings = replace(target.settings, interpreted=False)
 
     def build(target, program):
@@ -45,7 +50,7 @@ def emulated():
         return _Machine({each.cubin.name: PtxKernel(each) for each in built}), 0
 
     with (
-        mock.patch.multiple(TritonTarget, begin=begin, build=build),
+        mock.patch.multiple(TritonTarget, __init__=initialise, build=build),
         mock.patch("nox.runtime.arguments.alignment_bytes", return_value=16),
         mock.patch("nox.runtime.instance.alignment_bytes", return_value=16),
     ):
@@ -117,6 +122,8 @@ class PtxKernel:
                 touched.clear()
 
     def _require_no_race(self, touched):
+        for first in (first for first, _, addresses in touched if addresses is _ORDERING):
+            assert all(other == first for other, *_ in touched), f"the warps of {self.cubin.name} race with an atomic"
         written = defaultdict(set)
         for first, is_written, addresses in touched:
             if is_written:
@@ -216,14 +223,18 @@ class _Warp:
             memory[places] = data[self.active]
 
     def _atom(self, each):
-        """What the memory held is not returned: no kernel asks."""
         (address, (source,)), size = each.operands[-2:], bits_of(each.kinds[0]) // 8
         op = next(word for word in each.options if word in ("exch", "add", "min", "max", "and", "or", "xor"))
         memory, places = self._bytes(each, address, size, True)
-        for place, new in zip(places, self.read(source)[self.active, None]):
-            held = memory[place].view(f"u{size}").astype(np.uint64)
+        if "acq_rel" in each.options:
+            self.touched.append((self.first, False, _ORDERING))
+        before = np.zeros(32, np.uint64)
+        for lane, place, new in zip(LANES[self.active], places, self.read(source)[self.active, None]):
+            before[lane : lane + 1] = held = memory[place].view(f"u{size}").astype(np.uint64)
             merged = new if op == "exch" else compute(op, [], each.kinds, [held, new])
             memory[place] = merged.astype(f"u{size}").view(np.uint8)
+        if each.op == "atom":
+            self.write(each.operands[0], [before])
 
     _red = _atom
 
