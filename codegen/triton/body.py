@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from nox import symbolic as S
 from nox.codegen.triton import spelling
 from nox.codegen.triton.frame import truth
+from nox.codegen.triton.multiply_add import fused_sums
 from nox.codegen.triton.spelling import Argument, Text
 from nox.codegen.triton.tile import Tile
 from nox.dtypes import DataType
@@ -55,12 +56,13 @@ class TritonBody:
         self.lines: list[str] = []
         operands = (operand for scalar in self.kernel.scalars for operand in scalar.operands)
         self._uses = Counter([*operands, *self.kernel.roots()])
+        self._fused: dict[Scalar, K.Apply] = outer._fused if outer else fused_sums(self.frame.launch)
 
     def compute(self, roots: Iterable[Scalar]) -> None:
         """Prints what the roots need. A short value with one use is kept to be printed there."""
         for scalar in needs(self.kernel, roots, self.known):
             value = self.known[scalar] = self._spell(scalar)
-            if isinstance(value, Text):
+            if isinstance(value, Text) and scalar not in self._fused.values():
                 is_short = self._uses[scalar] == 1 and len(value.code) <= _LONGEST_INLINED
                 if not is_short or isinstance(scalar, K.Load | K.Reduce):
                     self.keep(scalar)
@@ -139,6 +141,13 @@ class TritonBody:
         if isinstance(scalar, K.Load):
             return loaded(self.tile.access(scalar.slot, scalar.offset, scalar.mask).load(), scalar.dtype)
         assert isinstance(scalar, K.Apply), f"the schedule must compute {scalar}"
+        if product := self._fused.get(scalar):
+            (other,) = (arg for arg in scalar.args if arg is not product)
+            operands = [self.known[arg] for arg in (*product.args, other)]
+            if scalar.op == "sub":
+                value = operands[place := 2 if other is scalar.args[1] else 0]
+                operands[place] = spelling.apply("neg", scalar.dtype, [value]) if isinstance(value, Text) else -value
+            return spelling.apply("fma", scalar.dtype, operands)
         first = scalar.args[0]
         if scalar.op == "cast" and isinstance(first, K.Index) and DataType.BOOL not in (first.dtype, scalar.dtype):
             return self._index(first.dim, scalar.dtype)

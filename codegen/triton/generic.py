@@ -13,6 +13,7 @@ from nox.codegen.render import indented
 from nox.codegen.triton import schedule, spelling
 from nox.codegen.triton.body import TritonBody, needs, store_roots
 from nox.codegen.triton.frame import Frame, defined
+from nox.codegen.triton.multiply_add import is_product
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, spread
@@ -113,7 +114,7 @@ class _Reduction:
             start = spelling.literal(identity(each.op, each.dtype), each.dtype)
             body.lines.append(f"{partial} = tl.full({everything}, {start}, {spelling.type_name(each.dtype)})")
         for each in reductions:
-            step = spelling.apply(each.op, each.dtype, [Text(partials[each]), self._term(inner, each, spread=False)])
+            step = self._step(inner, each, Text(partials[each]))
             inner.lines.append(f"{partials[each]} = {step.code}")
         for total, peak in softmaxes.items():
             self._softmax_step(inner, partials[total], peak)
@@ -127,6 +128,15 @@ class _Reduction:
             undefined = " & ".join(f"({test})" for test in tests) if len(tests) > 1 else tests[0]
             sums = self._across(total, Text(partials[total])).code
             body.supply(total, Text(f'tl.where({undefined}, float("nan"), {sums})'))
+
+    def _step(self, inner: TritonBody, reduce: K.Reduce, partial: Text) -> Text:
+        """The partial result with one more term. A product is added without being rounded first."""
+        term = reduce.body
+        if reduce.op != "add" or not is_product(term) or term in inner.known:
+            return spelling.apply(reduce.op, reduce.dtype, [partial, self._term(inner, reduce, spread=False)])
+        step = spelling.apply("fma", reduce.dtype, [*map(inner.text, term.args), partial])
+        inside = self.columns.inside
+        return spelling.apply("where", reduce.dtype, [Text(inside), step, partial]) if inside else step
 
     def _softmax_step(self, inner: TritonBody, total: str, peak: K.Reduce) -> None:
         """Online softmax: the sum of `exp(x - peak)` is rescaled whenever the running maximum rises."""

@@ -24,7 +24,7 @@ Launcher = Callable[..., None]
 
 ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 """Triton's defaults differ between releases. A fused `x * scale - peak` is not 0 where `x * scale` is the peak, which
-turns a masked row of a softmax into NaN; `tl.dot` and libdevice keep their own fused operations. Denormals are kept."""
+turns a masked row of a softmax into NaN. So the printers spell out each `fma` that is safe. Denormals are kept."""
 
 _triton_lock = threading.RLock()  # the interpreter keeps the running program in globals
 _NUMPY_TOO_NEW = "this Triton's interpreter cannot run loops under NumPy 2.4 or later; upgrade triton, or use numpy<2.4"

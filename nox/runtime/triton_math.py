@@ -115,6 +115,21 @@ def _unchanged(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@_device
+def _flushed_exp2(x: tl.tensor) -> tl.tensor:
+    """One instruction, where keeping denormal results takes four."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+def _normal_power_of_two(x: Any) -> Any:
+    return np.where(x < -126, np.float32(0), np.exp2(x))
+
+
+def _rounded_once(a: Any, b: Any, c: Any) -> Any:
+    """The interpreter's own `fma` rounds the product. Float64 holds that of two float32 numbers exactly."""
+    return (a.astype(np.float64) * b + c).astype(np.float32)
+
+
 def _erf(x: Any) -> Any:
     import torch  # not at the top, where it would be most of a build worker's start
 
@@ -162,6 +177,8 @@ if INTERPRETED:
     _type_comparisons_as_bool()
 
 exp = _elementwise(libdevice.exp, np.exp)
+flushed_exp2 = _elementwise(_flushed_exp2, _normal_power_of_two)
+fma = _elementwise(tl.fma, _rounded_once)
 expm1 = _elementwise(libdevice.expm1, np.expm1)
 log = _elementwise(libdevice.log, np.log)
 log1p = _elementwise(libdevice.log1p, np.log1p)
