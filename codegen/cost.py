@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nox import symbolic as S
 from nox.ir import scalar as K
-from nox.ir.kernel import extent
+from nox.ir.kernel import COMPUTED, extent
 from nox.ops.primitive import Templated
 from nox.runtime import program as P
 from nox.symbolic import Dim
@@ -16,7 +16,8 @@ def bytes_moved(step: P.Launch) -> Dim:
     reach: dict[int, Dim] = {}
     accesses = [(s.slot, kernel.axes_of(s)) for s in kernel.scalars if isinstance(s, K.Load)]
     accesses += [(store.slot, kernel.axes_of(store.offset)) for store in kernel.stores]
-    accesses += [(each.slot, frozenset(each.axes)) for each in (kernel.template.operands if kernel.template else ())]
+    operands = kernel.template.operands if kernel.template else ()
+    accesses += [(each.slot, frozenset(each.axes)) for each in operands if each.slot != COMPUTED]
     for slot, axes in accesses:
         reach[slot] = reach.get(slot, 0) + _on_host(step, S.product(map(extent, axes)))
     return S.total(S.minimum(n, step.buffers[i].numel) * step.buffers[i].dtype.itemsize for i, n in reach.items())

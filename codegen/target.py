@@ -59,6 +59,10 @@ class Target(ABC):
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         """A rule that turns matmul and conv, at least, into templates, external calls or plain primitives."""
 
+    def merge_launches(self, version: P.Version) -> P.Version:
+        """Joins those of its launches that take less time together."""
+        return version
+
     def add_workspaces(self, version: P.Version) -> P.Version:
         """Gives its launches the buffers that only their schedules need."""
         return version

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from nox import symbolic as S
 from nox.codegen.fusion.axes import invert
-from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, fresh_axes
+from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, all_axes, fresh_axes
 from nox.codegen.fusion.masks import Masks
+from nox.codegen.fusion.prologues import Prologues
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.control import ReadDim
@@ -68,6 +69,7 @@ class _Fuser:
         self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
         self._masks = Masks(self.positions)
+        self._prologues = Prologues(self, body, stored, self._epilogues)
         for node in self.positions:
             self._classify(node)
 
@@ -135,7 +137,9 @@ class _Fuser:
             return
         else:
             refusal = self._refusal(node, region, demands)
-        if refusal is None:
+        if refusal is None and (pair := _as_pair(node, demands)):
+            self.define(node, *pair)
+        elif refusal is None:
             for demand in demands:
                 self.define(node, demand)
         elif host := self._host(node, region, demands):
@@ -168,7 +172,8 @@ class _Fuser:
         if not op.suits_score_modifier and any(demand.modifier_axes is not None for demand in demands):
             return "a template's score modifier reads it"
         if isinstance(op, Reduce | Templated):
-            demand, *others = demands
+            pair = _as_pair(node, demands)
+            demand, *others = pair[:1] if pair else demands
             group, read = demand.group, demand.read
             if (
                 others
@@ -178,7 +183,9 @@ class _Fuser:
                 or S.symbols(*read.index) & set(group.lookups)
             ):
                 return "it is not read exactly once, plainly"
-            return self._row_refusal(node, op, demand) if isinstance(op, Reduce) else self._anchor_refusal(node, demand)
+            if isinstance(op, Reduce):
+                return self._row_refusal(node, op, demand)
+            return self._anchor_refusal(node, demand, len(demands))
         work: Dim = 0
         for demand in demands:
             axes = demand.group.axes_of(*demand.read.index, demand.read.mask)
@@ -204,10 +211,10 @@ class _Fuser:
             return "the kernel has rows of another length"
         return None if S.at_most(S.product(map(extent, rows)), node.output.type.numel) else "it would be recomputed"
 
-    def _anchor_refusal(self, node: Node, demand: Demand) -> str | None:
+    def _anchor_refusal(self, node: Node, demand: Demand, together: int) -> str | None:
         if demand.group.rows is not None:
             return "the kernel has reductions"
-        return None if _renaming(node, demand) is not None else "the kernel does not read each element once"
+        return "the kernel does not read each element once" if _renaming(node, demand, together) is None else None
 
     def _host(self, node: Node, region: Region, demands: Sequence[Demand]) -> Demand | None:
         """The first user, if it visits each element once and can store the value for the others on its way."""
@@ -230,30 +237,38 @@ class _Fuser:
         group.keep_rows(rows)
         return first
 
-    def define(self, node: Node, demand: Demand) -> None:
+    def define(self, node: Node, demand: Demand, partner: Demand | None = None) -> None:
         group, read = demand.group, demand.read
         site = Site(self, group, node, read.mask, demand.modifier_axes)
         if isinstance(node.op, Templated):
-            group.anchor = self._anchor(site, node.op, demand)
+            group.anchor = self._anchor(site, node.op, demand, 2 if partner else 1)
             group.definitions[read] = K.Hole(read.dtype, "result")
+            if partner:
+                group.definitions[partner.read] = K.Hole(read.dtype, "partner")
             return
         if isinstance(node.op, Reduce):
             group.keep_rows(group.axes_of(*read.index))
         group.definitions[read] = site.lower(read.index)
 
-    def _anchor(self, site: Site, op: Templated, demand: Demand) -> Anchor:
+    def _anchor(self, site: Site, op: Templated, demand: Demand, together: int) -> Anchor:
         node, group = site.node, site.group
-        addressed = node.inputs[: op.addressed(len(node.inputs))]
-        operands = [self._address(x, group.position, op.padding(i)) for i, x in enumerate(addressed)]
+        prologue = self._prologues.of(node, op, group.region)
+        addressed = range(1 if prologue else 0, op.addressed(len(node.inputs)))
+        operands = [self._address(node.inputs[i], group.position, op.padding(i)) for i in addressed]
         group.nodes.add(node)
         modifier = None
-        if spliced := op.score_modifier(site.inputs):
-            axes, index = _all_axes("h", spliced[0])
+        if prologue:
+            modifier = prologue.computation
+            group.nodes.update(prologue.nodes)
+            for value in prologue.loaded:
+                self._addressed_at[value].append(group.position)
+        elif spliced := op.score_modifier(site.inputs):
+            axes, index = all_axes("h", spliced[0])
             loops = tuple(axis for axis in axes if axis.limit != 0)
             modifier = ScoreModifier(axes, spliced[1](Site(self, group, node, 1, loops), index))
-        renaming = _renaming(node, demand)
+        renaming = _renaming(node, demand, together)
         assert renaming is not None
-        return Anchor(node, _all_axes("m", node.output.shape)[0], renaming, tuple(operands), modifier)
+        return Anchor(node, all_axes("m", node.output.shape)[0], renaming, tuple(operands), modifier, bool(prologue))
 
 
 @dataclass(frozen=True)
@@ -294,14 +309,27 @@ def _is_number(value: Value) -> bool:
     return uniform(value) is not None or (value.contents is not None and value.constant is None)
 
 
-def _all_axes(stem: str, shape: Shape) -> tuple[tuple[Sym, ...], Shape]:
-    """An axis for every dim, and the index that they make, in which an extent of 1 is plain 0."""
-    axes = tuple(S.axis(f"{stem}{i}", n) for i, n in enumerate(shape))
-    return axes, tuple(0 if n == 1 else axis for axis, n in zip(axes, shape))
+def _renaming(node: Node, demand: Demand, together: int = 1) -> dict[Sym, Dim] | None:
+    """The axes of the reading kernel in terms of those of a template's result, if it reads each element once.
+
+    With `together`, the demand is for the first of so many neighbours along the last axis.
+    """
+    *outer, last = node.output.shape or (1,)
+    *index, column = all_axes("m", node.output.shape)[1] or (0,)
+    read = S.exact_quotient(S.flatten(demand.read.index, node.output.shape), together)
+    if read is None or (count := S.exact_quotient(last, together)) is None:
+        return None
+    target = S.flatten((*index, column // together), (*outer, count))
+    return invert(read, demand.group.axes, S.product((*outer, count)), target)
 
 
-def _renaming(node: Node, demand: Demand) -> dict[Sym, Dim] | None:
-    """The axes of the reading kernel in terms of those of a template's result, if it reads each element once."""
-    shape = node.output.shape
-    target = S.flatten(_all_axes("m", shape)[1], shape)
-    return invert(S.flatten(demand.read.index, shape), demand.group.axes, S.product(shape), target)
+def _as_pair(node: Node, demands: Sequence[Demand]) -> tuple[Demand, Demand] | None:
+    """The demands for an element of a template's result and for the next, if these are all and it can pair them."""
+    if not (isinstance(node.op, Templated) and node.op.pairs_columns and len(demands) == 2):
+        return None
+    if demands[0].group is not demands[1].group or demands[0].read.mask != demands[1].read.mask:
+        return None
+    first, second = (S.flatten(each.read.index, node.output.shape) for each in demands)
+    if first - second == 1:
+        return demands[1], demands[0]
+    return (demands[0], demands[1]) if second - first == 1 else None

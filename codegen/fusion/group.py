@@ -45,8 +45,9 @@ class Anchor:
     node: Node
     axes: tuple[Sym, ...]
     renaming: dict[Sym, Dim]
-    operands: tuple[Address, ...]
+    operands: tuple[Address, ...]  # without the first, if `modifier` is the prologue that computes it
     modifier: ScoreModifier | None
+    has_prologue: bool = False
 
 
 @dataclass(eq=False)
@@ -116,6 +117,12 @@ def fresh_axes(stem: str, shape: Shape, order: Sequence[int]) -> tuple[tuple[Sym
     """Loop axes over a shape, outermost first and without those of extent 1, and the index that they make."""
     axes = {dim: S.axis(f"{stem}{i}", shape[dim]) for i, dim in enumerate(d for d in order if shape[d] != 1)}
     return tuple(axes.values()), tuple(axes.get(dim, 0) for dim in range(len(shape)))
+
+
+def all_axes(stem: str, shape: Shape) -> tuple[tuple[Sym, ...], Shape]:
+    """An axis for every dim, and the index that they make, in which an extent of 1 is plain 0."""
+    axes = tuple(S.axis(f"{stem}{i}", n) for i, n in enumerate(shape))
+    return axes, tuple(0 if n == 1 else axis for axis, n in zip(axes, shape))
 
 
 @dataclass(frozen=True)

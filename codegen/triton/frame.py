@@ -6,6 +6,7 @@ The grid has one axis.
 from __future__ import annotations
 
 import builtins
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from nox.codegen.triton import spelling
 from nox.codegen.triton.spec import Parameter, PrintedKernel, Settings, Variant
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
-from nox.ir.kernel import extent
+from nox.ir.kernel import Kernel, extent
 from nox.runtime.program import Argument, Buffer, Launch
 from nox.symbolic import Dim, Sym
 from nox.symbolic.expr import polynomial, terms
@@ -57,6 +58,12 @@ class Frame:
         for sym in self.kernel.dims:
             self.name(sym)
         self.pointers = [self._pointer_name(slot) for slot in range(len(self.kernel.slots))]
+
+    def around(self, kernel: Kernel) -> Frame:
+        """The same names and pointers, for a part of the kernel that is printed over other axes."""
+        part = copy.copy(self)
+        part.kernel = kernel
+        return part
 
     def name(self, sym: Sym) -> str:
         return self.variable(sym, sym.name)

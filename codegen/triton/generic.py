@@ -37,7 +37,7 @@ def print_generic(launch: Launch, name: str, settings: Settings, variant: Varian
         inner, group = schedule.contiguous_row(kernel, settings), schedule.group_of(kernel)
         sides = [Side(frame, "i", sorted(kernel.rows, key=lambda axis: axis is inner), size, lies[0])]
         alignment = (group, schedule.row_origin(kernel, settings)) if inner is None else (1, 0)
-        reduction = _Reduction(sides[0], Side(frame, "j", kernel.columns, variant.tile[1], lies[1], *alignment))
+        reduction = Reduction(sides[0], Side(frame, "j", kernel.columns, variant.tile[1], lies[1], *alignment))
         lines, summary = reduction.lines(), reduction.summary()
     elif (count := schedule.divided_at(kernel, settings)) is not None:
         parts = zip("ij", (kernel.rows[:count], kernel.rows[count:]), variant.tile, lies)
@@ -71,7 +71,7 @@ def _counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-class _Reduction:
+class Reduction:
     """A row that fits the tile is read once. A longer one is swept once for each reduction that needs another."""
 
     def __init__(self, rows: Side, columns: Side) -> None:
@@ -86,17 +86,10 @@ class _Reduction:
 
     def lines(self) -> list[str]:
         kernel, body = self.kernel, self.body
-        pending = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Reduce)]
+        self._reduce()
         if self.is_held:
-            for reduce in pending:
-                body.supply(reduce, self._across(reduce, self._term(body, reduce)))
             body.store(kernel.stores)
             return defined(self.columns.enter(), body.lines)
-        while pending:
-            ready = [each for each in pending if set(pending).isdisjoint(needs(kernel, [each.body], body.known))]
-            pairs = {each: peak for each in pending if (peak := _peak_of(each)) in ready and self.columns.size > 1}
-            self._sweep([each for each in ready if each not in pairs.values()], pairs)
-            pending = [each for each in pending if each not in body.known]
         wide = [store for store in kernel.stores if self._varies(kernel.axes_of(store))]
         if wide:
             inner = self._open(store_roots(kernel, wide))
@@ -104,6 +97,27 @@ class _Reduction:
             body.lines += self._loop(inner.lines)
         body.store([store for store in kernel.stores if store not in wide])
         return body.lines
+
+    def keeping(self, values: Sequence[Scalar]) -> list[str]:
+        """The lines that put these values of each row into variables, and store nothing."""
+        self._reduce()
+        for value in values:
+            self.body.compute([value])
+            self.body.keep(value)
+        return defined(self.columns.enter() if self.is_held else [], self.body.lines)
+
+    def _reduce(self) -> None:
+        kernel, body = self.kernel, self.body
+        pending = [scalar for scalar in kernel.scalars if isinstance(scalar, K.Reduce)]
+        if self.is_held:
+            for reduce in pending:
+                body.supply(reduce, self._across(reduce, self._term(body, reduce)))
+            return
+        while pending:
+            ready = [each for each in pending if set(pending).isdisjoint(needs(kernel, [each.body], body.known))]
+            pairs = {each: peak for each in pending if (peak := _peak_of(each)) in ready and self.columns.size > 1}
+            self._sweep([each for each in ready if each not in pairs.values()], pairs)
+            pending = [each for each in pending if each not in body.known]
 
     def _sweep(self, reductions: Sequence[K.Reduce], softmaxes: dict[K.Reduce, K.Reduce]) -> None:
         """One loop over the row. Each lane keeps its own partial result, and the lanes are combined afterwards."""

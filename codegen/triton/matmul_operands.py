@@ -13,6 +13,7 @@ from nox import symbolic as S
 from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import loaded
 from nox.codegen.triton.frame import Definition, Frame
+from nox.codegen.triton.prologue import computed_tile
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES
 from nox.codegen.triton.tile import ACROSS, Side, is_multiple
@@ -26,10 +27,11 @@ _SHORTEST_RUN = 16  # of weights with one scale, for which large tiles still fit
 
 @dataclass(frozen=True)
 class OperandTile:
-    """A tile, and the variables that it needs once the loop has set `start`."""
+    """A tile, and the variables that it needs once the loop has set `start`. `before` are lines ahead of the loop."""
 
     code: str
     definitions: list[Definition] = field(default_factory=list)
+    before: list[str] = field(default_factory=list)
 
 
 def k_size_of(form: Template) -> Dim:
@@ -53,6 +55,9 @@ def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) ->
     form = frame.kernel.template
     assert form
     x, k = form.operands[0], _along_k(frame, name, k_size_of(form), step, lie)
+    if form.modifier:
+        code, definitions, statistics = computed_tile(frame, form.modifier, outer, k)
+        return OperandTile(code, [*k.enter(frame.widened("start")), *definitions], statistics)
     if not isinstance(form.op, IntegerMatmul):
         return OperandTile(template.load(x, *outer, k), k.enter(frame.widened("start")))
     # Past the end of K the fill meets weights of zero.

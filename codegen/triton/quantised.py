@@ -74,6 +74,7 @@ class DecodingMatmul(Templated):
 
     bits: int
     blocks: tuple[int, ...]
+    takes_prologue = pairs_columns = True
 
     @property
     def label(self) -> str:

@@ -15,6 +15,7 @@ from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
 from nox.codegen.triton.quantised import decoding_matmul, multiply
+from nox.codegen.triton.side_by_side import merge_small_launches
 from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Schedules, Settings, Variant
 from nox.codegen.triton.templates.matmul import TiledMatmul, prefers_template
 from nox.dtypes import DataType
@@ -71,6 +72,9 @@ class TritonTarget(Target):
         if is_too_long(x.dtype, x.shape[-1], b.context.domain):
             return chunked_matmul(b, x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)
+
+    def merge_launches(self, version: P.Version) -> P.Version:
+        return merge_small_launches(version, self.device)
 
     def add_workspaces(self, version: P.Version) -> P.Version:
         counters = splitting.counters_of(self.device)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from nox import symbolic as S
 from nox.codegen.render import render
 from nox.codegen.triton import spelling
 from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.spec import Settings
-from nox.codegen.triton.tile import Side, Tile
+from nox.codegen.triton.tile import ACROSS, Side, Tile
 from nox.dtypes import DataType
+from nox.ir import scalar as K
 from nox.ir.kernel import Operand, extent
 from nox.symbolic import Dim, Sym
 
@@ -63,10 +67,35 @@ def computed(operand: Operand, load: str) -> str:
 
 def epilogue(tile: Tile, result: str, dtype: DataType) -> list[str]:
     """The kernel's stores, given the variable that holds a tile of the result, and its type."""
+    if any(isinstance(scalar, K.Hole) and scalar.name == "partner" for scalar in tile.frame.kernel.scalars):
+        return _paired_epilogue(tile, result, dtype)
     body = TritonBody(tile)
     body.fill("result", result, dtype)
     body.store(body.kernel.stores)
     return body.lines
+
+
+def _paired_epilogue(tile: Tile, result: str, dtype: DataType) -> list[str]:
+    """Splits the tile into its even and its odd columns, and stores over a tile that is half as wide."""
+    kernel = tile.frame.kernel
+    (columns,) = tile.sides_of(kernel.rows[-1:])
+    assert columns.size >= 4 and columns.lie and columns.origin == 0, "a tile of pairs has two or more, aligned"
+    axis = S.axis("pair", columns.extent // 2)
+    halved = kernel.map_dims(lambda dim: S.substitute(dim, {columns.position: 2 * axis}))
+    frame = tile.frame.around(replace(halved, rows=(*kernel.rows[:-1], axis)))
+    pairs = Side(frame, "pair", [axis], columns.size // 2, columns.lie)
+    height = math.prod(each.size for each in tile.sides) // columns.size
+    if columns.lie == ACROSS:
+        paired = f"tl.reshape({result}, [{height}, {pairs.size}, 2])"
+    else:
+        paired = f"tl.permute(tl.reshape({result}, [{pairs.size}, 2, {height}]), [0, 2, 1])"
+    even, odd = frame.fresh("even"), frame.fresh("odd")
+    body = TritonBody(Tile(frame, *(pairs if each is columns else each for each in tile.sides)))
+    body.fill("result", even, dtype)
+    body.fill("partner", odd, dtype)
+    body.store(frame.kernel.stores)
+    lines = [f"{even}, {odd} = tl.split({paired})", *body.lines]
+    return defined(pairs.enter(columns.start and f"({columns.start}) // 2"), lines)
 
 
 def lines_of(file: str, definitions: Sequence[Definition] = (), **values: Any) -> list[str]:

@@ -46,6 +46,7 @@ class Side:
         self.blocks = S.ceildiv(self.reach, size)
         is_exact = size == 1 or (self.origin == 0 and is_multiple(self.extent, size) and S.at_most(1, self.extent))
         self.inside = None if is_exact else frame.variable(("inside", self.name), f"{self.name}_inside")
+        self.start: str | None = None  # of the block that was entered last
 
     @property
     def name(self) -> str:
@@ -53,7 +54,7 @@ class Side:
 
     def enter(self, start: str | None = None) -> list[Definition]:
         """The variables for the block that begins at `start`, or for the first."""
-        frame = self.frame
+        frame, self.start = self.frame, start
         lanes = f"tl.arange(0, {self.size}){self.lie}"
         if self.size == 1:
             definitions = [(self.name, start or frame.widened("0"))]

@@ -66,6 +66,10 @@ PASSES = (
     Pass("share buffers", lambda version, job, gear: coalesce(version)),
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
+    Pass(
+        "merge small launches",
+        lambda version, job, gear: functools.reduce(lambda v, t: t.merge_launches(v), job.targets.values(), version),
+    ),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),
     Pass(
         "add workspaces",

@@ -19,6 +19,9 @@ from nox.ir.graph import Operation, map_dims
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Shape, Sym
 
+COMPUTED = -1
+"""The slot of a template's first operand if it lies in no buffer, because the template's prologue computes it."""
+
 
 def extent(axis: Sym) -> Dim:
     """The number of values that an axis takes."""
@@ -81,7 +84,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class ScoreModifier:
-    """A computation that a template splices in, over its own axes and a `Hole`."""
+    """A computation that a template splices in, over its own axes. That of attention starts from a `Hole`.
+
+    That of a matmul is its prologue: an element of the first operand, whose reductions run along the last axis.
+    """
 
     axes: tuple[Sym, ...]
     value: Scalar
@@ -90,7 +96,10 @@ class ScoreModifier:
 @dataclass(frozen=True)
 class Template:
     """A hand-scheduled body. It computes the hole "result" for each point of the kernel's rows, which are the dims of
-    the operation's result, and hands it to the kernel's stores."""
+    the operation's result, and hands it to the kernel's stores.
+
+    If they also use the hole "partner", they run only at even places of the last axis, and that is the next element.
+    """
 
     op: Operation
     operands: tuple[Operand, ...]
@@ -144,8 +153,8 @@ class Kernel:
         for scalar in self.scalars:
             axes = _axes_of_dims(scalar.dims, found).union(*(found[operand] for operand in scalar.operands))
             if isinstance(scalar, K.Hole):
-                axes = S.symbols(*(self.rows if scalar.name == "result" else modifier_axes))
-            found[scalar] = axes - set(self.columns) if isinstance(scalar, K.Reduce) else axes
+                axes = S.symbols(*(self.rows if scalar.name in ("result", "partner") else modifier_axes))
+            found[scalar] = axes - {*self.columns, *modifier_axes[-1:]} if isinstance(scalar, K.Reduce) else axes
             found.update((lookup.symbol, found[scalar]) for lookup in self.lookups if lookup.value is scalar)
         return found
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nox.ir.graph import Function, Node, Value
+from nox.ir.graph import Function, Node, Region, Value
 
 
 class Users:
     """A region that returns a value uses it, and so does an If or a Loop that captures it."""
 
-    def __init__(self, function: Function) -> None:
-        self.regions = [function.body, *(region for node in function.body.walk() for region in node.op.regions)]
+    def __init__(self, function: Function | Region) -> None:
+        body = function if isinstance(function, Region) else function.body
+        self.regions = [body, *(region for node in body.walk() for region in node.op.regions)]
         self._users: dict[Value, list[Node | None]] = defaultdict(list)
         for region in self.regions:
             for node in region.nodes:

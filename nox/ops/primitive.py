@@ -203,6 +203,12 @@ class Templated(Primitive):
     reads_padding: ClassVar[bool] = False
     """Whether the first operand may be a padded view, whose `Operand.mask` then tells the elements that exist."""
 
+    takes_prologue: ClassVar[bool] = False
+    """Whether it can compute a first operand of few rows itself, with reductions along them."""
+
+    pairs_columns: ClassVar[bool] = False
+    """Whether it can hand its epilogue two neighbours along the last axis together."""
+
     def padding(self, operand: int) -> float | None:
         """The number with which an operand may be padded and still be read where it lies, if there is one."""
         return 0 if self.reads_padding and operand == 0 else None

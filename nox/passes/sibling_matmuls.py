@@ -1,25 +1,29 @@
 """Merges the matmuls of one operand by several constant matrices, such as Q, K and V, into one wider matmul.
 
 Their biases become one addition, and each old result a slice. On a GPU that is one launch for three, on more programs.
-Quantised matrices are merged without decoding, if they are quantised alike.
+Quantised matrices are merged without decoding, if they are quantised alike. The columns of two whose results are only
+combined with each other, as in a gated feed-forward block, alternate, so that an epilogue can combine them.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
+from nox.dtypes import DataType
 from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder, Context
-from nox.ops.elementwise import apply, cast
+from nox.ops.elementwise import Cast, Map, apply, cast
 from nox.ops.folding import constant_of
 from nox.ops.linear import Matmul
-from nox.ops.primitive import ints
+from nox.ops.primitive import ViewPrimitive, ints
 from nox.ops.quantised import Dequantize, Quantised, quantised
 from nox.ops.widen import Widen, stored
 from nox.passes.patterns import bias_after
@@ -28,24 +32,60 @@ from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 _ACCESS_BYTES = 16  # slices start on multiples of this, so that their users keep their wide accesses
 
 
+@dataclass(frozen=True, eq=False)
+class _Sibling:
+    node: Node
+    parts: tuple[torch.Tensor, ...]  # the matrix, or its quantised values, scales and zero points
+    blocks: tuple[int, ...] | None  # if it is quantised
+
+    @property
+    def width(self) -> int:
+        return ints(self.node.inputs[1].shape)[1]
+
+
+_Family = dict[Hashable, _Sibling]
+"""The matmuls of one operand, by where their matrices lie in memory."""
+
+
 def merge_sibling_matmuls(function: Function, device: str) -> Function:
-    """Merges those on this device. A matrix that others read too is left alone, or it would be kept twice."""
-    users, scratch = Users(function), Builder(Context(function.domain))
+    """Merges those on this device. A matrix that others read too is left alone, or it would be kept twice.
+
+    Families with the same matrices share one merged matrix, as a model's passes for a prompt and for a token do.
+    """
+    users = Users(function)
+    families = list(_families(function, users, device))
+    matmuls = {each.node for family in families for each in family.values()}
+    private = (
+        {key: each for key, each in family.items() if _only_feeds(_source(each.node.inputs[1]), matmuls, users)}
+        for family in families
+    )
     rules: dict[Node, Rule] = {}
-    for region in users.regions:
-        families: dict[Hashable, list[tuple[Node, Quantised | None]]] = defaultdict(list)
-        for node in region.nodes:
-            if type(node.op) is Matmul and node.output.device == device and node.output.dtype.is_float:
-                x, weight = node.inputs
-                if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
-                    continue
-                q = quantised(scratch, weight)
-                kind = _coding(q) if q else getattr(stored(weight), "dtype", None)
-                if kind and _is_private(weight, users):
-                    families[x, kind].append((node, q))
-        for family in families.values():
-            rules |= _merge(family, users) if len(family) > 1 else {}
+    for related in _sharing_matrices(list(filter(None, private))):
+        widest = max(related, key=len)
+        if all(len(family) > 1 and family.keys() <= widest.keys() for family in related):
+            merged = _Merged(widest, all(_is_gated(family, users) for family in related))
+            for family in related:
+                rules |= merged.rules(family, users)
     return rewrite_nodes(function, rules)
+
+
+def _families(function: Function, users: Users, device: str) -> Iterator[_Family]:
+    scratch = Builder(Context(function.domain))
+    for region in users.regions:
+        families: dict[Hashable, _Family] = defaultdict(dict)
+        for node in region.nodes:
+            if type(node.op) is not Matmul or node.output.device != device or not node.output.dtype.is_float:
+                continue
+            x, weight = node.inputs
+            if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
+                continue
+            q = quantised(scratch, weight)
+            if kind := _coding(q) if q else getattr(stored(weight), "dtype", None):
+                datas = map(constant_of, (q.values, q.scale, q.zero)) if q else [stored(weight)]
+                parts = tuple(data for data in datas if data is not None)
+                key = kind, weight.dtype, *((data.data_ptr(), data.shape, data.stride()) for data in parts)
+                families[x, kind].setdefault(key, _Sibling(node, parts, q.blocks if q else None))
+        yield from families.values()
 
 
 def _coding(q: Quantised) -> Hashable:
@@ -56,45 +96,111 @@ def _coding(q: Quantised) -> Hashable:
     return q.values.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
 
 
-def _is_private(weight: Value, users: Users) -> bool:
-    while weight.operands and users.only(weight):
-        weight = weight.operands[0]
-    return users.only(weight) is not None
+def _source(weight: Value) -> Value:
+    return _source(weight.operands[0]) if weight.operands else weight
 
 
-def _side_by_side(matrices: Sequence[Value], widths: Sequence[int]) -> Value:
-    """A scale or a zero point that has one row or one column is repeated to match the others."""
-    datas = [data for each in matrices if (data := constant_of(each)) is not None]
-    rows = max(map(len, datas))
-    data = torch.cat([each.expand(rows, width) for each, width in zip(datas, widths, strict=True)], 1)
-    return Value(matrices[0].type.with_shape(data.shape), matrices[0].name, constant=data)
+def _only_feeds(value: Value, matmuls: Collection[Node], users: Users) -> bool:
+    """Whether nothing reads the value but these, as their matrix, perhaps by way of views and decoding."""
+
+    def feeds(node: Node) -> bool:
+        if isinstance(node.op, ViewPrimitive | Cast | Widen | Dequantize):
+            return _only_feeds(node.output, matmuls, users)
+        return node in matmuls and node.inputs[0] is not value
+
+    return all(node is not None and feeds(node) for node in users.of(value))
 
 
-def _merge(members: Sequence[tuple[Node, Quantised | None]], users: Users) -> dict[Node, Rule]:
-    family, quantised_parts = [node for node, _ in members], [q for _, q in members if q]
-    kind, widths = family[0].inputs[1].type, ints([node.inputs[1].shape[1] for node in family])
-    floats = [node.inputs[1].operands if node.inputs[1].made_by(Widen) else node.inputs[1:] for node in family]
-    operands = [(q.values, q.scale, q.zero) for q in quantised_parts] or floats
-    parts = [_side_by_side(alike, widths) for alike in zip(*operands)]
-    bias = torch.zeros(sum(widths), dtype=kind.dtype.torch)
-    biases = Value(kind.with_shape((1, len(bias))), f"{family[0].output.name} biases", constant=bias[None])
-    adders: list[Node] = []
+def _sharing_matrices(families: Sequence[_Family]) -> Iterator[list[_Family]]:
+    """The families, in groups of which no two have a matrix in common."""
+    holders: dict[Hashable, list[_Family]] = defaultdict(list)
+    for family in families:
+        for key in family:
+            holders[key].append(family)
+    while holders:
+        pending, related = [next(iter(holders))], dict[int, _Family]()
+        while pending:
+            for family in holders.pop(pending.pop(), ()):
+                related[id(family)] = family
+                pending += family
+        yield list(related.values())
 
-    def part(start: int, width: int, b: Builder, match: Match) -> Value:
-        weight = b.emit(Dequantize(quantised_parts[0].blocks, kind.dtype), *parts) if quantised_parts else parts[0]
-        with b.on_behalf_of(tuple(name for node in family for name in node.origin)):
-            wide = b.emit(Matmul(), match.inputs[0], cast(b, weight, kind.dtype))  # made once for the family
-        with b.on_behalf_of(tuple(name for node in adders for name in node.origin)):
-            wide = apply(b, "add", wide, biases) if bias.any() else wide
-        return views.narrow(b, wide, 1, start, width)
 
-    rules: dict[Node, Rule] = {}
-    start = 0
-    for node, width in zip(family, widths):
-        rules[node] = partial(part, start, width)
-        if found := bias_after(node.output, users):
-            adder, place, bias[start : start + width] = found
-            rules[adder] = passing_on(place)
-            adders.append(adder)
-        start += width
-    return rules
+def _is_gated(family: _Family, users: Users) -> bool:
+    """Whether it is two float matmuls, of whose results nothing is kept but an elementwise combination."""
+    nodes = [each.node for each in family.values()]
+    x, results = nodes[0].inputs[0], [node.output for node in nodes]
+    if len(results) != 2 or results[0].shape != results[1].shape or x.dtype.compute is not DataType.FLOAT32:
+        return False
+    if _source_of_views(x).made_by(Dequantize):  # an 8-bit matmul
+        return False
+    first, second = (_elementwise_from(result, users) for result in results)
+    return all(_is_elementwise(node) for value in first ^ second for node in users.of(value)) and bool(first & second)
+
+
+def _source_of_views(value: Value) -> Value:
+    return _source_of_views(value.operands[0]) if value.made_by(ViewPrimitive) else value
+
+
+def _elementwise_from(value: Value, users: Users) -> set[Value]:
+    found, pending = set(), [value]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += (node.output for node in users.of(value) if node and _is_elementwise(node))
+    return found
+
+
+def _is_elementwise(node: Node | None) -> bool:
+    return node is not None and isinstance(node.op, Map | Cast | views.Reshape)
+
+
+class _Merged:
+    """The matrices of a family as one. Their columns lie side by side, or alternate."""
+
+    def __init__(self, family: _Family, alternates: bool) -> None:
+        siblings = list(family.values())
+        widths, weight = [each.width for each in siblings], siblings[0].node.inputs[1]
+        self._kind, self._blocks, self._width = weight.type, siblings[0].blocks, sum(widths)
+        starts = itertools.accumulate(widths, initial=0)
+        self._columns = {
+            key: range(place, self._width, 2) if alternates else range(start, start + width)
+            for place, (key, start, width) in enumerate(zip(family, starts, widths))
+        }
+        self._parts = [
+            self._literal(self._joined(alike), _source(weight).name) for alike in zip(*(x.parts for x in siblings))
+        ]
+
+    def rules(self, family: _Family, users: Users) -> dict[Node, Rule]:
+        """For a family that has all of the matrices, or some."""
+        nodes, adders = [each.node for each in family.values()], list[Node]()
+        bias = torch.zeros(1, self._width, dtype=self._kind.dtype.torch)
+        biases = self._literal(bias, f"{nodes[0].output.name} biases")
+
+        def part(columns: range, b: Builder, match: Match) -> Value:
+            dtype = self._kind.dtype
+            weight = b.emit(Dequantize(self._blocks, dtype), *self._parts) if self._blocks else self._parts[0]
+            with b.on_behalf_of(tuple(name for node in nodes for name in node.origin)):
+                wide = b.emit(Matmul(), match.inputs[0], cast(b, weight, dtype))  # made once for the family
+            with b.on_behalf_of(tuple(name for node in adders for name in node.origin)):
+                wide = apply(b, "add", wide, biases) if bias.any() else wide
+            return b.emit(views.Slice((0, columns.start), (1, columns.step), (wide.shape[0], len(columns))), wide)
+
+        rules: dict[Node, Rule] = {}
+        for node, columns in zip(nodes, map(self._columns.__getitem__, family)):
+            rules[node] = partial(part, columns)
+            if found := bias_after(node.output, users):
+                adder, place, bias[0, columns.start : columns.stop : columns.step] = found
+                rules[adder] = passing_on(place)
+                adders.append(adder)
+        return rules
+
+    def _joined(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A scale or a zero point that has one row or one column is repeated to match the others."""
+        joined = matrices[0].new_empty(self._width, max(map(len, matrices))).T  # as a linear layer's weights lie
+        for matrix, columns in zip(matrices, self._columns.values(), strict=True):
+            joined[:, columns.start : columns.stop : columns.step] = matrix
+        return joined
+
+    def _literal(self, data: torch.Tensor, name: str) -> Value:
+        return Value(self._kind.with_shape(data.shape).with_dtype(DataType.of(data.dtype)), name, constant=data)

@@ -59,6 +59,8 @@ class _Schedule(NamedTuple):
 class TiledMatmul(Matmul):
     """A matmul that a template computes, from operands that are contiguous along either of their last two axes."""
 
+    takes_prologue = pairs_columns = True
+
     @property
     def label(self) -> str:
         return "matmul"
@@ -254,7 +256,7 @@ def _loop(
         definitions,
         shape=shape,
         dtype=spelling.type_name(dtype),
-        sharing=sharing,
+        sharing=[*a.before, *b.before, *sharing],
         begin=begin,
         stop=stop,
         step=step,

@@ -19,9 +19,10 @@ from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from tests.codegen.triton import cases
+from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.quantised_cases import QUANTISED
 
-CASES = cases.CASES | QUANTISED
+CASES = cases.CASES | QUANTISED | FUSED
 HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(

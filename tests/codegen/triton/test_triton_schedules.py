@@ -11,11 +11,12 @@ from nox.codegen.triton.tile import Side
 from nox.errors import CompileError, InputError
 from tests.codegen.triton import cases
 from tests.codegen.triton.cases import attend
+from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
 
-CASES = cases.CASES | QUANTISED
+CASES = cases.CASES | QUANTISED | FUSED
 
 
 def run(case, points=None, **options):
