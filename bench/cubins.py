@@ -11,7 +11,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import nox
 from bench import cli, hazards, runtimes
@@ -21,9 +21,10 @@ from nox.codegen.target import Options
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins
 from nox.codegen.triton.matmul_operands import has_narrow_loads
+from nox.codegen.triton.matmul_schedules import is_by_row
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import GPU_SPECS, GpuSpec, PrintedKernel, Settings
-from nox.codegen.triton.templates.matmul import TiledMatmul, has_few_rows
+from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.codegen.triton.tile import is_multiple
 from nox.compiler.job import Job
 from nox.compiler.passes import run_passes
@@ -73,22 +74,24 @@ class Checked:
 class Lowered:
     function: Function
     steps: Sequence[P.Step]
+    settings: Settings
 
 
 def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
     """What `nox.compile` would launch on such GPUs."""
     job = Job.of(freeze(graph), Options(arch=architectures, dtype=None if dtype == "float32" else dtype))
-    return Lowered(job.function, run_passes(job)[0].steps)
+    settings = Settings(job.function.domain, tuple(GPU_SPECS[name] for name in architectures))
+    return Lowered(job.function, run_passes(job)[0].steps, settings)
 
 
 def check(programs: Sequence[Lowered], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
-    """Builds each distinct kernel for each GPU."""
+    """Builds each distinct kernel, of every schedule that a launch may get, for each GPU."""
     gpus, kernels = tuple(GPU_SPECS[name] for name in architectures), {}
     for program in programs:
-        settings = Settings(program.function.domain, gpus)
         for launch in (step for step in P.walk(program.steps) if isinstance(step, P.Launch)):
-            printed = printer.print_kernel(launch, f"{launch.label}_kernel", settings)
-            kernels.setdefault(printed, (launch, settings))
+            for _, variant in printer.schedules(launch, program.settings):
+                settings = replace(program.settings, variant=variant)
+                kernels.setdefault(printer.print_kernel(launch, f"{launch.label}_kernel", settings), (launch, settings))
     jobs = [(printed, gpu) for printed in kernels for gpu in gpus]
     return [
         Checked(kernels[printed][0], printed, gpu, built, list(_problems(*kernels[printed], gpu, built)))
@@ -114,10 +117,12 @@ def _problems(launch: P.Launch, settings: Settings, gpu: GpuSpec, built: BuiltKe
     is_wide = multiplies and not (is_quantised and has_narrow_loads(form))
     if (is_wide or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
         yield "has no 16-byte load"
-    is_odd = is_quantised and not is_multiple(extent(kernel.rows[-1]), 16)  # no one alignment serves a tile's rows
-    if any(_streams(kernel, settings, *each) for each in stores) and not is_odd and not WIDE_STORE.search(built.ptx):
+    is_odd = multiplies and not is_multiple(extent(kernel.rows[-1]), 16)  # no one alignment serves a tile's rows
+    by_row = multiplies and is_by_row(settings.variant)  # which stores a few elements for all that it reads
+    streams_out = any(_streams(kernel, settings, *each) for each in stores) and not (is_odd or by_row)
+    if streams_out and not WIDE_STORE.search(built.ptx):
         yield "has no 16-byte store"
-    has_tiles = multiplies and (not is_quantised or has_few_rows(kernel) != 1)
+    has_tiles = multiplies and not by_row
     cores = {1: INTEGER_CORES, 2: TENSOR_CORES}.get(form.operands[0].dtype.itemsize) if has_tiles else None
     if cores and not cores.search(built.ptx):
         yield "uses no tensor cores"

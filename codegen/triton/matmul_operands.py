@@ -18,7 +18,9 @@ from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES
 from nox.codegen.triton.tile import ACROSS, Side, is_multiple
 from nox.dtypes import DataType
+from nox.ir.graph import TensorType
 from nox.ir.kernel import Operand, Template
+from nox.ops.primitive import Templated
 from nox.symbolic import Dim
 
 VARIABLES = ["k", "k_across", "k_down", "weight_k", "byte", "block", "quantised", "scale", "zero"]
@@ -36,6 +38,12 @@ class OperandTile:
 
 def k_size_of(form: Template) -> Dim:
     return S.product(form.operands[0].shape[-2 if isinstance(form.op, IntegerMatmul) else -1 :])
+
+
+def is_packed(form: Template) -> bool:
+    """Whether K is the last axis of the second operand."""
+    y = form.operands[1]
+    return isinstance(form.op, Templated) and form.op.packing(TensorType(y.shape, y.dtype, "cuda")) is not None
 
 
 def has_narrow_loads(form: Template) -> bool:
@@ -79,9 +87,9 @@ def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -
                 template.computed(halves, template.load(halves, *outer, k)), k.enter(frame.widened("start"))
             )
         return _decoded(frame, form.op, form.operands, outer, step)
-    y, is_integer = form.operands[1], isinstance(form.op, IntegerMatmul)
-    k = _along_k(frame, name, y.shape[-1 if is_integer else -2], step, lie)
-    sides = (*outer, k) if is_integer else (*outer[:-1], k, outer[-1])
+    y = form.operands[1]
+    k = _along_k(frame, name, y.shape[-1 if is_packed(form) else -2], step, lie)
+    sides = (*outer, k) if is_packed(form) else (*outer[:-1], k, outer[-1])
     return OperandTile(template.load(y, *sides), k.enter(frame.widened("start")))
 
 

@@ -107,9 +107,9 @@ def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:
         return conv_as_reduction(b, op, *wide) if isinstance(op, Conv) else matmul_as_reduction(b, *wide)
     if isinstance(op, Conv):
         return _conv(b, op, x, y)
-    weights = _whole_words(b, _transposed(b, _unstacked(b, y)))
+    weights = _whole_words(b, transposed(b, unstacked(b, y)))
     rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
-    return b.emit(IntegerMatmul("matmul"), rows, _stacked_like(b, weights, x))
+    return b.emit(IntegerMatmul("matmul"), rows, stacked_like(b, weights, x))
 
 
 def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
@@ -118,24 +118,24 @@ def decoding_matmul(b: Builder, x: Value, y: Value) -> Value | None:
         return None
     if result := _decoding_right(b, x, y):
         return result
-    result = _decoding_right(b, _transposed(b, y), _transposed(b, _unstacked(b, x))) if quantised(b, x) else None
-    return result and _transposed(b, result)
+    result = _decoding_right(b, transposed(b, y), transposed(b, unstacked(b, x))) if quantised(b, x) else None
+    return result and transposed(b, result)
 
 
 def _decoding_right(b: Builder, x: Value, y: Value) -> Value | None:
-    if (source := _unstacked(b, y)).made_by(Widen):
-        halves = _whole_words(b, _transposed(b, source.operands[0]))
-        return b.emit(DecodingMatmul(16, (1, 1)), x, _stacked_like(b, halves, x))
+    if (source := unstacked(b, y)).made_by(Widen):
+        halves = _whole_words(b, transposed(b, source.operands[0]))
+        return b.emit(DecodingMatmul(16, (1, 1)), x, stacked_like(b, halves, x))
     parts = quantised(b, source)
     found = parts and unsigned(b, parts)
     if not found or max(found[0].blocks[:-2], default=1) > 1:
         return None
     q, bits = found
-    values, scale, zero = (_transposed(b, each) for each in (q.values, q.scale, q.zero))
+    values, scale, zero = (transposed(b, each) for each in (q.values, q.scale, q.zero))
     values = _whole_words(b, two_to_a_byte(b, values, values.rank - 1) if bits == 4 else values)
     scale = scale if scale.dtype.compute is DataType.FLOAT32 else cast(b, scale, DataType.FLOAT32)
     op = DecodingMatmul(bits, (q.blocks[-1], q.blocks[-2]))
-    return b.emit(op, x, *(_stacked_like(b, each, x) for each in (values, scale, zero)))
+    return b.emit(op, x, *(stacked_like(b, each, x) for each in (values, scale, zero)))
 
 
 def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
@@ -156,17 +156,17 @@ def _conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     return views.move_axis(b, b.emit(Copy(), result), -1, 1)
 
 
-def _transposed(b: Builder, x: Value) -> Value:
+def transposed(b: Builder, x: Value) -> Value:
     return views.move_axis(b, x, -1, -2)
 
 
-def _unstacked(b: Builder, y: Value) -> Value:
+def unstacked(b: Builder, y: Value) -> Value:
     """Matrices that are repeated along the stack, each once."""
     source = unbroadcast(y)
     return views.broadcast(b, source, (*source.shape[:-2], *y.shape[-2:]))
 
 
-def _stacked_like(b: Builder, y: Value, x: Value) -> Value:
+def stacked_like(b: Builder, y: Value, x: Value) -> Value:
     return views.broadcast(b, y, (*x.shape[:-2], *y.shape[-2:]))
 
 

@@ -60,13 +60,13 @@ class Split:
 
 
 def split(
-    groups: Dim, most_parts: Dim, shapes: Iterable[tuple[int, int]], settings: Settings, per_processor: int = 2
+    groups: Dim, most_parts: Dim, shapes: Iterable[tuple[int, int]], settings: Settings, per_processor: float = 2
 ) -> Split | None:
     """As many parts as give each processor `per_processor` programs or fewer. None if that is never more than one.
 
     `groups` is the number of programs without a split, and `shapes` are those of one program's partial results.
     """
-    programs = min(per_processor * processors(settings), 2 * COUNTERS)
+    programs = min(int(per_processor * processors(settings)), 2 * COUNTERS)
     programs = min(programs, _INTERPRETED_PROGRAMS) if settings.interpreted else programs
     (fewest, most), longest = settings.domain.min_max(groups), settings.domain.maximum(most_parts)
     if most == 0 or min(programs // max(fewest, 1), longest) < 2:

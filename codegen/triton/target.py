@@ -17,7 +17,7 @@ from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long,
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.side_by_side import merge_small_launches
 from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Schedules, Settings, Variant
-from nox.codegen.triton.templates.matmul import TiledMatmul, prefers_template
+from nox.codegen.triton.templates.matmul import tiled_matmul
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
@@ -65,10 +65,8 @@ class TritonTarget(Target):
         x, y = inputs
         if gathers_matrices(x, y):
             return matmul_as_reduction(b, x, y)
-        if (decoding := decoding_matmul(b, x, y)) is not None:
-            return decoding
-        if prefers_template(x.type, y.type, b.context.domain):
-            return b.emit(TiledMatmul(), x, y)
+        if (result := decoding_matmul(b, x, y) or tiled_matmul(b, x, y)) is not None:
+            return result
         if is_too_long(x.dtype, x.shape[-1], b.context.domain):
             return chunked_matmul(b, x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)

@@ -14,6 +14,8 @@ from nox.symbolic.printer import PRODUCT, SUM
 DOWN, ACROSS = "[:, None]", "[None, :]"
 """The two ways in which a side can lie in a tile of two."""
 
+SMALLEST_SIDE = 16  # of an operand of `tl.dot`
+
 
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()

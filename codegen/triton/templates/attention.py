@@ -16,8 +16,7 @@ from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
 from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.templates import segments
-from nox.codegen.triton.templates.matmul import SMALLEST_SIDE
-from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, power_of_two, spread
+from nox.codegen.triton.tile import ACROSS, DOWN, SMALLEST_SIDE, Side, Tile, power_of_two, spread
 from nox.dtypes import DataType
 from nox.ir.kernel import Kernel
 from nox.ops.linear import Attention

@@ -168,7 +168,7 @@ GENERIC = {
 
 TEMPLATES = {
     "matmul": Case(lambda x, w, b: nox.relu(x @ w + b), [(N, 72), (72, 136), (136,)], at((70,), (1,), (0,)), "nm.dot"),
-    "matmul of one row": Case(lambda x, w: x @ w.t(), [(1, 8), (200, 8)], shows="nm.dot"),
+    "matmul of one row": Case(lambda x, w: x @ w.t(), [(1, 8), (200, 8)], shows="of one row"),
     "matmul in bands": Case(lambda x, w: x @ w, [(N, 8), (8, 520)], at((300,), (3,)), "band"),
     "batched matmul": Case(
         lambda x, y: (x.transpose(2, 3) @ y).transpose(1, 2), [(2, 3, 40, N), (3, 40, 24)], at((37,), (1,)), "nm.dot"

@@ -28,6 +28,7 @@ from nox.codegen.triton.target import TritonTarget
 from nox.runtime.triton_device import Device
 from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.fused_cases import FUSED
+from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
 from tests.codegen.triton.quantised_cases import QUANTISED
 
@@ -273,7 +274,7 @@ class _Warp:
 
 
 if __name__ == "__main__":
-    cases = CASES | QUANTISED | FUSED
+    cases = CASES | QUANTISED | MATMULS | FUSED
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)

@@ -142,7 +142,7 @@ DECODING = {
     "one column of weights and a lookup": Case(
         lambda x, table, i: x @ _COLUMN() + table[i],
         [(N, 2), (10,), ((N, 1), "int64")],
-        at((9,), (2,)),
+        at((70,), (2,), (1,)),
         "nm.decoded",
     ),
     "a stack of weights": decoding([(2, 3, N, 32)], weights_of((3, 32, 10), (3, 1, 10), 4), rows=(20, 1)),

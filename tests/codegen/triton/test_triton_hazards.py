@@ -20,9 +20,10 @@ from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from tests.codegen.triton import cases
 from tests.codegen.triton.fused_cases import FUSED
+from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 
-CASES = cases.CASES | QUANTISED | FUSED
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED
 HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(

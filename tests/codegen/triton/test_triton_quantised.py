@@ -5,9 +5,6 @@ import torch
 
 import nox
 from bench import cubins
-from nox import symbolic as S
-from nox.codegen.triton import printer
-from nox.codegen.triton.spec import GPU_SPECS, Settings
 from nox.runtime.program import Launch
 from tests.codegen.triton.quantised_cases import QUANTISED, requantised, weights_of, whole
 from tests.codegen.triton.races import watched
@@ -45,16 +42,6 @@ def test_each_byte_and_each_scale_is_loaded_once(rows):
     (launch,) = launches
     loaded_bytes = sum(part.size for parts in launch.reads.values() for part in parts)
     assert loaded_bytes == 64 * 256 // 2 + 64 * 8 * 5 + len(launch.order) * rows * 256 * 4
-
-
-def test_one_row_gives_every_processor_a_program_where_many_take_large_tiles():
-    graph, gpu = linear(weights_of((768, 64), (768, 1)), 64), GPU_SPECS["sm_90"]
-    (launch,) = launches_of(graph)
-    (programs,) = printer.print_kernel(
-        launch, "kernel", Settings(cubins.program_of(graph).function.domain, (gpu,))
-    ).grid
-    one, many = (S.evaluate(programs, dict.fromkeys(launch.kernel.dims, rows)) for rows in (1, 1024))
-    assert gpu.processors <= one and many == 1024 * 768 // (64 * 64)
 
 
 def test_a_conv_copies_neither_its_windows_nor_its_padding():

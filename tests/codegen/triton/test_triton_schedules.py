@@ -12,11 +12,12 @@ from nox.errors import CompileError, InputError
 from tests.codegen.triton import cases
 from tests.codegen.triton.cases import attend
 from tests.codegen.triton.fused_cases import FUSED
+from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
 
-CASES = cases.CASES | QUANTISED | FUSED
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED
 
 
 def run(case, points=None, **options):
