@@ -28,11 +28,15 @@ def schedule(
     namer, sizes = Namer(), placement.sizes
     placed = {b: replace(b, data=None, offset_bytes=at, planned_bytes=sizes[b]) for b, at in placement.offsets.items()}
 
+    def device_of(step: Step) -> str | None:
+        device = P.device_of(step)
+        return None if device and isinstance(step, P.Branch) and not targets[device].takes_branches else device
+
     def finished(version: Version) -> Version:
         fault_checks = (P.CheckFaults(),) if version.faults else ()
 
         def block(steps: Sequence[Step]) -> Iterator[Step]:
-            for device, group in itertools.groupby(steps, _device):
+            for device, group in itertools.groupby(steps, device_of):
                 run: list[Any] = list(group)
                 yield from (
                     targets[device].schedule(run, namer) if device else (x for step in run for x in on_host(step))
@@ -52,8 +56,3 @@ def schedule(
         return replace(version, steps=tuple(block(version.steps)))
 
     return Program(name, signature, tuple(map(finished, versions)), placement.plan.thread_scratch_bytes, debug)
-
-
-def _device(step: Step) -> str | None:
-    """The device in whose runs the step lies, unless the host carries it out."""
-    return step.device if isinstance(step, P.Launch) else step.external.device if isinstance(step, P.Call) else None

@@ -30,6 +30,7 @@ class Options:
     dtype: Any = None
     tf32: bool = False
     tune: bool = False
+    defer_index_checks: bool = False
 
     def architectures(self, cuda: bool) -> tuple[str, ...]:
         names = [self.arch] if isinstance(self.arch, str | int) else list(self.arch or ())
@@ -38,6 +39,8 @@ class Options:
 
 class Target(ABC):
     """Takes one device's part of one compilation from the graph to a `Binary`. The methods are called in this order."""
+
+    takes_branches = False  # one that holds only its launches then lies within a run
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         self.device, self.options, self.domain = device, options, domain
@@ -67,6 +70,10 @@ class Target(ABC):
         """Gives its launches the buffers that only their schedules need."""
         return version
 
+    def arrange(self, version: P.Version) -> P.Version:
+        """The last change to the steps before their memory is planned."""
+        return version
+
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
         """The memory beside the arena that each CPU thread needs for these launches."""
         return 0
@@ -75,7 +82,7 @@ class Target(ABC):
         """Sees a whole version, with its buffers in place, before its runs are scheduled."""
 
     @abstractmethod
-    def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> Sequence[P.Run | P.NativeRun]:
+    def schedule(self, steps: Sequence[Any], namer: Namer) -> Sequence[P.Run | P.NativeRun]:
         """Chooses and prints the kernels of consecutive steps on its device. `namer` gives their names."""
 
     def python_source(self) -> tuple[Sequence[str], Sequence[str]]:

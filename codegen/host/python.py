@@ -34,7 +34,8 @@ def print_module(
         definitions = [*definitions, render("templates/c/frame.py.j2", fields=fields)]
     body = [
         *(f"{variable} = {expression}" for expression, variable in printer.loaded.items()),
-        *(line for function in functions for line in ("", *function)),
+        *printer.statements,
+        *(line for function in (*printer.runs, *functions) for line in ("", *function)),
         "",
         f"return {{{', '.join(f'{version.gear}: {name}' for name, version in versions.items())}}}",
     ]
@@ -56,6 +57,8 @@ class _Printer:
         self.variable, self.dim = self.names.variable, Printer(self.names.variable)
         self.imports: set[str] = set()
         self.loaded: dict[str, str] = {}  # the variable of each expression that is computed when the instance is made
+        self.statements: list[str] = []  # what else is done then
+        self.runs: list[list[str]] = []  # the functions that are defined then too
         self.frame, self.has_frame = program.frame(), False
         self._externals = program.externals()
         self._devices = {buffer.device for version in program.versions for buffer in version.buffers()}
@@ -99,8 +102,8 @@ class _Printer:
                 return [f"{self.variable(symbol)} = {self._element(view)}"]
             case P.Require():
                 return self._require(step)
-            case P.CheckFaults():
-                return self._check_faults()
+            case P.CheckFaults(may_wait):
+                return self._check_faults(may_wait)
             case P.Branch(condition, then, otherwise, origin):
                 lines = [*comment(origin), f"if {self.dim.condition(condition)}:"]
                 lines += indented(self._counted(then) or ["pass"])
@@ -126,12 +129,16 @@ class _Printer:
         raising = f"raise errors.{step.error}({'f' if '{' in text or '}' in text else ''}{text!a})"
         return [f"if not {self.dim.condition(step.condition, binding=1)}:", *indented([*self._check_faults(), raising])]
 
-    def _check_faults(self) -> list[str]:
+    def _check_faults(self, may_wait: bool = True) -> list[str]:
         lines = []
         for each in self._version.faults:
             self.imports.add("from nox.runtime.faults import Faults")
             words = f"{self._base(each.buffer)}[{self.names.offset(each.buffer)}:][:{each.buffer.planned_bytes}]"
-            lines.append(f"{self._at_load('faults', f'Faults({words}, {list(each.sites)!a})')}.check()")
+            faults = self._at_load("faults", f"Faults({words}, {list(each.sites)!a})")
+            if may_wait or each.buffer.device == "cpu":
+                lines.append(f"{faults}.check()")
+            else:
+                self.statements.append(f"code['defer']({faults})  # until module.check_indices()")
         return lines
 
     def _repeat(self, step: P.Repeat) -> list[str]:
@@ -169,17 +176,57 @@ class _Printer:
         stem = "device" if len(self._devices) < 2 else run.device
         device = self._at_load(stem, f"code[{run.device!r}].using(arenas, weights)")
         lines = [f"{device}.make_current()"] if len(self._devices - {"cpu"}) > 1 else []
-        if not isinstance(count := _enqueued(run.steps), int):
-            lines.append(f"launches += {self.dim(count)}")
+        if not isinstance(_enqueued(run.steps), int):
+            lines.append(f"launches += {self._count(run.steps)}")
         body = self._enqueue(run.steps, device)
         if not run.is_replayable:
             return [*lines, *body]
         # The function spells out all that the steps depend on, so that a GPU can replay them.
         name, needs = self.names.namer.unique("steps"), P.needs(run)
         tensors = [self.variable(item) for item in needs if isinstance(item, Buffer)]
-        dims = _tuple([self.variable(item) for item in needs if isinstance(item, Sym)])
-        call = f"{device}.run({', '.join([name, dims, *tensors])})"
-        return [*lines, "", f"def {name}({', '.join(tensors)}):", *indented(body), "", call]
+        symbols = [item for item in needs if isinstance(item, Sym)]
+        dims = list(map(self.variable, symbols))
+        if not run.fits_any_dims:
+            call = f"{device}.run({', '.join([name, _tuple(dims), *tensors])})"
+            return [*lines, "", f"def {name}({', '.join(tensors)}):", *indented(body), "", call]
+        call, programs = f"{name}({', '.join([*dims, *tensors])})", self.names.namer.unique(f"{name}_programs")
+        grids = self._grids(run.steps, [])
+        deciding = S.symbols(*(dim for each in grids.values() for dim in each))
+        values = [repr(self._values(sym) if sym in deciding else [self._values(sym)[0]]) for sym in symbols]
+        counting = [
+            f'"""The grids of `{name}` that vary, by which a GPU picks its graph. The two must agree."""',
+            *(["return (", *indented([f"{text}," for text in grids]), ")"] if grids else ["return ()"]),
+        ]
+        self.runs.append([f"def {programs}({', '.join(dims)}):", *indented(counting)])
+        self.runs.append([f"@{device}.replayed({', '.join([programs, *values])})", f"def {call}:", *indented(body)])
+        return [*lines, call]
+
+    def _count(self, steps: Sequence[Step]) -> str:
+        """An expression for the launches among the steps of a run."""
+        open_ = [step for step in steps if isinstance(step, P.Branch) and not isinstance(_enqueued([step]), int)]
+        sure = _enqueued([step for step in steps if step not in open_])
+        choices = [
+            f"({self._count(each.then)} if {self.dim.condition(each.condition)} else {self._count(each.otherwise)})"
+            for each in open_
+        ]
+        return " + ".join([str(sure), *choices] if sure or not choices else choices)
+
+    def _grids(self, steps: Sequence[Step], conditions: Sequence[Dim]) -> dict[str, list[Dim]]:
+        """An expression for the programs of each launch that varies, and the formulas in it."""
+        grids: dict[str, list[Dim]] = {}
+        for step in steps:
+            if isinstance(step, P.Branch):
+                grids |= self._grids(step.then, [*conditions, step.condition])
+                grids |= self._grids(step.otherwise, [*conditions, S.negate(step.condition)])
+            elif isinstance(step, P.Dispatch) and (conditions or S.symbols(*step.grid)):
+                count, test = self.dim(S.product(step.grid)), " and ".join(map(self.dim.condition, conditions))
+                grids[f"{count} if {test} else 0" if test else count] = [*step.grid, *conditions]
+        return grids
+
+    def _values(self, sym: Sym) -> Sequence[int]:
+        """Those for which graphs are built in advance."""
+        least = min(max(sym.lo, -(2**31)), sym.hi)
+        return self.program.signature.values.get(sym) or range(least, max(min(sym.hi + 1, 2**31), least + 1))
 
     def _enqueue(self, steps: Sequence[Step], device: str) -> list[str]:
         lines = []

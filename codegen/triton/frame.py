@@ -123,7 +123,8 @@ class Frame:
                 f"the {MAX_PROGRAMS} of a CUDA grid; narrow the domain"
             )
         casts = [(self.name(sym), self.widened(self.name(sym))) for sym in self.kernel.dims if self.is_wide]
-        lines = defined([*self._pointer_definitions(), *casts], body)
+        fetches, exit_ = self._from_table(programs)
+        lines = defined([*self._pointer_definitions(), *fetches, *casts], [*exit_, *body])
         used = _mentioned(lines)
         parameters = tuple(each for each in self._parameters() if each.name in used)
         integers = [each.name for each in parameters if each.argument.role in ("dim", "capacity")]
@@ -134,6 +135,23 @@ class Frame:
             body=[piece for line in indented([f'"""{summary}"""', *lines]) for piece in wrapped(line)],
         )
         return PrintedKernel(name, source.rstrip(), parameters, (programs,), variant.num_warps, variant.num_stages)
+
+    def _from_table(self, programs: Dim) -> tuple[list[Definition], list[str]]:
+        """The dims that lie in memory, and the lines by which a program that has nothing to do returns."""
+        if (table := self.kernel.table) is None:
+            return [], []
+        fetches = []
+        for place, sym in enumerate(table.symbols):
+            value = f"tl.load({self.pointers[table.slot]} + {self.dim(table.first + place)}).to(tl.{self.index_type})"
+            fetches.append((self.name(sym), f"tl.multiple_of({value}, 16)" if self._is_round(sym) else value))
+        tests = [f"tl.load({self.pointers[table.slot]}) == 0"] if table.is_gated else []
+        if not S.symbols(programs).isdisjoint(table.symbols):
+            tests.append(f"tl.program_id(0) >= {self.dim(programs, SUM)}")
+        test = tests[0] if len(tests) == 1 else " | ".join(f"({each})" for each in tests)
+        return fetches, [f"if {test}:", "    return"] if tests else []
+
+    def _is_round(self, sym: Sym) -> bool:
+        return all(value % 16 == 0 for value in self.settings.domain.values.get(sym, [1]))
 
     def _parameters(self) -> tuple[Parameter, ...]:
         bases: dict[str, Parameter] = {}
@@ -149,10 +167,9 @@ class Frame:
         checks.append(Parameter("violation", "*i64", 16, Argument("violation")))
         dims = []
         for index, sym in enumerate(self.kernel.dims):
-            is_round = all(value % 16 == 0 for value in self.settings.domain.values.get(sym, [1]))
-            dims.append(
-                Parameter(self.name(sym), f"i{self.index_type.itemsize * 8}", 16**is_round, Argument("dim", index))
-            )
+            if not (self.kernel.table and sym in self.kernel.table.symbols):
+                kind = f"i{self.index_type.itemsize * 8}"
+                dims.append(Parameter(self.name(sym), kind, 16 if self._is_round(sym) else 1, Argument("dim", index)))
         return (*bases.values(), *offsets, *dims, *(checks if self.settings.debug else ()))
 
     def _pointer_definitions(self) -> list[Definition]:
@@ -165,6 +182,8 @@ class Frame:
         return definitions
 
     def _pointer_name(self, slot: int) -> str:
+        if self.kernel.table and slot == self.kernel.table.slot:
+            return self.fresh("dims")
         if self._is_scratch(slot) or self.launch.buffers[slot].kind == "faults":
             return self.fresh("scratch" if self._is_scratch(slot) else "faults")
         if (form := self.kernel.template) and slot in (form.partials, form.counters):

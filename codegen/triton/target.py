@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.target import Options, Target, dispatch
-from nox.codegen.triton import printer, splitting, tuning
+from nox.codegen.triton import printer, runs, splitting, tuning
+from nox.codegen.triton.arrange import arrange
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
@@ -27,7 +28,6 @@ from nox.passes.rewrite import Match
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
 from nox.runtime import program as P
 from nox.runtime import storage
-from nox.runtime.cuda.graphs import LEAST_NODES
 from nox.runtime.signature import Signature
 from nox.runtime.triton_device import require_interpreter
 from nox.symbolic.domain import Domain
@@ -36,6 +36,8 @@ from nox.utils.named import Namer
 
 class TritonTarget(Target):
     """On the CPU the kernels run in Triton's interpreter. On CUDA they are built, for `arch` or for the GPU at hand."""
+
+    takes_branches = True
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)
@@ -87,16 +89,22 @@ class TritonTarget(Target):
 
         return structs.replace(version, steps=tuple(map(one, version.steps)))
 
+    def arrange(self, version: P.Version) -> P.Version:
+        if self.options.defer_index_checks:
+            steps = (P.CheckFaults(may_wait=False) if isinstance(x, P.CheckFaults) else x for x in version.steps)
+            version = structs.replace(version, steps=tuple(steps))
+        return version if self.options.debug else arrange(version, self.device)
+
     def begin(self, version: P.Version, signature: Signature) -> None:
         if self.options.tune and self.device != "cpu":
             self._tuned = tuning.tune(version, signature, self.device, self.settings) | self._tuned
 
-    def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> list[P.Run]:
-        runs = []
-        for is_replayable, group in itertools.groupby(steps, _is_replayable):
-            own = tuple(self._scheduled(step, namer) for step in group)
-            runs.append(P.Run(self.device, own, is_replayable and len(own) >= LEAST_NODES and not self.options.debug))
-        return runs
+    def schedule(self, steps: Sequence[P.Step], namer: Namer) -> list[P.Run]:
+        scheduled = []
+        for run, replay in [(list(steps), "never")] if self.options.debug else runs.split(steps):
+            own = tuple(self._scheduled(step, namer) for step in run)
+            scheduled.append(P.Run(self.device, own, replay != "never", replay == "at any dims"))
+        return scheduled
 
     def python_source(self) -> tuple[Sequence[str], Sequence[str]]:
         return IMPORTS if self._kernels else (), [kernel.source for kernel in self._kernels.values()]
@@ -113,7 +121,9 @@ class TritonTarget(Target):
         uses_cudnn = any(each.library == "cuDNN" and each.device == self.device for each in program.externals())
         return TritonBinary(self.device, "triton", kernels, builds, uses_cudnn, self.options.debug).with_cubins(printed)
 
-    def _scheduled(self, step: P.Launch | P.Call, namer: Namer) -> P.Dispatch | P.Call | P.Branch:
+    def _scheduled(self, step: P.Step, namer: Namer) -> Any:
+        if not isinstance(step, P.Launch | P.Call):
+            return P.map_blocks(step, lambda block: tuple(self._scheduled(each, namer) for each in block))
         if isinstance(step, P.Call):
             return structs.replace(step, flags={**step.flags, "tf32": True}) if self.options.tf32 else step
         if (key := printer.identity(step)) not in self._schedules:
@@ -141,8 +151,3 @@ class TritonTarget(Target):
 
 
 TARGET = TritonTarget
-
-
-def _is_replayable(step: P.Step) -> bool:
-    """A graph can be told new addresses for our own kernels, but not for a library's."""
-    return isinstance(step, P.Launch) or not any(buffer.is_argument for buffer in (*P.reads(step), *P.writes(step)))

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.triton import printer
@@ -57,7 +58,7 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
         return {}
     machine = toolchain_key(), torch.cuda.get_device_name(index_of(device))
     launches = {
-        printer.identity(step): step
+        printer.identity(step): structs.replace(step, kernel=replace(step.kernel, table=None))
         for step in version.steps
         if isinstance(step, P.Launch)
         and step.device == device

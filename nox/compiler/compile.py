@@ -41,6 +41,7 @@ def compile(
     debug: bool = False,
     tf32: bool = False,
     tune: bool = False,
+    defer_index_checks: bool = False,
 ) -> Module:
     """Compiles a graph once for its whole domain.
 
@@ -55,9 +56,11 @@ def compile(
         debug: Checks every access against the plan, and poisons dead buffers.
         tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
         tune: Times each CUDA kernel's schedules on the GPU that is present, and caches the choice.
+        defer_index_checks: A call does not wait for the GPU to learn of a bad index; `module.check_indices` does.
     """
     require_threads(threads)
-    job = Job.of(freeze(graph), Options(backend, device, arch, debug, dtype, tf32, tune), gears, to_build=True)
+    options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
+    job = Job.of(freeze(graph), options, gears, to_build=True)
     (compiled,) = pipeline.build([job])
     return _module(graph, job, compiled, threads, arena)
 
@@ -98,9 +101,11 @@ def plan(
     debug: bool = False,
     tf32: bool = False,
     tune: bool = False,
+    defer_index_checks: bool = False,
 ) -> Plan:
     """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
-    job = Job.of(freeze(graph), Options(backend, device, arch, debug, dtype, tf32, tune), gears)
+    options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
+    job = Job.of(freeze(graph), options, gears)
     return pipeline.plan_memory(job, run_passes(job)).plan if job.targets else pipeline.interpret(job).plan
 
 

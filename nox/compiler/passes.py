@@ -71,6 +71,7 @@ PASSES = (
         lambda version, job, gear: functools.reduce(lambda v, t: t.merge_launches(v), job.targets.values(), version),
     ),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),
+    Pass("arrange runs", lambda v, job, gear: functools.reduce(lambda v, t: t.arrange(v), job.targets.values(), v)),
     Pass(
         "add workspaces",
         lambda version, job, gear: functools.reduce(lambda v, t: t.add_workspaces(v), job.targets.values(), version),

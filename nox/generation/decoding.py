@@ -39,6 +39,7 @@ class Decoding:
     def __init__(self, module: Module, limits: Limits) -> None:
         self._module, self._limits, self.context = module, limits, limits.context
         self.vocabulary: Any = next(x for x in module.compiled.executable.signature.inputs if x.name == "bias").dims[0]
+        self.is_on_gpu = "cpu" not in module.compiled.executable.arena_bytes
         self._memory: Memory = {}
         # Never more than the cache holds, so that an interrupt at any point does no harm. Padding is -1.
         self._cached = torch.zeros(0, 0, dtype=torch.int64)
@@ -79,6 +80,7 @@ class Decoding:
         def call(stop: int, draws: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             """Appends the tokens before `stop` as a chunk, and starts the loop with the one at `stop`."""
             results = self._module(chunk=sequences[:, start:stop], token=sequences[:, stop], uniforms=draws, **inputs)
+            self._module.check_indices()
             return results["tokens"].cpu(), results["logits"].cpu()
 
         while (left := length - 1 - start) > limits.chunk or left == 1:

@@ -80,6 +80,11 @@ class Generator:
             except ValueError as error:
                 raise InputError(str(error)) from error
 
+    def warm_up(self) -> None:
+        """On a GPU, builds the CUDA graphs for all lengths and settings now, and not when each is first needed."""
+        for module in self.modules.values():
+            module.warm_up()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for `nox.generation.load`. An older one is replaced in one step."""
         companions = {name: part for name in _COMPANIONS if (part := getattr(self, name)) is not None}

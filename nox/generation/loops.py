@@ -12,6 +12,8 @@ from nox.errors import InputError
 from nox.generation.decoding import Decoding, Memory
 from nox.generation.settings import Settings
 
+_STREAMED_ON_GPU = 16  # tokens of a call after the first; the GPU is idle between calls
+
 
 @dataclass
 class Request:
@@ -33,8 +35,9 @@ class Request:
         return self.max_length - self.sequences.shape[1]
 
 
-def compiled(decoding: Decoding, request: Request, settings: Settings, stride: int) -> Iterator[torch.Tensor]:
-    """Yields the tokens of each call, which makes at most `stride` of them."""
+def compiled(decoding: Decoding, request: Request, settings: Settings, is_streamed: bool) -> Iterator[torch.Tensor]:
+    """Yields the tokens of each call."""
+    stride = 1 if is_streamed else decoding.context
     rows, ends = len(request.sequences), torch.tensor(settings.ends, dtype=torch.int64)
     is_finished, uniforms = torch.zeros(rows, dtype=torch.bool), torch.zeros(0, rows, dtype=torch.float64)
     while request.room > 0 and not is_finished.all():
@@ -51,6 +54,8 @@ def compiled(decoding: Decoding, request: Request, settings: Settings, stride: i
         uniforms, is_finished = uniforms[tokens.shape[1] :], is_finished | torch.isin(tokens, ends).any(1)
         request.add(tokens)
         yield tokens
+        if decoding.is_on_gpu:
+            stride = max(stride, _STREAMED_ON_GPU)
 
 
 def stepwise(

@@ -127,14 +127,14 @@ class Engine:
         kept: dict[str, Any] = {key: () for key in wanted if wanted[key] and config.return_dict_in_generate}
         settings = None if kept else Settings.of(logits_processor, stopping_criteria, bool(config.do_sample))
         if settings:
-            steps = loops.compiled(self._decoding, request, settings, self._limits.context if streamer is None else 1)
+            steps = loops.compiled(self._decoding, request, settings, is_streamed=streamer is not None)
         else:
             steps = loops.stepwise(self._decoding, request, logits_processor, stopping_criteria, config.do_sample, kept)
         self._decoding.begin(int(request.mask.sum(1).max()))
         try:
             for tokens in steps:
-                if streamer is not None:
-                    streamer.put(tokens[:, 0])
+                for step in tokens.unbind(1) if streamer is not None else ():
+                    streamer.put(step)
         except ContextFull:
             error = DomainError(
                 f"the context of {self._limits.context} tokens is full, and the text has not ended; ask for fewer "

@@ -111,6 +111,16 @@ class Template:
 
 
 @dataclass(frozen=True)
+class DimTable:
+    """Some of a kernel's dims lie in a slot, from the element `first` on. Its grid may then have surplus programs."""
+
+    slot: int
+    first: Sym
+    symbols: tuple[Sym, ...]
+    is_gated: bool  # the kernel does nothing if the slot's element 0 is 0
+
+
+@dataclass(frozen=True)
 class Kernel:
     rows: tuple[Sym, ...]  # outermost first
     columns: tuple[Sym, ...]
@@ -120,6 +130,7 @@ class Kernel:
     dims: tuple[Sym, ...] = ()  # the integer parameters
     template: Template | None = None
     collides: bool = False  # two rows may store to one element, as in a scatter
+    table: DimTable | None = None
 
     def roots(self) -> Iterator[Scalar]:
         yield from (lookup.value for lookup in self.lookups)

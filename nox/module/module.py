@@ -161,11 +161,16 @@ class Module:
         """Keeps the first rows of every state along these dims, as in `truncate_state(length=8)`."""
         self.instance.truncate_state(dims)
 
-    def warm_up(self, shapes: Sequence[Mapping[Any, int]] | None = None) -> None:
-        """Takes the first-call costs of cuDNN, cuBLAS and CUDA graphs now, for calls from this thread.
+    def check_indices(self) -> None:
+        """Waits for the GPU, and raises for a bad index that a call has left unreported; see `defer_index_checks`."""
+        self.instance.check_indices()
 
-        `shapes` lists points of the domain, as `gears` does; by default they are its top and the gears. The module
-        runs on zeros at each. Its state is kept, and its custom ops are not called. On the CPU there is nothing to do.
+    def warm_up(self, shapes: Sequence[Mapping[Any, int]] | None = None) -> None:
+        """Builds the CUDA graphs of the whole domain now. On the CPU there is nothing to do.
+
+        A module that calls cuDNN or cuBLAS also runs on zeros at `shapes`, which lists points of the domain as `gears`
+        does; by default they are its top and the gears. That takes those libraries' first-call costs for this thread.
+        Its state is kept, and its custom ops are not called.
         """
         from nox.module.warm_up import warm_up
 

@@ -1,4 +1,4 @@
-"""Takes the first-call costs of cuDNN, cuBLAS and graph capture early, by rehearsing calls on inputs of zeros."""
+"""Builds CUDA graphs early, and takes the first-call costs of cuDNN and cuBLAS by rehearsing calls on zeros."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from nox import symbolic as S
 from nox.errors import DeviceError, NoxError
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda.gpu import CudaDevice
+from nox.runtime.external import LibraryFunction
 from nox.runtime.instance import Instance
 from nox.runtime.signature import Signature, channels_last_order
 from nox.symbolic import search
@@ -46,6 +47,12 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
     """By default at the top of the domain and at each gear. State is kept, and custom ops are not called."""
     executable, gpus = instance.executable, _gpus(instance)
     if not gpus:
+        return
+    for gpu in gpus:
+        with instance.lock, gpu:
+            for buckets in gpu.buckets.values():
+                buckets.prepare()
+    if all(gpu.buckets for gpu in gpus) and not any(isinstance(x, LibraryFunction) for x in executable.externals):
         return
     with instance.lock, contextlib.ExitStack() as stack:
         for gpu in gpus:

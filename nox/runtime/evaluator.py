@@ -73,9 +73,10 @@ class Evaluator:
                 if not self._dim(condition):
                     self._step(P.CheckFaults())
                     raise getattr(errors, error)(message.format(*self._shape(values)))
-            case P.CheckFaults():
+            case P.CheckFaults(may_wait):
                 for each in self._version.faults:
-                    Faults(self._bytes(each.buffer), each.sites).check()
+                    if may_wait or each.buffer.device == "cpu":
+                        Faults(self._bytes(each.buffer), each.sites).check()
             case P.Branch(condition, then, otherwise):
                 self._block(then if self._dim(condition) else otherwise)
             case P.Repeat(counter, iterations, condition, body):

@@ -33,6 +33,7 @@ USED_BY_MODULES = {
     "nox.runtime.triton_device:Device.using": "self arenas weights",
     "nox.runtime.triton_device:Device.launcher": "self kernel",
     "nox.runtime.triton_device:Device.run": "self steps dims tensors",
+    "nox.runtime.triton_device:Device.replayed": "self programs values",
     "nox.runtime.triton_device:Device.make_current": "self",
     "nox.runtime.triton_device:Device.check_accesses": "self kernel buffers",
     "nox.runtime.triton_device:Device.violation.func": "self",

@@ -20,6 +20,7 @@ from nox.runtime import randomness, storage
 from nox.runtime.arguments import Destinations, alignment_bytes, as_dense, as_tensor, overlap, torch_device
 from nox.runtime.executable import ArenaSlot, Executable
 from nox.runtime.external import StartedCalls
+from nox.runtime.faults import Faults
 from nox.runtime.results import Results
 from nox.symbolic import Sym
 from nox.utils.interrupts import interrupts_deferred
@@ -71,6 +72,7 @@ class Instance:
         if any(spec.name == randomness.KEY and spec.name not in self._initial for spec in self.signature.state):
             self._initial[randomness.KEY] = randomness.draw_key()
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
+        self._deferred: dict[int, Faults] = {}  # those that calls leave unchecked, by their address
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
         self._started = StartedCalls()
         self.instantiate(executable.module.instantiate)
@@ -87,7 +89,8 @@ class Instance:
 
     def versions(self, instantiate: Callable[..., Any], commit: Any, stand_in: Any = None) -> Mapping[Any, Any]:
         """The `forward` of each gear, and of None. `stand_in` is called in the place of what has effects."""
-        code = _ByDevice({**self.code, "commit": commit, "started": self._started})
+        defer = functools.partial(_defer, None if self._shares_arena else self._deferred)
+        code = _ByDevice({**self.code, "commit": commit, "started": self._started, "defer": defer})
         functions = [stand_in if stand_in and x.has_effect else x.load(code) for x in self.executable.externals]
         weights = _ByDevice(self.executable.weights.on_devices(self.code))
         return instantiate(_ByDevice(self.arenas), weights, code, functions)  # type: ignore[no-any-return]
@@ -152,7 +155,13 @@ class Instance:
             with contextlib.suppress(Exception):
                 self._started.wait_for_oldest()
         for words in self._fault_words:
-            words.zero_()
+            if words.data_ptr() not in self._deferred:
+                words.zero_()
+
+    def check_indices(self) -> None:
+        with self.lock, self._on_devices():
+            for faults in self._deferred.values():
+                faults.check()
 
     def _slow_path(
         self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], dims: Sequence[int], out: Any
@@ -314,6 +323,15 @@ class Instance:
             for scope in self._scopes:
                 stack.enter_context(scope)
             return stack.pop_all()
+
+
+def _defer(deferred: dict[int, Faults] | None, faults: Faults) -> None:
+    if deferred is None:
+        raise UnsupportedError(
+            "with defer_index_checks a bad index stays noted in the arena between calls, where another user of a given "
+            "arena would overwrite it; drop arena= or defer_index_checks"
+        )
+    deferred[faults.words.data_ptr()] = faults
 
 
 def _before_fork() -> None:

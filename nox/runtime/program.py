@@ -159,6 +159,7 @@ class Run(_Step, frozen=True):
     device: str
     steps: tuple[Dispatch | Call | Branch, ...]
     is_replayable: bool
+    fits_any_dims: bool = False  # only its first kernel takes dims, and the others may be given surplus programs
 
 
 class NativeRun(_Step, frozen=True):
@@ -200,7 +201,9 @@ class Require(_Step, frozen=True):
 
 
 class CheckFaults(_Step, frozen=True):
-    """Raises if a kernel has met an index out of range."""
+    """Raises if a kernel has met an index out of range. Unless it may wait, a GPU's are left to `check_indices`."""
+
+    may_wait: bool = True
 
 
 class Branch(_Step, frozen=True):
@@ -403,6 +406,15 @@ def dims_of(step: Step) -> Shape:
     if isinstance(step, Fetch):
         return (step.view.offset,)
     return tuple(dim for field in ("dims", "shape", "values") for dim in getattr(step, field, ()))
+
+
+def device_of(step: Step) -> str | None:
+    """The device in whose runs the step can lie. None if the host must carry it out."""
+    if isinstance(step, Branch):
+        inner = (each for each in walk([step]) if not isinstance(each, Branch))
+        devices = {each.device if isinstance(each, Launch) else None for each in inner}
+        return devices.pop() if len(devices) == 1 else None
+    return step.device if isinstance(step, Launch) else step.external.device if isinstance(step, Call) else None
 
 
 def is_launch(step: Step) -> bool:

@@ -21,6 +21,7 @@ from nox.runtime.stored import Count
 
 Launcher = Callable[..., None]
 """Takes the grid, and then the kernel's arguments: a tensor for each pointer and an int for each integer."""
+Steps = Callable[..., None]
 
 ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 """Triton's defaults differ between releases. A fused `x * scale - peak` is not 0 where `x * scale` is the peak, which
@@ -97,6 +98,10 @@ class Device:
     def run(self, steps: Callable[..., None], dims: tuple[int, ...], *tensors: torch.Tensor) -> None:
         """Carries out a straight run. Its steps depend only on these dims and on the addresses of these tensors."""
         steps(*tensors)
+
+    def replayed(self, programs: Callable[..., Sequence[int]], *values: Sequence[int]) -> Callable[[Steps], Steps]:
+        """Decorates a run that one CUDA graph can serve at many dims. `Buckets` explains the arguments."""
+        return lambda steps: steps
 
     def make_current(self) -> None:
         """Comes before each of the device's steps, where a module uses several GPUs."""

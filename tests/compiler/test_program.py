@@ -87,7 +87,7 @@ def layers(x):
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_a_launch_is_labelled_with_the_nodes_that_it_computes_and_its_offsets_have_names(backend):
     module = nox.compile(trace(layers, (2, N, 8), domain={N: (1, 9)}), backend=backend)
-    timed = module.profile([torch.randn(2, 3, 8)], repeats=1).kernels
+    timed = [each for each in module.profile([torch.randn(2, 3, 8)], 1).kernels if each.name != "set_dims_kernel"]
     assert [kernel.ops for kernel in timed] == [(f"{a}/{b}",) for a in ("first", "second") for b in ("matmul", "norm")]
     host = module.compiled.executable.binaries["cpu"].runs.content if backend == "c" else module.source
     assert host.count("SECOND_WEIGHT_AT") == 2

@@ -1,5 +1,6 @@
 """Runs a case in each of several ways, and says how a result differs from the oracle's."""
 
+import contextlib
 import functools
 import traceback
 
@@ -10,6 +11,7 @@ from nox.codegen.c.toolchain import ARCHITECTURES
 from nox.runtime.cpu.native import cpu_features
 from tests.fuzz import onnx_model, oracle, sanitizers, subject
 from tests.guard_pages import between_guard_pages
+from tests.interpreter import surplus_programs
 
 TOLERANCE = 1e-4
 """For results that went through a rounding op. All others must be exact."""
@@ -74,7 +76,8 @@ class _Trial:
         module = compile(graph, **self._options(case, backend))
         for turn, call in enumerate(self.calls, case.seed):
             given = {x.name: _laid_out(call.given[x.name], x, turn) for x in case.inputs if x.role == "input"}
-            found = module.run(given, out=self._targets(module, call, turn) if turn % 3 and check == "c" else None)
+            with surplus_programs() if backend == "triton" else contextlib.nullcontext():
+                found = module.run(given, out=self._targets(module, call, turn) if turn % 3 and check == "c" else None)
             assert list(found) == [each.name for each in graph.outputs]
             yield call, found | {x.name: module.state[x.name] for x in case.inputs if x.role == "state"}
 

@@ -250,7 +250,7 @@ class Driver:
         assert any(node in nodes for nodes in self.graphs.values()), "the node's graph has been destroyed"
         nodes, given = self.executables[executable], pointer[0]
         function = self.functions[given.func]
-        assert nodes[node].function is function and nodes[node].grid == tuple(given.grid)
+        assert nodes[node].function is function
         self.log.append(("update", node))
         nodes[node] = self._work(
             function, tuple(given.grid), tuple(given.block), given.shared, given.params, given.extra

@@ -16,6 +16,7 @@ from nox.codegen.triton import build, tuning
 from nox.runtime import libraries, storage
 from nox.runtime.cuda import driver as cuda_driver
 from nox.runtime.cuda import resources
+from nox.runtime.faults import Faults
 from tests.runtime.stand_in_driver import GLOBAL, RELAXED, THREAD_LOCAL, Driver
 
 without_a_driver = pytest.mark.skipif(
@@ -119,6 +120,29 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
             _check(driver.submit(stream, work))
 
         return call
+
+    class Read:
+        """Integers that the host reads, for which it waits."""
+
+        def __init__(self, tensor, dtype, real=storage.integers):
+            self.values = real(tensor, dtype)
+
+        def __getitem__(self, index):
+            wait()
+            return self.values[index]
+
+    def check(faults, real=Faults.check):
+        wait()
+        real(faults)
+
+    def wait():
+        driver.log.append(("host waits",))
+        _check(
+            driver.break_captures([x for s, x in driver.captures.items() if s == fakes["current_stream"]().cuda_stream])
+        )
+
+    monkeypatch.setattr(storage, "integers", Read)
+    monkeypatch.setattr(Faults, "check", check)
 
     def retire(shared, *arguments, real=resources.Shared.retire):
         if is_open:  # a module may outlive its test

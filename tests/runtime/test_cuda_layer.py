@@ -32,6 +32,11 @@ def compile_chain(**options):
     return nox.compile(trace(chain, (N, 8), (N, 8), domain=DOMAIN), **{"device": "cuda", **options})
 
 
+def around_cublas(x):
+    """A run whose graph holds for one shape."""
+    return chain(x.exp() @ torch.eye(8).double(), x)
+
+
 def call(module, n=3):
     x, y = torch.randn(2, n, 8)
     results = module(x, y)
@@ -53,7 +58,7 @@ def test_no_shape_or_alignment_builds_or_loads_anything(driver):
     x = torch.randn(25)[1:].view(3, 8)
     assert_results(module(x, x), chain(x, x))
     assert len(driver.functions) == loaded == len(module.kernels)
-    assert driver.count("launch") >= 4 * module.stats.launches
+    assert driver.count("replay") == 5
 
 
 def test_a_quantised_matmul_is_launched_for_few_rows_and_for_many(driver):
@@ -63,32 +68,32 @@ def test_a_quantised_matmul_is_launched_for_few_rows_and_for_many(driver):
 def test_a_repeated_shape_is_replayed_on_new_addresses(driver):
     module, kept = compile_chain(), []
     same = torch.randn(3, 8)
-    for _ in range(graphs.SIGHTINGS):  # so it is recorded with one tensor for both inputs
-        kept.append(module(same, same))
+    kept.append(module(same, same))  # so it is recorded with one tensor for both inputs
     driver.log.clear()
     kept += [call(module) for _ in range(3)]
     assert (driver.count("replay"), driver.count("launch")) == (3, 0) and driver.count("update") >= 6
-    assert_results(kept[2], chain(same, same))
+    assert_results(kept[0], chain(same, same))
 
 
 def test_unchanged_addresses_need_no_update(driver):
     module, (x, y, out) = compile_chain(gears=[{N: 3}]), torch.randn(3, 3, 8).unbind()
     x, y, out = x.clone(), y.clone(), out.clone()
     for _ in range(2):
+        driver.log.clear()
         assert_results(module.run([x.normal_(), y], out=[out]), chain(x, y))
     assert (driver.count("replay"), driver.count("update")) == (1, 0)
 
 
-def test_the_cache_of_graphs_is_bounded_and_does_not_churn(driver, monkeypatch):
+def test_the_cache_of_graphs_around_library_calls_is_bounded_and_does_not_churn(driver, monkeypatch):
     monkeypatch.setattr(graphs, "CAPACITY", 2)
     monkeypatch.setattr(graphs, "IDLE_RUNS", 8)
-    module = compile_chain()
+    module = nox.compile(trace(around_cublas, ((N, 8), "float64"), domain=DOMAIN), device="cuda")
     driver.executes = False
     for n in [1, 2, 3, 4] * 8:
-        module(torch.zeros(n, 8), torch.zeros(n, 8))
+        module(torch.zeros(n, 8).double())
     assert driver.count("instantiate") == 2
     for _ in range(12):
-        module(torch.zeros(9, 8), torch.zeros(9, 8))
+        module(torch.zeros(9, 8).double())
     assert driver.count("instantiate") == 3 and len(driver.executables) == len(driver.graphs) == 2
 
 
@@ -105,7 +110,6 @@ def test_a_call_waits_for_the_last_one_only_on_another_stream(driver):
     assert list(dict.fromkeys(work)) == [
         ("wait", own, 0),
         ("replay", own),
-        ("launch", own),
         ("wait", 0, own),
         ("replay", 0),
     ]
@@ -149,13 +153,12 @@ def test_the_caller_can_capture_a_call(driver):
 
 
 def test_a_failed_launch_is_named_and_the_next_call_works(driver):
-    module = compile_chain(gears=[{N: 3}])
+    module, x = nox.compile(trace(lambda x: x + 1, (4,)), device="cuda"), torch.randn(4)
     driver.failing["cuLaunchKernel"] = 701
     with pytest.raises(nox.DeviceError, match=r"LAUNCH_OUT_OF_RESOURCES to the launch of .*_kernel"):
-        call(module)
+        module(x)
     driver.failing.clear()
-    call(module)
-    call(module)
+    assert_results(module(x), x + 1)
 
 
 def test_runs_in_a_loop_are_replayed_with_the_right_counter(driver):
@@ -167,9 +170,9 @@ def test_runs_in_a_loop_are_replayed_with_the_right_counter(driver):
         return loop.outputs[0]
 
     module = nox.compile(trace(net, (N, 8), domain={N: (1, 4)}), device="cuda")
-    for x in torch.randn(graphs.SIGHTINGS + 1, 2, 8):
+    for x in torch.randn(2, 2, 8):
         assert_results(module(x), chain(chain(x, x[0]), x[1]))
-    assert driver.count("replay") == 2
+    assert (driver.count("replay"), driver.count("instantiate")) == (4, 1)
 
 
 @pytest.mark.parametrize("tf32", [False, True])
@@ -210,7 +213,7 @@ def test_a_library_call_on_an_input_stays_outside_graphs(driver):
     kept = [(torch.randn(3, 8).double(), torch.randn(8, 8).double()) for _ in range(3)]
     for x, w in kept:
         assert_results(module(x, w), net(x, w))
-    assert len(module.library_calls) == 2 and driver.count("replay") == 2
+    assert len(module.library_calls) == 2 and driver.count("replay") == 3
 
 
 def test_a_library_call_writes_into_an_out_tensor_that_was_made_in_inference_mode(driver):
@@ -329,26 +332,21 @@ def test_warming_up_captures_graphs_and_keeps_state_and_effects(driver):
         assert driver.count("replay") == 1 and driver.count("launch") == 1  # the commit of the state
 
 
-@pytest.mark.parametrize("is_replayed", [False, True])
-def test_warming_up_ends_where_zeros_would_loop_for_ever(driver, monkeypatch, is_replayed):
-    def step(x):
-        return x * 2 + chain(x, x) if is_replayed else x * 2
-
+def test_warming_up_ends_where_zeros_would_loop_for_ever(driver, monkeypatch):
     def net(x):
         loop = nox.Loop(max_iter=None)
         loop.init_inputs = [x]
         with loop, loop.body() as body:
-            body.add_output(step(body.inputs[0]))
+            body.add_output(body.inputs[0] * (1 + around_cublas(body.inputs[0])))
             loop.continue_if(body.inputs[0].sum() < 4)
         return loop.outputs[0]
 
     monkeypatch.setattr(warm_up, "MAX_LAUNCHES", 10)
-    module = nox.compile(trace(net, (2, 2)), device="cuda")
+    module = nox.compile(trace(net, ((2, 8), "float64")), device="cuda")
     module.warm_up()
-    assert driver.count("launch") + driver.count("replay") == 11
-    assert bool(driver.count("replay")) == is_replayed
-    x = torch.full((2, 2), 0.5)
-    assert_results(module(x), step(step(x)))
+    assert driver.count("launch") + driver.count("replay") == 11 and driver.count("replay")
+    x = torch.ones(2, 8).double()
+    assert_results(module(x), x * (1 + around_cublas(x)))
 
 
 def test_tuning_picks_the_fastest_variant_once(driver, monkeypatch, tmp_path):

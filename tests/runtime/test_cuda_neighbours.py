@@ -128,7 +128,7 @@ def test_loading_building_and_freeing_leave_another_threads_capture_intact(drive
 
     with capturing(driver):
         in_another_thread(use_and_drop)
-    assert driver.count("replay") == 1 and not driver.functions
+    assert driver.count("replay") == 2 and not driver.functions
 
 
 def test_modules_that_come_and_go_leave_one_stream_and_its_workspace(driver):

@@ -11,9 +11,10 @@ import torch
 
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda import driver
+from nox.runtime.cuda.buckets import Buckets
 from nox.runtime.cuda.graphs import Graphs
 from nox.runtime.cuda.launch import Cubin, LoadedKernel, Queue
-from nox.runtime.triton_device import Device, Entry, Launcher
+from nox.runtime.triton_device import Device, Entry, Launcher, Steps
 
 CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)  # those that `arch` can name
 
@@ -49,6 +50,7 @@ class CudaDevice(Device):
         self.index = index_of(name)
         self.queue = Queue(self.index)
         self.graphs = Graphs(self.queue)
+        self.buckets: dict[str, Buckets] = {}  # by the name of their steps
         self.conv = partial(self.queue.call_library, "conv", self.conv)
         self.matmul = partial(self.queue.call_library, "matmul", self.matmul)
         self.library_peak_bytes = 0
@@ -98,15 +100,32 @@ class CudaDevice(Device):
         return super().launcher(kernel) if self.debug else self._kernels[kernel.fn.__name__]
 
     def run(self, steps: Callable[..., None], dims: tuple[int, ...], *tensors: torch.Tensor) -> None:
-        _, _, is_captured, _ = self._calls[-1]
-        if is_captured or not self._replays:
-            steps(*tensors)
-        else:
+        if self._may_replay():
             self.graphs.run(steps, dims, tensors)
+        else:
+            steps(*tensors)
+
+    def replayed(self, programs: Callable[..., Sequence[int]], *values: Sequence[int]) -> Callable[[Steps], Steps]:
+        def decorate(steps: Steps) -> Steps:
+            buckets = self.buckets.setdefault(steps.__name__, Buckets(self.queue, steps, programs, values))
+
+            def run(*arguments: Any) -> None:
+                if self._may_replay():
+                    buckets.run(arguments[: len(values)], arguments[len(values) :])
+                else:
+                    steps(*arguments)
+
+            return run
+
+        return decorate if self._replays else super().replayed(programs, *values)
 
     def make_current(self) -> None:
         torch.cuda.set_device(self.index)
         driver.call("cuCtxSetCurrent", self._context)
+
+    def _may_replay(self) -> bool:
+        _, _, is_captured, _ = self._calls[-1]
+        return self._replays and not is_captured
 
     def _adopt(self, stream: torch.cuda.Stream) -> Any:
         for tensor in self._memory:  # once freed, torch must not hand it out while this stream still works on it

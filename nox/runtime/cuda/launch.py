@@ -46,8 +46,8 @@ class Block:
             values[i] = values[i].data_ptr()
         self._pack(self._values, 0, *values)
 
-    def set_pointer(self, index: int, address: int) -> None:
-        self._values[index] = address
+    def set(self, index: int, value: int) -> None:
+        self._values[index] = value
 
 
 @dataclass(frozen=True)
