@@ -15,6 +15,7 @@ from nox.runtime.cuda.gpu import CudaDevice
 from nox.runtime.cuda.launch import LoadedKernel
 from nox.symbolic.domain import Domain
 from tests.codegen.triton import cases
+from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import GENERIC
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.quantised_cases import QUANTISED
@@ -22,7 +23,7 @@ from tests.codegen.triton.test_triton_scalars import assert_identical, results_b
 from tests.support import assert_results, trace
 
 pytestmark = pytest.mark.gpu
-CASES = cases.CASES | QUANTISED | FUSED
+CASES = cases.CASES | QUANTISED | FUSED | ATTENTION
 ULPS = 8  # CUDA allows its float32 functions up to 4, and NumPy's vectorised ones as many
 
 

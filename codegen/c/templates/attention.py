@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nox import symbolic as S
+from nox.codegen.attention_groups import group_size
 from nox.codegen.attention_masks import visible_keys
 from nox.codegen.c import spelling
 from nox.codegen.c.body import CBody
@@ -98,7 +99,7 @@ def fill(f: Filler) -> dict[str, Any]:
         )
 
     width, few = f.architecture.lanes * f.architecture.vectors, min(_FEW_QUERIES, f.architecture.lanes // 2)
-    group, is_long = _group_size(f, k, v), S.bounds(keys)[1] > LONG_SUM
+    group, is_long = group_size(body.kernel, _LARGEST_GROUP), S.bounds(keys)[1] > LONG_SUM
     slot_bytes = width * (4 * head_dim + (12 if is_long else 4) * value_dim)
     slots = min(max(_SLOTS_BYTES // slot_bytes, 1), _MOST_SLOTS, group * -(-S.bounds(queries)[1] // width))
     has_many = not S.at_most(queries, few)
@@ -146,20 +147,6 @@ def _mask(body: CBody, modifier: ScoreModifier) -> dict[str, Any]:
         "needs_moderate_scores": visible.needs_moderate_scores,
         "least_peak": spelling.constant(visible.ceiling / 2, DataType.FLOAT32) if is_finite else None,
     }
-
-
-def _group_size(f: Filler, k: Operand, v: Operand) -> int:
-    """How many neighbours in the stack have their keys and values at the same addresses."""
-    heads = next((axis for axis in reversed(f.stack) if isinstance(axis, Sym)), None)
-    if heads is None or not isinstance(count := extent(heads), int):
-        return 1
-    for size in range(min(count, _LARGEST_GROUP), 1, -1):
-        if count % size == 0:
-            member = S.axis("member", size)
-            index = [S.axis("group", count // size) * size + member if axis is heads else axis for axis in f.stack]
-            if member not in S.symbols(*(x.at(*index, 0, 0) for x in (k, v))):
-                return size
-    return 1
 
 
 def _rows(f: Filler, operand: Operand) -> str:

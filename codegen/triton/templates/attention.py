@@ -1,107 +1,76 @@
-"""Flash attention: a program takes a block of queries past all the keys, and no score reaches memory.
+"""Flash attention: a program takes a block of queries past the keys, and no score reaches memory.
 
-Scales, biases and masks are applied to the scores in registers. Grouped heads are index arithmetic.
+Scales, biases and masks are applied to the scores in registers. Heads that share their keys and values lie in one tile,
+so those are read once. Where the grid is small, several programs share the keys that a block may see.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+
+from msgspec import structs
 
 from nox import symbolic as S
+from nox.codegen.attention_groups import heads_axis
 from nox.codegen.attention_masks import visible_keys_if_finite
-from nox.codegen.triton import spelling, template
-from nox.codegen.triton.body import TritonBody
+from nox.codegen.triton import attention_tiles, spelling, splitting, template
+from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
-from nox.codegen.triton.schedule import VECTOR_BYTES, coarsening, longest
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
+from nox.codegen.triton.splitting import Partial, Parts
 from nox.codegen.triton.templates import segments
-from nox.codegen.triton.tile import ACROSS, DOWN, SMALLEST_SIDE, Side, Tile, power_of_two, spread
+from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile
 from nox.dtypes import DataType
-from nox.ir.kernel import Kernel
+from nox.ir import scalar as K
+from nox.ir.kernel import Kernel, Operand, ScoreModifier, extent
+from nox.ir.scalar import Scalar
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
-from nox.symbolic import Dim, Sym
+from nox.symbolic import Dim, Shape, Sym
 
-# Queries and keys of a step, by the bytes of an element and the padded head dim up to which the registers suffice.
-_TILES = {
-    (2, 64): [Variant((64, 64), 4, 2), Variant((128, 64), 8, 3), Variant((64, 32), 4, 3)],
-    (2, 128): [Variant((64, 32), 4, 2), Variant((128, 32), 8, 2), Variant((128, 64), 8, 2)],
-    (2, 256): [Variant((32, 32), 4, 1), Variant((32, 16), 4, 2)],
-    (4, 32): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
-    (4, 64): [Variant((64, 16), 4, 2), Variant((32, 32), 4, 2)],
-    (4, 128): [Variant((16, 32), 4, 1), Variant((16, 16), 4, 2)],
-    (4, 256): [Variant((16, 16), 8, 1)],
-}
-
-
-def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
-    assert kernel.template
-    q, k, v, *offsets = kernel.template.operands
-    head_dim = max(longest([operand.axes[-1]], settings) for operand in (q, v))
-    options = next(tiles for (size, most), tiles in _TILES.items() if size == q.dtype.itemsize and head_dim <= most)
-    lacks_tensor_cores = q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus)
-    if lacks_tensor_cores or {k.dtype, v.dtype} != {q.dtype}:  # the queries, or the widened keys, take registers
-        options = sorted(options, key=lambda variant: variant.tile[0])
-    sizes = [longest([operand.axes[-2]], settings) for operand in (q, k)]
-    if offsets:  # a segment wastes half a block, so blocks are half as high as the segments of a full batch are long
-        sizes[0] //= 2 * max(longest(offsets[0].axes, settings) - 1, 1)
-        if q.dtype is DataType.FLOAT32 and head_dim > 64:  # a longer step leaves no registers for the segment's ends
-            sizes[1] = SMALLEST_SIDE
-
-    def fitted(variant: Variant) -> Variant:
-        programs = longest(kernel.rows[:-2], settings) * -(-longest([q.axes[-2]], settings) // variant.tile[0])
-        scale = coarsening(programs, 4) if settings.interpreted else 1
-        tile = tuple(max(min(side * scale, power_of_two(n)), SMALLEST_SIDE) for side, n in zip(variant.tile, sizes))
-        filled = max(tile[0] * power_of_two(head_dim) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
-        return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
-
-    return list(dict.fromkeys(map(fitted, options)))
+_VARIABLES = (
+    "m query member n n_down d d_down e q k v start earliest end key_begin key_stop scores powers result "
+    "peak higher shift fading total sums other_peak other_fading other_total other_sums"
+)
+_LEAST_SCALE = 2.0**-20  # a difference of scores that overflows must still have the weight 0
 
 
 def print_attention(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
-    kernel, (height, step) = launch.kernel, variant.tile
+    height, step = variant.tile
+    split = attention_tiles.split(launch.kernel, settings, variant)
+    kernel, stack, rows, index = _regrouped(launch.kernel)
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, Attention)
-    (q, k, v, *offsets), modifier = kernel.template.operands, kernel.template.modifier
-    variables = (
-        "m n n_down d d_down e q k v start earliest end peak higher shift fading total sums scores powers result"
-    )
-    reserved = [*variables.split(), *segments.VARIABLES, *template.BANKING_VARIABLES, "key_begin", "key_stop"]
-    frame = Frame(launch, settings, reserved)
+    (q, k, v, *offsets), zeroed = kernel.template.operands, kernel.template.op.zeroed
+    unscaled, scale = _without_scale(kernel.template.modifier.value) or (kernel.template.modifier.value, 1.0)
+    modifier = replace(kernel.template.modifier, value=unscaled)
+    kernel = replace(kernel, template=replace(kernel.template, modifier=modifier))
+    reserved = [*_VARIABLES.split(), *segments.VARIABLES, *splitting.VARIABLES, *template.BANKING_VARIABLES]
+    frame = Frame(structs.replace(launch, kernel=kernel), settings, reserved)
+    parts, key, key_down = Parts(frame, split), modifier.axes[-1], S.axis("n_down", k.shape[-2])
 
-    def whole(variable: str, axis: Sym, lie: str) -> Side:
-        return template.side(frame, variable, axis, max(power_of_two(longest([axis], settings)), SMALLEST_SIDE), lie)
+    def keys_side(variable: str, axis: Sym, lie: str) -> Side:
+        if offsets or split:
+            return segments.Span(frame, variable, axis, step, lie, "key_stop" if offsets else "part_stop")
+        return template.side(frame, variable, axis, step, lie)
 
-    def blocked(variable: str, axis: Sym, size: int, lie: str, stop: str) -> Side:
-        if offsets:
-            return segments.Span(frame, variable, axis, size, lie, stop)
-        return template.side(frame, variable, axis, size, lie)
+    def load(operand: Operand, at: Shape, *sides: Side) -> str:
+        along = [axis for side in sides for axis in side.axes]
+        access = template.tile_of(*sides).access(operand.slot, operand.at(*index[:-1], *at), along=along)
+        return spelling.convert(loaded(access.load("0"), operand.dtype), operand.dtype, q.dtype).code
 
-    batch = template.batch_sides(frame, kernel.rows[:-2])
-    m = blocked("m", kernel.rows[-2], height, DOWN, "stop")
-    n = blocked("n", modifier.axes[-1], step, ACROSS, "key_stop")
-    n_down = blocked("n_down", S.axis("n_down", n.extent), step, DOWN, "key_stop")
-    d, d_down = (whole(stem, S.axis(stem, q.shape[-1]), lie) for stem, lie in (("d", ACROSS), ("d_down", DOWN)))
-    e = whole("e", kernel.rows[-1], ACROSS)
-    for axis, each in zip(modifier.axes, (*batch, m)):
-        frame.alias(axis, each.name)
-    queries = Side(frame, "m", [modifier.axes[-2]], height, DOWN)  # the score modifier's own name for `m`
-    queries.inside = m.inside
+    batch = template.batch_sides(frame, stack)
+    m = segments.Span(frame, "m", rows[0], height, DOWN, "stop") if offsets else _rows_side(frame, rows, height)
+    n, n_down = keys_side("n", key, ACROSS), keys_side("n_down", key_down, DOWN)
+    depth, width = (attention_tiles.padded_width(operand, settings) for operand in (q, v))
+    d = template.side(frame, "d", S.axis("d", q.shape[-1]), depth, ACROSS)
+    d_down = template.side(frame, "d_down", S.axis("d_down", q.shape[-1]), depth, DOWN)
+    e = template.side(frame, "e", kernel.rows[-1], width, ACROSS)
+    keys, values = load(k, (key, d_down.position), n, d_down), load(v, (key_down, e.position), n_down, e)
+    adjusting = _adjusting(Tile(frame, m, n), modifier)
 
-    scores = TritonBody(Tile(frame, queries, n))
-    scores.fill("score", "scores", DataType.FLOAT32)
-    adjusted = scores.text(modifier.value)
-    if n.inside:
-        adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(n.inside), adjusted, -math.inf])
-    adjusting = list(scores.lines)
-    if adjusted.code != "scores":
-        adjusting.append(f"scores = {adjusted.code}")
-    keys, values = (
-        spelling.convert(spelling.Text(template.load(x, *batch, *sides)), x.dtype, q.dtype).code
-        for x, sides in ((k, (n, d_down)), (v, (n_down, e)))
-    )
-    start = frame.widened("start")
     finding: list[str] = []
     if offsets:
         block, segment, finding = segments.find_segment(frame, offsets[0], m.extent, height)
@@ -109,38 +78,120 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         finding += ["key_begin, key_stop = begin, stop"] if (offsets[0], m.extent) == (offsets[1], n.extent) else own
         finding.append("key_stop = tl.where(first < stop, key_stop, key_begin)  # an idle block visits no key")
         finding += [f"{variable} = {value}" for variable, value in m.enter("first")]
-    programs, definitions = spread(frame, [*batch, block if offsets else m])
-    visible = visible_keys_if_finite(modifier)
+    programs, definitions = parts.spread([*batch, block if offsets else m])
+    run = attention_tiles.KEY_RUN if split else step
+    ends = ("key_begin", "key_stop") if offsets else ("0", frame.dim(n.extent))
+    narrowing, begin, stop = _seen(m, modifier, *ends, run)
+    sharing, first_key, key_stop = parts.span(begin, stop, run)
 
-    def limit(each: Dim | None, extreme: str) -> str | None:
-        """The first or the last key that any query of the block may see."""
-        if each is None:
-            return None
-        return f"tl.{extreme}({frame.dim(each)})" if modifier.axes[-2] in S.symbols(each) else frame.dim(each)
-
-    lines = template.lines_of(
+    start, rate = frame.widened("start"), spelling.literal(scale * math.log2(math.e), DataType.FLOAT32)
+    loop = template.lines_of(
         "attention",
         queries=height,
-        head_dim=e.size,
+        head_dim=width,
         step=step,
         section=template.section(q.dtype, settings.domain.maximum(n.extent), step),
-        first_key="key_begin" if offsets else 0,
-        length="key_stop" if offsets else frame.dim(n.extent),
-        visible_begin=limit(visible.begin, "min") if visible else None,
-        visible_end=limit(visible.end, "max") if visible else None,
+        first_key=first_key,
+        key_stop=key_stop,
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
-        q=template.load(q, *batch, m, d),
+        q=load(q, (index[-1], d.position), m, d),
         k=keys,
         v=values,
         adjusting=adjusting,
+        rate=rate,
+        exp2="tl.exp2" if q.dtype is DataType.FLOAT32 else "nm.flushed_exp2",
         weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, q.dtype).code,
-        options=template.dot_options(q.dtype, settings, may_split=max(d.size, e.size) <= 128),
-        zeroed=kernel.template.op.zeroed,
-        epilogue=template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32),
+        options=template.dot_options(q.dtype, settings, may_split=max(depth, width) <= 128),
     )
-    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], [*finding, *lines])
+    partials = [Partial(*each, m.inside) for each in (("peak", (height, 1)), ("total", (height, 1)))]
+    epilogue = template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32)
+    ending = parts.merged(
+        [*partials, Partial("sums", (height, width), m.inside)],
+        template.lines_of("attention_merge", rate=rate),
+        template.lines_of("attention_result", zeroed=zeroed, epilogue=epilogue),
+    )
+    lines = [*finding, *narrowing, *sharing, *loop, *ending]
+    lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)
 
 
-TEMPLATES.add(TritonTemplate(variants, print_attention), Attention, SegmentAttention)
+def _regrouped(kernel: Kernel) -> tuple[Kernel, list[Sym], list[Sym], Shape]:
+    """The kernel with the members of a group of heads on an axis of their own, and one set of axes throughout.
+
+    Also gives the axes of which a program takes one point, those along its rows, and the index of a query in their
+    terms. Members vary fastest, so that a tile's queries are close together and a causal mask hides more from it.
+    """
+    assert kernel.template and kernel.template.modifier
+    (*stack, query, column), axes = kernel.rows, kernel.template.modifier.axes
+    rows, index = [query], [*(0 if axis.limit == 0 else axis for axis in stack), query]
+    if (size := attention_tiles.heads_in_tile(kernel)) > 1 and (heads := heads_axis(kernel)) is not None:
+        place, member = stack.index(heads), S.axis("member", size)
+        stack[place] = S.axis("shared", extent(heads) // size)
+        index[place] = member if stack[place].limit == 0 else stack[place] * size + member
+        rows, index[-1] = ([member], 0) if query.limit == 0 else ([query, member], query)
+    renamed = {**dict(zip(kernel.rows, index)), **dict(zip(axes, index))}
+    kernel = kernel.map_dims(lambda dim: S.substitute(dim, renamed))
+    assert kernel.template and kernel.template.modifier
+    form = replace(kernel.template, modifier=ScoreModifier((*stack, *rows, axes[-1]), kernel.template.modifier.value))
+    return replace(kernel, rows=(*stack, *rows, column), template=form), stack, rows, tuple(index)
+
+
+def _rows_side(frame: Frame, axes: list[Sym], height: int) -> Side:
+    if len(axes) == 1:
+        return template.side(frame, "m", axes[0], height, DOWN)
+    frame.alias(S.axis("m", S.product(map(extent, axes))), "m")
+    return Side(frame, "m", [frame.alias(axis, name) for axis, name in zip(axes, ("query", "member"))], height, DOWN)
+
+
+def _without_scale(score: Scalar) -> tuple[Scalar, float] | None:
+    """A score that is only scaled down and masked with -inf, as the masked score and the scale.
+
+    The scale then joins log2(e), after the peak is subtracted. Before that, log2(e) would overflow a huge finite mask,
+    and its rounding would grow with the scores and not with their differences.
+    """
+    match score:
+        case K.Hole():
+            return score, 1.0
+        case K.Apply(op="mul", args=(x, K.Const(value=factor)) | (K.Const(value=factor), x)):
+            found = _without_scale(x)
+        case K.Apply(op="div", args=(x, K.Const(value=divisor))) if divisor != 0:
+            found, factor = _without_scale(x), 1 / divisor
+        case K.Apply(op="where", args=(_, x, K.Const(value=low)) | (_, K.Const(value=low), x)) if low == -math.inf:
+            if not (found := _without_scale(x)):
+                return None
+            return K.apply("where", *(found[0] if arg is x else arg for arg in score.args)), found[1]
+        case _:
+            return None
+    return (found[0], found[1] * factor) if found and factor <= 1 and found[1] * factor >= _LEAST_SCALE else None
+
+
+def _adjusting(tile: Tile, modifier: ScoreModifier) -> list[str]:
+    """The lines that apply the score modifier to `scores`, and hide the keys past the end."""
+    body, inside = TritonBody(tile), tile.sides[-1].inside
+    body.fill("score", "scores", DataType.FLOAT32)
+    adjusted = body.text(modifier.value)
+    if inside:
+        adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(inside), adjusted, -math.inf])
+    return body.lines if adjusted.code == "scores" else [*body.lines, f"scores = {adjusted.code}"]
+
+
+def _seen(m: Side, modifier: ScoreModifier, begin: str, stop: str, run: int) -> tuple[list[str], str, str]:
+    """The lines that find the keys that any query of the block may see, and their two ends."""
+
+    def extreme(limit: Dim, which: str) -> str:
+        text = m.frame.dim(limit)
+        return text if S.symbols(limit).isdisjoint(m.axes) else f"tl.{which}({text})"
+
+    visible, lines = visible_keys_if_finite(modifier), []
+    if visible and visible.begin is not None:
+        earliest = f"tl.maximum({extreme(visible.begin, 'min')}, 0) // {run} * {run}"
+        lines, begin = [f"earliest = {earliest}  # the mask hides all earlier keys"], "earliest"
+    if visible and visible.end is not None:
+        lines.append(f"end = tl.minimum({extreme(visible.end, 'max')}, {stop})  # the mask hides all later keys")
+        stop = "end"
+    return lines, begin, stop
+
+
+_TEMPLATE = TritonTemplate(attention_tiles.variants, print_attention, attention_tiles.by_size, attention_tiles.split)
+TEMPLATES.add(_TEMPLATE, Attention, SegmentAttention)

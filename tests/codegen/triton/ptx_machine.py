@@ -26,6 +26,7 @@ import torch
 from nox.codegen.triton.build import build_cubins
 from nox.codegen.triton.target import TritonTarget
 from nox.runtime.triton_device import Device
+from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.matmul_cases import MATMULS
@@ -274,7 +275,7 @@ class _Warp:
 
 
 if __name__ == "__main__":
-    cases = CASES | QUANTISED | MATMULS | FUSED
+    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)

@@ -19,11 +19,12 @@ from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from tests.codegen.triton import cases
+from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION
 HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(

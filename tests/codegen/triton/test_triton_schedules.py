@@ -10,6 +10,7 @@ from nox.codegen.triton import frame, printer
 from nox.codegen.triton.tile import Side
 from nox.errors import CompileError, InputError
 from tests.codegen.triton import cases
+from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import attend
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.matmul_cases import MATMULS
@@ -17,7 +18,7 @@ from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION
 
 
 def run(case, points=None, **options):
@@ -40,7 +41,7 @@ def test_results_match_and_no_programs_race(name):
         assert max(len(launch.order) for launch in launches) > 1
 
 
-@pytest.mark.parametrize("name", [*cases.CASES, "int8 matmul of any size", "int8 conv", "int4 weights"])
+@pytest.mark.parametrize("name", [*cases.CASES, *ATTENTION, "int8 matmul of any size", "int8 conv", "int4 weights"])
 def test_wide_indices_give_the_same_results_and_stay_in_bounds(name, monkeypatch):
     monkeypatch.setattr(frame, "NARROW_LIMIT", 0)
     module, _ = run(CASES[name], CASES[name].points[:1], debug=True)

@@ -115,3 +115,26 @@ def attend_to_cache(d):
     bias = f"(F.cast({seen}, 'float32') - 1).masked_fill(~({seen}), {low})"
     masked = [scores, f"{scores}.masked_fill(~({seen}), {low})", f"{scores} + {bias}"]
     epilogue(d, d.let(f"F.softmax({rng.choice(masked)}, -1) @ {cached(True)}", "float32", "smooth"))
+
+
+@move(1)
+def attend_in_groups(d):
+    """Few queries of heads that share many keys, with a scale, a bias and a mask that may differ between the heads."""
+    rng = d.rng
+    batch, shared, group = (d.extent(rng.choice(each)) for each in ([1, 1, "K"], [1, 2], [2, 3, 4, 7, 17]))
+    rows, width = d.extent(rng.choice([1, 1, 3, "K", 21])), d.extent(rng.choice([4, 17, 32]))
+    keys, one = d.extent(rng.choice([65, 129, 200, "M * 60 + 1", "N + 70"])), d.extent(1)
+    q = d.like([batch, shared, group, rows, width], "float32")
+    k, v = (d.like([batch, shared, one, keys, width], "float32", finite=finite) for finite in (False, True))
+
+    def varying(dtype):
+        return d.like([rng.choice([n, one]) for n in (batch, shared, group, rows, keys)], dtype)
+
+    scores = f"({q} @ {k}.transpose(-1, -2) {rng.choice(['* 0.125', '/ 8', '* -0.25'])})"
+    if d.chance(0.4):
+        scores = f"({scores} + {varying('float32')})"
+    reach = f"F.arange({rows}).unsqueeze(1) + F.arange({group}).reshape([-1, 1, 1]) * {rng.choice([0, 9])} + 40"
+    for hidden in rng.sample([varying("bool"), f"F.arange({keys}) > {reach}", f"F.arange({keys}) < {reach}"], 2):
+        if d.chance(0.6):
+            scores = f"{scores}.masked_fill({hidden}, float('-inf'))"
+    epilogue(d, d.let(f"F.softmax({scores}, -1) @ {v}", "float32", "smooth"))
