@@ -47,13 +47,8 @@ from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 
 _WIDEST_RANGE = 4096  # a wider range of torch's is a limit of some kernel or integer type, not one of the model
-_NOT_PASSED = (
-    "graph",
-    "device",
-    "arena",
-    "gears",
-    "defer_index_checks",
-)  # these suit one graph, and torch may make many
+# These need one graph, or a module in the user's hands, and torch may make many and keeps them all.
+_NOT_PASSED = ("graph", "device", "arena", "gears", "defer_index_checks")
 _SOURCE = re.compile(r".*\['(\w+)'\]\.size\(\)\[(\d+)\]")  # as in L['x'].size()[0]
 
 
