@@ -52,8 +52,7 @@ class TorchOperator(External):
 
     def _store(self, result: Any, axes: Sequence[int], output: torch.Tensor) -> list[int]:
         """Gives the result's extents along `axes`."""
-        data = result if isinstance(result, torch.Tensor) else torch.tensor(result, dtype=output.dtype)
-        data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
+        data = as_pairs(result if isinstance(result, torch.Tensor) else torch.tensor(result, dtype=output.dtype))
         for axis in axes:
             if data.shape[axis] > output.shape[axis]:
                 raise DomainError(
@@ -68,6 +67,10 @@ class TorchOperator(External):
             )
         output.copy_(data)
         return [data.shape[axis] for axis in axes]
+
+
+def as_pairs(data: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
 
 
 def _read(item: Any, inputs: Sequence[torch.Tensor], device: torch.device) -> Any:

@@ -37,12 +37,13 @@ from nox.frontends.pytorch.operators.strided import memory_order
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
 from nox.frontends.pytorch.stand_ins import use_under_dynamo
 from nox.frontends.pytorch.training_mode import dynamo_saw_training, refuse_training_layers
-from nox.frontends.pytorch.walker import Walker, as_output, as_pairs, declare, draws
+from nox.frontends.pytorch.walker import Walker, as_output, declare, draws
 from nox.functional.randomness import take_key_as_input
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
 from nox.module.module import Module
 from nox.runtime.randomness import draw_key
+from nox.runtime.torch_operator import as_pairs
 from nox.symbolic.domain import Domain
 from nox.utils.devices import device_name
 

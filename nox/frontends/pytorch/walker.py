@@ -29,6 +29,7 @@ from nox.graph.custom_op import Op
 from nox.graph.graph import Graph
 from nox.graph.importing import root_constant
 from nox.graph.tensor import Tensor
+from nox.runtime.torch_operator import as_pairs
 
 _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 """Keywords that say where and how a result lies, which is for the compiler to choose."""
@@ -40,10 +41,6 @@ _MISFITS = (TypeError, ValueError, AttributeError, IndexError)
 def draws(module: fx.GraphModule) -> bool:
     """Whether it draws random numbers, at any depth."""
     return any(name_of(node.target).startswith(DRAWING_OPS) for node in calls_and_parts(module))
-
-
-def as_pairs(data: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
 
 
 def declare(name: str, shape: Sequence[Any], dtype: torch.dtype, device: str) -> Tensor:

@@ -1,6 +1,6 @@
 """`op_map`: a short function over the factories for each of torch's operators. Importing a family registers it."""
 
-from nox.frontends.pytorch.operators import (
+from nox.frontends.pytorch.operators import (  # noqa: F401
     attention,
     complex_arithmetic,
     control,
@@ -27,35 +27,6 @@ from nox.frontends.pytorch.operators import (
 )
 from nox.frontends.pytorch.operators.table import ModelRefused, kept_whole, name_of, op_map, row_of
 
-__all__ = [
-    "ModelRefused",
-    "attention",
-    "complex_arithmetic",
-    "control",
-    "counting",
-    "creation",
-    "fake_quantisation",
-    "foreach",
-    "fourier",
-    "indexing",
-    "kept_whole",
-    "layers",
-    "name_of",
-    "normalisation",
-    "op_map",
-    "pointwise",
-    "pooling",
-    "primitives",
-    "ramps",
-    "randomness",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "row_of",
-    "scalars",
-    "segments",
-    "shaping",
-    "strided",
-]  # fmt: skip
+__all__ = ["ModelRefused", "kept_whole", "name_of", "op_map", "row_of"]
 
 complex_arithmetic.extend_rows_to_parts()  # once all rows for real tensors are in
