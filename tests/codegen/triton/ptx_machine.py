@@ -16,7 +16,7 @@ import ctypes
 import re
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -32,6 +32,7 @@ from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
 from tests.codegen.triton.quantised_cases import QUANTISED
+from tests.codegen.triton.tables import reading_tables
 
 LANES = np.arange(32)
 RUBBISH = np.full(32, 0x7FF97FD37FF97FD3, np.uint64)  # a NaN in every float type
@@ -279,5 +280,7 @@ if __name__ == "__main__":
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)
-            torch.manual_seed(0)
-            cases[case].check(backend="triton")
+            for form in (nullcontext(), reading_tables()):
+                torch.manual_seed(0)
+                with form:
+                    cases[case].check(backend="triton")

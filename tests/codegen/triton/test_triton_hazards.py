@@ -23,6 +23,7 @@ from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
+from tests.codegen.triton.tables import reading_tables
 
 CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION
 HOPPER = GPU_SPECS["sm_90"]
@@ -34,7 +35,8 @@ old_triton = pytest.mark.skipif(
 
 def candidates(case, tf32=False):
     """All that tuning could choose for the case's kernels with a dot."""
-    program = cubins.program_of(case.graph(), architectures=[HOPPER.name])
+    with reading_tables():
+        program = cubins.program_of(case.graph(), architectures=[HOPPER.name])
     settings = Settings(program.function.domain, (HOPPER,), tf32)
     for step in program.steps:
         if isinstance(step, Launch) and step.kernel.template and isinstance(step.kernel.template.op, WITH_DOTS):
