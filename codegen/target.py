@@ -41,6 +41,8 @@ class Target(ABC):
     """Takes one device's part of one compilation from the graph to a `Binary`. The methods are called in this order."""
 
     takes_branches = False  # one that holds only its launches then lies within a run
+    is_wide = False
+    """Whether it has so many processors that a reduction of few rows leaves most of them idle."""
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         self.device, self.options, self.domain = device, options, domain

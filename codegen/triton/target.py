@@ -38,6 +38,7 @@ class TritonTarget(Target):
     """On the CPU the kernels run in Triton's interpreter. On CUDA they are built, for `arch` or for the GPU at hand."""
 
     takes_branches = True
+    is_wide = True
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)

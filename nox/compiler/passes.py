@@ -56,7 +56,7 @@ PASSES = (
     Pass("look up in packed weights", lambda f, job, gear: tie_tables(f)),
     Pass("pack 4-bit weights", lambda f, job, gear: pack_int4(f)),
     Pass("fix dims", lambda f, job, gear: remove_dead_code(rewrite(f, dims=gear)) if gear else f, splits_gears=True),
-    Pass("split long sums", lambda f, job, gear: split_long_reductions(f)),
+    Pass("split long sums", lambda f, job, gear: split_long_reductions(f, _wide_devices(job))),
     Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(f))),
     Pass("hoist out of loops", lambda f, job, gear: hoist_invariants(f)),
     Pass(
@@ -96,6 +96,10 @@ def run_passes(job: Job, passes: Sequence[Pass] | None = None) -> list[Any]:
 
 def _lower(job: Job, b: Builder, match: Match) -> Value | Sequence[Value] | None:
     return job.targets[match.inputs[0].device].lower(b, match) if match.inputs else None
+
+
+def _wide_devices(job: Job) -> list[str]:
+    return [device for device, target in job.targets.items() if target.is_wide]
 
 
 def _verify(form: Function | Version) -> None:

@@ -367,14 +367,21 @@ def decoded(codes: tl.tensor, zero: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @_device
 def sort_key(x: tl.tensor) -> tl.tensor:
-    """An int64 that orders as `x` does. Both zeros are equal, and so are all NaNs, which are the greatest."""
-    if x.dtype.is_floating():
-        bits = tl.abs(x).to(tl.float64).to(tl.int64, bitcast=True)
+    """An int32 or int64 that orders as `x` does. Both zeros are equal, and so are all NaNs, which are the greatest."""
+    if x.dtype == tl.float64:
+        bits = tl.abs(x).to(tl.int64, bitcast=True)
         key = tl.where(x != x, 0x7FFFFFFFFFFFFFFF, tl.where(x < 0, -bits, bits))
+    elif x.dtype.is_floating():
+        bits = tl.abs(x).to(tl.float32).to(tl.int32, bitcast=True)
+        key = tl.where(x != x, 0x7FFFFFFF, tl.where(x < 0, -bits, bits))
     elif x.dtype == tl.uint64:
         key = (x ^ 0x8000000000000000).to(tl.int64, bitcast=True)
+    elif x.dtype == tl.uint32:
+        key = (x ^ 0x80000000).to(tl.int32, bitcast=True)
+    elif x.dtype == tl.int64:
+        key = x
     else:
-        key = x.to(tl.int64)
+        key = x.to(tl.int32)
     return key
 
 

@@ -31,7 +31,8 @@ def substitute(dim: Dim, mapping: Mapping[Atom, Dim] | Mapping[Sym, Dim]) -> Dim
         return symbol(dim.name, dim.lo, substitute(dim.limit, mapping), dim.kind)
     if isinstance(dim, CallAtom):
         return _BUILD[dim.kind](*(substitute(arg, mapping) for arg in dim.args))
-    return recombine(total(c * product(substitute(atom, mapping) for atom in m) for m, c in dim.terms))
+    changed = total(c * product(substitute(atom, mapping) for atom in m) for m, c in dim.terms)
+    return dim if changed == dim else recombine(changed)  # a limit that is only respelt would make another symbol
 
 
 def dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> Shape:

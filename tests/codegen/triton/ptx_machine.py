@@ -29,6 +29,7 @@ from nox.runtime.triton_device import Device
 from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.fused_cases import FUSED
+from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
 from tests.codegen.triton.quantised_cases import QUANTISED
@@ -276,7 +277,7 @@ class _Warp:
 
 
 if __name__ == "__main__":
-    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION
+    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)

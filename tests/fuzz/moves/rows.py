@@ -1,7 +1,7 @@
 """Moves that go along rows: reductions, scans, sorts and suppression."""
 
 from tests.fuzz.draft import spell
-from tests.fuzz.moves.common import NUMBERS, PRECISE, move, tamed
+from tests.fuzz.moves.common import NUMBERS, PRECISE, epilogue, move, tamed
 from tests.fuzz.oracle import MAX_ROUNDED_TERMS, is_rounded
 
 
@@ -56,6 +56,30 @@ def along_rows(d):
         d.let(f"F.argsort({x}, dim={axis}, descending={d.chance(0.5)}, stable=True)", "int64", "sharp")
     else:
         d.let(f"F.sort({x}, dim={axis}, descending={d.chance(0.5)}, stable=True)[0]", x.dtype)
+
+
+@move(1)
+def along_long_rows(d):
+    """Few rows, each long enough for a GPU to share it among programs."""
+    x, kind = d.pick(1, NUMBERS), d.rng.choice(["order", "scan", "reduce"])
+    least = {"order": 2049, "scan": 4097, "reduce": 16385}[kind] + d.rng.choice([0, 127, 1023])
+    rows, length = d.rng.choice([1, 1, 2, "1 + N % 2"]), d.rng.choice([least, f"{least} + M", f"1 + K % 2 * {least}"])
+    x = d.let(f"{x}.flatten()", x.dtype)
+    places = d.let(f"F.remainder(F.arange(({rows}) * ({length})) * 7 // 3, {d.shape(x)[0]})", "int64")
+    x, axis = d.let(f"F.index_select({x}, 0, {places}).reshape([{rows}, {length}])", x.dtype), 1
+    if d.chance(0.3):
+        x, axis = d.let(f"{x}.transpose(0, 1)", x.dtype), 0
+    if kind == "order":
+        count = d.rng.choice([1, *(f"({d.shape(x)[axis]} + {n - 1}) // {n}" for n in (1, 9, 300))])
+        which = d.rng.randint(0, 1)
+        y = d.let(f"F.topk({x}, {count}, {axis}, {d.chance(0.5)})[{which}]", "int64" if which else x.dtype, "sharp")
+    elif kind == "scan" and d.chance(0.3):
+        y = d.let(f"F.cummax({x}, {axis})[1]", "int64", "sharp")
+    elif kind == "reduce" and d.chance(0.5):
+        y = d.let(f"F.{d.rng.choice(['argmax', 'argmin'])}({x}, {axis})", "int64", "sharp")
+    else:
+        y = d.let(f"F.{'cumsum' if kind == 'scan' else 'sum'}({x}, {axis}, dtype={x.dtype!r})", x.dtype)
+    epilogue(d, y)
 
 
 @move(1)
