@@ -66,10 +66,9 @@ bench-generation: $(INSTALLED)
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu $(ARGS)
 
-# For a GPU machine with no network, which has torch, NumPy and onnx: the small packages that gpu-check needs besides.
+# For a GPU machine with no network, which has torch, NumPy and onnx: the packages that gpu-check needs besides.
 gpu-packages:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pip install --quiet --upgrade --no-compile --target .gpu-packages \
-		--only-binary :all: --python-version $(GPU_PYTHON) --platform $(GPU_PLATFORM) structlog graphviz xxhash msgspec tqdm pytest
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_packages $(GPU_PYTHON) $(GPU_PLATFORM)
 
 install: $(INSTALLED)
 

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the tests that need a GPU, and then nox's speed beside torch eager and torch.compile.
+"""`make gpu-check`: the tests that need a GPU, then nox's speed beside torch's, and then its speed in decoding.
 
 It needs no network and keeps to a time limit. The report is written as it goes, and each failure is printed at once.
 
@@ -19,17 +19,33 @@ A test that crashes, takes more than 3 minutes or leaves the GPU unusable fails,
 next. In the report, `stages` has the counts, `failures` the errors, and `tests` all others, including those that were
 running or not reached. The run passes if every test was reached, none failed, and no measurement of nox failed.
 
-The remaining time goes to nox, torch eager and torch.compile (max-autotune), one after the other, with cold caches and
-TF32 off. The models have the dimensions of MiniLM-L6, ResNet-50 and distilgpt2 and random weights, in float16 and
-float32. In `distilgpt2_int4` nox has 4-bit weights, its peers float16 ones, and the latency is that of one token. Each
-result is checked before it is timed. The report has these under `speed`:
+The remaining time is shared between speed and decoding, and within each among the runtimes, which run one after the
+other with cold caches and TF32 off. A case that takes most of its runtime's time is cut off, and the next goes on. To
+reach every case, give a part a run of its own with --only, and if need be with --runtimes or --cases.
 
-  ready_s                         compiling, nox's `warm_up` at its gear, and the first call
+Speed compares nox with torch's `eager`, `dynamic` (torch.compile with dynamic=True) and `compile` (max-autotune). The
+models have the dimensions of MiniLM-L6, ResNet-50, distilgpt2 and BERT-base and random weights, in float16 and float32.
+In `distilgpt2_int4` nox has 4-bit weights, its peers float16 ones, and the latency is that of one token. Each result is
+checked before it is timed. The report has these under `speed`:
+
+  ready_s                         compiling, nox's `warm_up`, and the first call
   latency_ms                      one awaited call at batch 1, for which nox has a gear and torch.compile static code
   stream_first_ms, stream_ms      per call, over 100 random shapes: the first pass, and the steady state
+  fresh_ms, fresh_worst_ms        per call of an encoder, over 700 shapes that never repeat: the median and the slowest
+                                  of 7 rounds. `dynamic` takes only this stream, and `compile` all but this
   peak_bytes                      the most that torch's allocator reserved, weights included
   gigabytes_per_s, share_of_copy  of four memory-bound kernels on 256 MiB, beside `copy_`
   nox_speed_over                  above 1 where nox is faster than that peer
+
+Decoding samples with top-k 50 and top-p 0.9 from a model with the dimensions of Llama-3.2-1B and random weights, with
+128 and 4,096 tokens in the cache. nox has float16 weights in `llama`, and 4-bit ones in `llama_int4`. Its peers are
+transformers in float16 with a static cache, each step one compiled CUDA graph: `compile` with torch's attention, and
+`compile_math` with Inductor's. The logits are first checked against transformers in float32. Under `decoding`:
+
+  tokens_per_s                    without the prompt and the fixed cost of a call
+  token_bytes                     the weights and the cache that a token must read
+  share_of_bandwidth              those bytes a second, over `copy_gigabytes_per_s`: what `copy_` reads and writes
+  ready_s                         compiling and the first tokens. nox compiles once for both lengths
 
 A dry run needs no GPU, and its figures mean nothing. It takes a few tests through the stand-in driver, or those that
 `-k` picks from the kernels' and the models' tests.
@@ -51,50 +67,68 @@ from typing import Any
 
 import torch
 
-from bench import gpu_jobs
+from bench import gpu_decoding, gpu_jobs, gpu_packages
 from bench.gpu_jobs import CRASHED, CUT_OFF, HUNG, NOT_REACHED, RUNNING, Results
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ROOT / ".gpu-packages"  # from `make gpu-packages`
-SHARES = {"nox": 0.5, "eager": 0.3, "compile": 1.0}  # of the time that is left when each is begun
+WORKERS = {"speed": "bench.gpu_measure", "decoding": "bench.gpu_decoding"}
+WEIGHTS = {  # by which the runtimes share the time. What one leaves goes to those after it
+    "speed": {"nox": 4, "eager": 1, "dynamic": 2, "compile": 3},
+    "decoding": {"nox": 5, "compile": 4, "compile_math": 2},
+}
+CASE_SHARE = 0.7  # of its runtime's time, after which a case is cut off
+LEAST_CASE_SECONDS = 120  # so that a short run ends one case, and does not just begin two
 TEST_SECONDS = 180  # after which a test counts as hung
 FAILURES = ("failed", CRASHED, HUNG)
-HIGHER_IS_BETTER = {"latency_ms": False, "stream_ms": False, "stream_first_ms": False, "gigabytes_per_s": True}
+TIMES, RATES = ("latency_ms", "stream_ms", "stream_first_ms", "fresh_ms"), ("gigabytes_per_s", "tokens_per_s")
 DRY_RUN_TESTS = "one_kernel or (scalar_ops and bool) or (schedules and pool) or (templates and scan) or models_on_a_gpu"
 DRY_RUN_FILES = ("tests/codegen/test_triton_on_a_gpu.py", "tests/test_models_on_a_gpu.py")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    sys.path.append(str(PACKAGES))  # last, so that it only fills the machine's gaps
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.monotonic()
+        gpu_packages.supply(Path(folder, "packages"))
+        return _check(argv, Path(folder), start)
+
+
+def _check(argv: Sequence[str] | None, folder: Path, start: float) -> int:
     from bench.gpu_models import cases
 
+    names = {"speed": [case.name for case in cases(tiny=True)], "decoding": list(gpu_decoding.SCHEMES)}
+    runtimes = list(dict.fromkeys(runtime for weights in WEIGHTS.values() for runtime in weights))
     parser = argparse.ArgumentParser(
         prog="python -m bench.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--report", type=Path, default=ROOT / "bench/results/gpu.json")
     parser.add_argument("--minutes", type=float, default=8.5, help="the time limit")
-    parser.add_argument("--only", choices=["tests", "speed"])
+    parser.add_argument("--only", choices=["tests", *WORKERS])
     parser.add_argument("-k", help="picks tests, as in pytest")
     parser.add_argument("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="for the tests")
-    parser.add_argument("--cases", nargs="+", default=[], choices=[case.name for case in cases(tiny=True)])
+    parser.add_argument("--cases", nargs="+", default=[], choices=[*names["speed"], *names["decoding"]])
+    parser.add_argument("--runtimes", nargs="+", default=runtimes, choices=runtimes)
     parser.add_argument("--dry-run", action="store_true", help="a few tests and tiny models, with no GPU")
     args = parser.parse_args(argv)
     if not args.dry_run and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device; --dry-run exercises the harness without one")
-    deadline = time.monotonic() + 60 * args.minutes
+    deadline = start + 60 * args.minutes
     gpu = "none: a dry run, whose figures mean nothing" if args.dry_run else torch.cuda.get_device_name()
-    report = Report(args.report, gpu, wants_tests=args.only != "speed")
+    report = Report(args.report, gpu, wants_tests=args.only in (None, "tests"))
+    runs = [
+        (part, runtime)
+        for part, weights in WEIGHTS.items()
+        for runtime in weights
+        if args.only in (None, part) and runtime in args.runtimes and {*names[part]} & {*(args.cases or names[part])}
+    ]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TRITON_INTERPRET": str(int(args.dry_run)),
     }
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            if args.only != "speed":
-                _test(args, environment, Path(folder), deadline, report)
-            if args.only != "tests":
-                _measure(args, environment, Path(folder), deadline, report)
+        if args.only in (None, "tests"):
+            _test(args, environment, folder, deadline, report)
+        _measure(args, runs, environment, folder, deadline, report)
         report.is_over = True
     finally:
         report.write()
@@ -121,20 +155,28 @@ def _test(
 
 
 def _measure(
-    args: argparse.Namespace, environment: dict[str, str], folder: Path, deadline: float, report: "Report"
+    args: argparse.Namespace,
+    runs: Sequence[tuple[str, str]],
+    environment: dict[str, str],
+    folder: Path,
+    deadline: float,
+    report: "Report",
 ) -> None:
     """One process at a time, with cold caches, so that the times to get ready can be compared."""
     caches = {} if args.dry_run else {f"{x}_CACHE_DIR": f"{folder}/{x}" for x in ("NOX", "TRITON", "TORCHINDUCTOR")}
-    for runtime, share in SHARES.items():
+    weights = [WEIGHTS[part][runtime] for part, runtime in runs]
+    for place, (part, runtime) in enumerate(runs):
         now = time.monotonic()
+        seconds = (deadline - now) * weights[place] / sum(weights[place:])
         gpu_jobs.run(
-            ["-m", "bench.gpu_measure", runtime, "cpu" if args.dry_run else "cuda", *args.cases],
+            ["-m", WORKERS[part], runtime, "cpu" if args.dry_run else "cuda", *args.cases],
             environment | caches,
-            folder / runtime,
+            folder / f"{part}_{runtime}",
             processes=1,
-            deadline=now + share * (deadline - now),
-            job_seconds=60 * args.minutes,
-            on_news=partial(report.update, runtime),
+            deadline=now + seconds,
+            job_seconds=max(CASE_SHARE * seconds, LEAST_CASE_SECONDS),
+            on_news=partial(report.update, f"{part} of {runtime}"),
+            overdue=CUT_OFF,
         )
 
 
@@ -145,7 +187,7 @@ class Report:
         self.is_over = False
         self._path, self._wants_tests = path, wants_tests
         self._machine = {"gpu": gpu, "versions": {name: metadata.version(name) for name in ("torch", "triton")}}
-        self._parts: dict[str, Results] = {part: {} for part in ("tests", *SHARES)}
+        self._parts: dict[str, Results] = {"tests": {}}  # then such as "speed of nox"
         self._printed: set[str] = set()
         path.parent.mkdir(parents=True, exist_ok=True)
         self.write()
@@ -166,23 +208,17 @@ class Report:
         """Every test must have run, and nox must have failed no measurement that there was time for."""
         tests = {facts["status"] for facts in self._parts["tests"].values()}
         has_tested = "ok" in tests and tests <= {"ok", "skipped"}
-        return self.is_over and (has_tested or not self._wants_tests) and not _failures(self._parts["nox"])
+        has_failed = any(_failures(self._parts.get(f"{part} of nox", {})) for part in WORKERS)
+        return self.is_over and (has_tested or not self._wants_tests) and not has_failed
 
     def write(self) -> None:
-        speed: dict[str, Results] = {}
-        for runtime in SHARES:
-            for case, figures in self._parts[runtime].items():
-                speed.setdefault(case, {})[runtime] = figures
-        for each in speed.values():
-            peers = [peer for peer in each if peer != "nox"]
-            each["nox_speed_over"] = {peer: _speed_ratios(each.get("nox", {}), each[peer]) for peer in peers}
         tests = self._parts["tests"]
         report = {
             **self._machine,
             "passed": self.has_passed(),
             "stages": self._stages(),
             "failures": dict(_failures(tests)),
-            "speed": speed,
+            **{part: self._by_case(part) for part in WORKERS},
             "tests": {test: facts for test, facts in tests.items() if facts["status"] not in FAILURES},
         }
         draft = self._path.with_name(f"{self._path.name}.draft")
@@ -194,10 +230,22 @@ class Report:
         lines = ["", *(_headline("tests", *failure) for failure in _failures(self._parts["tests"])[:10])]
         lines += [_tally(stage, counts) for stage, counts in self._stages().items()]
         lines += [f"cut off: {test}" for test, facts in self._parts["tests"].items() if facts["status"] == CUT_OFF]
-        for runtime in SHARES:
-            if results := self._parts[runtime]:
-                lines.append(_tally(f"speed of {runtime}", Counter(facts["status"] for facts in results.values())))
+        for name, results in self._parts.items():
+            if name != "tests":
+                counts = Counter(facts["status"] for facts in results.values())
+                lines.append(_tally(name, counts) if counts else f"{name}: no time was left")
+                lines += [_headline(name, *failure) for failure in _failures(results)[:1]]
         return "\n".join([*lines, f"{'Passed' if self.has_passed() else 'NOT PASSED'}. The report is in {self._path}"])
+
+    def _by_case(self, part: str) -> dict[str, Results]:
+        cases: dict[str, Results] = {}
+        for runtime in WEIGHTS[part]:
+            for case, figures in self._parts.get(f"{part} of {runtime}", {}).items():
+                cases.setdefault(case, {})[runtime] = figures
+        for each in cases.values():
+            peers = [peer for peer in each if peer != "nox"]
+            each["nox_speed_over"] = {peer: _speed_ratios(each.get("nox", {}), each[peer]) for peer in peers}
+        return cases
 
     def _stages(self) -> dict[str, Counter[str]]:
         from bench.gpu_pytest import STAGES, stage_of
@@ -225,8 +273,8 @@ def _tally(name: str, counts: Counter[str]) -> str:
 
 def _speed_ratios(own: dict[str, Any], peer: dict[str, Any]) -> dict[str, float]:
     """Above 1 where nox is faster."""
-    shared = (key for key in HIGHER_IS_BETTER if key in own and key in peer)
-    return {key: own[key] / peer[key] if HIGHER_IS_BETTER[key] else peer[key] / own[key] for key in shared}
+    shared = (key for key in (*TIMES, *RATES) if key in own and key in peer)
+    return {key: own[key] / peer[key] if key in RATES else peer[key] / own[key] for key in shared}
 
 
 if __name__ == "__main__":

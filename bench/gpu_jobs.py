@@ -11,11 +11,13 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, dict[str, Any]]
+Figures = dict[str, Any]
+Results = dict[str, Figures]
 """By job, in their order. Each has a `status`: one of those below, or what the worker gave it."""
 
 NOT_REACHED, RUNNING, CUT_OFF, CRASHED, HUNG = "not reached", "running", "cut off", "crashed", "hung"
@@ -44,6 +46,19 @@ def claim(jobs: Sequence[str]) -> Iterator[str]:
         yield job
         if os.getppid() != parent:
             return
+
+
+def serve(jobs: Mapping[str, Callable[[], Iterator[Figures]]]) -> None:
+    """In a worker: takes measurements, and notes their figures as they come."""
+    for job in claim(list(jobs)):
+        try:
+            for figures in jobs[job]():
+                note(job, **figures)
+            note(job, status="ok")
+        except Exception:
+            note(job, status="failed", output=traceback.format_exc(limit=-3))
+        if gpu_error():
+            break
 
 
 def gpu_error() -> str | None:
@@ -118,8 +133,12 @@ def run(
     deadline: float,
     job_seconds: float,
     on_news: Callable[[Results], None],
+    overdue: str = HUNG,
 ) -> None:
-    """Runs Python with these arguments as the workers, until the jobs are done or `time.monotonic` is at `deadline`."""
+    """Runs Python with these arguments as the workers, until the jobs are done or `time.monotonic` is at `deadline`.
+
+    A job that takes more than `job_seconds` is stopped, and gets the status `overdue`.
+    """
     folder.mkdir()
     results: Results = {}
     started: list[_Worker] = []
@@ -141,7 +160,7 @@ def run(
                 worker.stop()
                 workers.remove(worker)
                 if worker.job or (worker.process.returncode and not worker.has_worked):
-                    worker.blame(CRASHED if has_ended else HUNG, results)
+                    worker.blame(CRASHED if has_ended else overdue, results)
                     has_news = True
                 if worker.has_worked and any(each["status"] == NOT_REACHED for each in results.values()):
                     workers.append(start())

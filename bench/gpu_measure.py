@@ -1,23 +1,23 @@
 """Measures one runtime on the GPU benchmark's cases. It is a worker of `gpu-check`, and may be cut short."""
 
 import copy
+import functools
 import gc
+import itertools
 import random
 import statistics
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
 import nox
 from bench import gpu_jobs
+from bench.gpu_jobs import Figures
 from bench.gpu_models import Case, Network, cases
 
 Call = Callable[[torch.Tensor], torch.Tensor]
-Figures = dict[str, Any]
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2}  # in relative L2 norm, from torch in float32 on the CPU
 ROUNDS = 7
@@ -26,20 +26,13 @@ ROUNDS = 7
 @torch.no_grad()
 def main(runtime: str, device: str, *names: str) -> None:
     jobs = {
-        f"{case.name} {dtype}": (case, dtype)
+        f"{case.name} {dtype}": functools.partial(measure, runtime, case, dtype, device)
         for dtype in ("float16", "float32")
         for case in cases(tiny=device == "cpu")
         if case.name in (names or [case.name]) and not (case.scheme if dtype == "float32" else case.is_bandwidth)
+        if case.is_encoder or runtime != "dynamic"
     }
-    for job in gpu_jobs.claim(list(jobs)):
-        try:
-            for figures in measure(runtime, *jobs[job], device):
-                gpu_jobs.note(job, **figures)
-            gpu_jobs.note(job, status="ok")
-        except Exception:
-            gpu_jobs.note(job, status="failed", output=traceback.format_exc(limit=-3))
-        if gpu_jobs.gpu_error():
-            break
+    gpu_jobs.serve(jobs)
 
 
 def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figures]:
@@ -53,10 +46,15 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
         case.sample({dim: shapes.randint(*ends) for dim, ends in case.domain.items()})
         for _ in range(0 if case.is_bandwidth else calls)
     ]
+    # torch.compile's CUDA graphs would be recorded for each new shape, so there "dynamic" takes its place.
+    fresh = (
+        fresh_inputs(case, calls * (ROUNDS if on_gpu else 1) + 1) if case.is_encoder and runtime != "compile" else []
+    )
     graph = network.graph() if runtime == "nox" else None
     # Quantised weights are judged by what they stand for, which the reference back end computes in float32.
     oracle = nox.compile(graph, backend="reference") if graph is not None and case.scheme else None
-    checked = [(each, network(each) if oracle is None else oracle(each)["y"]) for each in (x, *stream[:1])]
+    checked = [(each, network(each) if oracle is None else oracle(each)["y"]) for each in (x, *stream[:1], *fresh[:1])]
+    fresh = [_for_runtime(each, runtime, dtype, device) for each in fresh[1:]]
     x, *stream = (_for_runtime(each, runtime, dtype, device) for each in (x, *stream))
     idle_bytes = _reset_memory(on_gpu)
 
@@ -76,6 +74,11 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
         own, copying = (_milliseconds(each, [x] * (calls // 2), on_gpu) for each in (call, target.copy_))
         yield {"gigabytes_per_s": 2 * x.nbytes / own / 1e6, "share_of_copy": copying / own}
         return
+    if fresh:  # each round has shapes of its own, and the median leaves out those in which torch compiles again
+        rounds = [_pass_ms(call, fresh[at : at + calls], on_gpu) for at in range(0, len(fresh), calls)]
+        yield {"fresh_error": error(call, 2), "fresh_ms": statistics.median(rounds), "fresh_worst_ms": max(rounds)}
+    if runtime == "dynamic":
+        return
     yield {"latency_ms": _milliseconds(call, [x] * calls, on_gpu, waits=True)}
     first_ms = _pass_ms(call, stream, on_gpu)  # with whatever each new shape costs: builds, plans, captures
     yield {
@@ -84,6 +87,14 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
         "stream_ms": _milliseconds(call, stream, on_gpu),
     }
     yield {"peak_bytes": torch.cuda.max_memory_reserved() - idle_bytes if on_gpu else None, **facts()}
+
+
+def fresh_inputs(case: Case, count: int) -> list[torch.Tensor]:
+    """Of different shapes, none of which nox warms up at. They are the same for every runtime."""
+    ranges = [range(low, high + 1) for low, high in case.domain.values()]
+    warm = (case.timed, {dim: high for dim, (_, high) in case.domain.items()})
+    points = [point for sizes in itertools.product(*ranges) if (point := dict(zip(case.domain, sizes))) not in warm]
+    return [case.sample(point) for point in random.Random(1).sample(points, count)]
 
 
 def _for_runtime(x: torch.Tensor, runtime: str, dtype: str, device: str) -> torch.Tensor:
@@ -101,7 +112,7 @@ def _open(
         gears = None if network.case.is_bandwidth else [network.case.timed]
         module = nox.compile(graph, device=device, dtype=dtype, gears=gears)
         if gears:
-            module.warm_up(gears)  # which alone brings cuDNN's calls into the graph
+            module.warm_up()  # which alone brings cuDNN's calls into the graph
 
         def facts() -> Figures:
             workspace = {name: vars(each) for name, each in module.library_workspace.items()}
@@ -118,8 +129,10 @@ def _open(
     if runtime == "eager":
         return placed, dict
     # The first shape gets static code, as nox's gear does, and the stream then makes it compile for dynamic shapes.
-    options: Figures = {"mode": "max-autotune"} if device != "cpu" else {"backend": "eager"}
+    options: Figures = {"dynamic": True} if runtime == "dynamic" else {"mode": "max-autotune"}
     torch.compiler.reset()
+    if device == "cpu":
+        options = {"backend": "eager", "dynamic": options.get("dynamic")}
     return torch.compile(placed, **options), dict
 
 

@@ -26,6 +26,7 @@ class Case:
     vocabulary: int | None = None  # the input is token ids
     is_bandwidth: bool = False  # one memory-bound kernel, which reads its input and writes as much
     scheme: str | None = None  # with which nox quantises the weights; its peers keep them as floats
+    is_encoder: bool = False  # it also gets a stream of shapes that never repeat
 
     def sample(self, point: Point) -> torch.Tensor:
         shape = [point[dim] if isinstance(dim, str) else dim for dim in self.shape]
@@ -120,14 +121,14 @@ _MEMORY_BOUND: dict[str, Callable[[Any, Weights, Any], Any]] = {
 
 
 def cases(tiny: bool) -> list[Case]:
-    """With the dimensions of MiniLM-L6, ResNet-50 and distilgpt2, or tiny ones that only exercise the harness."""
+    """With the dimensions of MiniLM-L6, ResNet-50, distilgpt2 and BERT-base, or tiny ones that exercise the harness."""
     tokens = {"batch": (1, 2), "length": (1, 8)} if tiny else {"batch": (1, 8), "length": (1, 256)}
     sentence = {"batch": 1, "length": 4 if tiny else 128}
 
-    def language(name: str, width: int, vocabulary: int, causal: bool) -> Case:
-        layers, width, heads, vocabulary = (1, 16, 2, 256) if tiny else (6, width, 12, vocabulary)
+    def language(name: str, width: int, vocabulary: int, causal: bool, layers: int = 6) -> Case:
+        layers, width, heads, vocabulary = (1, 16, 2, 256) if tiny else (layers, width, 12, vocabulary)
         network = partial(transformer, layers=layers, width=width, heads=heads, vocabulary=vocabulary, causal=causal)
-        return Case(name, network, ("batch", "length"), tokens, sentence, vocabulary)
+        return Case(name, network, ("batch", "length"), tokens, sentence, vocabulary, is_encoder=not causal)
 
     size, blocks, width, batch = (16, (1,), 4, 2) if tiny else (224, (3, 4, 6, 3), 64, 16)
     images = partial(resnet, blocks=blocks, width=width)
@@ -138,6 +139,7 @@ def cases(tiny: bool) -> list[Case]:
         Case("resnet50", images, ("batch", 3, size, size), {"batch": (1, batch)}, {"batch": 1}),
         decoder,
         replace(decoder, name="distilgpt2_int4", timed={"batch": 1, "length": 1}, scheme="int4"),
+        language("bert", 768, 30522, causal=False, layers=12),
         *(
             Case(name, network, ("rows", columns), {"rows": (2, rows)}, {"rows": rows}, is_bandwidth=True)
             for name, network in _MEMORY_BOUND.items()

@@ -1,16 +1,22 @@
+import copy
 import json
 import os
+import sys
+import tarfile
 import time
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 import nox
-from bench import gpu, gpu_jobs, gpu_pytest
+from bench import gpu, gpu_decoding, gpu_jobs, gpu_measure, gpu_packages, gpu_pytest
 from bench.gpu_models import Network, cases
 from tests.quantised.stored import dequantised
 from tests.runtime.stand_in_torch import without_a_driver
 
+needs_transformers = pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 WORKER = """
 import os, sys, time
 from bench import gpu_jobs
@@ -60,10 +66,73 @@ def test_a_dry_run_tests_above_the_stand_in_driver_and_reports_every_figure(tmp_
     report = json.loads(path.read_text())
     assert status == 0 and report["passed"] and report["gpu"].startswith("none"), report
     assert report["stages"] == {"one kernel": {"ok": 1}, "models": {"ok": 1}}
-    for runtime in gpu.SHARES:
+    for runtime in ("nox", "eager", "compile"):
         assert {"latency_ms", "stream_ms", "peak_bytes"} <= report["speed"]["distilgpt2_int4 float16"][runtime].keys()
         assert report["speed"]["softmax float32"][runtime]["share_of_copy"] > 0
     assert report["speed"]["distilgpt2_int4 float16"]["nox_speed_over"]["compile"]["stream_ms"] > 0
+
+
+@pytest.mark.slow
+@needs_transformers
+def test_a_dry_run_reports_decoding_and_fresh_shapes_beside_their_peers(tmp_path, monkeypatch):
+    path = tmp_path / "report.json"
+    monkeypatch.setattr(gpu, "_test", lambda *args: None)
+    gpu.main(["--dry-run", "--cases", "minilm", "llama_int4", "--report", str(path)])
+    report = json.loads(path.read_text())
+    assert list(report["decoding"]) == ["llama_int4 at 8", "llama_int4 at 20"]
+    for case in report["decoding"].values():
+        assert [list(ratios) for ratios in case["nox_speed_over"].values()] == [["tokens_per_s"]] * 2, case
+        assert case["nox"]["token_bytes"] < case["compile"]["token_bytes"] and case["nox"]["share_of_bandwidth"]
+    ratios = report["speed"]["minilm float16"]["nox_speed_over"]
+    assert {peer for peer in ratios if "fresh_ms" in ratios[peer]} == {"eager", "dynamic"}
+
+
+@pytest.mark.slow
+@needs_transformers
+@pytest.mark.parametrize(("runtime", "scheme"), [("nox", "int4"), ("nox", None), ("compile", None)])
+def test_decoding_is_timed_only_if_its_logits_are_those_of_transformers(runtime, scheme, monkeypatch):
+    with torch.no_grad():
+        checked, timed = gpu_decoding.measure(runtime, scheme, 20, "cpu")
+        assert checked["error"] < 3e-3 and timed["tokens_per_s"] and timed["share_of_bandwidth"]
+        other = copy.deepcopy(gpu_decoding.llama("cpu"))
+        other.model.layers[0].self_attn.v_proj.weight.neg_()
+        monkeypatch.setattr(gpu_decoding, "llama", lambda device: other)
+        with pytest.raises(ValueError, match="the logits are off"):  # the runtime keeps the weights from before
+            next(gpu_decoding.measure(runtime, scheme, 20, "cpu"))
+
+
+@needs_transformers
+def test_a_token_reads_each_weight_of_llama_once_and_its_cache():
+    model = gpu_decoding.llama("meta")
+    assert gpu_decoding.token_bytes(model, None, 4096) == 1_235_814_400 * 2 + 128 * 2**20
+    assert gpu_decoding.token_bytes(model, "int4", 0) == 128256 * 2048 + 973_078_528 * 19 // 32 + 33 * 2048 * 2
+
+
+def test_a_missing_transformers_is_named(monkeypatch):
+    monkeypatch.setattr(gpu_decoding, "find_spec", lambda name: None)
+    with pytest.raises(ModuleNotFoundError, match=r"transformers is not installed.*make gpu-packages"):
+        next(gpu_decoding.measure("nox", None, 8, "cpu"))
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_the_carried_transformers_serves_only_a_machine_without_one(is_installed, tmp_path, monkeypatch):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / ("transformers.py" if is_installed else "other.py")).touch()
+    with tarfile.open(tmp_path / gpu_packages.ARCHIVE, "w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("transformers.py"))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path / "own")])
+        patch.setattr(gpu_packages, "FOLDER", tmp_path)
+        patch.setattr(gpu_packages, "find_spec", PathFinder.find_spec)
+        gpu_packages.supply(tmp_path / "carried")
+        found = PathFinder.find_spec("transformers").origin
+    assert found == str(tmp_path / ("own" if is_installed else "carried") / "transformers.py")
+
+
+def test_fresh_shapes_never_repeat():
+    case = next(case for case in cases(tiny=False) if case.is_encoder)
+    shapes = {x.shape for x in gpu_measure.fresh_inputs(case, 2046)}
+    assert len(shapes) == 2046 and not shapes & {(1, 128), (8, 256)}
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -74,13 +143,14 @@ def test_the_jobs_after_a_crash_are_still_done(tmp_path, processes):
     assert results["leaves"]["process"] != results["last"]["process"]
 
 
-def test_a_job_that_hangs_is_stopped(tmp_path, monkeypatch):
+@pytest.mark.parametrize("overdue", ["hung", "cut off"])
+def test_a_job_that_hangs_is_stopped(overdue, tmp_path, monkeypatch):
     def skip_an_hour(results, real=time.monotonic):
         if results["hangs"]["status"] == "running":
             monkeypatch.setattr(time, "monotonic", lambda: real() + 3600)
 
-    results = run(tmp_path, "-c", WORKER, "hangs", "last", on_news=skip_an_hour, seconds=7200)
-    assert statuses(results) == ["hung", "ok"]
+    results = run(tmp_path, "-c", WORKER, "hangs", "last", on_news=skip_an_hour, seconds=7200, overdue=overdue)
+    assert statuses(results) == [overdue, "ok"]
 
 
 def test_a_worker_that_cannot_start_is_reported_and_not_replaced(tmp_path):
