@@ -1,47 +1,40 @@
 """Builds every Triton kernel of real models, which needs no GPU, and checks the cubins. Nothing is timed.
 
 A kernel fails if it spills, exceeds the GPU's shared memory, moves contiguous data in accesses of less than 16 bytes,
-multiplies 16-bit floats or 8-bit values without tensor cores, or overwrites registers that they are still using. A
-transformer layer fails if it takes more than 8 launches, or 10 with quantised activations. Launches and bytes are
-counted from the program.
+multiplies 16-bit floats or 8-bit values without tensor cores, or overwrites registers that they are still using.
+Every schedule that a launch may get is built.
+
+Launches, programs and bytes are counted from the program. A transformer layer fails if it takes more than 8 launches,
+10 with quantised activations, or 6 in Llama's decoding. ResNet-50 fails over 20 library calls. BERT-base and Llama fail
+if they call a library, or if a matmul or an attention has programs for under three quarters of an H100's processors.
 """
 
 import argparse
-import itertools
+import math
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import nox
-from bench import cli, hazards, runtimes
+from bench import cli, counts, hazards, runtimes, transformer_graphs
+from bench.counts import ARCHITECTURES, Lowered, program_of, traffic
 from bench.model import Point, label
+from bench.models import MODELS
 from nox import symbolic as S
-from nox.codegen.target import Options
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins
 from nox.codegen.triton.matmul_operands import has_narrow_loads
 from nox.codegen.triton.matmul_schedules import is_by_row
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import GPU_SPECS, GpuSpec, PrintedKernel, Settings
-from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.codegen.triton.tile import is_multiple
-from nox.compiler.job import Job
-from nox.compiler.passes import run_passes
-from nox.graph.freeze import freeze
 from nox.ir import scalar as K
-from nox.ir.graph import Function, Value
 from nox.ir.kernel import Kernel, extent, strides_of
-from nox.ops.indexing import Gather
-from nox.ops.linear import Attention
-from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.segments import SegmentReduce
-from nox.passes.dead_code import remove_dead_code
-from nox.passes.precision import lower_precision
 from nox.quantisation import SCHEMES
 from nox.runtime import program as P
 
-ARCHITECTURES = ("sm_80", "sm_90")
 DTYPES = ("float32", "float16")
 # The scheme with which a model is also built, and the type of what stays in floats.
 QUANTISED = {
@@ -52,6 +45,10 @@ QUANTISED = {
 MOST_PER_LAYER = 8
 # More launches where activations are quantised: for attention's result and the feed-forward block's hidden one.
 QUANTISING_PER_LAYER = 2
+MOST_PER_DECODING_LAYER = 6
+MOST_LIBRARY_CALLS = {"resnet50": 20, "bert_base": 0, "llama_1b": 0}
+LEAST_PROGRAMS = math.ceil(0.75 * GPU_SPECS["sm_90"].processors)
+MADE = ("bert_base", "llama_1b")  # here, with random weights
 LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
 
 _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
@@ -68,20 +65,6 @@ class Checked:
     gpu: GpuSpec
     built: BuiltKernel
     problems: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Lowered:
-    function: Function
-    steps: Sequence[P.Step]
-    settings: Settings
-
-
-def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
-    """What `nox.compile` would launch on such GPUs."""
-    job = Job.of(freeze(graph), Options(arch=architectures, dtype=None if dtype == "float32" else dtype))
-    settings = Settings(job.function.domain, tuple(GPU_SPECS[name] for name in architectures))
-    return Lowered(job.function, run_passes(job)[0].steps, settings)
 
 
 def check(programs: Sequence[Lowered], architectures: Sequence[str] = ARCHITECTURES) -> list[Checked]:
@@ -113,7 +96,7 @@ def _problems(launch: P.Launch, settings: Settings, gpu: GpuSpec, built: BuiltKe
         stores = []
     form = kernel.template
     is_quantised = form and isinstance(form.op, IntegerMatmul | DecodingMatmul)
-    multiplies = is_quantised or (form and isinstance(form.op, TiledMatmul | Attention))
+    multiplies = form and isinstance(form.op, counts.MULTIPLYING)
     is_wide = multiplies and not (is_quantised and has_narrow_loads(form))
     if (is_wide or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
         yield "has no 16-byte load"
@@ -142,108 +125,100 @@ def _streams(kernel: Kernel, settings: Settings, offset: S.Dim, itemsize: int) -
     return size >= LEAST_STREAM_BYTES and (is_aligned or offset == S.flatten(axes, extents))
 
 
-def traffic(program: Lowered, point: Point) -> tuple[int, int]:
-    """The launches, library calls included, and the bytes that they read and write, each element once."""
-    steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
-    values = _values(program.function, point)
-    return len(steps), sum(size for step in steps for size in _moved(step, values))
+def counted(program: Lowered, point: Point) -> dict[str, int | None]:
+    return {
+        **dict(zip(("launches", "bytes"), traffic(program, point))),
+        "launches_per_layer": counts.launches_per_layer(program, point),
+        "library_calls": counts.library_calls(program, point),
+        "fewest_programs": min((count for _, count in counts.programs(program, point)), default=None),
+    }
 
 
-def launches_per_layer(program: Lowered) -> int | None:
-    """The most launches from one attention to the next, in a transformer."""
-    steps = [step for step in program.steps if isinstance(step, P.Launch | P.Call)]
-    templates = [step.kernel.template if isinstance(step, P.Launch) else None for step in steps]
-    places = [i for i, template in enumerate(templates) if template and isinstance(template.op, Attention)]
-    return max((later - earlier for earlier, later in itertools.pairwise(places)), default=None)
+def shortfalls(name: str, facts: Mapping[str, int | None], most_per_layer: int) -> Iterator[str]:
+    """What a model's counts at one point miss."""
+    if (found := facts["launches_per_layer"] or 0) > most_per_layer:
+        yield f"a layer takes {found} launches, expected at most {most_per_layer}"
+    if (found := facts["library_calls"]) > MOST_LIBRARY_CALLS.get(name, math.inf):
+        yield f"makes {found} library calls, expected at most {MOST_LIBRARY_CALLS[name]}"
+    if name in MADE and (found := facts["fewest_programs"] or 0) < LEAST_PROGRAMS:
+        yield f"a matmul or an attention has {found} programs, expected at least {LEAST_PROGRAMS}"
 
 
-def _moved(step: P.Launch | P.Call, values: Mapping[S.Sym, int]) -> Iterator[int]:
-    if isinstance(step, P.Call):
-        for view in (*step.inputs, *step.outputs):
-            yield min(S.evaluate(n, values) for n in (S.product(view.shape), view.buffer.numel)) * view.dtype.itemsize
-        return
-    kernel = step.kernel
-    own = {sym: S.evaluate(dim, values) for sym, dim in zip(kernel.dims, step.dims)}
-    accesses = [(scalar.slot, scalar.offset) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
-    accesses += [(store.slot, store.offset) for store in kernel.stores if not store.guard]
-    accesses += [(operand.slot, operand.offset) for operand in kernel.template.operands] if kernel.template else []
-    for slot, buffer in enumerate(step.buffers):
-        counts = (S.product(map(extent, kernel.axes_of(offset))) for each, offset in accesses if each == slot)
-        touched = sum(S.evaluate(count, own) for count in counts)
-        yield min(touched, S.evaluate(buffer.numel, values)) * buffer.dtype.itemsize
-
-
-def unfused_traffic(graph: nox.Graph, dtype: str, point: Point) -> tuple[int, int]:
-    """The same with a launch for each primitive of the imported graph. Views and shape arithmetic cost nothing."""
-    function = remove_dead_code(lower_precision(freeze(graph), None if dtype == "float32" else dtype))
-    values = _values(function, point)
-
-    def numel(value: Value) -> int:
-        own = S.evaluate(value.type.numel, values)
-        return min(own, numel(value.operands[0])) if value.made_by(ViewPrimitive) else own
-
-    nodes = [n for n in function.body.nodes if isinstance(n.op, Primitive) and not isinstance(n.op, ViewPrimitive)]
-    total = 0
-    for node in nodes:
-        most = numel(node.output) if isinstance(node.op, Gather) else sys.maxsize
-        total += sum(min(numel(value), most) * value.dtype.itemsize for value in (*node.inputs, node.output))
-    return len(nodes), total
-
-
-def _values(function: Function, point: Point) -> dict[S.Sym, int]:
-    return {function.domain.symbol(name): value for name, value in point.items()}
+def _record(
+    result: cli.Result, kind: str, program: Lowered, points: Mapping[str, Point], most_per_layer: int, **more: int
+) -> None:
+    """Checks the kernels, and adds a row for each named point."""
+    checked = check([program])
+    for place, each in enumerate(checked):
+        if each.problems:
+            result["failures"][f"{kind} {each.gpu.name} {each.printed.name} #{place}"] = ", ".join(each.problems)
+    built = {
+        "kernels": len(checked) // len(ARCHITECTURES),
+        "most_registers": max(each.built.registers for each in checked),
+        "most_shared_bytes": max(each.built.cubin.shared_bytes for each in checked),
+    }
+    for shape, point in points.items():
+        facts = counted(program, point)
+        if missed := list(shortfalls(result["model"], facts, most_per_layer)):
+            result["failures"][f"{kind} at {shape}"] = "; ".join(missed)
+        result.setdefault("rows", []).append({"shape": shape, "type": kind, **built, **facts, **more})
 
 
 def measure(job: runtimes.Job, options: argparse.Namespace, result: cli.Result) -> None:
     original, points = job.graph(), job.model.points(job.model.timed)
     point = points[-1]
-    result["shape"] = label(point)
     for scheme, dtype in [*((None, dtype) for dtype in DTYPES), *filter(None, [QUANTISED.get(job.name)])]:
         kind, activations = scheme or dtype, SCHEMES[scheme].activations if scheme else "float"
         with cli.recording_failure(result, kind, options):
             samples = [job.model.feeds(points[0])] if activations == "static" else None
             graph = nox.quantize(original, scheme, samples) if scheme else original
-            program = program_of(graph, dtype)
-            checked = check([program])
-            for each in (each for each in checked if each.problems):
-                result["failures"][f"{kind} {each.gpu.name} {each.printed.name}"] = ", ".join(each.problems)
             most = MOST_PER_LAYER + (0 if activations == "float" else QUANTISING_PER_LAYER)
-            if ((per_layer := launches_per_layer(program)) or 0) > most:
-                result["failures"][f"{kind} layer"] = f"takes {per_layer} launches, expected at most {most}"
-            result[kind] = {
-                "launches_per_layer": per_layer,
-                "kernels": len(checked) // len(ARCHITECTURES),
-                "most_registers": max(each.built.registers for each in checked),
-                "most_shared_bytes": max(each.built.cubin.shared_bytes for each in checked),
-                **dict(zip(("launches", "bytes"), traffic(program, point))),
-                **dict(zip(("unfused_launches", "unfused_bytes"), unfused_traffic(graph, dtype, point))),
-            }
+            unfused = dict(zip(("unfused_launches", "unfused_bytes"), counts.unfused_traffic(graph, dtype, point)))
+            _record(result, kind, program_of(graph, dtype), {label(point): point}, most, **unfused)
+
+
+def measure_made(name: str, options: argparse.Namespace) -> cli.Result:
+    print(f"{name} ...", file=sys.stderr, flush=True)
+    result: cli.Result = {"model": name, "failures": {}}
+    for kind in DTYPES if name == "bert_base" else ("float16", "int4"):
+        with cli.recording_failure(result, kind, options):
+            if name == "bert_base":
+                program = program_of(transformer_graphs.bert(), kind)
+                _record(result, kind, program, {"1x128": {"batch": 1, "seq": 128}}, MOST_PER_LAYER)
+            else:
+                program = program_of(transformer_graphs.llama(kind if kind in SCHEMES else None), "float16")
+                points = {f"token {n}": transformer_graphs.decoding_at(n) for n in (128, transformer_graphs.CONTEXT)}
+                _record(result, kind, program, points, MOST_PER_DECODING_LAYER)
+    return result
 
 
 def main() -> int:
-    parser = cli.parser("python -m bench.cubins", __doc__)
-    parser.set_defaults(models=["resnet50", "minilm", "distilgpt2"])
+    parser = cli.parser("python -m bench.cubins", __doc__, [*MODELS, *MADE])
+    parser.set_defaults(models=["resnet50", "minilm", "distilgpt2", *MADE])
     options = parser.parse_args()
-    results = cli.measure_models(options, measure)
+    fetched = argparse.Namespace(**vars(options) | {"models": [name for name in options.models if name not in MADE]})
+    results = cli.measure_models(fetched, measure)
+    results += [measure_made(name, options) for name in options.models if name in MADE]
     rows = [
         {
             "model": result["model"],
-            "shape": result["shape"],
-            "type": kind,
+            "shape": facts["shape"],
+            "type": facts["type"],
             "kernels": str(facts["kernels"]),
             "most registers": str(facts["most_registers"]),
             "most shared KiB": str(facts["most_shared_bytes"] // 1024),
             "launches": str(facts["launches"]),
-            "unfused": str(facts["unfused_launches"]),
+            "unfused": str(facts.get("unfused_launches", "-")),
             "per layer": str(facts["launches_per_layer"] or "-"),
+            "library calls": str(facts["library_calls"]),
+            "fewest programs": str(facts["fewest_programs"] or "-"),
             "MiB moved": cli.mebibytes(facts["bytes"]),
-            "unfused MiB": cli.mebibytes(facts["unfused_bytes"]),
+            "unfused MiB": cli.mebibytes(facts["unfused_bytes"]) if "unfused_bytes" in facts else "-",
         }
         for result in results
-        for kind in (*DTYPES, *SCHEMES)
-        if (facts := result.get(kind))
+        for facts in result.get("rows", ())
     ]
-    cli.print_table(f"Kernels built for {' and '.join(ARCHITECTURES)}", rows)
+    cli.print_table(f"Kernels built for {' and '.join(ARCHITECTURES)}; BERT-base and Llama have two layers", rows)
     return cli.finish(options, results)
 
 

@@ -75,6 +75,13 @@ def test_a_deep_and_wide_matmul(as_on_a_gpu):
     assert error(nox.matmul, torch.matmul, [(N, K), (K, M)], inputs, domain) < 1e-5
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_matmul_of_constant_weights(rows, as_on_a_gpu):
+    terms = 3 * TERMS
+    inputs, domain = [tenths(rows, terms)], {N: (1, 9)}
+    assert error(lambda x: x @ torch.ones(terms, 3), lambda x: x.sum(1, True), [(N, terms)], inputs, domain) < 1e-5
+
+
 def test_a_matmul_of_quantised_weights(as_on_a_gpu):
     def product(x):
         return x @ nox.dequantize_linear(torch.ones(TERMS, 16, dtype=torch.int8), 1.0)

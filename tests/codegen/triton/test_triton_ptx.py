@@ -10,8 +10,6 @@ from bench import cubins
 from nox.codegen.triton import frame, printer
 from nox.codegen.triton.build import build_cubins
 from nox.codegen.triton.spec import GPU_SPECS, Settings
-from nox.codegen.triton.templates.matmul import prefers_template
-from nox.ir.graph import TensorType
 from nox.runtime.program import Launch
 from nox.symbolic.domain import Domain
 from tests.codegen.triton.cases import CASES, attend
@@ -164,20 +162,3 @@ def test_float32_loses_accuracy_only_when_asked(gpus, tf32, precision):
         settings = replace(settings, gpus=tuple(GPU_SPECS[gpu] for gpu in gpus), tf32=tf32)
         source = printer.print_kernel(launch, "kernel", settings).source
         assert source.count("nm.dot") == source.count(f'input_precision="{precision}"') > 0
-
-
-@pytest.mark.parametrize(
-    ("dtype", "depth", "width", "expected"),
-    [
-        ("float16", 2048, 64, True),
-        ("float32", 4096, 12288, True),
-        ("float16", 3072, 768, False),
-        ("float16", 768, 50257, False),
-        ("float32", 6, 64, False),
-        ("float64", 64, 64, False),
-        ("int32", 64, 64, False),
-    ],
-)
-def test_the_matmul_rule(dtype, depth, width, expected):
-    x, y = (TensorType(shape, nox.DataType.of(dtype), "cuda") for shape in ((128, depth), (depth, width)))
-    assert prefers_template(x, y, Domain()) == expected

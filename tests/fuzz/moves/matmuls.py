@@ -31,6 +31,21 @@ def project(d):
         epilogue(d, d.let(f"{x} @ {w}", x.dtype))
 
 
+def deep(d):
+    """Rows, a K and columns for which a GPU's programs share each sum, in tiles or for one row."""
+    rows = d.rng.choice([1, 1, 2, 9, 33, "N", "K"])
+    k_size, columns = d.rng.choice([(512, 33), (520, 70), (776, 8), (1040, 17), (4104, 3), (8200, 1)])
+    return map(d.extent, (rows, k_size, columns))
+
+
+@move(1)
+def project_deeply(d):
+    (rows, k_size, columns), dtype = deep(d), d.rng.choice(FLOATS)
+    x = d.like([*([d.extent(2)] if d.chance(0.2) else []), rows, k_size], dtype)
+    w = d.like([k_size, columns], dtype, finite=True, constant=d.chance(0.8))
+    epilogue(d, d.let(f"{x} @ {w}", dtype))
+
+
 @move(3)
 def convolve(d):
     x = d.pick(3, FLOATS)

@@ -3,7 +3,7 @@
 from tests.fuzz.case import require
 from tests.fuzz.draft import FLOATS, spell
 from tests.fuzz.moves.common import epilogue, finite, indices, move
-from tests.fuzz.moves.matmuls import ragged
+from tests.fuzz.moves.matmuls import deep, ragged
 
 _BYTES = ("int8", "uint8")
 
@@ -73,6 +73,16 @@ def _floats(d, shape, result):
 
 def _result_type(d):
     return d.rng.choice(["float32"] * 5 + ["int32", "int32", "float16"])
+
+
+@move(1)
+def multiply_quantised_deeply(d):
+    (rows, k_size, columns), result = deep(d), d.rng.choice(["float32", "float32", "int32"])
+    if result == "int32":
+        x = dequantised(d, [rows, k_size], result, [0], False)
+    else:
+        x = d.let(f"{_floats(d, [rows, k_size], result)} / 16", result)
+    epilogue(d, d.let(f"{x} @ {_weights(d, k_size, columns, result, 0 if result == 'int32' else 0.5)}", result))
 
 
 @move(1)
