@@ -54,6 +54,10 @@ def padded_width(operand: Operand, settings: Settings) -> int:
 
 
 def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
+    return list(dict.fromkeys([*_high_tiles(kernel, settings), *(each for _, each in by_size(kernel, settings))]))
+
+
+def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v, *offsets = _operands(kernel)
     options = _TILES[_kind(kernel, settings)]
     lacks_tensor_cores = q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus)
@@ -77,12 +81,12 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
         filled = max(tile[0] * power_of_two(head_dim) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
         return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
 
-    return list(dict.fromkeys(map(fitted, options)))
+    return list(map(fitted, options))
 
 
 def by_size(kernel: Kernel, settings: Settings) -> list[tuple[Dim, Variant]]:
     """High tiles where over half their rows are real and they keep the GPU busy, and otherwise the lowest."""
-    high = variants(kernel, settings)[0]
+    high = _high_tiles(kernel, settings)[0]
     if _is_ragged(kernel):
         return [(1, high)]
     low, height = _LOW_TILES[_kind(kernel, settings)], high.tile[0]

@@ -65,13 +65,11 @@ def test_wide_indices_give_the_same_results_and_stay_in_bounds(name, monkeypatch
 )
 @pytest.mark.parametrize("choice", [1, -1])
 def test_other_variants_give_the_same_results(name, choice, monkeypatch):
-    real = printer.candidates
-
     def only_the_chosen(launch, settings):
-        options = real(launch, replace(settings, interpreted=False))
-        return [options[choice % len(options)]]
+        options = printer.candidates(launch, replace(settings, interpreted=False))
+        return [(1, options[choice % len(options)])]
 
-    monkeypatch.setattr(printer, "candidates", only_the_chosen)
+    monkeypatch.setattr(printer, "schedules", only_the_chosen)
     run(CASES[name], CASES[name].points[:1])
 
 
