@@ -60,8 +60,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
 def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v, *offsets = _operands(kernel)
     options = _TILES[_kind(kernel, settings)]
-    lacks_tensor_cores = q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus)
-    if lacks_tensor_cores or {k.dtype, v.dtype} != {q.dtype}:  # the queries, or the widened keys, take registers
+    if any(_burdens(kernel, settings)):
         options = sorted(options, key=lambda variant: variant.tile[0])
     head_dim = max(longest(operand.axes[-1:], settings) for operand in (q, v))
     sizes = [settings.domain.maximum(n) for n in (_rows(kernel), k.shape[-2])]
@@ -79,7 +78,8 @@ def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
         scale = coarsening(programs, 4) if settings.interpreted else 1
         tile = tuple(_fitted(side * scale, n) for side, n in zip(variant.tile, sizes))
         filled = max(tile[0] * power_of_two(head_dim) * q.dtype.itemsize // (32 * VECTOR_BYTES), 1)  # warps, by a block
-        return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, variant.num_stages)
+        stages = 1 if all(_burdens(kernel, settings)) else variant.num_stages
+        return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, stages)
 
     return list(map(fitted, options))
 
@@ -91,7 +91,7 @@ def by_size(kernel: Kernel, settings: Settings) -> list[tuple[Dim, Variant]]:
         return [(1, high)]
     low, height = _LOW_TILES[_kind(kernel, settings)], high.tile[0]
     step = _fitted(low.tile[1], longest(_operands(kernel)[1].axes[-2:-1], settings))
-    low = Variant((SMALLEST_SIDE, step), low.num_warps, low.num_stages)
+    low = Variant((SMALLEST_SIDE, step), low.num_warps, 1 if all(_burdens(kernel, settings)) else low.num_stages)
     busy = _BUSY_INTERPRETED if settings.interpreted else _busy(settings)
     tests = S.ge(_rows(kernel), max(height // 2, SMALLEST_SIDE) + 1), S.ge(_blocks(kernel, height), busy)
     suits = S.product(test for test in tests if settings.domain.maximum(S.negate(test)))
@@ -114,6 +114,13 @@ def split(kernel: Kernel, settings: Settings, variant: Variant) -> splitting.Spl
 def _busy(settings: Settings) -> int:
     """The programs that three quarters of the processors need."""
     return -(-3 * splitting.processors(settings) // 4)
+
+
+def _burdens(kernel: Kernel, settings: Settings) -> tuple[bool, bool]:
+    """These take more registers: the queries where there are no tensor cores, and keys or values that are widened."""
+    q, k, v, *_ = _operands(kernel)
+    lacks_tensor_cores = q.dtype is DataType.FLOAT32 and not all(gpu.has_fast_tf32 for gpu in settings.gpus)
+    return lacks_tensor_cores, {k.dtype, v.dtype} != {q.dtype}
 
 
 def _operands(kernel: Kernel) -> tuple[Operand, ...]:

@@ -17,6 +17,8 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
+_THREAD_REGISTERS, _PROCESSOR_REGISTERS = 255, 65536
+
 
 def main(folder: Path) -> None:
     for path in sorted(folder.glob("*.job")):
@@ -25,10 +27,19 @@ def main(folder: Path) -> None:
         except FileNotFoundError:
             continue
         try:
-            result = build(json.loads(claimed.read_text()), path.with_suffix(".py"))
+            result = build_without_needless_spills(json.loads(claimed.read_text()), path.with_suffix(".py"))
         except Exception as error:
             result = {"error": "".join(traceback.format_exception(error, limit=0))}
         path.with_suffix(".result").write_text(json.dumps(result))
+
+
+def build_without_needless_spills(job: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The assembler may spill a few registers to fit one more program on a processor, unless it is given a limit."""
+    result = build(job, path)
+    most = min(_THREAD_REGISTERS, _PROCESSOR_REGISTERS // result["threads"])
+    if result["spill_bytes"] and result["registers"] < most:
+        return build({**job, "options": {**job["options"], "maxnreg": most}}, path)
+    return result
 
 
 def build(job: dict[str, Any], path: Path) -> dict[str, Any]:
