@@ -28,6 +28,7 @@ from nox.codegen.triton.matmul_operands import has_narrow_loads
 from nox.codegen.triton.matmul_schedules import is_by_row
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import GPU_SPECS, GpuSpec, PrintedKernel, Settings
+from nox.codegen.triton.templates.merging import MergeRuns
 from nox.codegen.triton.tile import is_multiple
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, extent, strides_of
@@ -92,7 +93,7 @@ def _problems(launch: P.Launch, settings: Settings, gpu: GpuSpec, built: BuiltKe
         yield f"has {len(races)} instructions that overwrite registers in flight"
     loads = [(scalar.offset, scalar.dtype.itemsize) for scalar in kernel.scalars if isinstance(scalar, K.Load)]
     stores = [(s.offset, s.value.dtype.itemsize) for s in kernel.stores if not (s.guard or s.combine)]
-    if kernel.template and isinstance(kernel.template.op, SegmentReduce):  # its result is little of the traffic
+    if kernel.template and isinstance(kernel.template.op, SegmentReduce | MergeRuns):  # little, or scattered
         stores = []
     form = kernel.template
     is_quantised = form and isinstance(form.op, IntegerMatmul | DecodingMatmul)

@@ -161,7 +161,7 @@ def _nox(scheme: str | None, device: str) -> Decoder:
     sizes, model = sizes_on(device), copy.deepcopy(llama(device)).cpu()
     options = {"quantize": scheme, "activations": "float", "dtype": "float16", "device": device}
     generator = nox.generation.compile(model, context=sizes.capacity(max(sizes.contexts)), **options)
-    generator.modules["decoder"].warm_up()
+    generator.warm_up()
 
     def generate(prompt: torch.Tensor, count: int, **more: bool) -> Any:
         settings = {"do_sample": True, "top_k": TOP_K, "top_p": TOP_P, "temperature": TEMPERATURE}

@@ -199,7 +199,7 @@ class _Fuser:
         if all(demand.read.mask == 1 for demand in demands):
             return None if S.at_most(work, numel) else "it would be recomputed"
         # Padding may double the work. Padding to whole blocks dwarfs a small tensor, so there the largest one counts.
-        is_blocked = len(demands) == 1 and S.bounds(work)[1] <= 1.125 * S.bounds(numel)[1]
+        is_blocked = S.bounds(work)[1] <= 1.125 * S.bounds(numel)[1]
         return None if is_blocked or S.at_most(work, 2 * numel) else "it would be recomputed"
 
     def _row_refusal(self, node: Node, op: Reduce, demand: Demand) -> str | None:

@@ -11,6 +11,7 @@ from msgspec import structs
 from nox import symbolic as S
 from nox.codegen.target import Options, Target, dispatch
 from nox.codegen.triton import printer, runs, splitting, tuning
+from nox.codegen.triton.argmax import packed_argmax
 from nox.codegen.triton.arrange import arrange
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
@@ -23,6 +24,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
 from nox.ops.linear import Conv, Matmul, conv_as_reduction, gathers_matrices, matmul_as_reduction
+from nox.ops.reduction import Reduce
 from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match
 from nox.passes.sibling_matmuls import merge_sibling_matmuls
@@ -61,6 +63,8 @@ class TritonTarget(Target):
         op, inputs = match.op, match.inputs
         if (result := printer.TEMPLATES.lower(b, match) or self._integer_matmuls(b, match)) is not None:
             return result
+        if isinstance(op, Reduce):
+            return packed_argmax(b, op, *inputs)
         if isinstance(op, Conv):
             return (halved_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
         if type(op) is not Matmul:

@@ -32,13 +32,17 @@ def split_long_reductions(function: Function, wide_devices: Collection[str] = ()
     domain, rules = function.domain, {}
     for node in function.body.walk():
         if isinstance(node.op, Reduce):
-            are_few = node.output.device in wide_devices and domain.maximum(node.output.type.numel) < MANY_ROWS
-            if _is_long(node.op, node.inputs[0], domain, are_few):
+            are_few = node.output.device in wide_devices and has_few_rows(node.op, node.inputs[0], domain)
+            if is_long(node.op, node.inputs[0], domain, are_few):
                 rules[node] = partial(_rule, are_few)
     return rewrite_nodes(function, rules)
 
 
-def _is_long(op: Reduce, x: Value, domain: Domain, are_few: bool) -> bool:
+def has_few_rows(op: Reduce, x: Value, domain: Domain) -> bool:
+    return domain.maximum(op.infer(x.type).numel) < MANY_ROWS
+
+
+def is_long(op: Reduce, x: Value, domain: Domain, are_few: bool) -> bool:
     length = domain.maximum(S.product(x.shape[axis] for axis in op.axes))
     return length > (LONGEST_OF_FEW_ROWS if are_few else LONGEST_ROW)
 
@@ -50,7 +54,7 @@ def _rule(are_few: bool, b: Builder, match: Match) -> Value | None:
 
 def _split(b: Builder, op: Reduce, x: Value, are_few: bool) -> Value | None:
     longest = {axis: b.context.domain.maximum(x.shape[axis]) for axis in op.axes}
-    if not _is_long(op, x, b.context.domain, are_few):
+    if not is_long(op, x, b.context.domain, are_few):
         return None
     wide = cast(b, x, x.dtype.compute)
     outer, inner, size = list(op.axes), list[int](), 1

@@ -105,7 +105,7 @@ def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     assert kernel.template and isinstance(kernel.template.op, MergeRuns)
     op, (rows, length) = kernel.template.op, kernel.template.operands[0].shape
     most = max(power_of_two(settings.domain.maximum(op.run_length * op.ways)), 2)
-    points = 8192 if len(kernel.template.operands) == 1 else 1024
+    points = 4096 if len(kernel.template.operands) == 1 else 1024
     if settings.interpreted:
         points *= coarsening(settings.domain.maximum(rows * length) * op.ways * 8 // points)
     sizes = dict.fromkeys(min(each // op.ways, most) for each in (points, points // 2, points * 2))

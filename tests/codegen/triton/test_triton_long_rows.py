@@ -10,6 +10,7 @@ from bench import cubins
 from nox import symbolic as S
 from nox.codegen.triton import frame, printer
 from nox.codegen.triton.spec import GPU_SPECS, Settings
+from nox.functional.reductions import position_of_extreme
 from nox.runtime.program import Launch
 from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.support import K, M, N, assert_results, check, trace
@@ -37,7 +38,7 @@ def test_top_k_of_a_vocabulary_takes_three_launches_whose_work_follows_k():
     assert len(few) == len(whole) == 3 and min(whole) > 132 and few[-1] < whole[-1] / 50
 
 
-@pytest.mark.parametrize("function", [nox.cumsum, nox.amax, nox.sum])
+@pytest.mark.parametrize("function", [nox.cumsum, nox.amax, nox.sum, nox.argmax, nox.argmin])
 def test_one_long_row_fills_the_gpu_and_a_short_one_takes_one_launch(function):
     def along(length):
         return grids(lambda x: function(x, 1), (1, N), domain={N: (1, VOCABULARY)}, value=length)
@@ -60,6 +61,29 @@ def test_the_best_of_several_groups_meet_in_the_last_pass():
     x = torch.zeros(4400).index_fill(0, torch.tensor([5, 1030, 4399]), 1).index_fill(0, torch.tensor(3000), math.nan)
     module = nox.compile(trace(lambda x: x.topk(6)[1], (4400,)), backend="triton")
     assert module(x)["y0"].tolist() == [3000, 5, 1030, 4399, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64", "int8", "int32", "uint32", "bool"])
+def test_a_long_argmax_finds_the_first_or_last_of_equal_extremes(dtype):
+    def positions(x):
+        return tuple(position_of_extreme(op, x, 1, last=last) for op in ("min", "max") for last in (False, True))
+
+    kind = nox.DataType.of(dtype)
+    if kind.is_float:
+        odd = [[0.0, -0.0], [-math.inf], [-1, -2, math.inf], [math.nan, -math.nan, math.inf, -math.inf], [1e-40, 0]]
+    else:
+        odd = [kind.limits, kind.limits[:1], kind.limits[1:], [0, 1], [0]]
+    x = torch.stack([torch.tensor(row, dtype=torch.float64)[torch.randint(len(row), (1030,))] for row in odd])
+    graph, x = trace(positions, ((5, M), dtype), domain={M: (1, 20000)}), x.to(kind.torch)
+    assert_results(nox.compile(graph, backend="triton")(x), list(nox.compile(graph, backend="reference")(x).values()))
+
+
+def test_a_search_that_only_resembles_argmax_is_left_alone():
+    def first_at_peak(x, y):
+        return nox.where(x == y.amax(), nox.arange(M), 7).amin()
+
+    module = nox.compile(trace(first_at_peak, (M,), (M,), domain={M: (1, 20000)}), backend="triton")
+    assert module(torch.arange(9.0), torch.full((9,), 2.0))["y0"] == 2
 
 
 def test_a_gear_may_make_long_rows_short():
