@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from msgspec import structs
+
 from nox import symbolic as S
 from nox.codegen.host.python import print_module
 from nox.codegen.lower import parameter_buffers
@@ -80,7 +82,7 @@ def _generate(job: Job, versions: Sequence[Version], placement: Placement, weigh
         weights,
         dict(zip(targets, binaries)),
         tuple(program.externals()),
-        tuple(_slot(buffer, placement) for buffer in versions[0].state),
+        _state_slots(job, versions[0].state, placement),
         tuple(_slot(buffer, placement) for buffer in placement.offsets if buffer.kind in ("faults", "counters")),
         function.initial_state,
     )
@@ -95,12 +97,19 @@ def interpret(job: Job) -> Compiled:
     (function,) = run_passes(replace(job, targets={}))
     state = parameter_buffers(function)[len(function.input_names) :]
     placement = plan_memory(job, [Version(None, (), state, (), (), (), ())])
-    slots = tuple(_slot(buffer, placement) for buffer in state)
+    slots = _state_slots(job, state, placement)
     listing = (one_line(line, 400).replace('"', "'") for line in print_function(function).splitlines())
     source = render("templates/reference.py.j2", listing=listing)
     externals, sizes = [Interpreter(function, tuple(job.signature.values), slots)], placement.plan.arena_bytes
     executable = Executable(source, job.signature, sizes, Weights(), {}, externals, slots, (), function.initial_state)
     return Compiled(function.name, executable, placement.plan)
+
+
+def _state_slots(job: Job, state: Sequence[Buffer], placement: Placement) -> tuple[ArenaSlot, ...]:
+    return tuple(
+        structs.replace(_slot(buffer, placement), dtype=None if buffer.dtype is declared.dtype else buffer.dtype)
+        for buffer, declared in zip(state, job.signature.state, strict=True)
+    )
 
 
 def _slot(buffer: Buffer, placement: Placement) -> ArenaSlot:

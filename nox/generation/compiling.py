@@ -15,6 +15,7 @@ from nox.generation.generator import Generator
 from nox.generation.graphs import Blueprint, decoder_graph, encoder_graph
 from nox.generation.tracing import Twin
 from nox.graph.graph import Graph
+from nox.passes.precision import narrow_type
 from nox.quantisation import quantize as quantize_graph
 from nox.quantisation.schemes import scheme_of
 from nox.utils.collector import collector_paused, free_leftovers
@@ -34,7 +35,7 @@ def compile(
     fallback: bool = True,
     **compile_options: Any,
 ) -> Generator:
-    """Compiles a decoder, or an encoder with a decoder. It computes in float32, whatever type its weights have.
+    """Compiles a decoder, or an encoder with a decoder. Without `dtype` it computes in float32.
 
     Args:
         model: A `transformers` model, its name on Hugging Face, or its folder.
@@ -43,7 +44,7 @@ def compile(
         quantize: A scheme of `nox.quantize` that needs no calibration. The cache is then float16.
         activations: For "int8" and "int4", as in `nox.quantize`. "float" is slower, and a little more exact.
         fallback: As in `nox.from_torch`.
-        compile_options: Those of `nox.compile`.
+        compile_options: Those of `nox.compile`. With `dtype`, the cache has that type too.
     """
     for name, given in (("context", context), ("batch", batch)):
         if isinstance(given, bool) or not isinstance(given, int) or given < 1:
@@ -52,12 +53,14 @@ def compile(
     if scheme and scheme.activations == "static":
         raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
     activations = activations if scheme and scheme.activations == "float" else "float"
+    narrow = narrow_type(compile_options.get("dtype"))
+    cache_dtype = narrow.torch if narrow else torch.float16 if quantize else torch.float32
     model = models.resolve(model)
     origin = model.name_or_path, model.main_input_name == "input_ids"
     description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
     if model.device.type != "cpu":
         compile_options.setdefault("device", model.device)
-    limits, graphs = _graphs(model, context, batch, bool(quantize), fallback)
+    limits, graphs = _graphs(model, context, batch, bool(quantize), fallback, cache_dtype)
     del model  # so that a checkpoint that was loaded here goes once it is quantised
     free_leftovers()
     if quantize:
@@ -70,7 +73,7 @@ def compile(
 
 
 def _graphs(
-    model: Any, context: int, batch: int, is_quantised: bool, fallback: bool
+    model: Any, context: int, batch: int, is_quantised: bool, fallback: bool, cache_dtype: torch.dtype
 ) -> tuple[Limits, dict[str, Graph]]:
     twin, has_encoder = Twin(model), bool(model.config.is_encoder_decoder)
     context = min(context, models.position_limit(model.config) or context)
@@ -87,7 +90,7 @@ def _graphs(
     )
     if not is_quantised:
         twin.narrow_weights()
-    plan = Blueprint(twin, limits, torch.float16 if is_quantised else torch.float32, fallback)
+    plan = Blueprint(twin, limits, cache_dtype, fallback)
     if not has_encoder:
         return limits, {"decoder": decoder_graph(plan, {})}
     encoder, memory = encoder_graph(plan)

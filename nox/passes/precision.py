@@ -4,7 +4,7 @@ Narrow values begin at matmuls, convs, attention and embedding tables, and stay 
 selects them. All else reads them widened, which fusion makes free: so statistics, powers and exponentials are float32,
 and so are floats that stand for positions or sizes, or become indices. A constant that the narrow type cannot hold,
 such as a mask of -3.4e38, keeps its operation in float32. Inputs, outputs, state and the values that cross control flow
-keep their types.
+keep their types, except for key-value caches.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from nox.ops.quantised import Dequantize
 from nox.ops.widen import Widen, stored
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
-from nox.passes.kv_caches import find_caches
+from nox.passes.narrow_caches import can_attend_in, narrow_caches
 from nox.passes.patterns import leading_to, makes_indices
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite, rewrite_nodes
 
@@ -41,15 +41,22 @@ _LEAST_GRID = 16  # whole and half numbers that reach this far are coordinates, 
 _LEAST_EARLY_FACTOR = 2**-6  # a smaller one would push an operand into the subnormal numbers
 
 
-def lower_precision(function: Function, dtype: Any) -> Function:
+def narrow_type(dtype: Any) -> DataType | None:
+    """The 16-bit type that the option `dtype` asks for, if it asks for one."""
     narrow = _WIDE if dtype is None else DataType.of(dtype)
     if narrow.compute is not _WIDE:
         raise UnsupportedError(f"dtype is {narrow}, but a float32 model can run only in 'float16' or 'bfloat16'")
-    if narrow is _WIDE:
+    return None if narrow is _WIDE else narrow
+
+
+def lower_precision(function: Function, dtype: Any) -> Function:
+    if (narrow := narrow_type(dtype)) is None:
         return function
     function = remove_dead_code(rewrite(function, recover_attention))  # first, so that scores are never rounded
     function = _scaled_early(function) if narrow is DataType.FLOAT16 else function
-    narrower = _Narrower(narrow, _attending_to_caches(function) | _making_indices(function))
+    function = narrow_caches(function, narrow)
+    mixed = {x for x in function.body.walk() if isinstance(x.op, Attention) and not can_attend_in(narrow, x)}
+    narrower = _Narrower(narrow, mixed | _making_indices(function))
     return remove_dead_code(rewrite(function, narrower.rule))
 
 
@@ -85,18 +92,6 @@ def _making_indices(function: Function) -> set[Node]:
     """The nodes, back to the nearest matmul, whose floats become integers. 16 bits count only to 256 or 2048."""
     floats = leading_to(node.inputs[0] for node in function.body.walk() if makes_indices(node))
     return {x.producer for x in floats if x.producer}
-
-
-def _attending_to_caches(function: Function) -> set[Node]:
-    """The attention that stays wide, because narrowing its keys would copy a whole cache at every step."""
-    caches, found = find_caches(function), set()
-    for node in function.body.walk():
-        for value in node.inputs[1:3] if isinstance(node.op, Attention) else ():
-            while value not in caches and value.made_by(ViewPrimitive) is not None:
-                value = value.operands[0]
-            if value in caches:
-                found.add(node)
-    return found
 
 
 class _Narrower:

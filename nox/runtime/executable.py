@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from msgspec import Struct, field
 
+from nox.dtypes import DataType
 from nox.runtime import cache, storage
 from nox.runtime.external import External
 from nox.runtime.listing import KernelInfo
@@ -53,6 +54,7 @@ class ArenaSlot(Struct, frozen=True, omit_defaults=True):
     size_bytes: Count = field(name="bytes")
     growing_axis: Count | None = None  # of a state that is only appended to, which is stored with that axis outermost
     is_replaceable: bool = False  # some calls change such a state's old rows all the same
+    dtype: DataType | None = None  # of a state that is stored in a narrower type than it is declared with
 
 
 class Weights:

@@ -239,7 +239,10 @@ class Instance:
             targets[index][start:end].copy_(sources[index][start:end])
 
     def _size_bytes(self, index: int, shape: Sequence[int] | None) -> int:
-        return 0 if shape is None else math.prod(shape) * self.signature.state[index].dtype.itemsize
+        return 0 if shape is None else math.prod(shape) * self._stored_type(index).itemsize
+
+    def _stored_type(self, index: int) -> torch.dtype:
+        return (self.executable.state_slots[index].dtype or self.signature.state[index].dtype).torch
 
     def _bind(self, key: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[int, ...]]:
         specs = (*self.signature.inputs, *self.signature.state)
@@ -293,7 +296,8 @@ class Instance:
                 bound = self.signature.bind(known, self._preset)
                 shape = [S.evaluate(dim, bound) for dim in spec.dims]
                 return torch.zeros(shape, dtype=spec.dtype.torch, device=torch_device(spec.device))
-            return self._state_view(index, shape, self._kept).clone(memory_format=torch.contiguous_format)
+            dense = torch.contiguous_format
+            return self._state_view(index, shape, self._kept).to(spec.dtype.torch, copy=True, memory_format=dense)
 
     def write_state(self, values: Mapping[int, Any]) -> None:
         """Assigns all of these states, or none."""
@@ -309,7 +313,7 @@ class Instance:
         spec, size = self.signature.state[index], self._size_bytes(index, shape)
         if size > len(parts[index]):
             raise NoxError(f"the state {spec.name!r} has no room for the shape {list(shape)}")
-        data = storage.typed(parts[index][:size], spec.dtype.torch)
+        data = storage.typed(parts[index][:size], self._stored_type(index))
         axis = self.executable.state_slots[index].growing_axis
         if not axis:
             return data.view(tuple(shape))
