@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -29,13 +29,13 @@ from nox.symbolic import Dim, Shape, Sym
 from nox.utils.named import Namer
 
 
-def lower(function: Function, gear: tuple[int, ...] | None = None) -> Version:
+def lower(function: Function, gear: tuple[int, ...] | None, wide_devices: Collection[str]) -> Version:
     """Every result and every carry is first copied to where it belongs. `coalesce` then removes most of the copies.
 
     A cache needs none: all its values lie in one buffer.
     """
     verify_function(function)
-    return _Lowering(function, gear).version
+    return _Lowering(function, gear, wide_devices).version
 
 
 def parameter_buffers(function: Function) -> tuple[Buffer, ...]:
@@ -72,7 +72,7 @@ def _largest(dims: Sequence[Dim]) -> Dim:
 
 
 class _Lowering:
-    def __init__(self, function: Function, gear: tuple[int, ...] | None) -> None:
+    def __init__(self, function: Function, gear: tuple[int, ...] | None, wide_devices: Collection[str]) -> None:
         self._function = function
         self._layouts = Layouts()
         self._positions: dict[Node, int] = {}
@@ -107,6 +107,7 @@ class _Lowering:
             {*self._copies, *computed_before_updates(function)},
             self._caches,
             bool(function.updated_in_place),
+            wide_devices,
         )
 
         steps = list(self._steps(body))

@@ -42,7 +42,8 @@ class Target(ABC):
 
     takes_branches = False  # one that holds only its launches then lies within a run
     is_wide = False
-    """Whether it has so many processors that a reduction of few rows leaves most of them idle."""
+    """Whether it has so many processors that a reduction of few rows leaves most of them idle, and that a small
+    kernel takes less time than its launch."""
 
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         self.device, self.options, self.domain = device, options, domain

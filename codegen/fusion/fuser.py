@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nox import symbolic as S
 from nox.codegen.fusion.axes import invert
@@ -31,6 +31,7 @@ from nox.utils.logging import get_logger
 MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
 MAX_REMATERIALISED_COST = 12
+SMALL_KERNEL_ELEMENTS = 2**16  # which take a GPU less time than a launch
 _QUANTISING_CASTS = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
@@ -43,21 +44,34 @@ class Fusion:
 
 
 def fuse(
-    body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value], checks_first: bool
+    body: Region,
+    layouts: Layouts,
+    stored: Collection[Value],
+    appended: Collection[Value],
+    checks_first: bool,
+    wide_devices: Collection[str],
 ) -> Fusion:
     """The `stored` values must get their own kernels, as must the `appended`, which start with their operand.
 
-    With `checks_first`, no kernel both scatters and reports its indices.
+    With `checks_first`, no kernel both scatters and reports its indices. On `wide_devices`, a small kernel
+    repeats work to save a launch.
     """
-    fuser = _Fuser(body, layouts, {*stored, *appended}, appended, checks_first)
+    fuser = _Fuser(body, layouts, {*stored, *appended}, appended, checks_first, wide_devices)
     fuser.visit(body)
     return Fusion(fuser.groups, fuser.operands)
 
 
 class _Fuser:
     def __init__(
-        self, body: Region, layouts: Layouts, stored: Collection[Value], appended: Collection[Value], checks_first: bool
+        self,
+        body: Region,
+        layouts: Layouts,
+        stored: Collection[Value],
+        appended: Collection[Value],
+        checks_first: bool,
+        wide_devices: Collection[str],
     ) -> None:
+        self._wide_devices = wide_devices
         self.layouts, self.stored, self.appended, self.checks_first = layouts, stored, appended, checks_first
         self.groups: dict[Node, list[Group]] = defaultdict(list)
         self.operands: dict[Node, list[Address]] = {}
@@ -128,6 +142,8 @@ class _Fuser:
     def _place(self, node: Node, op: Primitive, region: Region) -> None:
         value = node.output
         demands = list(self._demands.pop(value, ()))
+        if self._is_small(value, demands):
+            demands = _without_masked_twins(demands)
         others_used_at = [at for other in node.outputs[1:] for at in self._used_at(other)]
         if value in self.stored or value in self._addressed_at:
             refusal: str | None = "it is needed in memory"
@@ -148,6 +164,13 @@ class _Fuser:
         else:
             log.debug("not fused", op=node.op.label, origin=node.origin, reason=refusal)
             op.write(_Writing(self, node, region))
+
+    def _is_small(self, value: Value, demands: Sequence[Demand]) -> bool:
+        """Whether one kernel wants the value several times, and computing it as often takes less than a launch."""
+        if len(demands) < 2 or any(each.group is not demands[0].group for each in demands) or demands[0].group.anchor:
+            return False
+        points = S.product(map(extent, demands[0].group.loops))
+        return value.device in self._wide_devices and S.bounds(points)[1] <= SMALL_KERNEL_ELEMENTS
 
     def _used_at(self, value: Value) -> list[int]:
         return [*(demand.group.position for demand in self._demands.get(value, ())), *self._addressed_at.get(value, ())]
@@ -196,6 +219,8 @@ class _Fuser:
                 return "it would be recomputed in an inner loop"
             work += S.product(map(extent, axes))
         numel = node.output.type.numel
+        if self._is_small(node.output, demands):
+            return None
         if all(demand.read.mask == 1 for demand in demands):
             return None if S.at_most(work, numel) else "it would be recomputed"
         # Padding may double the work. Padding to whole blocks dwarfs a small tensor, so there the largest one counts.
@@ -303,6 +328,18 @@ class _Writing:
         axes, index = fresh_axes("i", shape, range(len(shape)) if collides else fuser.order(node.output))
         fuser.groups[node].append(Group(node, self.region, fuser.positions[node], axes, collides, nodes={node}))
         return Site(fuser, fuser.groups[node][-1], node), index
+
+
+def _without_masked_twins(demands: Sequence[Demand]) -> list[Demand]:
+    """A read under a mask becomes the same read without one, where the kernel makes that too."""
+    kept = []
+    for demand in demands:
+        twin = replace(demand, read=K.Read(demand.read.dtype, demand.read.value, demand.read.index, 1))
+        if twin != demand and twin in demands:
+            demand.group.definitions[demand.read] = twin.read
+        else:
+            kept.append(demand)
+    return kept
 
 
 def _is_number(value: Value) -> bool:

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.fusion.axes import parameterise
+from nox.codegen.fusion.fuser import SMALL_KERNEL_ELEMENTS
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Lookup, Slot, Store, extent
@@ -22,8 +23,8 @@ from nox.runtime import program as P
 from nox.runtime.program import Buffer, Launch, Step, Version
 from nox.symbolic import Dim, Sym
 
-MOST_ELEMENTS = 2**16
 _MOST_LOADS, _MOST_SCALARS = 24, 160  # all loads come before the first store, and take registers until then
+_LONGEST_SHARED_ROW = 1024  # one program takes a whole row
 _LOOKBACK = 8  # launches that one may move past
 
 _Slots = dict[tuple[Buffer, bool], int]
@@ -70,7 +71,7 @@ def _is_small(launch: Launch) -> bool:
         return False
     axes = (*kernel.rows, *kernel.columns)
     is_never_empty = all(S.at_most(1, _count(launch, [axis])) for axis in axes)
-    return is_never_empty and S.bounds(_count(launch, axes))[1] <= MOST_ELEMENTS
+    return is_never_empty and S.bounds(_count(launch, axes))[1] <= SMALL_KERNEL_ELEMENTS
 
 
 def _must_follow(later: Launch, earlier: Launch) -> bool:
@@ -84,23 +85,35 @@ def _may_join(launch: Launch, group: Sequence[Launch]) -> bool:
     scalars = [scalar for part in parts for scalar in part.kernel.scalars]
     if len(scalars) > _MOST_SCALARS or sum(isinstance(scalar, K.Load) for scalar in scalars) > _MOST_LOADS:
         return False
-    has_like_rows = len({_count(part, part.kernel.columns) for part in parts}) == 1
-    return has_like_rows and len({bool(part.kernel.columns) for part in parts}) == 1 and _longest(parts) is not None
+    return _shape(parts) is not None
 
 
-def _longest(parts: Sequence[Launch]) -> Dim | None:
-    """The most rows of a part, if the same one has them at all dims."""
-    counts = [_count(part, part.kernel.rows) for part in parts]
-    return next((count for count in counts if all(S.at_most(other, count) for other in counts)), None)
+def _shape(parts: Sequence[Launch]) -> tuple[Dim, Dim | None] | None:
+    """The rows and any columns of a kernel that holds all the parts, if there is one."""
+    lengths = {_count(part, part.kernel.columns) for part in parts if part.kernel.columns}
+    length = next(iter(lengths), None)
+    has_map = not all(part.kernel.columns for part in parts)
+    if len(lengths) > 1 or (has_map and length is not None and not S.at_most(length, _LONGEST_SHARED_ROW)):
+        return None
+    counts = [count for part in parts if (count := _rows(part, length)) is not None]
+    most = next((count for count in counts if all(S.at_most(other, count) for other in counts)), None)
+    return None if most is None or len(counts) < len(parts) else (most, length)
+
+
+def _rows(part: Launch, length: Dim | None) -> Dim | None:
+    """Beside reductions, a part that has none is cut into rows as long as theirs."""
+    count = _count(part, part.kernel.rows)
+    return count if length is None or part.kernel.columns else S.exact_quotient(count, length)
 
 
 def _merged(parts: Sequence[Launch]) -> Launch:
-    first, length = parts[0], _longest(parts)
+    first = parts[0]
     if len(parts) == 1:
         return first
-    assert length is not None
-    rows = () if length == 1 else (S.axis("i0", length),)
-    columns = (S.axis("j0", _count(first, first.kernel.columns)),) if first.kernel.columns else ()
+    shape = _shape(parts)
+    assert shape
+    rows = () if shape[0] == 1 else (S.axis("i0", shape[0]),)
+    columns = () if shape[1] is None else (S.axis("j0", shape[1]),)
     kernel, slots = Kernel(rows, columns, (), (), ()), _Slots()
     for part in parts:
         kernel = _with_part(kernel, part, slots)
@@ -119,9 +132,12 @@ def _with_part(kernel: Kernel, part: Launch, slots: _Slots) -> Kernel:
         for i, lookup in enumerate(own.lookups)
     }
     places = {**values, **names}
-    for axes, position in ((own.rows, row), (own.columns, column)):
+    length = extent(kernel.columns[0]) if kernel.columns else None
+    point, count = row if length is None or own.columns else row * length + column, _rows(part, length)
+    assert count is not None
+    for axes, position in ((own.rows, point), (own.columns, column)):
         places.update(zip(axes, S.unflatten(position, [_count(part, [axis]) for axis in axes])))
-    inside, moved = S.lt(row, _count(part, own.rows)), K.dim_rewriter(lambda dim: S.substitute(dim, places))
+    inside, moved = S.lt(row, count), K.dim_rewriter(lambda dim: S.substitute(dim, places))
     numbers = [slots.setdefault((buffer, slot.written), len(slots)) for buffer, slot in zip(part.buffers, own.slots)]
     masked = K.rewriter(
         lambda x: K.Load(x.dtype, numbers[x.slot], x.offset, x.mask * inside) if isinstance(x, K.Load) else x

@@ -59,10 +59,7 @@ PASSES = (
     Pass("split long sums", lambda f, job, gear: split_long_reductions(f, _wide_devices(job))),
     Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(f))),
     Pass("hoist out of loops", lambda f, job, gear: hoist_invariants(f)),
-    Pass(
-        "fuse into steps",
-        lambda f, job, gear: lower(f, tuple(map(gear.__getitem__, job.signature.values)) if gear else None),
-    ),
+    Pass("fuse into steps", lambda f, job, gear: lower(f, _values_of(gear, job), _wide_devices(job))),
     Pass("share buffers", lambda version, job, gear: coalesce(version)),
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
@@ -100,6 +97,10 @@ def _lower(job: Job, b: Builder, match: Match) -> Value | Sequence[Value] | None
 
 def _wide_devices(job: Job) -> list[str]:
     return [device for device, target in job.targets.items() if target.is_wide]
+
+
+def _values_of(gear: Gear, job: Job) -> tuple[int, ...] | None:
+    return tuple(map(gear.__getitem__, job.signature.values)) if gear else None
 
 
 def _verify(form: Function | Version) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -11,7 +11,7 @@ from nox.ir.graph import Node, Operation, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.elementwise import Cast, Map, unbroadcast
-from nox.ops.primitive import Primitive
+from nox.ops.primitive import Decoder, Primitive, ViewPrimitive
 
 
 def leading_to(values: Iterable[Value], passes: Callable[[Operation], bool] = lambda op: True) -> set[Value]:
@@ -48,3 +48,22 @@ def bias_after(value: Value, users: Users, axis: int = -1) -> tuple[Node, int, t
     place = node.inputs.index(value)
     numbers = per_channel(node.inputs[1 - place], axis)
     return None if numbers is None else (node, place, numbers)
+
+
+def source_of(weight: Value) -> Value:
+    """The constant behind the views and the decoding of a weight."""
+    return source_of(weight.operands[0]) if weight.operands else weight
+
+
+def is_private(weight: Value, matmuls: Collection[Node], users: Users) -> bool:
+    """Whether nothing reads the weight's constant but these, as their matrix."""
+
+    def only_feeds(value: Value) -> bool:
+        return all(node is not None and feeds(value, node) for node in users.of(value))
+
+    def feeds(value: Value, node: Node) -> bool:
+        if isinstance(node.op, ViewPrimitive | Cast | Decoder):
+            return only_feeds(node.output)
+        return node in matmuls and node.inputs[0] is not value
+
+    return only_feeds(source_of(weight))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,16 +20,15 @@ from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder, Context
-from nox.ops.elementwise import Cast, Map, apply, cast
+from nox.ops.elementwise import apply, cast
 from nox.ops.folding import constant_of
 from nox.ops.linear import Matmul
-from nox.ops.primitive import ViewPrimitive, ints
+from nox.ops.primitive import ints
 from nox.ops.quantised import Dequantize, Quantised, quantised
-from nox.ops.widen import Widen, stored
-from nox.passes.patterns import bias_after
+from nox.ops.widen import stored
+from nox.passes.gated_matmuls import ACCESS_BYTES, is_gated, split_gated_matmuls
+from nox.passes.patterns import bias_after, is_private, source_of
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
-
-_ACCESS_BYTES = 16  # slices start on multiples of this, so that their users keep their wide accesses
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +51,12 @@ def merge_sibling_matmuls(function: Function, device: str) -> Function:
 
     Families with the same matrices share one merged matrix, as a model's passes for a prompt and for a token do.
     """
+    function = split_gated_matmuls(function, device)
     users = Users(function)
     families = list(_families(function, users, device))
     matmuls = {each.node for family in families for each in family.values()}
     private = (
-        {key: each for key, each in family.items() if _only_feeds(_source(each.node.inputs[1]), matmuls, users)}
+        {key: each for key, each in family.items() if is_private(each.node.inputs[1], matmuls, users)}
         for family in families
     )
     rules: dict[Node, Rule] = {}
@@ -77,7 +77,7 @@ def _families(function: Function, users: Users, device: str) -> Iterator[_Family
             if type(node.op) is not Matmul or node.output.device != device or not node.output.dtype.is_float:
                 continue
             x, weight = node.inputs
-            if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % _ACCESS_BYTES != 0:
+            if weight.rank != 2 or weight.shape[1] * weight.dtype.itemsize % ACCESS_BYTES != 0:
                 continue
             q = quantised(scratch, weight)
             if kind := _coding(q) if q else getattr(stored(weight), "dtype", None):
@@ -96,21 +96,6 @@ def _coding(q: Quantised) -> Hashable:
     return q.values.dtype, q.scale.dtype, q.blocks, q.grid[0], found[1] - found[0] < 16
 
 
-def _source(weight: Value) -> Value:
-    return _source(weight.operands[0]) if weight.operands else weight
-
-
-def _only_feeds(value: Value, matmuls: Collection[Node], users: Users) -> bool:
-    """Whether nothing reads the value but these, as their matrix, perhaps by way of views and decoding."""
-
-    def feeds(node: Node) -> bool:
-        if isinstance(node.op, ViewPrimitive | Cast | Widen | Dequantize):
-            return _only_feeds(node.output, matmuls, users)
-        return node in matmuls and node.inputs[0] is not value
-
-    return all(node is not None and feeds(node) for node in users.of(value))
-
-
 def _sharing_matrices(families: Sequence[_Family]) -> Iterator[list[_Family]]:
     """The families, in groups of which no two have a matrix in common."""
     holders: dict[Hashable, list[_Family]] = defaultdict(list)
@@ -127,32 +112,8 @@ def _sharing_matrices(families: Sequence[_Family]) -> Iterator[list[_Family]]:
 
 
 def _is_gated(family: _Family, users: Users) -> bool:
-    """Whether it is two float matmuls, of whose results nothing is kept but an elementwise combination."""
     nodes = [each.node for each in family.values()]
-    x, results = nodes[0].inputs[0], [node.output for node in nodes]
-    if len(results) != 2 or results[0].shape != results[1].shape or x.dtype.compute is not DataType.FLOAT32:
-        return False
-    if _source_of_views(x).made_by(Dequantize):  # an 8-bit matmul
-        return False
-    first, second = (_elementwise_from(result, users) for result in results)
-    return all(_is_elementwise(node) for value in first ^ second for node in users.of(value)) and bool(first & second)
-
-
-def _source_of_views(value: Value) -> Value:
-    return _source_of_views(value.operands[0]) if value.made_by(ViewPrimitive) else value
-
-
-def _elementwise_from(value: Value, users: Users) -> set[Value]:
-    found, pending = set(), [value]
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += (node.output for node in users.of(value) if node and _is_elementwise(node))
-    return found
-
-
-def _is_elementwise(node: Node | None) -> bool:
-    return node is not None and isinstance(node.op, Map | Cast | views.Reshape)
+    return is_gated(nodes[0].inputs[0], [node.output for node in nodes], users)
 
 
 class _Merged:
@@ -168,7 +129,7 @@ class _Merged:
             for place, (key, start, width) in enumerate(zip(family, starts, widths))
         }
         self._parts = [
-            self._literal(self._joined(alike), _source(weight).name) for alike in zip(*(x.parts for x in siblings))
+            self._literal(self._joined(alike), source_of(weight).name) for alike in zip(*(x.parts for x in siblings))
         ]
 
     def rules(self, family: _Family, users: Users) -> dict[Node, Rule]:
