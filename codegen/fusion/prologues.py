@@ -12,6 +12,7 @@ from functools import cached_property
 
 from nox import symbolic as S
 from nox.codegen.fusion.group import Demand, Fuser, Group, Site, all_axes
+from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Region, Value
 from nox.ir.kernel import ScoreModifier
@@ -63,6 +64,9 @@ class Prologues:
             return None
         along = _along(value, axes[-1])
         if value not in along or sum(map(_cost, along)) > _MOST_COST:
+            return None
+        statistics = (x for scalar in along for x in scalar.operands if x not in along)
+        if not all(x.dtype is DataType.FLOAT32 or isinstance(x, K.Const | K.Index) for x in statistics):
             return None
         return Prologue(ScoreModifier(axes, value), group.nodes, trial.loaded)
 

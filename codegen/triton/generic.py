@@ -74,9 +74,9 @@ def _counted(count: int, noun: str) -> str:
 class Reduction:
     """A row that fits the tile is read once. A longer one is swept once for each reduction that needs another."""
 
-    def __init__(self, rows: Side, columns: Side) -> None:
+    def __init__(self, rows: Side, columns: Side, unrolled: int = 1) -> None:
         self.frame, self.kernel, self.rows, self.columns = rows.frame, rows.frame.kernel, rows, columns
-        self.tile = Tile(self.frame, rows, columns)
+        self.tile, self.unrolled = Tile(self.frame, rows, columns), unrolled
         self.body = TritonBody(self.tile)
         self.is_held = 1 < columns.size >= self.frame.settings.domain.maximum(columns.reach)
 
@@ -184,7 +184,11 @@ class Reduction:
             position = [(columns.name, self.frame.dim(flat))] if len(columns.axes) > 1 else []
             return _nested(self.frame, columns.axes, defined(position, lines))
         start = self.frame.variable("start", "start")
-        head = f"for {start} in range(0, {self.frame.dim(columns.reach)}, {columns.size}):"
+        steps = f"0, {self.frame.dim(columns.reach)}, {columns.size}"
+        if self.unrolled > 1:
+            head = f"for {start} in tl.range({steps}, loop_unroll_factor={self.unrolled}):"
+        else:
+            head = f"for {start} in range({steps}):"
         return [head, *indented(defined(columns.enter(self.frame.widened(start)), lines))]
 
     def _term(self, body: TritonBody, reduce: K.Reduce, spread: bool = True) -> Text:

@@ -18,7 +18,8 @@ from nox.ir.kernel import Kernel, ScoreModifier, Store, extent
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Sym
 
-_HELD_ELEMENTS = 4096  # of the rows at a time; more would take registers from the matmul
+# Longer rows are read in steps, or they would take registers from the matmul. The loads of several steps overlap.
+_HELD_ELEMENTS, _STEP_ELEMENTS, _UNROLLED_STEPS = 4096, 2048, 4
 
 
 class ComputedTile(NamedTuple):
@@ -50,22 +51,23 @@ def _statistics(
 ) -> tuple[list[str], list[Text]]:
     """The lines that compute the shared values, and a variable for each that lies as the rows do."""
     m, row_axis, length = outer[-1], prologue.axes[-2], extent(prologue.axes[-1])
-    index, column = template.index_of(outer), S.axis("column", length)
+    index, column, row = template.index_of(outer), S.axis("column", length), S.axis("row", m.extent)
     has_rows = m.size > 1 and any(row_axis in frame.kernel.axes_of(each) for each in shared)
-    if has_rows:
-        index[-1] = S.axis("row", m.extent)
-    part, moved = _placed(frame, prologue, index, column)
-    rows = Side(part, "row", [S.axis("row", m.extent)], m.size, DOWN) if has_rows else Side(part, "row", [], 1)
-    width = min(power_of_two(S.bounds(length)[1]), _HELD_ELEMENTS // rows.size)
-    reduction = Reduction(rows, Side(part, "column", [column], width, ACROSS if has_rows else ""))
+    part, moved = _placed(frame, prologue, [*index[:-1], row] if has_rows else index, column)
+    # All rows lie in the matmul's first tile, which tensor cores make higher than they need.
+    height = max(power_of_two(frame.settings.domain.maximum(m.extent)), 2) if has_rows else 1
+    assert height <= m.size
+    rows = Side(part, "row", [row] if has_rows else [], height, DOWN if has_rows else "")
+    whole = power_of_two(S.bounds(length)[1])
+    width = whole if whole * height <= _HELD_ELEMENTS else _STEP_ELEMENTS // height
+    reduction = Reduction(rows, Side(part, "column", [column], width, ACROSS if has_rows else ""), _UNROLLED_STEPS)
     lines = reduction.keeping(list(map(moved, shared)))
     names = [reduction.body.text(moved(each)) for each in shared]
-    for i, each in enumerate(shared):
-        is_spread = any(isinstance(x, K.Reduce) for x in K.walk([each])) or row_axis in frame.kernel.axes_of(each)
-        if has_rows and m.lie == ACROSS and is_spread:
-            lines.append(f"{(across := frame.fresh(f'{names[i].code}_across'))} = tl.trans({names[i].code})")
-            names[i] = Text(across)
-    return defined(rows.enter(m.start) if has_rows else [], lines), names
+    for i, each in enumerate(shared if has_rows else ()):
+        if any(isinstance(x, K.Reduce) for x in K.walk([each])) or row_axis in frame.kernel.axes_of(each):
+            values, names[i] = names[i].code, Text(frame.fresh(f"{names[i].code}_of_{m.name}"))
+            lines.append(f"{names[i].code} = nm.picked({values}, {rows.name}, {m.name})")
+    return defined(rows.enter() if has_rows else [], lines), names
 
 
 def _shared_by_row(kernel: Kernel, prologue: ScoreModifier) -> list[Scalar]:

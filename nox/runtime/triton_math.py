@@ -352,6 +352,19 @@ def nibbles(packed: tl.tensor) -> tl.tensor:
 
 
 @_device
+def picked(values: tl.tensor, places: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """For each of `wanted`, the one of a few float32 values that has this place, or 0.
+
+    Each passes through a scalar. Triton would otherwise give their layout to all that is computed from the result.
+    """
+    bits = tl.zeros(wanted.shape, tl.int32)
+    for place in tl.static_range(places.shape[0]):
+        own = reduce_add(tl.where(places == place, values.to(tl.int32, bitcast=True), 0), 0)
+        bits = tl.where(wanted == place, reduce_add(own, 0), bits)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@_device
 def repeated(x: tl.tensor, times: tl.constexpr) -> tl.tensor:
     """Each element of a row, so many times in turn."""
     spread = tl.broadcast_to(x[:, :, None], [x.shape[0], x.shape[1], times])

@@ -36,9 +36,9 @@ def quantised_gated(bits, width, depth):
     return lambda x: nox.silu(nox.linear(x, gate())) * nox.linear(x, up())
 
 
-def rotated(qkv, angle):
+def rotated(qkv, angle, norm=lambda x: x):
     q, k, v = qkv[:, :1280].reshape(-1, 64), qkv[:, 1280:1408].reshape(-1, 64), qkv[:, 1408:]
-    return rotate_half(q, angle), rotate_half(k, angle).cast(F16), v.cast(F16)
+    return rotate_half(norm(q), angle), rotate_half(norm(k), angle).cast(F16), v.cast(F16)
 
 
 _INT4, _INT8 = weights_of((72, 160), (72, 5), 4, block_size=32), quantised_gated(8, 36, 96)
@@ -67,6 +67,9 @@ FUSED = {
         lambda x, w: (lambda y: y[:, 1::2] - y[:, ::2])(x @ w), [(N, 8), (8, 4 * M)], at((70, 33), (1, 1)), "tl.split"
     ),
     "small kernels side by side": Case(rotated, [(N, 1536), (64,)], at((4,), (1,)), "out2", tolerance=1e-3),
+    "norms and a copy side by side": Case(
+        lambda qkv, angle: rotated(qkv, angle, rms_norm), [(N, 1536), (64,)], at((4,), (1,)), "out2", tolerance=2e-3
+    ),
     "small reductions side by side": Case(
         lambda x, y, i: (nox.softmax(x), y[i].sum(-1)), [(300, 24), (10, 24), ((5, 2), I64)], shows="out1"
     ),
