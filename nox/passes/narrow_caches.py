@@ -30,8 +30,8 @@ def narrow_caches(function: Function, dtype: DataType) -> Function:
     if not attended:
         return function
     retyper = _Retyper((value for cache in attended for value in cache.members), dtype)
-    states = function.body.params[len(function.input_names) :]
-    return rewrite(replace(function, body=retyper.region(function.body, [*[None] * len(function.output_names), *states])))
+    targets = [*[None] * len(function.output_names), *function.body.params[len(function.input_names) :]]
+    return rewrite(replace(function, body=retyper.region(function.body, targets)))
 
 
 def can_attend_in(dtype: DataType, attention: Node) -> bool:

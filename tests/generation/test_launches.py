@@ -36,8 +36,8 @@ def compiled(model, monkeypatch, **options):
     )
     generator = nox.generation.compile(model, context=16, **options)
     steps = cubins.program_of(graphs["decoder"], options.get("dtype")).steps
-    (loop,) = (step for step in P.walk(steps) if isinstance(step, P.Repeat))
-    work = [step for step in loop.body if isinstance(step, P.Launch | P.Call)]
+    loop = next(step for step in P.walk(steps) if isinstance(step, P.Repeat))
+    work = [step for step in P.walk(loop.body) if isinstance(step, P.Launch | P.Call)]
     forms = (step.kernel.template if isinstance(step, P.Launch) else None for step in work)
     places = [i for i, form in enumerate(forms) if form and isinstance(form.op, Attention)]
     ((earlier, later),) = itertools.pairwise(places)
