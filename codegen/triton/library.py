@@ -13,11 +13,12 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import apply
-from nox.ops.indexing import pad
+from nox.ops.elementwise import apply, uniform
+from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Conv, Matmul, conv_as_reduction
 from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
+from nox.passes.patterns import leading_to
 from nox.runtime.external import LibraryFunction
 from nox.runtime.program import Call, View
 from nox.symbolic import Dim, Shape
@@ -26,6 +27,7 @@ from nox.symbolic.domain import Domain
 LONGEST_SUM = 1 << 14  # of float32 terms that a library is given at once
 CHUNK = 1 << 12
 _MOST_CONVS = 128
+_MOST_OVERPADDING = 1.125  # the results that a conv may compute for each that is needed
 
 
 def is_too_long(dtype: DataType, terms: Dim, domain: Domain) -> bool:
@@ -108,11 +110,14 @@ def _library_call(
 
 def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     """The transposes around the call are views. They make its neighbours channels-last, so nothing is copied."""
+    op, x = _absorbing_pad(op, x)
     if len(op.strides) == 1:
         tall = Conv((1, *op.strides), (1, *op.dilations), (0, *op.before), (0, *op.after), op.groups)
         y = library_conv(b, tall, *(views.reshape(b, v, (*v.shape[:2], 1, v.shape[2])) for v in (x, w)))
         return views.reshape(b, y, (*y.shape[:2], y.shape[3]))
     shape = op.infer(x.type, w.type).shape
+    if op.before != op.after and (result := _overpadded_conv(b, op, x, w)):
+        return result
     if op.before != op.after:  # the pad merges into the kernel that produces x
         alike = tuple(low if low == high else 0 for low, high in zip(op.before, op.after))
         before, after = ((0, 0, *(n - both for n, both in zip(side, alike))) for side in (op.before, op.after))
@@ -122,6 +127,34 @@ def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     operands = (views.move_axis(b, each, 1, axis) for each in (x, w))
     y = b.emit(LibraryConv(op, axis), *operands, result=x.type.with_shape(_moved(shape, 1, axis)))
     return views.move_axis(b, y, axis, 1)
+
+
+def _absorbing_pad(op: Conv, x: Value) -> tuple[Conv, Value]:
+    """The conv that itself adds the zeros around the pixels of `x`, and the pixels."""
+    around = x.made_by(Pad)
+    if around is None or uniform(x.operands[1]) != 0 or set(around.before[:2] + around.after[:2]) != {0}:
+        return op, x
+    before = tuple(own + added for own, added in zip(op.before, around.before[2:]))
+    after = tuple(own + added for own, added in zip(op.after, around.after[2:]))
+    return replace(op, before=before, after=after), x.operands[0]
+
+
+def _overpadded_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value | None:
+    """An unevenly padded conv as a slice of an evenly padded one, if `x` is a template's and little work is added.
+
+    A template cannot store a border, so the pad would take its epilogue away, and pass over all of `x` again.
+    """
+    if not all(isinstance(n, int) for n in op.before + op.after):
+        return None
+    skipped = [max(-((low - high) // step), 0) for low, high, step in zip(ints(op.before), ints(op.after), op.strides)]
+    even = tuple(low + count * step for low, count, step in zip(op.before, skipped, op.strides))
+    wider = replace(op, before=even, after=even)
+    shape, wider_shape = (each.infer(x.type, w.type).shape for each in (op, wider))
+    needed, computed = (b.context.domain.maximum(S.product(each[2:])) for each in (shape, wider_shape))
+    makers = (value.made_by(Templated) for value in leading_to([x]))
+    if computed > _MOST_OVERPADDING * needed or not any(maker and not maker.is_external for maker in makers):
+        return None
+    return b.emit(views.Slice((0, 0, *skipped), (1,) * x.rank, shape), library_conv(b, wider, x, w))
 
 
 def halved_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:

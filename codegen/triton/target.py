@@ -19,7 +19,8 @@ from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long,
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.side_by_side import merge_small_launches
 from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Schedules, Settings, Variant
-from nox.codegen.triton.templates.matmul import tiled_matmul
+from nox.codegen.triton.templates.matmul import TiledMatmul, tiled_matmul
+from nox.codegen.triton.templates.pointwise_conv import pointwise_conv
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
@@ -66,13 +67,15 @@ class TritonTarget(Target):
         if isinstance(op, Reduce):
             return packed_argmax(b, op, *inputs)
         if isinstance(op, Conv):
-            return (halved_conv if inputs[0].dtype.is_float else conv_as_reduction)(b, op, *inputs)
+            if not inputs[0].dtype.is_float:
+                return conv_as_reduction(b, op, *inputs)
+            return pointwise_conv(b, op, *inputs) or halved_conv(b, op, *inputs)
         if type(op) is not Matmul:
             return None
         x, y = inputs
         if gathers_matrices(x, y):
             return matmul_as_reduction(b, x, y)
-        if (result := decoding_matmul(b, x, y) or tiled_matmul(b, x, y)) is not None:
+        if (result := decoding_matmul(b, x, y) or tiled_matmul(b, TiledMatmul(), x, y)) is not None:
             return result
         if is_too_long(x.dtype, x.shape[-1], b.context.domain):
             return chunked_matmul(b, x, y)

@@ -17,6 +17,7 @@ from nox.symbolic.domain import Domain
 from tests.codegen.triton import cases
 from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import GENERIC
+from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.codegen.triton.matmul_cases import MATMULS
@@ -25,7 +26,7 @@ from tests.codegen.triton.test_triton_scalars import assert_identical, results_b
 from tests.support import assert_results, trace
 
 pytestmark = pytest.mark.gpu
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
 ULPS = 8  # CUDA allows its float32 functions up to 4, and NumPy's vectorised ones as many
 
 

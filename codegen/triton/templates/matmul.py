@@ -77,15 +77,15 @@ class TiledMatmul(Matmul):
         return None not in strides[-2:] and 1 in strides[-2:]
 
 
-def tiled_matmul(b: Builder, x: Value, y: Value) -> Value | None:
+def tiled_matmul(b: Builder, op: TiledMatmul, x: Value, y: Value) -> Value | None:
     """`x @ y` by the template, if it prefers that."""
     weights = unstacked(b, y)
     is_constant = weights.constant is not None and 0 not in y.shape
     if not prefers_template(x.type, y.type, b.context.domain, is_constant):
         return None
     if not is_constant:
-        return b.emit(TiledMatmul(), x, y)
-    return b.emit(TiledMatmul(is_packed=True), x, stacked_like(b, b.emit(Copy(), transposed(b, weights)), x))
+        return b.emit(op, x, y)
+    return b.emit(replace(op, is_packed=True), x, stacked_like(b, b.emit(Copy(), transposed(b, weights)), x))
 
 
 def prefers_template(x: TensorType, y: TensorType, domain: Domain, is_packed: bool = False) -> bool:
@@ -208,9 +208,5 @@ def _lines(
     )
 
 
-TEMPLATES.add(
-    TritonTemplate(matmul_schedules.variants, print_matmul, matmul_schedules.by_size, matmul_schedules.split),
-    TiledMatmul,
-    IntegerMatmul,
-    DecodingMatmul,
-)
+TEMPLATE = TritonTemplate(matmul_schedules.variants, print_matmul, matmul_schedules.by_size, matmul_schedules.split)
+TEMPLATES.add(TEMPLATE, TiledMatmul, IntegerMatmul, DecodingMatmul)

@@ -28,6 +28,7 @@ from nox.codegen.triton.target import TritonTarget
 from nox.runtime.triton_device import Device
 from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import CASES
+from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.codegen.triton.matmul_cases import MATMULS
@@ -277,7 +278,7 @@ class _Warp:
 
 
 if __name__ == "__main__":
-    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS
+    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)

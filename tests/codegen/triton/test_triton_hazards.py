@@ -20,13 +20,14 @@ from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from tests.codegen.triton import cases
 from tests.codegen.triton.attention_cases import ATTENTION
+from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.tables import reading_tables
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
 HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(

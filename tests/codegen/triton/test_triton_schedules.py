@@ -12,6 +12,7 @@ from nox.errors import CompileError, InputError
 from tests.codegen.triton import cases
 from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.cases import attend
+from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
 from tests.codegen.triton.matmul_cases import MATMULS
@@ -19,7 +20,7 @@ from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
 
 
 def run(case, points=None, **options):

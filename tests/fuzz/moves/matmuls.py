@@ -72,6 +72,25 @@ def convolve(d):
     epilogue(d, d.let(f"F.conv{n}d({x}, {w}, {steps})", x.dtype))
 
 
+@move(2)
+def convolve_pointwise(d):
+    """Channels in whole 16-byte words, which make a 1x1 conv a matmul, and perhaps a padded conv behind it."""
+    rng, n, groups = d.rng, d.rng.randint(1, 3), d.rng.choice([1, 1, 1, 2, 3])
+    batch, *sides = (d.any_extent() for _ in range(n + 1))
+    channels, filters, dtype = rng.choice([8, 24, 40]), rng.choice([8, 16, 72]) * groups, rng.choice(FLOATS)
+    if d.chance(0.5):
+        x = d.like([batch, d.extent(channels * groups), *sides], dtype)
+    else:
+        x = f"{d.like([batch, *sides, d.extent(channels * groups)], dtype)}.permute({[0, n + 1, *range(1, n + 1)]})"
+    w = d.like([d.extent(filters), d.extent(channels), *[d.extent(1)] * n], dtype, finite=True)
+    y = d.let(f"F.conv{n}d({x}, {w}, stride={rng.choice([1, 1, 2, 3])}, {groups=})", dtype)
+    if d.chance(0.3):
+        w = d.like([d.extent(filters), d.extent(1), *[d.extent(2)] * n], dtype, finite=True)
+        padded = f"F.pad(F.relu({y}), {[rng.randint(0, 2) for _ in range(2 * n)]}, 'constant')"
+        y = d.let(f"F.conv{n}d({padded}, {w}, stride={rng.randint(1, 2)}, groups={filters})", dtype)
+    epilogue(d, y)
+
+
 @move(1)
 def convolve_widely(d):
     """Enough channels for Winograd's algorithm, which rounds."""
