@@ -44,12 +44,21 @@ def build_cubins(jobs: Sequence[tuple[PrintedKernel, GpuSpec]]) -> list[BuiltKer
     """Builds each kernel for its GPU.
 
     The printers await every dot that could race. A source from an artifact may not, and then gives up its pipeline.
+    The assembler may spill a few registers to fit one more program on a processor. It is then told to take them all.
     """
     built = _build(jobs)
+    spilling = [i for i, each in enumerate(built) if each.spill_bytes and each.registers < _most_registers(jobs[i][0])]
+    for i, roomy in zip(spilling, _build([jobs[i] for i in spilling], takes_all_registers=True)):
+        built[i] = roomy if roomy.spill_bytes < built[i].spill_bytes else built[i]
     if racing := [i for i, each in enumerate(built) if _may_race(each.ptx)]:
         for i, safe in zip(racing, _build([(replace(jobs[i][0], num_stages=1), jobs[i][1]) for i in racing])):
             built[i] = safe
     return built
+
+
+def _most_registers(kernel: PrintedKernel) -> int:
+    """For each thread, of the 65536 that a program may have."""
+    return min(65536 // (32 * kernel.num_warps), 255)
 
 
 def _may_race(ptx: str) -> bool:
@@ -59,9 +68,9 @@ def _may_race(ptx: str) -> bool:
     return tuple(map(int, metadata.version("triton").split(".")[:2])) < (3, 9)
 
 
-def _build(jobs: Sequence[tuple[PrintedKernel, GpuSpec]]) -> list[BuiltKernel]:
+def _build(jobs: Sequence[tuple[PrintedKernel, GpuSpec]], takes_all_registers: bool = False) -> list[BuiltKernel]:
     toolchain = toolchain_key()
-    texts = [json.dumps(_describe(kernel, gpu)) for kernel, gpu in jobs]
+    texts = [json.dumps(_describe(kernel, gpu, takes_all_registers)) for kernel, gpu in jobs]
     names = [f"nox_cubin_{cache.key_of(toolchain, text)}" for text in texts]
     results = {name: json.loads(zlib.decompress(kept)) for name in names if (kept := cache.read(name))}
     missing = {name: text for name, text in zip(names, texts) if name not in results}
@@ -91,8 +100,10 @@ def entry_parameters(ptx: str) -> list[str]:
     return re.findall(r"\.param \.(\w+)", head)
 
 
-def _describe(kernel: PrintedKernel, gpu: GpuSpec) -> dict[str, Any]:
+def _describe(kernel: PrintedKernel, gpu: GpuSpec, takes_all_registers: bool) -> dict[str, Any]:
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, **ARITHMETIC}
+    if takes_all_registers:
+        options["maxnreg"] = _most_registers(kernel)
     return {
         "name": kernel.name,
         "source": "\n".join([*IMPORTS, "", "", kernel.source]),
