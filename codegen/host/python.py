@@ -13,7 +13,7 @@ from nox.codegen.render import indented, render
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Program, Step, Version, View
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import Printer
+from nox.symbolic.printer import COMPARISON, LOGIC, Printer, Syntax
 from nox.utils.named import one_line
 from nox.utils.units import human
 
@@ -54,7 +54,7 @@ def print_module(
 class _Printer:
     def __init__(self, program: Program) -> None:
         self.program, self.names = program, Names(program)
-        self.variable, self.dim = self.names.variable, Printer(self.names.variable)
+        self.variable, self.dim = self.names.variable, Printer(self.names.variable, Syntax(has_words=True))
         self.imports: set[str] = set()
         self.loaded: dict[str, str] = {}  # the variable of each expression that is computed when the instance is made
         self.statements: list[str] = []  # what else is done then
@@ -219,7 +219,9 @@ class _Printer:
                 grids |= self._grids(step.then, [*conditions, step.condition])
                 grids |= self._grids(step.otherwise, [*conditions, S.negate(step.condition)])
             elif isinstance(step, P.Dispatch) and (conditions or S.symbols(*step.grid)):
-                count, test = self.dim(S.product(step.grid)), " and ".join(map(self.dim.condition, conditions))
+                binding = COMPARISON if len(conditions) > 1 else LOGIC
+                count = self.dim(S.product(step.grid))
+                test = " and ".join(self.dim.condition(each, binding) for each in conditions)
                 grids[f"{count} if {test} else 0" if test else count] = [*step.grid, *conditions]
         return grids
 

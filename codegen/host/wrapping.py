@@ -7,8 +7,8 @@ import textwrap
 
 COLUMNS = 120
 _TOKEN = re.compile(r"""f?'(?:[^'\\]|\\.)*'|f?"(?:[^"\\]|\\.)*"|\#.*|[^ '"#]+?(?=f?['"])|[^ '"#]+| +""")
-_STATEMENT = re.compile(r"(if |return |[\w., ]+ [-+*|&]?= )(.*?)(:?)")
-_CALL = re.compile(r"((?:def |raise |for \w+ in |[\w., ]+ = )?[\w.]+\()(.*)(\):?)")
+_STATEMENT = re.compile(r"(if |elif |return |[\w., ]+ [-+*|&]?= )(.*?)(:?)")
+_CALL = re.compile(r"((?:@|def |raise |for \w+ in |[\w., ]+ = )?[\w.]+\()(.*)(\):?)")
 _PIECE = re.compile(r"\{\{|\}\}|\{[^}]*\}|\\U.{8}|\\u.{4}|\\x..|\\.|.")  # of a string, which is never cut
 _LONGEST_STRING = 72
 
@@ -24,6 +24,9 @@ def wrapped(line: str) -> list[str]:
     *_, last = _TOKEN.findall(text)
     if last.startswith("#"):
         return [*wrapped(indent + last), *wrapped(line.removesuffix(last).rstrip())]
+    if text.endswith(","):  # an item of a tuple, which is within brackets already
+        first, *rest = _filled(_parts(text), f"{indent}    ")
+        return [indent + first.lstrip(), *rest]
     if (call := _CALL.fullmatch(text)) and call[2] and len(indent + call[1]) <= COLUMNS and _is_balanced(call[2]):
         head, inside, tail = call.groups()
     elif statement := _STATEMENT.fullmatch(text):

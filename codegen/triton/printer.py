@@ -9,7 +9,7 @@ from nox import symbolic as S
 from nox.codegen.registry import Registry
 from nox.codegen.triton import generic, schedule
 from nox.codegen.triton.frame import home
-from nox.codegen.triton.spec import PrintedKernel, Schedules, Settings, Variant
+from nox.codegen.triton.spec import Choices, PrintedKernel, Settings, Variant
 from nox.codegen.triton.splitting import Split
 from nox.ir.kernel import Kernel
 from nox.runtime.program import Launch
@@ -17,11 +17,9 @@ from nox.symbolic import Dim
 
 
 class TritonTemplate(NamedTuple):
-    """`by_size` gives conditions over the kernel's dims. The first that holds picks its variant, and the last is 1."""
-
     variants: Callable[[Kernel, Settings], list[Variant]]  # without `by_size`, the first is the default
     print: Callable[[Launch, str, Settings, Variant], PrintedKernel]
-    by_size: Callable[[Kernel, Settings], list[tuple[Dim, Variant]]] | None = None
+    by_size: Callable[[Kernel, Settings], Choices] | None = None
     split: Callable[[Kernel, Settings, Variant], Split | None] | None = None  # see `splitting`
 
 
@@ -39,11 +37,16 @@ def candidates(launch: Launch, settings: Settings) -> list[Variant]:
     return _kind(launch.kernel).variants(launch.kernel, settings)
 
 
-def schedules(launch: Launch, settings: Settings) -> Schedules:
+def choices(launch: Launch, settings: Settings) -> Choices:
     by_size = _kind(launch.kernel).by_size
+    return by_size(launch.kernel, settings) if by_size else [(1, candidates(launch, settings)[0])]
+
+
+def schedules(launch: Launch, settings: Settings) -> list[tuple[Dim, Variant]]:
+    """The variants that a call may choose, each with the whole condition for it. Exactly one holds."""
     left: Dim = 1
     conditions: dict[Variant, Dim] = {}
-    for condition, variant in by_size(launch.kernel, settings) if by_size else [(1, candidates(launch, settings)[0])]:
+    for condition, variant in choices(launch, settings):
         conditions[variant] = conditions.get(variant, 0) + left * condition
         left *= S.negate(condition)
     return [(condition, variant) for variant, condition in conditions.items() if condition != 0]

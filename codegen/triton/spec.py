@@ -60,8 +60,8 @@ class Variant:
     num_stages: int = 1
 
 
-Schedules = list[tuple[Dim, Variant]]
-"""The variants among which a call chooses, each with its condition over the kernel's dims. Exactly one holds."""
+Choices = list[tuple[Dim, Variant]]
+"""A call takes the first variant whose condition over the kernel's dims holds. The last condition is 1."""
 
 
 @dataclass(frozen=True)

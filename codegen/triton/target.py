@@ -18,7 +18,7 @@ from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.side_by_side import merge_small_launches
-from nox.codegen.triton.spec import IMPORTS, PrintedKernel, Schedules, Settings, Variant
+from nox.codegen.triton.spec import IMPORTS, Choices, PrintedKernel, Settings, Variant
 from nox.codegen.triton.templates.matmul import TiledMatmul, tiled_matmul
 from nox.codegen.triton.templates.pointwise_conv import pointwise_conv
 from nox.dtypes import DataType
@@ -49,8 +49,8 @@ class TritonTarget(Target):
         self.settings = Settings(domain, gpus, options.tf32, options.debug, device == "cpu")
         self._kernels: dict[Hashable, PrintedKernel] = {}
         self._ops: dict[str, dict[str, None]] = {}  # the model's nodes that each kernel computes
-        self._schedules: dict[Hashable, Schedules] = {}
-        self._tuned: dict[Hashable, Schedules] = {}
+        self._choices: dict[Hashable, Choices] = {}
+        self._tuned: dict[Hashable, Choices] = {}
         self._integer_matmuls = IntegerMatmuls(multiply, DataType.INT8)
 
     @classmethod
@@ -134,19 +134,17 @@ class TritonTarget(Target):
             return P.map_blocks(step, lambda block: tuple(self._scheduled(each, namer) for each in block))
         if isinstance(step, P.Call):
             return structs.replace(step, flags={**step.flags, "tf32": True}) if self.options.tf32 else step
-        if (key := printer.identity(step)) not in self._schedules:
-            self._schedules[key] = self._tuned.get(key) or printer.schedules(step, self.settings)
+        if (key := printer.identity(step)) not in self._choices:
+            self._choices[key] = self._tuned.get(key) or printer.choices(step, self.settings)
         values = dict(zip(step.kernel.dims, step.dims))
-        reachable = (
-            (when, self._dispatch(step, variant, namer))
-            for condition, variant in self._schedules[key]
-            if (when := S.substitute(condition, values)) != 0
-        )
-        *others, (_, last) = reachable
-        chosen: P.Dispatch | P.Branch = last
-        for when, each in reversed(others):
-            chosen = P.Branch(when, (each,), (chosen,), ())
-        return chosen
+        return self._chosen(step, [(S.substitute(when, values), each) for when, each in self._choices[key]], namer)
+
+    def _chosen(self, launch: P.Launch, choices: Choices, namer: Namer) -> P.Dispatch | P.Branch:
+        (condition, variant), *others = (each for each in choices if each[0] != 0)
+        first = self._dispatch(launch, variant, namer)
+        if condition == 1 or all(each == variant for _, each in others):
+            return first
+        return P.Branch(condition, (first,), (self._chosen(launch, others, namer),), ())
 
     def _dispatch(self, launch: P.Launch, variant: Variant, namer: Namer) -> P.Dispatch:
         if (key := (printer.identity(launch), variant)) not in self._kernels:

@@ -19,7 +19,7 @@ from nox import symbolic as S
 from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins, toolchain_key
 from nox.codegen.triton.gpus import own_gpu
-from nox.codegen.triton.spec import Parameter, PrintedKernel, Schedules, Settings, Variant
+from nox.codegen.triton.spec import Choices, Parameter, PrintedKernel, Settings, Variant
 from nox.errors import DeviceError
 from nox.runtime import cache, storage
 from nox.runtime import program as P
@@ -41,8 +41,8 @@ class _Contest:
     entry: str  # its name in the cache
 
 
-def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Schedules]:
-    """The schedules by `printer.identity`, with the best variant for the size that a typical point has.
+def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Choices]:
+    """The choices by `printer.identity`, with the best variant for the size that a typical point has.
 
     Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
     do not come from data. The others keep their default.
@@ -64,10 +64,13 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
         and step.device == device
         and S.symbols(*step.dims, *(buffer.numel for buffer in step.buffers)) <= point.keys()
     }
+    choices: dict[Hashable, Choices] = {}
+    defaults: dict[Hashable, Variant] = {}
     winners: dict[Hashable, Variant] = {}
     contests: dict[Hashable, _Contest] = {}
     for key, launch in launches.items():
-        default = next(v for when, v in printer.schedules(launch, settings) if _holds(when, launch, point))
+        choices[key] = printer.choices(launch, settings)
+        defaults[key] = default = next(v for when, v in choices[key] if S.evaluate(when, _values(launch, point)))
         if len(variants := list(dict.fromkeys([default, *printer.candidates(launch, settings)]))) > 1:
             kernels = [printer.print_kernel(launch, "candidate", replace(settings, variant=v)) for v in variants]
             dims = [S.evaluate(dim, point) for dim in launch.dims]
@@ -83,20 +86,12 @@ def tune(version: P.Version, signature: Signature, device: str, settings: Settin
         cache.write(contest.entry, str(best).encode())
         winners[key] = contest.variants[best]
     return {
-        key: [
-            (when, best if _holds(when, launches[key], point) else v)
-            for when, v in printer.schedules(launches[key], settings)
-        ]
-        for key, best in winners.items()
+        key: [(when, best if v == defaults[key] else v) for when, v in choices[key]] for key, best in winners.items()
     }
 
 
 def _values(launch: P.Launch, point: Point) -> Point:
     return {sym: S.evaluate(dim, point) for sym, dim in zip(launch.kernel.dims, launch.dims)}
-
-
-def _holds(condition: S.Dim, launch: P.Launch, point: Point) -> bool:
-    return bool(S.evaluate(condition, _values(launch, point)))
 
 
 def _is_usable(built: BuiltKernel, shared_bytes: int, place: int) -> bool:

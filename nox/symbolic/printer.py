@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from nox import limits
 from nox.symbolic import prove
@@ -27,6 +28,7 @@ class Syntax:
     both: str = " and "
     as_integer: str = "int({0})"
     bracket_comparisons: bool = False  # for a `both` that binds tighter than they do
+    has_words: bool = False  # a condition may use "or" and "not"
 
 
 C_SYNTAX = Syntax(
@@ -57,6 +59,8 @@ class Printer:
     def condition(self, dim: Dim, binding: int = LOGIC) -> str:
         """The truth of a condition, bracketed if it binds less tightly than `binding`."""
         (monomial, coefficient), *others = terms(dim)
+        if self.syntax.has_words and (text := self._in_words(dim)):
+            return text if binding == LOGIC else f"({text})"
         if monomial and not others and coefficient == 1:
             parts = [self._test(atom) for atom in monomial]
         elif isinstance(opposite := 1 - dim, CallAtom) and opposite.kind == "eq":
@@ -68,7 +72,17 @@ class Printer:
         text = self.syntax.both.join(f"({part})" if self.syntax.bracket_comparisons else part for part in parts)
         return text if binding == LOGIC else f"({text})"
 
+    def _in_words(self, dim: Dim) -> str | None:
+        if _is_either(dim):
+            return " or ".join(self.condition(each, LOGIC if _is_either(each) else COMPARISON) for each in dim.args)
+        (monomial, coefficient), *others = terms(1 - dim)
+        if not others and coefficient == 1 and (len(monomial) > 1 or _is_either(1 - dim)):
+            return f"not ({self.condition(1 - dim)})" if bounds(dim) == (0, 1) else None
+        return None
+
     def _test(self, atom: Atom) -> str:
+        if self.syntax.has_words and _is_either(atom):
+            return self.condition(atom, COMPARISON)
         if isinstance(atom, CallAtom) and is_boolean(atom):
             return self._compare(atom.args[0], *((">=", "<=") if atom.kind == "ge" else ("==", "==")))
         return f"{self(atom, SUM)} != 0"
@@ -134,3 +148,7 @@ class Printer:
         if corrected and not prove.nonnegative(a):
             return corrected.format(self(a), self(b)), PRIMARY
         return f"{self(a, PRODUCT)} {self.syntax.quotient if atom.kind == 'div' else '%'} {self(b, PRIMARY)}", PRODUCT
+
+
+def _is_either(dim: Dim) -> TypeGuard[CallAtom]:
+    return isinstance(dim, CallAtom) and dim.kind == "max" and all(bounds(each) == (0, 1) for each in dim.args)

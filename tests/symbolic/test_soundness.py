@@ -10,7 +10,7 @@ import sympy
 from nox import symbolic as S
 from nox.symbolic.bridge import from_sympy, to_sympy
 from nox.symbolic.messages import in_full
-from nox.symbolic.printer import Printer
+from nox.symbolic.printer import COMPARISON, Printer, Syntax
 
 N, M = S.symbol("N", 0, 4), S.symbol("M", 1, 3)
 COUNT = S.symbol("count", 0, N, "bound")
@@ -57,6 +57,12 @@ def test_simplified_formulas_keep_their_values_and_what_is_proved_holds(seed):
         for text in (Printer(lambda sym: sym.name)(dim), in_full(dim)):
             code = compile(text, "formula", "eval")
             assert [eval(code, {sym.name: n for sym, n in point.items()}) for point in points] == values, text
+        low, high = S.lt(dim, values[1]), S.ge(dim, values[2]) * S.eq(dim % 2, 0)
+        for condition in (either := S.either(low, high), S.negate(high), S.negate(either), either * S.ge(M, 3)):
+            text = Printer(lambda sym: sym.name, Syntax(has_words=True)).condition(condition, COMPARISON)
+            for point in points[:8]:
+                holds = eval(f"not {text}", {sym.name: n for sym, n in point.items()})
+                assert holds == (not S.evaluate(condition, point)), text
         assert not S.at_most(min(values) + 1, dim), dim
         assert not S.at_most(dim, max(values) - 1), dim
         top = S.ceiling(dim, lambda sym: sym.kind != "dim")
