@@ -17,6 +17,10 @@ def _weights(d, x, width, is_quantised):
     return d.like(shape, x.dtype, constant=True, flavour="small")
 
 
+def _cut(x, start, stop, step=1):
+    return f"F.slice_axis({x}, {x.rank - 1}, {start}, {stop}, {step})"
+
+
 def _normalised(d, x):
     if x.dtype == "float32" and d.chance(0.4):
         return d.let(f"F.layer_norm({x}, {spell(d.shape(x)[-1:])}, eps=0.5)", x.dtype, "smooth")
@@ -43,9 +47,9 @@ def gate(d):
     else:
         both = d.let(f"{x} @ {_weights(d, x, 2 * width, is_quantised)}", x.dtype)
         hidden = [both, d.let(f"{both} + {d.like(d.shape(both)[-1:], x.dtype, constant=True)}", x.dtype)]
-        cuts = d.rng.sample(d.rng.choice([[f":{width}", f"{width}:"], ["::2", "1::2"]]), 2)
+        cuts = d.rng.sample(d.rng.choice([[(None, width), (width, None)], [(0, None, 2), (1, None, 2)]]), 2)
         source = d.rng.choice(hidden)
-        parts = [f"{source}[..., {cut}]" for cut in cuts]
+        parts = [_cut(source, *cut) for cut in cuts]
     epilogue(d, d.let(f"F.relu({parts[0]}) - {parts[1]}", x.dtype))
     d.pool[:] = [each for each in d.pool if each not in hidden]
 
@@ -54,8 +58,8 @@ def gate(d):
 def rotate(d):
     """Parts of one tensor, each in a kernel that reads its rows at several places."""
     x = _rows(d, d.rng.choice(FLOATS))
-    for cut in d.rng.sample([":8", "-8:", "-4:", ":"], 3):
-        part = d.let(f"{x}[..., {cut}]", x.dtype)
+    for cut in d.rng.sample([(None, 8), (-8, None), (-4, None), (None, None)], 3):
+        part = d.let(_cut(x, *cut), x.dtype)
         part = _normalised(d, part) if d.chance(0.6) else part
-        d.let(f"{part} + F.cat([-{part}[..., 2:], {part}[..., :2]], -1)", x.dtype)
+        d.let(f"{part} + F.cat([-{_cut(part, 2, None)}, {_cut(part, None, 2)}], {x.rank - 1})", x.dtype)
         d.pool.remove(part)
