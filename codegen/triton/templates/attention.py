@@ -124,7 +124,8 @@ def _regrouped(kernel: Kernel) -> tuple[Kernel, list[Sym], list[Sym], Shape]:
     """
     assert kernel.template and kernel.template.modifier
     (*stack, query, column), axes = kernel.rows, kernel.template.modifier.axes
-    rows, index = [query], [*(0 if axis.limit == 0 else axis for axis in stack), query]
+    rows = [query]
+    index: list[Dim] = [*(0 if axis.limit == 0 else axis for axis in stack), query]
     if (size := attention_tiles.heads_in_tile(kernel)) > 1 and (heads := heads_axis(kernel)) is not None:
         place, member = stack.index(heads), S.axis("member", size)
         stack[place] = S.axis("shared", extent(heads) // size)
