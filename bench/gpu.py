@@ -77,7 +77,7 @@ WEIGHTS = {  # by which the runtimes share the time. What one leaves goes to tho
     "decoding": {"nox": 5, "compile": 4, "compile_math": 2},
 }
 CASE_SHARE = 0.7  # of its runtime's time, after which a case is cut off
-LEAST_CASE_SECONDS = 120  # so that a short run ends one case, and does not just begin two
+LEAST_SECONDS = 120  # for a runtime and for a case, so that a short run ends some cases and does not just begin all
 TEST_SECONDS = 180  # after which a test counts as hung
 FAILURES = ("failed", CRASHED, HUNG)
 TIMES, RATES = ("latency_ms", "stream_ms", "stream_first_ms", "fresh_ms"), ("gigabytes_per_s", "tokens_per_s")
@@ -167,14 +167,14 @@ def _measure(
     weights = [WEIGHTS[part][runtime] for part, runtime in runs]
     for place, (part, runtime) in enumerate(runs):
         now = time.monotonic()
-        seconds = (deadline - now) * weights[place] / sum(weights[place:])
+        seconds = max((deadline - now) * weights[place] / sum(weights[place:]), LEAST_SECONDS)
         gpu_jobs.run(
             ["-m", WORKERS[part], runtime, "cpu" if args.dry_run else "cuda", *args.cases],
             environment | caches,
             folder / f"{part}_{runtime}",
             processes=1,
-            deadline=now + seconds,
-            job_seconds=max(CASE_SHARE * seconds, LEAST_CASE_SECONDS),
+            deadline=min(now + seconds, deadline),
+            job_seconds=max(CASE_SHARE * seconds, LEAST_SECONDS),
             on_news=partial(report.update, f"{part} of {runtime}"),
             overdue=CUT_OFF,
         )

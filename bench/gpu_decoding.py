@@ -19,6 +19,7 @@ SCHEMES = {"llama": None, "llama_int4": "int4"}
 TOP_K, TOP_P, TEMPERATURE = 50, 0.9, 0.8
 TOLERANCE = 1e-2  # of the logits, in relative L2 norm, from transformers in float32
 GROUP = 32  # weights of 4 bits that share a 16-bit scale and a zero point
+COPIES = 20  # in one round, so that the wait at its end does not count
 NO_TRANSFORMERS = "transformers is not installed, so no decoding was measured; `make gpu-packages` brings it"
 
 
@@ -99,7 +100,8 @@ def measure(runtime: str, scheme: str | None, context: int, device: str) -> Iter
     )
     rate, needed = sizes.tokens / (long - short), token_bytes(model, scheme if runtime == "nox" else None, context)
     source, target = torch.zeros(2, sizes.copied_bytes, dtype=torch.uint8, device=device)
-    bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), sizes.rounds, device)
+    copying = _seconds(lambda: [target.copy_(source) for _ in range(COPIES)], sizes.rounds, device)
+    bandwidth = 2 * COPIES * source.nbytes / copying
     yield {
         "tokens_per_s": rate,
         "token_bytes": needed,

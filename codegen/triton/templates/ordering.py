@@ -80,7 +80,8 @@ class _Rows:
         alignment = (group_of(launch.kernel), origin) if isinstance(op, Scan) else (1, 0)
         self.column = template.side(frame, "i", launch.kernel.rows[1], across, ACROSS if down > 1 else "", *alignment)
         self.tile = Tile(frame, self.row, self.column)
-        self.begin, self.end = 0, self.column.reach  # of what a program takes of the row
+        self.begin: S.Dim = 0  # of what a program takes of the row
+        self.end = self.column.reach
         if isinstance(op, ChunkedScan):
             sides.append(template.side(frame, "chunk", S.axis("chunk", S.ceildiv(self.end, op.chunk)), 1))
             self.begin = sides[-1].position * op.chunk
