@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -21,11 +21,14 @@ from nox.ir import scalar as K
 from nox.ir.kernel import ScoreModifier
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import SCALAR_OPS
-from nox.symbolic import Dim
+from nox.symbolic import Dim, Sym
 
-_LARGEST_SCORE = 2.0**89  # of a query and a key that `nox_are_moderate` accepts
-_HIDING_SCORE = -(2.0**100)
-_MONOTONE = ("add", "sub", "mul", "div", "min", "max", "neg", "tanh")  # in each operand, while the others are fixed
+LARGEST_SCORE = 2.0**89  # of a query and a key that `nox_are_moderate` accepts
+_HIDING_SCORE = -1024.0  # the exponential of half of it is exactly 0
+_MONOTONE = ("add", "sub", "mul", "div", "min", "max", "neg", "tanh", "log")  # in each operand, if the others are fixed
+_LOGICAL = ("and", "or", "not")
+_LAST_BITS = 2.0**-12  # more than a kernel's tanh or log can differ from NumPy's
+_ANY_FINITE = (-1.0, 1.0)
 
 Interval = tuple[float, float] | None
 """The least and the greatest value. None also allows NaN."""
@@ -39,31 +42,79 @@ class VisibleKeys:
     end: Dim | None
     ceiling: float  # no hidden key's score is above it
     needs_moderate_scores: bool  # a mask that is added does not hide a NaN or a huge score
+    unless: tuple[Scalar, bool] | None = None
+    """A part of the modifier that is the same for all keys, and its value for a query from which nothing is hidden."""
+    biases: tuple[Scalar, ...] = ()
+    """Parts that are the same for all queries. Nothing is hidden if one is NaN or above `LARGEST_SCORE` for any key."""
+
+    @property
+    def least_peak(self) -> float | None:
+        """Under a finite mask, the hidden keys have no weight only if a query's highest score is at least this."""
+        return self.ceiling / 2 if self.ceiling > -math.inf else None
 
 
-def visible_keys(modifier: ScoreModifier) -> VisibleKeys | None:
-    """The keys outside of which all scores are -inf, or failing that, as low as masks of `finfo.min` make them."""
-    moderate = (-_LARGEST_SCORE, _LARGEST_SCORE)
-    return _visible(modifier, None, -math.inf, False) or _visible(modifier, moderate, _HIDING_SCORE, False)
+def visible_keys(modifier: ScoreModifier, queries: Sequence[Sym], assume_finite: bool = False) -> VisibleKeys | None:
+    """The keys outside of which all scores are -inf, or if that leaves fewer, as low as a finite mask makes them.
+
+    `queries` are the axes along a block of queries. With `assume_finite`, -inf counts as hiding a key whatever finite
+    numbers from data are added to it.
+    """
+    flags = (None, *itertools.product(_row_conditions(modifier), (False, True)))
+    for biases, flag in itertools.product(dict.fromkeys([(), _key_biases(modifier, queries)]), flags):
+        supposed: dict[Scalar, Interval] = dict.fromkeys(biases, (-math.inf, LARGEST_SCORE))
+        if flag:
+            supposed[flag[0]] = (not flag[1], not flag[1])
+        wholly = _visible(modifier, None, -math.inf, assume_finite, supposed)
+        nearly = _visible(modifier, (-LARGEST_SCORE, LARGEST_SCORE), _HIDING_SCORE, False, supposed)
+        if found := max(filter(None, (wholly, nearly)), key=_limited_sides, default=None):
+            return replace(found, unless=flag, biases=biases)
+    return None
 
 
-def visible_keys_if_finite(modifier: ScoreModifier) -> VisibleKeys | None:
-    """The keys outside of which all scores are -inf, if all that is computed from data is finite."""
-    return _visible(modifier, None, -math.inf, True)
+def _key_biases(modifier: ScoreModifier, queries: Sequence[Sym]) -> tuple[Scalar, ...]:
+    """The floats that are loaded for each key, such as an additive padding mask."""
+    found = []
+    for scalar in K.walk([modifier.value]):
+        load = scalar.args[0] if isinstance(scalar, K.Apply) and scalar.op == "cast" else scalar
+        if isinstance(load, K.Load) and load.mask == 1 and scalar.dtype is load.dtype.compute is DataType.FLOAT32:
+            axes = S.symbols(load.offset)
+            found += [scalar] if modifier.axes[-1] in axes and axes.isdisjoint(queries) else []
+    return tuple(found)
 
 
-def _visible(modifier: ScoreModifier, score: Interval, most: float, assume_finite: bool) -> VisibleKeys | None:
+def _limited_sides(visible: VisibleKeys) -> int:
+    return sum(limit is not None for limit in (visible.begin, visible.end))
+
+
+def _row_conditions(modifier: ScoreModifier) -> list[Scalar]:
+    """The largest conditions that come from data and not from the key, as in a step that unmasks wholly masked rows."""
+    of_data: set[Scalar] = set()
+    of_key: set[Scalar] = set()
+    found = []
+    for scalar in K.walk([modifier.value]):
+        is_score = isinstance(scalar, K.Hole)
+        if is_score or modifier.axes[-1] in S.symbols(*scalar.dims) or not of_key.isdisjoint(scalar.operands):
+            of_key.add(scalar)
+        elif isinstance(scalar, K.Load) or not of_data.isdisjoint(scalar.operands):
+            of_data.add(scalar)
+        if scalar in of_key or scalar.dtype is not DataType.BOOL:
+            found += [x for x in scalar.operands if x in of_data and x.dtype is DataType.BOOL]
+    return list(dict.fromkeys(found))
+
+
+def _visible(
+    modifier: ScoreModifier, score: Interval, most: float, assume_finite: bool, supposed: Mapping[Scalar, Interval]
+) -> VisibleKeys | None:
     key, ceiling = modifier.axes[-1], -math.inf
     limits: dict[Dim, list[Dim]] = {1: [], -1: []}
-    tests = S.calls(*(dim for scalar in K.walk([modifier.value]) for dim in scalar.dims))
-    for test, holds in itertools.product(S.ordered(tests), (0, 1)):
-        if test.kind != "ge" or key not in test.symbols:
+    calls = S.calls(*(dim for scalar in K.walk([modifier.value]) for dim in scalar.dims))
+    tests = [call for call in S.ordered(calls) if call.kind == "ge" and key in call.symbols]
+    for test, holds in itertools.product(tests, (0, 1)):
+        hiding = test.args[0] if holds else -1 - test.args[0]
+        value = K.dim_rewriter(partial(S.substitute, mapping=_implied(hiding, tests) | {test: holds}))(modifier.value)
+        if (found := _interval(value, score, assume_finite, supposed)) is None or found[1] > most:
             continue
-        supposed: dict[S.Atom, Dim] = {test: holds}
-        value = K.dim_rewriter(partial(S.substitute, mapping=supposed))(modifier.value)
-        if (found := _interval(value, score, assume_finite)) is None or found[1] > most:
-            continue
-        for margin in _conjuncts(-1 - test.args[0] if holds else test.args[0]):
+        for margin in _conjuncts(-1 - hiding):
             step, rest = S.split(margin, key)
             if step in limits and key not in S.symbols(rest):
                 limits[step].append(-rest if step == 1 else rest + 1)
@@ -71,6 +122,12 @@ def _visible(modifier: ScoreModifier, score: Interval, most: float, assume_finit
     begin = reduce(S.maximum, limits[1]) if limits[1] else None
     end = reduce(S.minimum, limits[-1]) if limits[-1] else None
     return None if begin is None and end is None else VisibleKeys(begin, end, ceiling, score is not None)
+
+
+def _implied(margin: Dim, tests: Sequence[S.CallAtom]) -> dict[S.Atom, Dim]:
+    """The outcome of each comparison that is decided where `margin` is not negative."""
+    holding = {test: 1 for test in tests if S.at_most(margin, test.args[0])}
+    return {**holding, **{test: 0 for test in tests if S.at_most(margin, -1 - test.args[0])}}
 
 
 def _conjuncts(margin: Dim) -> Iterator[Dim]:
@@ -84,25 +141,27 @@ def _conjuncts(margin: Dim) -> Iterator[Dim]:
     yield margin
 
 
-def _interval(value: Scalar, score: Interval, assume_finite: bool) -> Interval:
+def _interval(value: Scalar, score: Interval, assume_finite: bool, supposed: Mapping[Scalar, Interval]) -> Interval:
     known: dict[Scalar, Interval] = {}
+    if_finite: dict[Scalar, Interval] = {}  # it only finds more infinities, and decides no comparison
     for scalar in K.walk([value]):
-        if isinstance(scalar, K.Const):
+        if scalar in supposed:
+            found = supposed[scalar]
+        elif isinstance(scalar, K.Const):
             found = None if math.isnan(scalar.value) else (scalar.value, scalar.value)
         elif isinstance(scalar, K.Apply):
             found = _applied(scalar, [known[argument] for argument in scalar.args])
         else:
             found = score if isinstance(scalar, K.Hole) else None
-        if not scalar.dtype.is_float:
-            found = found or scalar.dtype.limits
-        elif assume_finite and (found is None or found[0] != found[1]):
-            found = (-1.0, 1.0)  # stands for any finite number
-        known[scalar] = found
-    return known[value]
+        known[scalar] = if_finite[scalar] = found if scalar.dtype.is_float else found or scalar.dtype.limits
+        if assume_finite and scalar.dtype.is_float and (found is None or found[0] != found[1]):
+            hoped = _applied(scalar, [if_finite[x] for x in scalar.args]) if isinstance(scalar, K.Apply) else None
+            if_finite[scalar] = hoped if hoped in ((-math.inf,) * 2, (math.inf,) * 2) else _ANY_FINITE
+    return if_finite[value]
 
 
 def _applied(scalar: K.Apply, operands: list[Interval]) -> Interval:
-    op, dtype = scalar.op, scalar.dtype
+    op, dtype = scalar.op, scalar.args[-1].dtype
     if op == "where" and operands[0] in ((0, 0), (1, 1)):
         return operands[1 if operands[0] == (1, 1) else 2]
     ends = [each for each in operands if each is not None]
@@ -110,10 +169,14 @@ def _applied(scalar: K.Apply, operands: list[Interval]) -> Interval:
         return None
     if op == "where":
         return min(ends[1][0], ends[2][0]), max(ends[1][1], ends[2][1])
-    if op == "cast" and (dtype.is_float or scalar.args[0].dtype is DataType.BOOL):
-        low, high = torch.tensor(ends[0], dtype=torch.float64).to(dtype.torch).tolist()
-        return low, high
-    if not (op in _MONOTONE if dtype.is_float else dtype is DataType.BOOL and op in ("and", "or", "not")):
+    if op == "cast":
+        return _converted(ends[0], scalar.dtype)
+    if op in ("eq", "ne"):
+        return _equality(*np.array(ends, dtype.compute.value).tolist(), outcome=op == "eq")
+    if dtype.is_integer and op in ("add", "sub", "mul"):
+        exact = SCALAR_OPS[op].reference(*np.array(list(itertools.product(*ends)), object).T)
+        return _converted((min(exact), max(exact)), dtype)
+    if not (op in ("lt", "le") or op in (_MONOTONE if dtype.is_float else _LOGICAL if dtype is DataType.BOOL else ())):
         return None
     has_zero = [low <= 0 <= high for low, high in ends]
     is_unbounded = not np.isfinite(np.array(ends, float)).all()
@@ -121,4 +184,23 @@ def _applied(scalar: K.Apply, operands: list[Interval]) -> Interval:
         return None
     with np.errstate(all="ignore"):
         corners = SCALAR_OPS[op].reference(*np.array(list(itertools.product(*ends)), dtype.compute.value).T)
-    return None if np.isnan(corners).any() else (float(corners.min()), float(corners.max()))
+    if np.isnan(corners).any():
+        return None
+    low, high = float(corners.min()), float(corners.max())
+    return (low - _LAST_BITS, high + _LAST_BITS) if op in ("tanh", "log") else (low, high)
+
+
+def _converted(ends: tuple[float, float], dtype: DataType) -> Interval:
+    if dtype is DataType.BOOL:
+        return _equality(ends, (0, 0), outcome=False)
+    if dtype.is_float:
+        low, high = torch.tensor(ends, dtype=torch.float64).to(dtype.torch).tolist()
+        return low, high
+    return (int(ends[0]), int(ends[1])) if dtype.limits[0] <= ends[0] and ends[1] <= dtype.limits[1] else None
+
+
+def _equality(a: Sequence[float], b: Sequence[float], outcome: bool) -> Interval:
+    """Of a comparison that gives `outcome` for equal operands."""
+    if a[0] == a[1] == b[0] == b[1]:
+        return outcome, outcome
+    return (not outcome, not outcome) if a[1] < b[0] or b[1] < a[0] else None

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from nox import symbolic as S
 from nox.codegen.fusion.axes import invert
 from nox.codegen.fusion.group import Anchor, Demand, Group, Site, Write, all_axes, fresh_axes
+from nox.codegen.fusion.mask_tables import Bands
 from nox.codegen.fusion.masks import Masks
 from nox.codegen.fusion.prologues import Prologues
 from nox.dtypes import DataType
@@ -102,6 +103,9 @@ class _Fuser:
 
     def is_mask(self, value: Value, in_mask: bool) -> bool:
         return value not in self.stored and self._masks.is_mask(value, in_mask)
+
+    def bands(self, value: Value) -> Bands | None:
+        return self._masks.bands(value)
 
     def visit(self, region: Region) -> None:
         for node in reversed(region.nodes):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from nox import symbolic as S
+from nox.codegen.fusion.mask_tables import Bands
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Region, TensorType, Value
@@ -106,6 +107,9 @@ class Fuser(Protocol):
     def is_mask(self, value: Value, in_mask: bool) -> bool:
         """Whether each score modifier computes it. With `in_mask` its user is such a value."""
 
+    def bands(self, value: Value) -> Bands | None:
+        """The formula by which a score modifier computes a constant, if it has one."""
+
     def order(self, value: Value) -> Order:
         """The value's layout."""
 
@@ -162,6 +166,8 @@ class Site:
             return K.const(number, value.dtype)
         if value.contents is not None and (value.constant is None or not S.symbols(*index)):
             return folding.element(value, index)
+        if self.modifier_axes is not None and (bands := self.fuser.bands(value)):
+            return bands.element(index)
         is_mask = self.modifier_axes is not None and self.fuser.is_mask(value, self.in_mask)
         if value.producer and not view and (is_mask or self.fuser.is_rematerialised(value)):
             return replace(self, node=value.producer, mask=mask, in_mask=is_mask).lower(index)

@@ -21,6 +21,7 @@ from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
 from nox.passes.hoist import hoist_invariants
+from nox.passes.index_formulas import simplify_indexing
 from nox.passes.kv_caches import store_caches
 from nox.passes.layouts import choose_layouts
 from nox.passes.pack_int4 import pack_int4
@@ -50,6 +51,7 @@ PASSES = (
     Pass("fold scales into weights", lambda f, job, gear: fold_scales(f)),
     Pass("partition", lambda f, job, gear: functools.reduce(lambda f, t: t.partition(f), job.targets.values(), f)),
     Pass("narrow to 16 bits", lambda f, job, gear: lower_precision(f, job.options.dtype), for_reference=True),
+    Pass("simplify indexing", lambda f, job, gear: simplify_indexing(f)),
     Pass("recover attention", lambda f, job, gear: remove_dead_code(rewrite(f, recover_attention))),
     Pass("store key-value caches", lambda f, job, gear: store_caches(f)),
     Pass("lower for the targets", lambda f, job, gear: remove_dead_code(rewrite(f, functools.partial(_lower, job)))),

@@ -20,13 +20,14 @@ from tests.codegen.triton.cases import GENERIC
 from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
+from tests.codegen.triton.mask_cases import MASKS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.test_triton_scalars import assert_identical, results_beside_expected
 from tests.support import assert_results, trace
 
 pytestmark = pytest.mark.gpu
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS | MASKS
 ULPS = 8  # CUDA allows its float32 functions up to 4, and NumPy's vectorised ones as many
 
 

@@ -6,14 +6,13 @@ that the real lengths give.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nox import symbolic as S
 from nox.codegen.attention_groups import group_size
-from nox.codegen.attention_masks import visible_keys
+from nox.codegen.attention_masks import LARGEST_SCORE, VisibleKeys, visible_keys
 from nox.codegen.c import spelling
 from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
@@ -22,7 +21,8 @@ from nox.codegen.c.toolchain import KEY_BLOCK, LONG_SUM
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
-from nox.ir.kernel import Kernel, Operand, ScoreModifier, extent
+from nox.ir.kernel import Kernel, Operand, extent
+from nox.ir.scalar import Scalar
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
 from nox.ops.linear import Attention
@@ -131,22 +131,41 @@ def fill(f: Filler) -> dict[str, Any]:
         "adjust_queries": lambda count: adjust(query, ("first", f"first + {count}"), "line[query - first]"),
         "adjust_keys": adjust(key, ("first_key", "first_key + key_count"), "line[key - first_key]"),
         "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],
-        **_mask(body, scoring.template.modifier),
+        **_mask(f, scoring),
     }
 
 
-def _mask(body: CBody, modifier: ScoreModifier) -> dict[str, Any]:
-    visible = visible_keys(modifier)
+def _mask(f: Filler, scoring: Kernel) -> dict[str, Any]:
+    assert scoring.template and scoring.template.modifier
+    body, modifier = f.body, scoring.template.modifier
+    visible = visible_keys(modifier, modifier.axes[-2:-1])
     if visible is None:
         return {"has_mask": False, "least_peak": None}
-    is_finite = visible.ceiling > -math.inf
     return {
         "has_mask": True,
         "visible_begin": None if visible.begin is None else body.dim(visible.begin),
         "visible_end": None if visible.end is None else body.dim(visible.end),
         "needs_moderate_scores": visible.needs_moderate_scores,
-        "least_peak": spelling.constant(visible.ceiling / 2, DataType.FLOAT32) if is_finite else None,
+        "least_peak": visible.least_peak and spelling.constant(visible.least_peak, DataType.FLOAT32),
+        "unmasking": _unmasking(f, scoring, modifier.axes, visible),
     }
+
+
+def _unmasking(f: Filler, scoring: Kernel, axes: Sequence[Sym], visible: VisibleKeys) -> str:
+    """The loops that show all keys to a block of queries, where data says that the mask hides none."""
+    inner, (*stack, query, key) = Filler(CBody(scoring, f.body.debug), f.template, f.architecture), axes
+
+    def loop(along: Sym, span: tuple[str, str], scalar: Scalar, test: str) -> str:
+        def widen() -> None:
+            inner.body.line(f"if (!({inner.body.value(scalar)} {test})) begin = keys.begin, end = keys.end;")
+
+        return inner.spliced([*stack, along], along, span, None, "", widen, ordered=True)
+
+    is_moderate = f"<= {spelling.constant(LARGEST_SCORE, DataType.FLOAT32)}"
+    loops = [loop(key, ("keys.begin", "keys.end"), bias, is_moderate) for bias in visible.biases]
+    if visible.unless:
+        loops.append(loop(query, ("first", "first + count"), visible.unless[0], f"!= {visible.unless[1]:d}"))
+    return "\n".join(loops)
 
 
 def _rows(f: Filler, operand: Operand) -> str:

@@ -13,8 +13,7 @@ from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.attention_groups import heads_axis
-from nox.codegen.attention_masks import visible_keys_if_finite
-from nox.codegen.triton import attention_tiles, spelling, splitting, template
+from nox.codegen.triton import attention_keys, attention_tiles, spelling, splitting, template
 from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
@@ -29,10 +28,10 @@ from nox.ir.scalar import Scalar
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
-from nox.symbolic import Dim, Shape, Sym
+from nox.symbolic import Shape, Sym
 
 _VARIABLES = (
-    "m query member n n_down d d_down e q k v start earliest end key_begin key_stop scores powers result "
+    "m query member n n_down d d_down e q k v start key_begin key_stop scores powers result "
     "peak higher shift fading total sums other_peak other_fading other_total other_sums"
 )
 _LEAST_SCALE = 2.0**-20  # a difference of scores that overflows must still have the weight 0
@@ -48,7 +47,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     modifier = replace(kernel.template.modifier, value=unscaled)
     kernel = replace(kernel, template=replace(kernel.template, modifier=modifier))
     reserved = [*_VARIABLES.split(), *segments.VARIABLES, *splitting.VARIABLES, *template.BANKING_VARIABLES]
-    frame = Frame(structs.replace(launch, kernel=kernel), settings, reserved)
+    frame = Frame(structs.replace(launch, kernel=kernel), settings, [*reserved, *attention_keys.VARIABLES])
     parts, key, key_down = Parts(frame, split), modifier.axes[-1], S.axis("n_down", k.shape[-2])
 
     def keys_side(variable: str, axis: Sym, lie: str) -> Side:
@@ -69,7 +68,6 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     d_down = template.side(frame, "d_down", S.axis("d_down", q.shape[-1]), depth, DOWN)
     e = template.side(frame, "e", kernel.rows[-1], width, ACROSS)
     keys, values = load(k, (key, d_down.position), n, d_down), load(v, (key_down, e.position), n_down, e)
-    adjusting = _adjusting(Tile(frame, m, n), modifier)
 
     finding: list[str] = []
     if offsets:
@@ -81,8 +79,10 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     programs, definitions = parts.spread([*batch, block if offsets else m])
     run = attention_tiles.KEY_RUN if split else step
     ends = ("key_begin", "key_stop") if offsets else ("0", frame.dim(n.extent))
-    narrowing, begin, stop = _seen(m, modifier, *ends, run)
-    sharing, first_key, key_stop = parts.span(begin, stop, run)
+    before_keys = TritonBody(Tile(frame, m, n))
+    visit = attention_keys.visit(before_keys, modifier, *ends, run)
+    sharing, first_key, key_stop = parts.span(visit.begin, visit.stop, run)
+    adjusting = _adjusting(before_keys, modifier)
 
     start, rate = frame.widened("start"), spelling.literal(scale * math.log2(math.e), DataType.FLOAT32)
     loop = template.lines_of(
@@ -91,6 +91,8 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         head_dim=width,
         step=step,
         section=template.section(q.dtype, settings.domain.maximum(n.extent), step),
+        zones=visit.zones,
+        bounding=[*visit.choosing, *sharing],
         first_key=first_key,
         key_stop=key_stop,
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
@@ -110,7 +112,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         template.lines_of("attention_merge", rate=rate),
         template.lines_of("attention_result", zeroed=zeroed, epilogue=epilogue),
     )
-    lines = [*finding, *narrowing, *sharing, *loop, *ending]
+    lines = [*finding, *visit.narrowing, *loop, *ending]
     lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)
@@ -167,31 +169,14 @@ def _without_scale(score: Scalar) -> tuple[Scalar, float] | None:
     return (found[0], found[1] * factor) if found and factor <= 1 and found[1] * factor >= _LEAST_SCALE else None
 
 
-def _adjusting(tile: Tile, modifier: ScoreModifier) -> list[str]:
+def _adjusting(outer: TritonBody, modifier: ScoreModifier) -> list[str]:
     """The lines that apply the score modifier to `scores`, and hide the keys past the end."""
-    body, inside = TritonBody(tile), tile.sides[-1].inside
+    body, inside = TritonBody(outer.tile, outer), outer.tile.sides[-1].inside
     body.fill("score", "scores", DataType.FLOAT32)
     adjusted = body.text(modifier.value)
     if inside:
         adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(inside), adjusted, -math.inf])
     return body.lines if adjusted.code == "scores" else [*body.lines, f"scores = {adjusted.code}"]
-
-
-def _seen(m: Side, modifier: ScoreModifier, begin: str, stop: str, run: int) -> tuple[list[str], str, str]:
-    """The lines that find the keys that any query of the block may see, and their two ends."""
-
-    def extreme(limit: Dim, which: str) -> str:
-        text = m.frame.dim(limit)
-        return text if S.symbols(limit).isdisjoint(m.axes) else f"tl.{which}({text})"
-
-    visible, lines = visible_keys_if_finite(modifier), []
-    if visible and visible.begin is not None:
-        earliest = f"tl.maximum({extreme(visible.begin, 'min')}, 0) // {run} * {run}"
-        lines, begin = [f"earliest = {earliest}  # the mask hides all earlier keys"], "earliest"
-    if visible and visible.end is not None:
-        lines.append(f"end = tl.minimum({extreme(visible.end, 'max')}, {stop})  # the mask hides all later keys")
-        stop = "end"
-    return lines, begin, stop
 
 
 _TEMPLATE = TritonTemplate(attention_tiles.variants, print_attention, attention_tiles.by_size, attention_tiles.split)

@@ -31,6 +31,7 @@ from tests.codegen.triton.cases import CASES
 from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
+from tests.codegen.triton.mask_cases import MASKS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.ptx_arithmetic import TYPE, bits_of, compute, decode, encode
 from tests.codegen.triton.quantised_cases import QUANTISED
@@ -278,7 +279,7 @@ class _Warp:
 
 
 if __name__ == "__main__":
-    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
+    cases = CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS | MASKS
     with emulated():
         for case in sys.argv[1:] or cases:
             print(case, flush=True)

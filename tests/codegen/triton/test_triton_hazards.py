@@ -23,11 +23,12 @@ from tests.codegen.triton.attention_cases import ATTENTION
 from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
+from tests.codegen.triton.mask_cases import MASKS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.tables import reading_tables
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS | MASKS
 HOPPER = GPU_SPECS["sm_90"]
 WITH_DOTS = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | SegmentAttention
 old_triton = pytest.mark.skipif(

@@ -15,12 +15,13 @@ from tests.codegen.triton.cases import attend
 from tests.codegen.triton.conv_cases import CONVS
 from tests.codegen.triton.fused_cases import FUSED
 from tests.codegen.triton.long_row_cases import LONG_ROWS
+from tests.codegen.triton.mask_cases import MASKS
 from tests.codegen.triton.matmul_cases import MATMULS
 from tests.codegen.triton.quantised_cases import QUANTISED
 from tests.codegen.triton.races import watched
 from tests.support import N, assert_results, trace
 
-CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS
+CASES = cases.CASES | QUANTISED | MATMULS | FUSED | ATTENTION | LONG_ROWS | CONVS | MASKS
 
 
 def run(case, points=None, **options):

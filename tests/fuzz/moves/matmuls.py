@@ -148,6 +148,8 @@ def attend_to_cache(d):
     low = rng.choice(["float('-inf')", "-3.4028234663852886e38"])
     bias = f"(F.cast({seen}, 'float32') - 1).masked_fill(~({seen}), {low})"
     masked = [scores, f"{scores}.masked_fill(~({seen}), {low})", f"{scores} + {bias}"]
+    blind = f"(F.sum(F.cast(({seen}).expand([{rows}, {keys}]), 'int64'), [1], True) == 0)"
+    masked += [f"{scores}.masked_fill(~({seen}), -1e4)", f"{scores}.masked_fill(~({seen} | {blind}), {low})"]
     epilogue(d, d.let(f"F.softmax({rng.choice(masked)}, -1) @ {cached(True)}", "float32", "smooth"))
 
 
