@@ -41,21 +41,22 @@ class Sampler:
         scores = F.where(seen, penalised, logits) + self.bias
 
         def among_all() -> Tensor:
-            return _draw(self._weights(scores), uniform, self.min_p)
+            return _draw(self._weights(scores, scores.amax(-1, keepdim=True)), uniform, self.min_p)
 
         def among_best() -> Tensor:
             best, tokens = scores.topk(S.maximum(self.candidates, 1))
-            weights = self._weights(best).cast("float64")
-            is_kept = weights.cumsum(-1) - weights < weights.sum(-1, keepdim=True) * self.top_p.cast("float64")
+            weights = self._weights(best, best[:, :1]).cast("float64")
+            sums = weights.cumsum(-1)
+            is_kept = sums - weights < sums[:, -1:] * self.top_p.cast("float64")
             is_kept = is_kept | (F.arange(best.dims[-1]) == 0)
             return tokens.gather(-1, _draw(F.where(is_kept, weights, 0), uniform, self.min_p)[:, None])[:, 0]
 
         is_greedy, is_ranked = S.lt(self.candidates, 0), S.lt(0, self.candidates)
         return _either(is_greedy, lambda: scores.argmax(-1), lambda: _either(is_ranked, among_best, among_all))
 
-    def _weights(self, scores: Tensor) -> Tensor:
+    def _weights(self, scores: Tensor, peak: Tensor) -> Tensor:
         """The probabilities, scaled so that the greatest is 1."""
-        return ((scores - scores.amax(-1, keepdim=True)) / self.temperature).exp()
+        return ((scores - peak) / self.temperature).exp()
 
 
 def _draw(weights: Tensor, uniform: Tensor, least: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def test_a_statistic_that_a_later_kernel_reads_too_is_stored_on_the_way(axis, is
     points = [{N: 9, M: 40}, {N: 1, M: 1}, {N: 3, M: 0}, {N: 0, M: 3}]
     specs = (N, M), ((N, 2) if axis else (2, M))
     module = both(function, *specs, backend=backend, domain={N: (0, 9), M: (0, 40)}, points=points)
-    assert module.stats.launches == 2 + is_total_stored
+    assert sum(each.name != "set_dims_kernel" for each in module.kernels) == 2 + is_total_stored
 
 
 def test_layer_norm_is_one_kernel_which_also_stores_the_sum_before_it():

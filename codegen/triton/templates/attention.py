@@ -28,7 +28,7 @@ from nox.ir.scalar import Scalar
 from nox.ops.linear import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
-from nox.symbolic import Shape, Sym
+from nox.symbolic import Dim, Shape, Sym
 
 _VARIABLES = (
     "m query member n n_down d d_down e q k v start key_begin key_stop scores powers result "
