@@ -89,6 +89,23 @@ def gather(d):
         d.let(f"{x}[{':, ' * axis}{index}{f' - {shape[axis]}' * d.chance(0.3)}]", x.dtype)
 
 
+@move(2)
+def index_by_ranges(d):
+    """Indices that follow from positions, most of which make a view."""
+    x = d.pick(1, NUMBERS)
+    axis, shape, start, step = d.axis(x), d.shape(x), d.rng.choice([0, 0, 1, 2]), d.rng.choice([1, 1, 2])
+    whole = f"F.arange({shape[axis]})"
+    index = d.let(f"F.slice_axis({whole}, 0, {start}, {d.rng.choice([None, None, -1, 3])}, {step})", "int64")
+    if d.chance(0.5):
+        d.let(f"{x}[{':, ' * axis}{index}{d.rng.choice(['', '.unsqueeze(0)', '.unsqueeze(1)'])}]", x.dtype)
+        return
+    moved = [*shape[:axis], *d.shape(index), *shape[axis + 1 :]]
+    lined_up = ", ".join("-1" if i == axis else "1" for i in range(x.rank))
+    spread = f"{index}.reshape([{lined_up}]).expand([{', '.join(map(str, moved))}])"
+    base = x if d.chance(0.5) else d.like(shape, x.dtype, constant=True)
+    d.let(f"F.scatter({base}, {axis}, {spread}, {d.like(moved, x.dtype)})", x.dtype)
+
+
 @move(3)
 def scatter(d):
     x = d.pick(1, NUMBERS)
