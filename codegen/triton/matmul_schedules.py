@@ -91,7 +91,8 @@ class _Matmul:
         schedules: list[tuple[Dim, Variant]] = [(S.ge(1, self.rows), self.by_row())] if has_row else []
         is_short = S.ge(small.tile[0], self.rows) if small.tile[0] < large.tile[0] else 0
         is_sparse = S.lt(self.programs(large), self.enough)
-        if small != large and (fewest_rows <= small.tile[0] or domain.min_max(self.programs(large))[0] < self.enough):
+        may_be_short = fewest_rows <= small.tile[0] < large.tile[0]
+        if small != large and (may_be_short or domain.min_max(self.programs(large))[0] < self.enough):
             schedules.append((S.maximum(is_short, is_sparse), small))
         return [*schedules, (1, large)]
 
@@ -130,9 +131,11 @@ class _Matmul:
             width = min(max(power_of_two(self.most_batch * columns // programs + 1) // 2, 4), 16)
         else:  # a line of the cache holds neighbouring columns
             width = min(max(power_of_two(columns), 4), 128 // weights.dtype.itemsize)
-        warps = 8 if weights.dtype.itemsize == 1 and not self.is_narrow else 4
-        sums = 32 * warps * (16 if self.is_narrow else 32)
-        step = max(min(sums // width, power_of_two(k_size)), _LEAST_QUANTISED_STEP)
+        # With 32 weights each, the threads' loads are 16 bytes wide even at 4 bits. A short K gets fewer warps.
+        per_warp = 32 * (16 if self.is_narrow else 32)
+        width = max(width, min(per_warp // power_of_two(k_size), power_of_two(columns), 32))
+        most_warps = 8 if weights.dtype.itemsize == 1 and not self.is_narrow else 4
+        step = max(min(most_warps * per_warp // width, power_of_two(k_size)), _LEAST_QUANTISED_STEP)
         scale = coarsening(self.most_batch * columns // width * -(-k_size // step), 64) if settings.interpreted else 1
         stages = 1 if self.is_narrow or k_size <= step else _ROW_STAGES
-        return Variant((1, width * scale, step), min(warps, max(width * step // 1024, 4)), stages)
+        return Variant((1, width * scale, step), min(max(width * step // per_warp, 1), most_warps), stages)

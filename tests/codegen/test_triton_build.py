@@ -56,12 +56,12 @@ def test_quantised_layers_build_without_spills_with_wide_loads_and_tensor_cores(
     ]
     matmuls = [replace(each, steps=each.steps[-1:]) for each in programs]
     checked = cubins.check(matmuls)
-    assert [each.problems for each in checked] == [[]] * 6
-    instructions = [re.search(r"\b(w?g?mma)\.\S*\.(f32.f16.f16|s32.s8.s8)", each.built.ptx) for each in checked]
-    assert [found.groups() for found in instructions] == [
-        (name, types) for types in ("f32.f16.f16", "s32.s8.s8", "s32.s8.s8") for name in ("mma", "wgmma")
-    ]
-    assert all(re.search(r"ld\.global\.v4", each.built.ptx) for each in checked[:4])  # the weights of one row
+    assert [each.problems for each in checked] == [[]] * len(checked)
+    by_row = [each for each in checked if "of one row" in each.printed.source]
+    assert len(by_row) == 4 and all(re.search(r"ld\.global\.v4", each.built.ptx) for each in by_row)
+    tiles = (each.built.ptx for each in checked if each not in by_row)
+    instructions = {re.search(r"\b(w?g?mma)\.\S*\.(f32.f16.f16|s32.s8.s8)", ptx).groups() for ptx in tiles}
+    assert instructions == {(name, types) for types in ("f32.f16.f16", "s32.s8.s8") for name in ("mma", "wgmma")}
 
 
 def test_spills_are_reported_and_a_bad_kernel_is_named():

@@ -71,7 +71,7 @@ def test_schedules_match_the_reference(name):
     GENERIC[name].check(device="cuda")
 
 
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name not in GENERIC])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in GENERIC])
 def test_templates_match_the_reference(name):
     CASES[name].check(device="cuda")
 
@@ -95,11 +95,11 @@ def test_wide_indices_give_the_same_results(name, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("choice", [1, -1])
 def test_candidates_of_tuning_give_the_same_results(name, choice, monkeypatch):
-    def only_the_chosen(launch, settings, real=printer.candidates):
-        options = real(launch, settings)
-        return [options[choice % len(options)]]
+    def only_the_chosen(launch, settings):
+        options = printer.candidates(launch, settings)
+        return [(1, options[choice % len(options)])]
 
-    monkeypatch.setattr(printer, "candidates", only_the_chosen)
+    monkeypatch.setattr(printer, "schedules", only_the_chosen)
     try:
         CASES[name].check(CASES[name].points[:1], device="cuda")
     except CompileError as error:

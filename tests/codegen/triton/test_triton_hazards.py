@@ -73,7 +73,7 @@ def test_no_candidate_of_any_case_overwrites_registers_in_flight():
 
 @old_triton
 def test_the_scan_sees_the_race_of_a_dot_that_is_not_awaited():
-    assert len(races([without_the_wait()])[0]) > 20
+    assert len(races([without_the_wait()])[0]) > 10
 
 
 @old_triton

@@ -44,7 +44,18 @@ def test_results_match_and_no_programs_race(name):
         assert max(len(launch.order) for launch in launches) > 1
 
 
-@pytest.mark.parametrize("name", [*cases.CASES, *ATTENTION, "int8 matmul of any size", "int8 conv", "int4 weights"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *cases.CASES,
+        *ATTENTION,
+        "int8 matmul of any size",
+        "int8 conv",
+        "int4 weights",
+        "one row in parts",
+        "int8 matmul in parts",
+    ],
+)
 def test_wide_indices_give_the_same_results_and_stay_in_bounds(name, monkeypatch):
     monkeypatch.setattr(frame, "NARROW_LIMIT", 0)
     module, _ = run(CASES[name], CASES[name].points[:1], debug=True)
