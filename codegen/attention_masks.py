@@ -110,7 +110,7 @@ def _visible(
     calls = S.calls(*(dim for scalar in K.walk([modifier.value]) for dim in scalar.dims))
     tests = [call for call in S.ordered(calls) if call.kind == "ge" and key in call.symbols]
     for test, holds in itertools.product(tests, (0, 1)):
-        hiding = test.args[0] if holds else -1 - test.args[0]
+        hiding = _margin(test, holds)
         value = K.dim_rewriter(partial(S.substitute, mapping=_implied(hiding, tests) | {test: holds}))(modifier.value)
         if (found := _interval(value, score, assume_finite, supposed)) is None or found[1] > most:
             continue
@@ -124,10 +124,15 @@ def _visible(
     return None if begin is None and end is None else VisibleKeys(begin, end, ceiling, score is not None)
 
 
+def _margin(test: S.CallAtom, holds: int) -> Dim:
+    """What is not negative just where the comparison has this outcome."""
+    return test.args[0] if holds else -1 - test.args[0]
+
+
 def _implied(margin: Dim, tests: Sequence[S.CallAtom]) -> dict[S.Atom, Dim]:
     """The outcome of each comparison that is decided where `margin` is not negative."""
-    holding = {test: 1 for test in tests if S.at_most(margin, test.args[0])}
-    return {**holding, **{test: 0 for test in tests if S.at_most(margin, -1 - test.args[0])}}
+    outcomes = ((test, holds) for test in tests for holds in (0, 1))
+    return {test: holds for test, holds in outcomes if S.at_most(margin, _margin(test, holds))}
 
 
 def _conjuncts(margin: Dim) -> Iterator[Dim]:
@@ -172,7 +177,8 @@ def _applied(scalar: K.Apply, operands: list[Interval]) -> Interval:
     if op == "cast":
         return _converted(ends[0], scalar.dtype)
     if op in ("eq", "ne"):
-        return _equality(*np.array(ends, dtype.compute.value).tolist(), outcome=op == "eq")
+        left, right = np.array(ends, dtype.compute.value).tolist()
+        return _equality(left, right, outcome=op == "eq")
     if dtype.is_integer and op in ("add", "sub", "mul"):
         exact = SCALAR_OPS[op].reference(*np.array(list(itertools.product(*ends)), object).T)
         return _converted((min(exact), max(exact)), dtype)

@@ -127,6 +127,9 @@ class _Trial:
     def is_mask(self, value: Value, in_mask: bool) -> bool:
         return False
 
+    def bands(self, value: Value) -> None:
+        return None
+
     def order(self, value: Value) -> Order:
         return self.fuser.order(value)
 

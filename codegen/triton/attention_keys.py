@@ -81,10 +81,12 @@ def _unmasking(body: TritonBody, visible: VisibleKeys, stop: str) -> list[str]:
         keys = Side(frame, "n", n.axes, _CHECKED_KEYS, ACROSS)
         own, largest = TritonBody(Tile(frame, keys)), spelling.literal(LARGEST_SCORE, DataType.FLOAT32)
         is_huge = " | ".join(f"~({own.text(bias).code} <= {largest})" for bias in visible.biases)
-        marking = f"huge |= ({is_huge}) & {keys.inside}" if keys.inside else f"huge |= {is_huge}"
-        lines += [f"huge = tl.zeros([1, {_CHECKED_KEYS}], tl.int1)", f"for start in range(0, {stop}, {_CHECKED_KEYS}):"]
+        marked = f"({is_huge}) & {keys.inside}" if keys.inside else is_huge
+        # A scalar, because with a vector that this loop carries, Triton 3.9 loads the keys 4 bytes at a time.
+        marking = f"huge |= tl.max(({marked}).to(tl.int32))"
+        lines += ["huge = 0", f"for start in range(0, {stop}, {_CHECKED_KEYS}):"]
         lines += indented(defined(keys.enter(frame.widened("start")), [*own.lines, marking]))
-        reasons.append("(tl.max(huge.to(tl.int32)) > 0)")
+        reasons.append("(huge > 0)")
     return [*lines, f"is_unmasked = {' | '.join(reasons)}"] if reasons else []
 
 

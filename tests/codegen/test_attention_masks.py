@@ -160,6 +160,12 @@ def test_c_gives_hidden_keys_their_weight_where_a_finite_mask_does(name):
     MASKS[name].check(backend="c", debug=True)
 
 
+@pytest.mark.parametrize("name", [name for name, case in MASKS.items() if case.specs[0][1] == "float32"])
+def test_finite_masks_build_with_wide_loads_and_no_spills(name):
+    checked = cubins.check([cubins.program_of(MASKS[name].graph())])
+    assert [each.problems for each in checked if each.problems] == []
+
+
 def test_triton_visits_hidden_keys_only_for_queries_that_see_no_other():
     case, steps = MASKS["attention under a finite mask"], []
     module = nox.compile(replace(case, bounds={N: (1, 512), M: (1, 512)}).graph(), backend="triton")

@@ -55,18 +55,18 @@ def specs(heads=1, dtype="float32"):
 MASKS = {
     "attention under a finite mask": Case(finite(), specs(), at((100, 100), (17, 70), (40, 3), (1, 1)), ZONES, padded),
     "attention to a finite window": Case(
-        finite(20), specs(2, F16), at((150, 150), (70, 200), (80, 9)), "for zone in range(3)", padded, 4e-3
+        finite(20), specs(2, F16), at((90, 90), (3, 130), (40, 9)), "for zone in range(3)", padded, 4e-3
     ),
     "shared attention to a finite window": Case(
         finite(20), specs(2), at((1, 300), (3, 70), (2, 1)), "nm.share(zone_begin", padded
     ),
     "long attention under a finite mask": Case(
-        finite(40), specs(), at((20, 700), (5, 5)), "nm.bank", padded, bounds={M: (1, LONG)}
+        finite(40), specs(), at((3, 700), (5, 5)), "nm.bank", padded, bounds={M: (1, LONG)}
     ),
     "attention under a finite mask and a bias": Case(
-        biased, [*specs()[:3], (3, M)], at((100, 100), (40, 600), (1, 1)), "huge", undoing
+        biased, [*specs()[:3], (3, M)], at((70, 70), (5, 600), (1, 1)), "huge", undoing
     ),
     "attention that unmasks blind rows": Case(
-        unmasking, specs(), at((100, 100), (2, 150), (1, 1)), "is_unmasked", padded
+        unmasking, specs(), at((70, 70), (2, 150), (1, 1)), "is_unmasked", padded
     ),
 }
