@@ -100,7 +100,7 @@ def _split(node: Node, halves: _Halves) -> dict[Node, Rule]:
         assert isinstance(match.op, views.Slice)
         (x, weight), start = operands, match.op.starts[-1]
         with b.on_behalf_of(node.origin):
-            result = b.emit(node.op, x, views.narrow(b, weight, 1, start, halves.width))
+            result = b.emit(Matmul(), x, views.narrow(b, weight, 1, start, halves.width))
         if halves.bias:
             result = apply(b, "add", result, views.narrow(b, halves.bias, 0, start, halves.width))
         return views.reshape(b, result, match.op.shape)

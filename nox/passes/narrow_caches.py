@@ -23,7 +23,7 @@ def narrow_caches(function: Function, dtype: DataType) -> Function:
     for node in function.body.walk():
         if isinstance(node.op, Attention) and can_attend_in(dtype, node):
             for value in node.inputs[1:3]:
-                while value not in caches and value.made_by(ViewPrimitive):
+                while value not in caches and value.made_by(ViewPrimitive) is not None:
                     value = value.operands[0]
                 if value in caches and value.dtype is DataType.FLOAT32:
                     attended.add(caches[value])
