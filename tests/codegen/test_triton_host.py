@@ -126,8 +126,8 @@ def test_debug_allows_a_branch_and_a_carry_their_whole_planned_storage(triton):
 
 
 def test_the_host_code_differs_between_devices_only_in_the_name():
-    weight = torch.randn(4, 4, 1, 1)
-    graph = trace(lambda x: nox.conv2d(x, weight).softmax(1).softmax(2), (N, 4, 2, 2), domain={N: (1, 2)})
+    weight = torch.randn(4, 4, 2, 2)
+    graph = trace(lambda x: nox.conv2d(x, weight).softmax(1).softmax(2), (N, 4, 3, 3), domain={N: (1, 2)})
     sources = nox.compile(graph, backend="triton").source, nox.compile(graph, arch="sm_80").source
     on_cpu, on_cuda = (source.partition("def instantiate")[2] for source in sources)
     assert "device.run(" in on_cpu and on_cpu.replace("'cpu'", "'cuda'") == on_cuda
