@@ -101,6 +101,9 @@ class TritonTarget(Target):
         if self.options.defer_index_checks:
             steps = (P.CheckFaults(may_wait=False) if isinstance(x, P.CheckFaults) else x for x in version.steps)
             version = structs.replace(version, steps=tuple(steps))
+            if version.gear is not None:  # its words stand for other lookups, and outlast the call
+                name = "_".join(map(str, ("faults", *version.gear)))
+                version = version.renamed({x.buffer: structs.replace(x.buffer, name=name) for x in version.faults})
         return version if self.options.debug else arrange(version, self.device)
 
     def begin(self, version: P.Version, signature: Signature) -> None:
