@@ -59,7 +59,9 @@ def in_rounds(loop: P.Repeat, device: str, bound_outside: set[Sym]) -> list[Step
     length = S.clamp(first, FIRST_ROUND, LONGEST_ROUND)
 
     gate = K.apply("eq", K.Load(count.dtype, 1, 0, 1), K.index(counter)), count
-    advancing = P.Bind((flag,), (going,)), *after, P.Bind((counter,), (first + offset + 1,)), *before
+    entering = P.Bind((counter,), (first + offset + 1,)), *before
+    following = P.Branch(loop.condition * S.lt(offset + 1, ahead), entering, (), ())
+    advancing = P.Bind((flag,), (going,)), *after, following
     hoping = (*with_table(work, device, gate), *_noting(advancing, fits))
     outcome = S.lt(first + offset, passed) if going else S.ge(first + offset, passed)
     knowing = (P.Bind((counter,), (first + offset,)), *before, P.Bind((flag,), (outcome,)), *after)
@@ -75,7 +77,9 @@ def in_rounds(loop: P.Repeat, device: str, bound_outside: set[Sym]) -> list[Step
     )
     goes_on = loop.condition if loop.trips is None else loop.condition * S.lt(first, loop.trips)
     rounds = P.Repeat(own("round"), loop.trips, goes_on, round_, loop.origin)
-    return [P.Bind((first,), (0,)), storing("clear_passed", count, [K.index(0)]), rounds]
+    skippable = S.ordered(runs.bound([*before, *after]) - bound_outside)  # they have a value on every path
+    start = P.Bind((first, *skippable), (0, *(sym.lo for sym in skippable)))
+    return [start, storing("clear_passed", count, [K.index(0)]), rounds]
 
 
 def _going_value(condition: Dim, flag: Sym, last_first: Sequence[Step]) -> int | None:
@@ -89,10 +93,17 @@ def _going_value(condition: Dim, flag: Sym, last_first: Sequence[Step]) -> int |
 
 
 def _noting(steps: Sequence[Step], fits: Sym) -> tuple[Step, ...]:
-    """The steps, with checks that clear `fits` and do not raise: the loop may have ended before them."""
-    return tuple(
-        P.Bind((fits,), (fits * step.condition,))
-        if isinstance(step, P.Require)
-        else P.map_blocks(step, lambda block: _noting(block, fits))
-        for step in steps
-    )
+    """The steps, with checks that clear `fits` and do not raise: the loop may have ended before them.
+
+    What follows a failed check is skipped, because it may divide by what that check would have kept from zero.
+    """
+    noted: list[Step] = []
+    follows_check = False
+    for step in steps:
+        if isinstance(step, P.Require):
+            own: Step = P.Bind((fits,), (step.condition,))
+        else:
+            own = P.map_blocks(step, lambda block: _noting(block, fits))
+        noted.append(P.Branch(fits, (own,), (), ()) if follows_check else own)
+        follows_check |= any(isinstance(each, P.Require) for each in P.walk([step]))
+    return tuple(noted)

@@ -50,6 +50,27 @@ def test_only_the_iterations_that_ran_can_fail():
         nox.compile(counting(None), backend="triton")(10**9)
 
 
+def test_the_host_computes_nothing_for_an_iteration_past_the_last():
+    def net(x):
+        loop = nox.Loop(5)
+        loop.init_inputs = [x]
+        with loop, loop.body() as body:
+            total = body.inputs[0] + nox.constant(TABLE)[N * 12 // (5 - loop.iteration)]
+            with nox.If(loop.iteration % 2 == 0) as branch:
+                with branch.then() as graph:
+                    graph.add_output(nox.constant(TABLE)[:1])
+                with branch.else_() as graph:
+                    graph.add_output(nox.constant(TABLE)[:3])
+            total = total + branch.output.sum()
+            loop.continue_if(total.sum() < 1000)
+            body.add_output(total)
+        return loop.outputs[0]
+
+    module = nox.compile(trace(net, (N,), domain={N: (1, 8)}), backend="triton")
+    assert "launch ahead" in module.source
+    assert_results(module(torch.zeros(1)), torch.tensor([2.0 + 3 + 4 + 6 + 12 + 2 * 3]))
+
+
 def test_a_saved_loop_and_its_profile_run_in_rounds_too(tmp_path):
     nox.compile(counting(50), backend="triton").save(tmp_path)
     module = nox.load(tmp_path)
@@ -110,6 +131,24 @@ def test_a_deferred_bad_index_outlasts_later_calls_and_is_reported_once(driver, 
     with pytest.raises(nox.InputError, match="index 77 is out of range for an axis of size 40"):
         module.check_indices()
     module.check_indices()
+
+
+@without_a_driver
+def test_a_deferred_bad_index_is_reported_although_a_gear_has_other_lookups(driver):
+    def net(first, second):
+        with nox.If(N > 2) as branch:
+            with branch.then() as graph:
+                graph.add_output(nox.constant(TABLE[:9])[first])
+            with branch.else_() as graph:
+                graph.add_output(nox.zeros((N,)))
+        return branch.output + nox.constant(TABLE)[second]
+
+    graph = trace(net, ((N,), "int64"), ((N,), "int64"), domain={N: (1, 8)})
+    module = nox.compile(graph, device="cuda", gears=[{N: 2}], defer_index_checks=True)
+    for length, first, second, size in ((3, 0, 77, 40), (3, 77, 0, 9), (2, 0, 77, 40)):
+        module(torch.full((length,), first), torch.full((length,), second))
+        with pytest.raises(nox.InputError, match=f"index 77 is out of range for an axis of size {size}"):
+            module.check_indices()
 
 
 @without_a_driver
