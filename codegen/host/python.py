@@ -194,7 +194,7 @@ class _Printer:
         deciding = S.symbols(*(dim for each in grids.values() for dim in each))
         values = [repr(self._values(sym) if sym in deciding else [self._values(sym)[0]]) for sym in symbols]
         counting = [
-            f'"""The grids of `{name}` that vary, by which a GPU picks its graph. The two must agree."""',
+            f'"""The grids of `{name}` that vary, by which a GPU picks its graph."""',
             *(["return (", *indented([f"{text}," for text in grids]), ")"] if grids else ["return ()"]),
         ]
         self.runs.append([f"def {programs}({', '.join(dims)}):", *indented(counting)])

@@ -194,6 +194,7 @@ def _read(
         tuple(manifest.state_slots),
         tuple(manifest.fault_slots),
         initial_state,
+        is_edited=program is None,
     )
     compiled = Compiled(
         manifest.name, executable, plan, program, manifest.library_calls, sum(compilations), manifest.quantization

@@ -95,6 +95,7 @@ class Executable:
     state_slots: Sequence[ArenaSlot]
     fault_slots: Sequence[ArenaSlot]  # and the counters, which must also be zero when a call begins
     initial_state: Mapping[str, torch.Tensor]  # on the CPU; other states start at zero
+    is_edited: bool = False  # its host code may not be what nox printed
 
     @cached_property
     def module(self) -> types.ModuleType:

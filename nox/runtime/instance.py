@@ -74,6 +74,8 @@ class Instance:
         self._fault_words = [self._bytes(slot).zero_() for slot in executable.fault_slots]
         self._deferred: dict[int, Faults] = {}  # those that calls leave unchecked, by their address
         self._scopes = [code for code in self.code.values() if hasattr(code, "__enter__")]
+        for gpu in self._scopes:
+            gpu.knows_grids = not executable.is_edited
         self._started = StartedCalls()
         self.instantiate(executable.module.instantiate)
         self._results = Results(self.signature.outputs)

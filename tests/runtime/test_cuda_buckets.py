@@ -1,6 +1,7 @@
 """A few CUDA graphs serve a whole domain. No GPU takes part."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -118,3 +119,13 @@ def test_a_saved_module_keeps_its_buckets(driver, tmp_path):
     driver.log.clear()
     check(module, 50, 7)
     assert counts(driver) == {"replay": 1, "launch": 0, "instantiate": 0}
+
+
+def test_edited_host_code_is_not_trusted_to_list_its_grids(driver, tmp_path):
+    compile_chain((1, 200)).save(tmp_path)
+    path = tmp_path / "module.py"
+    path.write_text(re.sub(r"(def steps_programs\(.*\):\n)", r"\1        return ()\n", path.read_text()))
+    module = nox.load(tmp_path, rebuild=True)
+    for shape in ((1, 8), (1, 8), (1, 8), (1, 8), (150, 64)):
+        check(module, *shape)
+    assert driver.count("replay") == 1

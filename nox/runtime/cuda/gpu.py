@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import torch
@@ -51,6 +51,7 @@ class CudaDevice(Device):
         self.queue = Queue(self.index)
         self.graphs = Graphs(self.queue)
         self.buckets: dict[str, Buckets] = {}  # by the name of their steps
+        self.knows_grids = True  # edited steps may launch other grids than their `programs` tells
         self.conv = partial(self.queue.call_library, "conv", self.conv)
         self.matmul = partial(self.queue.call_library, "matmul", self.matmul)
         self.library_peak_bytes = 0
@@ -117,7 +118,14 @@ class CudaDevice(Device):
 
             return run
 
-        return decorate if self._replays else super().replayed(programs, *values)
+        def for_exact_dims(steps: Steps) -> Steps:
+            def run(*arguments: Any) -> None:
+                dims = arguments[: len(values)]
+                self.run(wraps(steps)(partial(steps, *dims)), dims, *arguments[len(values) :])
+
+            return run
+
+        return decorate if self._replays and self.knows_grids else for_exact_dims
 
     def make_current(self) -> None:
         torch.cuda.set_device(self.index)
