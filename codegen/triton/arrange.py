@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -10,16 +11,18 @@ from msgspec.structs import replace
 from nox.codegen.triton import runs
 from nox.codegen.triton.dim_tables import with_table
 from nox.codegen.triton.look_ahead import in_rounds
+from nox.limits import MAX_NESTED_LOOPS
 from nox.runtime import program as P
 from nox.runtime.program import Launch, Step, Version
 
 
 def arrange(version: Version, device: str) -> Version:
-    def lengthened(steps: Sequence[Step]) -> tuple[Step, ...]:
+    def lengthened(steps: Sequence[Step], loops: int = 0) -> tuple[Step, ...]:
         result: list[Step] = []
         for step in steps:
-            inner, rounds = P.map_blocks(step, lengthened), None
-            if isinstance(inner, P.Repeat):
+            depth = loops + isinstance(step, P.Repeat)
+            inner, rounds = P.map_blocks(step, functools.partial(lengthened, loops=depth)), None
+            if isinstance(inner, P.Repeat) and depth < MAX_NESTED_LOOPS:  # the rounds are one more
                 inside = set(P.walk([step]))
                 outside = {sym for each in P.walk(version.steps) if each not in inside for sym in P.binds(each)}
                 rounds = in_rounds(inner, device, outside)

@@ -28,6 +28,7 @@ from nox.utils.chunks import CHUNK_ELEMENTS
 
 T = TypeVar("T")
 
+_LONGEST_SUM = 2048
 ROW_BLOCK = 32
 """How many elements of a row share a scale, in a matmul that quantises its rows."""
 
@@ -55,8 +56,17 @@ class Matmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         a, b = rounded_by_block(inputs[0]) if self.quantises_rows else inputs[0], inputs[1]
-        is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer matmul is a plain loop
-        return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
+        return _product(a, b)
+
+
+def _product(a: Array, b: Array) -> Array:
+    """A library may add all the terms one after another, so a long float32 sum is taken in parts."""
+    if a.dtype == np.float32 and a.shape[-1] > _LONGEST_SUM:
+        parts = (slice(start, start + _LONGEST_SUM) for start in range(0, a.shape[-1], _LONGEST_SUM))
+        total = sum(_product(a[..., part], b[..., part, :]).astype(np.float64) for part in parts)
+        return np.asarray(total, np.float32)
+    is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer matmul is a plain loop
+    return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,7 @@ class Conv(Templated):
                 result[i] = self.evaluate(x[i : i + 1], w)[0]
             return result
         x = np.pad(x, [(0, 0), (0, 0), *zip(ints(self.before), ints(self.after))])
-        wide = torch.float32 if x.dtype == np.float32 else torch.float64
+        wide = torch.float32 if x.dtype == np.float32 and w[0].size <= 4 * _LONGEST_SUM else torch.float64
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]
         y = convolve(as_torch(x).to(wide), as_torch(w).to(wide), None, self.strides, 0, self.dilations, self.groups)
         return y.numpy() if x.dtype.kind == "f" else y.numpy().astype(np.int64).astype(x.dtype)
@@ -119,7 +129,7 @@ class Attention(Templated):
             weights = np.where(
                 np.isnan(weights) if self.zeroed == "nan" else np.isneginf(scores).all(-1, keepdims=True), 0, weights
             )
-        return np.asarray(weights @ v)
+        return _product(weights, v)
 
     def adjust(self, score: T, extras: Sequence[T], do: Callable[..., T]) -> T:
         """Applies the steps, with `do(op, *operands)` for each."""

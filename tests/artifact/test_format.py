@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import nox
 from nox import symbolic as S
@@ -30,6 +31,7 @@ CALLED_BY_OLD_KERNELS = """
     acos acosh asin asinh atan atan2 atanh checked cos cosh dot erf exp expm1 floor_div floor_mod fmod from_bfloat16
     integer_power load log log1p maximum minimum overlap pow quotient reduce_add reduce_max reduce_min reduce_mul
     remainder round shift_left shift_right sin sinh sort_key steps store tan tanh to_bfloat16
+    awaited bank decoded flushed_exp2 fma is_last nibbles picked places repeated scan_max share
 """
 
 
@@ -130,3 +132,12 @@ def test_a_generator_of_format_3_still_generates_and_calls_torch():
     tokens = generator.generate(ids, mask, max_new_tokens=6, repetition_penalty=1.5)
     assert tokens[:, 4:].tolist() == [[1, 15, 5, 15, 4, 15], [13, 8, 15, 4, 15, 4]]
     assert generator.modules["decoder"].plan.fallback_bytes > 0
+
+
+def test_an_artifact_of_format_3_keeps_its_rounds_its_split_keys_and_its_narrow_cache():
+    module, weights = nox.load(Path(__file__).parent / "format3-rounds"), (torch.arange(128.0).view(16, 8) % 7 - 3) / 64
+    module.state["cache"] = past = torch.randn(70, 8).half().float()
+    result = module(x=(x := torch.randn(1, 16)), last=2.0)["y"]
+    cache = torch.cat([past, *((x + step) @ weights for step in range(3))])
+    torch.testing.assert_close(module.state["cache"], cache, rtol=0, atol=2e-3)
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(cache[-1:], cache, cache), rtol=0, atol=2e-3)

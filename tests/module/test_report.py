@@ -46,7 +46,7 @@ def test_a_node_leads_to_its_kernel_source_buffer_and_time(backend, tmp_path, mo
     module = network(backend=backend)
     page = Page(module.report(tmp_path / "new" / "report.html", [torch.ones(3, 16)]))
     (node,) = [anchor for anchor, text in page.text.items() if text.startswith(ODD) and anchor.startswith("node")]
-    kernel, buffer = (link[1:] for link in page.links[node])
+    kernel, *_, buffer = (link[1:] for link in page.links[node])
     assert next(each for each in module.kernels if ODD in each.ops).source in page.text[kernel]
     assert "N * 64" in page.text[buffer] and f"#{buffer}" in page.links["memory"]
     assert f"#{node}" in page.links[kernel] and f"#{node}" in page.links[buffer]

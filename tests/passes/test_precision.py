@@ -49,7 +49,8 @@ def test_weights_and_arena_shrink():
     graph = trace(lambda x: ((x @ weights[0]).relu() @ weights[1]).relu() @ weights[2], (N, 64), domain=DOMAIN)
     wide, narrow = (nox.plan(graph, backend="triton", device="cuda", dtype=dtype) for dtype in (None, "float16"))
     assert narrow.weight_bytes["cuda"] * 2 == wide.weight_bytes["cuda"]
-    assert narrow.arena_bytes["cuda"] * 2 == wide.arena_bytes["cuda"]
+    table_bytes = 256  # of the dims
+    assert (narrow.arena_bytes["cuda"] - table_bytes) * 2 == wide.arena_bytes["cuda"] - table_bytes
 
 
 def test_statistics_do_not_overflow():
