@@ -46,17 +46,19 @@ class CPrinter:
         lines = textwrap.wrap(f"{step.name}({unbroken});", 116, subsequent_indent="    ", break_long_words=False)
         return [line.replace("\0", " ") for line in lines]
 
+    def step(self, step: P.Dispatch) -> list[str]:
+        return [*comment(step.origin, marker="//"), *self.dispatch(step, list(map(self.address, step.buffers)))]
+
     def _run(self, run: P.NativeRun) -> list[str]:
         lines = []
         for position, step in enumerate(run.steps):
-            lines += [*comment(step.origin, marker="//"), *self.dispatch(step, list(map(self._address, step.buffers)))]
-            lines.append(f"nox_step(team, frame->clock, &since, {position});")
+            lines += [*self.step(step), f"nox_step(team, frame->clock, &since, {position});"]
         return lines
 
     def _field(self, item: Sym | Buffer) -> str:
         return f"frame->{self.names.field(item)}"
 
-    def _address(self, buffer: Buffer) -> str:
+    def address(self, buffer: Buffer) -> str:
         if buffer.is_argument:
             return f"(void *){self._field(buffer)}"
         return f"{'WEIGHT' if buffer.kind == 'weight' else 'ARENA'}({self.names.offset(buffer)})"

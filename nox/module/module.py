@@ -217,6 +217,12 @@ class Module:
         """Writes the artifact, a folder for `nox.load`, without the state. An older one is replaced in one step."""
         archive.save(path, self.contents)
 
+    def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
+        """Writes a C library that needs no Python, with weights and build files. The state is left out."""
+        from nox.codegen.export.folder import export_module
+
+        return export_module(self.compiled, self.domain, folder, name)
+
     @property
     def contents(self) -> archive.Contents:
         """What an artifact holds of it."""
