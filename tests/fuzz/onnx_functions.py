@@ -53,7 +53,8 @@ class Value:
 
     __add__, __sub__, __mul__, __mod__, __truediv__ = map(_operator, ("add", "sub", "mul", "remainder", "divide"))
     __radd__, __rsub__, __rmul__ = (_operator(name, swapped=True) for name in ("add", "sub", "mul"))
-    __lt__, __le__, __gt__, __ge__, __ne__ = map(_operator, ("lt", "le", "gt", "ge", "ne"))
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, ("lt", "le", "gt", "ge", "eq", "ne"))
+    __hash__ = object.__hash__
     __and__, __or__, __xor__, __lshift__, __rshift__ = map(_operator, ("and_", "or_", "xor", "shift", "shift"))
     __floordiv__, __matmul__, __pow__ = map(_operator, ("floor_divide", "matmul", "pow"))
 
