@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _MARK = re.compile(rb"Written by nox \S+ for the export (\w+)\.")
 
 
 def export_module(compiled: Compiled, domain: Domain, folder: str | os.PathLike[str], name: str) -> Path:
-    require_name(name)
+    require_place(folder, name)
     unit = Unit(compiled, domain, name)
     weights = WeightFile([compiled.executable])
     values = {"name": name, "NAME": unit.macro, "unit": unit, "ports": unit.ports, "literal": spelling.literal}
@@ -36,12 +37,25 @@ def export_module(compiled: Compiled, domain: Domain, folder: str | os.PathLike[
     return write(folder, name, files | build_files(name, [unit], list(files)), weights)
 
 
-def require_name(name: Any) -> None:
+def require_place(folder: Any, name: Any) -> None:
+    """Checks what it can before the model is compiled, and writes nothing."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"an export is written to a folder, not to {folder!r:.60}")
     if not (isinstance(name, str) and re.fullmatch(r"(?!(?i:nox)(_|$))[A-Za-z][A-Za-z0-9_]{0,63}", name)):
         raise InputError(
             f"the name {name!r} cannot start C symbols; use up to 64 letters, digits and underscores, "
             "beginning with a letter and not with the word nox"
         )
+    target = Path(folder)
+    with _blaming(target):
+        nearest = next(each for each in (target, *target.absolute().parents) if os.path.lexists(each))
+        if not nearest.is_dir():
+            raise NotADirectoryError(f"{str(nearest)!r} is no folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise PermissionError(f"{str(nearest)!r} is not writable")
+        if nearest == target:
+            own = (name + end for end in (".h", ".c", ".py", "_run.c", "_npy.h"))
+            _replaced(target, name, [*own, "Makefile", "CMakeLists.txt", WEIGHTS])
 
 
 def build_files(name: str, units: Sequence[Unit], files: Sequence[str], more: Sequence[str] = ()) -> dict[str, str]:
@@ -58,21 +72,12 @@ def build_files(name: str, units: Sequence[Unit], files: Sequence[str], more: Se
 
 def write(folder: str | os.PathLike[str], name: str, files: Mapping[str, str], weights: WeightFile) -> Path:
     """Replaces an earlier export of this name. It overwrites no other file, and nothing unless all could be written."""
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise InputError(f"an export is written to a folder, not to {folder!r:.60}")
     target = Path(folder)
-    contents = {path: [_marked(path, name, text).encode()] for path, text in files.items()}
+    contents = {path: [marked(path, name, text).encode()] for path, text in files.items()}
     contents[WEIGHTS] = weights.content()
-    try:
+    with _blaming(target):
         target.mkdir(parents=True, exist_ok=True)
-        earlier = {each.name for each in target.iterdir() if _export_of(each) == name}
-        if earlier and _start_of(target / WEIGHTS).startswith(MAGIC):
-            earlier.add(WEIGHTS)
-        if taken := [path for path in contents if path not in earlier and os.path.lexists(target / path)]:
-            raise InputError(
-                f"exporting would overwrite {str(target / taken[0])!r}, which is no part of an earlier export "
-                f"named {name}; choose another folder"
-            )
+        earlier = _replaced(target, name, contents)
         with scratch_folder(".nox-draft-", target) as draft:
             for path, parts in contents.items():
                 with (draft / path).open("wb") as file:
@@ -82,17 +87,36 @@ def write(folder: str | os.PathLike[str], name: str, files: Mapping[str, str], w
         for path in earlier - contents.keys():
             if re.fullmatch(rf"{name}_(\w+_)?(kernels|tiles)\w*\.[ch]", path):  # and not a copy that the user made
                 (target / path).unlink()
-    except OSError as error:
-        raise InputError(f"cannot export to {str(target)!r}: {error.strerror or error}; choose another place") from None
     return target
 
 
-def _marked(path: str, name: str, text: str) -> str:
+def _replaced(target: Path, name: str, paths: Iterable[str]) -> set[str]:
+    """The files of an earlier export of this name. Any other file at one of these paths is an error."""
+    earlier = {each.name for each in target.iterdir() if export_of(each) == name}
+    if earlier and _start_of(target / WEIGHTS).startswith(MAGIC):
+        earlier.add(WEIGHTS)
+    if taken := [path for path in paths if path not in earlier and os.path.lexists(target / path)]:
+        raise InputError(
+            f"exporting would overwrite {str(target / taken[0])!r}, which is no part of an earlier export "
+            f"named {name}; choose another folder"
+        )
+    return earlier
+
+
+@contextlib.contextmanager
+def _blaming(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot export to {str(target)!r}: {error.strerror or error}; choose another place") from None
+
+
+def marked(path: str, name: str, text: str) -> str:
     mark = f"Written by nox {nox.__version__} for the export {name}. Exporting again replaces this file."
     return f"/* {mark} */\n{text}" if path.endswith((".c", ".h")) else f"# {mark}\n{text}"
 
 
-def _export_of(path: Path) -> str | None:
+def export_of(path: Path) -> str | None:
     found = _MARK.search(_start_of(path))
     return found[1].decode() if found else None
 
