@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from nox.codegen.coalesce import coalesce
 from nox.codegen.commit import commit_updates
 from nox.codegen.lower import lower
+from nox.codegen.target import Target
 from nox.codegen.waits import place_waits
 from nox.compiler.job import Job
 from nox.ir.graph import Function, Value
@@ -46,10 +47,15 @@ class Pass(NamedTuple):
     splits_gears: bool = False  # from here on each gear has a copy, so all before it is shared, packed weights too
 
 
+def _by_targets(method: Callable[[Target], Callable[[Any], Any]]) -> Callable[[Any, Job, Gear], Any]:
+    """A pass that each target runs in turn."""
+    return lambda form, job, gear: functools.reduce(lambda each, at: method(at)(each), job.targets.values(), form)
+
+
 PASSES = (
     Pass("remove dead code", lambda f, job, gear: remove_dead_code(f), for_reference=True),
     Pass("fold scales into weights", lambda f, job, gear: fold_scales(f)),
-    Pass("partition", lambda f, job, gear: functools.reduce(lambda f, t: t.partition(f), job.targets.values(), f)),
+    Pass("partition", _by_targets(lambda target: target.partition)),
     Pass("narrow to 16 bits", lambda f, job, gear: lower_precision(f, job.options.dtype), for_reference=True),
     Pass("simplify indexing", lambda f, job, gear: simplify_indexing(f)),
     Pass("recover attention", lambda f, job, gear: remove_dead_code(rewrite(f, recover_attention))),
@@ -65,16 +71,10 @@ PASSES = (
     Pass("share buffers", lambda version, job, gear: coalesce(version)),
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
-    Pass(
-        "merge small launches",
-        lambda version, job, gear: functools.reduce(lambda v, t: t.merge_launches(v), job.targets.values(), version),
-    ),
+    Pass("merge small launches", _by_targets(lambda target: target.merge_launches)),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),
-    Pass("arrange runs", lambda v, job, gear: functools.reduce(lambda v, t: t.arrange(v), job.targets.values(), v)),
-    Pass(
-        "add workspaces",
-        lambda version, job, gear: functools.reduce(lambda v, t: t.add_workspaces(v), job.targets.values(), version),
-    ),
+    Pass("arrange runs", _by_targets(lambda target: target.arrange)),
+    Pass("add workspaces", _by_targets(lambda target: target.add_workspaces)),
 )
 
 
