@@ -44,6 +44,8 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz --backend c --graphs 5000 $(ARGS)
 	$(BIN)/python -m tests.fuzz --backend triton --graphs 1000 $(ARGS)
 	$(BIN)/python -m tests.fuzz --sanitize --graphs 600 $(ARGS)
+	$(BIN)/python -m tests.fuzz --export --graphs 1000 $(ARGS)
+	$(BIN)/python -m tests.fuzz --export --sanitize --graphs 300 $(ARGS)
 	$(BIN)/python -m tests.fuzz --planted
 	NOX_FUZZ_CASES=20000 $(BIN)/python -m pytest tests/parsers
 

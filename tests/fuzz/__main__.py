@@ -34,10 +34,13 @@ def parse():
     parser.add_argument("--shrink-seconds", type=float, default=20)
     parser.add_argument("--hang-seconds", type=float, default=300)
     parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan")
+    parser.add_argument("--export", action="store_true", help="export to C, build with make, and call the C API")
     parser.add_argument("--planted", action="store_true", help="instead, see that the tests catch each planted fault")
     arguments = parser.parse_args()
-    if arguments.sanitize and arguments.backend != "c":
-        parser.error("--sanitize needs --backend c")
+    ways = [way for way, is_on in (("sanitized", arguments.sanitize), ("exported", arguments.export)) if is_on]
+    if ways and arguments.backend != "c":
+        parser.error("--sanitize and --export need --backend c")
+    arguments.subject = " ".join([*ways, arguments.backend])
     return arguments
 
 
@@ -49,8 +52,8 @@ class Hunt:
         self.done, self.deadline = 0, time.monotonic() + 60 * arguments.minutes
 
     def checks(self, seed):
-        if self.arguments.sanitize:
-            return ["sanitized c"]
+        if self.arguments.sanitize or self.arguments.export:
+            return [self.arguments.subject]
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
         backend = self.arguments.backend
         importing = {0: [f"onnx on {backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
@@ -115,8 +118,7 @@ def hunt(arguments):
 
         environment = sanitizers.environment() or sys.exit("the C compiler has no sanitizer runtime; install libasan")
     count = -(-arguments.graphs // arguments.per_case)
-    backend = "sanitized c" if arguments.sanitize else arguments.backend
-    title = f"graphs from seed {arguments.seed} on {backend}"
+    title = f"graphs from seed {arguments.seed} on {arguments.subject}"
     print(f"trying {count * arguments.per_case} {title}", flush=True)
     seeds, start = iter(range(arguments.seed, arguments.seed + count)), time.monotonic()
     with ThreadPoolExecutor(arguments.jobs) as pool:

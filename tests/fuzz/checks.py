@@ -9,7 +9,7 @@ import torch
 import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
 from nox.runtime.cpu.native import cpu_features
-from tests.fuzz import onnx_model, oracle, sanitizers, subject
+from tests.fuzz import exports, onnx_model, oracle, sanitizers, subject
 from tests.guard_pages import between_guard_pages
 from tests.interpreter import surplus_programs
 
@@ -23,7 +23,7 @@ _latest = None
 def examine(case, check, device="cpu"):
     """What is wrong, or None; and how many results were compared. Raises `Unfit` if the case has no right result.
 
-    A check is a back end, "sanitized c", "onnxruntime", or "onnx on" a back end.
+    A check is a back end, "sanitized c", "exported c", "sanitized exported c", "onnxruntime", or "onnx on" a back end.
     """
     global _latest
     if not _latest or (_latest.case, _latest.device) != (case, device):
@@ -67,6 +67,9 @@ class _Trial:
         if check == "onnxruntime":
             yield from zip(self.calls, onnx_model.run(self.model, self.case))
             return
+        if "exported" in check:
+            yield from self._exported(is_sanitized=check.startswith("sanitized"))
+            return
         if check.startswith("onnx"):
             case = onnx_model.widened(self.case)
             graph = onnx_model.load(self.model, case)
@@ -80,6 +83,13 @@ class _Trial:
                 found = module.run(given, out=self._targets(module, call, turn) if turn % 3 and check == "c" else None)
             assert list(found) == [each.name for each in graph.outputs]
             yield call, found | {x.name: module.state[x.name] for x in case.inputs if x.role == "state"}
+
+    def _exported(self, is_sanitized):
+        case = self.case
+        export = exports.Export(self.graph, self._options(case, "c"), is_sanitized, is_optimised=case.seed % 4 == 3)
+        inputs = [each for each in case.inputs if each.role == "input"]
+        for turn, call in enumerate(self.calls, case.seed):
+            yield call, export.run({x.name: call.given[x.name].to(getattr(torch, x.dtype)) for x in inputs}, turn)
 
     def _targets(self, module, call, turn):
         """Tensors for the outputs, full of bytes that would show where one was not written."""
