@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nox import symbolic as S
+from nox.codegen.export import overflow
 from nox.codegen.export.ports import Ports
 from nox.codegen.export.spelling import block, failure, plain, wrapped
 from nox.runtime.signature import Signature
@@ -44,6 +45,8 @@ class Binding:
                 sources[axis.dim] = axis
                 lines += self._taking(axis.dim, axis)
         lines += self._search([sym for sym in self._signature.values if sym not in sources])
+        formulas = [*(axis.dim for axis in self._axes), *(condition for condition, _ in self._signature.constraints)]
+        lines += overflow.checks(overflow.at_risk(formulas), self._dim, f"{self._macro}_ERROR_DOMAIN")
         for axis in (each for each in self._axes if sources.get(each.dim) is not each):
             way_out = "; reset the state before the dims change" if axis.is_held else ""
             message = f"{plain(axis.where)} is {{}}, but {plain(axis.whole)} needs {{}}{way_out}"
@@ -112,13 +115,16 @@ class Binding:
         keeping = [f"first[{place}] = {self._dim(sym)};" for place, sym in enumerate(open_)]
         if not indirect:
             return [*keeping, "solutions++;", "goto searched;"]
-        lines = block("if (!solutions)", [*keeping, *(f"used[{i}] = {self._dim(x)};" for i, x in enumerate(indirect))])
-        in_formulas = S.symbols(*(axis.dim for axis in self._axes if not isinstance(axis.dim, Sym)))
-        alike = [f"{self._dim(sym)} == first[{place}]" for place, sym in enumerate(open_) if sym not in in_formulas]
+        keeping += (f"used[{i}] = {self._dim(x)};" for i, x in enumerate(indirect))
+        for place, sym in enumerate(open_):  # one that no shape of this call mentions keeps its least value
+            mentions = [axis.is_held for axis in self._axes if sym in S.symbols(axis.dim)]
+            if all(mentions):
+                fixing = [f"least{place} = most{place} = {self._dim(sym)};"]
+                keeping += block(f"if (!({' || '.join(mentions)}))", fixing) if mentions else fixing
+        lines = block("if (!solutions)", keeping)
         for i, dim in enumerate(indirect):
             message = f"the shapes do not decide {plain(dim)}, which the model uses; give it an axis of its own"
-            test = " && ".join([*alike, f"used[{i}] != {self._dim(dim, SUM)}"])
-            lines += block(f"if ({test})", self._failure("DOMAIN", message))
+            lines += block(f"if (used[{i}] != {self._dim(dim, SUM)})", self._failure("DOMAIN", message))
         return [*lines, f"if (++solutions == {_MOST_SOLUTIONS}) goto searched;"]
 
     def _fits(self, axis: _Axis) -> str:

@@ -20,6 +20,9 @@ from nox.symbolic.domain import Domain
 from nox.utils.scratch import scratch_folder
 
 WEIGHTS = "weights.bin"
+_SYSTEM_NAMES = """alloca assert complex cpuid ctype endian errno fcntl features fenv float inttypes limits locale math
+pthread sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings threads time unistd wchar wctype
+ctypes numpy threading"""
 _MARK = re.compile(rb"Written by nox \S+ for the export (\w+)\.")
 
 
@@ -46,6 +49,8 @@ def require_place(folder: Any, name: Any) -> None:
             f"the name {name!r} cannot start C symbols; use up to 64 letters, digits and underscores, "
             "beginning with a letter and not with the word nox"
         )
+    if name.lower() in _SYSTEM_NAMES.split():
+        raise InputError(f"{name}.h or {name}.py would hide the system's file of that name; try '{name}_model'")
     target = Path(folder)
     with _blaming(target):
         nearest = next(each for each in (target, *target.absolute().parents) if os.path.lexists(each))

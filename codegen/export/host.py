@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 from nox import symbolic as S
 from nox.codegen.c.spelling import storage_type
+from nox.codegen.export import overflow
 from nox.codegen.export.ports import Ports, stored_order
 from nox.codegen.export.spelling import block, failure, integers, plain, wrapped
 from nox.codegen.host.c import CPrinter
 from nox.codegen.host.names import comment
+from nox.dtypes import DataType
 from nox.runtime import program as P
 from nox.runtime.external import External
 from nox.runtime.program import Buffer, Program, Step, Version, View
-from nox.symbolic import Shape, Sym
+from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.printer import COMPARISON, SUM
 from nox.utils.named import Namer
 
@@ -27,6 +29,8 @@ class Host:
         self._program, self._ports, self._prefix, self._macro = program, ports, prefix, prefix.upper()
         self.printer, namer = CPrinter(program), Namer()
         self.dim, self.names = self.printer.dim, self.printer.names
+        self.names.namer.taken |= {each.constant for each in (*ports.inputs, *ports.outputs, *ports.state)}
+        self._checked: set[Dim] = set()  # the values that are known to fit, at the step being printed
         self.custom_ops: list[tuple[External, str]] = [
             (each, f"{prefix}_{namer.identifier(f'op_{each.name}')}") for each in program.externals()
         ]
@@ -43,7 +47,7 @@ class Host:
         ]
 
     def forward(self, version: Version) -> list[str]:
-        self._version = version
+        self._version, self._checked, self._may_fail = version, set(), True
         lines = self._block(version.steps)
         for port, buffer, shape in zip(self._ports.state, version.state, version.state_shapes):
             lines += wrapped(
@@ -71,17 +75,25 @@ class Host:
         )
 
     def _block(self, steps: Sequence[Step]) -> list[str]:
-        return [line for step in steps for line in self._step(step)]
+        lines, outer = [], self._checked
+        for step in steps:
+            rebound = {sym for each in P.walk([step]) for sym in P.binds(each)}
+            risky = [each for each in _at_risk(step) if self._may_fail and each not in self._checked]
+            lines += overflow.checks(risky, self.dim, f"{self._macro}_ERROR_INPUT")
+            self._checked = {each for each in (*self._checked, *risky) if rebound.isdisjoint(S.symbols(each))}
+            lines += self._step(step)
+        self._checked = outer
+        return lines
 
     def _step(self, step: Step) -> list[str]:
         match step:
             case P.Allocate(buffer, shape):
                 port = self._ports.outputs[[each.name for each in self._version.outputs].index(buffer.name)]
-                return wrapped(f"TRY(shape_output(self, outputs, {port.constant}, {self._ranked(shape)}));")
+                return wrapped(f"TRY(give_shape(self, outputs, {port.constant}, {self._ranked(shape)}));")
             case P.Bind(symbols, values):
                 return self._bind(symbols, values)
             case P.Fetch(symbol, view):
-                return wrapped(f"{self.dim(symbol)} = (int64_t){self._elements(view)}[{self.dim(view.offset)}];")
+                return self._fetch(symbol, view)
             case P.Require(condition, error, message, values):
                 status = f"{self._macro}_ERROR_{_STATUSES.get(error, 'INPUT')}"
                 failing = [*self._step(P.CheckFaults()), *failure(status, message, list(map(self.dim, values)))]
@@ -105,6 +117,7 @@ class Host:
                 head = f"for ({name} = 0; {' && '.join(tests)}; {name}++)"
                 return [*comment(origin, marker="//"), *block(head, self._block(body))]
             case P.Commit(steps):
+                self._may_fail = False
                 return ["// Nothing can fail from here on, so the state may change.", *self._block(steps)]
             case P.Call():
                 return self._call(step)
@@ -114,6 +127,13 @@ class Host:
                 nodes = [node for each in steps for node in each.origin]
                 return [*comment(nodes, marker="//"), f"launch(self, frame, {name.upper()});"]
         raise AssertionError(f"{step} is not scheduled for the CPU")
+
+    def _fetch(self, symbol: Sym, view: View) -> list[str]:
+        lines = wrapped(f"{self.dim(symbol)} = (int64_t){self._elements(view)}[{self.dim(view.offset)}];")
+        if view.dtype is DataType.UINT64:
+            failing = failure(f"{self._macro}_ERROR_INPUT", "a uint64 that is a count or a position exceeds any int64")
+            lines += block(f"if ({self.dim(symbol)} < 0)", failing)
+        return lines
 
     def _bind(self, symbols: Sequence[Sym], values: Shape) -> list[str]:
         if all(S.symbols(value).isdisjoint(symbols[:place]) for place, value in enumerate(values)):
@@ -154,3 +174,14 @@ class Host:
 
         general = self._program.versions[0]
         return [*taking("inputs", general.inputs), *taking("outputs", general.outputs)]
+
+
+def _at_risk(step: Step) -> list[Dim]:
+    """What must be seen to fit before a step. For a commit, that is all of its formulas that are known by then."""
+    if not isinstance(step, P.Commit | P.NativeRun):
+        return overflow.at_risk(P.dims_of(step))
+    steps = list(P.walk(step.steps))
+    later = {sym for each in steps for sym in P.binds(each)}
+    later |= {each.counter for each in steps if isinstance(each, P.Repeat)}
+    values = overflow.at_risk(dim for each in steps for dim in P.dims_of(each))
+    return [each for each in values if later.isdisjoint(S.symbols(each))]

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from nox import symbolic as S
 from nox.codegen.c.spelling import storage_type
+from nox.codegen.export.spelling import commented
 from nox.dtypes import DataType
 from nox.runtime import program as P
 from nox.runtime.executable import Executable
 from nox.runtime.signature import TensorSpec, channels_last_order
 from nox.symbolic import Dim, Shape
 from nox.symbolic.domain import Domain
-from nox.utils.named import Namer, one_line
+from nox.utils.named import Namer
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Port:
         return f"{'|' if self.dtype.itemsize == 1 else '<'}{kind}{self.dtype.itemsize}"
 
     def __str__(self) -> str:
-        return one_line(f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]", 200).replace("*/", "* /")
+        return commented(f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]")
 
 
 class Ports:
@@ -43,8 +44,11 @@ class Ports:
         signature, namer = executable.signature, Namer()
 
         def port(role: str, spec: TensorSpec, shape: Shape, dtype: DataType, most_bytes: int) -> Port:
-            constant = f"{macro}_{namer.identifier(f'{role}_{spec.name}'.upper())}"
-            return Port(spec.name, constant, dtype, shape, spec.channels_last, most_bytes)
+            stem = f"{role}_{spec.name}".upper()
+            while f"{(own := namer.identifier(stem))}_BYTES" in namer.taken:  # the macro for an output's size
+                pass
+            namer.taken.add(f"{own}_BYTES")
+            return Port(spec.name, f"{macro}_{own}", dtype, shape, spec.channels_last, most_bytes)
 
         def dense(role: str, spec: TensorSpec, sizes: list[Dim]) -> Port:
             shape = channels_last_order(spec.dims) if spec.channels_last else spec.dims

@@ -6,6 +6,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from nox.utils.named import one_line
+
 _COLUMNS = 108  # which leaves room for the indentation
 _PLAIN = re.compile(r'[^ -~]|["\\?]')
 
@@ -14,6 +16,11 @@ def literal(text: str) -> str:
     """A string of UTF-8. Octal escapes, unlike hexadecimal ones, end after three digits."""
     escaped = _PLAIN.sub(lambda found: "".join(f"\\{x:03o}" for x in found[0].encode(errors="replace")), text)
     return f'"{escaped}"'
+
+
+def commented(text: str) -> str:
+    """Text within a block comment."""
+    return one_line(text, 200).replace("*/", "* /").replace("/*", "/ *")
 
 
 def plain(text: object) -> str:

@@ -21,7 +21,6 @@ from nox.runtime import randomness
 from nox.runtime.compiled import Compiled
 from nox.runtime.external import CustomFunction
 from nox.symbolic.domain import Domain
-from nox.utils.named import one_line
 
 ALIGNMENT_BYTES = 64  # that kernels assume of the arena and the weights
 
@@ -77,9 +76,9 @@ class Unit:
             "unit": self,
             "name": self.prefix,
             "NAME": self.macro,
-            "title": _commented(self.compiled.name),
+            "title": spelling.commented(self.compiled.name),
             "ports": self.ports,
-            "bounds": [_commented(text) for _, text in facts],
+            "bounds": [spelling.commented(text) for _, text in facts],
             "custom_ops": [(function, self._declared(external)) for external, function in self.host.custom_ops],
             "runs": [step.name for step in self.program.steps() if isinstance(step, P.NativeRun)],
             "key": next((each for each in self.ports.state if each.name == randomness.KEY), None),
@@ -94,7 +93,7 @@ class Unit:
         """The operands and the results of a custom op's first call."""
         call = next(step for step in self.program.steps() if isinstance(step, P.Call) and step.external == external)
         return [
-            _commented(f"{role}[{place}]: {view.dtype}[{', '.join(map(str, view.shape))}]")
+            spelling.commented(f"{role}[{place}]: {view.dtype}[{', '.join(map(str, view.shape))}]")
             for role, views in (("inputs", call.inputs), ("outputs", call.outputs))
             for place, view in enumerate(views)
         ]
@@ -159,10 +158,6 @@ def _largest(sizes: Sequence[S.Dim]) -> S.Dim:
     for size in sizes:
         most = S.maximum(most, S.ceiling(size))
     return most
-
-
-def _commented(text: str) -> str:
-    return one_line(text, 200).replace("*/", "* /").replace("/*", "/ *")
 
 
 def _exportable(compiled: Compiled) -> tuple[P.Program, CBinary]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
+from nox.codegen.c.binary import CBinary
 from nox.memory.units import ALIGNMENT_BYTES, aligned
 from nox.runtime.executable import Executable
 
@@ -32,7 +33,8 @@ class WeightFile:
                     stored = value.movedim(slot.growing_axis, 0) if slot.growing_axis else value
                     self.initial[executable, index] = self._add(stored.to((slot.dtype or spec.dtype).torch))
         digest = xxhash.xxh3_64()
-        for part in self._parts:
+        # With the code, so that a library from before the last export refuses even the same weights.
+        for part in (*self._parts, *(text.encode() for each in executables for text in _code(each))):
             digest.update(part)
         self.identity = digest.intdigest()
 
@@ -46,3 +48,9 @@ class WeightFile:
         """Buffers, to be written one behind the other."""
         header = MAGIC + struct.pack("<QQ", self.identity, self.size_bytes)
         return [header.ljust(HEADER_BYTES, b"\0"), *self._parts]
+
+
+def _code(executable: Executable) -> list[str]:
+    binary = executable.binaries["cpu"]
+    assert isinstance(binary, CBinary)
+    return [executable.source, binary.runs.content, *(kernel.source.content for kernel in binary.kernels)]

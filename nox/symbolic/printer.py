@@ -88,13 +88,8 @@ class Printer:
         return f"{self(atom, SUM)} != 0"
 
     def _compare(self, difference: Dim, forward: str, backward: str) -> str:
-        if terms(difference)[0][1] < 0:
-            difference, forward = -difference, backward
-        left = polynomial((m, c) for m, c in terms(difference) if m and c > 0)
-        right = left - difference
-        if forward == "<=" and isinstance(right, Expr) and right.terms[-1] == ((), -1):
-            forward, right = "<", right + 1
-        return f"{self(left, SUM)} {forward} {self(right, SUM)}"
+        left, operator, right = sides(difference, forward, backward)
+        return f"{self(left, SUM)} {operator} {self(right, SUM)}"
 
     def _value(self, dim: Dim) -> tuple[str, int]:
         if isinstance(dim, int):
@@ -148,6 +143,17 @@ class Printer:
         if corrected and not prove.nonnegative(a):
             return corrected.format(self(a), self(b)), PRIMARY
         return f"{self(a, PRODUCT)} {self.syntax.quotient if atom.kind == 'div' else '%'} {self(b, PRIMARY)}", PRODUCT
+
+
+def sides(difference: Dim, forward: str, backward: str) -> tuple[Dim, str, Dim]:
+    """A comparison of `difference` with 0 as it is printed. `backward` is the operator for its sides swapped."""
+    if terms(difference)[0][1] < 0:
+        difference, forward = -difference, backward
+    left = polynomial((m, c) for m, c in terms(difference) if m and c > 0)
+    right = left - difference
+    if forward == "<=" and isinstance(right, Expr) and right.terms[-1] == ((), -1):
+        forward, right = "<", right + 1
+    return left, forward, right
 
 
 def _is_either(dim: Dim) -> TypeGuard[CallAtom]:
