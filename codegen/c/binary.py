@@ -28,7 +28,7 @@ class Library(Struct, frozen=True):
     features: tuple[str, ...]  # that the CPU must have
     flags: tuple[str, ...]
     prelude: Source
-    library: Built
+    library: Built  # empty if the compiler builds for another kind of machine
 
 
 class CBinary(Binary, frozen=True):
@@ -42,6 +42,11 @@ class CBinary(Binary, frozen=True):
         lacking = {each.name: sorted({*each.features} - native.cpu_features()) for each in self.architectures}
         for each in self.architectures:
             if not lacking[each.name]:
+                if not each.library.content:
+                    raise DeviceError(
+                        f"the module was compiled with a C compiler that cannot build for {each.name}; "
+                        "save it, and load it here with rebuild=True"
+                    )
                 return native.Native(cache.load_library(each.library.content), threads)
         raise DeviceError(f"this CPU lacks what the module was built for: {lacking}; compile it for this machine")
 
@@ -49,21 +54,30 @@ class CBinary(Binary, frozen=True):
         return [KernelInfo(kernel.name, kernel.source.content, kernel.ops) for kernel in self.kernels]
 
     def built(self, module_source: str) -> tuple[CBinary, int]:
-        from nox.codegen.c.toolchain import build_sources
+        from nox.codegen.c.toolchain import build_sources, can_build
 
         kernels, libraries, compilations = [_located(kernel.source) for kernel in self.kernels], [], 0
         for each in self.architectures:
-            texts = _located(each.prelude), kernels, _located(self.runs), _located(self.tiles)
-            image, is_new = build_sources(*texts, each.flags)
+            texts = _located(each.prelude), kernels, _located(self.runs), self._microkernels()
             features = (native.machine(),) if each.name == "portable" else each.features
+            image, is_new = build_sources(*texts, each.flags) if can_build(features) else (b"", False)
             libraries.append(replace(each, features=features, library=Built(each.library.path, image)))
             compilations += len(kernels) if is_new else 0
         return replace(self, architectures=libraries), compilations
+
+    def _microkernels(self) -> list[str]:
+        """Their units. A text that was edited, or that another release wrote, is one unit."""
+        from nox.codegen.c import microkernels
+
+        kernels = [kernel.source.content for kernel in self.kernels]
+        if self.tiles and self.tiles.content != microkernels.source(kernels):
+            return [_located(self.tiles)]
+        return microkernels.units(kernels)
 
 
 BINARY = CBinary
 
 
-def _located(source: Source | None) -> str:
+def _located(source: Source) -> str:
     """The compiler's messages then name the file and the line that the user sees."""
-    return f'\n#line 1 "{source.path.partition("/")[2]}"\n{source.content}\n' if source else ""
+    return f'\n#line 1 "{source.path.partition("/")[2]}"\n{source.content}\n'

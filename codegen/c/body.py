@@ -15,6 +15,7 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Store, strides_of
 from nox.ir.scalar import Scalar
+from nox.runtime.program import Argument
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import C_SYNTAX, PRIMARY, PRODUCT, Printer
 from nox.utils.named import Namer
@@ -69,12 +70,18 @@ class CBody:
             parts = [item] if isinstance(item, Scalar) else self.looked_up(item)
         return self.kernel.axes_of(item).union(() if self._reduced.isdisjoint(parts) else self.kernel.rows)
 
-    def parameters(self) -> list[str]:
-        pointers = []
-        for slot, name in zip(self.kernel.slots, self.slots):
-            pointer = f"{'' if slot.written else 'const '}{spelling.storage_type(slot.dtype)} *{name}"
-            pointers.append(f"{pointer}, int64_t {name}_size" if self.debug else pointer)
-        return ["nox_team team", *pointers, *(f"int64_t {name}" for name in self._dims.values())]
+    def parameters(self) -> Iterator[tuple[str, str, Argument]]:
+        """The type and the name of each that may follow the team, and what it is given."""
+        for i, (slot, name) in enumerate(zip(self.kernel.slots, self.slots)):
+            yield (
+                f"{'' if slot.written else 'const '}{spelling.storage_type(slot.dtype)} *",
+                name,
+                Argument("address", i),
+            )
+            if self.debug:
+                yield "int64_t ", f"{name}_size", Argument("capacity", i)
+        for i, name in enumerate(self._dims.values()):
+            yield "int64_t ", name, Argument("dim", i)
 
     def line(self, *lines: str) -> None:
         self.scopes[-1].lines += lines
@@ -251,8 +258,8 @@ class CBody:
         row = f"{self.slots[load.slot]} + {self.dim(start, PRODUCT)}{skip}"
         if (key := (load.dtype, fill)) not in self._fills:
             self._fills[key] = self.fresh("padding")
-            content = "" if fill is None else f" = {{[0 ... {most - 1}] = {self.value(fill)}}}"
-            self.scopes[0].lines.append(f"static {kind} {self._fills[key]}[{most}] NOX_ALIGNED{content};")
+            content = "0" if fill is None else f"[0 ... {most - 1}] = {self.value(fill)}"
+            self.scopes[0].lines.append(f"static const {kind} {self._fills[key]}[{most}] NOX_ALIGNED = {{{content}}};")
         choice = f"{self._condition(load.mask)} ? {row} : {self._fills[key]}"
         outside.lines.append(f"const {kind} *const {name} = {choice};")
         return f"{name}[{lane.name}{skip.replace('+', '-')}]"

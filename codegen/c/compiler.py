@@ -18,6 +18,7 @@ MISSING_COMPILER = (
     "otherwise install gcc or clang (on Debian and Ubuntu: apt install build-essential), or name one in CC"
 )
 
+MACHINES = ("x86_64", "aarch64")
 
 # gcc reports fast math through macros. clang lacks most of those, but marks the instructions of its IR.
 _FAST_MACROS = r"__(FAST_MATH|FINITE_MATH_ONLY|ASSOCIATIVE_MATH|RECIPROCAL_MATH|NO_SIGNED_ZEROS)__ 1"
@@ -61,6 +62,13 @@ def probe(compiler: tuple[str, ...]) -> tuple[str, str]:
         )
         return identity, "-fopenmp-simd"
     return identity, "-fopenmp"
+
+
+@remembered
+def machine_of(compiler: tuple[str, ...]) -> str | None:
+    """Which of the machines that nox has vector kernels for this compiler builds for."""
+    macros = _macros(compiler)
+    return next((name for name in MACHINES if f"#define __{name}__ 1" in macros), None)
 
 
 @remembered

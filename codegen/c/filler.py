@@ -46,9 +46,8 @@ class Filler:
         exists, row = operand.exists_at(*index), self.pointer(operand, *index, reach=operand.shape[-1])
         if exists == 1:
             return row
-        self.body.line(
-            f"static {spelling.storage_type(operand.dtype)} zeros[{max(S.bounds(operand.shape[-1])[1], 1)}];"
-        )
+        length = max(S.bounds(operand.shape[-1])[1], 1)
+        self.body.line(f"static const {spelling.storage_type(operand.dtype)} zeros[{length}] = {{0}};")
         return f"{self.body.dim.condition(exists, PRIMARY)} ? {row} : zeros"
 
     def element(self, operand: Operand, *index: Dim) -> str:

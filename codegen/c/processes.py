@@ -36,13 +36,14 @@ class CompilerProcesses:
         return self.folder / target
 
     def tiles(self, identity: str, command: Sequence[str], source: str) -> Path:
-        """The microkernels, which all modules share."""
-        name = f"nox_{cache.key_of(identity, *command, source)}.object"
+        """One unit of microkernels, which all modules share."""
+        key = cache.key_of(identity, *command, source)
+        name, target = f"nox_{key}.object", f"tiles_{key}.o"
         if (image := cache.read(name)) is not None:
-            (self.folder / "tiles.o").write_bytes(image)
+            (self.folder / target).write_bytes(image)
         else:
-            cache.write(name, self.compile(command, source, "tiles.o").read_bytes())
-        return self.folder / "tiles.o"
+            cache.write(name, self.compile(command, source, target).read_bytes())
+        return self.folder / target
 
     def call(self, command: Sequence[str], source: str = "") -> None:
         with self._starting:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nox import symbolic as S
-from nox.codegen.c import toolchain
+from nox.codegen.c import microkernels, toolchain
 from nox.codegen.c.binary import CBinary, CKernel, Library
 from nox.codegen.c.body import CBody
 from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
@@ -15,6 +15,7 @@ from nox.codegen.c.matmuls import MatmulLowering
 from nox.codegen.c.schedule import cycles
 from nox.codegen.c.template import TEMPLATES, print_template
 from nox.codegen.c.unroll import unrolled
+from nox.codegen.c.unused import without_unused
 from nox.codegen.host.c import CPrinter
 from nox.codegen.render import indented
 from nox.codegen.target import Options, Target, dispatch
@@ -34,17 +35,19 @@ _LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a functi
 
 @dataclass
 class _Printed:
-    body: CBody
+    lines: list[str]
+    parameters: dict[str, P.Argument]  # the declaration of each that follows the team, and what it is given
+    scratch_bytes: int
     name: str = ""  # given at its first launch
     ops: dict[str, None] = field(default_factory=dict)
 
     @property
     def prototype(self) -> str:
-        return f"NOX_KERNEL void {self.name}({', '.join(self.body.parameters())})"
+        return f"NOX_KERNEL void {self.name}({', '.join(['nox_team team', *self.parameters])})"
 
     @property
     def source(self) -> str:
-        return "\n".join([f"{self.prototype} {{", *indented(self.body.scopes[0].lines), "}\n"])
+        return "\n".join([f"{self.prototype} {{", *indented(self.lines), "}\n"])
 
 
 class CTarget(Target):
@@ -68,7 +71,7 @@ class CTarget(Target):
         return TEMPLATES.lower(b, match) or self._matmuls(b, match)
 
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
-        return max((self._printed(launch.kernel).body.scratch_bytes for launch in launches), default=0)
+        return max((self._printed(launch.kernel).scratch_bytes for launch in launches), default=0)
 
     def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> list[P.NativeRun]:
         launches, runs = [step for step in steps if isinstance(step, P.Launch)], []
@@ -95,7 +98,7 @@ class CTarget(Target):
             for each in self._architectures
         ]
         runs = Source("cpu/runs.c", CPrinter(program).source([k.prototype for k in printed]))
-        tiles = toolchain.tiles_for(kernel.source.content for kernel in kernels)
+        tiles = microkernels.source(kernel.source.content for kernel in kernels)
         return CBinary("cpu", "c", libraries, kernels, runs, Source("cpu/tiles.c", tiles) if tiles else None).built("")
 
     def _printed(self, kernel: Kernel) -> _Printed:
@@ -105,21 +108,24 @@ class CTarget(Target):
                 print_template(body, self._architectures[0])
             else:
                 print_loops(body)
-            self._kernels[kernel] = _Printed(body)
+            self._kernels[kernel] = _finished(body)
         return self._kernels[kernel]
 
     def _dispatch(self, launch: P.Launch, namer: Namer) -> P.Dispatch:
-        printed, arguments = self._printed(launch.kernel), []
+        printed = self._printed(launch.kernel)
         printed.name = printed.name or namer.identifier(f"{launch.label}_kernel")
         printed.ops.update(dict.fromkeys(launch.origin))
-        for i in range(len(launch.buffers)):
-            arguments += [P.Argument("address", i), *([P.Argument("capacity", i)] if self.options.debug else [])]
-        return dispatch(
-            launch, printed.name, (), [*arguments, *(P.Argument("dim", i) for i in range(len(launch.dims)))]
-        )
+        return dispatch(launch, printed.name, (), list(printed.parameters.values()))
 
 
 TARGET = CTarget
+
+
+def _finished(body: CBody) -> _Printed:
+    """The kernel, less the variables and the parameters that it never reads."""
+    lines, names = without_unused("\n".join(body.scopes[0].lines))
+    parameters = {f"{kind}{name}": argument for kind, name, argument in body.parameters() if name in names}
+    return _Printed(lines if "team" in names else ["(void)team;", *lines], parameters, body.scratch_bytes)
 
 
 def _shared_cycles(launch: P.Launch) -> Dim:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nox.codegen.c.compiler import MISSING_COMPILER, confined, find_compiler, probe
+from nox.codegen.c import microkernels
+from nox.codegen.c.compiler import MACHINES, MISSING_COMPILER, confined, find_compiler, machine_of, probe
 from nox.codegen.c.processes import MAKE_ROOM, CompilerProcesses, cores
 from nox.codegen.render import read
 from nox.dtypes import DataType
@@ -19,7 +20,7 @@ from nox.runtime.cpu.native import cpu_features, machine
 from nox.utils.progress import wait_with_progress
 from nox.utils.scratch import scratch_folder
 
-TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tile_body.h spells out each height up to it
+TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tiling.h spells out each height up to it
 LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are added up in double
 KEY_BLOCK = 96  # that attention takes at a time; at least its widest block of queries
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
@@ -76,9 +77,11 @@ def architectures(names: Sequence[str]) -> list[Architecture]:
     if unknown := [name for name in names if name not in (*known, "native")]:
         raise UnsupportedError(f"unknown arch {unknown[0]!r}; use one of {known}, or a CUDA one such as 'sm_90'")
     native = next(each for each in ARCHITECTURES if each.features <= cpu_features())
-    return [
+    chosen = [
         each for each in ARCHITECTURES if each.name in names or (each is native and (not names or "native" in names))
     ]
+    # They share the kernels, which are printed for the first.
+    return [replace(each, activation_dtype=chosen[0].activation_dtype) for each in chosen]
 
 
 def prelude(architecture: Architecture) -> str:
@@ -101,22 +104,16 @@ def prelude(architecture: Architecture) -> str:
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 
-def tiles_for(kernels: Iterable[str]) -> str:
-    """The source of the microkernels, if any of these kernels calls one."""
-    text = "".join(kernels)
-    if "nox_multiply" not in text:
-        return ""
-    names = ["quantised", "tile", "winograd", "attention"]
-    calls = {"integer": "nox_multiply_integers", "blockwise": "nox_multiply_blockwise"}
-    if on_integers := [name for name, call in calls.items() if call in text]:
-        names += ["dot", *on_integers]
-    return "\n".join(read(f"kernels/c/{name}_body.h") for name in names)
-
-
 def flags_for(architecture: Architecture) -> tuple[str, ...]:
     # gcc can pass a value through an MMX register and not clean up, after which the thread's next `fmod` gives NaN.
     no_mmx = ["-mno-mmx"] if "x86_64" in architecture.features else []
     return (*_FLAGS, _REPORT_STACK, *architecture.flags, *no_mmx)
+
+
+def can_build(features: Sequence[str]) -> bool:
+    """False for another kind of machine than this one and the compiler's. Such sources can be saved and exported."""
+    foreign = {*features} & {*MACHINES} - {machine()}
+    return not foreign or machine_of(_compiler()) in foreign
 
 
 def build_library(
@@ -124,16 +121,16 @@ def build_library(
 ) -> tuple[bytes, bool]:
     """The shared library, and whether it had to be built. `contract` lets the compiler fuse multiplies and adds."""
     flags = (*flags_for(architecture), _CONTRACT) if contract else flags_for(architecture)
-    return build_sources(prelude(architecture), kernels, runs, tiles_for(kernels), flags)
+    return build_sources(prelude(architecture), kernels, runs, microkernels.units(kernels), flags)
 
 
-def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flags: Sequence[str]) -> tuple[bytes, bool]:
+def build_sources(
+    head: str, kernels: Sequence[str], runs: str, tiles: Sequence[str], flags: Sequence[str]
+) -> tuple[bytes, bool]:
     """`build_library` from these texts alone, which may be those of an artifact that an older release saved."""
-    compiler = find_compiler()
-    if compiler is None:
-        raise CompileError(MISSING_COMPILER)
+    compiler = _compiler()
     identity, openmp = probe(compiler)
-    name = f"nox_{cache.key_of(identity, *compiler, *flags, openmp, head, tiles, runs, *kernels)}.library"
+    name = f"nox_{cache.key_of(identity, *compiler, *flags, openmp, head, *tiles, runs, *kernels)}.library"
     if (image := cache.read(name)) is not None:
         return image, False
 
@@ -145,8 +142,8 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
     try:
         with scratch_folder("nox-build-") as folder, contextlib.closing(CompilerProcesses(folder)) as build:
             objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
-            if tiles:
-                objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{tiles}"))
+            for unit in tiles:
+                objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{unit}"))
             wait_with_progress(objects, f"building {len(kernels)} kernels")
             paths, target = [str(each.result()) for each in objects], folder / "module.so"
             _require_small_frames(folder)
@@ -156,6 +153,12 @@ def build_sources(head: str, kernels: Sequence[str], runs: str, tiles: str, flag
         raise CompileError(f"cannot build the kernels in the temporary folder: {error}; {MAKE_ROOM}") from error
     cache.write(name, image)
     return image, True
+
+
+def _compiler() -> tuple[str, ...]:
+    if (compiler := find_compiler()) is None:
+        raise CompileError(MISSING_COMPILER)
+    return compiler
 
 
 def _require_small_frames(folder: Path) -> None:

@@ -1,13 +1,17 @@
-/* The definitions behind attention.h. They follow tile_body.h. */
+/* The definitions behind attention.h. */
 
 #define ROW_ITEM_BYTES(type) ((type) == NOX_FLOAT32 ? 4 : 2)
-#define MOST_QUERIES 4 /* that meet a key while it is in a register */
+#define MOST_QUERIES (NOX_HAS_VECTORS ? 4 : 1) /* that meet a key while it is in a register */
 
 /* These call an inline function with one more argument, as a constant. */
 #define WITH_TYPE(type, f, ...) \
     ((type) == NOX_FLOAT32 ? f(__VA_ARGS__, NOX_FLOAT32) : (type) == NOX_FLOAT16 ? f(__VA_ARGS__, NOX_FLOAT16) : f(__VA_ARGS__, NOX_BFLOAT16))
+#if NOX_HAS_VECTORS
 #define WITH_HEIGHT(height, f, ...) \
     ((height) == 1 ? f(__VA_ARGS__, 1) : (height) == 2 ? f(__VA_ARGS__, 2) : (height) == 3 ? f(__VA_ARGS__, 3) : f(__VA_ARGS__, 4))
+#else
+#define WITH_HEIGHT(height, f, ...) ((void)(height), f(__VA_ARGS__, 1))
+#endif
 
 NOX_INLINE float row_item(const char *row, int64_t at, const nox_row_type type) {
     if (type == NOX_FLOAT32) return ((const float *)row)[at];
@@ -80,8 +84,7 @@ void nox_widen_rows(nox_rows rows, int64_t count, float *target) { WITH_TYPE(row
 /* The total of each of NOX_LANES vectors, in a lane of its own. */
 NOX_INLINE vector totals_of(const vector *given) {
     vector sums[NOX_LANES / 2];
-#pragma GCC unroll 8
-    for (int r = 0; r < NOX_LANES / 2; r++) sums[r] = FOLD(given[r], given[r + NOX_LANES / 2], NOX_LANES / 2);
+    UNROLLED for (int r = 0; r < NOX_LANES / 2; r++) sums[r] = FOLD(given[r], given[r + NOX_LANES / 2], NOX_LANES / 2);
 #if NOX_LANES == 16
     for (int r = 0; r < 4; r++) sums[r] = FOLD(sums[r], sums[r + 4], 4);
 #endif
@@ -103,15 +106,13 @@ NOX_INLINE vector add_product(vector sum, vector a, vector b) {
 /* Adds the products of so many vectors of two keys, from the element `first` on. */
 NOX_INLINE void multiply_pair(vector (*sums)[2], const float *const *queries, const char *const *pair, int64_t first, nox_rows next,
                               const nox_row_type type, const int height, const int vectors) {
-#pragma GCC unroll 8
-    for (int d = 0; d < vectors * NOX_LANES; d += NOX_LANES) {
+    UNROLLED for (int d = 0; d < vectors * NOX_LANES; d += NOX_LANES) {
         const vector keys[] = {row_vector(pair[0], first + d, type), row_vector(pair[1], first + d, type)};
         if (d * ROW_ITEM_BYTES(type) % 64 == 0) {
             const char *const ahead = next.start + (first + d) * ROW_ITEM_BYTES(type);
             __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + next.stride_bytes, 0, 2);
         }
-#pragma GCC unroll 4
-        for (int q = 0; q < height; q++) {
+        UNROLLED for (int q = 0; q < height; q++) {
             const vector query = *(const vector *)(queries[q] + first + d);
             sums[q][0] = add_product(sums[q][0], query, keys[0]), sums[q][1] = add_product(sums[q][1], query, keys[1]);
         }
@@ -128,14 +129,13 @@ NOX_INLINE void multiply_keys(const float *const *given, nox_rows keys, int64_t 
         for (int lane = 0; lane < NOX_LANES; lane += 2, next = nox_rows_from(next, 2)) {
             const char *pair[2];
             for (int k = 0; k < 2; k++) pair[k] = keys.start, keys.start += first + lane + k + 1 < count ? keys.stride_bytes : 0;
-            vector sums[MOST_QUERIES][2] = {0};
+            vector sums[MOST_QUERIES][2] = {{{0}}};
             int64_t d = 0;
-            for (; d + 8 * NOX_LANES <= keys.width; d += 8 * NOX_LANES) multiply_pair(sums, queries, pair, d, next, type, height, 8);
-            if (d + 4 * NOX_LANES <= keys.width) multiply_pair(sums, queries, pair, d, next, type, height, 4), d += 4 * NOX_LANES;
+            for (; NOX_HAS_VECTORS && d + 8 * NOX_LANES <= keys.width; d += 8 * NOX_LANES) multiply_pair(sums, queries, pair, d, next, type, height, 8);
+            if (NOX_HAS_VECTORS && d + 4 * NOX_LANES <= keys.width) multiply_pair(sums, queries, pair, d, next, type, height, 4), d += 4 * NOX_LANES;
 #pragma GCC unroll 1
             for (; d + NOX_LANES <= keys.width; d += NOX_LANES) multiply_pair(sums, queries, pair, d, next, type, height, 1);
-#pragma GCC unroll 4
-            for (int q = 0; q < height; q++) products[q][lane] = sums[q][0], products[q][lane + 1] = sums[q][1];
+            UNROLLED for (int q = 0; q < height; q++) products[q][lane] = sums[q][0], products[q][lane + 1] = sums[q][1];
         }
 #pragma GCC unroll 1
         for (int q = 0; q < height; q++) *(vector *)(scores + q * NOX_KEY_BLOCK + first) = totals_of(products[q]);
@@ -206,25 +206,21 @@ float nox_softmax_row(float *restrict scores, int64_t count, float *restrict pea
 
 NOX_INLINE void multiply_columns(const float *weights, nox_rows values, int64_t count, int64_t first, float *products, nox_rows next,
                                  const nox_row_type type, const int height, const int vectors) {
-    vector sums[MOST_QUERIES][4] = {0};
+    vector sums[MOST_QUERIES][4] = {{{0}}};
     const char *row = values.start + first * ROW_ITEM_BYTES(type), *ahead = next.start + first * ROW_ITEM_BYTES(type);
     for (int64_t i = 0; i < count; i++, row += values.stride_bytes, ahead += next.stride_bytes)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
             if (v * NOX_LANES * ROW_ITEM_BYTES(type) % 64 == 0) __builtin_prefetch(ahead + v * NOX_LANES * ROW_ITEM_BYTES(type), 0, 2);
             const vector value = row_vector(row, v * NOX_LANES, type);
-#pragma GCC unroll 4
-            for (int q = 0; q < height; q++) sums[q][v] = add_product(sums[q][v], value, weights[q * NOX_KEY_BLOCK + i] - (vector){0});
+            UNROLLED for (int q = 0; q < height; q++) sums[q][v] = add_product(sums[q][v], value, weights[q * NOX_KEY_BLOCK + i] - (vector){0});
         }
-#pragma GCC unroll 4
-    for (int q = 0; q < height; q++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) ((vector *)(products + q * values.width + first))[v] = sums[q][v];
+    UNROLLED for (int q = 0; q < height; q++)
+        UNROLLED for (int v = 0; v < vectors; v++) ((vector *)(products + q * values.width + first))[v] = sums[q][v];
 }
 
 NOX_INLINE void multiply_values(const float *weights, nox_rows values, int64_t count, float *products, nox_rows next,
                                 const nox_row_type type, const int height) {
-    const int vectors = height == 4 && NOX_VECTORS == 2 ? 2 : 4;
+    const int vectors = !NOX_HAS_VECTORS ? 1 : height == 4 && NOX_VECTORS == 2 ? 2 : 4;
     int64_t e = 0;
     for (; e + vectors * NOX_LANES <= values.width; e += vectors * NOX_LANES)
         multiply_columns(weights, values, count, e, products, next, type, height, vectors);

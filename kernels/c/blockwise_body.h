@@ -100,7 +100,7 @@ void nox_quantise_rows(const float *const *rows, int64_t row_count, int64_t k_si
         for (int64_t i = 0; i < count; i++) round_block(i < whole ? row + i * NOX_ROW_BLOCK : last, own + i * NOX_TILE_ROWS, bits == 4);
     }
     for (int64_t r = row_count; r % NOX_TILE_ROWS > DIRECT_ROWS; r++) /* they fill the last tile */
-        for (int64_t i = 0; i < count; i++) blocks_of(blocks, r, count)[i * NOX_TILE_ROWS] = (nox_row_block){0};
+        for (int64_t i = 0; i < count; i++) blocks_of(blocks, r, count)[i * NOX_TILE_ROWS] = (nox_row_block){.scale = 0};
 }
 
 /* How products are summed: in pairs and then in 32 bits, in 16 bits all through a block, or by one instruction. */
@@ -130,7 +130,7 @@ NOX_INLINE integers add_pairs(integers sums, integers weights, integers values, 
 #else
 NOX_INLINE integers summed_halves(integers sums) { return ((integers)((unsigned_integers)sums << 16) >> 16) + (sums >> 16); }
 
-NOX_INLINE integers add_pairs(integers sums, integers weights, integers values, const bool in_halves, const bool is_first) {
+NOX_INLINE integers add_pairs(integers sums, integers weights, integers values, const bool in_halves, NOX_UNUSED const bool is_first) {
     const unsigned_halves w = (unsigned_halves)weights;
     const halves products = (halves)(w & 255) * ((halves)((unsigned_halves)values << 8) >> 8) + (halves)(w >> 8) * ((halves)values >> 8);
     if (in_halves) return (integers)((halves)sums + products);
@@ -163,9 +163,9 @@ NOX_INLINE void multiply_direct(const nox_blockwise_matmul *p, int64_t r, int64_
     const int64_t width = p->width, count = nox_ceil_div(p->k_size, NOX_ROW_BLOCK);
     const nox_row_block *row = blocks_of(p->blocks, r, count);
     const uint8_t *words = panel.words + column * 4;
-    vector total[NOX_VECTORS] = {0};
+    vector total[NOX_VECTORS] = {{0}};
     for (int64_t i = 0, at = column, left = panel.block; i < count; i++, row += NOX_TILE_ROWS) {
-        integers sums[NOX_VECTORS] = {0};
+        integers sums[NOX_VECTORS] = {{0}};
         UNROLLED for (int word = 0; word < WORDS * bits / 8; word++, words += width * 4) {
             UNROLLED for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)((uintptr_t)words + AHEAD_BYTES + line));
             const integers low = spread_word(row->values + 4 * word), high = spread_word(row->values + 4 * ((word + WORDS / 2) % WORDS));
@@ -205,18 +205,20 @@ NOX_INLINE void unpack_with(const nox_blockwise_matmul *p, const int bits) {
 }
 
 /* The registers hold a block's integer sums, so the totals stay in memory. */
-NOX_INLINE void multiply_unpacked(const nox_blockwise_matmul *p, int64_t first, const int vectors, const enum summing how) {
-    const int64_t width = vectors * NOX_LANES, count = nox_ceil_div(p->k_size, NOX_ROW_BLOCK);
+NOX_INLINE void multiply_unpacked(const nox_blockwise_matmul *p, int64_t first, int64_t column, const int vectors, const int64_t width,
+                                  const enum summing how) {
+    const int64_t stride = width / NOX_LANES, count = nox_ceil_div(p->k_size, NOX_ROW_BLOCK);
     const nox_row_block *rows = blocks_of(p->blocks, first, count);
-    const vector *lines = (const vector *)p->panel->decoded;
-    vector *const totals = (vector *)(p->sums + first * width);
-    UNROLLED for (int i = 0; i < NOX_TILE_ROWS * vectors; i++) totals[i] = (vector){0};
-    for (int64_t i = 0; i < count; i++, rows += NOX_TILE_ROWS, lines += (WORDS + 2) * vectors) {
-        integers sums[NOX_TILE_ROWS][NOX_VECTORS] = {0};
+    const vector *lines = (const vector *)(p->panel->decoded + column);
+    vector *const totals = (vector *)(p->sums + first * width + column);
+    UNROLLED for (int r = 0; r < NOX_TILE_ROWS; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) totals[r * stride + v] = (vector){0};
+    for (int64_t i = 0; i < count; i++, rows += NOX_TILE_ROWS, lines += (WORDS + 2) * stride) {
+        integers sums[NOX_TILE_ROWS][NOX_VECTORS] = {{{0}}};
         UNROLLED for (int word = 0; word < WORDS; word++) {
             integers weights[NOX_VECTORS];
             IN_ORDER;
-            UNROLLED for (int v = 0; v < vectors; v++) weights[v] = (integers)lines[word * vectors + v];
+            UNROLLED for (int v = 0; v < vectors; v++) weights[v] = (integers)lines[word * stride + v];
             UNROLLED for (int r = 0; r < NOX_TILE_ROWS; r++) {
                 const integers values = spread_word(rows[r].values + 4 * word);
                 UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], weights[v], values, how, word == 0);
@@ -226,7 +228,7 @@ NOX_INLINE void multiply_unpacked(const nox_blockwise_matmul *p, int64_t first, 
         UNROLLED for (int r = 0; r < NOX_TILE_ROWS; r++) {
             const float scale = rows[r].scale, sum = rows[r].sum;
             UNROLLED for (int v = 0; v < vectors; v++)
-                totals[r * vectors + v] = add_block(totals[r * vectors + v], sums[r][v], sum, lines[WORDS * vectors + v] * scale, lines[(WORDS + 1) * vectors + v], how);
+                totals[r * stride + v] = add_block(totals[r * stride + v], sums[r][v], sum, lines[WORDS * stride + v] * scale, lines[(WORDS + 1) * stride + v], how);
         }
     }
 }
@@ -235,10 +237,15 @@ NOX_INLINE void multiply_blockwise(const nox_blockwise_matmul *p, const int bits
     const int64_t spare = p->row_count % NOX_TILE_ROWS, tiled = spare > DIRECT_ROWS ? p->row_count : p->row_count - spare;
     if (tiled) unpack_with(p, bits);
     for (int64_t r = 0; r < tiled; r += NOX_TILE_ROWS) {
-        if (p->width == NOX_TILE_COLUMNS) multiply_unpacked(p, r, NOX_VECTORS, how);
-        else if (NOX_VECTORS > 3 && p->width == 3 * NOX_LANES) multiply_unpacked(p, r, nox_min(3, NOX_VECTORS), how);
-        else if (NOX_VECTORS > 2 && p->width == 2 * NOX_LANES) multiply_unpacked(p, r, 2, how);
-        else multiply_unpacked(p, r, 1, how);
+        if (p->width == NOX_TILE_COLUMNS) multiply_unpacked(p, r, 0, NOX_VECTORS, NOX_TILE_COLUMNS, how);
+#if NOX_VECTORS == 4
+        else if (p->width == 3 * NOX_LANES) multiply_unpacked(p, r, 0, 3, 3 * NOX_LANES, how);
+        else if (p->width == 2 * NOX_LANES) multiply_unpacked(p, r, 0, 2, 2 * NOX_LANES, how);
+#endif
+        else if (p->width % NOX_TILE_COLUMNS == 0) /* the weights were packed for an architecture with wider vectors */
+            for (int64_t column = 0; column < p->width; column += NOX_TILE_COLUMNS) multiply_unpacked(p, r, column, NOX_VECTORS, p->width, how);
+        else if (p->width == NOX_LANES) multiply_unpacked(p, r, 0, 1, NOX_LANES, how);
+        else for (int64_t column = 0; column < p->width; column += NOX_LANES) multiply_unpacked(p, r, column, 1, p->width, how);
     }
     for (int64_t r = tiled; r < p->row_count; r++) {
         if (p->width == NOX_TILE_COLUMNS) multiply_direct(p, r, 0, NOX_VECTORS, bits, how);
@@ -246,14 +253,9 @@ NOX_INLINE void multiply_blockwise(const nox_blockwise_matmul *p, const int bits
     }
 }
 
+void nox_multiply_blockwise(const nox_blockwise_matmul *p, NOX_UNUSED int dot_kind) {
 #ifdef DOT
-static bool uses_dot_products;
-static __attribute__((constructor)) void choose_summing(void) { uses_dot_products = has_dot_products(); }
-#endif
-
-void nox_multiply_blockwise(const nox_blockwise_matmul *p) {
-#ifdef DOT
-    if (uses_dot_products) {
+    if (dot_kind & DOT_KIND) {
         p->panel->bits == 4 ? multiply_blockwise(p, 4, BY_DOT_PRODUCTS) : multiply_blockwise(p, 8, BY_DOT_PRODUCTS);
         return;
     }

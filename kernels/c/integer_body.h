@@ -1,4 +1,4 @@
-/* The tiles of tile_body.h for 8-bit values: a lane holds four of them, and adds their dot product to an int32. */
+/* The tiles of tiling.h for 8-bit values: a lane holds four of them, and adds their dot product to an int32. */
 
 #if defined(__AVX2__) && NOX_LANES >= 8
 NOX_INLINE vector add_halves(vector sums, halves a, halves b) {
@@ -13,40 +13,44 @@ NOX_INLINE vector add_widened(vector sums, vector weights, const float *four, co
     if (part) return add_halves(sums, (halves)(values >> 8), (halves)weights >> 8);
     return add_halves(sums, (halves)(values << 8 >> 8), (halves)((unsigned_halves)weights << 8) >> 8);
 }
-DEFINE_TILES(widened, 2)
+DEFINE_TILES(widened, 2, false)
 
 /* vpmaddubsw saturates the sum of two products at 16 bits, so it is only for weights that are proved too small for that. */
-NOX_INLINE vector add_paired(vector sums, vector weights, const float *four, const int part) {
+NOX_INLINE vector add_paired(vector sums, vector weights, const float *four, NOX_UNUSED const int part) {
     vector products;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
             : "+" REGISTER(sums), "=&" REGISTER(products) : REGISTER(spread_word(four)), REGISTER(weights), SPARE(ones.all));
     return sums;
 }
-DEFINE_TILES(paired, 1)
+DEFINE_TILES(paired, 1, false)
 
 #else
 NOX_INLINE vector add_widened(vector sums, vector weights, const float *four, const int part) {
     const integers widened = (integers)((unsigned_integers)weights << (24 - 8 * part)) >> 24;
     return (vector)((integers)sums + widened * (int32_t)((const NOX_CODE *)four)[part]);
 }
-DEFINE_TILES(widened, 4)
+DEFINE_TILES(widened, 4, false)
 #define paired_tiles widened_tiles
 #endif
 
-static tile_function *const *dot_tiles;
-
 #ifdef DOT
-NOX_INLINE vector add_dotted(vector sums, vector weights, const float *four, const int part) {
+NOX_INLINE vector add_dotted(vector sums, vector weights, const float *four, NOX_UNUSED const int part) {
     DOT(sums, spread_word(four), weights);
     return sums;
 }
-DEFINE_TILES(dotted, 1)
-
-static __attribute__((constructor)) void choose_tiles(void) { dot_tiles = has_dot_products() ? dotted_tiles : 0; }
+DEFINE_TILES(dotted, 1, false)
 #endif
 
-void nox_multiply_integers(const nox_integer_matmul *p) {
-    const nox_matmul words = {(const float *const *)p->rows, p->row_count, p->taps, p->k_size / 4, 1, (const float *)p->panel,
-                               p->width, p->columns, (float *)p->sums, .prefetch = true};
-    multiply(&words, dot_tiles ? dot_tiles : p->pairs_fit ? paired_tiles : widened_tiles);
+NOX_INLINE tile_function *const *integer_tiles(NOX_UNUSED int dot_kind, bool pairs_fit) {
+#ifdef DOT
+    if (dot_kind & DOT_KIND) return dotted_tiles;
+#endif
+    return pairs_fit ? paired_tiles : widened_tiles;
+}
+
+void nox_multiply_integers(const nox_integer_matmul *p, int dot_kind) {
+    const nox_matmul words = {.rows = (const float *const *)p->rows, .row_count = p->row_count, .taps = p->taps, .k_size = p->k_size / 4,
+                              .step = 1, .panel = (const float *)p->panel, .width = p->width, .columns = p->columns,
+                              .sums = (float *)p->sums, .prefetch = true};
+    multiply(&words, integer_tiles(dot_kind, p->pairs_fit), false);
 }

@@ -3,7 +3,7 @@
  * exp, erf, tanh, log, expm1 and log1p are within a relative error of 6e-7, and treat NaN and infinity as libm does.
  * exp gives 0 where the result would be subnormal. The coefficients are minimax fits on the stated ranges. */
 
-#if defined(__FMA__) || defined(__aarch64__)
+#if defined(__FMA__) || defined(__aarch64__) || defined(__ARM_FEATURE_FMA)
 #define nox_fma __builtin_fmaf
 #else
 #define nox_fma(a, b, c) ((a) * (b) + (c))
@@ -18,8 +18,8 @@ NOX_INLINE float nox_float(uint32_t bits) { return NOX_BITCAST(uint32_t, float, 
 /* These pass a NaN on, unlike fmax and fmin. */
 NOX_INLINE float nox_maxf(float a, float b) { return nox_float(nox_bits(a > b ? a : b) | -(uint32_t)(a != a)); }
 NOX_INLINE float nox_minf(float a, float b) { return nox_float(nox_bits(a < b ? a : b) | -(uint32_t)(a != a)); }
-NOX_INLINE double nox_maxd(double a, double b) { return (a > b) | (a != a) ? a : b; }
-NOX_INLINE double nox_mind(double a, double b) { return (a < b) | (a != a) ? a : b; }
+NOX_INLINE double nox_maxd(double a, double b) { return ((a > b) | (a != a)) ? a : b; }
+NOX_INLINE double nox_mind(double a, double b) { return ((a < b) | (a != a)) ? a : b; }
 
 /* The same for a bound that is no NaN. One that the compiler can see through makes it thread branches instead. */
 NOX_INLINE float nox_opaque(float x) {
@@ -60,7 +60,7 @@ NOX_INLINE float nox_expf(float x) {
     const nox_power power = nox_split_exp(x);
     const float y = nox_float(nox_bits(power.fraction + 1.0f) + power.exponent);
     const float saturated = x < 0.0f ? 0.0f : x + NOX_INF;
-    return (x > -87.3f) & (x <= 88.72283f) ? y : saturated;
+    return ((x > -87.3f) & (x <= 88.72283f)) ? y : saturated;
 }
 
 /* exp(x) + offset, for |x| < 87 and an offset of 0 or -1, with no cancellation. */
@@ -82,12 +82,12 @@ NOX_INLINE float nox_logf(float x) {
     const float series = nox_fma(nox_fma(nox_fma(2.0f / 9, u, 2.0f / 7), u, 2.0f / 5), u, 2.0f / 3);
     const float y = nox_fma((float)exponent - (subnormal ? 24.0f : 0.0f), 6.931471806e-1f, nox_fma(series * u, s, s + s));
     const float special = x == 0.0f ? -NOX_INF : x < 0.0f ? NOX_NAN : x;
-    return (x > 0.0f) & (x < NOX_INF) ? y : special;
+    return ((x > 0.0f) & (x < NOX_INF)) ? y : special;
 }
 
 NOX_INLINE float nox_log1pf(float x) {
     const float sum = 1.0f + x, y = nox_logf(sum) * (x / (sum - 1.0f)); /* the ratio undoes the rounding of the sum */
-    return (sum == 1.0f) | (x == NOX_INF) ? x : y;
+    return ((sum == 1.0f) | (x == NOX_INF)) ? x : y;
 }
 
 /* erf and tanh are computed as 1 minus a small tail, because GELU adds 1 to them where they are near -1. */

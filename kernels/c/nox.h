@@ -1,10 +1,42 @@
 /* What every generated C file starts with: the sharing of work among threads, and integer arithmetic that never traps. */
 
+/* The x87 unit keeps surplus digits and alters some NaNs that it copies, and the kernels allow for neither. */
+#if defined(__i386__) && !defined(__SSE2_MATH__)
+#ifdef __clang__
+#error "on 32-bit x86, add -msse2 -mfpmath=sse to CFLAGS"
+#endif
+#pragma GCC target("sse2,fpmath=sse")
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
 
+/* False alarms: a model may compare a value with itself, or with a limit of its type. */
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+#pragma GCC diagnostic ignored "-Wtype-limits"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wbool-compare"
+#endif
+
 #define NOX_INLINE static inline __attribute__((always_inline, unused))
 #define NOX_ALIGNED __attribute__((aligned(64)))
+#define NOX_UNUSED __attribute__((unused)) /* on some processors, or by some models */
+
+#if defined(__SSE2__) || defined(__aarch64__) || defined(__ALTIVEC__) || defined(__wasm_simd128__)
+#define NOX_HAS_VECTORS 1
+#else
+#define NOX_HAS_VECTORS 0
+#endif
+
+/* For a loop whose count is a constant. Given a count, clang leaves a shorter loop as it is, and its arrays in memory.
+ * Without a vector unit each lane is already an instruction of its own, and the registers could not hold the arrays. */
+#if !NOX_HAS_VECTORS
+#define UNROLLED _Pragma("GCC unroll 1")
+#elif defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 /* Inlining a kernel, or cloning it for each caller's constants, would only compile it again. */
 #if __has_attribute(noipa)
@@ -14,7 +46,12 @@
 #endif
 #define NOX_KERNEL __attribute__((visibility("hidden"))) NOX_ONCE
 
-typedef struct { int id, size; void *scratch; } nox_team; /* `scratch` is this thread's own, for arrays too large for its stack */
+typedef struct {
+    int id, size;
+    void *scratch; /* this thread's own, for arrays too large for its stack */
+    int dot_kind;  /* what `nox_dot_kind` gave */
+} nox_team;
+
 typedef struct { int64_t begin, end; } nox_range;
 
 NOX_INLINE int64_t nox_min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -24,6 +61,15 @@ NOX_INLINE int64_t nox_floor_mod(int64_t a, int64_t b) { return a % b + (a % b <
 NOX_INLINE int64_t nox_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 NOX_INLINE void *nox_scratch(nox_team team, int64_t offset) { return __builtin_assume_aligned((char *)team.scratch + offset, 64); }
+
+/* Waits for the other threads. A team of one may be inside a parallel region of its caller, and must not wait for that. */
+NOX_INLINE void nox_barrier(NOX_UNUSED nox_team team) {
+#ifdef _OPENMP
+    if (team.size > 1) {
+#pragma omp barrier
+    }
+#endif
+}
 
 /* How many threads are worth using for this much work: each should get NOX_GRAIN cycles. */
 NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }
@@ -59,7 +105,7 @@ NOX_INLINE void nox_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, 
 #else
 #define NOX_FLUSHES 0u
 NOX_INLINE uint64_t nox_float_mode(void) { return 0; }
-NOX_INLINE void nox_set_float_mode(uint64_t mode) {}
+NOX_INLINE void nox_set_float_mode(NOX_UNUSED uint64_t mode) {}
 #endif
 
 NOX_INLINE void nox_prefetch(const void *start, int64_t bytes) {

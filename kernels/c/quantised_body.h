@@ -1,69 +1,9 @@
-/* Matmuls of floats with weights that stay quantised or 16-bit in memory. It comes before tile_body.h. */
+/* Matmuls of floats with weights that stay quantised or 16-bit in memory. */
 
-typedef float vector __attribute__((vector_size(NOX_LANES * 4), aligned(4), may_alias));
-typedef int32_t integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
-typedef uint32_t unsigned_integers __attribute__((vector_size(NOX_LANES * 4), aligned(1), may_alias));
 typedef float quartet __attribute__((vector_size(16), aligned(4), may_alias));
 
-/* For a loop whose count is a constant. Given a count, clang leaves a shorter loop as it is, and its arrays in memory. */
-#ifdef __clang__
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 32")
-#endif
-
-#define AHEAD_BYTES 4096
 #define SUMMED_LINES 64 /* before the zero point is taken off, so that little cancels */
 #define MOST_PARTS 2048 /* such sums in one float total, so that it loses few digits */
-
-NOX_INLINE vector as_floats(unsigned_integers quantised) { return __builtin_convertvector((integers)quantised, vector); }
-
-NOX_INLINE integers widened(const uint8_t *source) {
-    typedef uint8_t bytes __attribute__((vector_size(NOX_LANES), aligned(1), may_alias));
-#if defined(__AVX2__) /* gcc does not find this instruction */
-    integers result;
-    __asm__("vpmovzxbd %1, %0" : "=v"(result) : "m"(*(const bytes *)source));
-    return result;
-#else
-    return __builtin_convertvector(*(const bytes *)source, integers);
-#endif
-}
-
-NOX_INLINE vector from_halves(const uint16_t *source, const bool is_bfloat16) {
-    typedef uint16_t narrow __attribute__((vector_size(NOX_LANES * 2), aligned(2), may_alias));
-    vector result;
-#if defined(__AVX2__) && defined(__F16C__)
-    if (is_bfloat16) __asm__("vpmovzxwd %1, %0\n\tvpslld $16, %0, %0" : "=v"(result) : "m"(*(const narrow *)source));
-    else __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(const narrow *)source));
-#elif defined(__aarch64__)
-    if (is_bfloat16) __asm__("shll %0.4s, %1.4h, #16" : "=w"(result) : "w"(*(const narrow *)source));
-    else __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(*(const narrow *)source));
-#else
-    const unsigned_integers bits = __builtin_convertvector(*(const narrow *)source, unsigned_integers);
-    if (is_bfloat16) return (vector)(bits << 16);
-    const integers magnitude = (integers)(bits & 0x7fff), is_subnormal = magnitude < 0x400;
-    const integers normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7c00) & 0x38000000);
-    const integers subnormal = (integers)(__builtin_convertvector(magnitude, vector) * 0x1p-24f);
-    result = (vector)((subnormal & is_subnormal) | (normal & ~is_subnormal) | (integers)(bits >> 15 << 31));
-#endif
-    return result;
-}
-
-NOX_INLINE vector zero_points(const nox_quantised_panel *quantised, int64_t at) {
-    if (!quantised->zeros) return (vector){0} + (float)quantised->zero;
-    return as_floats((unsigned_integers)widened(quantised->zeros + at));
-}
-
-NOX_INLINE vector scales(const nox_quantised_panel *quantised, int64_t at) {
-    if (quantised->is_bfloat16) return from_halves((const uint16_t *)quantised->scales + at, true);
-    return *(const vector *)((const float *)quantised->scales + at);
-}
-
-NOX_INLINE void prefetch_parameters(const nox_quantised_panel *quantised, int64_t at, const int vectors) {
-    const uintptr_t scale = (uintptr_t)quantised->scales + (at + AHEAD_BYTES / 16) * (quantised->is_bfloat16 ? 2 : 4);
-    UNROLLED for (int line = 0; line < vectors * NOX_LANES * 4; line += 64) __builtin_prefetch((const void *)(scale + line));
-    if (quantised->zeros) __builtin_prefetch((const void *)((uintptr_t)quantised->zeros + at + AHEAD_BYTES / 16));
-}
 
 NOX_INLINE vector code_at(unsigned_integers word, int place, const int bits) { return as_floats(word >> place * bits & ((1u << bits) - 1)); }
 
@@ -119,9 +59,9 @@ NOX_INLINE void multiply_row_with(const nox_matmul *p, int64_t r, int64_t column
                                {0x1p-16f, 0x1p-20f, 0x1p-24f, 1}};
     const float *const row = p->rows[r];
     const uint8_t *words = quantised.words + column * 4;
-    vector total[NOX_VECTORS] = {0};
+    vector total[NOX_VECTORS] = {{0}};
     for (int64_t k = 0, at = column, block_end = quantised.block; k < k_size;) {
-        vector partial[2][NOX_VECTORS] = {0}; /* two, to hide the latency of an addition */
+        vector partial[2][NOX_VECTORS] = {{{0}}}; /* two, to hide the latency of an addition */
         quartet elements = {0};
         for (const int64_t end = nox_min(nox_min(block_end, k_size), k + SUMMED_LINES); k < end; k += per_word, words += width * 4) {
             float divided[8];
@@ -155,9 +95,9 @@ NOX_INLINE void widen_row_with(const nox_matmul *p, int64_t r, int64_t column, c
     const int64_t k_size = p->k_size, width = p->width;
     const float *const row = p->rows[r];
     const uint16_t *line = (const uint16_t *)p->quantised->words + column;
-    vector total[NOX_VECTORS] = {0};
+    vector total[NOX_VECTORS] = {{0}};
     for (int64_t k = 0; k < k_size;) {
-        vector partial[4][NOX_VECTORS] = {0}; /* four, to hide the latency of an addition */
+        vector partial[4][NOX_VECTORS] = {{{0}}}; /* four, to hide the latency of an addition */
         const int64_t end = nox_min(k_size, k + 4 * SUMMED_LINES);
         for (; k + 4 <= end; k += 4, line += 4 * width) {
             UNROLLED for (int at = 0; at < 4 * vectors * NOX_LANES * 2; at += 64) __builtin_prefetch((const void *)((uintptr_t)line + AHEAD_BYTES + at));
@@ -196,4 +136,11 @@ static bool multiply_few_rows(const nox_matmul *p) {
         for (int64_t c = 0; c < p->columns; c++) finite &= __builtin_fabsf(p->sums[r * p->width + c]) < NOX_INF;
     }
     return finite;
+}
+
+void nox_multiply_quantised(const nox_matmul *p) {
+    if (multiply_few_rows(p)) return;
+    nox_matmul decoding = *p;
+    decoding.decode = decode;
+    nox_multiply(&decoding);
 }

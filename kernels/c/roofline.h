@@ -10,8 +10,7 @@ int64_t multiply_add(int threads, int64_t rounds, float *sink) {
         vector sums[CHAINS], factor = (vector){0} + sink[0];
         for (int i = 0; i < CHAINS; i++) sums[i] = factor + (float)i;
         for (int64_t round = 0; round < rounds; round++)
-#pragma GCC unroll 32
-            for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
+            UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
         for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
         if (sums[0][0] == 1.0f) *(vector *)sink = sums[0];
     }

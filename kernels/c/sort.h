@@ -17,7 +17,7 @@ NOX_INLINE uint64_t nox_key_double(double x) {
 }
 
 /* Sorts by insertion or, byte by byte, by counting. Returns whichever of the two arrays holds the result. */
-static __attribute__((unused)) nox_entry *nox_sort(nox_entry *entries, nox_entry *spare, int64_t count) {
+static NOX_UNUSED nox_entry *nox_sort(nox_entry *entries, nox_entry *spare, int64_t count) {
     if (count <= 48) {
         for (int64_t i = 1, j; i < count; i++) {
             const nox_entry entry = entries[i];

@@ -20,7 +20,7 @@ typedef struct {
  *
  * Rows are reached through pointers, so a conv needs no copy of its windows: each tap points into the input, or at
  * zeros. `panel` and `sums` have `width` floats to a line; `columns` is rounded up to whole vectors, which must fit. */
-typedef struct {
+typedef struct nox_matmul {
     const float *const *rows;
     int64_t row_count, taps, k_size, step;
     const float *panel;
@@ -30,9 +30,13 @@ typedef struct {
     bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
     const nox_quantised_panel *quantised; /* in place of `panel` */
     double *totals;         /* as many as `sums`, where there may be more than NOX_LONG_SUM terms; not with `resume` */
+    void (*decode)(const struct nox_matmul *, int64_t first, int64_t count, float *target); /* set by `nox_multiply_quantised` */
 } nox_matmul;
 
 NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
+
+/* The same, with `quantised`. */
+NOX_KERNEL void nox_multiply_quantised(const nox_matmul *matmul);
 
 #if NOX_SIGNED_ACTIVATIONS
 #define NOX_CODE int8_t
@@ -40,7 +44,33 @@ NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
 #define NOX_CODE uint8_t
 #endif
 
-/* The same, exactly, for 8-bit integers. `k_size` is a multiple of 4, and a column has four weights in each line. */
+/* The processor's dot-product instructions for 8-bit integers, as a set of these bits. Asking is slow, above all in a
+ * virtual machine, so the host asks once and keeps the answer in each `nox_team`. With 0, none is used. */
+enum { NOX_AVX_VNNI = 1, NOX_AVX512_VNNI = 2, NOX_NEON_DOT = 4 };
+
+#if defined(__x86_64__)
+typedef struct { uint32_t a, b, c, d; } nox_cpu_leaf;
+
+NOX_INLINE nox_cpu_leaf nox_cpuid(uint32_t leaf, uint32_t subleaf) {
+    nox_cpu_leaf found;
+    __asm__ volatile("cpuid" : "=a"(found.a), "=b"(found.b), "=c"(found.c), "=d"(found.d) : "0"(leaf), "2"(subleaf));
+    return found;
+}
+
+NOX_INLINE int nox_dot_kind(void) {
+    if (nox_cpuid(0, 0).a < 7) return 0;
+    const nox_cpu_leaf features = nox_cpuid(7, 0);
+    return (features.c >> 11 & 1 ? NOX_AVX512_VNNI : 0) | (features.a >= 1 && nox_cpuid(7, 1).a >> 4 & 1 ? NOX_AVX_VNNI : 0);
+}
+#elif defined(__aarch64__) && defined(__linux__)
+unsigned long getauxval(unsigned long type);
+
+NOX_INLINE int nox_dot_kind(void) { return getauxval(16 /* AT_HWCAP */) >> 20 & 1 ? NOX_NEON_DOT : 0; }
+#else
+NOX_INLINE int nox_dot_kind(void) { return 0; }
+#endif
+
+/* `nox_matmul`, exactly, for 8-bit integers. `k_size` is a multiple of 4, and a column has four weights in each line. */
 typedef struct {
     const NOX_CODE *const *rows;
     int64_t row_count, taps, k_size;
@@ -50,7 +80,7 @@ typedef struct {
     bool pairs_fit; /* no two neighbouring products can leave 16 bits */
 } nox_integer_matmul;
 
-NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul);
+NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul, int dot_kind);
 
 /* Consecutive elements of a row, as `values * scale`. `sum` is that of the values. */
 typedef struct {
@@ -71,7 +101,7 @@ typedef struct {
     float *sums;
 } nox_blockwise_matmul;
 
-NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul);
+NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul, int dot_kind);
 
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,

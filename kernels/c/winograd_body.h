@@ -37,8 +37,7 @@ NOX_INLINE void gather_line(const int outputs, const vector *m, vector *y, const
 }
 
 NOX_INLINE float sum_of_lanes(vector v) {
-#pragma GCC unroll 4
-    for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) v = ZIP(v, v, 0) + ZIP(v, v, NOX_LANES / 2);
+    UNROLLED for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) v = ZIP(v, v, 0) + ZIP(v, v, NOX_LANES / 2);
     return v[0];
 }
 
@@ -67,21 +66,16 @@ NOX_INLINE bool spread(const int outputs, int height, int breadth, const float *
     vector squares = {0};
     for (int64_t c = 0; c < channels; c += NOX_LANES) {
         vector line[6], turned[36];
-#pragma GCC unroll 6
-        for (int y = 0; y < side; y++) {
-#pragma GCC unroll 6
-            for (int x = 0; x < side; x++) line[x] = *(const vector *)(pixels[y * side + x] + c);
+        UNROLLED for (int y = 0; y < side; y++) {
+            UNROLLED for (int x = 0; x < side; x++) line[x] = *(const vector *)(pixels[y * side + x] + c);
             vector own = line[0] * line[0];
-#pragma GCC unroll 6
-            for (int x = 1; x < side; x++) own += line[x] * line[x];
+            UNROLLED for (int x = 1; x < side; x++) own += line[x] * line[x];
             squares += own;
             spread_line(outputs, line, turned + y, side);
         }
-#pragma GCC unroll 6
-        for (int x = 0; x < side; x++) {
+        UNROLLED for (int x = 0; x < side; x++) {
             spread_line(outputs, turned + x * side, line, 1);
-#pragma GCC unroll 6
-            for (int y = 0; y < side; y++) *(vector *)(planes + (y * side + x) * plane_stride + c) = line[y];
+            UNROLLED for (int y = 0; y < side; y++) *(vector *)(planes + (y * side + x) * plane_stride + c) = line[y];
         }
     }
     const float least = sum_of_lanes(squares) / MOST_CONTRAST;
@@ -97,17 +91,13 @@ NOX_INLINE void gather(const int outputs, const float *planes, int64_t plane_str
     const int side = outputs + 2;
     for (int64_t c = 0; c < columns; c += NOX_LANES) {
         vector line[6], turned[24];
-#pragma GCC unroll 6
-        for (int y = 0; y < side; y++) {
-#pragma GCC unroll 6
-            for (int x = 0; x < side; x++) line[x] = *(const vector *)(planes + (y * side + x) * plane_stride + c);
+        UNROLLED for (int y = 0; y < side; y++) {
+            UNROLLED for (int x = 0; x < side; x++) line[x] = *(const vector *)(planes + (y * side + x) * plane_stride + c);
             gather_line(outputs, line, turned + y, side);
         }
-#pragma GCC unroll 4
-        for (int x = 0; x < outputs; x++) {
+        UNROLLED for (int x = 0; x < outputs; x++) {
             gather_line(outputs, turned + x * side, line, 1);
-#pragma GCC unroll 4
-            for (int y = 0; y < outputs; y++) *(vector *)(pixels + (y * outputs + x) * width + c) = line[y];
+            UNROLLED for (int y = 0; y < outputs; y++) *(vector *)(pixels + (y * outputs + x) * width + c) = line[y];
         }
     }
 }

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.codegen.c import toolchain
+from nox.codegen.c import microkernels, toolchain
 from tests.quantised.stored import dequantised
 from tests.quantised.test_narrow_weights import tied_model, weight_bytes
 from tests.quantised.test_quantize import error
@@ -98,7 +98,7 @@ NAMED = {each.name: each for each in toolchain.ARCHITECTURES}
 
 
 def built_driver(compiler, architecture, path, *flags):
-    source = "\n".join([toolchain.prelude(architecture), toolchain.tiles_for(["nox_multiply_blockwise"]), DRIVER])
+    source = "\n".join([toolchain.prelude(architecture), microkernels.source([DRIVER]), DRIVER])
     command = [*compiler, *toolchain.flags_for(architecture), *flags, "-w", "-x", "c", "-", "-lm", "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
     return path

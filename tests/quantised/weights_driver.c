@@ -1,10 +1,10 @@
-/* Multiplies by 4, 8 and 16-bit weights at every width of a panel, and exits with 1 unless all sums are exact. */
+/* Multiplies by 4, 8 and 16-bit weights at every width of a panel, on any architecture, and exits with 1 unless all sums are exact. */
 
 #include <stdlib.h>
-enum { ROWS = 8, K = 64 };
-static float x[ROWS][K], sums[2 * NOX_TILE_ROWS * NOX_TILE_COLUMNS], room[NOX_DECODED_FLOATS];
-static uint8_t words[K * NOX_TILE_COLUMNS], zeros[2 * NOX_TILE_COLUMNS];
-static uint16_t narrow[K * NOX_TILE_COLUMNS];
+enum { ROWS = 8, K = 64, WIDEST = 64 };
+static float x[ROWS][K], sums[2 * NOX_TILE_ROWS * WIDEST], room[NOX_DECODED_FLOATS];
+static uint8_t words[K * WIDEST], zeros[2 * WIDEST];
+static uint16_t narrow[K * WIDEST];
 static const float *rows[ROWS];
 
 static bool is_right(int bits, int width, bool is_bfloat16) {
@@ -12,8 +12,8 @@ static bool is_right(int bits, int width, bool is_bfloat16) {
     for (int i = 0; i < K * width; i++) narrow[i] = is_bfloat16 ? nox_to_bfloat16(i % 3 + 1) : nox_to_float16(i % 3 + 1);
     const nox_quantised_panel panel = {bits == 16 ? (uint8_t *)narrow : words, bits, 32, narrow, zeros, 0, is_bfloat16, room};
     const int count = bits == 16 && width == NOX_LANES ? 2 : ROWS;
-    if (bits == 16) nox_multiply(&(nox_matmul){rows, count, 1, K, 1, 0, width, width, sums, .quantised = &panel});
-    else nox_quantise_rows(rows, count, K, bits, blocks), nox_multiply_blockwise(&(nox_blockwise_matmul){blocks, count, K, &panel, width, sums});
+    if (bits == 16) nox_multiply_quantised(&(nox_matmul){rows, count, 1, K, 1, 0, width, width, sums, .quantised = &panel});
+    else nox_quantise_rows(rows, count, K, bits, blocks), nox_multiply_blockwise(&(nox_blockwise_matmul){blocks, count, K, &panel, width, sums}, nox_dot_kind());
     for (int r = 0; r < count; r++)
         for (int c = 0; c < width; c++) {
             for (int k = 0, each = 32 / bits; k < K; k++) {
@@ -30,7 +30,7 @@ int main(void) {
     for (int i = 0; i < sizeof words; i++) words[i] = i % 3 ? rand() : 255, zeros[i % sizeof zeros] = rand() % 16;
     for (int r = 0; r < ROWS; r++) /* whole numbers with a peak of 127, which quantising leaves as they are */
         for (int k = 0; k < K; k++) rows[r] = x[r], x[r][k] = k % 32 == 0 ? 127 : k % 32 == 1 ? -127 : rand() % 127 - 63;
-    for (int width = NOX_LANES; width <= NOX_TILE_COLUMNS; width += NOX_LANES)
+    for (int width = NOX_LANES; width <= WIDEST; width += NOX_LANES)
         if (!(is_right(4, width, true) && is_right(8, width, true) && is_right(16, width, true) && is_right(16, width, false))) return 1;
     return 0;
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nox
-from nox.codegen.c import toolchain
+from nox.codegen.c import microkernels, toolchain
 from nox.runtime.cpu.native import cpu_features
 from tests.support import N, trace
 
@@ -55,13 +55,13 @@ int main(void) {
     for (int i = 0; i < sizeof x; i++) ((NOX_CODE *)x)[i] = i % 3 ? rand() : -128;
     for (int i = 0; i < sizeof w; i++) ((int8_t *)w)[i] = i % 5 ? rand() : -128;
     for (int r = 0; r < ROWS; r++) rows[r] = x[r];
-    nox_multiply_integers(&(nox_integer_matmul){rows, ROWS, 1, K_SIZE, **w, WIDTH, WIDTH, *sums});
+    nox_multiply_integers(&(nox_integer_matmul){rows, ROWS, 1, K_SIZE, **w, WIDTH, WIDTH, *sums}, nox_dot_kind());
     for (int r = 0; r < ROWS; r++)
         for (int c = 0; c < WIDTH; c++) {
             for (int k = 0; k < K_SIZE; k++) sums[r][c] -= x[r][k] * w[k / 4][c][k % 4];
             if (sums[r][c]) return 1;
         }
-    return dot_tiles ? 20 : 10;
+    return nox_dot_kind() ? 20 : 10;
 }
 """
 
@@ -72,7 +72,7 @@ int main(void) {
 )
 def test_neon_is_exact_with_and_without_its_dot_product(tmp_path):
     neon = next(each for each in toolchain.ARCHITECTURES if each.name == "armv8-a")
-    source = "\n".join([toolchain.prelude(neon), toolchain.tiles_for(["nox_multiply_integers"]), DRIVER])
+    source = "\n".join([toolchain.prelude(neon), microkernels.source(["nox_multiply_integers"]), DRIVER])
     build = [
         "aarch64-linux-gnu-gcc",
         *toolchain.flags_for(neon),

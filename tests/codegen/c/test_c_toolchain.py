@@ -98,7 +98,7 @@ def test_a_compiler_that_insists_on_newer_instructions_is_refused(tmp_path, monk
 
 def test_a_library_that_needs_what_the_system_lacks_does_not_blame_the_cache():
     source = "void absent(void); void run(void) { absent(); }"
-    image, _ = toolchain.build_sources("", [], source, "", ["-fPIC"])
+    image, _ = toolchain.build_sources("", [], source, [], ["-fPIC"])
     with pytest.raises(nox.CompileError, match=r"lacks .*absent.*rebuild=True"):
         load_library(image)
 

@@ -1,4 +1,4 @@
-/* The definitions behind tile.h. They are built once for each target, and linked into every module. */
+/* Cuts a matmul of floats or of integers into chunks, and those into register tiles. */
 
 /* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
 #define CHUNK_FLOATS (2048 * NOX_LANES)
@@ -23,8 +23,6 @@ typedef void tile_function(const tile *t);
 /* Adds one row's element times a vector of weights to their sums. It may do so in several parts, which are called in turn. */
 typedef vector add_function(vector sums, vector weights, const float *element, int part);
 
-NOX_INLINE vector add_floats(vector sums, vector weights, const float *element, const int part) { return sums + weights * *element; }
-
 NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *rows, int64_t k, const float *line,
                               const int height, const int vectors, add_function *add, const int parts) {
     UNROLLED for (int part = 0; part < parts; part++) {
@@ -37,7 +35,7 @@ NOX_INLINE void multiply_line(vector (*sums)[NOX_VECTORS], const float *const *r
     }
 }
 
-NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors, add_function *add, const int parts) {
+NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors, add_function *add, const int parts, const bool is_float) {
     const int64_t width = t->matmul->width, step = t->matmul->step, ahead_step = t->ahead_step;
     vector sums[NOX_TILE_ROWS][NOX_VECTORS];
     UNROLLED for (int r = 0; r < height; r++)
@@ -66,13 +64,14 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
     __asm__("" : "+r"(t));
     float *target = t->sums;
     const int64_t target_width = t->matmul->width;
-    if (t->resume)
+    if (t->resume) {
         UNROLLED for (int r = 0; r < height; r++)
             UNROLLED for (int v = 0; v < vectors; v++) {
                 const vector earlier = ((const vector *)(target + r * target_width))[v];
-                if (add == add_floats) sums[r][v] += earlier;
+                if (is_float) sums[r][v] += earlier;
                 else sums[r][v] = (vector)((integers)sums[r][v] + (integers)earlier);
             }
+    }
     UNROLLED for (int r = 0; r < height; r++, target += target_width)
         UNROLLED for (int v = 0; v < vectors; v++) ((vector *)target)[v] = sums[r][v];
 }
@@ -84,19 +83,17 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
 #else
 #define EACH_SHAPE(F, ...) EACH_HEIGHT(F, 1, __VA_ARGS__) EACH_HEIGHT(F, 2, __VA_ARGS__)
 #endif
-#define DEFINE(height, vectors, kind, parts) \
-    static void kind##_##height##_##vectors(const tile *t) { multiply_tile(t, height, vectors, add_##kind, parts); }
+#define DEFINE(height, vectors, kind, parts, is_float) \
+    static void kind##_##height##_##vectors(const tile *t) { multiply_tile(t, height, vectors, add_##kind, parts, is_float); }
 #define MENTION(height, vectors, kind) kind##_##height##_##vectors,
 /* From the function add_<kind>, makes the table <kind>_tiles. */
-#define DEFINE_TILES(kind, parts) \
-    EACH_SHAPE(DEFINE, kind, parts) static tile_function *const kind##_tiles[] = {EACH_SHAPE(MENTION, kind)};
-
-DEFINE_TILES(floats, 1)
+#define DEFINE_TILES(kind, parts, is_float) \
+    EACH_SHAPE(DEFINE, kind, parts, is_float) static tile_function *const kind##_tiles[] = {EACH_SHAPE(MENTION, kind)};
 
 /* Every tile, over `taps` taps from `first_tap` and `k_size` steps from `first`. */
 static void multiply_chunk(const nox_matmul *p, tile_function *const *tiles, int64_t first_tap, int64_t taps, int64_t first,
                            int64_t k_size, bool resume) {
-    if (p->quantised) decode(p, first_tap * p->k_size + first, taps * k_size, p->quantised->decoded);
+    if (p->quantised) p->decode(p, first_tap * p->k_size + first, taps * k_size, p->quantised->decoded);
     const float *const panel = p->quantised ? p->quantised->decoded : p->panel + (first_tap * p->k_size + first) * p->width;
     const int64_t count = nox_ceil_div(p->row_count, NOX_TILE_ROWS), passes = nox_ceil_div(p->columns, NOX_TILE_COLUMNS);
     /* Between them the tiles fetch the chunk that comes next. */
@@ -126,9 +123,9 @@ static void add_to_totals(const nox_matmul *p, bool resume) {
             p->sums[at] = (float)(p->totals[at] = (resume ? p->totals[at] : 0) + p->sums[at]);
 }
 
-static void multiply(const nox_matmul *p, tile_function *const *tiles) {
+static void multiply(const nox_matmul *p, tile_function *const *tiles, bool is_float) {
     const int64_t lines = p->taps * p->k_size, fitting = (p->quantised ? NOX_DECODED_FLOATS : CHUNK_FLOATS) / p->width;
-    const int64_t most = tiles == floats_tiles ? nox_min(fitting, CHUNK_LINES) : fitting;
+    const int64_t most = is_float ? nox_min(fitting, CHUNK_LINES) : fitting;
     const bool is_long = p->totals && lines > NOX_LONG_SUM;
     if (lines <= most) {
         multiply_chunk(p, tiles, 0, p->taps, 0, p->k_size, p->resume);
@@ -145,46 +142,4 @@ static void multiply(const nox_matmul *p, tile_function *const *tiles) {
             done += own_taps * own_k;
             if (is_long && (done - in_totals >= NOX_LONG_SUM || done == lines)) add_to_totals(p, in_totals > 0), in_totals = done;
         }
-}
-
-void nox_multiply(const nox_matmul *p) {
-    if (!p->quantised || !multiply_few_rows(p)) multiply(p, floats_tiles);
-}
-
-#if NOX_LANES == 16
-#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 16, from + 1, from + 17, from + 2, from + 18, from + 3, \
-    from + 19, from + 4, from + 20, from + 5, from + 21, from + 6, from + 22, from + 7, from + 23)
-#elif NOX_LANES == 8
-#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 8, from + 1, from + 9, from + 2, from + 10, from + 3, from + 11)
-#else
-#define ZIP(a, b, from) __builtin_shufflevector(a, b, from, from + 4, from + 1, from + 5)
-#endif
-#if !defined(__clang__) && __GNUC__ < 12
-typedef int32_t picks __attribute__((vector_size(NOX_LANES * 4)));
-#define __builtin_shufflevector(a, b, ...) __builtin_shuffle(a, b, (picks){__VA_ARGS__})
-#endif
-
-/* Interleaving each line with the one half a square below, log2(lanes) times over, transposes the square. */
-static void transpose_square(const float *source, int64_t source_stride, float *target, int64_t target_stride) {
-    vector lines[NOX_LANES], zipped[NOX_LANES];
-    UNROLLED for (int r = 0; r < NOX_LANES; r++) lines[r] = *(const vector *)(source + r * source_stride);
-    UNROLLED for (int round = 0; round < __builtin_ctz(NOX_LANES); round++) {
-        UNROLLED for (int r = 0; r < NOX_LANES / 2; r++) {
-            zipped[2 * r] = ZIP(lines[r], lines[r + NOX_LANES / 2], 0);
-            zipped[2 * r + 1] = ZIP(lines[r], lines[r + NOX_LANES / 2], NOX_LANES / 2);
-        }
-        UNROLLED for (int r = 0; r < NOX_LANES; r++) lines[r] = zipped[r];
-    }
-    UNROLLED for (int r = 0; r < NOX_LANES; r++) *(vector *)(target + r * target_stride) = lines[r];
-}
-
-void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,
-                   int64_t target_stride) {
-    const int64_t whole_rows = rows - rows % NOX_LANES, whole_columns = columns - columns % NOX_LANES;
-    for (int64_t r = 0; r < whole_rows; r += NOX_LANES)
-        for (int64_t c = 0; c < whole_columns; c += NOX_LANES)
-            transpose_square(source + r * source_stride + c, source_stride, target + c * target_stride + r, target_stride);
-    for (int64_t r = 0; r < rows; r++)
-        for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
-            target[c * target_stride + r] = source[r * source_stride + c];
 }
