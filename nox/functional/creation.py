@@ -27,6 +27,7 @@ from nox.functional.support import (
 from nox.graph import scope
 from nox.graph.dims import is_dim
 from nox.graph.tensor import Tensor
+from nox.ir.scalar import fits
 from nox.ops import elementwise
 from nox.ops.external import Transfer
 from nox.symbolic import Dim, Shape
@@ -36,6 +37,8 @@ __all__ = [
     "arange", "constant", "copy_to", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like",
     "positions", "shape_of", "to", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_LONGEST_RANGE = 2**62  # between ends that come from data
 
 
 def extents(*size: Any) -> Shape:
@@ -93,7 +96,13 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None, device
         b.require(S.negate(S.eq(stride, 0)), "the step of a range is 0")
         span = S.select(S.ge(stride, 0), last - first, first - last)
         reach = max(S.bounds(span)[1], 1)  # a longer step gives the same count, and could overflow on the way
-        count = S.ceildiv(S.maximum(span, 0), S.clamp(S.maximum(stride, -stride), 1, reach))
+        longest = min(max(map(abs, S.bounds(stride))), reach)
+        if S.symbols(span, stride) and not fits(span + longest - 1, DataType.INT64):  # kernels count in 64 bits
+            reach = _LONGEST_RANGE
+            problem = ("the ends of a range, ", first, " and ", last, ", lie more than 2**62 apart")
+            b.require(S.le(S.maximum(span, -span), reach), *problem)
+        short = stride if fits(-stride, DataType.INT64) else S.maximum(stride, -reach)
+        count = S.ceildiv(S.maximum(span, 0), S.clamp(S.maximum(short, -short), 1, reach))
         return (_iota(count, device) * stride + first).cast(dtype or own)
     low, high, delta = (
         x.reshape(()).cast("float64") if isinstance(x, Tensor) else full((), x, torch.float64, device) for x in limits

@@ -44,6 +44,12 @@ def test_the_ends_of_int64_are_bounds_of_a_slice(tmp_path):
         twins.agree(torch.randn(5), *map(torch.tensor, ends))
 
 
+def test_the_ends_of_int64_are_steps_of_a_range(tmp_path):
+    twins = counted(lambda x, a, b: nox.arange(7, a, b), tmp_path)
+    for end, step in itertools.product([2, 10], [LEAST, -2, 2, MOST]):
+        twins.agree(torch.zeros(0), torch.tensor(end), torch.tensor(step))
+
+
 def test_a_large_uint64_is_no_negative_count(tmp_path):
     twins = counted(lambda x, a, b: nox.pad(x, (a, b)), tmp_path, "uint64")
     twins.refuse(torch.randn(5), np.array(2**64 - 1, np.uint64), np.array(0, np.uint64), match="exceeds any int64")

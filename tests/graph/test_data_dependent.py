@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -24,6 +26,18 @@ def test_a_range_from_data_needs_a_bound_and_keeps_to_it(target):
     with pytest.raises(nox.DomainError, match="5, but max_data_dim is 4"):
         module(5)
     assert [lists(module(n)) for n in (4, 0)] == [[[0, 2, 6, 12]], [[]]]
+
+
+@pytest.mark.parametrize("fixed", [None, 1, -(2**62)])
+def test_a_range_from_data_is_right_or_refused_at_the_ends_of_int64(fixed):
+    module = nox.compile(trace(lambda a, b, c: nox.arange(a, b, fixed or c), INT, INT, INT, max_data_dim=50))
+    ends, steps = [-(2**63), -(2**62), -3, 7, 10, 2**62, 2**63 - 1], [-(2**63), -2, 1, 2**62, 2**63 - 1]
+    for start, end, step in itertools.product(ends, ends, [fixed] if fixed else steps):
+        if abs(end - start) > 2**62:
+            with pytest.raises(nox.ShapeError, match=r"2\*\*62 apart"):
+                module(start, end, step)
+        elif not range(start, end, step)[50:]:
+            assert lists(module(start, end, step)) == [list(range(start, end, step))]
 
 
 def test_nms_keeps_boxes_by_falling_score(target):
