@@ -14,7 +14,9 @@
 /* False alarms: a model may compare a value with itself, or with a limit of its type. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
-#ifndef __clang__
+#ifdef __clang__
+#pragma GCC diagnostic ignored "-Wpass-failed" /* `omp simd` allows vectors, and some loops are better without */
+#else
 #pragma GCC diagnostic ignored "-Wbool-compare"
 #endif
 
