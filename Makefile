@@ -8,8 +8,9 @@ NOX_INSTALLED := $(VENV)/.installed-nox
 GPU_PYTHON ?= 3.12
 GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
+NEW_GCC := $(abspath $(VENV))/gcc-16
 
-.PHONY: demo test test-slow test-extras test-oldest-triton check-triton-models fuzz lint bench bench-generation gpu-check gpu-packages install
+.PHONY: demo test test-slow test-extras test-cross test-compilers test-oldest-triton check-triton-models fuzz lint bench bench-generation gpu-check gpu-packages install
 
 demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -27,6 +28,23 @@ test-extras:
 	.venv-extras/bin/python -m pip install --quiet --constraint requirements-dev.txt torch
 	.venv-extras/bin/python -m pip install --quiet --editable '.[tensorflow,ray]' pytest
 	.venv-extras/bin/python -m pytest tests/extras $(ARGS)
+
+# Exports for other processors, under QEMU. A test whose compiler or emulator is missing is skipped, and says so.
+test-cross: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -rs tests/cross $(ARGS)
+
+# The fuzzer's slice with clang, and with a current gcc where micromamba can install one. A warning fails it too.
+# clang's OpenMP threads would spin beside torch's.
+fuzz_with = CC="$(1) -Wall -Wextra -Werror" KMP_BLOCKTIME=0 $(BIN)/python -m pytest -n 2 tests/fuzz/test_random_graphs.py -k generated_c $(ARGS)
+test-compilers: $(INSTALLED)
+	command -v clang || { apt-get update --quiet && apt-get install --yes --quiet clang libomp-dev; }
+	$(call fuzz_with,clang)
+ifneq ($(shell command -v micromamba)$(wildcard $(NEW_GCC)/bin/gcc),)
+	test -x $(NEW_GCC)/bin/gcc || micromamba create --yes --quiet --prefix $(NEW_GCC) --channel conda-forge gcc=16
+	$(call fuzz_with,$(NEW_GCC)/bin/gcc)
+else
+	@echo "Not run with a current gcc: install micromamba to get one."
+endif
 
 # Builds kernels, scans their machine code, and launches them above the stand-in driver, with the oldest Triton.
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
