@@ -109,6 +109,7 @@ def fill(f: Filler) -> dict[str, Any]:
     return {
         "width": width,
         "key_block": KEY_BLOCK,
+        "block_keys": min(KEY_BLOCK, max(S.bounds(keys)[1], 1)),  # the most that a block really has
         "queries": body.dim(queries),
         "keys": body.dim(keys),
         "head_dim": head_dim,

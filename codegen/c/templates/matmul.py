@@ -61,6 +61,7 @@ def fill(f: Filler) -> dict[str, Any]:
     is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
     if S.at_most(S.product(w.shape[-4:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
+    decoded_floats = min(f.architecture.decoded_floats, most_taps * most_k * width)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     panel = (*f.stack, S.axis("panel", w.shape[-4]), 0, 0, 0)
     return {
@@ -75,7 +76,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "width": width,
         "whole_panels": S.exact_quotient(columns, width) is not None,
         "most_taps": most_taps,
-        "decoded_floats": row_floats * width if is_blockwise else f.architecture.decoded_floats if is_decoded else 0,
+        "decoded_floats": row_floats * width if is_blockwise else decoded_floats if is_decoded else 0,
         "row_floats": row_floats,
         "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,19 @@ def test_the_compiler_reports_less_stack_than_the_limit_for_the_deepest_call(tmp
     assert not [frame for each in frames.values() for frame in each if frame[-1] == "dynamic"]
     generated, microkernels = (sorted(int(frame[-2]) for frame in frames[key]) for key in (False, True))
     assert sum(generated[-2:]) + sum(microkernels[-4:]) < toolchain.STACK_BYTES
+
+
+def test_short_sequences_and_matmuls_work_in_small_arrays():
+    values = torch.randint(-99, 99, (32, 40), dtype=torch.int8)
+
+    def model(x):
+        return nox.scaled_dot_product_attention(x, x, x) @ nox.dequantize_linear(values, torch.tensor(0.01))
+
+    module = nox.compile(trace(model, (2, N, 32), domain={N: (1, 7)}), backend="c")
+    lengths = dict(re.findall(r"float (\w+)\[(\d+)\]", "".join(kernel.source for kernel in module.kernels)))
+    assert int(lengths["wide_keys"]) == 7 * 32 and int(lengths["decoded"]) <= 32 * 48
+    x = torch.randn(2, 7, 32)
+    assert_results(module(x), F.scaled_dot_product_attention(x, x, x) @ (values * 0.01), atol=1e-4)
 
 
 def test_a_kernel_with_too_large_a_frame_is_not_built():
