@@ -23,6 +23,8 @@ PROCESSORS = {  # the compiler's flags, and the board
     "m0": ("-mcpu=cortex-m0 -O0", "mps2-an385"),  # no division and no unaligned loads either
     "m7": ("-mcpu=cortex-m7 -mfloat-abi=hard -mfpu=fpv5-d16 -O2", "mps2-an500"),
 }
+MISSING = [tool for tool in (CC, "qemu-system-arm") if not shutil.which(tool)]
+pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {' and '.join(MISSING)}")
 
 
 def stack_bytes(header):
@@ -133,6 +135,7 @@ def test_a_library_from_make_does_what_its_module_does(module, tmp_path, process
     check_firmware(module, tmp_path, processor)
 
 
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 def test_a_library_from_cmake_does_what_its_module_does(module, tmp_path):
     folder, build, toolchain = module.export_c(tmp_path), tmp_path / "build", tmp_path / "cortex-m7.cmake"
     toolchain.write_text(
