@@ -8,7 +8,7 @@ CFLAGS := $(CPU) -O2 -Wall -Wextra -Werror
 BOARD := mps2-an386
 OUT := out
 
-# What the header allows for any compiler flags, and 1 KiB for the program's own. The program prints what it really took.
+# The header's bound for all models, and 1 KiB for the program's own. The program prints what it really took.
 STACK_BYTES = $$(awk '$$2 == "DIGITS_STACK_BYTES" {print $$3 + 1024}' $(OUT)/digits/digits.h)
 
 .PHONY: firmware run
