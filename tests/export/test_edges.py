@@ -74,9 +74,10 @@ def test_a_dim_that_only_state_has_does_not_hide_an_open_one(tmp_path):
 
 
 def test_ports_whose_names_meet_in_c_stay_apart(tmp_path):
-    with nox.Graph() as graph:
+    with nox.Graph(state_tensors={"model_out": nox.Tensor("model_out", (1,))}) as graph:
         x, other = nox.Tensor("x/*", (1,)), nox.Tensor("X", (1,))
-        for place, name in enumerate(["y", "y_bytes", "Y", "z_bytes", "z", "y_1"]):
+        nox.set_state("model_out", nox.get_state("model_out") + x)  # whose offset would be MODEL_OUT_AT
+        for place, name in enumerate(["y", "y_bytes", "Y", "z_bytes", "z", "y_1", "at"]):
             graph.add_output(x * place + other, name)
     Twins(graph, tmp_path, QUICK).agree(torch.randn(1), torch.randn(1))
 

@@ -48,7 +48,8 @@ class Export:
     """With `is_sanitized`, the process must have been started with `sanitizers.environment()`."""
 
     def __init__(self, graph, options, is_sanitized, is_optimised):
-        self._is_sanitized, self._turn, threads = is_sanitized, 0, options.get("threads", 1)
+        self._is_sanitized, threads = is_sanitized, options.get("threads", 1)
+        self._turn = 1  # the weights and the arena end at a guard page
         with mock.patch.object(CBinary, "built", lambda self, _: (self, 0)), mock.patch("nox.module.module.Instance"):
             module = nox.compile(graph, **{**options, "debug": False})  # only its sources are needed
         self._executable = module.compiled.executable
@@ -64,7 +65,6 @@ class Export:
         self._input = type("Input", (ctypes.Structure,), {"_fields_": [data, shape]})
         self._output = type("Output", (ctypes.Structure,), {"_fields_": [data, ("bytes", ctypes.c_size_t), shape]})
         self._instance = self._rubbish(library.fuzz_instance_bytes())
-        self._turn = 1  # an overrun is likelier than an underrun
         self._memory = self._placed(weights), self._rubbish(library.arena_bytes(threads))
         self._call("init", *(x for each in self._memory for x in (_address(each), ctypes.c_size_t(len(each)))), threads)
 
@@ -130,7 +130,7 @@ def _build(folder, flags, has_openmp):
     ]
     (folder / "ours.c").write_text("".join([_ADDITIONS, *functions]))
     settings = [f"CFLAGS={flags}", f"OPENMP={int(has_openmp)}", "OPS=ours.c" if ops else "LDLIBS=ours.c"]
-    shared = [each.read_text() for each in sorted(folder.glob("fuzz_[pt][ri]*.h"))]
+    shared = [each.read_text() for each in (folder / "fuzz_prelude.h", *sorted(folder.glob("fuzz_tiles*.h")))]
     keys = {
         each.with_suffix(".o"): f"fuzz_{cache.key_of(os.getenv('CC', ''), *settings[:2], each.read_text(), *shared)}"
         for each in folder.glob("fuzz_tiles_*.c")

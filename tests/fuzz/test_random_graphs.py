@@ -39,6 +39,12 @@ def test_generated_c_agrees_with_torch(seed):
     assert compared(case, "c") == compared(case, "reference") > 0
 
 
+def test_an_export_agrees_with_torch():
+    case = generator.generate(28, graphs=3, large=0, only=["loop branch state sized_by_data rearrange"], steps=(3, 6))
+    assert all(part in str(case) for part in ("set_state", "= for ", "= if ", "reverse_axes"))
+    assert compared(case, "exported c")
+
+
 @pytest.mark.parametrize("seed", range(100, 103))
 def test_generated_triton_agrees_with_torch(seed):
     assert compared(generator.generate(seed, graphs=2, large=0), "triton")

@@ -9,6 +9,7 @@ import torch
 import nox
 from nox.codegen.c import template
 from nox.codegen.c.body import CBody
+from nox.codegen.export.unit import Unit
 from tests.fuzz import checks, generator, sanitizers
 from tests.fuzz.workers import Died, Worker
 from tests.support import N, trace
@@ -55,6 +56,23 @@ def test_no_generic_kernel_leaves_its_buffers(worker, moves):
     case = generator.generate(0, 3, large=0, only=[moves], steps=(3, 6))
     message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized c")
     assert message is None and count, f"\n{case}\n{message}"
+
+
+def test_an_export_keeps_to_the_memory_that_it_asks_for(worker):
+    case = generator.generate(1, 2, large=0, only=["loop branch state sized_by_data"], steps=(3, 5))
+    message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized exported c")
+    assert message is None and count, f"\n{case}\n{message}"
+
+
+def examine_with_small_arena(case):
+    with mock.patch.object(Unit, "arena_bytes", 0):
+        return checks.examine(case, "sanitized exported c")
+
+
+@pytest.mark.slow
+def test_an_export_that_asks_for_too_little_is_caught(worker):
+    with pytest.raises(Died, match="AddressSanitizer"):
+        worker.call(f"{HERE}.examine_with_small_arena", generator.generate(1, 2, large=0, only=["state reduce"]))
 
 
 def run_with_overrun(compile):
