@@ -207,7 +207,7 @@ class _Passes:
 
     def _array(self, scalar: Scalar, length: int) -> str:
         name = self.body.fresh("kept")
-        self.body.line(self.body.array(spelling.value_type(scalar.dtype), name, length))
+        self.body.line(f"NOX_UNUSED {self.body.array(spelling.value_type(scalar.dtype), name, length)}")
         return name
 
     def _row_length(self) -> int:

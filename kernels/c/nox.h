@@ -18,6 +18,8 @@
 #pragma GCC diagnostic ignored "-Wpass-failed" /* `omp simd` allows vectors, and some loops are better without */
 #else
 #pragma GCC diagnostic ignored "-Wbool-compare"
+/* gcc cannot see that one loop reads only what another has written. */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 
 #define NOX_INLINE static inline __attribute__((always_inline, unused))

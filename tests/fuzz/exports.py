@@ -132,7 +132,7 @@ def _build(folder, flags, has_openmp):
     settings = [f"CFLAGS={flags}", f"OPENMP={int(has_openmp)}", "OPS=ours.c" if ops else "LDLIBS=ours.c"]
     shared = [each.read_text() for each in (folder / "fuzz_prelude.h", *sorted(folder.glob("fuzz_tiles*.h")))]
     keys = {
-        each.with_suffix(".o"): f"fuzz_{cache.key_of(os.getenv('CC', ''), *settings[:2], each.read_text(), *shared)}"
+        each.with_suffix(".o"): f"fuzz_{cache.key_of(os.getenv('CC', ''), flags, each.read_text(), *shared)}"
         for each in folder.glob("fuzz_tiles_*.c")
     }
     for path, key in keys.items():

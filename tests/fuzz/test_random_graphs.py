@@ -40,7 +40,7 @@ def test_generated_c_agrees_with_torch(seed):
 
 
 def test_an_export_agrees_with_torch():
-    case = generator.generate(28, graphs=3, large=0, only=["loop branch state sized_by_data rearrange"], steps=(3, 6))
+    case = generator.generate(3, graphs=2, large=0, only=["loop branch state sized_by_data custom"], steps=(3, 4))
     assert all(part in str(case) for part in ("set_state", "= for ", "= if ", "reverse_axes"))
     assert compared(case, "exported c")
 

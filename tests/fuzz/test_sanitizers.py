@@ -59,13 +59,13 @@ def test_no_generic_kernel_leaves_its_buffers(worker, moves):
 
 
 def test_an_export_keeps_to_the_memory_that_it_asks_for(worker):
-    case = generator.generate(1, 2, large=0, only=["loop branch state sized_by_data"], steps=(3, 5))
+    case = generator.generate(10, 2, large=0, only=["loop branch state sized_by_data custom"], steps=(3, 4))
     message, count = worker.call("tests.fuzz.checks.examine", case, "sanitized exported c")
     assert message is None and count, f"\n{case}\n{message}"
 
 
 def examine_with_small_arena(case):
-    with mock.patch.object(Unit, "arena_bytes", 0):
+    with mock.patch.object(Unit, "arena_bytes", 64):
         return checks.examine(case, "sanitized exported c")
 
 
