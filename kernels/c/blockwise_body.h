@@ -244,7 +244,6 @@ NOX_INLINE void multiply_blockwise(const nox_blockwise_matmul *p, const int bits
 #endif
         else if (p->width % NOX_TILE_COLUMNS == 0) /* the weights were packed for an architecture with wider vectors */
             for (int64_t column = 0; column < p->width; column += NOX_TILE_COLUMNS) multiply_unpacked(p, r, column, NOX_VECTORS, p->width, how);
-        else if (p->width == NOX_LANES) multiply_unpacked(p, r, 0, 1, NOX_LANES, how);
         else for (int64_t column = 0; column < p->width; column += NOX_LANES) multiply_unpacked(p, r, column, 1, p->width, how);
     }
     for (int64_t r = tiled; r < p->row_count; r++) {

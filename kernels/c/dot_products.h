@@ -33,7 +33,12 @@ static const union { int16_t each[2 * NOX_LANES]; halves all; } ones NOX_UNUSED 
 #define DOT(sums, a, b) __asm__(DOT_PRODUCT " %2, %1, %0" : "+" REGISTER(sums) : REGISTER(a), REGISTER(b))
 #endif
 
-#elif defined(__aarch64__) && defined(__linux__) && NOX_SIGNED_ACTIVATIONS && !defined(NOX_NO_DOT_PRODUCTS)
+#elif defined(__aarch64__) && NOX_SIGNED_ACTIVATIONS && !defined(NOX_NO_DOT_PRODUCTS)
 #define DOT_KIND NOX_NEON_DOT
-#define DOT(sums, a, b) __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b))
+#ifdef __ARM_FEATURE_DOTPROD
+#define ALLOW_DOT "" /* `.arch` would take away what else the compiler's flags allow */
+#else
+#define ALLOW_DOT ".arch armv8.2-a+dotprod\n\t"
+#endif
+#define DOT(sums, a, b) __asm__(ALLOW_DOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b))
 #endif

@@ -62,6 +62,8 @@ NOX_INLINE int nox_dot_kind(void) {
     const nox_cpu_leaf features = nox_cpuid(7, 0);
     return (features.c >> 11 & 1 ? NOX_AVX512_VNNI : 0) | (features.a >= 1 && nox_cpuid(7, 1).a >> 4 & 1 ? NOX_AVX_VNNI : 0);
 }
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+NOX_INLINE int nox_dot_kind(void) { return NOX_NEON_DOT; }
 #elif defined(__aarch64__) && defined(__linux__)
 unsigned long getauxval(unsigned long type);
 
