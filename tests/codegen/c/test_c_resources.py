@@ -64,7 +64,9 @@ def test_the_compiler_reports_less_stack_than_the_limit_for_the_deepest_call(tmp
 
     def collect(folder):
         for report in folder.glob("*.su"):
-            frames.setdefault(report.stem == "tiles", []).extend(map(str.split, report.read_text().splitlines()))
+            frames.setdefault(report.stem.startswith("tiles"), []).extend(
+                map(str.split, report.read_text().splitlines())
+            )
 
     monkeypatch.setenv("NOX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(toolchain, "_require_small_frames", collect)
