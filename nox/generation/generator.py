@@ -97,6 +97,15 @@ class Generator:
         parts = {name: module.contents for name, module in self.modules.items()}
         archive.save_together(path, parts, files, msgspec.to_builtins(record))
 
+    def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
+        """Writes a C library that needs no Python. Its defaults are those of `generation_config`, as it is now."""
+        from nox.generation.export.defaults import defaults_of
+        from nox.generation.export.library import export
+
+        defaults = defaults_of(self._model_class, self.config, self.generation_config, self.modules, self._limits)
+        companions = [part for each in _COMPANIONS if (part := getattr(self, each)) is not None]
+        return export(self.modules, self._limits, defaults, companions, folder, name)
+
     def __repr__(self) -> str:
         return f"<Generator of a {self._model_class.__name__}: context {self.context}, batch {self.batch}>"
 

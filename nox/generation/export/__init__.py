@@ -1,0 +1,1 @@
+"""Exports a generator as a C library."""
