@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import nox
 from nox import symbolic as S
-from nox.artifact.folder import Reader
+from nox.artifact.folder import MANIFEST, Reader
 from nox.cli import arrays, notation
 from nox.errors import DomainError, InputError
 from nox.loading import open_artifact
@@ -29,6 +29,13 @@ COMPILE_OPTIONS = ("backend", "arch", "dtype", "gear", "tf32", "quantize", *QUAN
 
 def is_artifact(path: str) -> bool:
     return os.path.isdir(path) or path.rstrip("/").endswith(".nox")
+
+
+def is_saved(name: str) -> bool:
+    """Tells an artifact from a model on Hugging Face or in a folder from save_pretrained."""
+    folder = Path(name)
+    has_checkpoint = any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
+    return not has_checkpoint and (folder.suffix == ".nox" or os.path.exists(folder / MANIFEST))
 
 
 def is_generator(path: str) -> bool:
@@ -96,7 +103,7 @@ def bounded_graph(args: Namespace, domain: Domain) -> Graph:
 def quantised(args: Namespace, graph: Graph) -> Graph:
     """The graph as `--quantize` asks for it."""
     if args.quantize is None:
-        if given := _given(args, QUANTISING_OPTIONS):
+        if given := given_options(args, QUANTISING_OPTIONS):
             raise InputError(f"{given} can apply only with --quantize; add it, as in --quantize static-int8")
         return graph
     from nox.compiler.interface import signature_of
@@ -112,11 +119,15 @@ def quantised(args: Namespace, graph: Graph) -> Graph:
     )
 
 
+def architectures(args: Namespace) -> list[str] | None:
+    return [name.strip() for text in args.arch for name in text.split(",")] or None
+
+
 def compile_graph(args: Namespace, graph: Graph) -> Module:
     return nox.compile(
         graph,
         backend=args.backend or "auto",
-        arch=[name.strip() for text in args.arch for name in text.split(",")] or None,
+        arch=architectures(args),
         gears=[notation.point("--gear", text) for text in args.gear],
         threads=args.threads,
         dtype=args.dtype,
@@ -136,7 +147,7 @@ def load_artifact(args: Namespace, path: str, ignored: Sequence[str] = (*IMPORT_
 
 
 def refuse_options(args: Namespace, path: str, options: Sequence[str]) -> None:
-    if given := _given(args, options):
+    if given := given_options(args, options):
         raise InputError(f"{path!r} is already compiled, so {given} cannot apply; give the .onnx file")
 
 
@@ -154,7 +165,7 @@ def open_with_graph(args: Namespace, more_dims: Mapping[str, Any] | None = None)
     return compile_graph(args, graph), graph
 
 
-def _given(args: Namespace, options: Sequence[str]) -> str:
+def given_options(args: Namespace, options: Sequence[str]) -> str:
     return ", ".join(f"--{name.replace('_', '-')}" for name in options if getattr(args, name, None))
 
 

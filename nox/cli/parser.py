@@ -69,6 +69,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--memory", action="store_true", help="draw the memory plan, as .svg, instead of the graph")
     _add_sampling_options(add, "the report has no times")
 
+    anything = "an .onnx file, an artifact, a saved generator, or a transformers model's name or folder"
+    add = command("export", "export:export", "write a C library that needs no Python", anything)
+    add("-o", "--output", required=True, metavar="FOLDER", help="where to write it; an earlier export is replaced")
+    add("--name", default="model", help="of the files, and the prefix of the C symbols (default: model)")
+    add("--context", type=_number(int, 1), metavar="N", help="a generator's most tokens (default: 2048)")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="change its generation config: num_beams=1")
+
     summary = "answer a prompt, chat or transcribe with a transformers model"
     sub = commands.add_parser("generate", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     sub.set_defaults(command="generate.command:generate", json=False)

@@ -25,7 +25,7 @@ _FOR_SPEECH = {"audio": "--audio", "language": "--language", "task": "--task"}
 
 def generate(args: Namespace) -> Outcome:
     try:
-        with _quiet_libraries():
+        with quiet_libraries():
             model = Model(args)
             if model.main_input_name == "input_ids":
                 _refuse(args, _FOR_SPEECH, "reads text", "give a speech model, such as openai/whisper-tiny")
@@ -67,7 +67,7 @@ def _settings(args: Namespace, model: Model) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _quiet_libraries() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     """They advise a programmer. Their errors stay, and so does a download's progress on a terminal."""
     logging: Any = transformers.logging
     with contextlib.ExitStack() as stack:

@@ -6,20 +6,20 @@ import os
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 import nox.generation
-from nox.artifact.folder import MANIFEST, require_replaceable
+from nox.artifact.folder import require_replaceable
 from nox.cli.generate.output import note
+from nox.cli.models import is_saved
 from nox.errors import DeviceError, InputError, ModelError
 from nox.generation import Generator, models
 from nox.utils.devices import device_name
 
-_CONTEXT = 2048
+CONTEXT = 2048
 _COMPILING = ("context", "quantize", "save")
 
 
@@ -27,7 +27,7 @@ class Model:
     def __init__(self, args: Namespace) -> None:
         self._args, self._saved, name = args, None, args.model
         self.notes: list[str] = []  # shown once no check can fail, so that an error stays one line
-        if _is_saved(name):
+        if is_saved(name):
             if given := [f"--{option}" for option in _COMPILING if getattr(args, option) is not None]:
                 raise InputError(
                     f"{name!r} is already compiled, so {', '.join(given)} cannot apply; give the original model"
@@ -37,10 +37,12 @@ class Model:
             self.main_input_name, self.can_grow = saved.main_input_name, _can_grow(saved.config, saved.context)
             self.tokenizer, self.feature_extractor = saved.tokenizer, saved.feature_extractor
         else:
-            _check_compile_options(args)
-            kind, self.config = _identify(name)
-            self.generation_config, self.main_input_name = _generation_config(name, self.config), kind.main_input_name
-            self.context = min(args.context or _CONTEXT, models.position_limit(self.config) or sys.maxsize)
+            check_compile_options(args)
+            if args.save is not None:
+                require_replaceable(args.save)
+            kind, self.config = identify(name)
+            self.generation_config, self.main_input_name = generation_config_of(name, self.config), kind.main_input_name
+            self.context = min(args.context or CONTEXT, models.position_limit(self.config) or sys.maxsize)
             self.can_grow = _can_grow(self.config, self.context)
             companions = models.companions(name, self.main_input_name == "input_ids")
             self.tokenizer, self.feature_extractor = companions.get("tokenizer"), companions.get("feature_extractor")
@@ -80,17 +82,11 @@ class Model:
         return ", or compile the model again with a larger --context" if self._saved else ", or give a larger --context"
 
 
-def _is_saved(name: str) -> bool:
-    folder = Path(name)
-    has_checkpoint = any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
-    return not has_checkpoint and (folder.suffix == ".nox" or os.path.exists(folder / MANIFEST))
-
-
 def _can_grow(config: Any, context: int) -> bool:
     return context < (models.position_limit(config) or sys.maxsize)
 
 
-def _identify(name: str) -> tuple[Any, Any]:
+def identify(name: str) -> tuple[Any, Any]:
     is_path = name.startswith((".", "~", os.sep)) or name.endswith(os.sep) or name.count(os.sep) > 1 or not name
     if os.path.isfile(name) or (is_path and not os.path.exists(name)):
         found = "is a file" if os.path.exists(name) else "does not exist"
@@ -101,7 +97,7 @@ def _identify(name: str) -> tuple[Any, Any]:
     return models.identify(name)
 
 
-def _generation_config(name: str, config: Any) -> Any:
+def generation_config_of(name: str, config: Any) -> Any:
     try:
         return GenerationConfig.from_pretrained(name)
     except OSError:  # older models keep these settings in config.json
@@ -109,7 +105,7 @@ def _generation_config(name: str, config: Any) -> Any:
             return GenerationConfig.from_model_config(config.get_config_dict(name)[0])
 
 
-def _check_compile_options(args: Namespace) -> None:
+def check_compile_options(args: Namespace) -> None:
     from nox.quantisation.schemes import scheme_of
 
     if args.quantize is not None and scheme_of(args.quantize).activations == "static":
@@ -117,5 +113,3 @@ def _check_compile_options(args: Namespace) -> None:
     device = torch.device(device_name(args.device or "cpu"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise DeviceError(f"--device is {args.device}, but torch sees {torch.cuda.device_count()} GPUs; use another")
-    if args.save is not None:
-        require_replaceable(args.save)
