@@ -29,8 +29,8 @@ def configured(generator, **settings):
 
 
 class Twins:
-    def __init__(self, generator, folder):
-        self.generator, self.folder = generator, make(generator.export_c(folder), cflags=QUICK)
+    def __init__(self, generator, folder, cflags=QUICK):
+        self.generator, self.folder = generator, make(generator.export_c(folder), cflags=cflags)
         side = python_side(folder)
         self.model, self.error = side["Model"](), side["Error"]
 
@@ -90,7 +90,7 @@ def test_a_seed_gives_the_tokens_that_it_gives_in_python(twins_of):
 def test_a_long_prompt_goes_in_chunks_and_a_long_sample_keeps_its_random_numbers(tmp_path):
     generator = nox.generation.compile(tiny("bloom"), context=1100, quantize="int8")
     generator.save(tmp_path / "saved")
-    twins = Twins(nox.generation.load(tmp_path / "saved"), tmp_path / "export")
+    twins = Twins(nox.generation.load(tmp_path / "saved"), tmp_path / "export", STRICT)  # -O0 rounds otherwise
     for length in (513, 514, 1030):
         twins.agree(prompt(length), max_new_tokens=3)
     twins.agree(prompt(2), do_sample=True, temperature=3.0, seed=1, min_new_tokens=400, max_new_tokens=400)
