@@ -38,7 +38,7 @@ static const union { int16_t each[2 * NOX_LANES]; halves all; } ones NOX_UNUSED 
 #ifdef __ARM_FEATURE_DOTPROD
 #define ALLOW_DOT "" /* `.arch` would take away what else the compiler's flags allow */
 #else
-#define ALLOW_DOT ".arch armv8.2-a+dotprod\n\t"
+#define ALLOW_DOT ".arch armv8.4-a+simd\n\t" /* clang 14 knows no `+dotprod`, and ignores an `.arch` without a `+` */
 #endif
 #define DOT(sums, a, b) __asm__(ALLOW_DOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b))
 #endif
