@@ -163,5 +163,5 @@ class _Probe(Engine):
         logits: Any = torch.zeros(1, 1, self._decoding.vocabulary)
         return Seq2SeqLMOutput(logits=logits)
 
-    def sample(self, input_ids: torch.Tensor, *_: Any, **arguments: Any) -> Any:  # type: ignore[override]
+    def sample(self, input_ids: torch.Tensor, *_: Any, **arguments: Any) -> Any:
         raise _Reached(tuple(input_ids[0].tolist()), arguments["generation_config"])
