@@ -1,11 +1,13 @@
 """Exports real models to C, builds them with make and with CMake, and sets them beside the Python module.
 
 Both builds take `-Wall -Wextra -Werror` and OpenMP, and must give the module's results bit for bit. A call is timed at
-the C API, with its outputs in place. A start is a whole run of `model_run`, with the weights in the page cache, beside
+the C API, with its outputs in place, and a generator through `model.py`.
+A start is a whole run of `model_run`, with the weights in the page cache, beside
 a Python process that imports only NumPy and ONNX Runtime.
 """
 
 import argparse
+import itertools
 import os
 import runpy
 import statistics
@@ -24,11 +26,12 @@ import torch
 import nox
 from bench import check, cli, timing
 from bench.model import Feeds, label
+from bench.real_inputs import SENTENCES
 from bench.runtimes import Call, Job
 
 STRICT = "-Wall -Wextra -Werror"
 SCHEMES = {"resnet50": "static-int8"}
-_STARTS = 9
+_STARTS, _TOKENS = 9, 64
 _PEER = """
 import sys, numpy as np, onnxruntime
 options = onnxruntime.SessionOptions()
@@ -125,12 +128,41 @@ def measure(job: Job, options: argparse.Namespace, result: cli.Result) -> None:
             result["start"]["onnxruntime"] = starts(peer, job.threads) | {"disk_bytes": disk_bytes}
 
 
+def generating(options: argparse.Namespace, result: cli.Result) -> None:
+    """Each call reads its whole prompt, since the two prompts that take turns begin differently."""
+    import nox.generation
+    from bench.generation.models import checkpoint
+
+    torch.set_num_threads(options.threads)
+    generator = nox.generation.compile(checkpoint("smollm2"), quantize="int4", threads=options.threads)
+    prompts = [generator.tokenizer(text, return_tensors="np")["input_ids"] for text in SENTENCES[:2]]
+    settings = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = generator.export_c(scratch)
+        libraries, result["make_seconds"] = build(folder)
+        side = runpy.run_path(str(folder / "model.py"))
+        models = [side["Model"](library=each, threads=options.threads) for each in libraries]
+        for model, ids in itertools.product(models, prompts):
+            check.compare(model(ids, **settings).values(), [generator.generate(ids, **settings).numpy()], "the export")
+        calls = {
+            "module": lambda: [generator.generate(ids, **settings) for ids in prompts],
+            "export": lambda: [models[0](ids, **settings) for ids in prompts],
+        }
+        times = timing.alternate(calls, options.rounds)
+        result["calls"] = {f"2 x {_TOKENS} tokens": {name: each.median_ms for name, each in times.items()}}
+
+
 def main() -> int:
     parser = cli.parser("python -m bench.export", __doc__, with_peers=False)
     parser.set_defaults(models=["minilm", "resnet50", "silero"])
     parser.add_argument("--rounds", type=cli.at_least(1), default=7, help="default: %(default)s")
+    parser.add_argument("--generator", action=argparse.BooleanOptionalAction, default=True, help="also SmolLM2")
     options = parser.parse_args()
     results = cli.measure_models(options, measure)
+    if options.generator:
+        results.append({"model": "smollm2, int4", "failures": {}})
+        with cli.recording_failure(results[-1], "generating", options):
+            generating(options, results[-1])
     calls = [
         {"model": result["model"], "shape": shape, **{f"{k} ms": f"{v:.3f}" for k, v in times.items()}}
         | {"ratio": f"{times['module'] / times['export']:.2f}"}
