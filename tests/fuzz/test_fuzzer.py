@@ -37,7 +37,7 @@ def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
             missing.discard(isinstance(node.op, elementwise.Map) and node.op.op)
         return function
 
-    monkeypatch.setattr(passes, "lower", lambda function, gear, lower=passes.lower: lower(note(function), gear))
+    monkeypatch.setattr(passes, "lower", lambda function, *rest, lower=passes.lower: lower(note(function), *rest))
     for seed in range(40):
         for move in WITH_MANY_FORMS + LOWERED if seed else generator.BY_NAME:
             if missing:

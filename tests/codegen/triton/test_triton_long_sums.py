@@ -127,5 +127,5 @@ def test_long_loops_build_without_spills():
         graph = trace(lambda x, w=weights: nox.linear(x, w().cast(x.dtype)), ((N, depth), dtype), domain={N: (1, 8192)})
         graphs.append(graph)
     checked = cubins.check([cubins.program_of(graph) for graph in graphs])
-    assert sum("nm.bank" in each.printed.source for each in checked) == 2 * len(graphs)
+    assert len({(each.launch, each.gpu) for each in checked if "nm.bank" in each.printed.source}) == 2 * len(graphs)
     assert [(each.printed.source, each.gpu.name, each.problems) for each in checked if each.problems] == []

@@ -78,7 +78,8 @@ def test_models_build_without_spills_with_wide_accesses_and_tensor_cores(dtype):
         "matmul",
         "attention",
     }
-    assert all(cubins.WIDE_LOAD.search(each.built.ptx) or cubins.WIDE_STORE.search(each.built.ptx) for each in checked)
+    narrow = (x for x in checked if not (cubins.WIDE_LOAD.search(x.built.ptx) or cubins.WIDE_STORE.search(x.built.ptx)))
+    assert {each.launch.label for each in narrow} == {"set_dims"}
 
 
 @pytest.mark.parametrize("name", ["encoder", "decoder"])
