@@ -8,6 +8,7 @@ import torch
 
 import nox
 from nox.runtime.instance import Instance
+from tests.faults.support import ctrl_c_works
 from tests.graph.flow import lists, repeat
 from tests.support import N
 
@@ -76,12 +77,9 @@ def test_ctrl_c_waits_for_the_updates(monkeypatch):
         real(instance, lambda: (os.kill(os.getpid(), signal.SIGINT), write()), *arguments, **options)
 
     monkeypatch.setattr(Instance, "_commit", interrupted)
-    module, before = nox.compile(momentum()), signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            module(torch.ones(ROWS), 0)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    module = nox.compile(momentum())
+    with ctrl_c_works(), pytest.raises(KeyboardInterrupt):
+        module(torch.ones(ROWS), 0)
     assert module.state["weight"].eq(0).all() and module.state["velocity"].eq(1).all()
 
 

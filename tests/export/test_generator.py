@@ -13,6 +13,7 @@ import transformers
 
 import nox.generation
 from tests.export.support import STRICT, make, python_side, run
+from tests.faults.support import ctrl_c_works
 from tests.generation.support import VOCABULARY, generator_of, prompt, tiny, word_tokenizer
 
 QUICK = f"{STRICT} -O0"
@@ -142,7 +143,7 @@ def test_a_callback_sees_each_token_and_can_stop(twins_of):
     assert (seen, found["sequences"][0].tolist()) == (whole[5:8], whole[:8])
     with pytest.raises(ZeroDivisionError):
         twins.model(prompt(5), callback=lambda token: 1 / 0)
-    with pytest.raises(KeyboardInterrupt):
+    with ctrl_c_works(), pytest.raises(KeyboardInterrupt):
         twins.model(prompt(5), callback=lambda token: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(twins.error, match="cannot call the model"):
         twins.model(prompt(5), callback=lambda token: twins.model([3]))
