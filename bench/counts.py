@@ -19,8 +19,8 @@ from nox.graph.freeze import freeze
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
 from nox.ir.kernel import extent
+from nox.ops.attention import Attention
 from nox.ops.indexing import Gather
-from nox.ops.linear import Attention
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import lower_precision

@@ -11,9 +11,9 @@ from functools import cache
 
 from nox.codegen.fusion.mask_tables import bands_of
 from nox.ir.graph import Node, Value
+from nox.ops.attention import Attention
 from nox.ops.elementwise import Iota, unbroadcast, uniform
 from nox.ops.indexing import Concat
-from nox.ops.linear import Attention
 from nox.ops.primitive import Primitive
 
 _MAX_COST = 32  # in additions; most of them become one comparison of indices

@@ -13,7 +13,8 @@ from typing import TypeGuard
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.scalar import Scalar
-from nox.ops.linear import Attention, Matmul
+from nox.ops.attention import Attention
+from nox.ops.linear import Matmul
 from nox.runtime.program import Launch
 
 _CONTINUOUS = ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "cast", "exp", "tanh", "erf")

@@ -1,11 +1,10 @@
-"""Matmul, conv and attention. Each back end rewrites them into its own templates or library calls."""
+"""Matmul and conv. Each back end rewrites them into its own templates or library calls."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -13,20 +12,15 @@ import torch
 from nox import symbolic as S
 from nox.dtypes import as_torch
 from nox.errors import ShapeError
-from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
-from nox.ir.scalar import Scalar
-from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
 from nox.ops.indexing import Gather, pad
-from nox.ops.primitive import Array, Lowering, Templated, has_dense_rows, ints
+from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
 from nox.utils.chunks import CHUNK_ELEMENTS
-
-T = TypeVar("T")
 
 _LONGEST_SUM = 2048
 ROW_BLOCK = 32
@@ -56,14 +50,14 @@ class Matmul(Templated):
 
     def evaluate(self, *inputs: Array) -> Array:
         a, b = rounded_by_block(inputs[0]) if self.quantises_rows else inputs[0], inputs[1]
-        return _product(a, b)
+        return matrix_product(a, b)
 
 
-def _product(a: Array, b: Array) -> Array:
+def matrix_product(a: Array, b: Array) -> Array:
     """A library may add all the terms one after another, so a long float32 sum is taken in parts."""
     if a.dtype == np.float32 and a.shape[-1] > _LONGEST_SUM:
         parts = (slice(start, start + _LONGEST_SUM) for start in range(0, a.shape[-1], _LONGEST_SUM))
-        total = sum(_product(a[..., part], b[..., part, :]).astype(np.float64) for part in parts)
+        total = sum(matrix_product(a[..., part], b[..., part, :]).astype(np.float64) for part in parts)
         return np.asarray(total, np.float32)
     is_quick = a.dtype.kind == "f" or a.dtype == np.int32  # NumPy's integer matmul is a plain loop
     return (as_torch(a) @ as_torch(b)).numpy() if is_quick else np.asarray(a @ b)
@@ -103,58 +97,6 @@ class Conv(Templated):
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]
         y = convolve(as_torch(x).to(wide), as_torch(w).to(wide), None, self.strides, 0, self.dilations, self.groups)
         return y.numpy() if x.dtype.kind == "f" else y.numpy().astype(np.int64).astype(x.dtype)
-
-
-@dataclass(frozen=True)
-class Attention(Templated):
-    """`softmax(adjust(q @ k.T)) @ v` for q `[..., M, D]`, k `[..., N, D]` and v `[..., N, E]`.
-
-    Each step of `adjust` is a scalar op, with the place of the running score among its operands. Its other operands
-    are the inputs after v, in order, each of shape `[..., M, N]`: scales, biases and masks are all such steps.
-    With a float32 q, each of k and v may have a 16-bit type.
-    """
-
-    steps: tuple[tuple[str, int], ...]
-    zeroed: Literal["none", "masked", "nan"] = "none"
-    """Which rows give zeros in place of NaN: those whose scores are all -inf, or all whose softmax is NaN."""
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[2].shape[-1]))
-
-    def evaluate(self, *inputs: Array) -> Array:
-        q, k, v, *extras = inputs
-        scores = self.adjust(q @ k.swapaxes(-1, -2), extras, lambda op, *args: SCALAR_OPS[op].reference(*args))
-        weights = torch.softmax(as_torch(scores), -1).numpy()
-        if self.zeroed != "none":
-            weights = np.where(
-                np.isnan(weights) if self.zeroed == "nan" else np.isneginf(scores).all(-1, keepdims=True), 0, weights
-            )
-        return _product(weights, v)
-
-    def adjust(self, score: T, extras: Sequence[T], do: Callable[..., T]) -> T:
-        """Applies the steps, with `do(op, *operands)` for each."""
-        left = list(extras)
-        for op, place in self.steps:
-            others = [left.pop(0) for _ in range(SCALAR_OPS[op].arity - 1)]
-            score = do(op, *others[:place], score, *others[place:])
-        return score
-
-    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
-        return S.product(operands[1][:-1]) * result[-2] * (operands[0][-1] + result[-1])
-
-    def addressed(self, count: int) -> int:
-        return 3
-
-    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
-        return has_dense_rows(shape, strides)
-
-    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
-        def score(at: Lowering, index: Shape) -> Scalar:
-            extras = [at.read(operand, index) for operand in range(3, len(inputs))]
-            start: Scalar = K.Hole(inputs[0].dtype.compute, "score")
-            return self.adjust(start, extras, K.apply)
-
-        return (*inputs[0].shape[:-1], inputs[1].shape[-2]), score
 
 
 def rounded_by_block(x: Array) -> Array:

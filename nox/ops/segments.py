@@ -19,7 +19,7 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType
 from nox.ir.scalar import Scalar
-from nox.ops.linear import Attention
+from nox.ops.attention import Attention
 from nox.ops.primitive import Array, Lowering, Templated
 from nox.ops.reduction import Reduce
 from nox.symbolic import Dim, Shape

@@ -14,9 +14,10 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ops import views
+from nox.ops.attention import Attention
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Map, apply, full, unbroadcast, uniform
-from nox.ops.linear import Attention, Matmul
+from nox.ops.linear import Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.rewrite import Match

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Node, Region, Value
+from nox.ops.attention import Attention
 from nox.ops.elementwise import Cast
-from nox.ops.linear import Attention
 from nox.ops.primitive import ViewPrimitive
 from nox.passes.kv_caches import Cache, find_caches
 from nox.passes.rewrite import rewrite

@@ -20,10 +20,11 @@ from nox.errors import UnsupportedError
 from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
+from nox.ops.attention import Attention
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
 from nox.ops.indexing import Gather
-from nox.ops.linear import Attention, Conv, Matmul
+from nox.ops.linear import Conv, Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.ops.widen import Widen, stored

@@ -9,7 +9,7 @@ import transformers
 import nox.generation
 from bench import cubins
 from nox.generation import compiling
-from nox.ops.linear import Attention
+from nox.ops.attention import Attention
 from nox.runtime import program as P
 from tests.codegen.triton.races import watched
 from tests.generation.support import prompt

@@ -23,9 +23,9 @@ from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.kernel import Kernel, Operand, extent
 from nox.ir.scalar import Scalar
+from nox.ops.attention import Attention
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
-from nox.ops.linear import Attention
 from nox.ops.primitive import ints
 from nox.ops.segments import SegmentAttention
 from nox.passes.rewrite import Match

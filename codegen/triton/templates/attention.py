@@ -25,7 +25,7 @@ from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Operand, ScoreModifier, extent
 from nox.ir.scalar import Scalar
-from nox.ops.linear import Attention
+from nox.ops.attention import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from nox.symbolic import Dim, Shape, Sym

@@ -15,7 +15,7 @@ from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
 from nox.codegen.triton.spec import GPU_SPECS, IMPORTS, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul
-from nox.ops.linear import Attention
+from nox.ops.attention import Attention
 from nox.ops.segments import SegmentAttention
 from nox.runtime.program import Launch
 from tests.codegen.triton import cases
