@@ -18,7 +18,7 @@ from nox.ir.graph import TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, Copy, cast, unbroadcast, uniform
-from nox.ops.indexing import pad
+from nox.ops.indexing import Pad, pad
 from nox.ops.linear import ROW_BLOCK, rounded_by_block
 from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
@@ -201,6 +201,18 @@ def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None =
     split = b.emit(views.Reshape((*stack, lines, each, panels, width)), pad(b, y, none, (*none[2:], *missing)))
     ordered = b.emit(Copy(), views.transpose(b, split, [*range(n), n + 2, n, n + 3, n + 1]))
     return views.broadcast(b, ordered, (*batch, panels, lines, width, each))
+
+
+def in_words(b: Builder, x: Value, axis: int, groups: int = 1) -> Value:
+    """Pads each group of an axis of quantised values with zeros, to whole words."""
+    axis, each = axis % x.rank, WORD_BYTES // x.dtype.itemsize
+    size = x.shape[axis] // groups
+    if (whole := S.ceildiv(size, each) * each) == size:
+        return x
+    none = (0,) * (x.rank + 1)
+    grouped = b.emit(views.Reshape((*x.shape[:axis], groups, size, *x.shape[axis + 1 :])), x)
+    padded = b.emit(Pad(none, views.replaced(none, axis + 1, whole - size)), grouped, b.scalar(0, x.dtype, x.device))
+    return b.emit(views.Reshape(views.replaced(x.shape, axis, groups * whole)), padded)
 
 
 def _unpacked(panels: Array, columns: Dim) -> Array:

@@ -13,9 +13,10 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv, conv_as_reduction
 from nox.ops.elementwise import apply, uniform
 from nox.ops.indexing import Pad, pad
-from nox.ops.linear import Conv, Matmul, conv_as_reduction
+from nox.ops.linear import Matmul
 from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
 from nox.passes.patterns import leading_to

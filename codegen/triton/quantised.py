@@ -17,9 +17,10 @@ from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv, conv_as_reduction
 from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import Pad, pad
-from nox.ops.linear import Conv, Matmul, conv_as_reduction, matmul_as_reduction
+from nox.ops.linear import Matmul, matmul_as_reduction
 from nox.ops.primitive import Array, Packing, Templated, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
 from nox.ops.widen import Widen

@@ -24,7 +24,8 @@ from nox.codegen.triton.templates.pointwise_conv import pointwise_conv
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
-from nox.ops.linear import Conv, Matmul, conv_as_reduction, gathers_matrices, matmul_as_reduction
+from nox.ops.conv import Conv, conv_as_reduction
+from nox.ops.linear import Matmul, gathers_matrices, matmul_as_reduction
 from nox.ops.reduction import Reduce
 from nox.passes.integer_matmuls import IntegerMatmuls
 from nox.passes.rewrite import Match

@@ -23,7 +23,7 @@ from nox.functional.support import (
     value,
 )
 from nox.graph.tensor import Tensor
-from nox.ops import linear, views
+from nox.ops import conv, views
 from nox.symbolic import Dim
 
 __all__ = [
@@ -200,7 +200,7 @@ def unfold(input: Tensor, dimension: int, size: Any, step: int) -> Tensor:
     """Windows along one axis; each window's elements are a new last axis."""
     axis = as_axis(dimension, input.ndim)
     return movedim(
-        emit(linear.windows, movedim(input, axis, -1), [as_dim(size)], [as_count("step", step)], [1]), -2, axis
+        emit(conv.windows, movedim(input, axis, -1), [as_dim(size)], [as_count("step", step)], [1]), -2, axis
     )
 
 

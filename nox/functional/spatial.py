@@ -31,7 +31,8 @@ from nox.functional.support import (
 )
 from nox.graph.tensor import Tensor
 from nox.ir.scalar_ops import identity
-from nox.ops import indexing, linear
+from nox.ops import conv as primitives
+from nox.ops import indexing
 from nox.ops.folding import constant_of
 from nox.symbolic import Dim, Shape
 
@@ -80,7 +81,9 @@ def conv(
         one_of("padding at this stride", padding, ("same", "valid") if set(strides) == {1} else ("valid",))
         spans = [(k - 1) * d if padding == "same" else 0 for k, d in zip(w.dims[2:], dilations)]
         padding = [(span // 2, span - span // 2) for span in spans]
-    y = emit(linear.conv, x, w, linear.Conv(strides, dilations, *_sides(padding, rank), as_count("groups", groups)))
+    y = emit(
+        primitives.conv, x, w, primitives.Conv(strides, dilations, *_sides(padding, rank), as_count("groups", groups))
+    )
     return y if bias is None else y + per_channel(y, bias)[0]
 
 
@@ -156,7 +159,7 @@ def pooling_windows(
     for axis, (low, high, size, step, gap) in enumerate(zip(*_sides(padding, rank), sizes, strides, dilations), 2):
         # Under `ceil_mode` one more window may hang over the end, unless it would start in the padding.
         amounts[axis] = (low, S.minimum(high + step - 1, gap * (size - 1)) if ceil_mode else high)
-    return emit(linear.windows, _padded(x, amounts, fill), sizes, strides, dilations)
+    return emit(primitives.windows, _padded(x, amounts, fill), sizes, strides, dilations)
 
 
 def _geometry(

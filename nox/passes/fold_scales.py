@@ -16,8 +16,9 @@ from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import Cast, Map, apply
-from nox.ops.linear import Conv, Matmul
+from nox.ops.linear import Matmul
 from nox.passes.patterns import per_channel
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 from nox.utils.chunks import chunks

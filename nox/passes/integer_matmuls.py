@@ -18,9 +18,10 @@ from nox.dtypes import DataType, as_torch
 from nox.ir.graph import Operation, Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import Bitcast, Cast, Map, apply, cast, full, uniform
 from nox.ops.indexing import pad
-from nox.ops.linear import Conv, Matmul
+from nox.ops.linear import Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize, Quantised, parts_of, quantised
 from nox.ops.reduction import reduce

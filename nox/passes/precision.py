@@ -22,9 +22,10 @@ from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.attention import Attention
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
 from nox.ops.indexing import Gather
-from nox.ops.linear import Conv, Matmul
+from nox.ops.linear import Matmul
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.ops.widen import Widen, stored

@@ -16,7 +16,8 @@ from nox.graph.thaw import thaw
 from nox.ir.graph import Function
 from nox.ir.verify import verify_function
 from nox.ops.builder import SHARED_CONSTANT_BYTES
-from nox.ops.linear import Conv, Matmul
+from nox.ops.conv import Conv
+from nox.ops.linear import Matmul
 from nox.ops.primitive import Primitive
 from nox.ops.widen import Widen
 from nox.passes.dead_code import remove_dead_code

@@ -13,8 +13,8 @@ from nox.errors import InputError
 from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import apply, uniform
-from nox.ops.linear import Conv
 from nox.passes.patterns import bias_after
 from nox.quantisation.activations import Activation, activations_for, with_fixed_range
 from nox.quantisation.calibration import Watcher

@@ -12,9 +12,10 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, Node, Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import Cast, unbroadcast
 from nox.ops.indexing import Gather
-from nox.ops.linear import Conv, Matmul, matmul
+from nox.ops.linear import Matmul, matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.ops.widen import stored

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 import nox
 from nox.graph.freeze import freeze
-from nox.ops.linear import Conv, Matmul
+from nox.ops.conv import Conv
+from nox.ops.linear import Matmul
 from nox.ops.quantised import quantised
 from nox.ops.reduction import Reduce
 from tests.quantised.stored import dequantised

@@ -18,7 +18,7 @@ from nox.codegen.c.filler import Filler
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.ir.graph import TensorType, Value
 from nox.ir.kernel import Kernel, extent
-from nox.ops.linear import Conv
+from nox.ops.conv import Conv
 from nox.ops.primitive import Templated, ints, is_dense
 from nox.symbolic import Dim, Shape
 from nox.symbolic.printer import PRODUCT

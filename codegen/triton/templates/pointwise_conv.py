@@ -17,8 +17,8 @@ from nox.codegen.triton.tile import is_multiple
 from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
+from nox.ops.conv import Conv
 from nox.ops.elementwise import Copy
-from nox.ops.linear import Conv
 from nox.symbolic import Dim, Shape
 
 

@@ -16,7 +16,7 @@ from nox.functional.support import as_dim, builder, emit, value
 from nox.graph.tensor import Tensor
 from nox.onnx.operator import ONNXNode, operator
 from nox.onnx.operators.common import Windows, choice, optional_inputs, required_dims, windows_of
-from nox.ops import linear, views
+from nox.ops import conv, views
 from nox.symbolic import Dim, Shape
 
 _UNROLLED_SAMPLES = 4
@@ -110,7 +110,7 @@ def _folded(step: Callable[[Tensor, Tensor], Tensor], start: Tensor, count: Dim)
 def _tap_positions(windows: Windows, spatial: Shape, device: str) -> list[Tensor]:
     """For each spatial axis, where each tap of each window lies in the padded input, as `[*sizes, *counts]`."""
     padded = [n + sum(sides) for n, sides in zip(spatial, windows.padding)]
-    shape = (*windows.sizes, *linear.window_counts(padded, windows.sizes, windows.strides, windows.dilations))
+    shape = (*windows.sizes, *conv.window_counts(padded, windows.sizes, windows.strides, windows.dilations))
     return [
         nox.positions(shape, axis, device) * gap + nox.positions(shape, len(spatial) + axis, device) * step
         for axis, (gap, step) in enumerate(zip(windows.dilations, windows.strides))

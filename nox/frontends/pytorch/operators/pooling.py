@@ -13,7 +13,7 @@ from nox.functional.phases import overlap_add
 from nox.functional.spatial import located_maxima, pooling_windows
 from nox.functional.support import per_axis
 from nox.graph.tensor import Tensor
-from nox.ops.linear import window_counts
+from nox.ops.conv import window_counts
 
 same_as_factory(" ".join(f"{kind}_pool{n}d" for kind in ("max", "adaptive_avg") for n in (1, 2, 3)))
 same_as_factory("avg_pool1d")

@@ -1,0 +1,117 @@
+"""Convs and sliding windows. Each back end rewrites a conv into its own templates or library calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from nox import symbolic as S
+from nox.dtypes import as_torch
+from nox.errors import ShapeError
+from nox.ir.graph import TensorType, Value
+from nox.ops import views
+from nox.ops.builder import Builder
+from nox.ops.elementwise import apply
+from nox.ops.indexing import pad
+from nox.ops.linear import LONGEST_SUM
+from nox.ops.primitive import Array, Templated, ints
+from nox.ops.reduction import reduce
+from nox.symbolic import Dim, Shape
+from nox.utils.chunks import CHUNK_ELEMENTS
+
+
+@dataclass(frozen=True)
+class Conv(Templated):
+    """`[N, C, *spatial]` correlated with `[O, C / groups, *taps]`, after zero padding that is not negative."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, w = inputs
+        return x.with_shape((x.shape[0], w.shape[0], *self.counts(x.shape[2:], w.shape[2:])))
+
+    def counts(self, spatial: Shape, taps: Shape) -> Shape:
+        """The spatial extents of the result."""
+        padded = [n + low + high for n, low, high in zip(spatial, self.before, self.after)]
+        return window_counts(padded, taps, self.strides, self.dilations)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, w = inputs
+        shape = ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:])))
+        if x.size == 0 or w.size == 0:
+            return np.zeros(shape, x.dtype)
+        if len(x) > 1 and max(x[0].size, math.prod(shape[1:])) > CHUNK_ELEMENTS:  # torch copies both to other layouts
+            result = np.empty(shape, x.dtype)
+            for i in range(len(x)):
+                result[i] = self.evaluate(x[i : i + 1], w)[0]
+            return result
+        x = np.pad(x, [(0, 0), (0, 0), *zip(ints(self.before), ints(self.after))])
+        wide = torch.float32 if x.dtype == np.float32 and w[0].size <= 4 * LONGEST_SUM else torch.float64
+        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]
+        y = convolve(as_torch(x).to(wide), as_torch(w).to(wide), None, self.strides, 0, self.dilations, self.groups)
+        return y.numpy() if x.dtype.kind == "f" else y.numpy().astype(np.int64).astype(x.dtype)
+
+
+def conv(b: Builder, x: Value, w: Value, op: Conv) -> Value:
+    if not (x.rank == w.rank == len(op.strides) + 2 <= 5) or x.dtype is not w.dtype:
+        raise ShapeError(
+            f"{b.where}a conv in {len(op.strides)} dims (1 to 3) needs an input and a weight of rank "
+            f"{len(op.strides) + 2} and of one type, not {x.type} and {w.type}"
+        )
+    b.require(int(op.groups > 0), f"groups is {op.groups}, but must be positive")
+    b.require(S.eq(w.shape[0] % op.groups, 0), f"{op.groups} groups do not divide ", w.shape[0], " filters")
+    x = views.conform(
+        b, x, views.replaced(x.shape, 1, w.shape[1] * op.groups), "the input's channels do not fit the weight"
+    )
+    if not all(map(S.nonnegative, op.before + op.after)):
+        x, none = pad(b, x, (0, 0, *op.before), (0, 0, *op.after)), (0,) * len(op.before)
+        op = Conv(op.strides, op.dilations, none, none, op.groups)
+    padded = [n + low + high for n, low, high in zip(x.shape[2:], op.before, op.after)]
+    _require_fit(b, padded, w.shape[2:], op.strides, op.dilations)
+    return b.emit(op, x, w)
+
+
+def conv_as_reduction(b: Builder, op: Conv, x: Value, w: Value) -> Value:
+    """The default definition of `Conv`, for what no template covers."""
+    n, taps = len(op.strides), w.shape[2:]
+    padded = pad(b, x, (0, 0, *op.before), (0, 0, *op.after))
+    counts = op.counts(x.shape[2:], taps)
+    patches = b.emit(views.Window(counts, taps, op.strides, op.dilations), padded)
+    patches = views.reshape(b, patches, (x.shape[0], op.groups, 1, w.shape[1], *counts, *taps))
+    filters = views.reshape(b, w, (op.groups, w.shape[0] // op.groups, w.shape[1], *(1,) * n, *taps))
+    sums = reduce(b, "add", apply(b, "mul", patches, filters), [3, *range(4 + n, 4 + 2 * n)])
+    return views.reshape(b, sums, (x.shape[0], w.shape[0], *counts))
+
+
+def window_counts(
+    spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
+) -> Shape:
+    """How many windows fit along each axis."""
+    spans = (dilation * (size - 1) + 1 for size, dilation in zip(sizes, dilations))
+    return tuple(S.maximum((n - span + step) // step, 0) for n, span, step in zip(spatial, spans, strides))
+
+
+def windows(b: Builder, x: Value, sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Value:
+    """Every window that fits in the last axes: `[..., *spatial]` becomes `[..., *counts, *sizes]`."""
+    spatial = x.shape[x.rank - len(sizes) :]
+    _require_fit(b, spatial, sizes, strides, dilations)
+    counts = window_counts(spatial, sizes, strides, dilations)
+    return b.emit(views.Window(counts, tuple(sizes), tuple(strides), tuple(dilations)), x)
+
+
+def _require_fit(
+    b: Builder, spatial: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
+) -> None:
+    if min(*strides, *dilations) < 1:
+        raise ShapeError(f"{b.where}strides {list(strides)} and dilations {list(dilations)} must be positive")
+    for n, size, dilation in zip(spatial, sizes, dilations, strict=True):
+        span = dilation * (size - 1) + 1
+        b.require(S.ge(size, 1) * S.ge(n, span), "a window of span ", span, " does not fit in a padded extent of ", n)
