@@ -207,7 +207,7 @@ class _Lowering:
         for node in region.nodes:
             op = node.op
             if isinstance(op, Check):
-                yield _requirement(op)
+                yield from () if op.is_known else [_requirement(op)]
             elif isinstance(op, ReadDim) and (contents := node.inputs[0].contents):
                 yield P.Bind((op.symbol,), contents)
             elif isinstance(op, ReadDim):

@@ -25,6 +25,7 @@ from nox.passes.hoist import hoist_invariants
 from nox.passes.index_formulas import simplify_indexing
 from nox.passes.kv_caches import store_caches
 from nox.passes.layouts import choose_layouts
+from nox.passes.marks import drop_marks
 from nox.passes.pack_int4 import pack_int4
 from nox.passes.precision import lower_precision
 from nox.passes.rewrite import Match, rewrite
@@ -54,6 +55,7 @@ def _by_targets(method: Callable[[Target], Callable[[Any], Any]]) -> Callable[[A
 
 PASSES = (
     Pass("remove dead code", lambda f, job, gear: remove_dead_code(f), for_reference=True),
+    Pass("drop the marks for gradients", lambda f, job, gear: drop_marks(f), for_reference=True),
     Pass("fold scales into weights", lambda f, job, gear: fold_scales(f)),
     Pass("partition", _by_targets(lambda target: target.partition)),
     Pass("narrow to 16 bits", lambda f, job, gear: lower_precision(f, job.options.dtype), for_reference=True),

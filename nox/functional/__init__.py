@@ -10,6 +10,7 @@ from nox.functional.distinct import *  # noqa: F403
 from nox.functional.error_function import *  # noqa: F403
 from nox.functional.float_bits import *  # noqa: F403
 from nox.functional.gamma_function import *  # noqa: F403
+from nox.functional.gradients import *  # noqa: F403
 from nox.functional.histograms import *  # noqa: F403
 from nox.functional.interpolation import *  # noqa: F403
 from nox.functional.joining import *  # noqa: F403

@@ -27,7 +27,7 @@ from nox.ops import conv, views
 from nox.symbolic import Dim
 
 __all__ = [
-    "broadcast_tensors", "broadcast_to", "clone", "contiguous", "detach", "diagonal", "expand", "expand_as", "flatten",
+    "broadcast_tensors", "broadcast_to", "clone", "contiguous", "diagonal", "expand", "expand_as", "flatten",
     "flip", "moveaxis", "movedim", "narrow", "permute", "pixel_shuffle", "pixel_unshuffle", "reshape", "reshape_as",
     "select", "slice_axis", "squeeze", "swapaxes", "t", "transpose", "unflatten", "unfold", "unsqueeze", "view",
     "view_as",
@@ -242,4 +242,4 @@ view_as = named(
     "view_as", "`reshape` to the shape of `other`.", lambda input, other: reshape(input, tensor(other).dims)
 )
 view, broadcast_to = reshape, expand
-contiguous, detach, reshape_as, moveaxis, swapaxes = clone, clone, view_as, movedim, transpose
+contiguous, reshape_as, moveaxis, swapaxes = clone, view_as, movedim, transpose

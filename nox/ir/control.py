@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nox.errors import NoxError
 from nox.ir.graph import Operation, Region
@@ -16,7 +16,11 @@ class Check(Operation):
     condition: Dim
     error: type[NoxError]
     message: tuple[str | Dim, ...]
+    is_known: bool = False  # it holds, and only tells the passes what later nodes rely on
     can_fail = True
+
+    def unchecked(self) -> Check:
+        return replace(self, is_known=True)
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,10 @@ class Operation:
         """The step that carries out an external operation."""
         raise NotImplementedError
 
+    def unchecked(self) -> Self:
+        """The operation where it is known not to fail, because the forward pass has checked the same."""
+        return self
+
     def placed_on(self, device: str) -> Self:
         """The operation in a function that lies wholly on that device."""
         return self

@@ -1,7 +1,8 @@
-"""The one table of scalar operations. Each back end adds a spelling per row."""
+"""The one table of scalar operations, with their derivatives. Each back end adds a spelling per row."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 
 from nox import symbolic as S
 from nox.dtypes import DataType
+from nox.ir.terms import Term
 from nox.symbolic import Dim
 
 
@@ -22,6 +24,8 @@ class ScalarOp:
     symbolic: Callable[..., Dim | None] | None = None  # on host integers; None where it cannot say
     cost: int = 1  # in additions, roughly
     compares: bool = False  # the result is bool
+    gradients: tuple[Callable[..., Term] | None, ...] = ()
+    """For each operand, its gradient from that of the result, the result and the operands. None is zero."""
 
     @property
     def arity(self) -> int:
@@ -59,45 +63,79 @@ def _on_booleans(function: Callable[..., Dim]) -> Callable[..., Dim | None]:
     return lambda *args: function(*args) if all(S.within(arg, 2) for arg in args) else None
 
 
-_TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "tanh": np.tanh,
-    "erf": lambda x: torch.erf(torch.from_numpy(np.array(x))).numpy(),
-    "sin": np.sin,
-    "cos": np.cos,
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
+def _extreme(loses: Callable[[Term, Term], Term]) -> tuple[Callable[..., Term], ...]:
+    """Equal operands share the gradient."""
+
+    def share(g: Term, own: Term, other: Term) -> Term:
+        return own.equals(other).where(g * 0.5, loses(own, other).where(0, g))
+
+    return lambda g, y, a, b: share(g, a, b), lambda g, y, a, b: share(g, b, a)
+
+
+def _over_squared_radius(g: Term, a: Term, b: Term) -> Term:
+    square = a * a + b * b
+    return square.equals(0).where(0, g / square)
+
+
+_POWER = (
+    lambda g, y, a, b: b.equals(0).where(0, g * (b * a ** (b - 1))),
+    lambda g, y, a, b: g * (a.equals(0) & (b >= 0)).where(0, y * a.apply("log")),
+)
+
+_TRANSCENDENTAL: dict[str, tuple[Callable[..., Any], ...]] = {
+    "exp": (np.exp, lambda g, y, x: g * y),
+    "expm1": (np.expm1, lambda g, y, x: g * (y + 1)),
+    "log": (np.log, lambda g, y, x: g / x),
+    "log1p": (np.log1p, lambda g, y, x: g / (x + 1)),
+    "tanh": (np.tanh, lambda g, y, x: g * (1 - y * y)),
+    "erf": (
+        lambda x: torch.erf(torch.from_numpy(np.array(x))).numpy(),
+        lambda g, y, x: g * (2 / math.sqrt(math.pi) * (-(x * x)).apply("exp")),
+    ),
+    "sin": (np.sin, lambda g, y, x: g * x.apply("cos")),
+    "cos": (np.cos, lambda g, y, x: -(g * x.apply("sin"))),
+    "tan": (np.tan, lambda g, y, x: g * (1 + y * y)),
+    "asin": (np.arcsin, lambda g, y, x: g / (1 - x * x).apply("sqrt")),
+    "acos": (np.arccos, lambda g, y, x: -g / (1 - x * x).apply("sqrt")),
+    "atan": (np.arctan, lambda g, y, x: g / (1 + x * x)),
+    "atan2": (
+        np.arctan2,
+        lambda g, y, a, b: b * _over_squared_radius(g, a, b),
+        lambda g, y, a, b: -a * _over_squared_radius(g, a, b),
+    ),
+    "sinh": (np.sinh, lambda g, y, x: g * x.apply("cosh")),
+    "cosh": (np.cosh, lambda g, y, x: g * x.apply("sinh")),
+    "asinh": (np.arcsinh, lambda g, y, x: g / (x * x + 1).apply("sqrt")),
+    "acosh": (np.arccosh, lambda g, y, x: g / (x * x - 1).apply("sqrt")),
+    "atanh": (np.arctanh, lambda g, y, x: g / (1 - x * x)),
 }
 
 # Integers wrap. Dividing one by zero gives 0, and a shift by the width or more shifts everything out.
 # `min` and `max` pass a NaN on. `round` goes to the even neighbour. `where` takes a bool and then two like operands.
 SCALAR_OPS: dict[str, ScalarOp] = {
-    "add": ScalarOp("fi", np.add, operator.add),
-    "sub": ScalarOp("fi", np.subtract, operator.sub),
-    "mul": ScalarOp("fi", np.multiply, operator.mul),
-    "div": ScalarOp("f", np.divide, cost=4),
+    "add": ScalarOp("fi", np.add, operator.add, gradients=(lambda g, *_: g, lambda g, *_: g)),
+    "sub": ScalarOp("fi", np.subtract, operator.sub, gradients=(lambda g, *_: g, lambda g, *_: -g)),
+    "mul": ScalarOp("fi", np.multiply, operator.mul, gradients=(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)),
+    "div": ScalarOp("f", np.divide, cost=4, gradients=(lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b)),
     "quotient": ScalarOp("i", _quotient, _symbolic_quotient, cost=16),  # towards zero
-    "remainder": ScalarOp("fi", np.fmod, _symbolic_remainder, cost=16),  # with the sign of the dividend
-    "pow": ScalarOp("fi", _power, cost=32),
-    "neg": ScalarOp("fi", np.negative, operator.neg),
-    "abs": ScalarOp("fi", np.abs, lambda a: S.maximum(a, -a)),
-    "min": ScalarOp("fi", np.minimum, S.minimum),
-    "max": ScalarOp("fi", np.maximum, S.maximum),
-    "sqrt": ScalarOp("f", np.sqrt, cost=4),
-    "floor": ScalarOp("f", np.floor),
-    "ceil": ScalarOp("f", np.ceil),
-    "round": ScalarOp("f", np.rint),
+    "remainder": ScalarOp(  # with the sign of the dividend
+        "fi",
+        np.fmod,
+        _symbolic_remainder,
+        cost=16,
+        gradients=(lambda g, *_: g, lambda g, y, a, b: g * ((y - a) / b).apply("round")),
+    ),
+    "pow": ScalarOp("fi", _power, cost=32, gradients=_POWER),
+    "neg": ScalarOp("fi", np.negative, operator.neg, gradients=(lambda g, *_: -g,)),
+    "abs": ScalarOp(
+        "fi", np.abs, lambda a: S.maximum(a, -a), gradients=(lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0)),)
+    ),
+    "min": ScalarOp("fi", np.minimum, S.minimum, gradients=_extreme(operator.gt)),
+    "max": ScalarOp("fi", np.maximum, S.maximum, gradients=_extreme(operator.lt)),
+    "sqrt": ScalarOp("f", np.sqrt, cost=4, gradients=(lambda g, y, x: g / (2 * y),)),
+    "floor": ScalarOp("f", np.floor, gradients=(None,)),
+    "ceil": ScalarOp("f", np.ceil, gradients=(None,)),
+    "round": ScalarOp("f", np.rint, gradients=(None,)),
     "not": ScalarOp("ib", np.invert),
     "and": ScalarOp("ib", np.bitwise_and, _on_booleans(operator.mul)),
     "or": ScalarOp("ib", np.bitwise_or, _on_booleans(S.either)),
@@ -108,8 +146,13 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "ne": ScalarOp("fib", np.not_equal, lambda a, b: S.negate(S.eq(a, b)), compares=True),
     "lt": ScalarOp("fib", np.less, S.lt, compares=True),
     "le": ScalarOp("fib", np.less_equal, S.le, compares=True),
-    "where": ScalarOp("fib", lambda c, a, b: np.where(c, a, b), S.select),
-    **{name: ScalarOp("f", function, cost=16) for name, function in _TRANSCENDENTAL.items()},
+    "where": ScalarOp(
+        "fib",
+        lambda c, a, b: np.where(c, a, b),
+        S.select,
+        gradients=(None, lambda g, y, c, *_: c.where(g, 0), lambda g, y, c, *_: c.where(0, g)),
+    ),
+    **{name: ScalarOp("f", row[0], cost=16, gradients=row[1:]) for name, row in _TRANSCENDENTAL.items()},
 }
 
 

@@ -67,6 +67,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.loops: int = parent.loops if parent else 0  # around this region
         self.is_reachable: bool = parent.is_reachable if parent else True  # nothing fails where the program never gets
+        self.repeats_checks: bool = parent.repeats_checks if parent else False  # as a backward pass does
         self._known: ChainMap[Any, Any] = parent._known.new_child() if parent else ChainMap()
 
     def child(self) -> Builder:
@@ -78,6 +79,7 @@ class Builder:
 
     def emit(self, op: Primitive, *inputs: Value, result: TensorType | None = None) -> Value:
         """The value of a primitive that has one. `result` overrides the inferred type with another spelling of it."""
+        op = op.unchecked() if self.repeats_checks else op
         key = (op, inputs)
         if key not in self._known:
             if len({value.device for value in inputs}) > 1:
@@ -170,11 +172,11 @@ class Builder:
 
     def check(self, check: Check) -> None:
         condition = self.simplify(check.condition)
-        if condition == 0 and self.is_reachable:
+        if condition == 0 and self.is_reachable and not self.repeats_checks:
             raise check.error("".join(map(str, check.message)))
         if condition != 1 and ("check", condition) not in self._known:
             self._known["check", condition] = True
-            self.append(check, [], [])
+            self.append(check.unchecked() if self.repeats_checks else check, [], [])
 
     def extent(self, dim: Dim, *message: str | Dim) -> Dim:
         """`dim` as the extent of a result: checked not to be negative, and capped if only data bounds it."""

@@ -16,9 +16,10 @@ from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import SCALAR_OPS
+from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.primitive import Array, Lowering, Order, Primitive, ints
+from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ints
 from nox.ops.widen import Widen, stays_narrow
 from nox.symbolic import Dim, Shape
 
@@ -32,6 +33,9 @@ class Map(Primitive):
     """Applies a scalar op to operands of one shape."""
 
     op: str
+    tie_winner: int | None = None
+    """For min and max: the operand that gets the whole gradient where the two are equal, as in relu and clamp."""
+
     is_elementwise = True
 
     @property
@@ -47,6 +51,17 @@ class Map(Primitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(SCALAR_OPS[self.op].reference(*inputs))
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        g, y, *operands = (term(at.b, x) for x in (grad, at.results[0], *at.inputs))
+        if self.tie_winner is not None:
+            wins = y.equals(operands[self.tie_winner])  # so relu needs only its result
+            found = wins.where(g, 0) if operand == self.tie_winner else wins.where(0, g)
+        elif rule := SCALAR_OPS[self.op].gradients[operand]:
+            found = rule(g, y, *operands)
+        else:
+            return None
+        return grad if found is g else cast(at.b, found.value, grad.dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         operands = [at.read(i, index) for i in range(len(at.inputs))]
@@ -87,6 +102,9 @@ class Cast(Primitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].astype(self.dtype.compute.value)
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return cast(at.b, grad, at.inputs[0].dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         operand = at.read(0, index)
@@ -133,6 +151,9 @@ class Copy(Primitive):
     def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [inputs[0]]  # a constant is laid out when it is copied into the weights
 
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return grad
+
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         return at.read(0, index)
 
@@ -172,6 +193,19 @@ def apply(b: Builder, op: str, *operands: Value) -> Value:
         raise ShapeError(f"{b.where}{op} cannot take {' and '.join(str(v.dtype) for v in typed)}; cast them first")
     shape = views.broadcast_shape(b, *(value.shape for value in operands))
     return b.emit(Map(op), *(views.broadcast(b, value, shape) for value in b.on_one_device(operands)))
+
+
+def term(b: Builder, x: Value) -> Term:
+    """`x` in its compute type, for formulas. A number in one takes the type of the operand beside it."""
+
+    def do(op: str, *operands: Value | Dim | float) -> Value:
+        like = next((each for each in operands[op == "where" :] if isinstance(each, Value)), None)
+        dtype = like.dtype if like else x.dtype.compute
+        return apply(
+            b, op, *(each if isinstance(each, Value) else b.scalar(each, dtype, x.device) for each in operands)
+        )
+
+    return Term(cast(b, x, x.dtype.compute), do)
 
 
 def cast(b: Builder, x: Value, dtype: DataType) -> Value:

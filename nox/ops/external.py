@@ -10,7 +10,7 @@ import torch
 
 from nox.ir.graph import Function, Operation, TensorType, Value
 from nox.ops.builder import Builder
-from nox.ops.primitive import Templated
+from nox.ops.primitive import Backward, Templated
 from nox.runtime.external import DeviceCopy, External
 from nox.runtime.program import Call, View
 
@@ -30,6 +30,9 @@ class Transfer(Templated):
 
     def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [inputs[0]]
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return at.b.emit(Transfer(at.inputs[0].device), grad)
 
     def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
         """All of a function's copies share one staging buffer."""

@@ -44,7 +44,7 @@ def fold(b: Builder, op: Primitive, inputs: Sequence[Value], result: TensorType)
     """The literal that the primitive gives, if it can be known now."""
     if result.numel == 0 and result.is_static:
         return b.constant(torch.empty(ints(result.shape), dtype=result.dtype.torch), result.device)
-    if isinstance(op, Decoder) and len(result.shape) > 1:
+    if not op.folds or (isinstance(op, Decoder) and len(result.shape) > 1):
         return None
     if not result.is_static or not _is_concrete(op):
         return _fold_contents(b, op, inputs, result)

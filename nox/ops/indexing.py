@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import SCALAR_OPS
+from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Iota, full, unbroadcast, uniform
-from nox.ops.primitive import Array, Lowering, Order, Primitive, Writing, ints
+from nox.ops.elementwise import Iota, apply, cast, full, iota, term, unbroadcast, uniform
+from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, Writing, ints
+from nox.ops.reduction import product_of_others
 from nox.symbolic import Dim, Shape
 
 _MOST_MASKED_PARTS = 4  # of a concat that its users read through masks
@@ -44,6 +46,14 @@ class Pad(Primitive):
         padded = np.full(ints([n + a + b for n, a, b in zip(x.shape, self.before, self.after)]), fill, x.dtype)
         padded[tuple(slice(low, low + n) for low, n in zip(self.before, x.shape))] = x
         return padded
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        b, shape = at.b, at.inputs[0].shape
+        if operand == 0:
+            return b.emit(views.Slice(self.before, (1,) * grad.rank, shape), grad)
+        inside = at.pad(full(b, shape, 1, DataType.BOOL, grad.device), self.before, grad.shape)
+        outside = apply(b, "where", inside, b.scalar(0, grad.dtype, grad.device), grad)
+        return b.emit(views.Reshape(()), at.sum(outside, range(grad.rank)))
 
     def source_index(self, index: Shape, source: Shape) -> tuple[Shape, Dim]:
         """Which element of the operand appears at `index`, and the condition that one does."""
@@ -75,6 +85,10 @@ class Concat(Primitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        start = self.starts([x.type for x in at.inputs])[operand]
+        return views.narrow(at.b, grad, self.axis, start, at.inputs[operand].shape[self.axis])
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         starts, position = self.starts(at.inputs), index[self.axis]
@@ -119,12 +133,14 @@ class Gather(Primitive):
     """Takes elements of the first operand. An index out of range fails the call.
 
     With `wrap` a negative index counts from the end. Without, it is out of range. `problem` replaces the error's
-    message, for a gather that stands for a check.
+    message, for a gather that stands for a check. One that `is_known` to be in range is not checked, and gives any
+    element if it is not.
     """
 
     sources: Sources
     wrap: bool = True
     problem: str = ""
+    is_known: bool = False
     moves_elements = can_fail = True
     suits_score_modifier = False
 
@@ -135,13 +151,33 @@ class Gather(Primitive):
         return inputs[0].with_shape(inputs[1].shape)
 
     def evaluate(self, *inputs: Array) -> Array:
-        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], not self.problem, self.wrap)
-        if not valid.all():
+        report = not (self.problem or self.is_known)
+        positions, valid = _positions(self.sources, inputs[0].shape, inputs[1:], report, self.wrap)
+        if not (self.is_known or valid.all()):
             raise InputError(self.problem)
-        return np.asarray(inputs[0][positions]) if valid.size else np.empty(valid.shape, inputs[0].dtype)
+        return np.asarray(inputs[0][positions]) if valid.any() else np.zeros(valid.shape, inputs[0].dtype)
+
+    def unchecked(self) -> Gather:
+        return replace(self, is_known=True)
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        b, (x, *indices) = at.b, at.inputs
+        shape = tuple(1 if source is None else grad.shape[source] for source in self.sources)
+        along = [source for source in self.sources if source is not None]
+        others = (n for axis, n in enumerate(grad.shape) if axis not in along)
+        if len(indices) > 1 or set(others) - {1} or along != sorted(set(along)):
+            wide = cast(b, grad, grad.dtype.compute)
+            zeros = full(b, x.shape, 0, wide.dtype, x.device)
+            return cast(b, b.emit(Scatter(self.sources, "add", True, self.wrap), zeros, wide, *indices), x.dtype)
+        # One element of each row, as in a loss: a formula that its users compute, with no zeros in memory.
+        axis = self.sources.index(None)
+        g, index = (term(b, b.emit(views.Reshape(shape), y)) for y in (grad, cast(b, indices[0], DataType.INT64)))
+        index = (index < 0).where(index + x.shape[axis], index) if self.wrap else index
+        is_taken = index.equals(iota(b, views.replaced(shape, axis, x.shape[axis]), axis, x.device))
+        return at.pad(cast(b, is_taken.where(g, 0).value, x.dtype), (0,) * x.rank, x.shape)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
-        position, _ = _locate(at, self.sources, index, first=1, report=True, wrap=self.wrap)
+        position, _ = _locate(at, self.sources, index, first=1, report=not self.is_known, wrap=self.wrap)
         looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
         return at.read(0, position, S.product(S.ge(n, 1) for n in looked_up))
 
@@ -190,6 +226,39 @@ class Scatter(Primitive):
         else:
             SCALAR_OPS[self.combine].reference.at(result, kept, inputs[1][valid])  # type: ignore[attr-defined]
         return result
+
+    def unchecked(self) -> Scatter:
+        return replace(self, drop=True)
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        """As in torch, plain updates that collide each get the gradient, and equal extremes share it."""
+        b, indices = at.b, at.inputs[2:]
+        g, y, x, updates = (term(b, each) for each in (grad, at.results[0], *at.inputs[:2]))
+
+        def merged(op: str | None, start: Term, moved: Term) -> Term:
+            floats = (cast(b, each.value, g.value.dtype) for each in (start, moved))
+            return term(b, b.emit(replace(self, combine=op), *floats, *indices))
+
+        def taken(each: Term) -> Term:
+            return term(b, b.emit(Gather(self.sources, self.wrap), each.value, *indices))
+
+        if self.combine in (None, "add"):
+            zeros = term(b, full(b, updates.value.shape, 0, g.value.dtype, grad.device))
+            found = taken(g) if operand else g if self.combine else merged(None, g, zeros)
+        elif self.combine == "mul":
+            seen = taken if operand else lambda each: each
+            found = seen(g) * product_of_others(
+                updates if operand else x, lambda op, f: seen(merged(op, f(x), f(updates)))
+            )
+        else:
+            own, moved = x.equals(y), updates.equals(taken(y))
+            share = g / merged("add", own, moved)
+            found = moved.where(taken(share), 0) if operand else own.where(share, 0)
+        if operand and self.drop:
+            extents = (n for n, source in zip(grad.shape, self.sources) if source is None)
+            for index, n in zip((term(b, cast(b, each, DataType.INT64)) for each in indices), extents):
+                found = ((index >= (-n if self.wrap else 0)) & (index < n)).where(found, 0)
+        return cast(b, found.value, grad.dtype)
 
     def needs_storage(self, inputs: Sequence[TensorType]) -> bool:
         return True
@@ -285,5 +354,5 @@ def _positions(
         if report and not inside.all():
             raise InputError(f"index {position[~inside].flat[0]} is out of range for an axis of size {extent}")
         valid &= inside
-        positions.append(position.astype(np.int64))
+        positions.append(np.where(inside, position, 0).astype(np.int64))
     return tuple(positions), valid

@@ -15,7 +15,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
 from nox.ops.indexing import Gather
-from nox.ops.primitive import Array, Templated
+from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
 
@@ -48,6 +48,18 @@ class Matmul(Templated):
     def evaluate(self, *inputs: Array) -> Array:
         a, b = rounded_by_block(inputs[0]) if self.quantises_rows else inputs[0], inputs[1]
         return matrix_product(a, b)
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        """The gradient of a transposed operand is made as its source lies, where an update can be its epilogue."""
+        b, (x, y) = at.b, at.inputs
+
+        def turned(matrix: Value) -> Value:
+            return views.move_axis(b, matrix, -1, -2)
+
+        left, right = (turned(x), grad) if operand else (grad, turned(y))
+        if (view := at.inputs[operand].made_by(views.Transpose)) and view.axes[-2] == grad.rank - 1:
+            return turned(b.emit(Matmul(), turned(right), turned(left)))
+        return b.emit(Matmul(), left, right)
 
 
 def matrix_product(a: Array, b: Array) -> Array:

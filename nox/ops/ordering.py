@@ -11,11 +11,12 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar_ops import SCALAR_OPS
+from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import apply, cast, full, iota
+from nox.ops.elementwise import apply, cast, full, iota, term
 from nox.ops.indexing import Scatter
-from nox.ops.primitive import Array, Templated
+from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
 
@@ -34,6 +35,27 @@ class Scan(Templated):
         (x,) = inputs
         accumulate = SCALAR_OPS[self.op].reference.accumulate  # type: ignore[attr-defined]
         return np.asarray(accumulate(x, axis=1, dtype=np.float64 if x.dtype.kind == "f" else x.dtype))
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        b = at.b
+        g, y, x = (term(b, each) for each in (grad, at.results[0], at.inputs[0]))
+
+        def running(op: str, each: Term) -> Term:
+            return term(b, b.emit(Scan(op), each.value))
+
+        def from_the_end(each: Term) -> Term:
+            return term(b, views.flip(b, b.emit(Scan("add"), views.flip(b, each.value, 1)), 1))
+
+        if self.op == "add":
+            return cast(b, from_the_end(g).value, grad.dtype)
+        # As in `product_of_others`, for each start of the row. One with more than two zeros adds nothing.
+        is_zero = x.equals(0)
+        safe, zero = is_zero.where(1, x), is_zero.where(x, 0)
+        count, zeros = running("add", is_zero.where(1, 0)), running("add", zero)
+        weighted = g * running("mul", safe)
+        with_one, with_two = (count.equals(n).where(weighted, 0) for n in (1, 2))
+        at_zero = from_the_end(with_one + with_two * zeros) - zero * from_the_end(with_two)
+        return cast(b, is_zero.where(at_zero, from_the_end(g * y) / safe).value, grad.dtype)
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True

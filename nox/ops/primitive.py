@@ -1,4 +1,4 @@
-"""What a primitive defines: its type rule, its reference evaluation, and its lowering into a kernel."""
+"""What a primitive defines: its type rule, its reference evaluation, its gradient, and its lowering into a kernel."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 from nox import symbolic as S
 from nox.dtypes import as_torch
+from nox.errors import UnsupportedError
 from nox.ir.graph import Operation, TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.symbolic import Dim, Shape
@@ -69,6 +70,31 @@ class Writing(Protocol):
         """Adds a kernel that runs once for each index of a shape. With `collides`, two runs may store to one place."""
 
 
+class Backward(Protocol):
+    """What a primitive may ask for while it says how the gradient of an operand is computed."""
+
+    @property
+    def b(self) -> Builder: ...
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+
+    @property
+    def results(self) -> Sequence[Value]: ...
+
+    def sum(self, x: Value, axes: Sequence[int]) -> Value:
+        """The sum along these axes, which are kept with extent 1."""
+
+    def pad(self, x: Value, before: Shape, shape: Shape) -> Value:
+        """`x` among zeros, in a tensor of this shape."""
+
+    def where(self, condition: Dim, then: Value, otherwise: Value) -> Value:
+        """One of two values, which are broadcast together."""
+
+    def scattered(self, grad: Value) -> Value:
+        """The gradient of any primitive that only picks elements of one operand, or zeros. It is slow."""
+
+
 @dataclass(frozen=True)
 class Primitive(Operation):
     """A pure operation. Its rules and its properties stand together, and passes ask it for them."""
@@ -90,6 +116,9 @@ class Primitive(Operation):
 
     stays_lazy: ClassVar[bool] = False
     """Cheaper to compute than to load, so never folded into a large constant."""
+
+    folds: ClassVar[bool] = True
+    """Whether its result may become a literal."""
 
     @property
     def recompute_cost(self) -> int | None:
@@ -114,6 +143,14 @@ class Primitive(Operation):
 
     def evaluate_all(self, *inputs: Array) -> Sequence[Array]:
         return (self.evaluate(*inputs),)
+
+    def passes_gradient(self, operand: int) -> bool:
+        """Whether a float result counts as a function of this float operand."""
+        return True
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        """The gradient of a float operand, from that of the first result. None is zero."""
+        raise UnsupportedError(f"{at.b.where}{self.label} has no gradient; detach its operands, or freeze them")
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         """The element of the result at `index`."""

@@ -16,8 +16,8 @@ from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, unbroadcast
-from nox.ops.primitive import Array, Decoder, Lowering, Order, ViewPrimitive, ints
+from nox.ops.elementwise import Cast, cast, full, term, unbroadcast
+from nox.ops.primitive import Array, Backward, Decoder, Lowering, Order, ViewPrimitive, ints
 from nox.symbolic import Dim, Shape
 
 _MAX_VIEWS = 16  # between a matmul and the `Dequantize` behind it
@@ -49,6 +49,15 @@ class Dequantize(Decoder):
             np.subtract(values[place], zero[blocks], out=part, dtype=np.int32, casting="unsafe")
             part *= scale[blocks].astype(part.dtype)
         return result
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        """The scale is its only float operand."""
+        b, (values, scale, zero) = at.b, at.inputs
+        steps = b.emit(self, values, full(b, scale.shape, 1, scale.dtype, scale.device), zero)
+        grid = [(n, size if n == 1 else k) for n, k, size in zip(scale.shape, self.blocks, values.shape)]
+        terms = at.pad((term(b, grad) * term(b, steps)).value, (0,) * grad.rank, tuple(n * k for n, k in grid))
+        sums = at.sum(b.emit(views.Reshape(sum(grid, ())), terms), range(1, 2 * grad.rank, 2))
+        return cast(b, b.emit(views.Reshape(scale.shape), sums), scale.dtype)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         def parameter(operand: int) -> Scalar:

@@ -17,11 +17,16 @@ import numpy as np
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.graph import TensorType
+from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
+from nox.ir.terms import Term
+from nox.ops import views
 from nox.ops.attention import Attention
-from nox.ops.primitive import Array, Lowering, Templated
-from nox.ops.reduction import Reduce
+from nox.ops.elementwise import cast, full, term
+from nox.ops.indexing import Scatter, take
+from nox.ops.ordering import Scan
+from nox.ops.primitive import Array, Backward, Lowering, Templated
+from nox.ops.reduction import Reduce, product_of_others
 from nox.symbolic import Dim, Shape
 
 
@@ -91,6 +96,30 @@ class SegmentReduce(Templated):
         x, offsets = inputs
         rows = [Reduce(self.op, (0,)).evaluate(x[segment]) for segment in _segments(offsets, len(x))]
         return np.concatenate([x[:0], *rows])
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        b, (rows, offsets) = at.b, at.inputs
+        g, y, x = (term(b, each) for each in (grad, at.results[0], rows))
+        none, ones = (full(b, each.shape[:1], n, DataType.INT64, grad.device) for n, each in enumerate(at.inputs))
+        starts = b.emit(Scatter((None,), "add", drop=True, wrap=False), none, ones, offsets)
+        begun = views.reshape(b, b.emit(Scan("add"), views.reshape(b, starts, (1, *starts.shape))), starts.shape)
+
+        def of_rows(each: Term) -> Term:
+            """Each row's element of a value for each segment. Rows before the first and after the last get zero."""
+            around = at.pad(each.value, (1, 0), (grad.shape[0] + 2, grad.shape[1]))
+            return term(b, take(b, around, 0, begun, wrap=False))
+
+        def total(op: str, each: Term) -> Term:
+            return term(b, b.emit(SegmentReduce(op), each.value, offsets))
+
+        if self.op == "add":
+            found = of_rows(g)
+        elif self.op == "mul":
+            found = of_rows(g) * product_of_others(x, lambda op, f: of_rows(total(op, f(x))))
+        else:
+            is_extreme = x.equals(of_rows(y)) | x.apply("ne", x)
+            found = is_extreme.where(of_rows(g / total("add", is_extreme.where(1, 0))), 0)
+        return cast(b, found.value, rows.dtype)
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True

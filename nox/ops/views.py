@@ -9,10 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from nox import symbolic as S
+from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
+from nox.ir.scalar import Scalar
 from nox.ops.builder import Builder
-from nox.ops.primitive import Array, Order, ViewPrimitive, ints
+from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ViewPrimitive, ints
 from nox.symbolic import Dim, Shape
 
 
@@ -26,6 +29,9 @@ class Reshape(ViewPrimitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].reshape(ints(self.shape))
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return at.b.emit(Reshape(at.inputs[0].shape), grad)
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         found: list[Dim] = [0] * len(source)
@@ -65,6 +71,9 @@ class Transpose(ViewPrimitive):
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.axes)
 
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return transpose(at.b, grad, [self.axes.index(axis) for axis in range(grad.rank)])
+
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
 
@@ -90,6 +99,15 @@ class Broadcast(ViewPrimitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.broadcast_to(inputs[0], ints(self.shape))
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        b, source = at.b, at.inputs[0].shape
+        grad = at.sum(grad, [axis for axis, n in enumerate(source) if n == 1])
+        for axis, (old, new) in enumerate(zip(source, grad.shape)):
+            if b.simplify(repeats := S.negate(S.eq(old, new))) != 0:  # the call decides
+                long_enough = at.pad(grad, (0,) * grad.rank, replaced(grad.shape, axis, S.maximum(old, new)))
+                grad = at.where(repeats, at.sum(grad, [axis]), narrow(b, long_enough, axis, 0, old))
+        return grad
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(i if old == new else i * S.ge(old, 2) for i, old, new in zip(index, source, self.shape))
@@ -118,6 +136,22 @@ class Slice(ViewPrimitive):
     def evaluate(self, *inputs: Array) -> Array:
         ahead = inputs[0][tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps))]
         return np.asarray(ahead[tuple(map(slice, self.shape))])
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        if S.symbols(*self.steps) or 0 in self.steps:
+            return at.scattered(grad)
+        b, source, before = at.b, at.inputs[0].shape, []
+        for axis, (start, step, count) in enumerate(zip(self.starts, ints(self.steps), self.shape)):
+            if step < 0:
+                grad, start = flip(b, grad, axis), start + (count - 1) * step
+            if abs(step) > 1:
+                single = b.emit(Reshape((*grad.shape[: axis + 1], 1, *grad.shape[axis + 1 :])), grad)
+                apart = at.pad(single, (0,) * single.rank, replaced(single.shape, axis + 1, abs(step)))
+                joined = b.emit(Reshape(replaced(grad.shape, axis, count * abs(step))), apart)
+                grad = narrow(b, joined, axis, 0, S.maximum((count - 1) * abs(step) + 1, 0))
+            # A slice of no elements may start anywhere.
+            before.append(start if S.at_most(1, count) else S.minimum(S.maximum(start, 0), source[axis]))
+        return at.pad(grad, tuple(before), source)
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(start + i * step for i, start, step in zip(index, self.starts, self.steps))
@@ -151,6 +185,11 @@ class Window(ViewPrimitive):
         shape = ints((*x.shape[:-n], *self.counts, *self.sizes))
         return np.lib.stride_tricks.as_strided(x, shape, ints((*x.strides[:-n], *moves)), writeable=False)
 
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        (x,) = at.inputs
+        terms = at.b.emit(Unwindow(x.shape[-len(self.sizes) :], self.strides, self.dilations), grad)
+        return at.b.emit(Reshape(x.shape), at.sum(terms, range(x.rank, terms.rank)))
+
     def source_index(self, index: Shape, source: Shape) -> Shape:
         n = len(self.sizes)
         moved = zip(index[-2 * n : -n], self.strides, index[-n:], self.dilations)
@@ -159,6 +198,45 @@ class Window(ViewPrimitive):
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         rank = len(inputs[0].shape)
         return None if orders[0] is None else (*orders[0], *range(rank, rank + len(self.sizes)))
+
+
+@dataclass(frozen=True)
+class Unwindow(Primitive):
+    """`[..., *counts, *sizes]` as `[..., *spatial, *terms]`: for each place, its element of each window, or zero."""
+
+    spatial: Shape
+    strides: Shape
+    dilations: Shape
+    moves_elements = True
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        shape, n = inputs[0].shape, len(self.spatial)
+        terms = (S.ceildiv(k, s) if d == 1 else k for k, s, d in zip(shape[-n:], self.strides, self.dilations))
+        return inputs[0].with_shape((*shape[: -2 * n], *self.spatial, *terms))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,), n = inputs, len(self.spatial)
+        result = np.zeros(ints(self.infer(TensorType(x.shape, DataType.BOOL, "cpu")).shape), x.dtype)
+        grids, strides, gaps = np.indices(x.shape[-2 * n :], sparse=True), ints(self.strides), ints(self.dilations)
+        places = (at * stride + tap * gap for at, tap, stride, gap in zip(grids[:n], grids[n:], strides, gaps))
+        terms = (tap // stride if gap == 1 else tap for tap, stride, gap in zip(grids[n:], strides, gaps))
+        result[(..., *places, *terms)] = x
+        return result
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        return at.scattered(grad)
+
+    def lower(self, at: Lowering, index: Shape) -> Scalar:
+        n, source = len(self.spatial), at.inputs[0].shape
+        windows, taps, exists = list[Dim](), list[Dim](), list[Dim]()
+        for i, (stride, gap) in enumerate(zip(self.strides, self.dilations), -n):
+            place, term = index[i - n], index[i]
+            taps.append(place % stride + term * stride if gap == 1 else term)
+            windows.append(place // stride - term if gap == 1 else (place - term * gap) // stride)
+            exists += [S.ge(windows[-1], 0), S.lt(windows[-1], source[i - n])]
+            exists.append(S.lt(taps[-1], source[i]) if gap == 1 else S.eq((place - term * gap) % stride, 0))
+        element = at.read(0, (*index[: -2 * n], *windows, *taps), S.product(exists))
+        return K.apply("where", K.index(S.product(exists), DataType.BOOL), element, K.const(0, element.dtype))
 
 
 def reshape(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
@@ -219,6 +297,15 @@ def narrow(b: Builder, x: Value, axis: int, start: Dim, length: Dim, step: Dim =
     """Slices one axis, within its range."""
     starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
     return b.emit(Slice(starts, steps, replaced(x.shape, axis, b.abbreviated(length))), x)
+
+
+def flip(b: Builder, x: Value, axis: int) -> Value:
+    return narrow(b, x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def spelt(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    """The start of `x`, with this shape. Mostly that is all of it, whose shape is known to be equal."""
+    return x if x.shape == tuple(shape) else b.emit(Slice((0,) * x.rank, (1,) * x.rank, tuple(shape)), x)
 
 
 def conform(b: Builder, x: Value, shape: Sequence[Dim], *message: str | Dim) -> Value:

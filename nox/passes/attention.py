@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.ir.graph import TensorType, Value
+from nox.ir.graph import Node, TensorType, Value
 from nox.ops import views
 from nox.ops.attention import Attention
 from nox.ops.builder import Builder
@@ -61,6 +61,11 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
         return apply(b, "where", has_keys, result, full(b, result.shape, 0, result.dtype, q.device))  # not 0 / 0
 
 
+def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Value | None:
+    """The node's result from a form that keeps what its backward pass needs, if it has such a form."""
+    return None
+
+
 def _origins(value: Value, seen: set[Value]) -> Iterator[str]:
     """The model's nodes that lead to `value`, in order, back to the values in `seen`."""
     if value.producer and value not in seen:
@@ -107,7 +112,8 @@ def _operands(value: Value, op: str) -> tuple[Value, ...]:
 
 def _row_reduction_of(value: Value, op: str) -> Value | None:
     source = unbroadcast(value)
-    return source.operands[0] if source.made_by(Reduce) == Reduce(op, (value.rank - 1,)) else None
+    found = source.made_by(Reduce)
+    return source.operands[0] if found and (found.op, found.axes) == (op, (value.rank - 1,)) else None
 
 
 def _without_zeroing(weights: Value) -> tuple[Value, Literal["none", "masked", "nan"]]:

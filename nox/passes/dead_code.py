@@ -16,8 +16,11 @@ Pruned = dict[Node, tuple[Live, Node]]
 
 
 def remove_dead_code(function: Function) -> Function:
-    body = function.body
-    return replace(function, body=_prune(body, body.params, body.results, set(), {}))
+    return replace(function, body=without_dead_code(function.body))
+
+
+def without_dead_code(region: Region) -> Region:
+    return _prune(region, region.params, region.results, set(), {})
 
 
 def _prune(region: Region, params: Sequence[Value], results: Sequence[Value], live: Live, pruned: Pruned) -> Region:

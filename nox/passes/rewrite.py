@@ -56,7 +56,7 @@ def rewrite(
 ) -> Function:
     """The function with `rule` applied to each node, `dims` replaced, and everything placed on `device`."""
     b = Builder(Context(function.domain))
-    rewriter = _Rewriter(function, rule, device, dict(dims or {}))
+    rewriter = _Rewriter(function.body, rule, device, dict(dims or {}))
     params = [rewriter.parameter(param) for param in function.body.params]
     return replace(function, body=b.region(params, rewriter.region(b, function.body)))
 
@@ -77,12 +77,24 @@ def passing_on(place: int) -> Rule:
 
 def replay(b: Builder, function: Function, params: Sequence[Value]) -> list[Value]:
     """Emits the function's nodes through `b`, on these parameters, and returns its results."""
-    return _Rewriter(function, None, None, {}, dict(zip(function.body.params, params))).region(b, function.body)
+    return _Rewriter(function.body, None, None, {}, dict(zip(function.body.params, params))).region(b, function.body)
+
+
+def inline(b: Builder, region: Region, values: Mapping[Value, Value], dims: Mapping[Sym, Dim]) -> list[Value]:
+    """The same for a part of the function that `b` is building. What is not replaced stays itself."""
+    inner = list(region.walk())
+    used = (
+        *region.results,
+        *(x for node in inner for x in (*node.inputs, *(y for r in node.op.regions for y in r.results))),
+    )
+    same = {x: x for x in (*region.captures, *(x for x in used if x.constant is not None))}
+    outer = {sym: sym for node in region.nodes for sym in node.symbols if sym.kind == "bound"}
+    return _Rewriter(region, None, None, {**outer, **dims}, {**same, **values}).region(b, region)
 
 
 @dataclass
 class _Rewriter:
-    function: Function
+    body: Region
     rule: Rule | None
     device: str | None
     dims: dict[Sym, Dim]
@@ -91,7 +103,7 @@ class _Rewriter:
 
     @cached_property
     def users(self) -> Users:
-        return Users(self.function)
+        return Users(self.body)
 
     def dim(self, dim: Dim) -> Dim:
         return S.substitute(dim, self.dims)
@@ -122,7 +134,7 @@ class _Rewriter:
         for node in old.nodes:
             with b.on_behalf_of(node.origin, undo=False):  # what comes before a failure may have effects
                 for before, after in zip(node.outputs, self.node(b, node), strict=True):
-                    self.values[before] = _spelt(b, after, self.type(before.type))
+                    self.values[before] = views.spelt(b, after, self.type(before.type).shape)
         return [self.value(b, result) for result in old.results]
 
     def node(self, b: Builder, node: Node) -> Sequence[Value]:
@@ -285,10 +297,3 @@ def _counts(sym: Sym, following: Value) -> bool:
         return False
     sizes = (max(map(abs, S.bounds(dim))) for dim in (following.contents[0], following.contents[0] - sym))
     return min(sizes) <= 2**20
-
-
-def _spelt(b: Builder, value: Value, kind: TensorType) -> Value:
-    """The value with its shape written as in `kind`. The two are known to be equal."""
-    if value.shape == kind.shape:
-        return value
-    return b.emit(views.Slice((0,) * value.rank, (1,) * value.rank, kind.shape), value)

@@ -88,7 +88,14 @@ def test_the_models_reach_every_template_and_microkernel():
     modules = [compiled(model)[1] for model in (floats, quantised)]
     text = "".join(kernel.source for module in modules for kernel in module.kernels)
     declared = re.findall(r"^NOX_KERNEL \w+ (\w+\()", read("kernels/c/tile.h") + read("kernels/c/attention.h"), re.M)
-    marks = ["nox_sort(", "nox_offer(", "double running NOX_UNUSED =", "areas[kept]", "FIELDS", "nox_next_segment(segment"]
+    marks = [
+        "nox_sort(",
+        "nox_offer(",
+        "double running NOX_UNUSED =",
+        "areas[kept]",
+        "FIELDS",
+        "nox_next_segment(segment",
+    ]
     assert [mark for mark in (*declared, *marks) if mark not in text] == []
 
 

@@ -1,0 +1,38 @@
+"""A backward pass that still reads the forward pass's own values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nox.autodiff.sums import Parts
+from nox.ir.graph import Node, TensorType, Value
+from nox.ops.builder import Builder, Context
+
+
+@dataclass
+class Draft:
+    b: Builder
+    parts: Parts
+    params: list[Value] = field(default_factory=list)  # the gradients that it starts from
+    replaced: dict[Node, Sequence[Node]] = field(default_factory=dict)  # forward nodes, by forms that keep more
+    sources: dict[Node, Node] = field(default_factory=dict)  # the forward node whose rule made each of its own
+
+    @classmethod
+    def new(cls, context: Context, kept_apart: Collection[Value] = ()) -> Draft:
+        """Its builder merges nothing with other nodes, because a loop's symbols mean something else behind it."""
+        b = Builder(context)
+        b.repeats_checks = True
+        return cls(b, Parts(b, kept_apart))
+
+    def parameter(self, kind: TensorType) -> Value:
+        self.params.append(Value(kind, "gradient"))
+        return self.params[-1]
+
+
+Sweep = Callable[[Draft, Sequence[Node]], None]
+"""Takes the gradients that the draft has for results of these nodes back to their operands."""
+
+
+def edited(nodes: Sequence[Node], replaced: Mapping[Node, Sequence[Node]]) -> list[Node]:
+    return [new for node in nodes for new in replaced.get(node, (node,))]

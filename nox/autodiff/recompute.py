@@ -1,0 +1,188 @@
+"""Chooses which of the forward pass's values the backward pass keeps, and which it computes again.
+
+Keeping a value costs its bytes, and recomputing one costs its arithmetic. The cheapest choice is a minimum cut between
+the two passes. It may also move a node of the backward pass forward, if its result is smaller than what it reads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import networkx
+
+from nox import symbolic as S
+from nox.autodiff.draft import Draft, edited
+from nox.ir.graph import Node, Region, Value
+from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
+from nox.passes.dead_code import without_dead_code
+from nox.symbolic import Dim, Sym
+
+# Costs are in additions, or multiply-adds, on one element.
+_BYTE_COST = 16  # so by default a float is recomputed if that takes at most 64
+_MOVED_BYTE_COST = 24  # a node that moves forward also needs a pass of its own
+_SWEEP_COST = 8  # of each element that a reduction reads, or that is looked up
+_ORDERING_COST = 256  # of each element of a template that states no arithmetic, such as a sort
+_LAUNCH_COST = 2**14  # of a template, of a single number, and of collecting one more value in each iteration
+
+
+class Split(NamedTuple):
+    forward: list[Node]
+    backward: Region  # it takes the draft's parameters
+    kept: list[Value]  # those of its captures that the forward nodes, or their region's parameters, give
+
+
+def split(
+    draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results: Sequence[Value], pressure: float = 0
+) -> Split:
+    """Divides the work between the forward `nodes` of a region and the part of their draft that `results` need.
+
+    `pressure` makes a byte so many times dearer at the start of the forward pass, whose values are kept longest.
+    """
+    forward = edited(nodes, draft.replaced)
+    places = {node: i for i, node in enumerate(forward)}
+    behind = without_dead_code(draft.b.region(draft.params, results))
+    late = _late(behind, {node for node in behind.nodes if draft.sources.get(node) in places})
+    early = [node for node in behind.nodes if node not in late]
+    makers = {value: node for node in (*forward, *early) for value in node.outputs}
+    needed = [x for x in (*(x for node in late for x in node.inputs), *results) if x in makers or x in params]
+
+    cut = _Cut(draft, forward, early, params, needed)
+    again = cut.solve(0, ())
+    if pressure:
+        again = cut.solve(pressure, _checkpoints(forward, cut.size, cut.kept_bytes(again)))
+
+    done: set[Node] = set()
+    ordered: list[Node] = []
+    for node in late:
+        ordered += [*_missing(node.inputs, makers, again, done), node]
+    backward = Region(behind.params, (*ordered, *_missing(results, makers, again, done)), behind.results)
+    kept = [x for x in backward.captures if x in makers or x in params]
+
+    following: dict[int, list[Node]] = defaultdict(list)
+    for node in _missing(kept, makers, set(early), set()):  # behind the node whose checks it relies on
+        places[node] = max([places[draft.sources[node]], *(places[makers[x]] for x in node.inputs if x in makers)])
+        following[places[node]].append(node)
+    return Split([each for i, node in enumerate(forward) for each in (node, *following[i])], backward, kept)
+
+
+def _late(behind: Region, movable: Collection[Node]) -> dict[Node, None]:
+    """The nodes that must stay in the backward pass, in their order."""
+    found: dict[Node, None] = {}
+    given: set[Value | Sym] = set(behind.params)
+    for node in behind.nodes:
+        is_free = node in movable and isinstance(node.op, Primitive) and given.isdisjoint((*node.inputs, *node.symbols))
+        if not is_free:
+            found[node] = None
+            given.update(node.outputs, node.op.binds)
+    return found
+
+
+def _missing(
+    values: Iterable[Value], makers: dict[Value, Node], among: Collection[Node], done: set[Node]
+) -> Iterator[Node]:
+    """The nodes `among` some that these values still need, each after those that it needs."""
+    pending = [makers[x] for x in values if x in makers][::-1]
+    while pending:
+        if (node := pending[-1]) in done or node not in among:
+            pending.pop()
+        elif first := [y for x in node.inputs if (y := makers.get(x)) and y in among and y not in done]:
+            pending += first[::-1]
+        else:
+            done.add(node)
+            yield node
+
+
+class _Cut:
+    """A node on the backward side runs there. A value on that side whose node is not is kept."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        forward: Sequence[Node],
+        early: Sequence[Node],
+        params: Sequence[Value],
+        needed: Sequence[Value],
+    ) -> None:
+        self._domain, self._params, self._needed = draft.b.context.domain, params, needed
+        self._early = set(early)
+        self._shares = {node: 1 - i / len(forward) for i, node in enumerate(forward)}  # of the pass that is to come
+        self._shares |= {node: self._shares[draft.sources[node]] for node in early}
+        self._makers = {value: node for node in self._shares for value in node.outputs}
+        self._nodes = list(_missing(needed, self._makers, self._shares, set()))
+        self._formulas: set[Value] = set()  # of numbers and positions, such as a dropout mask
+        for node in self._nodes:
+            is_simple = isinstance(node.op, Primitive) and node.op.recompute_cost is not None
+            if is_simple and all(x in self._formulas or x.type.numel == 1 for x in node.inputs):
+                self._formulas.update(x for x in node.outputs if x.type.numel != 1)
+
+    def size(self, value: Value) -> int:
+        return self._largest(value.type.numel) * value.dtype.itemsize
+
+    def kept_bytes(self, again: Collection[Node]) -> int:
+        read = {*self._needed, *(x for node in again for x in node.inputs)}
+        return sum(self.size(x) for x in read if x in self._makers and self._makers[x] not in again)
+
+    def solve(self, pressure: float, fixed: Collection[Value]) -> set[Node]:
+        """The nodes that run in the backward pass. Those of the `fixed` values never run twice."""
+        graph = networkx.DiGraph()
+        graph.add_nodes_from(("forward", "backward"))
+        graph.add_edges_from((x, "backward") for x in self._needed)  # an edge with no capacity cannot be cut
+        stack_cost = _LAUNCH_COST if self._params else 0
+        for x in self._params:
+            graph.add_edge("forward", x, capacity=self.size(x) * _BYTE_COST + stack_cost)
+        for node in self._nodes:
+            graph.add_edges_from((x, node) for x in node.inputs if x in self._makers or x in self._params)
+            if isinstance(node.op, ViewPrimitive | Decoder):  # it has no storage, so only its operands can be kept
+                graph.add_edge(node, node.output)
+                continue
+            if not isinstance(node.op, Primitive) or node.output in fixed:
+                graph.add_edge("forward", node)
+            elif node not in self._early:
+                graph.add_edge("forward", node, capacity=self._work(node, node.op))
+            per_byte = (_MOVED_BYTE_COST if node in self._early else _BYTE_COST) * (1 + pressure * self._shares[node])
+            for x in node.outputs:
+                graph.add_edge(node, x, capacity=round(self.size(x) * per_byte) + 1 + stack_cost)
+        _, (_, backward) = networkx.minimum_cut(graph, "forward", "backward")
+        return {node for node in self._nodes if node in backward}
+
+    def _work(self, node: Node, op: Primitive) -> int:
+        if node.output in self._formulas:
+            return 0
+        elements = max(self._largest(x.type.numel) for x in (node.output, *node.inputs[: not op.moves_elements]))
+        if not isinstance(op, Templated):
+            return _LAUNCH_COST * (elements == 1) + elements * (
+                _SWEEP_COST if op.recompute_cost is None else op.recompute_cost
+            )
+        arithmetic = self._largest(op.multiplications([x.shape for x in node.inputs], node.output.shape))
+        return _LAUNCH_COST + (arithmetic + elements * _SWEEP_COST if arithmetic else elements * _ORDERING_COST)
+
+    def _largest(self, dim: Dim) -> int:
+        return min(self._domain.maximum(dim), S.UNBOUNDED)
+
+
+def _checkpoints(forward: Sequence[Node], size: Callable[[Value], int], kept_bytes: int) -> set[Value]:
+    """The values that cross a few narrow places of the forward pass. Without them, all could be recomputed at once.
+
+    There are as many places as make the checkpoints take about as much memory as one part between two of them.
+    """
+    last = {x: i for i, node in enumerate(forward) for x in node.inputs}
+    spans = {x: (i, last[x]) for i, node in enumerate(forward) for x in node.outputs if x in last}
+    changes = [0] * (len(forward) + 1)
+    for x, (start, end) in spans.items():
+        changes[start] += size(x)
+        changes[end] -= size(x)
+    live = list(itertools.accumulate(changes))[: len(forward)]
+    middle = live[len(live) // 4 : len(live) * 3 // 4 + 1]
+    parts = min(round(math.sqrt(kept_bytes / max(min(middle), 1))), len(live) // 2)
+    ends = [round((i + 0.5) * len(live) / parts) for i in range(parts)]
+    narrowest = [min(range(start, end), key=live.__getitem__) for start, end in itertools.pairwise(ends)]
+    found = set()
+    for x in (x for x, (start, end) in spans.items() if any(start <= at < end for at in narrowest)):
+        while x.made_by(ViewPrimitive):
+            x = x.operands[0]
+        found.add(x)
+    return found

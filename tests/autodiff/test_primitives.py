@@ -1,0 +1,195 @@
+"""Each primitive's gradient is torch's, in float64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nox
+from nox.functional.support import emit
+from nox.ir.scalar_ops import SCALAR_OPS
+from nox.ops import conv, elementwise
+from tests.autodiff.support import check_gradients
+from tests.support import M, N, sample, trace
+
+DOMAIN, POINTS = {N: (0, 7), M: (1, 6)}, [{N: 5, M: 3}, {N: 1, M: 1}, {N: 0, M: 6}]
+DIFFERENTIABLE = [name for name, row in SCALAR_OPS.items() if "f" in row.kinds and not row.compares and name != "where"]
+IN_TORCH = {"remainder": "fmod", "min": "minimum", "max": "maximum"}
+
+
+def whole_numbers(spec, point):
+    """Many ties and zeros."""
+    return sample(spec, point).round() if spec[1] == "float64" else sample(spec, point)
+
+
+@pytest.mark.parametrize("make", [sample, whole_numbers])
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_each_scalar_op_has_torchs_derivative(name, make):
+    def function(*xs):
+        return emit(elementwise.apply, name, *xs)
+
+    def finite_divisors(spec, point):
+        return (x := make(spec, point)) + 3 * (x == 0) if name in ("div", "remainder") else make(spec, point)
+
+    expected = getattr(torch, IN_TORCH.get(name, name), None) or getattr(F, name)
+    check_gradients(
+        function, *[(40,)] * SCALAR_OPS[name].arity, expected=expected, make=finite_divisors, backend="reference"
+    )
+
+
+def lib(x):
+    return torch if isinstance(x, torch.Tensor) else nox
+
+
+def pooled(x):
+    return (F if isinstance(x, torch.Tensor) else nox).avg_pool2d(x, (3, 2), (2, 1), (1, 0))
+
+
+def windows(x):
+    if isinstance(x, torch.Tensor):
+        return x.unfold(1, 5, 3)[..., ::2]
+    return emit(conv.windows, x, [3], [3], [2])
+
+
+CASES = {
+    "reshape and transpose": (lambda x: x.reshape(x.shape[0], 3, 2).permute(2, 0, 1).sin(), [(N, 6)]),
+    "broadcast": (lambda x, y: x * y, [(N, 1, 4), (M, 1)]),
+    "where": (lambda x, y: lib(x).where(x > y, x * y, y), [(N, M), (M,)]),
+    "cast": (lambda x: x.double().sin(), [((N, 3), "float32")]),
+    "slices": (lambda x: x[1::2, 1:4].sum() * x[:, ::3].flip(1), [(N, 7)]),
+    "chunks": (lambda x: (parts := x.chunk(4, 1))[3] * parts[0] + parts[1].exp(), [(N, 8)]),
+    "windows": (pooled, [(N, 2, 5, 4)]),
+    "dilated windows": (windows, [(N, 12)]),
+    "sum and mean": (lambda x: x.sum(0) * x.mean(), [(M, 4)]),
+    "product": (lambda x: x.prod(1), [(N, 4)], {"make": whole_numbers}),
+    "extremes": (lambda x: x.amax(1) * x.amin(1), [(N, 4)], {"make": whole_numbers}),
+    "softmax": (lambda x: x.softmax(-1) + x.log_softmax(0), [(M, 5)]),
+    "concat": (lambda x, y: lib(x).cat([x, y, x * 2]).tanh(), [(N, 3), (M, 3)]),
+    "matmul": (lambda x, y, z: (x @ y.T) @ z, [(N, M, 4), (5, 4), (N, 5, 3)]),
+    "cumsum": (lambda x: x.cumsum(0).sin(), [(N, 3)]),
+    "cumprod": (lambda x: x.cumprod(1), [(N, 5)], {"make": whole_numbers}),
+    "sort": (lambda x: x.sort(1).values * x.topk(1).values, [(N, 4)]),
+    "rows by index": (lambda x, i: x[i - 5].sin(), [(10, 3), ((N, M), "int64")]),
+    "one of each row": (lambda x, i: x.gather(1, i).exp(), [(N, 10), ((N, 1), "int64")]),
+    "gather": (lambda x, i: x.gather(1, i).exp(), [(N, 10), ((N, M), "int64")]),
+    "selection by data": (lambda x: x[x > 0].square(), [(N, M)]),
+    "scatter": (lambda x, y, i: x.scatter(1, i, y).sin(), [(N, 10), (N, 1), ((N, 1), "int64")]),
+    **{
+        f"scatter with {op}": (
+            lambda x, y, i, op=op: x.scatter_reduce(1, i % 3, y, op),
+            [(N, 4), (N, M), ((N, M), "int64")],
+            {"make": whole_numbers},
+        )
+        for op in ("sum", "prod", "amax", "amin")
+    },
+    "detach": (lambda x: x * x.detach().exp(), [(N, 3)]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_primitive_has_torchs_gradient(case, target):
+    function, specs, *options = CASES[case]
+    check_gradients(function, *specs, domain=DOMAIN, points=POINTS, **target, **(options[0] if options else {}))
+
+
+@pytest.mark.parametrize("case", ["windows", "slices", "softmax", "matmul", "gather", "scatter", "sum and mean"])
+def test_a_gradient_has_a_gradient(case):
+    function, specs = CASES[case]
+    check_gradients(lambda *xs: function(*xs).sin(), *specs, domain=DOMAIN, points=POINTS, order=2, backend="c")
+
+
+def test_the_fill_of_a_pad_has_a_gradient(target):
+    def expected(x, fill):
+        return F.pad(x - fill, (1, 2, 0, 1)) + fill
+
+    check_gradients(
+        lambda x, fill: nox.pad(x, (1, 2, 0, 1), value=fill),
+        (M, 3),
+        (),
+        expected=expected,
+        domain=DOMAIN,
+        points=POINTS,
+        **target,
+    )
+
+
+def test_a_dim_that_may_be_one_is_summed_only_where_it_is(target):
+    points = [{N: 4, M: 1}, {N: 1, M: 4}, {N: 3, M: 3}, {N: 0, M: 1}]
+    check_gradients(lambda x, y: x * y, (N, 2), (M, 2), domain=DOMAIN, points=points, **target)
+
+
+def test_a_step_that_depends_on_a_dim(target):
+    def function(x, y):
+        return x[:: y.shape[0]] * y.sum()
+
+    check_gradients(function, (N, 2), (M,), domain=DOMAIN, points=POINTS, **target)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "prod", "max", "min"])
+def test_segments_are_reduced_with_torchs_gradient(op, target):
+    offsets = torch.tensor([0, 2, 3, 7])
+
+    def expected(x):
+        reduce = getattr(torch, {"max": "amax", "min": "amin"}.get(op, op))
+        return torch.stack([reduce(part, 0) for part in x.split([2, 1, 4])])
+
+    check_gradients(
+        lambda x: nox.segment_reduce(x, offsets, op), (7, 3), expected=expected, make=whole_numbers, **target
+    )
+
+
+def test_the_scale_of_quantised_values_has_a_gradient(target):
+    values = torch.randint(-8, 8, (4, 10), dtype=torch.int8)
+
+    def expected(scale):
+        return values * scale.repeat_interleave(4, 1)[:, :10]
+
+    check_gradients(
+        lambda scale: nox.dequantize_linear(values, scale, axis=1, block_size=4),
+        ((4, 3), "float32"),
+        expected=expected,
+        **target,
+    )
+
+
+def test_what_has_no_gradient_is_refused_by_name():
+    class Twice(nox.Op):
+        pass
+
+    def function(x):
+        return nox.grad(nox.graph.scope.current().add_op(Twice([x], "twice")).outputs[0].sum(), [x])
+
+    with pytest.raises(nox.UnsupportedError, match=r"twice.* has no gradient"):
+        trace(function, (3,))
+
+
+def test_an_unused_input_has_zeros_and_a_vector_needs_its_gradient():
+    module = nox.compile(trace(lambda x, y, g: nox.grad(x * 3, [x, y], g), (2,), (3,), (2,)))
+    assert [x.tolist() for x in module(*(np.ones(n, "f") for n in (2, 3, 2))).values()] == [[3, 3], [0, 0, 0]]
+    with pytest.raises(nox.ShapeError, match="give grad_output"):
+        trace(lambda x: nox.grad(x * 3, [x]), (2,))
+    with pytest.raises(nox.ModelError, match="only a float"):
+        trace(lambda x, i: nox.grad(x.sum(), [i]), (2,), ((2,), "int64"))
+
+
+def test_a_value_inside_the_graph_has_a_gradient_although_its_users_skip_its_reshape():
+    def function(x, w):
+        h = x @ w
+        y = ((h @ w.T).sin() * x).sum()
+        return torch.autograd.grad(y, [h]) if isinstance(x, torch.Tensor) else nox.grad(y, [h])
+
+    x, w = torch.randn(2, 3, 4), torch.randn(4, 5, requires_grad=True)
+    torch.testing.assert_close(nox.compile(trace(function, (2, 3, 4), (4, 5)))(x, w)["y0"], function(x, w)[0])
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: x * 2, lambda x: x.clone(), lambda x: x[:], lambda x: nox.constant([1.0, 2.0])]
+)
+def test_a_value_that_was_merged_or_folded_is_refused_unless_it_is_watched(make):
+    def function(x, mark):
+        h = mark(make(x))
+        return nox.grad((h * 3 + make(x)).sum(), [h])
+
+    with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+        trace(lambda x: function(x, lambda h: h), (2,))
+    assert nox.compile(trace(lambda x: function(x, nox.watch), (2,)))(torch.ones(2))["y0"].tolist() == [3, 3]
