@@ -68,7 +68,8 @@ class TensorMethods:
     exp2, expand, expand_as, expm1, eye, flatten = F.exp2, F.expand, F.expand_as, F.expm1, F.eye, F.flatten
     flip, floor, floor_divide, fmax, fmin, fmod = F.flip, F.floor, F.floor_divide, F.fmax, F.fmin, F.fmod
     frexp, full, full_like, gather, ge, gelu = F.frexp, F.full, F.full_like, F.gather, F.ge, F.gelu
-    generator, getitem, glu, greater, greater_equal = F.generator, F.getitem, F.glu, F.greater, F.greater_equal
+    generator, getitem, glu, grad, greater = F.generator, F.getitem, F.glu, F.grad, F.greater
+    greater_equal = F.greater_equal
     grid_sample, group_norm, gt, hardsigmoid, hardswish = F.grid_sample, F.group_norm, F.gt, F.hardsigmoid, F.hardswish
     hardtanh, histc, hypot, index, index_add = F.hardtanh, F.histc, F.hypot, F.index, F.index_add
     index_copy, index_put, index_select, instance_norm = F.index_copy, F.index_put, F.index_select, F.instance_norm
@@ -103,6 +104,7 @@ class TensorMethods:
     topk, transpose, tril, triu, trunc, type_as = F.topk, F.transpose, F.tril, F.triu, F.trunc, F.type_as
     unbind, unflatten, unfold, unique = F.unbind, F.unflatten, F.unfold, F.unique
     unique_consecutive, unsqueeze, var, view, view_as = F.unique_consecutive, F.unsqueeze, F.var, F.view, F.view_as
+    watch = F.watch
     zeros, zeros_like = F.zeros, F.zeros_like
 
 

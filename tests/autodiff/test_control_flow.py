@@ -151,7 +151,7 @@ def test_a_gradient_is_taken_inside_a_loop(target):
 def test_an_iteration_of_a_recurrence_writes_nothing_as_large_as_its_weights_or_its_sequence():
     module = nox.compile(gradient_graph(recurrence, (50, 4, 64), (64, 64), (4, 64)), backend="c")
     loops = [step for step in module.compiled.program.versions[0].steps if isinstance(step, P.Repeat)]
-    moved = [each.bytes_moved for loop in loops for run in loop.body for each in run.dispatches]
+    moved = [each.moved_bytes for loop in loops for run in loop.body for each in run.steps]
     assert len(loops) == 2 and max(moved) < 1.5 * 64 * 64 * 4
 
 
