@@ -1,19 +1,22 @@
-"""Rewrites a conv for the C back end, into a `Gemm`. Its windows are a view, and never copied."""
+"""Rewrites a conv and its gradients for the C back end, into matmuls. Its windows are a view, and never copied."""
 
 from __future__ import annotations
 
 from nox import symbolic as S
 from nox.codegen.c.gemm import Packer, in_words, packed
 from nox.codegen.c.templates import winograd
+from nox.codegen.c.templates.outer_products import outer_products
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
 from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.conv import Conv, conv_as_reduction
+from nox.ops.conv import Conv, ConvGradient, ConvInputGradient, ConvWeightGradient, conv_as_reduction
+from nox.ops.conv_gradients import input_gradient_as_convs, weight_gradient_as_reduction
 from nox.ops.elementwise import Copy, apply, cast
 from nox.ops.indexing import pad
 from nox.ops.reduction import reduce
+from nox.symbolic import Shape
 
 MOST_TAPS = 1024  # each row of a block has a pointer for each
 _FEW_CHANNELS = 16
@@ -32,6 +35,12 @@ class ConvLowering:
         x, w = (cast(b, each, DataType.INT32) if is_integer else each for each in (x, w))
         return conv_as_reduction(b, op, x, w)
 
+    def gradient(self, b: Builder, op: ConvGradient, first: Value, second: Value) -> Value:
+        if isinstance(op, ConvWeightGradient):
+            return _weight_gradient(b, op, first, second)
+        assert isinstance(op, ConvInputGradient)
+        return input_gradient_as_convs(b, op, _channels_last(b, first), second, self.conv)
+
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
         if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
             return self._winograd(b, op, x, w, outputs)
@@ -39,18 +48,9 @@ class ConvLowering:
             x, w = in_words(b, x, 1, op.groups), in_words(b, w, 1)
         taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
         n, batch, counts = len(taps), x.shape[0], op.counts(x.shape[2:], taps)
-        # With few channels the taps along a line are merged into K, which needs the padding in memory.
-        merged = op.groups == 1 and S.at_most(channels, _FEW_CHANNELS - 1) and op.dilations[-1] == 1 and taps[-1] != 1
-        amounts = (0, 0, *op.before), (0, 0, *op.after)
-        padded = _channels_last(b, pad(b, x, *amounts)) if merged else pad(b, _channels_last(b, x), *amounts)
-        windows = b.emit(views.Window(counts, taps, op.strides, op.dilations), padded)
-        patches = views.move_axis(b, windows, 1, -1)  # [N, *counts, *taps, C]
-        if channels == 1 and not merged:
-            return _depthwise(b, patches, w, op.groups)
-        grouped = views.reshape(b, patches, (*patches.shape[:-1], op.groups, channels))
-        run = taps[-1] * channels if merged else channels
-        shape = (op.groups, batch * S.product(counts), S.product(taps[:-1] if merged else taps), run)
-        rows = views.reshape(b, views.move_axis(b, grouped, -2, 0), shape)
+        if channels == 1 and not _merges_taps(op, w.shape):
+            return _depthwise(b, _patches(b, op, x, w.shape, counts), w, op.groups)
+        rows = _rows(b, op, x, w.shape, counts)
         weights = views.transpose(
             b, views.reshape(b, w, (op.groups, filters, channels, *taps)), [0, *range(3, 3 + n), 2, 1]
         )
@@ -68,6 +68,40 @@ class ConvLowering:
         panels = (packed(b, self._target, b.constant(each, w.device, w.name)) for each in matrices)
         filters = [views.reshape(b, each, each.shape[:-1]) for each in panels]
         return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, *filters), -1, 1)
+
+
+def _weight_gradient(b: Builder, op: ConvWeightGradient, x: Value, grad: Value) -> Value:
+    conv, (filters, channels, *taps), (batch, _, *counts) = op.conv, op.shape, grad.shape
+    suits = S.at_most(S.product(taps), MOST_TAPS) and (channels != 1 or conv.groups == 1)
+    if not suits or x.dtype is not DataType.FLOAT32:
+        return weight_gradient_as_reduction(b, op, _channels_last(b, x), _channels_last(b, grad))
+    pixels = views.move_axis(b, _channels_last(b, grad), 1, -1)
+    left = views.reshape(b, pixels, (batch * S.product(counts), conv.groups, filters // conv.groups))
+    sums = outer_products(b, op.label, views.move_axis(b, left, 1, 0), _rows(b, conv, x, op.shape, tuple(counts)))
+    if _merges_taps(conv, op.shape):
+        return views.move_axis(b, views.reshape(b, sums, (filters, taps[-1], channels, *taps[:-1])), 1, -1)
+    return views.reshape(b, sums, op.shape)
+
+
+def _merges_taps(op: Conv, weight: Shape) -> bool:
+    """With few channels the taps along a line are one run with them, which needs the padding in memory."""
+    return op.groups == 1 and S.at_most(weight[1], _FEW_CHANNELS - 1) and op.dilations[-1] == 1 and weight[-1] != 1
+
+
+def _patches(b: Builder, op: Conv, x: Value, weight: Shape, counts: Shape) -> Value:
+    """`[N, *counts, *taps, C]`"""
+    amounts = (0, 0, *op.before), (0, 0, *op.after)
+    is_merged = _merges_taps(op, weight)
+    padded = _channels_last(b, pad(b, x, *amounts)) if is_merged else pad(b, _channels_last(b, x), *amounts)
+    return views.move_axis(b, b.emit(views.Window(counts, weight[2:], op.strides, op.dilations), padded), 1, -1)
+
+
+def _rows(b: Builder, op: Conv, x: Value, weight: Shape, counts: Shape) -> Value:
+    """`[groups, pixels, taps, run]`, where each run is contiguous."""
+    patches, (channels, *taps) = _patches(b, op, x, weight, counts), weight[1:]
+    grouped = views.reshape(b, patches, (*patches.shape[:-1], op.groups, channels))
+    runs = (S.product(taps[:-1]), taps[-1] * channels) if _merges_taps(op, weight) else (S.product(taps), channels)
+    return views.reshape(b, views.move_axis(b, grouped, -2, 0), (op.groups, x.shape[0] * S.product(counts), *runs))
 
 
 def _channels_last(b: Builder, x: Value) -> Value:

@@ -10,7 +10,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.conv import Conv
+from nox.ops.conv import Conv, ConvGradient
 from nox.ops.elementwise import cast
 from nox.ops.linear import Matmul, matmul_as_reduction
 from nox.ops.quantised import quantised
@@ -32,10 +32,12 @@ class MatmulLowering:
 
     def __call__(self, b: Builder, match: Match) -> Value | None:
         op, inputs = match.op, match.inputs
-        if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv):
+        if (result := self._integers(b, match)) or not isinstance(op, Matmul | Conv | ConvGradient):
             return result
         wide = [_widened(b, x) for x in inputs]
         wide = [x if op.reads_narrow(i) else folded(b, x) for i, x in enumerate(wide)]
+        if isinstance(op, ConvGradient):
+            return cast(b, self._convs.gradient(b, op, *wide), inputs[0].dtype)
         result = self._multiply(b, op, wide[0], wide[1], False)
         return cast(b, result, inputs[0].dtype)
 

@@ -14,6 +14,7 @@ _HEADERS = {
     "integer_body.h": ("vectors.h", "tiling.h", "dot_products.h"),
     "float_body.h": ("vectors.h", "tiling.h"),
     "transpose_body.h": ("vectors.h",),
+    "outer_body.h": ("vectors.h",),
     "winograd_body.h": ("vectors.h",),
     "attention_body.h": ("vectors.h",),
 }

@@ -13,7 +13,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import Function, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.conv import Conv, conv_as_reduction
+from nox.ops.conv import Conv, ConvGradient, ConvInputGradient, conv_as_reduction
 from nox.ops.elementwise import apply, uniform
 from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Matmul
@@ -38,29 +38,33 @@ def is_too_long(dtype: DataType, terms: Dim, domain: Domain) -> bool:
 
 @dataclass(frozen=True)
 class LibraryConv(Templated):
-    """A conv in 2 or 3 dims that is padded alike on both sides. `channel_axis` is 1 or -1, in all three tensors."""
+    """A conv in 2 or 3 dims that is padded alike on both sides, or a gradient of one.
 
-    conv: Conv
+    `channel_axis` is 1 or -1, in all three tensors.
+    """
+
+    op: Conv | ConvGradient
     channel_axis: int
     is_external = True
 
     @property
     def label(self) -> str:
-        return "conv"
+        return self.op.label
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        result = self.conv.infer(*(x.with_shape(_moved(x.shape, self.channel_axis, 1)) for x in inputs))
+        result = self.op.infer(*(x.with_shape(_moved(x.shape, self.channel_axis, 1)) for x in inputs))
         return result.with_shape(_moved(result.shape, 1, self.channel_axis))
 
     def evaluate(self, *inputs: Array) -> Array:
-        result = self.conv.evaluate(*(np.moveaxis(x, self.channel_axis, 1) for x in inputs))
+        result = self.op.evaluate(*(np.moveaxis(x, self.channel_axis, 1) for x in inputs))
         return np.moveaxis(result, 1, self.channel_axis)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
-        return S.product(result) * S.product(operands[1][1:])
+        return self.op.multiplications(operands, result)
 
     def call(self, inputs: tuple[View, ...], outputs: tuple[View, ...], function: Function) -> Call:
-        conv, call = self.conv, _library_call(self, "cuDNN", inputs, outputs)
+        conv = self.op if isinstance(self.op, Conv) else self.op.conv
+        call = _library_call(self, "cuDNN", inputs, outputs)
         options = {"padding": conv.before, "stride": conv.strides, "dilation": conv.dilations}
         return structs.replace(call, options=options, flags={} if conv.groups == 1 else {"groups": conv.groups})
 
@@ -113,21 +117,49 @@ def library_conv(b: Builder, op: Conv, x: Value, w: Value) -> Value:
     """The transposes around the call are views. They make its neighbours channels-last, so nothing is copied."""
     op, x = _absorbing_pad(op, x)
     if len(op.strides) == 1:
-        tall = Conv((1, *op.strides), (1, *op.dilations), (0, *op.before), (0, *op.after), op.groups)
-        y = library_conv(b, tall, *(views.reshape(b, v, (*v.shape[:2], 1, v.shape[2])) for v in (x, w)))
+        y = library_conv(b, _tall(op), *(views.reshape(b, v, _tall_shape(v.shape)) for v in (x, w)))
         return views.reshape(b, y, (*y.shape[:2], y.shape[3]))
     shape = op.infer(x.type, w.type).shape
     if op.before != op.after and (result := _overpadded_conv(b, op, x, w)):
         return result
-    if op.before != op.after:  # the pad merges into the kernel that produces x
-        alike = tuple(low if low == high else 0 for low, high in zip(op.before, op.after))
-        before, after = ((0, 0, *(n - both for n, both in zip(side, alike))) for side in (op.before, op.after))
-        x = pad(b, x, before, after)
-        op = replace(op, before=alike, after=alike)
-    axis = 1 if x.dtype is DataType.FLOAT64 else -1  # torch keeps float64 away from cuDNN's channels-last kernels
-    operands = (views.move_axis(b, each, 1, axis) for each in (x, w))
-    y = b.emit(LibraryConv(op, axis), *operands, result=x.type.with_shape(_moved(shape, 1, axis)))
+    op, before, after = _evenly_padded(op)
+    return _in_library(b, op, pad(b, x, before, after), w, shape)  # the pad merges into the kernel that produces x
+
+
+def library_conv_gradient(b: Builder, op: ConvGradient, first: Value, second: Value) -> Value:
+    if len(op.conv.strides) == 1:
+        operands = (views.reshape(b, each, _tall_shape(each.shape)) for each in (first, second))
+        result = library_conv_gradient(b, type(op)(_tall(op.conv), _tall_shape(op.shape)), *operands)
+        return views.reshape(b, result, op.shape)
+    conv, before, after = _evenly_padded(op.conv)
+    if not isinstance(op, ConvInputGradient):
+        return _in_library(b, replace(op, conv=conv), pad(b, first, before, after), second, op.shape)
+    padded = tuple(n + low + high for n, low, high in zip(op.shape, before, after))
+    result = _in_library(b, ConvInputGradient(conv, padded), first, second, padded)
+    return b.emit(views.Slice(before, (1,) * result.rank, op.shape), result)
+
+
+def _in_library(b: Builder, op: Conv | ConvGradient, first: Value, second: Value, shape: Shape) -> Value:
+    axis = 1 if first.dtype is DataType.FLOAT64 else -1  # torch keeps float64 away from cuDNN's channels-last kernels
+    operands = (views.move_axis(b, each, 1, axis) for each in (first, second))
+    y = b.emit(LibraryConv(op, axis), *operands, result=first.type.with_shape(_moved(shape, 1, axis)))
     return views.move_axis(b, y, axis, 1)
+
+
+def _tall(op: Conv) -> Conv:
+    """A conv in one dim as one in two."""
+    return Conv((1, *op.strides), (1, *op.dilations), (0, *op.before), (0, *op.after), op.groups)
+
+
+def _tall_shape(shape: Shape) -> Shape:
+    return (*shape[:2], 1, shape[2])
+
+
+def _evenly_padded(op: Conv) -> tuple[Conv, Shape, Shape]:
+    """The conv with only the padding that cuDNN can do, and what is left before and after each axis of its input."""
+    alike = tuple(low if low == high else 0 for low, high in zip(op.before, op.after))
+    before, after = ((0, 0, *(n - both for n, both in zip(side, alike))) for side in (op.before, op.after))
+    return replace(op, before=alike, after=alike), before, after
 
 
 def _absorbing_pad(op: Conv, x: Value) -> tuple[Conv, Value]:

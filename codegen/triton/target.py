@@ -15,7 +15,7 @@ from nox.codegen.triton.argmax import packed_argmax
 from nox.codegen.triton.arrange import arrange
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
-from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_matmul
+from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_conv_gradient, library_matmul
 from nox.codegen.triton.quantised import decoding_matmul, multiply
 from nox.codegen.triton.side_by_side import merge_small_launches
 from nox.codegen.triton.spec import IMPORTS, Choices, PrintedKernel, Settings, Variant
@@ -24,7 +24,7 @@ from nox.codegen.triton.templates.pointwise_conv import pointwise_conv
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
-from nox.ops.conv import Conv, conv_as_reduction
+from nox.ops.conv import Conv, ConvGradient, conv_as_reduction
 from nox.ops.linear import Matmul, gathers_matrices, matmul_as_reduction
 from nox.ops.reduction import Reduce
 from nox.passes.integer_matmuls import IntegerMatmuls
@@ -71,6 +71,8 @@ class TritonTarget(Target):
             if not inputs[0].dtype.is_float:
                 return conv_as_reduction(b, op, *inputs)
             return pointwise_conv(b, op, *inputs) or halved_conv(b, op, *inputs)
+        if isinstance(op, ConvGradient):
+            return library_conv_gradient(b, op, *inputs)
         if type(op) is not Matmul:
             return None
         x, y = inputs

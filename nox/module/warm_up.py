@@ -14,6 +14,7 @@ import torch
 
 from nox import symbolic as S
 from nox.errors import DeviceError, NoxError
+from nox.runtime import libraries
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda.gpu import CudaDevice
 from nox.runtime.external import LibraryFunction
@@ -127,13 +128,15 @@ def _rehearsing(gpu: CudaDevice) -> Iterator[None]:
         if gpu.queue.issued > MAX_LAUNCHES:
             raise _LongEnough
 
-    conv, matmul = gpu.conv, gpu.matmul
-    gpu.conv, gpu.matmul, gpu.queue.observer = measured(conv), measured(matmul), bound
+    functions = {name: getattr(gpu, name) for name in libraries.POOLS}
+    vars(gpu).update({name: measured(function) for name, function in functions.items()})
+    gpu.queue.observer = bound
     gpu.graphs.is_warming_up, gpu.graphs.capture_failure = True, None
     try:
         yield
     finally:
-        gpu.conv, gpu.matmul, gpu.queue.observer, gpu.graphs.is_warming_up = conv, matmul, None, False
+        vars(gpu).update(functions)
+        gpu.queue.observer, gpu.graphs.is_warming_up = None, False
 
 
 def _gpus(instance: Instance) -> list[CudaDevice]:

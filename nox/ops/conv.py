@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ from nox.ops.primitive import Array, Templated, ints
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
 from nox.utils.chunks import CHUNK_ELEMENTS
+
+if TYPE_CHECKING:
+    from nox.ops.primitive import Backward
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,15 @@ class Conv(Templated):
         padded = [n + low + high for n, low, high in zip(spatial, self.before, self.after)]
         return window_counts(padded, taps, self.strides, self.dilations)
 
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(result) * S.product(operands[1][1:])
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        x, w = at.inputs
+        if operand == 0:
+            return at.b.emit(ConvInputGradient(self, x.shape), grad, w)
+        return at.b.emit(ConvWeightGradient(self, w.shape), x, grad)
+
     def evaluate(self, *inputs: Array) -> Array:
         x, w = inputs
         shape = ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:])))
@@ -58,6 +71,77 @@ class Conv(Templated):
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.strides) - 1]
         y = convolve(as_torch(x).to(wide), as_torch(w).to(wide), None, self.strides, 0, self.dilations, self.groups)
         return y.numpy() if x.dtype.kind == "f" else y.numpy().astype(np.int64).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class ConvGradient(Templated):
+    """The gradient of one operand of `conv`, which has this shape. A conv and its two gradients are each other's."""
+
+    conv: Conv
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape(self.shape)
+
+    def _by_torch(self, grad: Array, x: Array, w: Array, operand: int) -> Array:
+        """For the padded `x`. Only the shape of the operand itself is used."""
+        conv, wanted = self.conv, (x, w)[operand]
+        if 0 in (grad.size, x.size, w.size):
+            return np.zeros(wanted.shape, grad.dtype)
+        none, mask = (0,) * len(conv.strides), (operand == 0, operand == 1, False)
+        wide = (as_torch(each).double() for each in (grad, x, w))
+        settings = conv.strides, none, conv.dilations, False, none, conv.groups
+        return np.asarray(
+            torch.ops.aten.convolution_backward(*wide, None, *settings, mask)[operand].numpy(), grad.dtype
+        )
+
+    def _padded(self, x: Array) -> Array:
+        return np.pad(x, [(0, 0), (0, 0), *zip(ints(self.conv.before), ints(self.conv.after))])
+
+
+@dataclass(frozen=True)
+class ConvInputGradient(ConvGradient):
+    """From the gradient of the conv's result, and its weight."""
+
+    @property
+    def label(self) -> str:
+        return "conv_input_gradient"
+
+    def evaluate(self, *inputs: Array) -> Array:
+        grad, w = inputs
+        padded = self._by_torch(grad, self._padded(np.zeros(ints(self.shape), grad.dtype)), w, 0)
+        return padded[:, :, *(slice(low, low + n) for low, n in zip(self.conv.before, self.shape[2:]))]
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[0]) * S.product(operands[1][1:])
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        of_result, w = at.inputs
+        if operand == 0:
+            return at.b.emit(self.conv, grad, w, result=of_result.type)
+        return at.b.emit(ConvWeightGradient(self.conv, w.shape), grad, of_result)
+
+
+@dataclass(frozen=True)
+class ConvWeightGradient(ConvGradient):
+    """From the conv's input, and the gradient of its result."""
+
+    @property
+    def label(self) -> str:
+        return "conv_weight_gradient"
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, grad = inputs
+        return self._by_torch(grad, self._padded(x), np.zeros(ints(self.shape), grad.dtype), 1)
+
+    def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
+        return S.product(operands[1]) * S.product(result[1:])
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        x, of_result = at.inputs
+        if operand == 0:
+            return at.b.emit(ConvInputGradient(self.conv, x.shape), of_result, grad)
+        return at.b.emit(self.conv, x, grad, result=of_result.type)
 
 
 def conv(b: Builder, x: Value, w: Value, op: Conv) -> Value:

@@ -22,7 +22,7 @@ from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.attention import Attention
 from nox.ops.builder import Builder
-from nox.ops.conv import Conv
+from nox.ops.conv import Conv, ConvGradient
 from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
 from nox.ops.indexing import Gather
 from nox.ops.linear import Matmul
@@ -124,7 +124,7 @@ class _Narrower:
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
         if isinstance(op, Attention):
             return True
-        if isinstance(op, Matmul | Conv):
+        if isinstance(op, Matmul | Conv | ConvGradient):
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
         if isinstance(op, Gather) and (table := stored(data[0])) is not None:

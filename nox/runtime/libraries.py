@@ -6,11 +6,15 @@ They run in inference mode, the only one in which torch writes into any tensor, 
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+
+POOLS = {"conv": "conv", "conv_input_gradient": "conv", "conv_weight_gradient": "conv", "matmul": "matmul"}
+"""The functions that a device offers, and the pool from which each takes its workspace in a CUDA graph."""
 
 _flags_lock = threading.Lock()
 _STRICT_FLAGS = {
@@ -43,6 +47,60 @@ def conv(
         convolve = torch.conv2d if x.ndim == 4 else torch.conv3d
         with torch.autocast("cpu", enabled=False):
             out.copy_(convolve(_widened(x), _widened(weight), None, stride, padding, dilation, groups))
+
+
+def conv_input_gradient(grad: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, **options: Any) -> None:
+    """The gradient of the input of `conv`, with the same options, from that of its result."""
+    _conv_gradient(grad, out, weight, 0, **options)
+
+
+def conv_weight_gradient(x: torch.Tensor, grad: torch.Tensor, out: torch.Tensor, **options: Any) -> None:
+    """The gradient of the weight of `conv`, with the same options, from that of its result."""
+    _conv_gradient(grad, x, out, 1, **options)
+
+
+@torch.inference_mode()
+def _conv_gradient(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    operand: int,
+    *,
+    padding: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int = 1,
+    tf32: bool = False,
+) -> None:
+    """Overwrites `x` or `weight` with its gradient. torch has no way to let cuDNN write there, so it is copied."""
+    tensors, out = (grad, x, weight), (x, weight)[operand]
+    mask = operand == 0, operand == 1, False
+    settings = None, stride, padding, dilation, False, (0,) * len(stride), groups, mask
+    if not all(each.numel() for each in tensors):
+        out.zero_()
+    elif on_gpu(out):
+        with _flags_lock, _cudnn_flags(tf32):
+            out.copy_(torch.ops.aten.convolution_backward(*tensors, *settings)[operand])
+    else:
+        with torch.autocast("cpu", enabled=False):
+            out.copy_(torch.ops.aten.convolution_backward(*map(_widened, tensors), *settings)[operand])
+
+
+@contextlib.contextmanager
+def _cudnn_flags(tf32: bool) -> Iterator[None]:
+    """The gradients take their precision, and whether to search for an algorithm, from flags of the whole process."""
+    getter, setter = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    old, searches = getter("cuda", "conv"), torch._C._get_cudnn_benchmark()
+    differs = (old == "tf32") != tf32
+    try:
+        torch._C._set_cudnn_benchmark(False)
+        if differs:
+            setter("cuda", "conv", "tf32" if tf32 else "ieee")
+        yield
+    finally:
+        torch._C._set_cudnn_benchmark(searches)
+        if differs:
+            setter("cuda", "conv", "none" if old == getter("cuda", "all") else old)
 
 
 @torch.inference_mode()

@@ -70,6 +70,8 @@ class Device:
     def __init__(self, name: str, entries: Mapping[str, Entry]) -> None:
         self.name, self.entries = name, entries
         self.conv: Callable[..., None] = libraries.conv
+        self.conv_input_gradient: Callable[..., None] = libraries.conv_input_gradient
+        self.conv_weight_gradient: Callable[..., None] = libraries.conv_weight_gradient
         self.matmul: Callable[..., None] = libraries.matmul
 
     def using(self, arenas: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> Self:

@@ -152,7 +152,7 @@ def stand_in(monkeypatch, capability=(9, 0), shared_bytes=227 * 1024):
     monkeypatch.setattr(resources.Shared, "retire", retire)
     for module in (build, tuning):
         monkeypatch.setattr(module, "build_cubins", build_cubins)
-    for name in ("conv", "matmul"):
+    for name in libraries.POOLS:
         monkeypatch.setattr(libraries, name, on_the_stream(name, getattr(libraries, name)))
     monkeypatch.setattr(libraries, "on_gpu", lambda tensor: True)
     try:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from nox.runtime import libraries
 from nox.runtime.arguments import torch_device
 from nox.runtime.cuda import driver
 from nox.runtime.cuda.buckets import Buckets
@@ -52,8 +53,8 @@ class CudaDevice(Device):
         self.graphs = Graphs(self.queue)
         self.buckets: dict[str, Buckets] = {}  # by the name of their steps
         self.knows_grids = True  # edited steps may launch other grids than their `programs` tells
-        self.conv = partial(self.queue.call_library, "conv", self.conv)
-        self.matmul = partial(self.queue.call_library, "matmul", self.matmul)
+        for function, pool in libraries.POOLS.items():
+            setattr(self, function, partial(self.queue.call_library, pool, getattr(self, function)))
         self.library_peak_bytes = 0
         self.debug, self._context = debug, driver.context(self.index)
         self._replays = not debug and os.environ.get("NOX_CUDA_GRAPHS") != "0"
