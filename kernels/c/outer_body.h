@@ -2,6 +2,13 @@
 
 #define LINES_AHEAD 4 /* of a source, which are prefetched: they lie too far apart for the processor to guess */
 
+NOX_INLINE void outer_line(vector (*sums)[NOX_VECTORS], const float *left, const float *right, const int height, const int vectors) {
+    vector line[NOX_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) line[v] = ((const vector *)right)[v];
+    UNROLLED for (int r = 0; r < height; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += line[v] * left[r];
+}
+
 NOX_INLINE void outer_tile(const nox_outer_products *p, const float *left, const float *right, float *target, const int height,
                            const int vectors) {
     const int64_t left_step = p->left_step, right_step = p->right_step;
@@ -11,13 +18,12 @@ NOX_INLINE void outer_tile(const nox_outer_products *p, const float *left, const
             sums[r][v] = (vector){0};
             if (v * NOX_LANES % 16 == 0) __builtin_prefetch(target + r * p->width + v * NOX_LANES, 1);
         }
-#pragma GCC unroll 4
-    for (int64_t k = p->k_size; k; k--, left += left_step, right += right_step) {
-        vector line[NOX_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) line[v] = ((const vector *)right)[v];
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += line[v] * left[r];
-    }
+    int64_t lines = p->k_size;
+    /* With narrow vectors a line is so little work that counting would take a good part of the time. */
+    if (NOX_LANES < 16 && vectors == NOX_VECTORS)
+        for (; lines >= 4; lines -= 4)
+            UNROLLED for (int i = 0; i < 4; i++, left += left_step, right += right_step) outer_line(sums, left, right, height, vectors);
+    for (; lines; lines--, left += left_step, right += right_step) outer_line(sums, left, right, height, vectors);
 
     /* Read afresh, or the compiler would work out every address before the loop and keep them on the stack. */
     __asm__("" : "+r"(p), "+r"(target));
