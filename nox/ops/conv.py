@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,13 +18,10 @@ from nox.ops.builder import Builder
 from nox.ops.elementwise import apply
 from nox.ops.indexing import pad
 from nox.ops.linear import LONGEST_SUM
-from nox.ops.primitive import Array, Templated, ints
+from nox.ops.primitive import Array, Backward, Templated, ints
 from nox.ops.reduction import reduce
 from nox.symbolic import Dim, Shape
 from nox.utils.chunks import CHUNK_ELEMENTS
-
-if TYPE_CHECKING:
-    from nox.ops.primitive import Backward
 
 
 @dataclass(frozen=True)
