@@ -25,7 +25,7 @@ from nox.passes.hoist import hoist_invariants
 from nox.passes.index_formulas import simplify_indexing
 from nox.passes.kv_caches import store_caches
 from nox.passes.layouts import choose_layouts
-from nox.passes.marks import drop_marks
+from nox.passes.marks import drop_marks, forget_ties
 from nox.passes.pack_int4 import pack_int4
 from nox.passes.precision import lower_precision
 from nox.passes.rewrite import Match, rewrite
@@ -60,7 +60,7 @@ PASSES = (
     Pass("partition", _by_targets(lambda target: target.partition)),
     Pass("narrow to 16 bits", lambda f, job, gear: lower_precision(f, job.options.dtype), for_reference=True),
     Pass("simplify indexing", lambda f, job, gear: simplify_indexing(f)),
-    Pass("recover attention", lambda f, job, gear: remove_dead_code(rewrite(f, recover_attention))),
+    Pass("recover attention", lambda f, job, gear: remove_dead_code(rewrite(f, _recover))),
     Pass("store key-value caches", lambda f, job, gear: store_caches(f)),
     Pass("lower for the targets", lambda f, job, gear: remove_dead_code(rewrite(f, functools.partial(_lower, job)))),
     Pass("look up in packed weights", lambda f, job, gear: tie_tables(f)),
@@ -93,6 +93,10 @@ def run_passes(job: Job, passes: Sequence[Pass] | None = None) -> list[Any]:
         if is_enabled("debug") and (form := forms[0][0]) is not before:
             log.debug(f"{each.name}\n{print_function(form) if isinstance(form, Function) else print_steps(form.steps)}")
     return [form for form, _ in forms]
+
+
+def _recover(b: Builder, match: Match) -> Value | Sequence[Value] | None:
+    return forget_ties(b, match) or recover_attention(b, match)
 
 
 def _lower(job: Job, b: Builder, match: Match) -> Value | Sequence[Value] | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from nox import symbolic as S
-from nox.functional.arithmetic import where
+from nox.functional.arithmetic import clamped, scalar_op, where
 from nox.functional.normalisation import per_channel
 from nox.functional.promotion import in_float32, promote
-from nox.functional.support import as_axis, factory, one_of, tensor
+from nox.functional.support import as_axis, factory, one_of
 from nox.graph.tensor import Tensor
 
 __all__ = [
@@ -21,25 +20,25 @@ __all__ = [
 @factory
 def relu(input: Any) -> Tensor:
     """`max(x, 0)`."""
-    return tensor(input).maximum(0)
+    return clamped(input, 0, None, passes_at_bounds=False)
 
 
 @factory
 def hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
     """Clamps."""
-    return input.clamp(min_val, max_val)
+    return clamped(input, min_val, max_val, passes_at_bounds=False)
 
 
 @factory
 def relu6(input: Tensor) -> Tensor:
     """Clamps between 0 and 6."""
-    return input.clamp(0, 6)
+    return hardtanh(input, 0, 6)
 
 
 @factory
 def leaky_relu(input: Tensor, negative_slope: Any = 0.01) -> Tensor:
     """Scales the negative elements."""
-    return where(input < 0, input * negative_slope, input)
+    return where(input <= 0, input * negative_slope, input)
 
 
 @factory
@@ -52,7 +51,7 @@ def prelu(input: Tensor, weight: Any) -> Tensor:
 @in_float32
 def sigmoid(input: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return 1 / (1 + (-input).exp())
+    return scalar_op("sigmoid", input)
 
 
 @in_float32
@@ -64,16 +63,14 @@ def logsigmoid(input: Tensor) -> Tensor:
 @in_float32
 def silu(input: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
-    return input / (1 + (-input).exp())
+    return scalar_op("silu", input)
 
 
 @in_float32
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
     one_of("approximate", approximate, ("none", "tanh"))
-    if approximate == "tanh":
-        return 0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input**3)).tanh())
-    return 0.5 * input * (1 + (input * math.sqrt(0.5)).erf())
+    return scalar_op("gelu_tanh" if approximate == "tanh" else "gelu", input)
 
 
 @in_float32
@@ -83,16 +80,21 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return signal * sigmoid(gate)
 
 
+def _negative_part(x: Tensor) -> Tensor:
+    """An exponential that overflows on the side that is not taken would still make the gradient NaN."""
+    return where(x <= 0, x, 0)
+
+
 @in_float32
 def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`alpha * (exp(x) - 1)` for the negative elements."""
-    return where(input < 0, alpha * input.expm1(), input)
+    return where(input <= 0, alpha * _negative_part(input).expm1(), input)
 
 
 @in_float32
 def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`alpha * (exp(x / alpha) - 1)` for the negative elements."""
-    return where(input < 0, alpha * (input / alpha).expm1(), input)
+    return where(input <= 0, alpha * (_negative_part(input) / alpha).expm1(), input)
 
 
 @in_float32

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ _Unary = Factory[[Any], Tensor]
 _Binary = Factory[[Any, Any], Tensor]
 
 
-def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tensor:
+def scalar_op(op: str, *operands: Any, at_least: DataType | None = None, tie_winner: int | None = None) -> Tensor:
     """One scalar op, on promoted operands."""
     dtype = promoted_type(*operands, at_least=at_least)
     compares = SCALAR_OPS[op].compares
@@ -49,7 +50,7 @@ def scalar_op(op: str, *operands: Any, at_least: DataType | None = None) -> Tens
     if op in ("mul", "div") and any(is_rounded_by(dtype, x) for x in operands):
         wide = dtype.compute  # as in torch, which does round the number in a sum or a comparison
     device = next((x.device for x in operands if isinstance(x, Tensor)), None)
-    result = emit(elementwise.apply, op, *(typed(x, wide, device) for x in operands))
+    result = emit(partial(elementwise.apply, tie_winner=tie_winner), op, *(typed(x, wide, device) for x in operands))
     return result if compares else typed(result, dtype)
 
 
@@ -201,8 +202,16 @@ def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
 @factory
 def clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
     """Raises to `min` and then lowers to `max`."""
-    raised = tensor(input) if min is None else maximum(input, min)
-    return raised if max is None else minimum(raised, max)
+    return clamped(input, min, max, passes_at_bounds=True)
+
+
+def clamped(x: Any, low: Any, high: Any, passes_at_bounds: bool) -> Tensor:
+    """`clamp`, where an element that equals a bound gets all of the gradient or none."""
+    for op, on_bools, bound in (("max", "or", low), ("min", "and", high)):
+        if bound is not None:
+            row = on_bools if promoted_type(x, bound) is DataType.BOOL else op
+            x = scalar_op(row, x, bound, tie_winner=0 if passes_at_bounds else 1)
+    return tensor(x)
 
 
 @factory
@@ -309,8 +318,8 @@ def rsqrt(input: Tensor) -> Tensor:
 
 
 exp2 = named("exp2", "2 to the power x.", lambda input: pow(2, as_float(input)))
-clamp_min = named("clamp_min", "Raises to `min`.", lambda input, min: maximum(input, min))
-clamp_max = named("clamp_max", "Lowers to `max`.", lambda input, max: minimum(input, max))
+clamp_min = named("clamp_min", "Raises to `min`.", lambda input, min: clamp(input, min))
+clamp_max = named("clamp_max", "Lowers to `max`.", lambda input, max: clamp(input, None, max))
 reciprocal = named("reciprocal", "1 / x.", lambda input: div(1, input))
 square = named("square", "x * x.", lambda input: mul(input, input))
 clip, subtract, multiply, divide, negative = clamp, sub, mul, div, neg

@@ -46,9 +46,8 @@ def log_of_shifted_sum(shifted: Tensor, dim: Any) -> Tensor:
 
     The maximum's own term, 1, is left out of the sum, where it would drown the small ones.
     """
-    is_peak = shifted == 0
-    small_terms = shifted.exp().masked_fill(is_peak, 0).sum(dim, True)
-    other_peaks = is_peak.sum(dim, True, shifted.dtype) - 1
+    small_terms = scalar_op("exp_off_peak", shifted).sum(dim, True)
+    other_peaks = (shifted == 0).sum(dim, True, shifted.dtype) - 1
     return (small_terms + other_peaks).log1p()
 
 

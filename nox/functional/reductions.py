@@ -33,10 +33,10 @@ class Picked(NamedTuple):
     indices: Tensor
 
 
-def reduce(op: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+def reduce(op: str, x: Tensor, dim: Any = None, keepdim: bool = False, ties: reduction.Ties = "shared") -> Tensor:
     """Combines along axes with a scalar op. With no elements it gives the op's identity."""
     axes = as_axes(dim, x.ndim)
-    return _kept(emit(reduction.reduce, op, x, axes), axes, keepdim)
+    return _kept(emit(reduction.reduce, op, x, axes, ties), axes, keepdim)
 
 
 def _kept(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
@@ -128,7 +128,7 @@ def norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tens
 def logsumexp(input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     x, dtype = _wide_float(input)
-    peak = amax(x, dim, True)
+    peak = reduce("max", x, dim, True, "none")
     peak = peak.masked_fill(peak.isinf(), 0)
     return _kept(sum((x - peak).exp(), dim, True).log() + peak, as_axes(dim, x.ndim), keepdim).cast(dtype)
 
@@ -144,7 +144,7 @@ def softmax(input: Any, dim: int = -1) -> Tensor:
 def log_softmax(input: Any, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`."""
     x, dtype = _wide_float(input)
-    shifted = x - amax(x, dim, True)
+    shifted = x - reduce("max", x, dim, True, "none")
     return (shifted - log_of_shifted_sum(shifted, as_axis(dim, x.ndim))).cast(dtype)
 
 
@@ -174,7 +174,9 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """The maximum of all elements; along an axis, also its position; or with a second tensor, the larger of each."""
     if isinstance(dim, Tensor | torch.Tensor | np.ndarray):
         return input.maximum(dim)
-    return amax(input, None, keepdim) if dim is None else Picked(amax(input, dim, keepdim), argmax(input, dim, keepdim))
+    if dim is None:
+        return amax(input, None, keepdim)
+    return Picked(reduce("max", input, dim, keepdim, "first"), argmax(input, dim, keepdim))
 
 
 @factory
@@ -182,7 +184,9 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """The counterpart of `max`."""
     if isinstance(dim, Tensor | torch.Tensor | np.ndarray):
         return input.minimum(dim)
-    return amin(input, None, keepdim) if dim is None else Picked(amin(input, dim, keepdim), argmin(input, dim, keepdim))
+    if dim is None:
+        return amin(input, None, keepdim)
+    return Picked(reduce("min", input, dim, keepdim, "first"), argmin(input, dim, keepdim))
 
 
 @along_axis

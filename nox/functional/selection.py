@@ -13,6 +13,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.functional.creation import arange, extents, full, positions
+from nox.functional.gradients import differentiated_as
 from nox.functional.joining import stack
 from nox.functional.promotion import typed
 from nox.functional.reductions import Picked
@@ -45,9 +46,25 @@ def index_select(input: Tensor, dim: int, index: Any, *, wrap: bool = True) -> T
 
 
 @factory
-def embedding(input: Any, weight: Any) -> Tensor:
-    """The rows of `weight` that `input` names."""
-    return index_select(tensor(weight), 0, input)
+def embedding(
+    input: Any, weight: Any, padding_idx: int | None = None, *, scale_grad_by_freq: bool = False, wrap: bool = True
+) -> Tensor:
+    """The rows of `weight` that `input` names.
+
+    The row `padding_idx` gets no gradient. With `scale_grad_by_freq`, a row gets the mean of its gradients.
+    """
+    table, ids = tensor(weight), as_indices(input)
+    rows = stand_in = index_select(table, 0, ids, wrap=wrap)
+    if value(table).is_literal or not table.dtype.is_float:
+        return rows
+    ids, count = ids.cast("int64").reshape((*ids.dims, *[1] * (table.ndim - 1))), table.dims[0]
+    ids = (ids < 0).where(ids + count, ids) if wrap else ids
+    if padding_idx is not None:
+        stand_in = stand_in.masked_fill(ids == (padding_idx if padding_idx >= 0 else padding_idx + count), 0)
+    if scale_grad_by_freq:
+        uses = index_put(full([count], 0, "int32", ids.device), [ids], 1, True)
+        stand_in = stand_in / index_select(uses, 0, ids)
+    return rows if stand_in is rows else differentiated_as(rows, stand_in)
 
 
 def checked(input: Tensor, holds: Tensor, problem: str) -> Tensor:

@@ -14,7 +14,7 @@ from nox.functional.joining import cat
 from nox.functional.normalisation import per_channel
 from nox.functional.phases import Phases, by_phase, overlap_add
 from nox.functional.promotion import in_float32, promote
-from nox.functional.reductions import Picked, amax, mean
+from nox.functional.reductions import Picked, mean, reduce
 from nox.functional.support import (
     Factory,
     P,
@@ -186,9 +186,13 @@ def max_pool(
     windows = pooling_windows(input, identity("max", input.dtype), *settings)
     taps = range(input.ndim, windows.ndim)
     if not return_indices:
-        return windows.amax(taps)
+        return _first_maximum(windows, taps)
     places = pooling_windows(_plane(input), identity("min", DataType.INT64), *settings)
     return located_maxima(windows, places, taps)
+
+
+def _first_maximum(x: Tensor, axes: Any, keepdim: bool = False) -> Tensor:
+    return reduce("max", x, axes, keepdim, "first")
 
 
 def _plane(x: Tensor) -> Tensor:
@@ -201,7 +205,7 @@ def located_maxima(windows: Tensor, places: Tensor, taps: Any) -> Picked:
     places = places.expand(windows.dims)
     first = places.masked_fill(windows != windows.amax(taps, True), identity("min", places.dtype)).amin(taps)
     last_nan = places.masked_fill(~windows.isnan(), -1).amax(taps)
-    return Picked(windows.amax(taps), where(last_nan >= 0, last_nan, first))
+    return Picked(_first_maximum(windows, taps), where(last_nan >= 0, last_nan, first))
 
 
 @in_float32
@@ -237,7 +241,7 @@ def avg_pool(
 def _adaptive_pool(x: Tensor, output_size: Any, op: str) -> Tensor:
     """Combines windows that cover each axis in `output_size` steps: their mean for "add", or their "max"."""
     sizes = per_axis(output_size, _spatial_rank(x))
-    combine = mean if op == "add" else amax
+    combine = mean if op == "add" else _first_maximum
     if all(type(size) is int and size == 1 for size in sizes):
         return combine(x, range(2, x.ndim), True)
     for axis, size in enumerate(sizes, 2):

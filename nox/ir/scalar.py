@@ -14,10 +14,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import Value
 from nox.ir.scalar_ops import SCALAR_OPS
+from nox.ir.terms import Term
 from nox.symbolic import Dim, Shape
 
 _LONGEST_INDEX_OPERAND, _LONGEST_RESULT, _DEEPEST_RESULT = 64, 2000, 32
@@ -152,6 +155,8 @@ def as_dim(scalar: Scalar) -> Dim | None:
 def apply(op: str, *args: Scalar) -> Scalar:
     """A scalar op. Integer arithmetic on index expressions stays an index expression."""
     rule = SCALAR_OPS[op]
+    if rule.definition:
+        return _expanded(rule.definition, *args)
     dtype = DataType.BOOL if rule.compares else args[-1].dtype
     dims = [as_dim(arg) for arg in args]
     if op == "where" and (isinstance(dims[0], int) or args[1] is args[2]):
@@ -164,6 +169,14 @@ def apply(op: str, *args: Scalar) -> Scalar:
         if result is not None and (dtype is DataType.BOOL or fits(result, dtype)):
             return const(result, dtype) if isinstance(result, int) else Index(dtype, result)
     return Apply(dtype, op, args)
+
+
+def _expanded(definition: Callable[[Term], Term], x: Scalar) -> Scalar:
+    def do(op: str, *operands: Scalar | float) -> Scalar:
+        rounded = np.dtype(x.dtype.value).type
+        return apply(op, *(each if isinstance(each, Scalar) else const(rounded(each), x.dtype) for each in operands))
+
+    return definition(Term(x, do)).value  # type: ignore[no-any-return]
 
 
 def _half_power(x: Scalar) -> Scalar:

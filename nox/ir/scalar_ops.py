@@ -26,6 +26,8 @@ class ScalarOp:
     compares: bool = False  # the result is bool
     gradients: tuple[Callable[..., Term] | None, ...] = ()
     """For each operand, its gradient from that of the result, the result and the operands. None is zero."""
+    definition: Callable[[Term], Term] | None = None
+    """The other ops that kernels compute it with. Such a row is there for its derivative, and has no spelling."""
 
     @property
     def arity(self) -> int:
@@ -110,6 +112,43 @@ _TRANSCENDENTAL: dict[str, tuple[Callable[..., Any], ...]] = {
     "atanh": (np.arctanh, lambda g, y, x: g / (1 - x * x)),
 }
 
+
+def _defined(definition: Callable[[Term], Term], cost: int, gradient: Callable[..., Term]) -> ScalarOp:
+    def reference(x: Any) -> Any:
+        def do(op: str, *operands: Any) -> Any:
+            numbers = (np.asarray(each, x.dtype) if type(each) in (int, float) else each for each in operands)
+            return SCALAR_OPS[op].reference(*numbers)
+
+        return definition(Term(x, do)).value
+
+    return ScalarOp("f", reference, cost=cost, gradients=(gradient,), definition=definition)
+
+
+def _silu_gradient(g: Term, y: Term, x: Term) -> Term:
+    gate = x.apply("sigmoid")
+    return g * (gate * (1 + x * (1 - gate)))
+
+
+def _twice_normal_cdf(x: Term) -> Term:
+    return 1 + (x * math.sqrt(0.5)).apply("erf")
+
+
+def _gelu_gradient(g: Term, y: Term, x: Term) -> Term:
+    return g * (0.5 * _twice_normal_cdf(x) + x * ((x * x * -0.5).apply("exp") * math.sqrt(0.5 / math.pi)))
+
+
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_tanh(x: Term) -> Term:
+    return (_GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x))).apply("tanh")
+
+
+def _gelu_tanh_gradient(g: Term, y: Term, x: Term) -> Term:
+    t, slope = _gelu_tanh(x), _GELU_SLOPE + 3 * _GELU_SLOPE * _GELU_CUBIC * (x * x)
+    return g * (0.5 * (1 + t + x * (1 - t * t) * slope))
+
+
 # Integers wrap. Dividing one by zero gives 0, and a shift by the width or more shifts everything out.
 # `min` and `max` pass a NaN on. `round` goes to the even neighbour. `where` takes a bool and then two like operands.
 SCALAR_OPS: dict[str, ScalarOp] = {
@@ -153,6 +192,12 @@ SCALAR_OPS: dict[str, ScalarOp] = {
         gradients=(None, lambda g, y, c, *_: c.where(g, 0), lambda g, y, c, *_: c.where(0, g)),
     ),
     **{name: ScalarOp("f", row[0], cost=16, gradients=row[1:]) for name, row in _TRANSCENDENTAL.items()},
+    "sigmoid": _defined(lambda x: 1 / (1 + (-x).apply("exp")), 22, lambda g, y, x: g * ((1 - y) * y)),
+    "silu": _defined(lambda x: x / (1 + (-x).apply("exp")), 22, _silu_gradient),
+    "gelu": _defined(lambda x: 0.5 * x * _twice_normal_cdf(x), 20, _gelu_gradient),
+    "gelu_tanh": _defined(lambda x: 0.5 * x * (1 + _gelu_tanh(x)), 24, _gelu_tanh_gradient),
+    # A term of a log-sum-exp. Those of the peaks are counted apart, and a count has no gradient.
+    "exp_off_peak": _defined(lambda x: x.equals(0).where(0, x.apply("exp")), 18, lambda g, y, x: g * x.apply("exp")),
 }
 
 

@@ -186,13 +186,13 @@ class Iota(Primitive):
         return K.index(index[0])
 
 
-def apply(b: Builder, op: str, *operands: Value) -> Value:
+def apply(b: Builder, op: str, *operands: Value, tie_winner: int | None = None) -> Value:
     """A scalar op on operands of one type, which are broadcast together."""
     typed = operands[1:] if op == "where" else operands
     if len({value.dtype for value in typed}) > 1 or not SCALAR_OPS[op].accepts(typed[0].dtype):
         raise ShapeError(f"{b.where}{op} cannot take {' and '.join(str(v.dtype) for v in typed)}; cast them first")
     shape = views.broadcast_shape(b, *(value.shape for value in operands))
-    return b.emit(Map(op), *(views.broadcast(b, value, shape) for value in b.on_one_device(operands)))
+    return b.emit(Map(op, tie_winner), *(views.broadcast(b, value, shape) for value in b.on_one_device(operands)))
 
 
 def term(b: Builder, x: Value) -> Term:

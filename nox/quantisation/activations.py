@@ -79,8 +79,7 @@ def _is_inside_pool(value: Value) -> bool:
 def _delicate(users: Users) -> set[Value]:
     """What leads, element by element, to an operand that half a step of rounding would ruin."""
     operands = (x for region in users.regions for node in region.nodes for x in _delicate_operands(node))
-    # An exponential is never 0, so the division in a sigmoid is safe.
-    return leading_to(operands, lambda op: op != Map("exp"))
+    return leading_to(operands, lambda op: op not in (Map("exp"), Map("sigmoid")))  # which are never 0
 
 
 def _delicate_operands(node: Node) -> Sequence[Value]:

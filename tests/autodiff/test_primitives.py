@@ -15,6 +15,10 @@ from tests.support import M, N, sample, trace
 DOMAIN, POINTS = {N: (0, 7), M: (1, 6)}, [{N: 5, M: 3}, {N: 1, M: 1}, {N: 0, M: 6}]
 DIFFERENTIABLE = [name for name, row in SCALAR_OPS.items() if "f" in row.kinds and not row.compares and name != "where"]
 IN_TORCH = {"remainder": "fmod", "min": "minimum", "max": "maximum"}
+FORMULAS = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "exp_off_peak": lambda x: x.exp() - (x == 0).to(x.dtype),
+}
 
 
 def whole_numbers(spec, point):
@@ -31,7 +35,7 @@ def test_each_scalar_op_has_torchs_derivative(name, make):
     def finite_divisors(spec, point):
         return (x := make(spec, point)) + 3 * (x == 0) if name in ("div", "remainder") else make(spec, point)
 
-    expected = getattr(torch, IN_TORCH.get(name, name), None) or getattr(F, name)
+    expected = FORMULAS.get(name) or getattr(torch, IN_TORCH.get(name, name), None) or getattr(F, name)
     check_gradients(
         function, *[(40,)] * SCALAR_OPS[name].arity, expected=expected, make=finite_divisors, backend="reference"
     )

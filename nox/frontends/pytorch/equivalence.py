@@ -21,7 +21,7 @@ from nox.frontends.pytorch.programs import Trace
 from nox.frontends.pytorch.sizes import formula
 from nox.symbolic import Dim, Sym
 
-_DOES_NOTHING = ("aten.alias.default", "aten.detach.default", "aten.contiguous.default", "aten.clone.default")
+_DOES_NOTHING = ("aten.alias.default", "aten.contiguous.default", "aten.clone.default")
 _READS_STRIDES = ("strided", "upsample", "sym_stride", "sym_storage_offset")
 
 

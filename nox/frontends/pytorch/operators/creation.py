@@ -13,7 +13,8 @@ from nox.frontends.pytorch.operators.pointwise import wrapped
 from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.graph.tensor import Tensor
 
-aten("alias clone detach lift_fresh lift_fresh_copy")(lambda x: x)
+aten("alias clone lift_fresh lift_fresh_copy")(lambda x: x)
+aten("detach detach_copy")(F.detach)
 aten("_to_copy")(lambda x, dtype=None: x)
 aten("copy")(lambda target, source, non_blocking=False: source.expand(target.dims))
 aten("fill")(lambda x, value: x.full_like(wrapped(value, x.dtype)))

@@ -16,7 +16,6 @@ same_as_factory("masked_select nonzero")
 aten("masked_scatter")(lambda x, mask, source: F.masked_scatter(F.broadcast_tensors(x, mask)[0], mask, source))
 aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
 aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
-aten("embedding")(lambda weight, indices, *training_options: weight.index_select(0, indices, wrap=False))
 aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
 
 
@@ -28,6 +27,14 @@ def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
 def _at_least_1d(x: Any) -> Any:
     """To these operators, a tensor of rank 0 is a vector of one element."""
     return x.unsqueeze(0) if isinstance(x, Tensor) and not x.ndim else x
+
+
+@aten("embedding")
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    padding = None if padding_idx == -1 else padding_idx
+    return F.embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, wrap=False)
 
 
 @aten("gather")

@@ -66,6 +66,27 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
 
 
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+@aten("cross_entropy_loss")
+def cross_entropy(
+    x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore_index: Any = -100, smoothing: float = 0
+) -> Tensor:
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": _REDUCTIONS[reduction]}
+    return F.cross_entropy(x, _labels(x, target), weight, label_smoothing=smoothing, **options)
+
+
+@aten("nll_loss_nd")
+def nll_loss(x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore_index: Any = -100) -> Tensor:
+    return F.nll_loss(x, _labels(x, target), weight, ignore_index=ignore_index, reduction=_REDUCTIONS[reduction])
+
+
+def _labels(x: Tensor, target: Tensor) -> Tensor:
+    """One sample may have a vector of one class."""
+    return target.reshape(()) if x.ndim == 1 and not target.dtype.is_float else target
+
+
 keep_whole("multilabel_margin_loss", "default")  # torch's decomposition counts each unused label as class 0
 
 

@@ -170,4 +170,4 @@ def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
 @aten("elu")
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     wide = x.cast(x.dtype.compute)
-    return F.where(wide > 0, wide, (wide * input_scale).expm1() * alpha) * scale
+    return F.where(wide > 0, wide, F.where(wide > 0, 0, wide * input_scale).expm1() * alpha) * scale
