@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from nox import symbolic as S
 from nox.errors import UnsupportedError
-from nox.ir.graph import Function, Value
+from nox.ir.graph import Function, Node, Region, Value
+from nox.ops.elementwise import Cast, Map
 from nox.ops.primitive import ViewPrimitive
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Step, Version
@@ -59,7 +61,62 @@ def in_order_of_writing(function: Function, places: Sequence[int]) -> list[int]:
         return list(places)
 
 
-def commit_updates(version: Version) -> Version:
+def with_updates_in_position(body: Region, updates: Sequence[Value]) -> tuple[Region, dict[Node, Node]]:
+    """Moves the copies that give these values up from the end, so that what each needs is freed early.
+
+    Those with elementwise work in common, as a parameter and its moments have, share the kernel of the last of them.
+    Also returns that last one for each of the others.
+    """
+    copies = {value.producer: None for value in updates if value.producer}
+    others = [node for node in body.nodes if node not in copies]
+    places = {value: i for i, node in enumerate(others) for value in node.outputs}
+    families: dict[Value, list[Node]] = {}  # by each value that they compute
+    for copy in copies:
+        family, cone, pending = [copy], set[Value](), list(copy.inputs)
+        while pending:
+            if (value := pending.pop()) in places and value not in cone and not value.made_by(ViewPrimitive):
+                cone.add(value)
+                pending += value.operands if value.made_by(Map) or value.made_by(Cast) else ()
+        for related in {id(each): each for value in cone if (each := families.get(value))}.values():
+            family[:0] = related
+            cone.update(value for value, each in families.items() if each is related)
+        families.update(dict.fromkeys((*cone, copy.output), family))
+    following: dict[int, list[Node]] = defaultdict(list)
+    joining: dict[Node, Node] = {}
+    for family in (families[copy.output] for copy in copies if families[copy.output][-1] is copy):
+        following[max(places.get(copy.inputs[0], len(others) - 1) for copy in family)] += family
+        joining.update(dict.fromkeys(family[:-1], family[-1]))
+    nodes = (*following[-1], *(each for i, node in enumerate(others) for each in (node, *following[i])))
+    return Region(body.params, nodes, body.results), joining
+
+
+def postpone_updates(version: Version) -> Version:
+    """Moves the step that makes a state's next value, and what follows from it, behind the last that reads the old."""
+    steps = list(version.steps)
+    copies = [
+        x for x in steps if isinstance(x, P.Launch) and x.buffers[-1].is_updated_in_place and x.kernel.slots[-1].written
+    ]
+    if not copies:
+        return version
+    reads, writes = {x: _reads(x, version) for x in steps}, {x: _writes(x) for x in steps}
+    for following, state in (copy.buffers for copy in copies):
+        first = next(i for i, step in enumerate(steps) if following in writes[step])
+        last = max((i for i, step in enumerate(steps) if state in reads[step]), default=first)
+        moved, stayed = [steps[first]], list[Step]()
+        used, changed = set(reads[steps[first]]), set(writes[steps[first]])
+        for step in steps[first + 1 : last + 1]:
+            if changed.isdisjoint(reads[step]) and writes[step].isdisjoint(used) and writes[step].isdisjoint(changed):
+                stayed.append(step)
+            else:
+                moved.append(step)
+                used |= reads[step]
+                changed |= writes[step]
+        if last > first and all(isinstance(step, P.Launch) for step in moved):
+            steps[first : last + 1] = [*stayed, *moved]
+    return replace(version, steps=tuple(steps))
+
+
+def commit_updates(version: Version, may_copy: bool) -> Version:
     """It comes after `coalesce`, which has merged the next value of each such state into the state where it could."""
     updated = {buffer for buffer in version.state if buffer.is_updated_in_place}
     first = next((i for i, step in enumerate(version.steps) if not updated.isdisjoint(_writes(step))), None)
@@ -76,6 +133,7 @@ def commit_updates(version: Version) -> Version:
         state = next(iter(writes & updated), None)
         if (
             state
+            and not may_copy
             and isinstance(step, P.Launch)
             and step.kernel.copied is not None
             and P.reads(step)[0].kind == "temporary"

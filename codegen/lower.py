@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from nox import symbolic as S
-from nox.codegen.commit import computed_before_updates, in_order_of_writing
+from nox.codegen.commit import computed_before_updates, in_order_of_writing, with_updates_in_position
 from nox.codegen.fusion.finish import copy_launch, finish
 from nox.codegen.fusion.fuser import fuse
 from nox.codegen.fusion.group import Fault
@@ -94,6 +95,8 @@ class _Lowering:
         changed = in_order_of_writing(function, changed)
         results = [*old.results[:count], *(old.results[count + i] for i in changed)]
         body = self._sealed(replace(old, results=tuple(results)), set())
+        in_place = (function.state_names[i] in function.updated_in_place for i in changed)
+        body, joining = with_updates_in_position(body, list(itertools.compress(body.results[count:], in_place)))
         outputs = [
             self._place(value, Buffer(name, "output", value.dtype, value.device, value.type.numel))
             for name, value in zip(function.output_names, body.results)
@@ -106,6 +109,7 @@ class _Lowering:
             self._layouts,
             {*self._copies, *computed_before_updates(function)},
             self._caches,
+            joining,
             bool(function.updated_in_place),
             wide_devices,
         )

@@ -43,12 +43,13 @@ _EXPORTS = {
 }
 _PACKAGES = (
     "codegen", "frontends", "functional", "generation", "ir", "limits", "memory", "onnx", "ops", "passes", "runtime",
-    "symbolic", "utils",
+    "symbolic", "training", "utils",
 )  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
     from nox import onnx as onnx
+    from nox import training as training
     from nox.compiler.compile import compile as compile
     from nox.compiler.compile import compile_together as compile_together
     from nox.compiler.compile import execute_graph as execute_graph

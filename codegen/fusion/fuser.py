@@ -7,7 +7,7 @@ which its producers may join in turn. Work thus only ever moves later, past no c
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nox import symbolic as S
@@ -49,15 +49,16 @@ def fuse(
     layouts: Layouts,
     stored: Collection[Value],
     appended: Collection[Value],
+    joining: Mapping[Node, Node],
     checks_first: bool,
     wide_devices: Collection[str],
 ) -> Fusion:
     """The `stored` values must get their own kernels, as must the `appended`, which start with their operand.
 
-    With `checks_first`, no kernel both scatters and reports its indices. On `wide_devices`, a small kernel
-    repeats work to save a launch.
+    Each node in `joining` is stored by the kernel of a later one that has its shape. With `checks_first`, no kernel
+    both scatters and reports its indices. On `wide_devices`, a small kernel repeats work to save a launch.
     """
-    fuser = _Fuser(body, layouts, {*stored, *appended}, appended, checks_first, wide_devices)
+    fuser = _Fuser(body, layouts, {*stored, *appended}, appended, joining, checks_first, wide_devices)
     fuser.visit(body)
     return Fusion(fuser.groups, fuser.operands)
 
@@ -69,10 +70,11 @@ class _Fuser:
         layouts: Layouts,
         stored: Collection[Value],
         appended: Collection[Value],
+        joining: Mapping[Node, Node],
         checks_first: bool,
         wide_devices: Collection[str],
     ) -> None:
-        self._wide_devices = wide_devices
+        self._wide_devices, self._joining = wide_devices, joining
         self.layouts, self.stored, self.appended, self.checks_first = layouts, stored, appended, checks_first
         self.groups: dict[Node, list[Group]] = defaultdict(list)
         self.operands: dict[Node, list[Address]] = {}
@@ -115,6 +117,10 @@ class _Fuser:
             is_fetch = isinstance(op, ReadDim) and node.inputs[0].contents is None
             if is_fetch or op.is_external:
                 self.operands[node] = [self._address(value, self.positions[node]) for value in node.inputs]
+            elif node in self._joining:
+                (group,) = self.groups[self._joining[node]]
+                site, index = Site(self, group, node), group.writes[0].index
+                site.store(index, site.lower(index))
             elif isinstance(op, Primitive):
                 self._place(node, op, region)
 

@@ -141,6 +141,7 @@ class PlanRecord(Struct):
     buffers: list[BufferRecord]
     thread_scratch_bytes: Count = 0
     fallback_bytes: Count = 0
+    training_bytes: dict[str, Count] = {}
 
     @classmethod
     def of(cls, plan: Plan) -> PlanRecord:
@@ -150,7 +151,7 @@ class PlanRecord(Struct):
             BufferRecord(b.name, b.device, b.offset, b.max_bytes, b.size, b.dims, (b.first_step, b.end_step))
             for b in plan.buffers
         ]
-        return cls(arenas, buffers, plan.thread_scratch_bytes, plan.fallback_bytes)
+        return cls(arenas, buffers, plan.thread_scratch_bytes, plan.fallback_bytes, dict(plan.training_bytes))
 
     def read(self) -> Plan:
         total, live, unshared, weights = (
@@ -159,7 +160,16 @@ class PlanRecord(Struct):
         buffers = (
             PlannedBuffer(b.name, b.device, b.offset, b.max_bytes, b.size, b.dims, *b.steps) for b in self.buffers
         )
-        return Plan(total, live, unshared, weights, tuple(buffers), self.thread_scratch_bytes, self.fallback_bytes)
+        return Plan(
+            total,
+            live,
+            unshared,
+            weights,
+            tuple(buffers),
+            self.thread_scratch_bytes,
+            self.fallback_bytes,
+            self.training_bytes,
+        )
 
 
 class DeviceFile(Struct):

@@ -22,7 +22,7 @@ def through_branch(
 ) -> Node:
     op, b = node.op, outer.b
     assert isinstance(op, If)
-    drafts, given = [Draft.new(b.context) for _ in op.regions], dict[Value, Value]()
+    drafts, given = [Draft.new(b.context, outer.pressure) for _ in op.regions], dict[Value, Value]()
     for region, draft in zip(op.regions, drafts):
         for result, grad in zip(region.results, grads):
             if grad and result in varying:

@@ -14,16 +14,17 @@ from nox.ops.builder import Builder, Context
 class Draft:
     b: Builder
     parts: Parts
+    pressure: float  # makes a byte so many times dearer at the start of the forward pass, whose values are kept longest
     params: list[Value] = field(default_factory=list)  # the gradients that it starts from
     replaced: dict[Node, Sequence[Node]] = field(default_factory=dict)  # forward nodes, by forms that keep more
     sources: dict[Node, Node] = field(default_factory=dict)  # the forward node whose rule made each of its own
 
     @classmethod
-    def new(cls, context: Context, kept_apart: Collection[Value] = ()) -> Draft:
+    def new(cls, context: Context, pressure: float, kept_apart: Collection[Value] = ()) -> Draft:
         """Its builder merges nothing with other nodes, because a loop's symbols mean something else behind it."""
         b = Builder(context)
         b.repeats_checks = True
-        return cls(b, Parts(b, kept_apart))
+        return cls(b, Parts(b, kept_apart), pressure)
 
     def parameter(self, kind: TensorType) -> Value:
         self.params.append(Value(kind, "gradient"))

@@ -43,7 +43,7 @@ def through_loop(
     carried = [i for i in range(count) if grads[i]]
     stacked = [i for i in range(count, len(grads)) if grads[i] and body.results[i] in varying]
     while True:  # a carry needs a gradient if the iteration after gives it one
-        draft = Draft.new(b.context, kept_apart=set(body.captures))
+        draft = Draft.new(b.context, outer.pressure, kept_apart=set(body.captures))
         for i in (*carried, *stacked):
             like = body.params[i] if i < count else body.results[i]
             seed = draft.parameter(like.type.with_shape(_largest(like.shape, changing)))

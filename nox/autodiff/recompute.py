@@ -21,7 +21,7 @@ from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
 from nox.passes.dead_code import without_dead_code
 from nox.symbolic import Dim, Sym
 
-# Costs are in additions, or multiply-adds, on one element.
+# Costs are in additions of one element. A multiply-add counts as two.
 _BYTE_COST = 16  # so by default a float is recomputed if that takes at most 64
 _MOVED_BYTE_COST = 24  # a node that moves forward also needs a pass of its own
 _SWEEP_COST = 8  # of each element that a reduction reads, or that is looked up
@@ -35,13 +35,8 @@ class Split(NamedTuple):
     kept: list[Value]  # those of its captures that the forward nodes, or their region's parameters, give
 
 
-def split(
-    draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results: Sequence[Value], pressure: float = 0
-) -> Split:
-    """Divides the work between the forward `nodes` of a region and the part of their draft that `results` need.
-
-    `pressure` makes a byte so many times dearer at the start of the forward pass, whose values are kept longest.
-    """
+def split(draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results: Sequence[Value]) -> Split:
+    """Divides the work between the forward `nodes` of a region and the part of their draft that `results` need."""
     forward = edited(nodes, draft.replaced)
     places = {node: i for i, node in enumerate(forward)}
     behind = without_dead_code(draft.b.region(draft.params, results))
@@ -52,8 +47,8 @@ def split(
 
     cut = _Cut(draft, forward, early, params, needed)
     again = cut.solve(0, ())
-    if pressure:
-        again = cut.solve(pressure, _checkpoints(forward, cut.size, cut.kept_bytes(again)))
+    if draft.pressure and forward:
+        again = cut.solve(draft.pressure, _checkpoints(forward, cut.size, cut.kept_bytes(again)))
 
     done: set[Node] = set()
     ordered: list[Node] = []
@@ -158,7 +153,7 @@ class _Cut:
                 _SWEEP_COST if op.recompute_cost is None else op.recompute_cost
             )
         arithmetic = self._largest(op.multiplications([x.shape for x in node.inputs], node.output.shape))
-        return _LAUNCH_COST + (arithmetic + elements * _SWEEP_COST if arithmetic else elements * _ORDERING_COST)
+        return _LAUNCH_COST + (2 * arithmetic + elements * _SWEEP_COST if arithmetic else elements * _ORDERING_COST)
 
     def _largest(self, dim: Dim) -> int:
         return min(self._domain.maximum(dim), S.UNBOUNDED)

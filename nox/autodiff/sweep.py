@@ -40,12 +40,12 @@ def add_gradients(
         scopes.insert(0, scopes[0].parent)
     nodes, varying = [node for scope in scopes for node in scope.nodes], set(wanted)
     mark_varying(nodes, varying)
-    draft = Draft.new(b.context)
+    draft = Draft.new(b.context, pressure)
     if output in varying:
         draft.parts.add(output, draft.parameter(output.type))
     _sweep(varying, draft, nodes)
     totals = {x: found for x in wanted if (found := draft.parts.total(x))}
-    forward, backward, _ = split(draft, b.nodes, (), list(totals.values()), pressure)
+    forward, backward, _ = split(draft, b.nodes, (), list(totals.values()))
 
     behind = b.child()
     behind.repeats_checks = True

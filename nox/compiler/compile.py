@@ -12,7 +12,6 @@ import torch
 from nox.codegen.target import Options
 from nox.compiler import pipeline
 from nox.compiler.job import Job
-from nox.compiler.passes import run_passes
 from nox.errors import InputError
 from nox.graph.freeze import freeze
 from nox.graph.graph import Graph
@@ -105,8 +104,7 @@ def plan(
 ) -> Plan:
     """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
     options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
-    job = Job.of(freeze(graph), options, gears)
-    return pipeline.plan_memory(job, run_passes(job)).plan if job.targets else pipeline.interpret(job).plan
+    return pipeline.plan(Job.of(freeze(graph), options, gears))
 
 
 def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:

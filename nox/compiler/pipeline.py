@@ -19,6 +19,7 @@ from nox.compiler.passes import run_passes
 from nox.errors import DomainError
 from nox.ir.data_sizes import unbounded_sizes
 from nox.ir.printing import print_function
+from nox.memory.plan import Plan
 from nox.memory.planner import Placement, place
 from nox.memory.validate import validate
 from nox.memory.weights import WeightLayout
@@ -44,6 +45,10 @@ def build(jobs: Sequence[Job]) -> list[Compiled]:
         compiled = [_generate(job, own, plan_memory(job, own, layout), weights) for job, own in zip(jobs, versions)]
     weights.blobs = blobs.result()
     return compiled
+
+
+def plan(job: Job) -> Plan:
+    return plan_memory(job, run_passes(job)).plan if job.targets else interpret(job).plan
 
 
 def plan_memory(job: Job, versions: Sequence[Version], layout: WeightLayout | None = None) -> Placement:

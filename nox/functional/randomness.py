@@ -27,7 +27,7 @@ __all__ = [
     "randperm",
 ]  # fmt: skip
 
-_DRAWS = "_nox_draws"
+DRAWS = "_nox_draws"
 PRECISION_BITS = {DataType.BFLOAT16: 8, DataType.FLOAT16: 11, DataType.FLOAT32: 24, DataType.FLOAT64: 53}
 
 
@@ -35,9 +35,9 @@ PRECISION_BITS = {DataType.BFLOAT16: 8, DataType.FLOAT16: 11, DataType.FLOAT32: 
 def generator(device: Any = None) -> Tensor:
     """The number of draws so far. Where a graph's first draw lies inside a Loop, call this before the Loop."""
     graph = scope.current()
-    if _DRAWS not in graph.state_tensors:
-        graph.add_state(_DRAWS, Tensor(_DRAWS, (), DataType.INT64, device or graph.default_device))
-    return graph.get_state(_DRAWS)
+    if DRAWS not in graph.state_tensors:
+        graph.add_state(DRAWS, Tensor(DRAWS, (), DataType.INT64, device or graph.default_device))
+    return graph.get_state(DRAWS)
 
 
 def take_key_as_input(device: str) -> None:
@@ -45,7 +45,7 @@ def take_key_as_input(device: str) -> None:
     graph = scope.current()
     graph.add_input(Tensor(KEY, (), DataType.INT64, device))
     generator(device)
-    graph.set_state(_DRAWS, 0)
+    graph.set_state(DRAWS, 0)
 
 
 def _key(seed: float | None, device: str) -> Tensor | int:
@@ -69,7 +69,7 @@ def _splitmix(position: Tensor) -> Tensor:
 def random_bits(size: Any, device: Any = None, seed: float | None = None) -> Tensor:
     """One draw: a uint64 for each element."""
     shape, draws = extents(size), generator(device)
-    scope.current().set_state(_DRAWS, draws + 1)
+    scope.current().set_state(DRAWS, draws + 1)
     key = _key(seed, draws.device)
     start = _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
     return _splitmix(arange(S.product(shape), device=start.device).cast("uint64") + start).reshape(shape)

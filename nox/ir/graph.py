@@ -249,6 +249,8 @@ class Function:
     """The states that do not start at zero, on the CPU and as the caller sees them."""
     updated_in_place: frozenset[str] = frozenset()
     """The states whose next value must be written over the old one, with no second buffer."""
+    may_copy_updates: bool = False
+    """Whether one of those gets a second buffer after all, if its own kernel reads other elements of it."""
     replaceable_caches: frozenset[str] = frozenset()
     """The states with a growing axis that one branch of an If does not append to, but replaces."""
 

@@ -183,7 +183,11 @@ class Kernel:
             if read in slots:
                 return False
         loads = [scalar for scalar in self.scalars if isinstance(scalar, K.Load) and scalar.slot == read]
-        everywhere = {axis for axis in (*self.rows, *self.columns) if axis.limit != 0} <= self.axes_of(stores[0].offset)
+        # What is stored once for a row is stored between the reductions and the last sweep.
+        swept = K.walk(s.value for s in self.stores if not self.axes_of(s).isdisjoint(self.columns))
+        is_plain = not self.lookups and not any(store.guard for store in self.stores)
+        axes = self.rows if is_plain and set(loads).isdisjoint(swept) else (*self.rows, *self.columns)
+        everywhere = {axis for axis in axes if axis.limit != 0} <= self.axes_of(stores[0].offset)
         return everywhere and all(load.offset == stores[0].offset for load in loads)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nox.memory.units import aligned
 from nox.utils.units import human
@@ -34,6 +34,8 @@ class Plan:
     buffers: tuple[PlannedBuffer, ...]
     thread_scratch_bytes: int = 0  # outside the arena, for each CPU thread
     fallback_bytes: int = 0  # outside the arena: the largest results of one operator that runs in torch
+    training_bytes: Mapping[str, int] = field(default_factory=dict)
+    """How a training step's arena is divided: parameters, moments, any accumulated gradients, and activations."""
 
     def at_peak(self, device: str = "cpu") -> list[PlannedBuffer]:
         """The buffers that are live when most bytes are, largest first."""
@@ -64,6 +66,8 @@ class Plan:
     def __repr__(self) -> str:
         shown = [device for device in self.arena_bytes if len(self.arena_bytes) == 1 or self.at_peak(device)]
         lines = [line for device in shown for line in self._summary(device)]
+        if self.training_bytes:
+            lines.insert(1, f"  {', '.join(f'{role} {human(size)}' for role, size in self.training_bytes.items())}")
         if self.fallback_bytes:
             lines.append(
                 f"operators that run in torch take up to {human(self.fallback_bytes)} outside the arena for their "

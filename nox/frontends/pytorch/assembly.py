@@ -40,8 +40,9 @@ def assemble(
     device: str,
     state: Mapping[str, str],
     allows_fallback: bool,
+    trained: Mapping[str, torch.Tensor] | None = None,
 ) -> Graph:
-    """`state` maps inputs to the outputs that are their next values."""
+    """`state` maps inputs to the outputs that are their next values. The `trained` parameters become state too."""
     check_keys({"state": state}, [each.name for each in inputs])
     walker = Walker(graph, device, allows_fallback)
     mutated = {name: x for trace in traces for name, x in mutated_by(trace.program).items()}
@@ -49,6 +50,9 @@ def assemble(
         declared = [graph.add_input(declare(each.name, each.shape, each.dtype, device)) for each in inputs]
         for name, initial in mutated.items():
             graph.add_state(name, Tensor(f"{name}.state", initial.shape, initial.dtype, device), initial)
+        for name, parameter in (trained or {}).items():
+            graph.add_state(name, Tensor(f"{name}.state", parameter.shape, parameter.dtype, device))
+            walker.stand_for(parameter, graph.get_state(name))
         buffers = {name: graph.get_state(name) for name in mutated}
         if any(draws(trace.program.graph_module) for trace in traces):
             nox.generator(device)  # its state must exist before a subgraph opens

@@ -42,6 +42,7 @@ class ModelCall:
     leaves: list[Any]
     names: list[str]
     structure: pytree.TreeSpec  # of (args, kwargs)
+    trains: bool = False  # it is traced for its gradients
 
     @property
     def inputs(self) -> list[Input]:

@@ -122,9 +122,9 @@ def _export(
     given += ", ..." if call.inputs[_SHOWN_INPUTS:] else ""
     way_out = "check these shapes and types (dtypes= sets types), and branch on data with torch.cond or TorchScript"
     with (
-        training_noticed(model),
+        nullcontext() if call.trains else training_noticed(model),
         calling_torch(f"export the model for ({given})", way_out),
-        torch.no_grad(),
+        torch.set_grad_enabled(call.trains),
         _keywords_named(model, call.arguments(examples)[1]),
         watched(model) as changed,
         progress_bar(f"tracing {type(model).__name__}{f' at {point}' if point else ''}", "ops") as bar,
@@ -135,7 +135,7 @@ def _export(
         _domain_declared(model, call, dims),
     ):
         program = torch.export.export(model, *call.arguments(examples), dynamic_shapes=dynamic, strict=False)  # type: ignore[arg-type]
-    if is_training(model):
+    if is_training(model) and not call.trains:
         refuse_training_layers(program.graph_module)
     alias_idle_dropouts(program.graph_module)
     return _Export(program, examples, dynamic, changed)

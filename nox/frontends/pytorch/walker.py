@@ -66,11 +66,14 @@ class Walker:
         """A copy of `data` that every subgraph can use. Tied weights stay one tensor."""
         if data.is_meta or data.is_quantized or data.layout is not torch.strided:
             raise UnsupportedError(f"{name!r} is a meta, quantised or sparse tensor; nox needs plain, loaded weights")
-        key = (data.device, data.data_ptr(), data.shape, data.stride(), data.dtype, data.is_conj(), data.is_neg())
-        if key not in self._copies:
+        if (key := _memory_of(data)) not in self._copies:
             copy = as_pairs(data.detach()).to("cpu", copy=True)
             self._copies[key] = data, root_constant(self._graph, copy, self._device, name)
         return Complex(self._copies[key][1]) if data.is_complex() else self._copies[key][1]
+
+    def stand_for(self, data: torch.Tensor, tensor: Tensor) -> None:
+        """Makes `tensor` what `constant` gives for this data."""
+        self._copies[_memory_of(data)] = data, tensor
 
     def walk(self, module: fx.GraphModule, inputs: Sequence[Any], sizes: TracedSizes) -> list[Any]:
         """The outputs of `module`."""
@@ -161,6 +164,10 @@ class Walker:
         if is_called:
             self.in_torch.setdefault(name, reason)
         return result
+
+
+def _memory_of(data: torch.Tensor) -> Any:
+    return data.device, data.data_ptr(), data.shape, data.stride(), data.dtype, data.is_conj(), data.is_neg()
 
 
 def _apply(row: Callable[..., Any], node: fx.Node, args: Any, kwargs: Any) -> Any:

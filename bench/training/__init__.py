@@ -1,0 +1,1 @@
+"""Training steps beside eager torch and `torch.compile`."""

@@ -1,0 +1,96 @@
+"""`Step`: a module whose call trains, and which keeps in touch with torch's model and optimiser."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nox.artifact import archive
+from nox.errors import InputError
+from nox.functional.randomness import DRAWS
+from nox.module.module import Module
+from nox.runtime import randomness
+from nox.runtime.compiled import Compiled
+from nox.runtime.results import Outputs
+from nox.symbolic.domain import Domain
+from nox.training.variables import Variables
+from nox.utils.interrupts import interrupts_deferred
+
+
+class Step(Module):
+    """Call it with the model's inputs. It gives the `loss`, and with `max_grad_norm` the `grad_norm` before clipping.
+
+    The parameters, the moments and the buffers are its `state`. The model has the old ones until `write_back`.
+    """
+
+    def __init__(
+        self, compiled: Compiled, domain: Domain, variables: Variables, threads: int | None, arena: Any, eager: bool
+    ) -> None:
+        self._variables, self._structure = variables, variables.structure()
+        self._places = {spec.name: i for i, spec in enumerate(compiled.executable.signature.state)}
+        self._settings: dict[str, tuple[float, ...]] = {}  # as the state has them
+        super().__init__(compiled, domain, {}, threads, arena, eager)
+
+    def write_back(self) -> None:
+        """Copies the parameters, the buffers and the optimiser's state into the model and the optimiser."""
+        with self.instance.lock, interrupts_deferred():
+            self._variables.write(self.state)
+
+    def reset_state(self, /, **dims: int) -> None:
+        """Starts again from what the model and the optimiser hold now, as after `load_state_dict`."""
+        values = dict(self._variables.read())
+        with self.instance.lock, interrupts_deferred():
+            super().reset_state(**dims)
+            self._settings = {}
+            self.state.update(values | self._new_settings())
+
+    def clone(self) -> Module:
+        """A plain module that trains on from this state, with the optimiser's present settings."""
+        return Module(self._snapshot(), self._domain, {}, self._threads, eager=self._instance is not None)
+
+    @property
+    def contents(self) -> archive.Contents:
+        return archive.Contents(self._snapshot(), lambda: self.domain, {})
+
+    def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
+        return Module(self._snapshot(), self._domain, {}, eager=False).export_c(folder, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (replace(self._snapshot(), compilations=0), self._domain, {}, self._threads, None, False)
+
+    def _run(self, arguments: Sequence[Any], out: Any) -> Outputs:
+        if (now := self._variables.structure()) != self._structure:
+            changed = next(what for what, value in now.items() if value != self._structure[what])
+            raise InputError(
+                f"{changed} has changed since the step was compiled; undo that, or write_back and compile again"
+            )
+        instance, values = self.instance, self._new_settings()
+        if randomness.KEY in self._places:  # so torch's generator decides each step's dropout, as it does in torch
+            values |= {randomness.KEY: randomness.draw_key(), DRAWS: torch.tensor(0)}
+        if values:
+            instance.write_state({self._places[name]: x for name, x in values.items()})
+            self._settings = self._variables.settings()
+        outputs = super()._run(arguments, out)
+        vars(self._variables.optimizer)["_opt_called"] = True  # or a scheduler warns that it steps first
+        return outputs
+
+    def _load(self) -> Any:
+        with torch.random.fork_rng(devices=[]):  # an instance draws a key, which a step does not use
+            instance = super()._load()
+        self.reset_state()
+        return instance
+
+    def _new_settings(self) -> dict[str, torch.Tensor]:
+        now = self._variables.settings()
+        return {name: torch.tensor(x, dtype=torch.float64) for name, x in now.items() if self._settings.get(name) != x}
+
+    def _snapshot(self) -> Compiled:
+        """The compiled step, with the present state as its initial one."""
+        held = dict(self.state) if self._instance else {name: x.clone() for name, x in self._variables.read()}
+        initial = {name: x.cpu().contiguous() for name, x in (held | self._new_settings()).items()}
+        return replace(self.compiled, executable=replace(self.compiled.executable, initial_state=initial))

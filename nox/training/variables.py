@@ -1,0 +1,117 @@
+"""What a step's state holds, and how that moves between the state and torch's model and optimiser."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from nox.errors import InputError, ModelError
+from nox.training.optimizers import Rule, rules_of
+
+PENDING = "optimizer.pending"
+"""The state that counts the calls whose gradients have been accumulated since the last update."""
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Parameters of one group that have taken equally many steps."""
+
+    name: str
+    group: int
+    rule: Rule
+    parameters: Mapping[str, torch.Tensor]
+
+    @property
+    def settings(self) -> str:
+        return f"{self.name}.settings"
+
+    @property
+    def steps(self) -> str:
+        return f"{self.name}.steps"
+
+
+@dataclass(frozen=True)
+class Variables:
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    cohorts: tuple[Cohort, ...]
+    buffers: tuple[str, ...] = ()  # those that the forward pass changes
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Variables:
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        members: dict[tuple[int, int], dict[str, torch.Tensor]] = defaultdict(dict)
+        rules = rules_of(optimizer)
+        for i, group in enumerate(optimizer.param_groups):
+            for parameter in (each for each in group["params"] if each.requires_grad):
+                if parameter not in names:
+                    raise ModelError(
+                        f"the optimizer has a tensor of shape {list(parameter.shape)} that is no parameter of the "
+                        "model; register it in the model, and make the optimizer after any change of the parameters"
+                    )
+                members[i, rules[i].steps_taken(optimizer.state.get(parameter, {}))][names[parameter]] = parameter
+        if not members:
+            raise ModelError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
+        cohorts = (Cohort(f"optimizer.{n}", i, rules[i], each) for n, ((i, _), each) in enumerate(members.items()))
+        return cls(model, optimizer, tuple(cohorts))
+
+    @property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return {name: x for cohort in self.cohorts for name, x in cohort.parameters.items()}
+
+    def narrowed(self, names: Collection[str]) -> Variables:
+        """Only these parameters. Like torch, a step leaves those alone that the loss does not depend on."""
+        cohorts = (replace(x, parameters={k: v for k, v in x.parameters.items() if k in names}) for x in self.cohorts)
+        return replace(self, cohorts=tuple(cohort for cohort in cohorts if cohort.parameters))
+
+    def structure(self) -> Mapping[str, Any]:
+        """All that a compiled step has built in, by the words for a change of it."""
+        groups = self.optimizer.param_groups
+        return {
+            "the optimizer's formula (momentum on or off, nesterov, amsgrad, maximize)": rules_of(self.optimizer),
+            "the set of parameters that are trained": [
+                [id(x) for x in each["params"] if x.requires_grad] for each in groups
+            ],
+            "the model's mode (train or eval)": [module.training for module in self.model.modules()],
+        }
+
+    def settings(self) -> dict[str, tuple[float, ...]]:
+        return {x.settings: x.rule.settings(self.optimizer.param_groups[x.group]) for x in self.cohorts}
+
+    def read(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The states that the model and the optimiser have a value for. The others start at zero."""
+        for cohort in self.cohorts:
+            held = {name: self.optimizer.state.get(x, {}) for name, x in cohort.parameters.items()}
+            if len(counts := set(map(cohort.rule.steps_taken, held.values()))) > 1:
+                raise InputError("parameters that had taken equally many steps no longer have; compile the step again")
+            yield cohort.steps, torch.tensor(counts.pop())
+            for name, parameter in cohort.parameters.items():
+                yield name, parameter.detach()
+                moments = ((key, held[name].get(key)) for key in cohort.rule.moments)
+                yield from ((moment_of(name, key), x) for key, x in moments if x is not None)
+        yield from ((name, self._buffer(name).detach()) for name in self.buffers)
+
+    @torch.no_grad()
+    def write(self, state: Mapping[str, torch.Tensor]) -> None:
+        for name in self.buffers:
+            self._buffer(name).copy_(state[name])
+        for cohort in self.cohorts:
+            steps, rule, group = int(state[cohort.steps]), cohort.rule, self.optimizer.param_groups[cohort.group]
+            for name, parameter in cohort.parameters.items():
+                parameter.copy_(state[name])
+                held = {key: torch.empty_like(parameter).copy_(state[moment_of(name, key)]) for key in rule.moments}
+                if steps and (held := rule.counters(group, parameter, steps) | held):
+                    self.optimizer.state[parameter].update(held)
+
+    def _buffer(self, name: str) -> torch.Tensor:
+        owner, _, attribute = name.rpartition(".")
+        found: torch.Tensor = getattr(self.model.get_submodule(owner), attribute)
+        return found
+
+
+def moment_of(parameter: str, key: str) -> str:
+    return f"{parameter}.{key}"
