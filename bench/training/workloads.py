@@ -1,4 +1,4 @@
-"""The models that are trained, each with its optimiser and its batches. The data is random, and the same in each run."""
+"""The models that are trained, each with its optimiser and its batches. The data is random and seeded."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -135,10 +135,12 @@ _ALL = [
     ),
     Workload(
         "resnet18", _ResNet18, partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4), _images,
-        {"images": ["batch", 3, "size", "size"], "labels": ["batch"]}, [(16, 160), (8, 128), (12, 112), (16, 96)], (2, 64),
+        {"images": ["batch", 3, "size", "size"], "labels": ["batch"]},
+        [(16, 160), (8, 128), (12, 112), (16, 96)], (2, 64),
     ),
     Workload(
-        "lstm", _Tagger, partial(torch.optim.Adam, lr=1e-3), _tagged, dict.fromkeys(("words", "tags"), ("batch", "size")),
+        "lstm", _Tagger, partial(torch.optim.Adam, lr=1e-3), _tagged,
+        dict.fromkeys(("words", "tags"), ("batch", "size")),
         [(32, 64), (32, 23), (17, 40), (32, 37)], (1, 2),
     ),
     Workload(
