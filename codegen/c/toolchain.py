@@ -23,6 +23,7 @@ from nox.utils.scratch import scratch_folder
 TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tiling.h spells out each height up to it
 LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are added up in double
 KEY_BLOCK = 96  # that attention takes at a time; at least its widest block of queries
+GRADIENT_KEYS = 48  # that the gradient of attention takes at a time
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
 _FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
@@ -94,6 +95,7 @@ def prelude(architecture: Architecture) -> str:
         "GRAIN": GRAIN_CYCLES,
         "LONG_SUM": LONG_SUM,
         "KEY_BLOCK": KEY_BLOCK,
+        "GRADIENT_KEYS": GRADIENT_KEYS,
         "MOST_HEAD_DIM": MAX_HEAD_DIM,
         "DECODED_FLOATS": architecture.decoded_floats,
         "ROW_BLOCK": ROW_BLOCK,

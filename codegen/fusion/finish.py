@@ -70,7 +70,7 @@ def finish(group: Group, storage: Storage) -> Launch:
         resolved[read] = resolve(definition)
     lookups = _in_dependence_order({sym: resolve(value) for sym, value in group.lookups.items()})
     modifier = group.anchor.modifier if group.anchor else None
-    modifier = modifier and ScoreModifier(modifier.axes, resolve(modifier.value))
+    modifier = modifier and modifier.map_scalars(resolve)
     values = [resolve(write.value) for write in group.writes]
 
     stores = []

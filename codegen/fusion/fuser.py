@@ -300,7 +300,7 @@ class _Fuser:
         elif spliced := op.score_modifier(site.inputs):
             axes, index = all_axes("h", spliced[0])
             loops = tuple(axis for axis in axes if axis.limit != 0)
-            modifier = ScoreModifier(axes, spliced[1](Site(self, group, node, 1, loops), index))
+            modifier = ScoreModifier(axes, *spliced[1](Site(self, group, node, 1, loops), index))
         renaming = _renaming(node, demand, together)
         assert renaming is not None
         return Anchor(node, all_axes("m", node.output.shape)[0], renaming, tuple(operands), modifier, bool(prologue))

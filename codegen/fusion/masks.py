@@ -11,7 +11,7 @@ from functools import cache
 
 from nox.codegen.fusion.mask_tables import bands_of
 from nox.ir.graph import Node, Value
-from nox.ops.attention import Attention
+from nox.ops.attention import Attention, AttentionGradient
 from nox.ops.elementwise import Iota, unbroadcast, uniform
 from nox.ops.indexing import Concat
 from nox.ops.primitive import Primitive
@@ -50,7 +50,7 @@ def _before_attention(nodes: list[Node]) -> list[tuple[Node, int]]:
     found = []
     for node in reversed(nodes):
         op = node.op
-        if isinstance(op, Attention):
+        if isinstance(op, Attention | AttentionGradient):
             wanted.update(node.inputs[op.addressed(len(node.inputs)) :])
         elif isinstance(op, Primitive) and node.outputs[0] in wanted:
             cost = len(node.inputs) - 1 if isinstance(op, Concat) else op.recompute_cost

@@ -33,6 +33,12 @@ NOX_INLINE int64_t nox_key_step(nox_range keys) {
     return nox_ceil_div(vectors, nox_max(nox_ceil_div(vectors, NOX_KEY_BLOCK / NOX_LANES), 1)) * NOX_LANES;
 }
 
+/* exp(x) for an x that is NaN or at most 0. */
+NOX_INLINE float nox_softmax_weight(float x) {
+    const float y = nox_exp_plus(nox_split_exp(x), -0.0f);
+    return x <= -87.3f ? 0.0f : y;
+}
+
 /* Whether all elements of these rows are finite and under 2^40 in size, so that no score of them passes 2^89. */
 NOX_KERNEL bool nox_are_moderate(nox_rows rows, nox_range range);
 
@@ -56,3 +62,25 @@ NOX_KERNEL void nox_multiply_values(const float *weights, int64_t query_count, n
 
 /* Adds up what the parts of one query's keys gave: each `width` sums, their total and their peak. Returns the total. */
 NOX_KERNEL float nox_merge_parts(const float *partials, int64_t parts, int64_t width, float *sums);
+
+/* The parts of attention's gradient. */
+
+NOX_INLINE float nox_dot(const float *a, const float *b, int64_t count) {
+    float sum = 0;
+#pragma omp simd reduction(+:sum)
+    for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+/* Lays at most NOX_TILE_COLUMNS dense rows out for `nox_multiply` twice, padded with zeros to whole vectors: as the
+ * columns of one panel, and as lines of as many panels as their width needs. */
+NOX_KERNEL void nox_pack_both_ways(const float *rows, int64_t count, int64_t width, float *transposed, float *panels, int64_t panel_stride);
+
+/* For NOX_LANES queries side by side, turns scores into weights, and the gradients of the weights into those of the scores.
+ * `mean` is the weighted mean of the former. `factors` are dropout's, or null; they and `slopes` have NOX_TILE_COLUMNS to a line. */
+NOX_KERNEL void nox_softmax_slopes(float *scores, int64_t stride, float *slopes, const float *factors, int64_t keys, const float *shift,
+                                   const float *inverse, const float *mean);
+
+/* target[key][d] += the sum over `queries` of lines[key][query] * the query's line of `panels`, for at most NOX_GRADIENT_KEYS keys. */
+NOX_KERNEL void nox_add_to_keys(const float *lines, int64_t line_stride, int64_t keys, nox_range queries, const float *panels,
+                                int64_t panel_stride, int64_t width, float *target, int64_t target_stride);

@@ -157,12 +157,6 @@ void nox_multiply_keys(const float *const *queries, int64_t query_count, nox_row
         }
 }
 
-/* exp(x) for an x that is NaN or at most 0. */
-NOX_INLINE float softmax_weight(float x) {
-    const float y = nox_exp_plus(nox_split_exp(x), -0.0f);
-    return x <= -87.3f ? 0.0f : y;
-}
-
 void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, float *restrict peak, double *restrict total,
                       float *restrict decay) {
     float top[NOX_LANES], sum[NOX_LANES] = {0};
@@ -175,12 +169,12 @@ void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, floa
         const float old = peak[lane];
         peak[lane] = top[lane];
         top[lane] = top[lane] == -NOX_INF ? 0.0f : top[lane]; /* a query that has seen nothing yet gets weights of 0 */
-        decay[lane] = softmax_weight(old - top[lane]);
+        decay[lane] = nox_softmax_weight(old - top[lane]);
     }
     for (int64_t key = 0; key < keys; key++)
 #pragma omp simd
         for (int lane = 0; lane < NOX_LANES; lane++)
-            sum[lane] += scores[key * stride + lane] = softmax_weight(scores[key * stride + lane] - top[lane]);
+            sum[lane] += scores[key * stride + lane] = nox_softmax_weight(scores[key * stride + lane] - top[lane]);
 #pragma omp simd
     for (int lane = 0; lane < NOX_LANES; lane++) total[lane] = total[lane] * decay[lane] + sum[lane];
 }
@@ -194,10 +188,10 @@ float nox_softmax_row(float *restrict scores, int64_t count, float *restrict pea
 #pragma omp simd
         for (int lane = 0; lane < NOX_LANES; lane++) tops[lane] = nox_at_leastf(tops[lane], scores[first + lane]);
     for (int lane = 0; lane < NOX_LANES; lane++) top = nox_at_leastf(top, tops[lane]);
-    const float shift = top == -NOX_INF ? 0.0f : top, decay = softmax_weight(*peak - shift);
+    const float shift = top == -NOX_INF ? 0.0f : top, decay = nox_softmax_weight(*peak - shift);
     for (int64_t first = 0; first < padded; first += NOX_LANES)
 #pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++) sums[lane] += scores[first + lane] = softmax_weight(scores[first + lane] - shift);
+        for (int lane = 0; lane < NOX_LANES; lane++) sums[lane] += scores[first + lane] = nox_softmax_weight(scores[first + lane] - shift);
     float sum = 0;
     for (int lane = 0; lane < NOX_LANES; lane++) sum += sums[lane];
     *peak = top, *total = *total * decay + sum;
@@ -253,7 +247,7 @@ float nox_merge_parts(const float *restrict partials, int64_t parts, int64_t wid
     for (int64_t part = 0; part < parts; part++) top = nox_at_leastf(top, partials[part * (width + 2) + width + 1]);
     __builtin_memset(sums, 0, width * sizeof(float));
     for (int64_t part = 0; part < parts; part++, partials += width + 2) {
-        const float weight = softmax_weight(partials[width + 1] - (top == -NOX_INF ? 0.0f : top));
+        const float weight = nox_softmax_weight(partials[width + 1] - (top == -NOX_INF ? 0.0f : top));
         total += partials[width] * weight;
 #pragma omp simd
         for (int64_t e = 0; e < width; e++) sums[e] += partials[e] * weight;

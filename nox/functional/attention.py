@@ -18,6 +18,7 @@ from nox.functional.creation import full
 from nox.functional.joining import cat, stack
 from nox.functional.matmuls import matmul
 from nox.functional.promotion import promote, typed
+from nox.functional.randomness import dropout
 from nox.functional.support import builder, factory, tensor
 from nox.graph.tensor import Tensor
 
@@ -40,12 +41,16 @@ def scaled_dot_product_attention(
     key: Tensor,
     value: Tensor,
     attn_mask: Any = None,
+    dropout_p: float = 0.0,
     *,
     is_causal: bool = False,
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention over `[..., heads, length, head_dim]`. A bool mask says what may be seen; a float mask is added."""
+    """Attention over `[..., heads, length, head_dim]`. A bool mask says what may be seen; a float mask is added.
+
+    `dropout_p` always applies, as in torch, so pass 0 outside of training.
+    """
     if min(query.ndim, key.ndim, value.ndim) < (3 if enable_gqa else 2):
         raise ShapeError(
             f"{builder().where}expected [..., heads, length, head_dim], not {query!r}, {key!r} and {value!r}"
@@ -53,7 +58,7 @@ def scaled_dot_product_attention(
     masks = [full((query.dims[-2], key.dims[-2]), True, device=query.device).tril()] if is_causal else []
     if attn_mask is not None:
         masks.append(tensor(attn_mask))
-    return attend(query, key, value, masks, scale, grouped=enable_gqa, may_hide_all=attn_mask is not None).result
+    return attend(query, key, value, masks, scale, grouped=enable_gqa, may_hide_all=attn_mask is not None, dropout_p=dropout_p).result
 
 
 def attend(
@@ -67,6 +72,7 @@ def attend(
     softmax_dtype: DataType | None = None,
     grouped: bool = True,
     may_hide_all: bool = False,
+    dropout_p: float = 0.0,
 ) -> Attended:
     """A bool mask says what may be seen, and any other is added.
 
@@ -89,7 +95,7 @@ def attend(
     weights = scores.softmax(-1)
     if may_hide_all:
         weights = where(scores.cast(scores.dtype.compute).amax(-1, True) == -math.inf, 0, weights)
-    weights = weights.cast(q.dtype)
+    weights = (dropout(weights, dropout_p) if dropout_p else weights).cast(q.dtype)
     return Attended(multiply(weights, v), scaled, capped, masked, weights)
 
 

@@ -17,7 +17,9 @@ from nox.errors import ShapeError
 from nox.functional.arithmetic import where
 from nox.functional.creation import arange, extents, full
 from nox.functional.selection import checked
-from nox.functional.support import as_dim, builder, factory, tensor
+from nox.functional.support import as_dim, builder, emit, factory
+from nox.functional.promotion import typed
+from nox.ops.dropout import DropoutFactors
 from nox.graph import scope
 from nox.graph.tensor import Tensor
 from nox.runtime.randomness import KEY
@@ -66,12 +68,17 @@ def _splitmix(position: Tensor) -> Tensor:
     return bits ^ (bits >> 31)
 
 
-def random_bits(size: Any, device: Any = None, seed: float | None = None) -> Tensor:
-    """One draw: a uint64 for each element."""
-    shape, draws = extents(size), generator(device)
+def _draw(device: Any, seed: float | None) -> Tensor:
+    """The uint64 from which the numbers of a new draw follow."""
+    draws = generator(device)
     scope.current().set_state(DRAWS, draws + 1)
     key = _key(seed, draws.device)
-    start = _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
+    return _splitmix(_splitmix(draws.cast("uint64") + 1) ^ key).copy_to(device or draws.device)
+
+
+def random_bits(size: Any, device: Any = None, seed: float | None = None) -> Tensor:
+    """One draw: a uint64 for each element."""
+    shape, start = extents(size), _draw(device, seed)
     return _splitmix(arange(S.product(shape), device=start.device).cast("uint64") + start).reshape(shape)
 
 
@@ -153,9 +160,11 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, s
 
 def dropout_with_mask(input: Tensor, p: Any, seed: float | None) -> tuple[Tensor, Tensor]:
     """The result of `dropout`, and which elements it kept."""
-    share = tensor(p).cast(input.dtype.compute)
-    kept = rand_like(input, dtype=share.dtype, seed=seed) >= share
-    return where(kept, input / (1 - share), 0).cast(input.dtype), kept
+    if not input.dtype.is_float:
+        raise ShapeError(f"{builder().where}dropout takes floats, not {input.dtype}; cast the input")
+    key, share = _draw(input.device, seed), typed(p, input.dtype.compute, input.device).reshape(())
+    factors = emit(lambda b, *values: b.emit(DropoutFactors(input.dims), *values), key, share)
+    return (input.cast(share.dtype) * factors).cast(input.dtype), factors != 0
 
 
 @factory

@@ -91,6 +91,16 @@ class ScoreModifier:
 
     axes: tuple[Sym, ...]
     value: Scalar
+    factor: Scalar | None = None  # by which dropout multiplies the score's weight
+    slope: Scalar | None = None  # the gradient of the hole "score", from that of `value` in the hole "slope"
+
+    @property
+    def roots(self) -> tuple[Scalar, ...]:
+        return tuple(each for each in (self.value, self.factor, self.slope) if each is not None)
+
+    def map_scalars(self, rewrite: Callable[[Scalar], Scalar]) -> ScoreModifier:
+        factor, slope = (each and rewrite(each) for each in (self.factor, self.slope))
+        return ScoreModifier(self.axes, rewrite(self.value), factor, slope)
 
 
 @dataclass(frozen=True)
@@ -137,7 +147,7 @@ class Kernel:
         for store in self.stores:
             yield from (store.value, store.guard) if store.guard else (store.value,)
         if self.template and self.template.modifier:
-            yield self.template.modifier.value
+            yield from self.template.modifier.roots
 
     @cached_property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -175,7 +185,7 @@ class Kernel:
         if len(stores) != 1 or self.collides or self.slots[read].dtype is not self.slots[written].dtype:
             return False
         if self.template:
-            in_modifier = K.walk([self.template.modifier.value] if self.template.modifier else [])
+            in_modifier = K.walk(self.template.modifier.roots if self.template.modifier else [])
             slots = [
                 *(operand.slot for operand in self.template.operands),
                 *(getattr(s, "slot", None) for s in in_modifier),
@@ -215,8 +225,8 @@ class Kernel:
         lookups = tuple(replace(each, symbol=map_dims(each.symbol, change)) for each in self.lookups)
         template = self.template
         if template:
-            modifier = template.modifier and ScoreModifier(
-                map_dims(template.modifier.axes, change), rewrite(template.modifier.value)
+            modifier = template.modifier and replace(
+                template.modifier.map_scalars(rewrite), axes=map_dims(template.modifier.axes, change)
             )
             template = replace(map_dims(replace(template, modifier=None), change), modifier=modifier)
         return replace(self, stores=stores, lookups=lookups, template=template).map_scalars(rewrite)

@@ -184,6 +184,9 @@ class Primitive(Operation):
             return [as_torch(x).to(kind.dtype.torch) for x, kind in zip(self.evaluate_all(*arrays), results)]
 
 
+ModifierBody: TypeAlias = Callable[[Lowering, Shape], tuple[Scalar, Scalar | None, Scalar | None]]
+"""Gives the scalars of a `ScoreModifier` at an index."""
+
 Order: TypeAlias = tuple[int, ...]
 """A layout: the axes from the outermost in memory to the innermost."""
 
@@ -258,7 +261,7 @@ class Templated(Primitive):
         """Whether an operand can be used where it lies. If not, it is copied into row-major order first."""
         return is_dense(shape, strides)
 
-    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]] | None:
+    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, ModifierBody] | None:
         """The extents and the body of the computation that the template splices in."""
         return None
 

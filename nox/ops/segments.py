@@ -7,7 +7,7 @@ not, so each clamps them: its result is then meaningless, but it stays inside it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -16,12 +16,13 @@ import numpy as np
 
 from nox import symbolic as S
 from nox.dtypes import DataType
+from nox.errors import UnsupportedError
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ir.terms import Term
 from nox.ops import views
-from nox.ops.attention import Attention
+from nox.ops.attention import Attention, Step
 from nox.ops.elementwise import cast, full, term
 from nox.ops.indexing import Scatter, take
 from nox.ops.ordering import Scan
@@ -38,7 +39,7 @@ class SegmentAttention(Attention):
     float32 scale `[]`. With `causal` the two offsets are the same.
     """
 
-    steps: tuple[tuple[str, int], ...] = (("mul", 0),)
+    steps: tuple[Step, ...] = (("mul", 0, None),)
     zeroed: Literal["none", "masked", "nan"] = "masked"
     causal: bool = False
 
@@ -46,14 +47,39 @@ class SegmentAttention(Attention):
     def label(self) -> str:
         return "segment_attention"
 
-    def evaluate(self, *inputs: Array) -> Array:
+    def evaluate_all(self, *inputs: Array) -> Sequence[Array]:
+        q, _, v, *_ = inputs
+        widths = (v.shape[-1], 2) if self.keeps_statistics else v.shape[-1:]
+        results = [np.zeros((*q.shape[:-1], width), q.dtype) for width in widths]
+        for rows, _, operands in self._dense_operands(*inputs):
+            for result, part in zip(results, self._dense.evaluate_all(*operands)):
+                result[..., rows, :] = part
+        return results
+
+    def evaluate_gradients(self, grad: Array, result: Array, statistics: Array, *inputs: Array) -> Sequence[Array]:
+        gradients = [np.zeros(x.shape, grad.dtype) for x in inputs[:3]]
+        for rows, keys, operands in self._dense_operands(*inputs):
+            parts = self._dense.evaluate_gradients(*(x[..., rows, :] for x in (grad, result, statistics)), *operands)
+            for gradient, own, part in zip(gradients, (rows, keys, keys), parts):
+                gradient[..., own, :] = part
+        return gradients
+
+    @property
+    def _dense(self) -> Attention:
+        steps = (*self.steps, ("where", 1, None)) if self.causal else self.steps
+        return Attention(steps, self.zeroed, keeps_statistics=self.keeps_statistics)
+
+    def _dense_operands(self, *inputs: Array) -> Iterator[tuple[slice, slice, list[Array]]]:
+        """Each segment's queries and keys, and the operands of `_dense` for it."""
         q, k, v, query_offsets, key_offsets, scale = inputs
-        dense = Attention((*self.steps, ("where", 1)) if self.causal else self.steps, self.zeroed)
-        result = np.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
-        for rows, keys in zip(_segments(query_offsets, q.shape[1]), _segments(key_offsets, k.shape[1])):
+        for rows, keys in zip(_segments(query_offsets, q.shape[-2]), _segments(key_offsets, k.shape[-2])):
             mask = [np.tri(rows.stop - rows.start, dtype=bool), np.array(-np.inf, q.dtype)] if self.causal else []
-            result[:, rows] = dense.evaluate(q[:, rows], k[:, keys], v[:, keys], scale, *mask)
-        return result
+            yield rows, keys, [q[..., rows, :], k[..., keys, :], v[..., keys, :], scale, *mask]
+
+    def _modifier_gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        raise UnsupportedError(
+            f"{at.b.where}the scale of {self.label} has a gradient only if the first nox.grad through it asks for one"
+        )
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         """As if all segments were equally long."""
@@ -65,14 +91,9 @@ class SegmentAttention(Attention):
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return operand >= 3 or super().accepts(operand, shape, strides)
 
-    def score_modifier(self, inputs: Sequence[TensorType]) -> tuple[Shape, Callable[[Lowering, Shape], Scalar]]:
-        def score(at: Lowering, index: Shape) -> Scalar:
-            start: Scalar = K.Hole(DataType.FLOAT32, "score")
-            scaled = self.adjust(start, [at.read(5, ())], K.apply)
-            is_seen = K.index(S.le(index[-1], index[-2]) if self.causal else 1, DataType.BOOL)
-            return K.apply("where", is_seen, scaled, K.const(-math.inf, DataType.FLOAT32))
-
-        return super().score_modifier(inputs)[0], score
+    def per_score(self, read: Callable[[int, Shape], Scalar], count: int, index: Shape) -> tuple[Attention, list[Scalar]]:
+        mask = [K.index(S.le(index[-1], index[-2]), DataType.BOOL), K.const(-math.inf, DataType.FLOAT32)]
+        return self._dense, [read(5, ()), *(mask if self.causal else ())]
 
 
 @dataclass(frozen=True)

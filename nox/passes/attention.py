@@ -8,15 +8,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.ir.graph import Node, TensorType, Value
 from nox.ops import views
-from nox.ops.attention import Attention
+from nox.ops.attention import Attention, Step
+from nox.ops.dropout import DropoutFactors
+from nox.ops.segments import SegmentAttention
+from nox.symbolic import Dim
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Map, apply, full, unbroadcast, uniform
+from nox.ops.elementwise import Cast, Map, apply, cast, term, full, unbroadcast, uniform
 from nox.ops.linear import Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
@@ -25,16 +29,32 @@ from nox.passes.rewrite import Match
 MAX_HEAD_DIM = 256
 _MAX_STEPS = 8
 
-Step = tuple[str, int, list[Value]]
-"""A scalar op, the place of the running score among its operands, and the other operands."""
+Traced = tuple[Step, list[Value]]
+"""A step on the scores, and its other operands."""
 
 
 def recover_attention(b: Builder, match: Match) -> Value | None:
-    op, inputs = match.op, match.inputs
-    if not isinstance(op, Matmul) or inputs[0].dtype.compute is not DataType.FLOAT32:
+    return _recovered(b, *match.inputs, Builder.emit) if isinstance(match.op, Matmul) else None
+
+
+def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Value | None:
+    """The node's result from a form that keeps what its backward pass needs, if it has such a form."""
+    if isinstance(node.op, SegmentAttention) and not node.op.keeps_statistics:
+        q, k, v, *offsets, scale = node.inputs
+        if varies(scale):
+            q, scale = cast(b, (term(b, q) * scale).value, q.dtype), b.scalar(1, scale.dtype, scale.device)
+        return _with_statistics(b, node.op, q, k, v, *offsets, scale)
+    if isinstance(node.op, Matmul) and not any(0 in x.shape for x in node.inputs):
+        return _recovered(b, *node.inputs, _with_statistics)
+    return None
+
+
+def _recovered(b: Builder, weights: Value, v: Value, emit: Callable[..., Value]) -> Value | None:
+    """`weights @ v` by way of `emit(b, attention, *operands)`, if it is attention."""
+    if weights.dtype.compute is not DataType.FLOAT32:
         return None
-    weights, v = inputs
-    plain, zeroed = _without_zeroing(_bare(weights))
+    undropped, factors = _without_dropout(_bare(weights))
+    plain, zeroed = _without_zeroing(undropped)
     scores = _softmax_operand(plain)
     found = scores and _trace(scores, _MAX_STEPS)
     if not found:
@@ -42,7 +62,7 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
     matmul, steps = found
     (q, of_q), (k, of_k) = (_unscaled(b, x) for x in matmul.operands)
     if of_q * of_k != 1:
-        steps = [("mul", 0, [full(b, weights.shape, of_q * of_k, DataType.FLOAT32, q.device)]), *steps]
+        steps = [(("mul", 0, None), [full(b, weights.shape, of_q * of_k, DataType.FLOAT32, q.device)]), *steps]
     batch = weights.shape[:-2]
     fits = all(isinstance(n, int) and 1 <= n <= MAX_HEAD_DIM for n in (q.shape[-1], v.shape[-1]))
     if not fits or matmul.shape[-2:] != weights.shape[-2:] or S.product(batch) != S.product(matmul.shape[:-2]):
@@ -51,18 +71,47 @@ def recover_attention(b: Builder, match: Match) -> Value | None:
         return None
     k, v = (_unwidened(b, x) for x in (k, v))
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
-    extras = [views.reshape(b, x, weights.shape) for _, _, others in steps for x in others]
-    replaced = _origins(weights, {*matmul.operands, *(x for _, _, others in steps for x in others)})
+    others = [*(x for _, own in steps for x in own), *factors]
+    extras = [views.reshape(b, x, weights.shape) for x in others]
+    replaced = _origins(weights, {*matmul.operands, *others})
     with b.on_behalf_of(tuple(dict.fromkeys([*replaced, *b.context.origin]))):
-        result = b.emit(Attention(tuple((name, place) for name, place, _ in steps), zeroed), q, k, v, *extras)
+        result = emit(b, Attention(tuple(step for step, _ in steps), zeroed, bool(factors)), q, k, v, *extras)
         if zeroed != "none" or S.at_most(1, v.shape[-2]):
             return result
         has_keys = b.dims((S.ge(v.shape[-2], 1),), TensorType((), DataType.BOOL, q.device))
         return apply(b, "where", has_keys, result, full(b, result.shape, 0, result.dtype, q.device))  # not 0 / 0
 
 
-def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Value | None:
-    """The node's result from a form that keeps what its backward pass needs, if it has such a form."""
+def _with_statistics(b: Builder, op: Attention, q: Value, k: Value, v: Value, *extras: Value) -> Value:
+    """The result of `op`, from its form that has a gradient. Heads that share keys and values become members."""
+    shape = (*q.shape[:-1], v.shape[-1])
+    stack, members = q.shape[:-2], 1
+    keys, values = _unrepeated(b, k), _unrepeated(b, v)
+    if keys and values and keys[1] == values[1]:
+        (k, members), v = keys, values[0]
+        stack = k.shape[:-3]
+
+    def stacked(x: Value, count: Dim) -> Value:
+        return b.emit(views.Reshape((*(stack or (1,)), count, *x.shape[-2:])), x)
+
+    if not isinstance(op, SegmentAttention):
+        extras = tuple(stacked(x, members) for x in extras)
+    operands = [stacked(q, members), stacked(k, 1), stacked(v, 1), *extras]
+    return b.emit(views.Reshape(shape), b.emit_all(replace(op, keeps_statistics=True), operands)[0])
+
+
+def _unrepeated(b: Builder, x: Value) -> tuple[Value, Dim] | None:
+    """For a stack in which each matrix is repeated in a row: each of them once as `[..., 1, rows, columns]`, and how often."""
+    view = x.made_by(ViewPrimitive)
+    if view is None or min(x.rank, x.operands[0].rank) < 3:
+        return None
+    source = x.operands[0]
+    if isinstance(view, views.Broadcast) and source.shape[-3] == 1 != x.shape[-3]:
+        return b.emit(views.Broadcast(views.replaced(x.shape, -3, 1)), source), x.shape[-3]
+    if isinstance(view, views.Reshape) and source.shape[-2:] == x.shape[-2:]:
+        return _unrepeated(b, source)
+    if view == views.Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)) and (found := _unrepeated(b, source)):
+        return views.move_axis(b, found[0], -1, -2), found[1]
     return None
 
 
@@ -116,6 +165,13 @@ def _row_reduction_of(value: Value, op: str) -> Value | None:
     return source.operands[0] if found and (found.op, found.axes) == (op, (value.rank - 1,)) else None
 
 
+def _without_dropout(weights: Value) -> tuple[Value, list[Value]]:
+    for undropped, factors in itertools.permutations(_operands(weights, "mul"), 2):
+        if factors.made_by(DropoutFactors):
+            return _bare(undropped), [factors]
+    return weights, []
+
+
 def _without_zeroing(weights: Value) -> tuple[Value, Literal["none", "masked", "nan"]]:
     match _operands(weights, "where"):
         case (condition, zero, plain) if uniform(zero) == 0:
@@ -138,7 +194,7 @@ def _softmax_operand(weights: Value) -> Value | None:
     return None
 
 
-def _trace(scores: Value, budget: int) -> tuple[Value, list[Step]] | None:
+def _trace(scores: Value, budget: int) -> tuple[Value, list[Traced]] | None:
     """The matmul behind the scores, and the steps from it to them."""
     scores = _bare(scores)
     if scores.made_by(Matmul):
@@ -149,5 +205,5 @@ def _trace(scores: Value, budget: int) -> tuple[Value, list[Step]] | None:
     for place, operand in enumerate(scores.operands):
         if operand.dtype is scores.dtype and (found := _trace(operand, budget - 1)):
             others = [*scores.operands[:place], *scores.operands[place + 1 :]]
-            return None if operand in others else (found[0], [*found[1], (op.op, place, others)])
+            return None if operand in others else (found[0], [*found[1], ((op.op, place, op.tie_winner), others)])
     return None

@@ -20,7 +20,7 @@ from nox.errors import UnsupportedError
 from nox.ir.graph import Function, Node, Value
 from nox.ir.users import Users
 from nox.ops import views
-from nox.ops.attention import Attention
+from nox.ops.attention import Attention, AttentionGradient
 from nox.ops.builder import Builder
 from nox.ops.conv import Conv, ConvGradient
 from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
@@ -105,8 +105,10 @@ class _Narrower:
         self._stored: dict[tuple[Builder, Value], Value] = {}  # the narrow copies that matmuls and convs asked for
         self._from_shapes: set[Value] = set()  # computed from dims and constants alone
 
-    def rule(self, b: Builder, match: Match) -> Value | None:
+    def rule(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         op, inputs = match.op, match.inputs
+        if isinstance(op, AttentionGradient) or (isinstance(op, Attention) and op.keeps_statistics):
+            return self._attention_for_gradient(b, op, inputs)
         if not isinstance(op, Primitive) or len(match.node.outputs) > 1:
             return None
         if all(x.is_literal or x in self._from_shapes for x in inputs):
@@ -120,6 +122,14 @@ class _Narrower:
         count = 3 if isinstance(op, Attention) else len(inputs)
         operands = [self._narrowed(b, x) if i < count and x in data else x for i, x in enumerate(inputs)]
         return cast(b, b.emit(op, *operands), _WIDE)
+
+    def _attention_for_gradient(self, b: Builder, op: Attention | AttentionGradient, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        """Both passes decide by q, k and v alone, since they must find the same scores. The statistics stay wide."""
+        qkv = [inputs[i] for i in op.data_operands[-3:]]
+        if qkv[0].dtype is not _WIDE or not all(x.dtype in (_WIDE, self._dtype) and self._fits(op, x) for x in qkv):
+            return None
+        operands = [self._narrowed(b, x) if i in op.data_operands and x.dtype is _WIDE else x for i, x in enumerate(inputs)]
+        return [cast(b, x, _WIDE) for x in b.emit_all(op, operands)]
 
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:
         if isinstance(op, Attention):

@@ -24,9 +24,7 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if dropout_p:
-        raise UnsupportedError("nox has no attention with dropout")
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, **options)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal=is_causal, **options)
 
 
 # Under torch.compile, attention arrives as the kernel that torch would have picked for the device.
@@ -40,8 +38,10 @@ def flash_attention(
     *_: Any,
     **options: Any,
 ) -> list[Tensor | None]:
+    if dropout_p:
+        raise UnsupportedError("nox cannot give the random state that torch's backward pass of this kernel needs")
     grouped = q.dims[-3] != k.dims[-3]
-    return [attention(q, k, v, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=grouped, **options), *[None] * 8]
+    return [attention(q, k, v, is_causal=is_causal, enable_gqa=grouped, **options), *[None] * 8]
 
 
 @aten("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")

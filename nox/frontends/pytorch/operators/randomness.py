@@ -12,14 +12,15 @@ from nox import functional as F
 from nox.dtypes import DataType
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, with_node
-from nox.functional.randomness import PRECISION_BITS, random_bits, standard_exponential
+from nox.functional.randomness import PRECISION_BITS, dropout_with_mask, random_bits, standard_exponential
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
 from nox.ops.views import broadcast_shape
 
 DRAWING_OPS = (
-    "aten.bernoulli", "aten.cauchy", "aten.exponential", "aten.geometric", "aten.log_normal", "aten.multinomial",
-    "aten.normal", "aten.rand", "aten.uniform", "prims.normal", "prims.uniform",
+    "aten.bernoulli", "aten.cauchy", "aten.dropout.", "aten.exponential", "aten.geometric", "aten.log_normal",
+    "aten.multinomial", "aten.native_dropout.", "aten.normal", "aten.rand", "aten.uniform", "prims.normal",
+    "prims.uniform",
 )  # fmt: skip
 """How the names of the operators that draw random numbers begin."""
 
@@ -65,6 +66,16 @@ def _bernoulli(dtype: DataType, x: Tensor, p: Any) -> Tensor:
 
 def _cauchy(dtype: DataType, x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
     return ((x.rand_like(dtype="float64") - 0.5) * math.pi).tan() * sigma + median
+
+
+@aten("native_dropout")
+def native_dropout(x: Tensor, p: Any, train: bool | None) -> tuple[Tensor, Tensor]:
+    return (x, x.ones_like(bool)) if train is False else dropout_with_mask(x, p, None)
+
+
+@aten("dropout")
+def dropout(x: Tensor, p: Any, train: bool) -> Tensor:
+    return native_dropout(x, p, train)[0]
 
 
 _row("rand rand.generator", lambda dtype, size: F.rand(size, dtype=dtype))
