@@ -6,7 +6,7 @@ higher score, as when all its own keys are padding. The block then goes on throu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nox import symbolic as S
@@ -20,7 +20,7 @@ from nox.dtypes import DataType
 from nox.ir.kernel import ScoreModifier
 from nox.symbolic import Dim
 
-VARIABLES = ("earliest", "end", "huge", "is_unmasked", "zone", "zone_begin", "zone_stop", "is_low")
+VARIABLES = ("earliest", "end", "huge", "is_unmasked", "zone", "zone_begin", "zone_stop", "is_low", "sees")
 _CHECKED_KEYS = 512  # whose biases are loaded at once
 
 
@@ -32,13 +32,17 @@ class Visit(NamedTuple):
     stop: str
 
 
-def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run: int) -> Visit:
-    """Of the keys from `begin` to `stop`. Each zone begins at a multiple of `run`, so no step covers two."""
+def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run: int, knows_peak: bool = False) -> Visit:
+    """Of the keys from `begin` to `stop`. Each zone begins at a multiple of `run`, so no step covers two.
+
+    With `knows_peak`, the variable `peak` has its final value from the start, and there is one zone.
+    """
     m = body.tile.sides[0]
     visible = visible_keys(modifier, m.axes, assume_finite=True)
     if visible is None:
         return Visit([], 1, [], begin, stop)
-    unmasking = _unmasking(body, visible, stop)
+    unmasking = _unmasking(body, visible, stop, knows_peak)
+    least_peak = None if knows_peak else visible.least_peak
 
     def extreme(limit: Dim, which: str) -> str:
         text = m.frame.dim(limit)
@@ -54,14 +58,14 @@ def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run:
         first, hidden = "earliest", [(begin, f"tl.minimum(earliest, {stop})")]
     if visible.end is not None:
         end = extreme(visible.end, "max")
-        if visible.least_peak is not None:
+        if least_peak is not None:
             end = f"(tl.maximum({end}, {first}) + {run - 1}) // {run} * {run}"
         lines.append(f"end = {unless_unmasked(f'tl.minimum({end}, {stop})', stop)}  # the mask hides all later keys")
         last, hidden = "end", [*hidden, ("end", stop)]
-    if visible.least_peak is None:
+    if least_peak is None:
         return Visit(lines, 1, [], first, last)
     begins, stops = zip((first, last), *hidden)
-    is_low = _for_any(m, f"peak < {spelling.literal(visible.least_peak, DataType.FLOAT32)}")
+    is_low = _for_any(m, _is_low("peak", least_peak))
     choosing = [
         f"is_low = {is_low}  # at first, and afterwards if hidden keys may have weight",
         f"zone_begin = {_by_zone(begins)}",
@@ -70,17 +74,66 @@ def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run:
     return Visit(lines, len(begins), choosing, "zone_begin", "zone_stop")
 
 
-def _unmasking(body: TritonBody, visible: VisibleKeys, stop: str) -> list[str]:
+def visit_queries(
+    body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, first_key: str, peak: Callable[[Side], str]
+) -> Visit:
+    """Of the queries from `begin` to `stop`, the first to the last that may see a block of keys. `peak` loads theirs."""
+    (n, m), frame = body.tile.sides, body.frame
+    visible = visible_keys(modifier, m.axes, assume_finite=True)
+    if visible is None:
+        return Visit([], 1, [], begin, stop)
+    queries = Side(frame, "m", m.axes, _CHECKED_KEYS, ACROSS)
+    own, lines, limits = TritonBody(Tile(frame, queries)), [], []
+    if visible.begin is not None:
+        limits.append(f"({frame.dim(visible.begin)} < {first_key} + {n.size})")
+    if visible.end is not None:
+        limits.append(f"({frame.dim(visible.end)} > {first_key})")
+    reasons = [" & ".join(limits)]
+    if visible.unless:
+        reasons.append(f"(({own.text(visible.unless[0]).code}) == {visible.unless[1]:d})")
+    if visible.least_peak is not None:
+        reasons.append(f"({_is_low(peak(queries), visible.least_peak)})")
+    if visible.biases:
+        of_keys = TritonBody(Tile(frame, n))
+        is_huge = _is_huge(of_keys, visible)
+        lines += [*of_keys.lines, f"is_unmasked = {_for_any(n, is_huge)}"]
+        reasons.append("is_unmasked")
+    scanning = [
+        *own.lines,
+        f"sees = ({' | '.join(reasons)}) & (m < {stop})",
+        "earliest = tl.minimum(earliest, tl.min(tl.where(sees, m, earliest)))",
+        "end = tl.maximum(end, tl.max(tl.where(sees, m + 1, end)))",
+    ]
+    ends = (f"tl.cast({each}, tl.{frame.index_type})" for each in (stop, begin))
+    lines += ["earliest, end = {}, {}  # the mask hides these keys from all other queries".format(*ends)]
+    lines += [f"for start in range({begin}, {stop}, {_CHECKED_KEYS}):"]
+    lines += indented(defined(queries.enter(frame.widened("start")), scanning))
+    # A side that whole steps fill has no mask, so its steps must begin at multiples of their size.
+    return Visit(lines, 1, [], "earliest" if m.inside else f"earliest // {m.size} * {m.size}", "end")
+
+
+def _is_low(peak: str, least: float) -> str:
+    return f"{peak} < {spelling.literal(least, DataType.FLOAT32)}"
+
+
+def _is_huge(body: TritonBody, visible: VisibleKeys) -> str:
+    largest = spelling.literal(LARGEST_SCORE, DataType.FLOAT32)
+    return " | ".join(f"~({body.text(bias).code} <= {largest})" for bias in visible.biases)
+
+
+def _unmasking(body: TritonBody, visible: VisibleKeys, stop: str, knows_peak: bool) -> list[str]:
     """The lines that find whether data undoes the mask for any query of the block, if it can."""
     (m, n), frame, lines, reasons = body.tile.sides, body.frame, [], []
+    if knows_peak and visible.least_peak is not None:
+        reasons.append(_for_any(m, _is_low("peak", visible.least_peak)))
     if visible.unless:
         condition = body.text(visible.unless[0]).code
         lines += body.lines
         reasons.append(_for_any(m, f"({condition}) == {visible.unless[1]:d}"))
     if visible.biases:
         keys = Side(frame, "n", n.axes, _CHECKED_KEYS, ACROSS)
-        own, largest = TritonBody(Tile(frame, keys)), spelling.literal(LARGEST_SCORE, DataType.FLOAT32)
-        is_huge = " | ".join(f"~({own.text(bias).code} <= {largest})" for bias in visible.biases)
+        own = TritonBody(Tile(frame, keys))
+        is_huge = _is_huge(own, visible)
         marked = f"({is_huge}) & {keys.inside}" if keys.inside else is_huge
         # A scalar, because with a vector that this loop carries, Triton 3.9 loads the keys 4 bytes at a time.
         marking = f"huge |= tl.max(({marked}).to(tl.int32))"

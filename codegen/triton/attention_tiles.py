@@ -6,6 +6,8 @@ The *rows* of a tile are queries, each once for every head of a group that share
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nox import symbolic as S
 from nox.codegen.attention_groups import group_size
 from nox.codegen.triton import splitting, template
@@ -41,6 +43,16 @@ _LOW_TILES = {
     (4, 64): Variant((16, 32), 4, 3),
     (4, 128): Variant((16, 32), 4, 2),
     (4, 256): Variant((16, 16), 8, 1),
+}
+# For a gradient, as (own rows, rows of the other side in a step).
+_GRADIENT_TILES = {
+    (2, 64): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
+    (2, 128): [Variant((64, 16), 4, 2), Variant((32, 32), 4, 2)],
+    (2, 256): [Variant((16, 16), 4, 1)],
+    (4, 32): [Variant((32, 32), 4, 2), Variant((64, 16), 4, 2)],
+    (4, 64): [Variant((32, 16), 4, 2), Variant((16, 32), 4, 2)],
+    (4, 128): [Variant((16, 16), 4, 1)],
+    (4, 256): [Variant((16, 16), 8, 1)],
 }
 
 
@@ -82,6 +94,15 @@ def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
         return Variant(tile, min(variant.num_warps, filled) if offsets else variant.num_warps, stages)
 
     return list(map(fitted, options))
+
+
+def gradient_variants(kernel: Kernel, settings: Settings) -> list[Variant]:
+    q, k, v = _operands(kernel)[3:6]
+    sizes = [longest(axes, settings) for axes in (kernel.rows[-2:-1], max(q.axes[-2:-1], k.axes[-2:-1], key=lambda each: each[0].hi))]
+    scale = 2 if settings.interpreted else 1
+    options = _GRADIENT_TILES[_kind_of(q, v, settings)]
+    tiles = (replace(each, tile=tuple(_fitted(side * scale, n) for side, n in zip(each.tile, sizes))) for each in options)
+    return list(dict.fromkeys(tiles))
 
 
 def by_size(kernel: Kernel, settings: Settings) -> list[tuple[Dim, Variant]]:
@@ -134,6 +155,10 @@ def _is_ragged(kernel: Kernel) -> bool:
 
 def _kind(kernel: Kernel, settings: Settings) -> tuple[int, int]:
     q, _, v, *_ = _operands(kernel)
+    return _kind_of(q, v, settings)
+
+
+def _kind_of(q: Operand, v: Operand, settings: Settings) -> tuple[int, int]:
     width = max(padded_width(q, settings), padded_width(v, settings))
     return next((size, most) for size, most in _TILES if size == q.dtype.itemsize and width <= most)
 

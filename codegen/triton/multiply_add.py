@@ -66,8 +66,9 @@ def fused_sums(launch: Launch) -> dict[Scalar, K.Apply]:
 
 def _is_sum_of_products(launch: Launch, scalar: Scalar) -> bool:
     if isinstance(scalar, K.Hole):
-        template = launch.kernel.template
-        return scalar.dtype.is_float and template is not None and isinstance(template.op, Matmul | Attention)
+        op = launch.kernel.template and launch.kernel.template.op
+        is_repeated = isinstance(op, Attention) and op.keeps_statistics  # its gradient must round the scores alike
+        return scalar.dtype.is_float and isinstance(op, Matmul | Attention) and not is_repeated
     return isinstance(scalar, K.Reduce) and scalar.op == "add" and is_product(scalar.body)
 
 

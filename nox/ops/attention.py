@@ -242,7 +242,7 @@ class AttentionGradient(Templated):
             score = Term(SCORE, _on_scalars)
             slope = dense.pull_back(score, extras, Term(SLOPE, _on_scalars))
             factor = extras[-1] if dense.drops else None
-            return dense.adjust(score, extras).value, factor, slope.value if slope else K.const(0, SLOPE.dtype)
+            return dense.adjust(score, extras).value, factor, slope.value if slope else _on_scalars("mul", SLOPE, 0)
 
         return self.forward.score_modifier(inputs[3:])[0], body
 

@@ -43,7 +43,8 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     kernel, stack, rows, index = _regrouped(launch.kernel)
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, Attention)
     (q, k, v, *offsets), zeroed = kernel.template.operands, kernel.template.op.zeroed
-    unscaled, scale = _without_scale(kernel.template.modifier.value) or (kernel.template.modifier.value, 1.0)
+    score, statistics = kernel.template.modifier.value, kernel.template.others
+    unscaled, scale = (None if statistics else _without_scale(score)) or (score, 1.0)  # they hold the scaled peak
     modifier = replace(kernel.template.modifier, value=unscaled)
     kernel = replace(kernel, template=replace(kernel.template, modifier=modifier))
     reserved = [*_VARIABLES.split(), *segments.VARIABLES, *splitting.VARIABLES, *template.BANKING_VARIABLES]
@@ -82,7 +83,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     before_keys = TritonBody(Tile(frame, m, n))
     visit = attention_keys.visit(before_keys, modifier, *ends, run)
     sharing, first_key, key_stop = parts.span(visit.begin, visit.stop, run)
-    adjusting = _adjusting(before_keys, modifier)
+    adjusting, dropping = _adjusting(before_keys, modifier)
 
     start, rate = frame.widened("start"), spelling.literal(scale * math.log2(math.e), DataType.FLOAT32)
     loop = template.lines_of(
@@ -95,11 +96,12 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         bounding=[*visit.choosing, *sharing],
         first_key=first_key,
         key_stop=key_stop,
-        indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting),
+        indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting, *dropping),
         q=load(q, (index[-1], d.position), m, d),
         k=keys,
         v=values,
         adjusting=adjusting,
+        dropping=dropping,
         rate=rate,
         exp2="tl.exp2" if q.dtype is DataType.FLOAT32 else "nm.flushed_exp2",
         weights=spelling.convert(spelling.Text("powers"), DataType.FLOAT32, q.dtype).code,
@@ -107,6 +109,10 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     )
     partials = [Partial(*each, m.inside) for each in (("peak", (height, 1)), ("total", (height, 1)))]
     epilogue = template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32)
+    place = 2 * S.flatten(index, [extent(axis) for axis in launch.kernel.rows[:-1]]) if statistics else 0
+    for slot in statistics:
+        stores = (Tile(frame, m).access(slot, place + i, along=m.axes).store(x) for i, x in enumerate(("peak", "total")))
+        epilogue += stores
     ending = parts.merged(
         [*partials, Partial("sums", (height, width), m.inside)],
         template.lines_of("attention_merge", rate=rate),
@@ -136,7 +142,7 @@ def _regrouped(kernel: Kernel) -> tuple[Kernel, list[Sym], list[Sym], Shape]:
     renamed = {**dict(zip(kernel.rows, index)), **dict(zip(axes, index))}
     kernel = kernel.map_dims(lambda dim: S.substitute(dim, renamed))
     assert kernel.template and kernel.template.modifier
-    form = replace(kernel.template, modifier=ScoreModifier((*stack, *rows, axes[-1]), kernel.template.modifier.value))
+    form = replace(kernel.template, modifier=replace(kernel.template.modifier, axes=(*stack, *rows, axes[-1])))
     return replace(kernel, rows=(*stack, *rows, column), template=form), stack, rows, tuple(index)
 
 
@@ -169,14 +175,18 @@ def _without_scale(score: Scalar) -> tuple[Scalar, float] | None:
     return (found[0], found[1] * factor) if found and factor <= 1 and found[1] * factor >= _LEAST_SCALE else None
 
 
-def _adjusting(outer: TritonBody, modifier: ScoreModifier) -> list[str]:
-    """The lines that apply the score modifier to `scores`, and hide the keys past the end."""
+def _adjusting(outer: TritonBody, modifier: ScoreModifier) -> tuple[list[str], list[str]]:
+    """The lines that apply the score modifier to `scores` and hide the keys past the end, and those that drop `powers`."""
     body, inside = TritonBody(outer.tile, outer), outer.tile.sides[-1].inside
     body.fill("score", "scores", DataType.FLOAT32)
     adjusted = body.text(modifier.value)
     if inside:
         adjusted = spelling.apply("where", DataType.FLOAT32, [spelling.Text(inside), adjusted, -math.inf])
-    return body.lines if adjusted.code == "scores" else [*body.lines, f"scores = {adjusted.code}"]
+    adjusting, body.lines = body.lines if adjusted.code == "scores" else [*body.lines, f"scores = {adjusted.code}"], []
+    if modifier.factor is None:
+        return adjusting, []
+    factor = body.text(modifier.factor).code
+    return adjusting, [*body.lines, f"powers *= {factor}"]
 
 
 _TEMPLATE = TritonTemplate(attention_tiles.variants, print_attention, attention_tiles.by_size, attention_tiles.split)
