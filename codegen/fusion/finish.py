@@ -12,7 +12,7 @@ from nox.codegen.fusion.group import Fault, Group
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Value
-from nox.ir.kernel import COMPUTED, Kernel, Lookup, Operand, ScoreModifier, Slot, Store, Template, extent
+from nox.ir.kernel import COMPUTED, Kernel, Lookup, Operand, Slot, Store, Template, extent
 from nox.ir.scalar import Scalar
 from nox.ir.verify import verify_kernel
 from nox.ops.elementwise import Copy

@@ -32,7 +32,9 @@ class Visit(NamedTuple):
     stop: str
 
 
-def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run: int, knows_peak: bool = False) -> Visit:
+def visit(
+    body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run: int, knows_peak: bool = False
+) -> Visit:
     """Of the keys from `begin` to `stop`. Each zone begins at a multiple of `run`, so no step covers two.
 
     With `knows_peak`, the variable `peak` has its final value from the start, and there is one zone.
@@ -77,7 +79,7 @@ def visit(body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run:
 def visit_queries(
     body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, first_key: str, peak: Callable[[Side], str]
 ) -> Visit:
-    """Of the queries from `begin` to `stop`, the first to the last that may see a block of keys. `peak` loads theirs."""
+    """Of the queries from `begin` to `stop`, the span that may see a block of keys. `peak` loads their peaks."""
     (n, m), frame = body.tile.sides, body.frame
     visible = visible_keys(modifier, m.axes, assume_finite=True)
     if visible is None:

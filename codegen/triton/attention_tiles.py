@@ -98,10 +98,15 @@ def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
 
 def gradient_variants(kernel: Kernel, settings: Settings) -> list[Variant]:
     q, k, v = _operands(kernel)[3:6]
-    sizes = [longest(axes, settings) for axes in (kernel.rows[-2:-1], max(q.axes[-2:-1], k.axes[-2:-1], key=lambda each: each[0].hi))]
+    sizes = [
+        longest(axes, settings)
+        for axes in (kernel.rows[-2:-1], max(q.axes[-2:-1], k.axes[-2:-1], key=lambda each: each[0].hi))
+    ]
     scale = 2 if settings.interpreted else 1
     options = _GRADIENT_TILES[_kind_of(q, v, settings)]
-    tiles = (replace(each, tile=tuple(_fitted(side * scale, n) for side, n in zip(each.tile, sizes))) for each in options)
+    tiles = (
+        replace(each, tile=tuple(_fitted(side * scale, n) for side, n in zip(each.tile, sizes))) for each in options
+    )
     return list(dict.fromkeys(tiles))
 
 

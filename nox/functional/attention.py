@@ -58,7 +58,9 @@ def scaled_dot_product_attention(
     masks = [full((query.dims[-2], key.dims[-2]), True, device=query.device).tril()] if is_causal else []
     if attn_mask is not None:
         masks.append(tensor(attn_mask))
-    return attend(query, key, value, masks, scale, grouped=enable_gqa, may_hide_all=attn_mask is not None, dropout_p=dropout_p).result
+    return attend(
+        query, key, value, masks, scale, grouped=enable_gqa, may_hide_all=attn_mask is not None, dropout_p=dropout_p
+    ).result
 
 
 def attend(

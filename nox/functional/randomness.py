@@ -14,14 +14,13 @@ from typing import Any
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import ShapeError
-from nox.functional.arithmetic import where
 from nox.functional.creation import arange, extents, full
+from nox.functional.promotion import typed
 from nox.functional.selection import checked
 from nox.functional.support import as_dim, builder, emit, factory
-from nox.functional.promotion import typed
-from nox.ops.dropout import DropoutFactors
 from nox.graph import scope
 from nox.graph.tensor import Tensor
+from nox.ops.dropout import DropoutFactors
 from nox.runtime.randomness import KEY
 
 __all__ = [

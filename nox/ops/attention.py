@@ -36,7 +36,7 @@ class Attention(Templated):
     """`softmax(adjust(q @ k.T)) @ v` for q `[..., M, D]`, k `[..., N, D]` and v `[..., N, E]`.
 
     Each step of `adjust` is a scalar op. Its other operands are the inputs after v, in order, each of shape
-    `[..., M, N]`: scales, biases and masks are all such steps. With a float32 q, each of k and v may have a 16-bit type.
+    `[..., M, N]`: scales, biases and masks are all such steps. With a float32 q, k and v may each have 16 bits.
     """
 
     steps: tuple[Step, ...]
@@ -184,7 +184,9 @@ class Attention(Templated):
 
         return (*inputs[0].shape[:-1], inputs[1].shape[-2]), body
 
-    def per_score(self, read: Callable[[int, Shape], Scalar], count: int, index: Shape) -> tuple[Attention, list[Scalar]]:
+    def per_score(
+        self, read: Callable[[int, Shape], Scalar], count: int, index: Shape
+    ) -> tuple[Attention, list[Scalar]]:
         """The dense attention that treats one score as this does, and its extras there. There are `count` operands."""
         return self, [read(operand, index) for operand in range(3, count)]
 

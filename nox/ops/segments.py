@@ -26,7 +26,7 @@ from nox.ops.attention import Attention, Step
 from nox.ops.elementwise import cast, full, term
 from nox.ops.indexing import Scatter, take
 from nox.ops.ordering import Scan
-from nox.ops.primitive import Array, Backward, Lowering, Templated
+from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import Reduce, product_of_others
 from nox.symbolic import Dim, Shape
 
@@ -91,7 +91,9 @@ class SegmentAttention(Attention):
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return operand >= 3 or super().accepts(operand, shape, strides)
 
-    def per_score(self, read: Callable[[int, Shape], Scalar], count: int, index: Shape) -> tuple[Attention, list[Scalar]]:
+    def per_score(
+        self, read: Callable[[int, Shape], Scalar], count: int, index: Shape
+    ) -> tuple[Attention, list[Scalar]]:
         mask = [K.index(S.le(index[-1], index[-2]), DataType.BOOL), K.const(-math.inf, DataType.FLOAT32)]
         return self._dense, [read(5, ()), *(mask if self.causal else ())]
 

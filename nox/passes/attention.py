@@ -16,15 +16,15 @@ from nox.dtypes import DataType
 from nox.ir.graph import Node, TensorType, Value
 from nox.ops import views
 from nox.ops.attention import Attention, Step
-from nox.ops.dropout import DropoutFactors
-from nox.ops.segments import SegmentAttention
-from nox.symbolic import Dim
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Cast, Map, apply, cast, term, full, unbroadcast, uniform
+from nox.ops.dropout import DropoutFactors
+from nox.ops.elementwise import Cast, Map, apply, cast, full, term, unbroadcast, uniform
 from nox.ops.linear import Matmul
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import Reduce
+from nox.ops.segments import SegmentAttention
 from nox.passes.rewrite import Match
+from nox.symbolic import Dim
 
 MAX_HEAD_DIM = 256
 _MAX_STEPS = 8
@@ -101,7 +101,7 @@ def _with_statistics(b: Builder, op: Attention, q: Value, k: Value, v: Value, *e
 
 
 def _unrepeated(b: Builder, x: Value) -> tuple[Value, Dim] | None:
-    """For a stack in which each matrix is repeated in a row: each of them once as `[..., 1, rows, columns]`, and how often."""
+    """If a stack repeats each matrix in a row: each of them once, as `[..., 1, rows, columns]`, and how often."""
     view = x.made_by(ViewPrimitive)
     if view is None or min(x.rank, x.operands[0].rank) < 3:
         return None

@@ -123,12 +123,16 @@ class _Narrower:
         operands = [self._narrowed(b, x) if i < count and x in data else x for i, x in enumerate(inputs)]
         return cast(b, b.emit(op, *operands), _WIDE)
 
-    def _attention_for_gradient(self, b: Builder, op: Attention | AttentionGradient, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    def _attention_for_gradient(
+        self, b: Builder, op: Attention | AttentionGradient, inputs: Sequence[Value]
+    ) -> Sequence[Value] | None:
         """Both passes decide by q, k and v alone, since they must find the same scores. The statistics stay wide."""
         qkv = [inputs[i] for i in op.data_operands[-3:]]
         if qkv[0].dtype is not _WIDE or not all(x.dtype in (_WIDE, self._dtype) and self._fits(op, x) for x in qkv):
             return None
-        operands = [self._narrowed(b, x) if i in op.data_operands and x.dtype is _WIDE else x for i, x in enumerate(inputs)]
+        operands = [
+            self._narrowed(b, x) if i in op.data_operands and x.dtype is _WIDE else x for i, x in enumerate(inputs)
+        ]
         return [cast(b, x, _WIDE) for x in b.emit_all(op, operands)]
 
     def _applies(self, b: Builder, op: Primitive, data: Sequence[Value]) -> bool:

@@ -12,18 +12,14 @@ from typing import Any
 
 from nox import symbolic as S
 from nox.codegen.attention_groups import group_size
-from nox.codegen.attention_masks import LARGEST_SCORE, VisibleKeys, visible_keys
-from nox.codegen.c import spelling
-from nox.codegen.c.body import CBody
 from nox.codegen.c.filler import Filler
+from nox.codegen.c.scoring import Scoring, declared_rows, row_stride, rows_of
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import KEY_BLOCK, LONG_SUM
-from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
-from nox.ir.kernel import Kernel, Operand, extent
+from nox.ir.kernel import Kernel, extent
 from nox.ir.scalar import Scalar
-from nox.codegen.c.scoring import Scoring, declared_rows, row_stride, rows_of
 from nox.ops.attention import SCORE, Attention
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast

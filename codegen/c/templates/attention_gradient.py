@@ -37,7 +37,9 @@ def cycles(kernel: Kernel) -> Dim:
     assert kernel.template
     _, _, _, q, k, v, *offsets = kernel.template.operands
     segments = S.maximum(offsets[0].shape[0] - 1, 1) if offsets else 1  # as if they were equally long
-    return S.product(q.shape[:-2]) * (k.shape[-2] + 8) * (q.shape[-2] // segments + 16) * (q.shape[-1] + v.shape[-1]) // 6
+    return (
+        S.product(q.shape[:-2]) * (k.shape[-2] + 8) * (q.shape[-2] // segments + 16) * (q.shape[-1] + v.shape[-1]) // 6
+    )
 
 
 def fill(f: Filler) -> dict[str, Any]:

@@ -111,7 +111,9 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     epilogue = template.epilogue(Tile(frame, m, e), "result", DataType.FLOAT32)
     place = 2 * S.flatten(index, [extent(axis) for axis in launch.kernel.rows[:-1]]) if statistics else 0
     for slot in statistics:
-        stores = (Tile(frame, m).access(slot, place + i, along=m.axes).store(x) for i, x in enumerate(("peak", "total")))
+        stores = (
+            Tile(frame, m).access(slot, place + i, along=m.axes).store(x) for i, x in enumerate(("peak", "total"))
+        )
         epilogue += stores
     ending = parts.merged(
         [*partials, Partial("sums", (height, width), m.inside)],
@@ -176,7 +178,7 @@ def _without_scale(score: Scalar) -> tuple[Scalar, float] | None:
 
 
 def _adjusting(outer: TritonBody, modifier: ScoreModifier) -> tuple[list[str], list[str]]:
-    """The lines that apply the score modifier to `scores` and hide the keys past the end, and those that drop `powers`."""
+    """The lines that apply the score modifier to `scores` and hide the keys past the end, and those of dropout."""
     body, inside = TritonBody(outer.tile, outer), outer.tile.sides[-1].inside
     body.fill("score", "scores", DataType.FLOAT32)
     adjusted = body.text(modifier.value)

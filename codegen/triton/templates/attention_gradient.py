@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msgspec import structs
 
@@ -32,7 +32,6 @@ from nox.ops.reduction import reduce
 from nox.passes.rewrite import Match
 from nox.runtime.program import Launch
 from nox.symbolic import Dim, Sym
-from nox.symbolic.printer import PRODUCT
 
 _VARIABLES = (
     "m n other_down d e q k v g start turn member other_begin other_stop scores powers products slopes terms "
@@ -42,7 +41,7 @@ _VARIABLES = (
 
 @dataclass(frozen=True)
 class OneGradient(AttentionGradient):
-    """That of q, k or v, in the operand's shape. In place of the result it takes each row's product with its gradient."""
+    """That of q, k or v, in its own shape. In place of the result it takes each row's product with its gradient."""
 
     operand: int
 
@@ -89,7 +88,10 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
 
     batch = template.batch_sides(frame, kernel.rows[:-2])
     (own_name, own_axis), (other_name, other_axis) = (("m", query), ("n", key))[:: 1 if owns_queries else -1]
-    own, other = side(own_name, own_axis, height, DOWN, "stop"), side(other_name, other_axis, step, ACROSS, "other_stop")
+    own, other = (
+        side(own_name, own_axis, height, DOWN, "stop"),
+        side(other_name, other_axis, step, ACROSS, "other_stop"),
+    )
     down = side("other_down", S.axis("other_down", other.extent), step, DOWN, "other_stop")
     depth, width = (attention_tiles.padded_width(operand, settings) for operand in (q, v))
     d = template.side(frame, "d", S.axis("d", q.shape[-1]) if op.operand == 2 else kernel.rows[-1], depth, ACROSS)
@@ -177,7 +179,7 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
 
 
 def _on_one_set_of_axes(kernel: Kernel) -> tuple[Kernel, list[Dim]]:
-    """The kernel with its modifier over the result's axes, where it has them. Also gives the index of a query's head."""
+    """The kernel with its modifier over the result's axes, where it has them. Also gives the index of a head."""
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, OneGradient)
     old, (*outer, member, row, _) = kernel.template.modifier.axes, kernel.rows
     axes = (*outer, member, row, old[-1]) if kernel.template.op.operand == 0 else (*outer, *old[-3:-1], row)
