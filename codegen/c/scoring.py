@@ -33,7 +33,7 @@ class Scoring:
         self.modifier = self._kernel.template.modifier
 
     def loop(self, along: Sym, span: tuple[str, str], holes: Mapping[Hole, str], stores: Mapping[str, Scalar]) -> str:
-        """A vector loop that gives each hole its text, and assigns each scalar to its element."""
+        """A vector loop that gives each hole its text, and prints each scalar behind its start of an assignment."""
         inner = self._filler()
         body = inner.body
 
@@ -41,8 +41,8 @@ class Scoring:
             for hole, text in holes.items():
                 body.line(f"const float {hole.name} = {text};")
                 body.scopes[-1].names[hole] = hole.name
-            for element, scalar in stores.items():
-                body.line(f"{element} = {body.bare(scalar)};")
+            for assignment, scalar in stores.items():
+                body.line(f"{assignment} {body.bare(scalar)};")
 
         return inner.spliced(self._axes, along, span, None, "", assign)
 

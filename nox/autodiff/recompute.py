@@ -17,7 +17,7 @@ import networkx
 from nox import symbolic as S
 from nox.autodiff.draft import Draft, edited
 from nox.ir.graph import Node, Region, Value
-from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
+from nox.ops.primitive import Primitive, Templated, ViewPrimitive
 from nox.passes.dead_code import without_dead_code
 from nox.symbolic import Dim, Sym
 
@@ -131,8 +131,8 @@ class _Cut:
             graph.add_edge("forward", x, capacity=self.size(x) * _BYTE_COST + stack_cost)
         for node in self._nodes:
             graph.add_edges_from((x, node) for x in node.inputs if x in self._makers or x in self._params)
-            if isinstance(node.op, ViewPrimitive | Decoder):  # it has no storage, so only its operands can be kept
-                graph.add_edge(node, node.output)
+            if isinstance(node.op, ViewPrimitive) or (isinstance(node.op, Primitive) and node.op.is_rematerialised):
+                graph.add_edge(node, node.output)  # it has no storage, so only its operands can be kept
                 continue
             if not isinstance(node.op, Primitive) or node.output in fixed:
                 graph.add_edge("forward", node)

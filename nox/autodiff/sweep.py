@@ -43,7 +43,7 @@ def add_gradients(
     draft = Draft.new(b.context, pressure)
     if output in varying:
         draft.parts.add(output, draft.parameter(output.type))
-    _sweep(varying, draft, nodes)
+    _sweep(varying, wanted, draft, nodes)
     totals = {x: found for x in wanted if (found := draft.parts.total(x))}
     forward, backward, _ = split(draft, b.nodes, (), list(totals.values()))
 
@@ -58,31 +58,41 @@ def add_gradients(
     return list(map(dict(zip(totals, results)).get, wanted))
 
 
-def _sweep(varying: set[Value], draft: Draft, nodes: Sequence[Node]) -> None:
+def _sweep(varying: set[Value], wanted: Sequence[Value], draft: Draft, nodes: Sequence[Node]) -> None:
     b = draft.b
     for node in reversed(nodes):
         if not any(map(draft.parts.of.get, node.outputs)):
             continue
         start = len(b.nodes)
         with b.on_behalf_of((f"{next(iter(node.origin), node.op.label)}_grad",), undo=False):
-            steps = [_step(varying, draft, form) for form in reversed(_keeping_form(varying, b, node))]
+            steps = [_step(varying, wanted, draft, x) for x in reversed(_keeping_form(varying, wanted, b, node))]
         if (forms := [new for step in reversed(steps) for new in step]) != [node]:
             draft.replaced[node] = forms
         draft.sources.update(dict.fromkeys(b.nodes[start:], forms[-1]))
 
 
-def _keeping_form(varying: set[Value], b: Builder, node: Node) -> list[Node]:
+def _keeping_form(varying: set[Value], wanted: Sequence[Value], b: Builder, node: Node) -> list[Node]:
     """Nodes that give the same result as this one, and keep what their backward pass needs."""
     own = Builder(b.context)
     with own.on_behalf_of(node.origin):
         result = for_gradient(own, node, varying.__contains__)
-    if result is None:
+    if result is None or not _bypassed(node, own.region((), [result]).captures).isdisjoint(wanted):
         return [node]
     mark_varying(own.nodes, varying)
     return [*own.nodes, Node(views.Reshape(node.output.shape), (result,), node.outputs, node.origin)]
 
 
-def _step(varying: set[Value], draft: Draft, node: Node) -> list[Node]:
+def _bypassed(node: Node, read: Sequence[Value]) -> set[Value]:
+    """The values that lead to a node from those that another form of it reads. They get no gradient through that."""
+    found, pending = set(read), list(node.inputs)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.operands
+    return found.difference(read)
+
+
+def _step(varying: set[Value], wanted: Sequence[Value], draft: Draft, node: Node) -> list[Node]:
     """Passes the gradients of a node's results on. Returns the node, or a form of it that keeps more."""
     op, parts = node.op, draft.parts
     grads = list(map(parts.total, node.outputs))
@@ -92,7 +102,7 @@ def _step(varying: set[Value], draft: Draft, node: Node) -> list[Node]:
         return [node]
     if isinstance(op, If | Loop):
         through = through_branch if isinstance(op, If) else through_loop
-        return [through(draft, node, grads, varying, functools.partial(_sweep, varying))]
+        return [through(draft, node, grads, varying, functools.partial(_sweep, varying, wanted))]
     if not isinstance(op, Primitive) or grads[0] is None or any(grads[1:]):
         where = f"{node.origin[0]}: " if node.origin else ""
         raise UnsupportedError(f"{where}{op.label} has no gradient; detach its operands, or freeze them")

@@ -116,9 +116,6 @@ class Attention(Templated):
         found = self.pull_back(scores, extras, slopes, operand - 3)
         return found and cast(b, found.value, at.inputs[operand].dtype)
 
-    def passes_gradient(self, operand: int) -> bool:
-        return not self.drops or operand != 3 + sum(SCALAR_OPS[op].arity - 1 for op, _, _ in self.steps)
-
     def _softmax_slopes(
         self, scores: Term, products: Term, mean: Any, peak: Any, total: Any, extras: Sequence[Any]
     ) -> tuple[Term, Term]:

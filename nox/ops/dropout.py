@@ -43,6 +43,9 @@ class DropoutFactors(Primitive):
     def evaluate(self, *inputs: Array) -> Array:
         return factors_at(np.arange(math.prod(ints(self.shape)), dtype=np.uint64), *inputs).reshape(ints(self.shape))
 
+    def passes_gradient(self, operand: int) -> bool:
+        return False
+
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         def by(op: str, x: Scalar, number: float) -> Scalar:
             return K.apply(op, x, K.const(number, x.dtype))

@@ -16,7 +16,6 @@ from nox.codegen.c.filler import Filler
 from nox.codegen.c.scoring import Scoring, declared_rows, row_stride, rows_of
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import KEY_BLOCK, LONG_SUM
-from nox.ir import scalar as K
 from nox.ir.graph import TensorType, Value
 from nox.ir.kernel import Kernel, extent
 from nox.ir.scalar import Scalar
@@ -85,13 +84,13 @@ def fill(f: Filler) -> dict[str, Any]:
     scoring = Scoring(f, queries, keys)
     query, score, factor = scoring.query, scoring.modifier.value, scoring.modifier.factor
 
-    def assign(along: Sym, span: tuple[str, str], value: Scalar) -> str:
-        """A loop that replaces each of a run of scores."""
+    def assign(along: Sym, span: tuple[str, str], operator: str, value: Scalar) -> str:
+        """A loop that changes each of a run of scores."""
         element = f"line[{along.name} - {span[0]}]"
-        return "" if value is SCORE else scoring.loop(along, span, {SCORE: element}, {element: value})
+        return "" if value is SCORE else scoring.loop(along, span, {SCORE: element}, {f"{element} {operator}": value})
 
-    def for_queries(value: Scalar) -> Callable[[str], str]:
-        return lambda count: assign(query, ("first", f"first + {count}"), value)
+    def for_queries(operator: str, value: Scalar) -> Callable[[str], str]:
+        return lambda count: assign(query, ("first", f"first + {count}"), operator, value)
 
     width, few = f.architecture.lanes * f.architecture.vectors, min(_FEW_QUERIES, f.architecture.lanes // 2)
     group, is_long = group_size(body.kernel, _LARGEST_GROUP), S.bounds(keys)[1] > LONG_SUM
@@ -122,9 +121,9 @@ def fill(f: Filler) -> dict[str, Any]:
         "query_stride": body.dim(row_stride(q)),
         "key_rows": rows_of(f, k),
         "head_rows": declared_rows(f, "keys", key_rows=k, value_rows=v),
-        "adjust_queries": for_queries(score),
-        "adjust_keys": assign(scoring.key, ("first_key", "first_key + key_count"), score),
-        "drop": factor and for_queries(K.apply("mul", SCORE, factor)),
+        "adjust_queries": for_queries("=", score),
+        "adjust_keys": assign(scoring.key, ("first_key", "first_key + key_count"), "=", score),
+        "drop": factor and for_queries("*=", factor),
         "result": {"none": result, "masked": unless_masked, "nan": f"sum != sum ? 0.0f : {unless_masked}"}[op.zeroed],
         **scoring.values(offsets),
     }

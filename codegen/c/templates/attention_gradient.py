@@ -52,15 +52,15 @@ def fill(f: Filler) -> dict[str, Any]:
     assert modifier.slope is not None
 
     def adjust(count: str) -> str:
-        stores = {"adjusted[query - first]": modifier.value}
+        stores = {"adjusted[query - first] =": modifier.value}
         if modifier.factor is not None:
-            stores["kept[query - first]"] = modifier.factor
+            stores["kept[query - first] ="] = modifier.factor
         return scoring.loop(query, ("first", f"first + {count}"), {SCORE: "line[query - first]"}, stores)
 
     def pull_back(count: str) -> str:
         assert modifier.slope is not None
         holes = {SCORE: "line[query - first]", SLOPE: "own[query - first]"}
-        stores = {"gathered[query - first] = own[query - first]": modifier.slope}
+        stores = {"gathered[query - first] = own[query - first] =": modifier.slope}
         return scoring.loop(query, ("first", f"first + {count}"), holes, stores)
 
     width = f.architecture.lanes * f.architecture.vectors
