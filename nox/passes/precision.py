@@ -26,6 +26,7 @@ from nox.ops.conv import Conv, ConvGradient
 from nox.ops.elementwise import Cast, Map, apply, cast, unbroadcast, uniform
 from nox.ops.indexing import Gather
 from nox.ops.linear import Matmul
+from nox.ops.marks import Recalled
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.ops.quantised import Dequantize
 from nox.ops.widen import Widen, stored
@@ -175,7 +176,7 @@ class _Narrower:
 
     def _narrowed(self, b: Builder, value: Value) -> Value:
         op = value.made_by(ViewPrimitive)
-        if isinstance(op, views.Reshape | views.Transpose | views.Broadcast):
+        if isinstance(op, views.Reshape | views.Transpose | views.Broadcast | Recalled):
             return b.emit(op, self._narrowed(b, value.operands[0]))
         if (data := stored(value)) is not None:
             if value not in self._constants:

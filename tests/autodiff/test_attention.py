@@ -41,7 +41,8 @@ def test_a_second_order_is_refused_by_name_and_works_in_float64():
 def test_a_float32_graph_runs_in_bfloat16(backend):
     case = Case(llama, [(1, M, 6, 32), *[(1, M, 2, 32)] * 2], [(70, 1)], tolerance=5e-2)
     module = case.check(backend=backend, dtype="bfloat16")
-    assert backend == "reference" or "bfloat16" in module.source.lower()
+    sources = [kernel.source for kernel in module.kernels if "attention" in kernel.name]
+    assert backend == "reference" or (len(sources) > 1 and all("bfloat16" in each.lower() for each in sources))
 
 
 def test_no_result_depends_on_the_threads():
