@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from nox import symbolic as S
-from nox.codegen.c.gemm import Packer, in_words, packed
-from nox.codegen.c.templates import winograd
-from nox.codegen.c.templates.outer_products import outer_products
+from nox.codegen.c.gemm import Packer, in_words, is_fixed, packed
+from nox.codegen.c.templates import winograd, winograd_gradient
+from nox.codegen.c.templates.outer_products import outer_products, sum_of_parts
+from nox.codegen.c.templates.staged_winograd import StagedWinograd
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
 from nox.ir.graph import Value
@@ -15,6 +16,8 @@ from nox.ops.conv import Conv, ConvGradient, ConvInputGradient, ConvWeightGradie
 from nox.ops.conv_gradients import input_gradient_as_convs, weight_gradient_as_reduction
 from nox.ops.elementwise import Copy, apply, cast
 from nox.ops.indexing import pad
+from nox.ops.primitive import ints
+from nox.ops.quantised import quantised
 from nox.ops.reduction import reduce
 from nox.symbolic import Shape
 
@@ -44,6 +47,9 @@ class ConvLowering:
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
         if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
             return self._winograd(b, op, x, w, outputs)
+        is_staged = x.dtype is DataType.FLOAT32 and not (is_fixed(b, w) or quantised(b, w))
+        if is_staged and (outputs := winograd.best_tile_at_run_time(op, x.shape, w.shape)):
+            return self._staged_winograd(b, op, x, w, outputs)
         if w.shape[1] != 1 or op.groups == 1:
             x, w = in_words(b, x, 1, op.groups), in_words(b, w, 1)
         taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups
@@ -61,13 +67,24 @@ class ConvLowering:
     def _winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:
         assert w.constant is not None
         counts = op.counts(x.shape[2:], (3, 3))
-        after = [high + S.maximum(S.ceildiv(n, outputs) * outputs - n, 0) for n, high in zip(counts, op.after)]
-        padded = views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
+        padded = _in_whole_tiles(b, op, x, counts, outputs)
         taps = w.constant.permute(2, 3, 1, 0).reshape(-1, len(w.constant)).contiguous()
         matrices = winograd.transformed(taps, outputs), taps
         panels = (packed(b, self._target, b.constant(each, w.device, w.name)) for each in matrices)
         filters = [views.reshape(b, each, each.shape[:-1]) for each in panels]
         return views.move_axis(b, b.emit(winograd.Winograd(outputs, counts, len(w.constant)), padded, *filters), -1, 1)
+
+    def _staged_winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:
+        counts, (filters,) = op.counts(x.shape[2:], (3, 3)), ints(w.shape[:1])
+        tiles = S.bounds(winograd.count_tiles(x.shape[0], counts, outputs))[1]
+        staged = StagedWinograd(outputs, counts, filters, self._target.lanes * self._target.vectors, tiles)
+        return views.move_axis(b, b.emit(staged, _in_whole_tiles(b, op, x, counts, outputs), w), -1, 1)
+
+
+def _in_whole_tiles(b: Builder, op: Conv, x: Value, counts: Shape, outputs: int) -> Value:
+    """`[N, H, W, C]`, padded to the end of the last of Winograd's tiles."""
+    after = [high + S.maximum(S.ceildiv(n, outputs) * outputs - n, 0) for n, high in zip(counts, op.after)]
+    return views.move_axis(b, pad(b, _channels_last(b, x), (0, 0, *op.before), (0, 0, *after)), 1, -1)
 
 
 def _weight_gradient(b: Builder, op: ConvWeightGradient, x: Value, grad: Value) -> Value:
@@ -76,6 +93,12 @@ def _weight_gradient(b: Builder, op: ConvWeightGradient, x: Value, grad: Value) 
     if not suits or x.dtype is not DataType.FLOAT32:
         return weight_gradient_as_reduction(b, op, _channels_last(b, x), _channels_last(b, grad))
     pixels = views.move_axis(b, _channels_last(b, grad), 1, -1)
+    outputs = winograd.best_tile_at_run_time(conv, x.shape, op.shape)
+    if outputs and filters % 16 == 0:
+        parts = winograd_gradient.parts_of_sum(winograd.count_tiles(batch, counts, outputs), *ints(op.shape[:2]))
+        tiles = _in_whole_tiles(b, conv, x, tuple(counts), outputs)
+        sums = sum_of_parts(b, b.emit(winograd_gradient.WinogradGradient(outputs, parts), tiles, pixels))
+        return views.reshape(b, sums, op.shape)
     left = views.reshape(b, pixels, (batch * S.product(counts), conv.groups, filters // conv.groups))
     sums = outer_products(b, op.label, views.move_axis(b, left, 1, 0), _rows(b, conv, x, op.shape, tuple(counts)))
     if _merges_taps(conv, op.shape):

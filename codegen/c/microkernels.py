@@ -16,7 +16,8 @@ _HEADERS = {
     "float_body.h": ("vectors.h", "tiling.h"),
     "transpose_body.h": ("vectors.h",),
     "outer_body.h": ("vectors.h",),
-    "winograd_body.h": ("vectors.h",),
+    "winograd_body.h": ("vectors.h", "winograd_points.h"),
+    "winograd_filters_body.h": ("vectors.h", "winograd_points.h"),
     "attention_body.h": ("vectors.h",),
 }
 _DEFINITION = re.compile(r"^(?:void|bool|float) (nox_\w+)\(", re.MULTILINE)

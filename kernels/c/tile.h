@@ -120,12 +120,3 @@ NOX_INLINE int64_t nox_row_blocks(int64_t rows, int64_t most_rows, int64_t tasks
 NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) {
     return nox_min(rows, nox_ceil_div(rows, NOX_TILE_ROWS) * block / blocks * NOX_TILE_ROWS);
 }
-
-/* Winograd's two transforms of one tile: from its (outputs + 2)^2 input pixels to as many planes, and from the planes
- * of products to its outputs^2 pixels, which lie `width` floats apart. `channels` is a multiple of NOX_LANES.
- *
- * The transforms mix all pixels of a tile, so a pixel that is far larger than the rest, or not finite, would spoil outputs
- * whose window does not hold it. The first says whether the tile's first `height` by `breadth` outputs are safe from that. */
-NOX_KERNEL bool nox_winograd_spread(int outputs, int height, int breadth, const float *const *pixels, int64_t channels, float *planes,
-                                    int64_t plane_stride);
-NOX_KERNEL void nox_winograd_gather(int outputs, const float *planes, int64_t plane_stride, int64_t columns, float *pixels, int64_t width);

@@ -1,10 +1,4 @@
-/* Winograd's transforms for a 3 by 3 filter and square tiles of 2 or 4 outputs.
- *
- * The points are 0, 1, -1 and infinity for 2, and 0, P, -P, Q, -Q and infinity for 4. These P and Q lose fewer digits
- * than the usual 1 and 2. codegen/c/templates/winograd.py transforms the filters with the same points, in the same order. */
-
-#define P 0.625f
-#define Q 1.5f
+/* Winograd's transforms of a conv's input and of its products. */
 
 /* An output's rounding error follows the norm of its whole tile, where that of the direct sum follows its window's. This is
  * the most by which their squares may differ. In an even image they differ by 4, and in a conv net rarely by 16. */

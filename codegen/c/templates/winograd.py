@@ -7,7 +7,7 @@ transforms would spread over all its outputs, is summed directly.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from nox import symbolic as S
 from nox.codegen.c.filler import Filler
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.ir.graph import TensorType, Value
-from nox.ir.kernel import Kernel, extent
+from nox.ir.kernel import Kernel, Operand, extent
 from nox.ops.conv import Conv
 from nox.ops.primitive import Templated, ints, is_dense
 from nox.symbolic import Dim, Shape
@@ -26,9 +26,10 @@ from nox.symbolic.printer import PRODUCT
 BLOCK_TILES = 30
 PLANE_GAP = 16  # floats; the first gap holds a flag for each tile of the block
 
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in kernels/c/winograd_body.h
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in kernels/c/winograd_points.h
 _LEAST_CHANNELS = 48
 _MOST_TAP_CONTRAST = 64
+_ROWS_PER_TRANSFORM = 8  # transforming the weights takes about as long as using them for this many rows
 _ROWS_PER_FETCH = 24  # fetching a weight from memory takes about as long as using it for this many rows
 
 
@@ -43,7 +44,7 @@ class Winograd(Templated):
     outputs: int
     counts: Shape
     filters: int
-    reads_padding = True
+    reads_padding, folds = True, False
 
     @property
     def label(self) -> str:
@@ -60,27 +61,44 @@ class Winograd(Templated):
 
     def scratch_bytes(self, inputs: Sequence[TensorType]) -> Dim:
         batch, *_, channels = inputs[0].shape
-        tiles = batch * S.product(S.ceildiv(n, self.outputs) for n in self.counts)
+        tiles = count_tiles(batch, self.counts, self.outputs)
         return S.ceildiv(tiles, BLOCK_TILES) * (self.outputs + 2) ** 2 * (BLOCK_TILES * channels + PLANE_GAP) * 4
 
 
+def count_tiles(batch: Dim, counts: Sequence[Dim], outputs: int) -> Dim:
+    return batch * S.product(S.ceildiv(n, outputs) for n in counts)
+
+
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
-    """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
-    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
-    if not plain or w.constant is None or x.constant is not None:
+    """For constant weights, the side of the output tile that is fastest for one image of the largest size."""
+    if not _suits(op, w.shape) or w.constant is None or x.constant is not None:
         return None
-    filters, channels = ints(w.shape[:2])
-    if min(filters, channels) < _LEAST_CHANNELS or channels % 16:
+    best = _cheapest(1, op.counts(x.shape[2:], (3, 3)), w.shape, lambda rows: max(rows, _ROWS_PER_FETCH))
+    return best if best and _is_even(w.constant) else None
+
+
+def best_tile_at_run_time(op: Conv, x: Shape, weight: Shape) -> int | None:
+    """The same for the largest batch, if each call transforms the weights or their gradient."""
+    if not _suits(op, weight):
         return None
-    sizes = [S.bounds(n)[1] for n in op.counts(x.shape[2:], (3, 3))]
+    return _cheapest(S.bounds(x[0])[1], op.counts(x[2:], (3, 3)), weight, lambda rows: rows + _ROWS_PER_TRANSFORM)
+
+
+def _suits(op: Conv, weight: Shape) -> bool:
+    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and weight[2:] == (3, 3)
+    return plain and not S.symbols(*weight) and min(ints(weight[:2])) >= _LEAST_CHANNELS and weight[1] % 16 == 0
+
+
+def _cheapest(batch: int, counts: Shape, weight: Shape, cost_of_rows: Callable[[int], int]) -> int | None:
+    """None if no tile gains enough over the direct sum."""
+    (filters, channels), sizes = ints(weight[:2]), [S.bounds(n)[1] for n in counts]
 
     def cost(outputs: int) -> float:
-        tiles, transforms = math.prod(-(-n // outputs) for n in sizes), 16 / filters + 16 / channels
-        return (outputs + 2) ** 2 * (max(tiles, _ROWS_PER_FETCH) + tiles * transforms)
+        tiles, transforms = batch * math.prod(-(-n // outputs) for n in sizes), 16 / filters + 16 / channels
+        return (outputs + 2) ** 2 * (cost_of_rows(tiles) + tiles * transforms)
 
     best = min(_POINTS, key=cost)
-    gains = cost(best) < 0.7 * 9 * max(math.prod(sizes), _ROWS_PER_FETCH)
-    return best if gains and _is_even(w.constant) else None
+    return best if cost(best) < 0.7 * 9 * cost_of_rows(batch * math.prod(sizes)) else None
 
 
 def _is_even(filters: torch.Tensor) -> bool:
@@ -103,25 +121,36 @@ def cycles(kernel: Kernel) -> Dim:
     return S.product(map(extent, kernel.rows)) * kernel.template.operands[0].shape[-1] // 8
 
 
-def fill(f: Filler) -> dict[str, Any]:
-    op, (x, w, plain), dim = f.template.op, f.template.operands, f.body.dim
+def pixel_of(images: Operand) -> Shape:
+    """The index of the pixel at the template's `image`, `y` and `x`."""
+    return (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), images.shape)), 0)
+
+
+def geometry(f: Filler, width: int) -> dict[str, Any]:
+    """The values that do not depend on where the filters come from."""
+    op, x, (image, line) = f.template.op, f.template.operands[0], f.body.kernel.rows[:2]
     assert isinstance(op, Winograd)
-    image, line = f.body.kernel.rows[:2]
-    channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
-    at: tuple[Dim, ...] = (*(S.axis(name, n) for name, n in zip(("image", "y", "x"), x.shape)), 0)
-    point, panel = S.axis("point", (op.outputs + 2) ** 2), S.axis("panel", w.shape[0])
     return {
         "outputs": op.outputs,
-        "channels": channels,
+        "channels": x.shape[-1],
         "width": width,
         "whole_panels": op.filters % width == 0,
-        "block_tiles": BLOCK_TILES,
         "gap": PLANE_GAP,
         "image": image.name,
         "line": line.name,
-        "images": dim(extent(image), PRODUCT),
-        "height": dim(extent(line)),
-        "pixel_start": f.row_or_zeros(x, *at),
+        "images": f.body.dim(extent(image), PRODUCT),
+        "height": f.body.dim(extent(line)),
+        "pixel_start": f.row_or_zeros(x, *pixel_of(x)),
+    }
+
+
+def fill(f: Filler) -> dict[str, Any]:
+    op, (x, w, plain) = f.template.op, f.template.operands
+    assert isinstance(op, Winograd)
+    channels, width = x.shape[-1], S.bounds(w.shape[-1])[1]
+    point, panel = S.axis("point", (op.outputs + 2) ** 2), S.axis("panel", w.shape[0])
+    return geometry(f, width) | {
+        "block_tiles": BLOCK_TILES,
         "panel_start": f.pointer(w, panel, point * channels, 0, reach=channels * width),
         "direct_start": f.pointer(plain, panel, 0, 0, reach=9 * channels * width),
     }
