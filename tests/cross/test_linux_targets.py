@@ -78,6 +78,19 @@ def quantised():
     return trace(net, (N, 96), ((N, 96), "uint8"), domain={N: (1, 23)}), inputs
 
 
+def conv_gradients():
+    def net(x, w):
+        y = nox.conv2d(x, w, padding=1)
+        return y, *nox.grad(nox.conv2d(y, w, stride=2).sin().sum() / 16, [x, w])
+
+    def inputs(n):
+        x = torch.randn(2, 48, n + 2, 8)
+        x[0, :, :4] *= 1e-3  # so that some tiles are summed directly
+        return x, torch.randn(48, 48, 3, 3) / 40
+
+    return trace(net, (2, 48, N, 8), (48, 48, 3, 3), domain={N: (3, 25)}), inputs
+
+
 @functools.cache
 def compiled(model):
     graph, inputs = model()
@@ -85,9 +98,10 @@ def compiled(model):
 
 
 def test_the_models_reach_every_template_and_microkernel():
-    modules = [compiled(model)[1] for model in (floats, quantised)]
+    modules = [compiled(model)[1] for model in (floats, quantised, conv_gradients)]
     text = "".join(kernel.source for module in modules for kernel in module.kernels)
-    declared = re.findall(r"^NOX_KERNEL \w+ (\w+\()", read("kernels/c/tile.h") + read("kernels/c/attention.h"), re.M)
+    headers = "".join(read(f"kernels/c/{name}.h") for name in ("tile", "outer", "winograd", "attention"))
+    declared = re.findall(r"^NOX_KERNEL \w+ (\w+\()", headers, re.M)
     marks = [
         "nox_sort(",
         "nox_offer(",
@@ -99,7 +113,7 @@ def test_the_models_reach_every_template_and_microkernel():
     assert [mark for mark in (*declared, *marks) if mark not in text] == []
 
 
-@pytest.mark.parametrize("model", [floats, quantised])
+@pytest.mark.parametrize("model", [floats, quantised, conv_gradients])
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_export_gives_the_results_of_the_module(target, model, tmp_path):
     (compiler, arch, emulators), (graph, module, inputs) = TARGETS[target], compiled(model)

@@ -28,7 +28,8 @@ def test_a_module_carries_only_the_microkernels_that_it_calls():
 
 
 def test_each_declared_microkernel_is_found_and_none_runs_at_load_time():
-    declared = re.findall(r"^NOX_KERNEL \w+ (\w+)\(", read("kernels/c/tile.h") + read("kernels/c/attention.h"), re.M)
+    headers = "".join(read(f"kernels/c/{name}.h") for name in ("tile", "outer", "winograd", "attention"))
+    declared = re.findall(r"^NOX_KERNEL \w+ (\w+)\(", headers, re.M)
     assert all(name in defined(microkernels.source([name])) for name in declared)
     assert "constructor" not in microkernels.source(declared)
 
