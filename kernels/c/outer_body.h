@@ -60,12 +60,6 @@ void nox_sum_outer_products(const nox_outer_products *p) {
     }
 }
 
-void nox_total_outer_products(const nox_outer_products *p, double *totals, bool resume) {
-    for (int64_t line = 0; line < p->rows * p->width; line += p->width)
-#pragma omp simd
-        for (int64_t at = line; at < line + p->columns; at++) p->sums[at] = (float)(totals[at] = (resume ? totals[at] : 0) + p->sums[at]);
-}
-
 void nox_pack_strips(const float *const *sources, int64_t k_size, int64_t rows, float *strips) {
     for (int64_t k = 0; k < k_size; k++) {
         const float *const source = sources[k], *const ahead = sources[nox_min(k + LINES_AHEAD, k_size - 1)];
