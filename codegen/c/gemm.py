@@ -1,13 +1,14 @@
 """The forms of the C matmul template: of floats, of 8-bit integers, and of floats by 16-bit or quantised weights.
 
 Weights are packed by ordinary views and a copy, so constant ones are folded at compile time, and run-time ones get a
-fused kernel, which is hoisted out of loops.
+fused kernel, which is hoisted out of loops. Two forms pack as they go instead, from a plain matrix or from the packed
+weights of another matmul.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
 from nox.ops.widen import Widen
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
+from nox.passes.transposed_weights import KeptMatrices, StoredMatrix
 from nox.symbolic import Dim, Shape
 
 WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's quantised values
@@ -52,7 +54,7 @@ class Gemm(Templated):
         """The weights `[..., K, columns]`, from the operands that hold them."""
         return _unpacked(parts[0], self.columns)[..., :k_size, :]
 
-    def packing(self, weights: TensorType) -> Packing:
+    def packing(self, weights: TensorType) -> Packing | None:
         width, interleaved = ints(weights.shape[-2:])
         return Packing(width, interleaved)
 
@@ -91,7 +93,8 @@ class QuantisedGemm(Gemm):
     zero: int | None
 
     def packing(self, weights: TensorType) -> Packing:
-        return replace(super().packing(weights), has_nibbles=self.bits == 4)
+        width, interleaved = ints(weights.shape[-2:])
+        return Packing(width, interleaved, has_nibbles=self.bits == 4)
 
     def matrix(self, k_size: int, *parts: Array) -> Array:
         values, scale = (_unpacked(each, self.columns) for each in parts[:2])
@@ -108,24 +111,85 @@ class BlockwiseGemm(QuantisedGemm):
         return super().evaluate(rounded_by_block(inputs[0]), *inputs[1:])
 
 
+@dataclass(frozen=True)
+class StagedGemm(Gemm):
+    """Rows of one tap times float weights `[..., K, columns]` whose rows or whose columns are contiguous."""
+
+    reads_padding = False
+
+    def matrix(self, k_size: int, *parts: Array) -> Array:
+        return parts[0]
+
+    def packing(self, weights: TensorType) -> Packing | None:
+        return None
+
+    def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
+        if operand == 0:
+            return super().accepts(operand, shape, strides)
+        return 1 in strides[-2:] and all(stride is not None and S.nonnegative(stride) for stride in strides[-2:])
+
+
+@dataclass(frozen=True)
+class TransposedGemm(Gemm):
+    """Rows of one tap times the transpose of the weights that are packed for `form`. It never quantises its rows."""
+
+    form: Gemm
+    reads_padding = False
+
+    def matrix(self, k_size: int, *parts: Array) -> Array:
+        return self.form.matrix(*ints([self.columns]), *parts).swapaxes(-1, -2)
+
+    def packing(self, weights: TensorType) -> Packing | None:
+        return self.form.packing(weights)
+
+
 Form = tuple[Gemm, list[Value]]
 """The template for some weights, and its operands that hold them."""
 
 
 @dataclass
 class Packer:
-    """Emits the templates of one compilation. Quantised weights are packed once, whichever regions use them."""
+    """Emits the templates of one compilation. Quantised weights are packed once, whichever regions use them.
+
+    A matmul by the transpose of weights that are packed already reads those.
+    """
 
     target: Architecture
     _done: dict[Hashable, tuple[Quantised, Form | None]] = field(default_factory=dict)
+    _kept: KeptMatrices[Form] = field(default_factory=KeptMatrices)
+
+    def matmul(self, b: Builder, rows: Value, y: Value, quantises_rows: bool) -> Value:
+        """`gemm` for rows of one tap that are not padded, which may meet the packed weights of the transpose."""
+        chosen = _chosen_from_stack(b, y)
+        if form := self._transposed_form(b, chosen[0] if chosen else y, rows.shape[-3]):
+            return b.emit(form[0], rows, *_taken(b, form[1], chosen))
+        return self.gemm(b, "matmul", rows, y, quantises_rows)
 
     def gemm(self, b: Builder, name: str, rows: Value, y: Value, quantises_rows: bool = False) -> Value:
         """`[..., M, taps, K]` times `[..., taps * K, N]`, in the form that suits their types."""
         chosen = _chosen_from_stack(b, y)
-        op, parts = self._form(b, name, chosen[0] if chosen else y, quantises_rows)
-        if chosen:
-            parts = [views.reshape(b, views.narrow(b, x, 0, chosen[1], 1), x.shape[1:]) for x in parts]
-        return b.emit(op, rows, *parts)
+        weights = chosen[0] if chosen else y
+        op, parts = self._form(b, name, weights, quantises_rows)
+        if (
+            y.dtype.is_float
+            and all(unbroadcast(x).is_literal for x in parts)
+            and (matrix := StoredMatrix.of(b, weights))
+        ):
+            self._kept.add(matrix, (op, list(map(unbroadcast, parts))))
+        return b.emit(op, rows, *_taken(b, parts, chosen))
+
+    def _transposed_form(self, b: Builder, y: Value, rows: Dim) -> Form | None:
+        """Also for weights that are quantised in blocks along their columns, which can only be packed transposed."""
+        matrix = StoredMatrix.of(b, y) if y.dtype.is_float else None
+        if matrix is None:
+            return None
+        form = self._kept.transpose_of(matrix, rows)
+        if form is None and matrix.blocks[-1] > 1 and (q := quantised(b, views.move_axis(b, y, -1, -2))):
+            form = self._quantised_form(b, "matmul", q, False)
+        if form is None:
+            return None
+        parts = [views.broadcast(b, x, (*y.shape[:-2], *x.shape[-4:])) for x in form[1]]
+        return TransposedGemm(y.shape[-1], "matmul", form[0]), parts
 
     def _form(self, b: Builder, name: str, y: Value, quantises_rows: bool) -> Form:
         if y.dtype is DataType.INT8:
@@ -156,12 +220,22 @@ class Packer:
 def _chosen_from_stack(b: Builder, y: Value) -> tuple[Value, Dim] | None:
     """The constant stack of which `y` is one matrix, such as an expert's, and its position. All are packed at once."""
     picked = y.operands[0] if y.made_by(Cast) else y
+    if picked.made_by(views.Transpose):
+        chosen = _chosen_from_stack(b, cast(b, picked.operands[0], y.dtype))
+        return chosen and (views.move_axis(b, chosen[0], -1, -2), chosen[1])
     if y.rank != 2 or not picked.made_by(views.Reshape) or not (cut := picked.operands[0].made_by(views.Slice)):
         return None
     stack = picked.operands[0].operands[0]
     if stack.shape[1:] != y.shape or cut.shape[1:] != y.shape or cut.steps[1:] != (1, 1) or not is_fixed(b, stack):
         return None
     return cast(b, stack, y.dtype), cut.starts[0]
+
+
+def _taken(b: Builder, parts: Sequence[Value], chosen: tuple[Value, Dim] | None) -> Sequence[Value]:
+    """The operands that hold one matrix, out of those that hold its stack."""
+    if chosen is None:
+        return parts
+    return [views.reshape(b, views.narrow(b, x, 0, chosen[1], 1), x.shape[1:]) for x in parts]
 
 
 def is_fixed(b: Builder, y: Value) -> bool:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from nox import symbolic as S
 from nox.codegen.c.convs import ConvLowering
-from nox.codegen.c.gemm import Packer, in_words, is_fixed
+from nox.codegen.c.gemm import Packer, StagedGemm, in_words, is_fixed
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
-from nox.ir.graph import Value
+from nox.ir.graph import Function, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.conv import Conv, ConvGradient
 from nox.ops.elementwise import cast
 from nox.ops.linear import Matmul, matmul_as_reduction
+from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import quantised
 from nox.ops.widen import folded
 from nox.passes.integer_matmuls import IntegerMatmuls
+from nox.passes.patterns import leading_to
 from nox.passes.rewrite import Match
 
 _FEW_COLUMNS = 3
@@ -29,6 +31,7 @@ class MatmulLowering:
         self._target, self._packer = target, Packer(target)
         self._convs = ConvLowering(target, self._packer)
         self._integers = IntegerMatmuls(self._multiply, target.activation_dtype)
+        self._updates: set[Value] | None = None
 
     def __call__(self, b: Builder, match: Match) -> Value | None:
         op, inputs = match.op, match.inputs
@@ -38,24 +41,54 @@ class MatmulLowering:
         wide = [x if op.reads_narrow(i) else folded(b, x) for i, x in enumerate(wide)]
         if isinstance(op, ConvGradient):
             return cast(b, self._convs.gradient(b, op, *wide), inputs[0].dtype)
-        result = self._multiply(b, op, wide[0], wide[1], False)
+        if isinstance(op, Matmul) and self._stages(b, match, *wide):
+            result = b.emit(StagedGemm(wide[1].shape[-1], "matmul"), _with_one_tap(b, wide[0]), wide[1])
+        else:
+            result = self._multiply(b, op, wide[0], wide[1], False)
         return cast(b, result, inputs[0].dtype)
 
     def _multiply(self, b: Builder, op: Matmul | Conv, x: Value, y: Value, is_integer: bool = True) -> Value:
         """With `is_integer`, the operands are 8-bit integers and the sums are int32."""
         if isinstance(op, Conv):
             return self._convs.conv(b, op, x, y, is_integer)
-        few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not is_fixed(b, y)  # packing would cost too much
-        suits = not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
-        if suits and (is_integer or x.dtype is DataType.FLOAT32):
-            return self._matmul(b, op, x, y)
+        if _suits_template(b, x, y) and (is_integer or x.dtype is DataType.FLOAT32):
+            x, y = in_words(b, x, -1), in_words(b, y, -2)
+            return self._packer.matmul(b, _with_one_tap(b, x), y, op.quantises_rows)
         x, y = (cast(b, each, DataType.INT32) if is_integer else each for each in (x, y))
         return matmul_as_reduction(b, x, y)
 
-    def _matmul(self, b: Builder, op: Matmul, x: Value, y: Value) -> Value:
-        x, y = in_words(b, x, -1), in_words(b, y, -2)
-        rows = views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
-        return self._packer.gemm(b, "matmul", rows, y, op.quantises_rows)
+    def _stages(self, b: Builder, match: Match, x: Value, y: Value) -> bool:
+        """Whether the template should pack the weights as it goes, and not find them packed in the arena.
+
+        They must be an input or state, since the kernel that computes any other value can store it packed. No other
+        matmul or iteration may be able to use the packed copy. And an epilogue must not overwrite them meanwhile.
+        """
+        source, old = y, match.node.inputs[1]
+        while source.made_by(ViewPrimitive) and not source.made_by(views.Broadcast):
+            source = source.operands[0]
+        if source.producer or source.is_literal or b.loops or y.dtype is not DataType.FLOAT32:
+            return False
+        others = (node for node in match.users.of(old) if node and node is not match.node)
+        if any(isinstance(node.op, Matmul) and node.inputs[1] is old for node in others):
+            return False
+        if self._updates is None:
+            self._updates = _updates_in_place(match.function)
+        return _suits_template(b, x, y) and match.node.output not in self._updates
+
+
+def _suits_template(b: Builder, x: Value, y: Value) -> bool:
+    few_rows = S.at_most(x.shape[-2], _FEW_ROWS) and not is_fixed(b, y)  # packing would cost too much
+    return not (few_rows or S.at_most(y.shape[-1], _FEW_COLUMNS) or S.at_most(x.shape[-1], 1))
+
+
+def _with_one_tap(b: Builder, x: Value) -> Value:
+    return views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
+
+
+def _updates_in_place(function: Function) -> set[Value]:
+    """The values whose kernels may write state in place."""
+    states = zip(function.state_names, function.body.results[len(function.output_names) :])
+    return leading_to(value for name, value in states if name in function.updated_in_place)
 
 
 def _widened(b: Builder, x: Value) -> Value:

@@ -10,6 +10,7 @@ from nox.codegen.render import read
 # Each file of microkernels, and the headers that come before it. A file comes before those that it calls.
 _HEADERS = {
     "attention_gradient_body.h": ("vectors.h",),
+    "staged_body.h": ("vectors.h",),
     "quantised_body.h": ("vectors.h", "panels.h"),
     "blockwise_body.h": ("vectors.h", "panels.h", "dot_products.h"),
     "integer_body.h": ("vectors.h", "tiling.h", "dot_products.h"),

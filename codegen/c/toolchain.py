@@ -102,7 +102,7 @@ def prelude(architecture: Architecture) -> str:
         "PAIR_SHARE": f"{PAIR_SHARE}f",
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
-    names = ("nox", "math", "tile", "outer", "winograd", "attention", "segments", "sort", "debug")
+    names = ("nox", "math", "tile", "staged", "outer", "winograd", "attention", "segments", "sort", "debug")
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 

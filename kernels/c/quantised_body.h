@@ -40,8 +40,7 @@ NOX_INLINE void widen_lines(const nox_matmul *p, int64_t first, int64_t count, f
     }
 }
 
-/* Writes `count` lines of the panel as floats. */
-static void decode(const nox_matmul *p, int64_t first, int64_t count, float *target) {
+void nox_decode(const nox_matmul *p, int64_t first, int64_t count, float *target) {
     if (p->quantised->bits == 16)
         p->quantised->is_bfloat16 ? widen_lines(p, first, count, target, true) : widen_lines(p, first, count, target, false);
     else
@@ -141,6 +140,6 @@ static bool multiply_few_rows(const nox_matmul *p) {
 void nox_multiply_quantised(const nox_matmul *p) {
     if (multiply_few_rows(p)) return;
     nox_matmul decoding = *p;
-    decoding.decode = decode;
+    decoding.decode = nox_decode;
     nox_multiply(&decoding);
 }

@@ -38,6 +38,16 @@ NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
 /* The same, with `quantised`. */
 NOX_KERNEL void nox_multiply_quantised(const nox_matmul *matmul);
 
+/* Writes `count` lines of the matmul's quantised panel as floats. */
+NOX_KERNEL void nox_decode(const nox_matmul *matmul, int64_t first, int64_t count, float *target);
+
+/* Adds the sums to the totals, or starts the totals with them. The sums then hold the totals, rounded. */
+NOX_INLINE void nox_add_to_totals(float *sums, double *totals, int64_t row_count, int64_t width, int64_t columns, bool resume) {
+    for (int64_t line = 0; line < row_count * width; line += width)
+#pragma omp simd
+        for (int64_t at = line; at < line + columns; at++) sums[at] = (float)(totals[at] = (resume ? totals[at] : 0) + sums[at]);
+}
+
 #if NOX_SIGNED_ACTIVATIONS
 #define NOX_CODE int8_t
 #else

@@ -51,6 +51,7 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         if (NOX_LANES < 16 && parts == 1 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
             for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
                 __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
+                __asm__("" : "+r"(k)); /* one index for all rows, and no pointer for each */
                 UNROLLED for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors, add, parts);
             }
         for (; left; left--, k += step, line += width, ahead += ahead_step) {
@@ -115,14 +116,6 @@ static void multiply_chunk(const nox_matmul *p, tile_function *const *tiles, int
     }
 }
 
-/* Adds the sums to the totals, or starts the totals with them. The sums then hold the totals, rounded. */
-static void add_to_totals(const nox_matmul *p, bool resume) {
-    for (int64_t line = 0; line < p->row_count * p->width; line += p->width)
-#pragma omp simd
-        for (int64_t at = line; at < line + p->columns; at++)
-            p->sums[at] = (float)(p->totals[at] = (resume ? p->totals[at] : 0) + p->sums[at]);
-}
-
 static void multiply(const nox_matmul *p, tile_function *const *tiles, bool is_float) {
     const int64_t lines = p->taps * p->k_size, fitting = (p->quantised ? NOX_DECODED_FLOATS : CHUNK_FLOATS) / p->width;
     const int64_t most = is_float ? nox_min(fitting, CHUNK_LINES) : fitting;
@@ -140,6 +133,7 @@ static void multiply(const nox_matmul *p, tile_function *const *tiles, bool is_f
             const int64_t own_taps = nox_min(taps, p->taps - tap), own_k = nox_min(k_size, p->k_size - k);
             multiply_chunk(p, tiles, tap, own_taps, k, own_k, p->resume || done > in_totals);
             done += own_taps * own_k;
-            if (is_long && (done - in_totals >= NOX_LONG_SUM || done == lines)) add_to_totals(p, in_totals > 0), in_totals = done;
+            if (is_long && (done - in_totals >= NOX_LONG_SUM || done == lines))
+                nox_add_to_totals(p->sums, p->totals, p->row_count, p->width, p->columns, in_totals > 0), in_totals = done;
         }
 }

@@ -21,6 +21,7 @@ from nox.ops.elementwise import Cast, Map, apply
 from nox.ops.linear import Matmul
 from nox.passes.patterns import per_channel
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
+from nox.passes.transposed_weights import sharing_transposed
 from nox.utils.chunks import chunks
 
 _HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
@@ -37,13 +38,13 @@ class _ChannelOp:
 
 
 def fold_scales(function: Function) -> Function:
-    users = Users(function)
+    users, shared = Users(function), sharing_transposed(function)
     rules: dict[Node, Rule] = {}
     for node in function.body.walk():
         if isinstance(node.op, Conv) or (isinstance(node.op, Matmul) and node.output.rank == 2):
             weight = node.inputs[1]
             if weight.constant is not None and weight.constant.numel() and weight.dtype.is_float:
-                rules |= _fold(node, users) if users.only(weight) else {}
+                rules |= _fold(node, users) if users.only(weight) and node not in shared else {}
     return rewrite_nodes(function, rules)
 
 

@@ -21,6 +21,7 @@ from nox.ops.quantised import Dequantize, quantised
 from nox.ops.widen import stored
 from nox.passes.patterns import bias_after, is_private
 from nox.passes.rewrite import Match, Rule, rewrite_nodes
+from nox.passes.transposed_weights import sharing_transposed
 
 ACCESS_BYTES = 16  # slices start on multiples of this, so that their users keep their wide accesses
 
@@ -61,8 +62,9 @@ def split_gated_matmuls(function: Function, device: str) -> Function:
                 if (q.blocks[1] == 1 and q.code_range()) if q else stored(node.inputs[1]) is not None:
                     found[node] = halves
     rules: dict[Node, Rule] = {}
+    unshared = found.keys() - sharing_transposed(function) if found else set()
     for node, halves in found.items():
-        if is_private(node.inputs[1], found, users):
+        if is_private(node.inputs[1], unshared, users):
             rules |= _split(node, halves)
     return rewrite_nodes(function, rules)
 

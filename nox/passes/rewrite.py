@@ -39,6 +39,11 @@ class Match:
     _rewriter: _Rewriter
 
     @property
+    def function(self) -> Function:
+        assert self._rewriter.function is not None
+        return self._rewriter.function
+
+    @property
     def users(self) -> Users:
         return self._rewriter.users
 
@@ -56,7 +61,7 @@ def rewrite(
 ) -> Function:
     """The function with `rule` applied to each node, `dims` replaced, and everything placed on `device`."""
     b = Builder(Context(function.domain))
-    rewriter = _Rewriter(function.body, rule, device, dict(dims or {}))
+    rewriter = _Rewriter(function.body, rule, device, dict(dims or {}), function=function)
     params = [rewriter.parameter(param) for param in function.body.params]
     return replace(function, body=b.region(params, rewriter.region(b, function.body)))
 
@@ -100,6 +105,7 @@ class _Rewriter:
     dims: dict[Sym, Dim]
     values: dict[Value, Value] = field(default_factory=dict)
     no_counters: set[Value] = field(default_factory=set)  # remembered, or each loop would double the tries inside it
+    function: Function | None = None  # whose body it is, where there is a rule
 
     @cached_property
     def users(self) -> Users:
@@ -221,6 +227,7 @@ class _Rewriter:
     ) -> list[Value] | None:
         """Rewrites a loop with some integer carries kept on the host. The others are removed from `counters`."""
         old, inner = op.body, b.child()
+        inner.loops += 1
         leaders = _in_step(op.merges)
         distinct = [merge for merge in op.merges if leaders[merge.symbol] is merge.symbol]
         firsts = [self.dim(merge.first) for merge in distinct]

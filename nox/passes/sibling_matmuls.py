@@ -29,6 +29,7 @@ from nox.ops.widen import stored
 from nox.passes.gated_matmuls import ACCESS_BYTES, is_gated, split_gated_matmuls
 from nox.passes.patterns import bias_after, is_private, source_of
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
+from nox.passes.transposed_weights import sharing_transposed
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ def merge_sibling_matmuls(function: Function, device: str) -> Function:
     function = split_gated_matmuls(function, device)
     users = Users(function)
     families = list(_families(function, users, device))
-    matmuls = {each.node for family in families for each in family.values()}
+    matmuls = {each.node for family in families for each in family.values()} - sharing_transposed(function)
     private = (
         {key: each for key, each in family.items() if is_private(each.node.inputs[1], matmuls, users)}
         for family in families

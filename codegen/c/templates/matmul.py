@@ -63,11 +63,11 @@ def fill(f: Filler) -> dict[str, Any]:
         block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
     decoded_floats = min(f.architecture.decoded_floats, most_taps * most_k * width)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
-    panel = (*f.stack, S.axis("panel", w.shape[-4]), 0, 0, 0)
+    assert isinstance(op, Gemm)
+    panel = S.axis("panel", w.shape[-4])
     return {
         "op": op,
         "form": _FORMS[type(op)],
-        "is_bfloat16": any(each.dtype is DataType.BFLOAT16 for each in f.template.operands),
         "row_type": spelling.storage_type(a.dtype),
         "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
@@ -81,8 +81,27 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
-        "panels": [f.pointer(each, *panel, reach=S.product(each.shape[-3:])) for each in f.template.operands[1:]],
+        "panels": panel_pointers(f, panel),
+        "quantised": quantised_panel(f, op, panel) if is_decoded else None,
     }
+
+
+def panel_pointers(f: Filler, panel: Dim) -> list[str]:
+    """Where one panel begins in each operand that holds the weights."""
+    parts = f.template.operands[1:]
+    return [f.pointer(each, *f.stack, panel, 0, 0, 0, reach=S.product(each.shape[-3:])) for each in parts]
+
+
+def quantised_panel(f: Filler, form: Gemm, panel: Dim) -> str:
+    """The initialiser of a `nox_quantised_panel`, which decodes into the array `decoded`."""
+    words, *parameters = panel_pointers(f, panel)
+    if isinstance(form, QuantisedGemm):
+        zero = f".zeros = {parameters[1]}" if form.zero is None else f".zero = {form.zero}"
+        fields = f".words = {words}, .bits = {form.bits}, .block = {form.block}, .scales = {parameters[0]}, {zero}"
+    else:
+        fields = f".words = (const uint8_t *)({words}), .bits = 16"
+    is_bfloat16 = any(each.dtype is DataType.BFLOAT16 for each in f.template.operands)
+    return f"{{{fields}, .is_bfloat16 = {str(is_bfloat16).lower()}, .decoded = decoded}}"
 
 
 TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), *_FORMS)

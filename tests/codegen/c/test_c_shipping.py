@@ -8,7 +8,6 @@ import torch
 import nox
 from nox.codegen.c import microkernels, toolchain
 from nox.codegen.c.unused import without_unused
-from nox.codegen.render import read
 from nox.runtime.cpu import native
 from tests.support import N, trace
 
@@ -23,13 +22,13 @@ def test_a_module_carries_only_the_microkernels_that_it_calls():
     w = torch.randn(16, 16)
     module = nox.compile(trace(lambda x: x @ w, (8, 16)), backend="c")
     assert defined(module.compiled.executable.binaries["cpu"].tiles.content) == {"nox_multiply"}
-    assert defined(microkernels.source(["nox_multiply_quantised"])) == {"nox_multiply_quantised", "nox_multiply"}
+    decoding = {"nox_multiply_quantised", "nox_decode", "nox_multiply"}
+    assert defined(microkernels.source(["nox_multiply_quantised"])) == decoding
     assert microkernels.source(["nox_expf(x)"]) == ""
 
 
 def test_each_declared_microkernel_is_found_and_none_runs_at_load_time():
-    headers = "".join(read(f"kernels/c/{name}.h") for name in ("tile", "outer", "winograd", "attention"))
-    declared = re.findall(r"^NOX_KERNEL \w+ (\w+)\(", headers, re.M)
+    declared = re.findall(r"^NOX_KERNEL \w+ (\w+)\(", toolchain.prelude(toolchain.ARCHITECTURES[0]), re.M)
     assert all(name in defined(microkernels.source([name])) for name in declared)
     assert "constructor" not in microkernels.source(declared)
 
