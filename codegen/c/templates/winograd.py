@@ -7,7 +7,8 @@ transforms would spread over all its outputs, is summed directly.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,18 +71,33 @@ def count_tiles(batch: Dim, counts: Sequence[Dim], outputs: int) -> Dim:
 
 
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
-    """For constant weights, the side of the output tile that is fastest for one image of the largest size."""
+    """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
     if not _suits(op, w.shape) or w.constant is None or x.constant is not None:
         return None
-    best = _cheapest(1, op.counts(x.shape[2:], (3, 3)), w.shape, lambda rows: max(rows, _ROWS_PER_FETCH))
-    return best if best and _is_even(w.constant) else None
+    sizes = [S.bounds(n)[1] for n in op.counts(x.shape[2:], (3, 3))]
+
+    def cost(outputs: int) -> float:
+        tiles = math.prod(-(-n // outputs) for n in sizes)
+        return (outputs + 2) ** 2 * (max(tiles, _ROWS_PER_FETCH) + tiles * _transform_cost(w.shape))
+
+    best = min(_POINTS, key=cost)
+    gains = cost(best) < 0.7 * 9 * max(math.prod(sizes), _ROWS_PER_FETCH)
+    return best if gains and _is_even(w.constant) else None
 
 
 def best_tile_at_run_time(op: Conv, x: Shape, weight: Shape) -> int | None:
-    """The same for the largest batch, if each call transforms the weights or their gradient."""
+    """The same if each call transforms the weights or their gradient: for the largest batch and few sizes."""
     if not _suits(op, weight):
         return None
-    return _cheapest(S.bounds(x[0])[1], op.counts(x[2:], (3, 3)), weight, lambda rows: rows + _ROWS_PER_TRANSFORM)
+    batch, ranges = S.bounds(x[0])[1], [S.bounds(n) for n in op.counts(x[2:], (3, 3))]
+    sizes = [[max(high - less, low) for low, high in ranges] for less in range(max(_POINTS))]
+
+    def cost(outputs: int) -> float:
+        tiles = batch * statistics.fmean(math.prod(-(-n // outputs) for n in each) for each in sizes)
+        return (outputs + 2) ** 2 * (_ROWS_PER_TRANSFORM + tiles * (1 + _transform_cost(weight)))
+
+    best, pixels = min(_POINTS, key=cost), batch * statistics.fmean(map(math.prod, sizes))
+    return best if cost(best) < 0.85 * 9 * (pixels + 2 * _ROWS_PER_TRANSFORM) else None  # the direct sum packs them
 
 
 def _suits(op: Conv, weight: Shape) -> bool:
@@ -89,16 +105,9 @@ def _suits(op: Conv, weight: Shape) -> bool:
     return plain and not S.symbols(*weight) and min(ints(weight[:2])) >= _LEAST_CHANNELS and weight[1] % 16 == 0
 
 
-def _cheapest(batch: int, counts: Shape, weight: Shape, cost_of_rows: Callable[[int], int]) -> int | None:
-    """None if no tile gains enough over the direct sum."""
-    (filters, channels), sizes = ints(weight[:2]), [S.bounds(n)[1] for n in counts]
-
-    def cost(outputs: int) -> float:
-        tiles, transforms = batch * math.prod(-(-n // outputs) for n in sizes), 16 / filters + 16 / channels
-        return (outputs + 2) ** 2 * (cost_of_rows(tiles) + tiles * transforms)
-
-    best = min(_POINTS, key=cost)
-    return best if cost(best) < 0.7 * 9 * cost_of_rows(batch * math.prod(sizes)) else None
+def _transform_cost(weight: Shape) -> float:
+    """Of a tile's two transforms, as a share of its multiplications."""
+    return sum(16 / n for n in ints(weight[:2]))
 
 
 def _is_even(filters: torch.Tensor) -> bool:
