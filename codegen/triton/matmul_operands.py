@@ -14,9 +14,9 @@ from nox.codegen.triton import spelling, template
 from nox.codegen.triton.body import loaded
 from nox.codegen.triton.frame import Definition, Frame
 from nox.codegen.triton.prologue import computed_tile
-from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
+from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul, TransposedDecodingMatmul
 from nox.codegen.triton.schedule import VECTOR_BYTES
-from nox.codegen.triton.tile import ACROSS, Side, is_multiple
+from nox.codegen.triton.tile import ACROSS, DOWN, Side, is_multiple
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType
 from nox.ir.kernel import Operand, Template
@@ -76,9 +76,20 @@ def left(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) ->
 
 
 def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -> OperandTile:
-    """The same for the batch and the columns. Decoded weights are float32, and K lies across them."""
+    """The same for the batch and the columns. Decoded weights are float32, and their stored rows lie across."""
     form = frame.kernel.template
     assert form
+    if isinstance(form.op, TransposedDecodingMatmul):
+        assert lie == DOWN
+        *batch, n = outer
+        k, values = _along_k(frame, name, k_size_of(form), step, lie), form.operands[1]
+        if form.op.bits == 16:
+            tile = OperandTile(template.computed(values, template.load(values, *batch, k, n)))
+        else:
+            tile = _decoded(
+                frame, form.op, form.operands[1:], [*batch, k], n.start and f"({n.start})", n.size, n.extent
+            )
+        return OperandTile(tile.code, [*k.enter(frame.widened("start")), *tile.definitions])
     if isinstance(form.op, DecodingMatmul):
         assert lie == ACROSS
         if form.op.bits == 16:
@@ -86,7 +97,7 @@ def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -
             return OperandTile(
                 template.computed(halves, template.load(halves, *outer, k)), k.enter(frame.widened("start"))
             )
-        return _decoded(frame, form.op, form.operands, outer, step)
+        return _decoded(frame, form.op, form.operands[1:], outer, frame.widened("start"), step, k_size_of(form))
     y = form.operands[1]
     k = _along_k(frame, name, y.shape[-1 if is_packed(form) else -2], step, lie)
     sides = (*outer, k) if is_packed(form) else (*outer[:-1], k, outer[-1])
@@ -94,14 +105,22 @@ def right(frame: Frame, outer: Sequence[Side], name: str, step: int, lie: str) -
 
 
 def _decoded(
-    frame: Frame, op: DecodingMatmul, operands: Sequence[Operand], outer: Sequence[Side], step: int
+    frame: Frame,
+    op: DecodingMatmul,
+    operands: Sequence[Operand],
+    outer: Sequence[Side],
+    start: str | None,
+    step: int,
+    length: Dim,
 ) -> OperandTile:
-    """Each byte is loaded once, and each scale and zero point once for a run of K that lies in one block."""
-    x, values, scale, zero = operands
-    start, per_byte, (columns, k_block) = frame.widened("start"), 8 // op.bits, op.blocks
+    """Each byte is loaded once, and each scale and zero point once for a run that lies in one block.
+
+    The tile has `step` weights from `start` of each stored row, which has `length`.
+    """
+    (values, scale, zero), per_byte, (columns, k_block) = operands, 8 // op.bits, op.blocks
     byte = _along_k(frame, "byte", values.shape[-1], step // per_byte, ACROSS)
     run = math.gcd(k_block, step)
-    block = _along_k(frame, "block", S.ceildiv(x.shape[-1], run), step // run, ACROSS)
+    block = _along_k(frame, "block", S.ceildiv(length, run), step // run, ACROSS)
 
     def parameter(operand: Operand) -> str:
         *batch, n = template.index_of(outer)
@@ -126,5 +145,5 @@ def _along_k(frame: Frame, name: str, length: Dim, size: int, lie: str) -> Side:
     return template.side(frame, name, S.axis(name, length), size, lie)
 
 
-def _divided(start: str, divisor: int) -> str:
-    return start if divisor == 1 else f"{start} // {divisor}"
+def _divided(start: str | None, divisor: int) -> str | None:
+    return start if start is None or divisor == 1 else f"{start} // {divisor}"

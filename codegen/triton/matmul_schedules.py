@@ -14,7 +14,7 @@ import math
 
 from nox import symbolic as S
 from nox.codegen.triton import matmul_operands, splitting, template
-from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul
+from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul, TransposedDecodingMatmul
 from nox.codegen.triton.schedule import coarsening
 from nox.codegen.triton.spec import Settings, Variant
 from nox.codegen.triton.tile import SMALLEST_SIDE, power_of_two
@@ -86,6 +86,7 @@ class _Matmul:
         domain, small, large = self.settings.domain, self.fitted(self.tiles[-1]), self.large()
         fewest_rows, most_rows = domain.min_max(self.rows)
         has_row = fewest_rows <= 1 and self.form.op.label != "conv"
+        has_row = has_row and not isinstance(self.form.op, TransposedDecodingMatmul)  # its words lie along the columns
         if has_row and most_rows <= 1:
             return [(1, self.by_row())]
         schedules: list[tuple[Dim, Variant]] = [(S.ge(1, self.rows), self.by_row())] if has_row else []

@@ -21,7 +21,7 @@ from nox.ops.conv import Conv, conv_as_reduction
 from nox.ops.elementwise import Copy, cast, unbroadcast, uniform
 from nox.ops.indexing import Pad, pad
 from nox.ops.linear import Matmul, matmul_as_reduction
-from nox.ops.primitive import Array, Packing, Templated, is_dense
+from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, quantised
 from nox.ops.widen import Widen
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
@@ -88,17 +88,34 @@ class DecodingMatmul(Templated):
         return inputs[0].with_shape((*inputs[0].shape[:-1], inputs[1].shape[-2]))
 
     def evaluate(self, *inputs: Array) -> Array:
-        x, packed, *parameters = inputs
-        weights = Nibbles(x.ndim - 1, x.shape[-1]).evaluate(packed) if self.bits == 4 else packed[..., : x.shape[-1]]
-        if parameters:
-            weights = Dequantize((1,) * (x.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(weights, *parameters)
-        return Matmul().evaluate(x, weights.swapaxes(-1, -2))
+        return Matmul().evaluate(inputs[0], self.decoded(inputs[0].shape[-1], *inputs[1:]).swapaxes(-1, -2))
+
+    def decoded(self, length: int, packed: Array, *parameters: Array) -> Array:
+        """The weights as they lie, in rows of that length."""
+        weights = Nibbles(packed.ndim - 1, length).evaluate(packed) if self.bits == 4 else packed[..., :length]
+        if not parameters:
+            return weights
+        return Dequantize((1,) * (packed.ndim - 2) + self.blocks, DataType.FLOAT32).evaluate(weights, *parameters)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         return S.product(operands[0]) * result[-1]
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return is_dense(shape[-1:], strides[-1:])
+
+
+@dataclass(frozen=True)
+class TransposedDecodingMatmul(DecodingMatmul):
+    """Multiplies by the transpose of the same operands: the values are `[..., K, bytes]`, in `columns` columns."""
+
+    columns: Dim
+    takes_prologue = pairs_columns = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0].with_shape((*inputs[0].shape[:-1], self.columns))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return Matmul().evaluate(inputs[0], self.decoded(*ints([self.columns]), *inputs[1:]))
 
 
 def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:

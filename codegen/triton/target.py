@@ -16,11 +16,11 @@ from nox.codegen.triton.arrange import arrange
 from nox.codegen.triton.binary import CudaBuild, TritonBinary, TritonKernel
 from nox.codegen.triton.gpus import gpus_for
 from nox.codegen.triton.library import chunked_matmul, halved_conv, is_too_long, library_conv_gradient, library_matmul
-from nox.codegen.triton.quantised import decoding_matmul, multiply
+from nox.codegen.triton.quantised import multiply
 from nox.codegen.triton.side_by_side import merge_small_launches
 from nox.codegen.triton.spec import IMPORTS, Choices, PrintedKernel, Settings, Variant
-from nox.codegen.triton.templates.matmul import TiledMatmul, tiled_matmul
 from nox.codegen.triton.templates.pointwise_conv import pointwise_conv
+from nox.codegen.triton.weights import TemplateMatmuls
 from nox.dtypes import DataType
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
@@ -53,6 +53,7 @@ class TritonTarget(Target):
         self._choices: dict[Hashable, Choices] = {}
         self._tuned: dict[Hashable, Choices] = {}
         self._integer_matmuls = IntegerMatmuls(multiply, DataType.INT8)
+        self._template_matmuls = TemplateMatmuls()
 
     @classmethod
     def serves(cls, device: str, devices: Sequence[str]) -> bool:
@@ -78,7 +79,7 @@ class TritonTarget(Target):
         x, y = inputs
         if gathers_matrices(x, y):
             return matmul_as_reduction(b, x, y)
-        if (result := decoding_matmul(b, x, y) or tiled_matmul(b, TiledMatmul(), x, y)) is not None:
+        if (result := self._template_matmuls(b, x, y)) is not None:
             return result
         if is_too_long(x.dtype, x.shape[-1], b.context.domain):
             return chunked_matmul(b, x, y)

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 import torch
 
 from nox import symbolic as S
-from nox.ir.graph import Function, Node, Value
+from nox.ir.graph import Function, Node, TensorType, Value
 from nox.ops.builder import Builder, Context
 from nox.ops.elementwise import unbroadcast
 from nox.ops.linear import Matmul
@@ -36,7 +36,7 @@ class StoredMatrix:
 
     parts: Sequence[torch.Tensor]
     blocks: tuple[int, ...]
-    device: str
+    type: TensorType  # of one element, as the matmul sees it
 
     @staticmethod
     def of(b: Builder, y: Value) -> StoredMatrix | None:
@@ -45,19 +45,19 @@ class StoredMatrix:
         parts = [data for data in datas if data is not None]
         if len(parts) < len(datas) or parts[0].numel() < _LEAST_ELEMENTS or parts[0].shape[-2:] != y.shape[-2:]:
             return None
-        return StoredMatrix(parts, q.blocks if q else (1,) * y.rank, y.device)
+        return StoredMatrix(parts, q.blocks if q else (1,) * y.rank, y.type.with_shape(()))
 
     @property
     def transposed(self) -> StoredMatrix:
         blocks = (*self.blocks[:-2], self.blocks[-1], self.blocks[-2])
-        return StoredMatrix([part.mT for part in self.parts], blocks, self.device)
+        return StoredMatrix([part.mT for part in self.parts], blocks, self.type)
 
     @property
     def key(self) -> Hashable:
         """What equal matrices have in common."""
         bits = _bits(self.parts[0]).numpy()[(0,) * (self.parts[0].ndim - 2)]
         sample = bits[:: -(-bits.shape[0] // _SAMPLED), :: -(-bits.shape[1] // _SAMPLED)].tobytes()
-        return self.device, self.blocks, sample, *((part.dtype, part.shape) for part in self.parts)
+        return self.type, self.blocks, sample, *((part.dtype, part.shape) for part in self.parts)
 
     def equals(self, other: StoredMatrix) -> bool:
         pairs = zip(map(_bits, self.parts), map(_bits, other.parts))

@@ -11,7 +11,14 @@ from nox.codegen.triton import matmul_operands, matmul_schedules, spelling, spli
 from nox.codegen.triton.frame import Definition, Frame, defined
 from nox.codegen.triton.library import CHUNK, is_too_long
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
-from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul, stacked_like, transposed, unstacked
+from nox.codegen.triton.quantised import (
+    DecodingMatmul,
+    IntegerMatmul,
+    TransposedDecodingMatmul,
+    stacked_like,
+    transposed,
+    unstacked,
+)
 from nox.codegen.triton.schedule import VECTOR_BYTES
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, is_multiple
@@ -122,7 +129,7 @@ def _by_tile(frame: Frame, parts: splitting.Parts, variant: Variant) -> _Schedul
     assert kernel.template
     dtype = kernel.template.operands[0].dtype
     # Tensor cores take only their first operand from registers, so decoded weights go first and the tile is transposed.
-    is_transposed = isinstance(kernel.template.op, DecodingMatmul)
+    is_transposed = type(kernel.template.op) is DecodingMatmul
     batch = template.batch_sides(frame, kernel.rows[:-2])
     m = template.side(frame, "m", kernel.rows[-2], height, ACROSS if is_transposed else DOWN)
     n = template.side(frame, "n", kernel.rows[-1], width, DOWN if is_transposed else ACROSS)
@@ -141,9 +148,10 @@ def _by_tile(frame: Frame, parts: splitting.Parts, variant: Variant) -> _Schedul
     across, down = ("k_across", step, ACROSS), ("k_down", step, DOWN)
     if is_transposed:
         a, b = matmul_operands.right(frame, [*batch, n], *across), matmul_operands.left(frame, [*batch, m], *down)
-        a = replace(a, code=spelling.convert(spelling.Text(a.code), DataType.FLOAT32, dtype).code)
+        a = _narrowed(a, dtype)
     else:
         a, b = matmul_operands.left(frame, [*batch, m], *across), matmul_operands.right(frame, [*batch, n], *down)
+        b = _narrowed(b, dtype) if isinstance(kernel.template.op, TransposedDecodingMatmul) else b
     result = Tile(frame, n, m) if is_transposed else Tile(frame, m, n)
     multiply = f"nm.dot(a, b, sums{template.dot_options(dtype, settings)})"
     if is_transposed and any(gpu.has_asynchronous_dots for gpu in settings.gpus):
@@ -153,6 +161,10 @@ def _by_tile(frame: Frame, parts: splitting.Parts, variant: Variant) -> _Schedul
     lines = _lines(frame, parts, definitions, loop, _ending(parts, sums, result))
     order = f" Programs go down bands of {BAND} tiles, to share operands in the cache." if is_banded else ""
     return _Schedule(f"A program multiplies a tile of {height} by {width}.{order}", lines, programs)
+
+
+def _narrowed(decoded: matmul_operands.OperandTile, dtype: DataType) -> matmul_operands.OperandTile:
+    return replace(decoded, code=spelling.convert(spelling.Text(decoded.code), DataType.FLOAT32, dtype).code)
 
 
 def _by_row(frame: Frame, parts: splitting.Parts, variant: Variant) -> _Schedule:
@@ -209,4 +221,4 @@ def _lines(
 
 
 TEMPLATE = TritonTemplate(matmul_schedules.variants, print_matmul, matmul_schedules.by_size, matmul_schedules.split)
-TEMPLATES.add(TEMPLATE, TiledMatmul, IntegerMatmul, DecodingMatmul)
+TEMPLATES.add(TEMPLATE, TiledMatmul, IntegerMatmul, DecodingMatmul, TransposedDecodingMatmul)

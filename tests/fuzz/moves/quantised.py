@@ -144,6 +144,22 @@ def tied_table(d):
 
 
 @move(1)
+def multiply_both_ways(d):
+    """Large weights and their transpose, which share one packed copy."""
+    result, kind = d.rng.choice(["float32"] * 4 + ["float16"]), d.rng.random()
+    shape = [d.extent(n) for n in d.rng.sample(d.rng.choice([(64, 65), (97, 130), (8, 520), (33, 136)]), 2)]
+    if kind < 0.5:
+        w = dequantised(d, shape, result, [0, 0, 1], constant=True, blocked=1)
+    elif kind < 0.7 and result == "float32":
+        w = _widened(d, shape)
+    else:
+        w = d.like(shape, result, finite=True, constant=True)
+    for k_size, matrix in d.rng.sample([(shape[1], f"{w}.transpose(0, 1)"), (shape[0], w)], 2):
+        rows = d.extent(d.rng.choice([5, 8, 9, 33, "N", "M * 3 + 1"]))
+        epilogue(d, d.let(f"{_floats(d, [rows, k_size], result)} @ {matrix}", result))
+
+
+@move(1)
 def quantised_conv(d):
     result, rng = _result_type(d), d.rng
     n, groups, each = rng.randint(1, 2), rng.choice([1, 1, 2, 5]), rng.choice([1, 3, 4, 6, 16, 17])
