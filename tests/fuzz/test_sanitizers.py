@@ -18,6 +18,7 @@ HERE = "tests.fuzz.test_sanitizers"
 TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_segments", "attend_in_segments"]
 TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows", "walk_trees"]
 TEMPLATE_MOVES += [*["attend_to_cache"] * 4, "multiply_by_blocks", "multiply_by_widened"]
+TEMPLATE_MOVES += ["multiply_by_given", "multiply_both_ways"]
 
 
 @pytest.fixture(scope="module")
