@@ -23,6 +23,7 @@ from nox.ir.graph import Node, Region, TensorType, Value
 from nox.ir.kernel import ScoreModifier, extent
 from nox.ops.elementwise import Cast, Map, uniform
 from nox.ops.indexing import Concat, Pad
+from nox.ops.marks import Recalled
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
 from nox.ops.reduction import Reduce
 from nox.passes.layouts import Address, Layouts
@@ -33,6 +34,7 @@ MAX_DEFINITIONS = 192  # in one kernel, which bounds the time to build it
 MAX_READS = 4  # at how many different indices a node is computed in place
 MAX_REMATERIALISED_COST = 12
 SMALL_KERNEL_ELEMENTS = 2**16  # which take a GPU less time than a launch
+_LOAD_COST = 1
 _QUANTISING_CASTS = (Cast(DataType.INT8), Cast(DataType.UINT8))
 
 log = get_logger(__name__)
@@ -85,6 +87,7 @@ class _Fuser:
         self._pads: dict[Value, int] = {}  # how many pads in a row lead to a value
         self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
+        self._kept: set[Value] = set()  # for a backward pass
         self._masks = Masks(self.positions)
         self._prologues = Prologues(self, body, stored, self._epilogues)
         for node in self.positions:
@@ -97,7 +100,7 @@ class _Fuser:
         self._demands[demand.read.value][demand] = None
 
     def is_rematerialised(self, value: Value) -> bool:
-        if value in self.stored:
+        if value in self.stored or value in self._kept:
             return False
         if (op := value.made_by(Primitive)) and op.is_rematerialised:
             return True
@@ -130,7 +133,10 @@ class _Fuser:
             return
         if isinstance(op, Pad | ViewPrimitive):
             self._pads[node.output] = self._pads.get(inputs[0], 0) + isinstance(op, Pad)
-        if op.recompute_cost is not None:
+        if isinstance(op, Recalled):  # what is kept is stored where it is made, and what is cheap is made of it anew
+            self._free_cost[node.output] = _LOAD_COST
+            self._kept.add(self._address(inputs[0], self.positions[node]).base)
+        elif op.recompute_cost is not None:
             costs = [
                 0 if _is_number(value) else self._free_cost.get(value, MAX_REMATERIALISED_COST + 1) for value in inputs
             ]
@@ -264,13 +270,26 @@ class _Fuser:
         rows = frozenset(group.axes_of(*first.read.index))
         is_statistic = frozenset() < rows < set(group.axes) and group.rows in (None, rows)
         is_statistic = is_statistic and self._per_row.get(node.output) == S.product(map(extent, group.axes))
-        if (group.rows is None and not is_statistic) or self._refusal(node, region, [first]):
-            return None  # without rows, a template may take it instead
+        if self._refusal(node, region, [first]):
+            return None
+        if group.rows is None and not is_statistic:  # a template may take it instead, or take both
+            is_kept_epilogue = node.output in self._kept and node.output in self._epilogues
+            is_alike = first.read.index == group.writes[0].index and group.root.output.shape == node.output.shape
+            return first if is_kept_epilogue and is_alike and isinstance(group.root.op, Map | Cast) else None
+        if self._goes_across_rows(node.output, first) and (
+            node.output in self._epilogues or node.output in self._per_row
+        ):
+            return None
         loops = [axis for axis in group.loops if axis in rows or not is_statistic]
         if invert(S.flatten(first.read.index, node.output.shape), loops, node.output.type.numel, 0) is None:
             return None
         group.keep_rows(rows)
         return first
+
+    def _goes_across_rows(self, value: Value, demand: Demand) -> bool:
+        """Whether the user keeps the innermost axis. The value's own template or reductions could not join it."""
+        innermost = next((demand.read.index[axis] for axis in self.order(value)[::-1] if value.shape[axis] != 1), 0)
+        return bool(demand.group.columns) and not S.symbols(innermost).isdisjoint(demand.group.rows or ())
 
     def define(self, node: Node, demand: Demand, partner: Demand | None = None) -> None:
         group, read = demand.group, demand.read

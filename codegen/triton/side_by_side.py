@@ -15,6 +15,7 @@ from msgspec import structs
 from nox import symbolic as S
 from nox.codegen.fusion.axes import parameterise
 from nox.codegen.fusion.fuser import SMALL_KERNEL_ELEMENTS
+from nox.codegen.fusion.siblings import must_follow
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, Lookup, Slot, Store, extent
@@ -52,7 +53,7 @@ def _gathered(launches: Sequence[Launch]) -> list[list[Launch]]:
         for group in reversed(groups[-_LOOKBACK:]) if _is_small(launch) else ():
             if _may_join(launch, group):
                 home = group
-            if home or any(_must_follow(launch, each) for each in group):
+            if home or any(must_follow(launch, each) for each in group):
                 break
         if home:
             home.append(launch)
@@ -74,12 +75,8 @@ def _is_small(launch: Launch) -> bool:
     return is_never_empty and S.bounds(_count(launch, axes))[1] <= SMALL_KERNEL_ELEMENTS
 
 
-def _must_follow(later: Launch, earlier: Launch) -> bool:
-    return not ({*P.writes(earlier)}.isdisjoint(later.buffers) and {*P.writes(later)}.isdisjoint(earlier.buffers))
-
-
 def _may_join(launch: Launch, group: Sequence[Launch]) -> bool:
-    if not _is_small(group[0]) or any(_must_follow(launch, each) for each in group):
+    if not _is_small(group[0]) or any(must_follow(launch, each) for each in group):
         return False
     parts = (*group, launch)
     scalars = [scalar for part in parts for scalar in part.kernel.scalars]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from nox.codegen.coalesce import coalesce
 from nox.codegen.commit import commit_updates, postpone_updates
+from nox.codegen.fusion.siblings import merge_sibling_reductions
 from nox.codegen.lower import lower
 from nox.codegen.target import Target
 from nox.codegen.waits import place_waits
@@ -70,6 +71,7 @@ PASSES = (
     Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(f))),
     Pass("hoist out of loops", lambda f, job, gear: hoist_invariants(f)),
     Pass("fuse into steps", lambda f, job, gear: lower(f, _values_of(gear, job), _wide_devices(job))),
+    Pass("merge sibling reductions", lambda version, job, gear: merge_sibling_reductions(version)),
     Pass("postpone updates in place", lambda version, job, gear: postpone_updates(version)),
     Pass("share buffers", lambda version, job, gear: coalesce(version)),
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version, job.function.may_copy_updates)),

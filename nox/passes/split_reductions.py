@@ -25,6 +25,7 @@ CHUNK = 1 << 12
 MANY_ROWS = 128  # so many fill a GPU with one program each
 LONGEST_OF_FEW_ROWS, _CHUNK_OF_FEW_ROWS = 1 << 14, 1 << 10
 _LEAST_CHUNK = 64  # the results of smaller ones would take much memory
+_LEAST_SAMPLES, _LEAST_SAMPLE_LENGTH, _LEAST_SPLIT_ELEMENTS = 2, 16, 1 << 16
 
 
 def split_long_reductions(function: Function, wide_devices: Collection[str] = ()) -> Function:
@@ -35,6 +36,8 @@ def split_long_reductions(function: Function, wide_devices: Collection[str] = ()
             are_few = node.output.device in wide_devices and has_few_rows(node.op, node.inputs[0], domain)
             if is_long(node.op, node.inputs[0], domain, are_few):
                 rules[node] = partial(_rule, are_few)
+            if _crosses_batch(node.op, node.inputs[0], domain):
+                rules[node] = partial(_by_sample, are_few)
     return rewrite_nodes(function, rules)
 
 
@@ -45,6 +48,22 @@ def has_few_rows(op: Reduce, x: Value, domain: Domain) -> bool:
 def is_long(op: Reduce, x: Value, domain: Domain, are_few: bool) -> bool:
     length = domain.maximum(S.product(x.shape[axis] for axis in op.axes))
     return length > (LONGEST_OF_FEW_ROWS if are_few else LONGEST_ROW)
+
+
+def _crosses_batch(op: Reduce, x: Value, domain: Domain) -> bool:
+    """As the statistics of a batch norm and the gradient of a bias do. They have too few rows to share."""
+    if op.axes[0] != 0 or not 1 < len(op.axes) < x.rank or domain.maximum(x.shape[0]) < _LEAST_SAMPLES:
+        return False
+    length = domain.maximum(S.product(x.shape[axis] for axis in op.axes[1:]))
+    return length >= _LEAST_SAMPLE_LENGTH and domain.maximum(x.type.numel) > _LEAST_SPLIT_ELEMENTS
+
+
+def _by_sample(are_few: bool, b: Builder, match: Match) -> Value:
+    op, (x,) = match.op, match.inputs
+    assert isinstance(op, Reduce)
+    within, across, wide = Reduce(op.op, op.axes[1:]), Reduce(op.op, (0,)), cast(b, x, x.dtype.compute)
+    samples = _split(b, within, wide, are_few) or b.emit(within, wide)
+    return cast(b, _split(b, across, samples, are_few) or b.emit(across, samples), x.dtype)
 
 
 def _rule(are_few: bool, b: Builder, match: Match) -> Value | None:

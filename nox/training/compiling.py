@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -32,8 +31,10 @@ from nox.utils.collector import collector_paused, return_free_memory
 from nox.utils.progress import progress_bar
 from nox.utils.units import human
 
-_PRESSURES = [1.25**n for n in range(31)]
+_PRESSURES = [0, *(1.2**n for n in range(1, 33))]
 """What a memory limit chooses from. The last recomputes all but a few checkpoints."""
+
+_STRIDE = 4
 
 
 @collector_paused()
@@ -113,18 +114,18 @@ def _require_sound(
 
 
 def _least_pressure(planned: Callable[[float], Plan], limit: int) -> float:
-    """The pressure that fits with the least recomputation, of those that a bisection tries."""
+    """The pressure that fits with the least recomputation, of the few that are tried."""
     sizes: dict[float, int] = {}
     with progress_bar("fitting the memory limit", "plans") as bar:
 
-        @functools.cache
         def fits(pressure: float) -> bool:
             sizes[pressure] = max(planned(pressure).arena_bytes.values())
             bar.update()
             return sizes[pressure] <= limit
 
-        if not fits(0):
-            bisect.bisect(_PRESSURES, False, key=fits)
+        # More pressure does not always give less memory, so the bisection is only over the last stride.
+        if enough := next((i for i in range(0, len(_PRESSURES), _STRIDE) if fits(_PRESSURES[i])), 0):
+            bisect.bisect(_PRESSURES, False, enough - _STRIDE + 1, enough, key=fits)
     if (least := min(sizes.values())) > limit:
         raise DomainError(
             f"memory_limit is {limit} bytes, but the least that this step can reach is {least} bytes ({human(least)}); "

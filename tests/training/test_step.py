@@ -169,9 +169,9 @@ def test_dropout_has_one_mask_for_both_passes_and_a_new_one_each_step_and_stores
         before = step.state["weight"]
         loss = step(x)["loss"]
         masks.append(before != step.state["weight"])
-        assert loss.item() == pytest.approx(before[masks[-1]].sum() / 0.75, rel=1e-5)
-    assert masks[0].float().mean() == pytest.approx(0.75, abs=0.01)
-    assert (masks[0] & masks[1]).float().mean() == pytest.approx(0.75**2, abs=0.01)
+        assert loss.item() == pytest.approx(before[masks[-1]].sum().item() / 0.75, rel=1e-5)
+    assert masks[0].float().mean().item() == pytest.approx(0.75, abs=0.01)
+    assert (masks[0] & masks[1]).float().mean().item() == pytest.approx(0.75**2, abs=0.01)
     assert step.plan.training_bytes["activations"] < 20_000
 
 
