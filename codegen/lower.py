@@ -21,7 +21,8 @@ from nox.ir.graph import Function, Node, Region, Value
 from nox.ir.verify import verify_function
 from nox.ops.elementwise import Copy
 from nox.ops.indexing import Append, Gather
-from nox.ops.primitive import ViewPrimitive
+from nox.ops.primitive import Primitive, ViewPrimitive
+from nox.ops.views import behind_reshapes
 from nox.passes.kv_caches import Cache, find_caches
 from nox.passes.layouts import Address, Layouts
 from nox.runtime import program as P
@@ -78,7 +79,7 @@ class _Lowering:
         self._layouts = Layouts()
         self._positions: dict[Node, int] = {}
         self._views: dict[Value, View] = {}
-        self._copies: set[Value] = set()
+        self._copies: set[Value] = set()  # and the other values whose storage is for us to choose
         self._namer = Namer([*function.input_names, *function.output_names, *function.state_names])
         self._faults: dict[str, tuple[Buffer, list[tuple[str, ...]]]] = {}
 
@@ -193,6 +194,8 @@ class _Lowering:
 
         for node in region.nodes:
             places = {part: self._in_place(node.outputs, i) for i, part in enumerate(node.op.regions)}
+            if isinstance(node.op, Loop):
+                places[node.op.body] |= self._made_in_stacks(node.op.body)
             node = node.map_regions(lambda part, places=places: self._sealed(part, places[part]))  # type: ignore[misc]
             if isinstance(node.op, Loop):
                 carries = zip(node.inputs, node.op.body.params)
@@ -203,6 +206,18 @@ class _Lowering:
             nodes.append(node)
         results = tuple(result if i in in_place else copy(result) for i, result in enumerate(region.results))
         return Region(region.params, tuple(nodes), results)
+
+    def _made_in_stacks(self, body: Region) -> set[int]:
+        """The places of the collected values whose own kernels can write them into their stacks."""
+        made, found = {node.output for node in body.nodes if node.outputs}, set()
+        for i, result in list(enumerate(body.results))[len(body.params) :]:
+            source = behind_reshapes(result)
+            op, is_row_major = source.made_by(Primitive), self._layouts.order(source) == tuple(range(source.rank))
+            is_own = op and not (op.is_external or isinstance(op, ViewPrimitive) or source in self._caches)
+            if is_own and is_row_major and source in made and source not in self._copies:
+                self._copies.add(source)
+                found.add(i)
+        return found
 
     def _continues(self, start: Value, carry: Value) -> bool:
         return carry in self._caches and self._caches[carry] is self._caches.get(start)
@@ -250,7 +265,7 @@ class _Lowering:
     def _loop(self, node: Node, op: Loop) -> Iterator[Step]:
         count = len(op.body.params)
         for result, stack in zip(op.body.results[count:], node.outputs[count:]):
-            self._place(result, self.view(stack).buffer, op.counter * result.type.numel)
+            self._place(behind_reshapes(result), self.view(stack).buffer, op.counter * result.type.numel)
         body = list(self._steps(op.body))
         # All next values exist before any carry is overwritten, so carries may be swapped.
         for result, carry in zip(op.body.results, node.outputs[:count]):

@@ -260,7 +260,8 @@ class CBody:
             self._fills[key] = self.fresh("padding")
             content = "0" if fill is None else f"[0 ... {most - 1}] = {self.value(fill)}"
             self.scopes[0].lines.append(f"static const {kind} {self._fills[key]}[{most}] NOX_ALIGNED = {{{content}}};")
-        choice = f"{self._condition(load.mask)} ? {row} : {self._fills[key]}"
+        # gcc would put the known padding into the loop, behind a branch, and then not vectorise it.
+        choice = f"{self._condition(load.mask)} ? {row} : {self._fills[key]} + {self._unknown_zero()}"
         outside.lines.append(f"const {kind} *const {name} = {choice};")
         return f"{name}[{lane.name}{skip.replace('+', '-')}]"
 

@@ -26,6 +26,7 @@ from nox.ops.indexing import Concat, Pad
 from nox.ops.marks import Recalled
 from nox.ops.primitive import Order, Primitive, Templated, ViewPrimitive
 from nox.ops.reduction import Reduce
+from nox.ops.views import Broadcast
 from nox.passes.layouts import Address, Layouts
 from nox.symbolic import Dim, Shape, Sym
 from nox.utils.logging import get_logger
@@ -88,6 +89,7 @@ class _Fuser:
         self._per_row: dict[Value, Dim] = {}  # what follows from a reduction, and how many elements that reads
         self._epilogues: set[Value] = set()  # what a template could compute and store in any place
         self._kept: set[Value] = set()  # for a backward pass
+        self._recalled: set[Value] = set()  # what is cheaply made of those
         self._masks = Masks(self.positions)
         self._prologues = Prologues(self, body, stored, self._epilogues)
         for node in self.positions:
@@ -136,12 +138,17 @@ class _Fuser:
         if isinstance(op, Recalled):  # what is kept is stored where it is made, and what is cheap is made of it anew
             self._free_cost[node.output] = _LOAD_COST
             self._kept.add(self._address(inputs[0], self.positions[node]).base)
+        elif isinstance(op, Broadcast) and inputs[0] in self._recalled:  # each repetition would compute it again
+            self._free_cost[node.output] = _LOAD_COST
+            self._free_cost.pop(self.layouts.address(inputs[0]).base, None)
         elif op.recompute_cost is not None:
             costs = [
                 0 if _is_number(value) else self._free_cost.get(value, MAX_REMATERIALISED_COST + 1) for value in inputs
             ]
             if (cost := sum(costs) + op.recompute_cost) <= MAX_REMATERIALISED_COST:
                 self._free_cost[node.output] = cost
+        if isinstance(op, Recalled) or (node.output in self._free_cost and not self._recalled.isdisjoint(inputs)):
+            self._recalled.add(node.output)
         if isinstance(op, Reduce):
             self._per_row[node.output] = inputs[0].type.numel
         elif op.is_elementwise and (swept := [self._per_row[x] for x in inputs if x in self._per_row]):

@@ -66,7 +66,7 @@ def through_loop(
             summed.append(value)
             starts.append(zeros_like(b, value))
             nexts.append(total(draft.b, [draft.parameter(value.type), *parts]))
-    collected = list(dict.fromkeys(x for _, each in deferred for x in each.collected))
+    collected = list(dict.fromkeys(views.behind_reshapes(x) for _, each in deferred for x in each.collected))
 
     forward, behind, kept = split(draft, body.nodes, body.params, [*nexts, *collected])
     changing |= Region((), tuple(forward), ()).binds
@@ -93,7 +93,11 @@ def through_loop(
             outer.parts.add(value, part)
     gathered = dict(zip(collected, outputs[len(nexts) :]))
     for value, each in deferred:
-        outer.parts.add(value, each.finish(b, *map(gathered.__getitem__, each.collected)))
+        own = (
+            b.emit(views.Reshape((node.op.length, *x.shape)), gathered[views.behind_reshapes(x)])
+            for x in each.collected
+        )
+        outer.parts.add(value, each.finish(b, *own))
     return node
 
 

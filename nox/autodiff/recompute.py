@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import networkx
@@ -17,6 +17,7 @@ import networkx
 from nox import symbolic as S
 from nox.autodiff.draft import Draft, edited
 from nox.ir.graph import Node, Region, Value
+from nox.ops.elementwise import Cast, Map
 from nox.ops.primitive import Primitive, Templated, ViewPrimitive
 from nox.passes.dead_code import without_dead_code
 from nox.symbolic import Dim, Sym
@@ -24,6 +25,7 @@ from nox.symbolic import Dim, Sym
 # Costs are in additions of one element. A multiply-add counts as two.
 _BYTE_COST = 16  # so by default a float is recomputed if that takes at most 64
 _MOVED_BYTE_COST = 24  # a node that moves forward also needs a pass of its own
+_UNSTORED_BYTE_COST = 20  # of a value that fusion would not have stored
 _SWEEP_COST = 8  # of each element that a reduction reads, or that is looked up
 _ORDERING_COST = 256  # of each element of a template that states no arithmetic, such as a sort
 _LAUNCH_COST = 2**14  # of a template, of a single number, and of collecting one more value in each iteration
@@ -48,7 +50,7 @@ def split(draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results:
     cut = _Cut(draft, forward, early, params, needed)
     again = cut.solve(0, ())
     if draft.pressure and forward:
-        again = cut.solve(draft.pressure, _checkpoints(forward, cut.size, cut.kept_bytes(again)))
+        again = cut.solve(draft.pressure, cut.checkpoints(forward, again))
 
     done: set[Node] = set()
     ordered: list[Node] = []
@@ -91,6 +93,10 @@ def _missing(
             yield node
 
 
+def _has_no_storage(node: Node) -> bool:
+    return isinstance(node.op, ViewPrimitive) or (isinstance(node.op, Primitive) and node.op.is_rematerialised)
+
+
 class _Cut:
     """A node on the backward side runs there. A value on that side whose node is not is kept."""
 
@@ -108,18 +114,45 @@ class _Cut:
         self._shares |= {node: self._shares[draft.sources[node]] for node in early}
         self._makers = {value: node for node in self._shares for value in node.outputs}
         self._nodes = list(_missing(needed, self._makers, self._shares, set()))
+        self._users: dict[Value, list[Node]] = defaultdict(list)
+        for node in (node for node in forward if not isinstance(node.op, ViewPrimitive)):
+            for x in dict.fromkeys(map(self._base, node.inputs)):
+                self._users[x].append(node)
         self._formulas: set[Value] = set()  # of numbers and positions, such as a dropout mask
         for node in self._nodes:
             is_simple = isinstance(node.op, Primitive) and node.op.recompute_cost is not None
             if is_simple and all(x in self._formulas or x.type.numel == 1 for x in node.inputs):
                 self._formulas.update(x for x in node.outputs if x.type.numel != 1)
 
-    def size(self, value: Value) -> int:
+    def _size(self, value: Value) -> int:
         return self._largest(value.type.numel) * value.dtype.itemsize
 
-    def kept_bytes(self, again: Collection[Node]) -> int:
+    def checkpoints(self, forward: Sequence[Node], again: Collection[Node]) -> set[Value]:
+        """The values that cross a few narrow places of the forward pass, or all could be recomputed at once.
+
+        There are so many places that they take about as much memory as what is recomputed between two of them.
+        """
+        live = set(self._nodes)
+        nodes = [node for node in forward if node in live and not _has_no_storage(node)]
+        last = {self._base(x): i for i, node in enumerate(nodes) for x in node.inputs}
+        spans = {
+            x: (i, last[x])
+            for i, node in enumerate(nodes)
+            for x in node.outputs
+            if x in last and x not in self._formulas
+        }
+        changes = [0] * (len(nodes) + 1)
+        for x, (start, end) in spans.items():
+            changes[start] += self._size(x)
+            changes[end] -= self._size(x)
+        sizes = list(itertools.accumulate(changes))
         read = {*self._needed, *(x for node in again for x in node.inputs)}
-        return sum(self.size(x) for x in read if x in self._makers and self._makers[x] not in again)
+        kept = sum(self._size(x) for x in read if x in self._makers and self._makers[x] not in again)
+        least = max(min(sizes[len(nodes) // 4 : len(nodes) * 3 // 4 + 1]), 1)
+        parts = min(round(math.sqrt(2 * kept / least)), len(nodes) // 2)
+        ends = [round((i + 0.5) * len(nodes) / parts) for i in range(parts)]
+        narrowest = [min(range(start, end), key=sizes.__getitem__) for start, end in itertools.pairwise(ends)]
+        return {x for x, (start, end) in spans.items() if any(start <= at < end for at in narrowest)}
 
     def solve(self, pressure: float, fixed: Collection[Value]) -> set[Node]:
         """The nodes that run in the backward pass. Those of the `fixed` values never run twice."""
@@ -128,21 +161,33 @@ class _Cut:
         graph.add_edges_from((x, "backward") for x in self._needed)  # an edge with no capacity cannot be cut
         stack_cost = _LAUNCH_COST if self._params else 0
         for x in self._params:
-            graph.add_edge("forward", x, capacity=self.size(x) * _BYTE_COST + stack_cost)
+            graph.add_edge("forward", x, capacity=self._size(x) * _BYTE_COST + stack_cost)
         for node in self._nodes:
             graph.add_edges_from((x, node) for x in node.inputs if x in self._makers or x in self._params)
-            if isinstance(node.op, ViewPrimitive) or (isinstance(node.op, Primitive) and node.op.is_rematerialised):
+            if _has_no_storage(node):
                 graph.add_edge(node, node.output)  # it has no storage, so only its operands can be kept
                 continue
             if not isinstance(node.op, Primitive) or node.output in fixed:
                 graph.add_edge("forward", node)
             elif node not in self._early:
                 graph.add_edge("forward", node, capacity=self._work(node, node.op))
-            per_byte = (_MOVED_BYTE_COST if node in self._early else _BYTE_COST) * (1 + pressure * self._shares[node])
+            per_byte = self._byte_cost(node) * (1 + pressure * self._shares[node])
             for x in node.outputs:
-                graph.add_edge(node, x, capacity=round(self.size(x) * per_byte) + 1 + stack_cost)
+                graph.add_edge(node, x, capacity=round(self._size(x) * per_byte) + 1 + stack_cost)
         _, (_, backward) = networkx.minimum_cut(graph, "forward", "backward")
         return {node for node in self._nodes if node in backward}
+
+    def _byte_cost(self, node: Node) -> int:
+        if node in self._early:
+            return _MOVED_BYTE_COST
+        users = self._users[node.output]
+        is_fused = len(users) == 1 and isinstance(users[0].op, Map | Cast) and not isinstance(node.op, Templated)
+        return _UNSTORED_BYTE_COST if is_fused else _BYTE_COST
+
+    def _base(self, value: Value) -> Value:
+        while value in self._makers and isinstance(self._makers[value].op, ViewPrimitive):
+            value = self._makers[value].inputs[0]
+        return value
 
     def _work(self, node: Node, op: Primitive) -> int:
         if node.output in self._formulas:
@@ -157,27 +202,3 @@ class _Cut:
 
     def _largest(self, dim: Dim) -> int:
         return min(self._domain.maximum(dim), S.UNBOUNDED)
-
-
-def _checkpoints(forward: Sequence[Node], size: Callable[[Value], int], kept_bytes: int) -> set[Value]:
-    """The values that cross a few narrow places of the forward pass. Without them, all could be recomputed at once.
-
-    There are as many places as make the checkpoints take about as much memory as one part between two of them.
-    """
-    last = {x: i for i, node in enumerate(forward) for x in node.inputs}
-    spans = {x: (i, last[x]) for i, node in enumerate(forward) for x in node.outputs if x in last}
-    changes = [0] * (len(forward) + 1)
-    for x, (start, end) in spans.items():
-        changes[start] += size(x)
-        changes[end] -= size(x)
-    live = list(itertools.accumulate(changes))[: len(forward)]
-    middle = live[len(live) // 4 : len(live) * 3 // 4 + 1]
-    parts = min(round(math.sqrt(kept_bytes / max(min(middle), 1))), len(live) // 2)
-    ends = [round((i + 0.5) * len(live) / parts) for i in range(parts)]
-    narrowest = [min(range(start, end), key=live.__getitem__) for start, end in itertools.pairwise(ends)]
-    found = set()
-    for x in (x for x, (start, end) in spans.items() if any(start <= at < end for at in narrowest)):
-        while x.made_by(ViewPrimitive):
-            x = x.operands[0]
-        found.add(x)
-    return found

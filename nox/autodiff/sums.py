@@ -35,7 +35,9 @@ def _factored(b: Builder, x: Value, axes: Sequence[int], depth: int) -> Value | 
         parts = [_factored(b, each, axes, depth - 1) for each in x.operands]
         sums = (part or reduce(b, "add", each, axes) for part, each in zip(parts, x.operands))
         return apply(b, op.op, *sums) if any(parts) else None
-    is_never_empty = all(S.at_most(1, x.shape[axis]) for axis in axes)  # or an infinite factor would meet a zero
+    is_never_empty = all(
+        b.simplify(S.ge(x.shape[axis], 1)) == 1 for axis in axes
+    )  # or an infinite factor would meet a zero
     for place in {"mul": (1, 0), "div": (1,)}.get(op.op, ()) if is_never_empty else ():
         factor, rest = unbroadcast(x.operands[place]), x.operands[1 - place]
         if all(factor.shape[axis] == 1 for axis in axes):

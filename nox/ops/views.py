@@ -299,6 +299,12 @@ def narrow(b: Builder, x: Value, axis: int, start: Dim, length: Dim, step: Dim =
     return b.emit(Slice(starts, steps, replaced(x.shape, axis, b.abbreviated(length))), x)
 
 
+def behind_reshapes(x: Value) -> Value:
+    while x.made_by(Reshape):
+        x = x.operands[0]
+    return x
+
+
 def flip(b: Builder, x: Value, axis: int) -> Value:
     return narrow(b, x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 

@@ -159,19 +159,19 @@ class Dropped(nn.Module):
         self.weight = nn.Parameter(torch.ones(100_000))
 
     def forward(self, x):
-        return nn.functional.dropout(self.weight * x, 0.25, self.training).sum()
+        return nn.functional.dropout(self.weight * x, 0.5, self.training).sum()
 
 
 def test_dropout_has_one_mask_for_both_passes_and_a_new_one_each_step_and_stores_none():
     model, x = Dropped(), torch.ones(100_000)
-    step, masks = nox.training.compile(model, SGD(model.parameters(), 0.375), x), []
+    step, masks = nox.training.compile(model, SGD(model.parameters(), 0.25), x), []
     for _ in range(2):
         before = step.state["weight"]
         loss = step(x)["loss"]
         masks.append(before != step.state["weight"])
-        assert loss.item() == pytest.approx(before[masks[-1]].sum().item() / 0.75, rel=1e-5)
-    assert masks[0].float().mean().item() == pytest.approx(0.75, abs=0.01)
-    assert (masks[0] & masks[1]).float().mean().item() == pytest.approx(0.75**2, abs=0.01)
+        assert loss.item() == pytest.approx(before[masks[-1]].sum().item() * 2)
+    assert masks[0].float().mean().item() == pytest.approx(0.5, abs=0.01)
+    assert (masks[0] & masks[1]).float().mean().item() == pytest.approx(0.25, abs=0.01)
     assert step.plan.training_bytes["activations"] < 20_000
 
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from nox import functional as F
 from nox.frontends.pytorch.operators.table import ModelRefused, aten, with_node
+from nox.functional.normalisation import per_channel
 from nox.graph.tensor import Tensor
 
 
@@ -82,12 +83,22 @@ def batch_norm(
         is_saved = node.meta["val"][1].device.type != "cpu"
         return [y, *((mean, (variance + eps).rsqrt()) if is_saved else [F.zeros(0)] * 2), mean, variance]
     wide, axes = x.cast(x.dtype.compute), [0, *range(2, x.ndim)]
-    results = [x.batch_norm(wide.mean(axes), wide.var(axes, False), weight, bias, eps=eps), *_statistics(x, axes, eps)]
+    results = [
+        _by_batch(wide, *_statistics(x, axes, eps, True), weight, bias).cast(x.dtype),
+        *_statistics(x, axes, eps),
+    ]
     if mean is None:
         return results
     if len(node.meta["val"]) == len(results):
         raise ModelRefused("torch's trace hides this write to running statistics; use nn.functional.batch_norm")
     return [*results, mean.lerp(wide.mean(axes), momentum), variance.lerp(wide.var(axes), momentum)]
+
+
+def _by_batch(x: Tensor, mean: Tensor, scale: Tensor, weight: Any, bias: Any) -> Tensor:
+    """The mean goes first, or the weight's gradient would lose digits. Fusion would store a shared `x - mean`."""
+    weight, bias = per_channel(x, weight, bias)
+    y = (mean - x) * -(scale if weight is None else scale * weight)
+    return y if bias is None else y + bias
 
 
 @aten("_native_batch_norm_legit_no_training")
