@@ -12,8 +12,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import networkx
-
 from nox import symbolic as S
 from nox.autodiff.draft import Draft, edited
 from nox.ir.graph import Node, Region, Value
@@ -110,7 +108,8 @@ class _Cut:
     ) -> None:
         self._domain, self._params, self._needed = draft.b.context.domain, params, needed
         self._early = set(early)
-        self._shares = {node: 1 - i / len(forward) for i, node in enumerate(forward)}  # of the pass that is to come
+        # Of the pressure. It falls, so that like layers give way one by one, from the first on.
+        self._shares = {node: 1 - i / len(forward) / 2 for i, node in enumerate(forward)}
         self._shares |= {node: self._shares[draft.sources[node]] for node in early}
         self._makers = {value: node for node in self._shares for value in node.outputs}
         self._nodes = list(_missing(needed, self._makers, self._shares, set()))
@@ -156,12 +155,15 @@ class _Cut:
 
     def solve(self, pressure: float, fixed: Collection[Value]) -> set[Node]:
         """The nodes that run in the backward pass. Those of the `fixed` values never run twice."""
+        import networkx  # which takes as long to import as the op library
+
         graph = networkx.DiGraph()
         graph.add_nodes_from(("forward", "backward"))
         graph.add_edges_from((x, "backward") for x in self._needed)  # an edge with no capacity cannot be cut
         stack_cost = _LAUNCH_COST if self._params else 0
         for x in self._params:
             graph.add_edge("forward", x, capacity=self._size(x) * _BYTE_COST + stack_cost)
+        last = min((self._shares[self._makers[x]] for x in fixed), default=0)  # what follows is needed again at once
         for node in self._nodes:
             graph.add_edges_from((x, node) for x in node.inputs if x in self._makers or x in self._params)
             if _has_no_storage(node):
@@ -171,7 +173,8 @@ class _Cut:
                 graph.add_edge("forward", node)
             elif node not in self._early:
                 graph.add_edge("forward", node, capacity=self._work(node, node.op))
-            per_byte = self._byte_cost(node) * (1 + pressure * self._shares[node])
+            share = self._shares[node] if self._shares[node] >= last else 0
+            per_byte = self._byte_cost(node) * (1 + pressure * share)
             for x in node.outputs:
                 graph.add_edge(node, x, capacity=round(self._size(x) * per_byte) + 1 + stack_cost)
         _, (_, backward) = networkx.minimum_cut(graph, "forward", "backward")

@@ -31,10 +31,10 @@ from nox.utils.collector import collector_paused, return_free_memory
 from nox.utils.progress import progress_bar
 from nox.utils.units import human
 
-_PRESSURES = [0, *(1.2**n for n in range(1, 33))]
+_PRESSURES = [0, *(1.05**n for n in range(1, 129))]
 """What a memory limit chooses from. The last recomputes all but a few checkpoints."""
 
-_STRIDE = 4
+_STRIDE = 16
 
 
 @collector_paused()
