@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.fuzz import planted, shrinker
@@ -35,6 +35,7 @@ def parse():
     parser.add_argument("--hang-seconds", type=float, default=300)
     parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan")
     parser.add_argument("--export", action="store_true", help="export to C, build with make, and call the C API")
+    parser.add_argument("--gradients", action="store_true", help="compare nox.grad with torch's autograd")
     parser.add_argument("--planted", action="store_true", help="instead, see that the tests catch each planted fault")
     arguments = parser.parse_args()
     ways = [way for way, is_on in (("sanitized", arguments.sanitize), ("exported", arguments.export)) if is_on]
@@ -48,7 +49,7 @@ class Hunt:
     def __init__(self, arguments):
         self.arguments, self.only = arguments, [" ".join(arguments.moves)] * bool(arguments.moves)
         self.is_interpreted = arguments.backend == "triton" and arguments.device == "cpu"
-        self.failed, self.kinds, self.compared, self._lock = [], Counter(), Counter(), threading.Lock()
+        self.failed, self.kinds, self.compared, self._lock = [], Counter(), defaultdict(Counter), threading.Lock()
         self.done, self.deadline = 0, time.monotonic() + 60 * arguments.minutes
 
     def checks(self, seed):
@@ -56,6 +57,8 @@ class Hunt:
             return [self.arguments.subject]
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
         backend = self.arguments.backend
+        if self.arguments.gradients:
+            return list(dict.fromkeys([backend, "reference"]))
         importing = {0: [f"onnx on {backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
         return list(dict.fromkeys([backend, "reference", *(["onnxruntime"] if seed % 2 == 0 else []), *importing]))
 
@@ -73,6 +76,7 @@ class Hunt:
     def try_seed(self, worker, seed):
         large = 0 if self.is_interpreted else self.arguments.large
         options = {"graphs": self.arguments.per_case, "large": large, "only": self.only}
+        options["gradients"] = self.arguments.gradients
         try:
             case = worker.call("tests.fuzz.generator.generate", seed, steps=self.arguments.steps, **options)
         except Exception as error:
@@ -92,9 +96,9 @@ class Hunt:
 
     def examine(self, worker, case, check):
         try:
-            return worker.call("tests.fuzz.checks.examine", case, check, self.arguments.device)
+            return worker.call("tests.fuzz.checks.tally", case, check, self.arguments.device)
         except Died as death:
-            return str(death), 0
+            return str(death), Counter()
 
     def report(self, seed, check, case, message):
         if not self.deadline:  # Ctrl-C ends the workers too
@@ -118,7 +122,9 @@ def hunt(arguments):
 
         environment = sanitizers.environment() or sys.exit("the C compiler has no sanitizer runtime; install libasan")
     count = -(-arguments.graphs // arguments.per_case)
-    title = f"graphs from seed {arguments.seed} on {arguments.subject}"
+    title = (
+        f"graphs{' with gradients' if arguments.gradients else ''} from seed {arguments.seed} on {arguments.subject}"
+    )
     print(f"trying {count * arguments.per_case} {title}", flush=True)
     seeds, start = iter(range(arguments.seed, arguments.seed + count)), time.monotonic()
     with ThreadPoolExecutor(arguments.jobs) as pool:
@@ -128,7 +134,8 @@ def hunt(arguments):
         finally:
             state.deadline = 0  # after Ctrl-C or an error, the other jobs end too
     print(f"{state.done} {title} in {time.monotonic() - start:.0f} s; failing seeds: {sorted(state.failed)}")
-    print(f"results compared: {', '.join(f'{n} in {check}' for check, n in state.compared.items())}")
+    for check, counts in state.compared.items():
+        print(f"compared in {check}: {', '.join(f'{n} {kind}' for kind, n in counts.items())}")
     return int(bool(state.failed))
 
 

@@ -98,6 +98,16 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Gradients:
+    """Asks for the gradients of a weighted sum of the float results, and at order 2 for those of such a sum of them."""
+
+    order: int = 1
+    pressure: float = 0
+    shows_results: bool = True  # without which the backward pass alone decides what is kept
+    intermediates: tuple = ()  # variables whose gradients are each asked for in a call of their own
+
+
+@dataclass(frozen=True)
 class Case:
     """One compilation, which is called at each point in turn."""
 
@@ -108,10 +118,31 @@ class Case:
     options: dict = field(default_factory=dict)
     inputs: tuple = ()
     body: Block = Block((), ())
+    gradients: Gradients | None = None
+
+    @property
+    def float_inputs(self):
+        """With the state, as a call finds it."""
+        return [each.name for each in self.inputs if each.role != "constant" and "float" in each.dtype]
+
+    @property
+    def wanted(self):
+        made = {name for statement in self.body.statements for name in statement.names}
+        return [*self.float_inputs, *(name for name in self.gradients.intermediates if name in made)]
+
+    @property
+    def outputs(self):
+        """The results, where "d v3" is the gradient of v3, and "dd v3" its second."""
+        if not self.gradients:
+            return list(self.body.results)
+        shown = self.body.results if self.gradients.shows_results or not self.float_inputs else ()
+        second = self.float_inputs if self.gradients.order == 2 else ()
+        return [*shown, *(f"d {name}" for name in self.wanted), *(f"dd {name}" for name in second)]
 
     def __str__(self):
         limit = "" if self.joint_limit is None else f" with N * M <= {self.joint_limit}"
         head = [f"seed {self.seed}: {self.ranges}{limit}, options {self.options}", f"called at {list(self.points)}"]
+        head += [str(self.gradients)] if self.gradients else []
         inputs = [f"{each.name} = {each.role} {each.dtype}{list(each.shape)} ({each.flavour})" for each in self.inputs]
         return "\n".join([*head, *inputs, *self.body.lines()])
 

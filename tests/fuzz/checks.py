@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import traceback
+from collections import Counter
 
 import torch
 
 import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
 from nox.runtime.cpu.native import cpu_features
-from tests.fuzz import exports, onnx_model, oracle, sanitizers, subject
+from tests.fuzz import autograd, exports, onnx_model, oracle, sanitizers, subject
 from tests.guard_pages import between_guard_pages
 from tests.interpreter import surplus_programs
 
@@ -17,6 +18,7 @@ TOLERANCE = 1e-4
 """For results that went through a rounding op. All others must be exact."""
 
 _RUNNABLE = {each.name for each in ARCHITECTURES if each.features <= cpu_features()}
+_MOST_NOISE_ROUNDS = 16
 _latest = None
 
 
@@ -25,25 +27,36 @@ def examine(case, check, device="cpu"):
 
     A check is a back end, "sanitized c", "exported c", "sanitized exported c", "onnxruntime", or "onnx on" a back end.
     """
+    message, counts = tally(case, check, device)
+    return message, counts["results"]
+
+
+def tally(case, check, device="cpu"):
+    """The same, with a count of each kind of result."""
     global _latest
     if not _latest or (_latest.case, _latest.device) != (case, device):
-        _latest = _Trial(case, device)
-    count = 0
+        _latest = (_GradientTrial if case.gradients else _Trial)(case, device)
+    counts = Counter()
     try:
-        for name, point, found, right in _latest.pairs(check):
-            count += 1
-            if difference := _difference(found.cpu(), right):
-                return f"mismatch: {name} at {point}: {difference}", count
+        for name, call, found, right in _latest.pairs(check):
+            counts["results"] += 1
+            if difference := _latest.difference(name, call, found.cpu(), right, counts):
+                return f"mismatch: {name} at {call.point}: {difference}", counts
     except Exception as error:
-        return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}", count
-    return None, count
+        return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}", counts
+    return None, counts
 
 
 class _Trial:
     """What the checks of one case share."""
 
+    expected = staticmethod(oracle.expected)
+
     def __init__(self, case, device):
-        self.case, self.device, self.calls = case, device, oracle.expected(case)
+        self.case, self.device, self.calls = case, device, self.expected(case)
+
+    def difference(self, name, call, found, right, counts):
+        return _difference(found, right)
 
     @functools.cached_property
     def graph(self):
@@ -54,10 +67,10 @@ class _Trial:
         return onnx_model.write(self.case)
 
     def pairs(self, check):
-        names = dict(zip(subject.output_names(self.case), self.case.body.results))
+        names = dict(zip(subject.output_names(self.case), self.case.outputs))
         for call, found in self._outcomes(check):
             right = dict(zip(names, call.results)) | call.state
-            yield from ((names.get(name, name), call.point, tensor, right[name]) for name, tensor in found.items())
+            yield from ((names.get(name, name), call, tensor, right[name]) for name, tensor in found.items())
 
     def _outcomes(self, check):
         """Each call with the results and the state that it left, by name."""
@@ -108,6 +121,35 @@ class _Trial:
         if "gears" in options and subject.lengths(case):  # only the first call is sure of its lengths
             options["gears"] = [{**case.points[0], **dict.fromkeys(subject.lengths(case), 0)}]
         return options
+
+
+class _GradientTrial(_Trial):
+    expected = staticmethod(autograd.expected)
+
+    @functools.cached_property
+    def allowances(self):
+        states = [oracle.zero_state(self.case.inputs), *(call.state for call in self.calls)]
+        return {id(call): autograd.Allowance(self.case, call, state) for call, state in zip(self.calls, states)}
+
+    def difference(self, name, call, found, right, counts):
+        if name in call.state or not right.is_floating_point() or found.shape != right.shape:
+            return _difference(found, right)
+        allowance = self.allowances[id(call)]
+        allowed, error = allowance.of[self.case.outputs.index(name)], (found - right).abs()
+        while (is_wrong := ~(error <= allowed) & allowed.isfinite()).any() and allowance.rounds < _MOST_NOISE_ROUNDS:
+            allowance.widen()
+        if name[0] == "d":
+            counts["gradients"] += 1
+            counts["non-zero gradients"] += bool((allowed < right.abs() / 4).any())  # beyond what rounding explains
+            counts["elements of gradients"] += right.numel()
+            is_open = ~(allowed <= (right.abs().max() if right.numel() else 0) / 4) & (right != 0)
+            counts["of them left open by rounding"] += int(is_open.sum())
+        if not is_wrong.any():
+            return None
+        at = tuple(is_wrong.nonzero()[0].tolist())
+        first = f"{found[at].item()} is not within {allowed[at].item():.2g} of {right[at].item()}"
+        shown = f"\nfound {found.tolist()}\nright {right.tolist()}" if right.numel() <= 32 else ""
+        return f"{int(is_wrong.sum())} of {right.numel()} elements differ; at {at}, {first}{shown}"
 
 
 def _laid_out(data, declared, turn):

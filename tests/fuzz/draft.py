@@ -9,7 +9,7 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tests.fuzz import oracle
+from tests.fuzz import autograd, oracle
 from tests.fuzz.case import Block, Input, Let, Unfit, run
 
 FLOATS = ("float32",) * 6 + ("float64", "float16", "bfloat16")
@@ -49,6 +49,9 @@ class Draft:
     def chance(self, probability):
         return self.rng.random() < probability
 
+    def any_dtype(self):
+        return self.rng.choice(FLOATS if self.case.gradients and self.chance(0.8) else DTYPES)
+
     def name(self):
         return f"v{next(self.serials)}"
 
@@ -69,6 +72,8 @@ class Draft:
     def pick(self, rank=0, dtypes=None):
         """A variable of at least this rank, more often a recent one, and cast if it has none of the types."""
         fitting = [x for x in self.pool if x.rank >= rank]
+        if self.case.gradients and self.chance(0.7):
+            fitting = [x for x in fitting if "float" in x.dtype]
         if not fitting:
             fitting = [self.like([self.any_extent() for _ in range(max(rank, self.rng.randint(1, 3)))], None, True)]
         x = fitting[-1] if self.chance(0.55) else self.rng.choice(fitting[-6:] if self.chance(0.6) else fitting)
@@ -86,7 +91,7 @@ class Draft:
 
     def like(self, shape, dtype, fresh=False, finite=False, constant=False, flavour=None):
         """A variable of this shape: an old one, a new input or constant, or one computed from positions."""
-        dtype, wanted = dtype or self.rng.choice(DTYPES), [extent.values for extent in shape]
+        dtype, wanted = dtype or self.any_dtype(), [extent.values for extent in shape]
         alike = [x for x in self.pool if [extent.values for extent in self.shape(x)] == wanted]
         if alike and not (fresh or finite or flavour) and self.chance(0.75):
             return self.cast(self.rng.choice(alike), dtype)
@@ -94,12 +99,18 @@ class Draft:
             raise Unfit
         known = {values: values[0] for values in wanted if len(set(values)) == 1}
         known.update({tuple(eval(str(n), {}, dict(p)) for p in self.points): n for n in _INPUT_EXTENTS})
+        is_trained = self.case.gradients and "float" in dtype
         if all(values in known for values in wanted):
             declared = tuple(known[values] for values in wanted)
             is_constant = all(isinstance(n, int) for n in declared) and not fresh and (constant or self.chance(0.5))
             flavour = flavour or ("small" if finite or self.chance(0.8) else "special" if "float" in dtype else "wide")
+            if is_trained:
+                is_constant, flavour = is_constant and self.chance(0.4), "small"
             return self.declare(Input(self.name(), declared, dtype, "constant" if is_constant else "input", flavour))
         numel = " * ".join(f"({extent})" for extent in shape)
+        if is_trained:
+            table = self.declare(Input(self.name(), (11,), dtype))
+            return self.let(f"{table}[F.arange({numel}) * 7 % 11].reshape({spell(shape)})", dtype)
         return self.cast(self.let(f"(F.arange({numel}) * 7 % 5).reshape({spell(shape)})", "int64"), dtype)
 
     def declare(self, declared):
@@ -155,8 +166,9 @@ class Draft:
 
     def _machines(self):
         """What the state will hold is not yet known. Its lengths are made up, unlike any other extent."""
+        machine = autograd.Differentiating if self.case.gradients else oracle.Oracle
         for scope, point in zip(self.scopes, self.points):
-            yield scope, oracle.Oracle(oracle.zero_state(self.inputs, 5 + 2 * self.case.points.index(point)))
+            yield scope, machine(oracle.zero_state(self.inputs, 5 + 2 * self.case.points.index(point)))
 
     def _supply_inputs(self):
         for scope, point in zip(self.scopes, self.points):

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from tests.fuzz import moves, oracle
-from tests.fuzz.case import Block, Branch, Case, Input, Loop, Unfit, variables
-from tests.fuzz.draft import DTYPES, Draft, Variable, spell
+from tests.fuzz import autograd, moves, oracle
+from tests.fuzz.case import Block, Branch, Case, Gradients, Input, Loop, Unfit, require, variables
+from tests.fuzz.draft import FLOATS, Draft, Variable, spell
 
 MAX_DEPTH = 3
 
@@ -26,31 +26,51 @@ _EXTENSIONS = [
 ]
 
 
-def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10)):
+def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10), gradients=False):
     """`large` is the share of cases whose sizes reach whole vectors, several threads, blocks and split reductions.
 
     `only` gives the graphs their moves in turn, as in ["loop state pad", "attend"]. Each makes a number of `steps`.
     """
     rng, serials = random.Random(seed), itertools.count(3)
     case = _domain(seed, rng, large)
+    if gradients:
+        wish = Gradients(rng.choice([1, 1, 1, 2]), rng.choice([0, 0, 0, 3, 1000]), rng.random() < 0.5)
+        case = replace(case, gradients=wish)
     while graphs:
         if only:  # draws nothing, so that a new move does not change the case
-            repertoire = [BY_NAME[name] for name in only[graphs % len(only)].split()]
+            repertoire = [(BY_NAME | FOR_GRADIENTS)[name] for name in only[graphs % len(only)].split()]
         else:
             # A graph of only a few kinds of op meets their interactions far more often than one of all kinds.
             repertoire = rng.sample(moves.MOVES, rng.choice([4, 6, 10, len(moves.MOVES)]))
             repertoire += rng.choice([[], [], [branch], [loop], [branch, loop]]) + [state] * 3 * (rng.random() < 0.2)
+            if gradients:
+                repertoire += rng.choice(
+                    [[], [], [detach], [differentiate], [branch, loop] * (1 + len(repertoire) // 9)]
+                )
         draft = Draft(rng, case, serials, repertoire)
         _grow(draft, rng.randint(*steps))
         results = (*case.body.results, *_results(draft))
         body = Block((*case.body.statements, *draft.statements), results)
         try:
-            if any(each.role == "state" for each in draft.inputs):  # which the draft could only make up
+            if gradients:
+                case = _with_gradients(draft, results[len(case.body.results) :])
+            elif any(each.role == "state" for each in draft.inputs):  # which the draft could only make up
                 oracle.expected(replace(case, inputs=tuple(draft.inputs), body=Block(draft.statements, ())))
         except Unfit:
             continue
         case, graphs = replace(case, inputs=(*case.inputs, *draft.inputs), body=body), graphs - 1
     return case
+
+
+def _with_gradients(d, results):
+    """The case, which may now ask for some intermediates of the draft. Most drafts with no gradient are refused."""
+    made = {name for statement in d.statements for name in statement.names}
+    chosen = tuple(x.name for x in d.pool if x.name in made and "float" in x.dtype and d.chance(0.06))
+    wish = replace(d.case.gradients, shows_results=False, intermediates=chosen)
+    alone = replace(d.case, inputs=tuple(d.inputs), body=Block(tuple(d.statements), results), gradients=wish)
+    calls = autograd.expected(alone)
+    require((alone.float_inputs and any(x.any() for call in calls for x in call.results)) or d.chance(0.1))
+    return replace(d.case, gradients=replace(d.case.gradients, intermediates=d.case.gradients.intermediates + chosen))
 
 
 def _domain(seed, rng, large):
@@ -107,6 +127,11 @@ def _results(d):
 
 def _digest(d, x, total):
     """Adds the elements of `x` to a number, each with the weight of its place."""
+    if "float" in total.dtype:  # which passes a gradient on
+        flat = d.cast(d.let(f"{x}.flatten()", x.dtype), total.dtype)
+        terms = f"F.sin({flat} + F.arange({flat}.shape[0]) % 5)"
+        d.let(f"{total} + F.sum({terms}) / ({flat}.shape[0] + 1)", total.dtype, "smooth")
+        return
     x = d.let(f"F.nan_to_num({x}, 1, 2, -2) * 4", x.dtype, "sharp") if "float" in x.dtype else x
     flat = d.cast(d.let(f"{x}.flatten()", x.dtype), "int64")
     d.let(f"{total} + F.sum({flat} * (F.arange({flat}.shape[0]) % 7 + 1))", "int64")
@@ -168,7 +193,8 @@ def branch(d):
 def loop(d):
     starts = [d.pick() for _ in range(d.rng.randint(1, 3))]
     if has_digest := d.chance(0.6):  # without which most work in a body would be dead
-        starts.append(d.let("F.shape_of(F.arange(K))[0]", "int64"))
+        start = d.let("F.shape_of(F.arange(K))[0]", "int64")
+        starts.append(d.cast(start, "float32") if d.case.gradients and d.chance(0.8) else start)
     iterations = str(d.rng.choice([0, 1, 2, 3, 3, "K", "K", "M", "N", "M - 1"]))
     if d.chance(0.2):
         iterations = d.let(f"F.sum({moves.mask(d, d.pick())}) % 4", "int64").name
@@ -238,7 +264,28 @@ def _declare_state(d):
         shape = [d.rng.randint(1, 4) for _ in range(d.rng.randint(0, 2))]
         if length:
             shape.insert(d.rng.randint(0, len(shape)), length)
-        d.inputs.append(Input(f"s{next(d.serials)}", tuple(shape), d.rng.choice(DTYPES), "state"))
+        d.inputs.append(Input(f"s{next(d.serials)}", tuple(shape), d.any_dtype(), "state"))
+
+
+def detach(d):
+    x = d.pick(dtypes=FLOATS)
+    d.let(f"F.detach({x}) * {x}", x.dtype)
+
+
+def differentiate(d):
+    """A gradient in the midst of the graph, and so perhaps in a branch or a loop."""
+    require(d.case.gradients and d.depth < MAX_DEPTH)
+    x = d.let(f"F.watch({(source := d.pick(dtypes=['float32', 'float64']))})", source.dtype)
+    start, d.depth = len(d.statements), d.depth + 1
+    try:
+        _grow(d, d.rng.randint(1, 3))
+    finally:
+        d.depth -= 1
+    y = d.pick(dtypes=[x.dtype])
+    # A gradient that passes through 16 bits is rounded, though the oracle would take the result for exact.
+    require(not any("float16" in line for statement in d.statements[start:] for line in statement.lines()))
+    d.let(f"F.grad({y}, [{x}], {d.like(d.shape(y), y.dtype)})[0]", x.dtype)
 
 
 BY_NAME = {move.__name__: move for move in (*moves.MOVES, branch, loop, state)}
+FOR_GRADIENTS = {"detach": detach, "differentiate": differentiate}

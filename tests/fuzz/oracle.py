@@ -75,12 +75,18 @@ def expected(case, machine=None):
             )
         except (KeyError, NameError) as error:
             raise Unfit from error
-        lengths = {(dim, state[each.name].shape[axis]) for each in case.inputs for axis, dim in each.lengths.items()}
-        require(len(lengths) == len(dict(lengths)))
+        require_equal_lengths(case, state)
     return calls
 
 
+def require_equal_lengths(case, state):
+    lengths = {(dim, state[each.name].shape[axis]) for each in case.inputs for axis, dim in each.lengths.items()}
+    require(len(lengths) == len(dict(lengths)))
+
+
 class Oracle:
+    carries_rounding = False  # a loop can magnify an error past any fixed tolerance
+
     def __init__(self, state):
         self.functions = Functions(state)
 
@@ -137,18 +143,21 @@ class Oracle:
             inner = {**scope, **dict(zip(statement.carries, carries)), statement.counter: torch.tensor(iteration)}
             results = run(statement.body, inner, self)
             for i, (old, new) in enumerate(zip(carries, results)):
-                require(old.ndim == new.ndim and not is_rounded(new))
+                require(old.ndim == new.ndim and (self.carries_rounding or not is_rounded(new)))
                 for axis, (before, after) in enumerate(zip(old.shape, new.shape)):
                     require(after <= MAX_LENGTH if (i, axis) in statement.growth else after == before)
             carries = results[:count]
             for stack, value in zip(stacks, results[count:]):
-                require(value.shape == carries[0].shape and not is_rounded(value))
+                require(value.shape == carries[0].shape and (self.carries_rounding or not is_rounded(value)))
                 stack.append(value)
             if statement.ends_by_data and not results[-1]:
                 break
         # What is collected has the type and shape of the first carry, which tells those of an empty stack.
         empty = carries[0].new_zeros((0, *carries[0].shape))
-        return [*carries, *(torch.stack(stack) if stack else empty for stack in stacks)]
+        stacked = [torch.stack(stack) if stack else empty for stack in stacks]
+        for tensor, stack in zip(stacked, stacks):
+            tensor.rounded = any(map(is_rounded, stack))
+        return [*carries, *stacked]
 
 
 class _Thrifty(torch.overrides.TorchFunctionMode):

@@ -39,14 +39,25 @@ def _simpler(case, message):
 
     results = case.body.results
     yield from (giving(name) for name in variables(message)[:1] if name in results)
+    if differentiated := re.match(r"mismatch: d+ (\w+)", message):
+        users = [name for name in results if re.search(rf"\b{differentiated[1]}\b", _text(giving(name).body))]
+        yield from (giving(*part) for part in (*zip(users), users) if part)
     if len(results) > 1:
         yield from (giving(*part) for part in (results[: len(results) // 2], results[len(results) // 2 :]))
         yield from (giving(*results[:i], *results[i + 1 :]) for i in range(len(results)))
+    if wish := case.gradients:
+        named = tuple(name for name in wish.intermediates if name in variables(message)[:1])
+        for change in ({"intermediates": named}, {"order": 1}, {"pressure": 0}, {"shows_results": False}):
+            yield replace(case, gradients=replace(wish, **change))
     yield replace(case, options={}, joint_limit=None)
     yield from (replace(case, options={name: value}) for name, value in case.options.items())
     yield from (giving(name) for statement in case.body.statements for name in statement.names)
     yield from (replace(case, body=body) for body in _simpler_blocks(case.body, _dtypes(case)))
     yield from (replace(case, points=(point,)) for point in case.points)
+
+
+def _text(block):
+    return "\n".join(_pruned(block).lines())
 
 
 def _simpler_blocks(block, dtypes):
@@ -87,7 +98,7 @@ def _dtypes(case):
 
 def _without_dead_code(case):
     body = _pruned(case.body)
-    used = {"v0", "v1", "v2", *re.findall(r"\w+", "\n".join(body.lines()))}
+    used = {"v0", "v1", "v2", *re.findall(r"\w+", _text(body))}
     return replace(case, body=body, inputs=tuple(x for x in case.inputs if x.name in used))
 
 

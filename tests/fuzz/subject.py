@@ -1,14 +1,18 @@
 """Builds a case with nox's public API."""
 
+import functools
+from unittest import mock
+
 import sympy
 
 import nox
+from nox.autodiff import add_gradients
 from nox.functional.support import emit
 from nox.graph.custom_op import Op
 from nox.graph.scope import current
 from nox.ops.linear import Matmul
-from tests.fuzz import forests, oracle
-from tests.fuzz.case import MAX_LENGTH, run
+from tests.fuzz import autograd, forests, oracle
+from tests.fuzz.case import MAX_LENGTH, Block, run
 
 
 def lengths(case):
@@ -33,13 +37,49 @@ def build(case):
         for each in case.inputs:
             if each.role == "constant":
                 scope[each.name] = nox.constant(oracle.sample(each, case.seed, {}).to(nox.DataType(each.dtype).torch))
-        for name, result in zip(output_names(case), run(case.body, {**scope, **dims}, _Machine())):
-            graph.add_output(result, name)
+        scope |= {key: graph.get_state(key) for key in state if case.gradients}
+        block = Block(case.body.statements, (*case.body.results, *(case.wanted if case.gradients else ())))
+        found = dict(zip(block.results, run(block, {**scope, **dims}, _Machine())))
+        if case.gradients:
+            found |= gradients(case, found)
+        for name, label in zip(output_names(case), case.outputs):
+            if label in found:
+                graph.add_output(found[label], name)
     return graph
 
 
+def gradients(case, found):
+    """By their names in `case.outputs`. nox may refuse an intermediate that it cannot tell from another tensor."""
+
+    def loss(terms):
+        total = nox.constant(0.0).cast("float64")
+        for name, y in terms.items():
+            if y.dtype.is_float:
+                flat, table = y.flatten(), autograd.weights(case.seed, name)
+                weights = nox.constant(table)[nox.arange(flat.shape[0]) % len(table)].cast(y.dtype)
+                total = total + (flat * weights).sum().cast("float64")
+        return total
+
+    def of(output, names, prefix):
+        return dict(zip((f"{prefix} {name}" for name in names), nox.grad(output, [found[name] for name in names])))
+
+    under_pressure = functools.partial(add_gradients, pressure=case.gradients.pressure)
+    with mock.patch("nox.functional.gradients.add_gradients", under_pressure):
+        total = loss({name: found[name] for name in case.body.results})
+        grads = of(total, case.float_inputs, "d")
+        if case.gradients.order == 2:
+            grads |= of(loss(grads), case.float_inputs, "dd")
+        for name in case.wanted[len(case.float_inputs) :]:
+            try:
+                grads |= of(total, [name], "d")
+            except nox.UnsupportedError as error:
+                if "nox.watch" not in str(error):
+                    raise
+    return grads
+
+
 def output_names(case):
-    return [f"y{i}" for i in range(len(case.body.results))]
+    return [f"y{i}" for i in range(len(case.outputs))]
 
 
 class ReverseAxes(Op):

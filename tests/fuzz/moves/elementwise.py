@@ -89,4 +89,4 @@ def from_dims(d):
 @move(1)
 def custom(d):
     x = d.pick()
-    d.let(f"F.reverse_axes({x})", x.dtype)
+    d.let(f"F.reverse_axes({f'F.detach({x})' if d.case.gradients else x})", x.dtype)

@@ -25,7 +25,11 @@ def parameters(d, shape, storage, result, axes, flavour="small", blocked=None):
     scale = 1
     if result != "int32":
         unit, nature = (1, "plain") if flavour == "small" else (2**-8, "smooth")
-        scale = d.let(f"F.cast(({exponent} & 1) + 1, {result!r}) * {unit}", result, nature)
+        steps = f"F.cast(({exponent} & 1) + 1, {result!r})"
+        if d.case.gradients and d.chance(0.3):  # a scale that gets a gradient
+            trained = d.like(grid, result, fresh=True)
+            steps = f"({steps} + {trained} - F.detach({trained}))"
+        scale = d.let(f"{steps} * {unit}", result, nature)
     zero = d.like(grid, storage, flavour=flavour, constant=known) if d.chance(0.6) else d.rng.choice([None, 3])
     return f"{scale}, {zero}, {axis}, {block}"
 

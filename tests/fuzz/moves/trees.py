@@ -9,6 +9,7 @@ def walk_trees(d):
     x, rng = d.pick(2, PRECISE), d.rng
     first, *others = d.shape(x)
     x = d.let(f"{x}.reshape([{first}, {' * '.join(map(str, others))}])", x.dtype)
+    x = d.let(f"F.detach({x})", x.dtype) if d.case.gradients else x
     rows, features = d.shape(x)
     count, targets = rng.choice([1, 2, 3, 7, 8, 11, 30, 600]), rng.choice([1, 1, 2, 3, 17, 40])
     require(min(features.values) and max(rows.values) * count <= 20_000)  # the oracle takes them one by one
