@@ -16,6 +16,7 @@ MAX_DEPTH = 3
 
 _RANGES = [(0, 5), (0, 9), (1, 6), (1, 12), (2, 7), (0, 1), (1, 2), [2, 4, 8], [1, 5], (3, 20)]
 _LARGE_RANGES = [(1, 70), (0, 140), (1, 300), (0, 1100), (1, 40_000)]
+_ATTENTION = r"softmax\(.*\) @ |segment_attention"  # which has no second gradient
 # An append may be done in place. The others only look like one.
 _EXTENSIONS = [
     *["F.cat([{old}, {more}], {axis})"] * 20,
@@ -64,6 +65,7 @@ def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10), gradients=False
 
 def _with_gradients(d, results):
     """The case, which may now ask for some intermediates of the draft. Most drafts with no gradient are refused."""
+    require(d.case.gradients.order == 1 or not _holds(d.statements, _ATTENTION))
     made = {name for statement in d.statements for name in statement.names}
     chosen = tuple(x.name for x in d.pool if x.name in made and "float" in x.dtype and d.chance(0.06))
     wish = replace(d.case.gradients, shows_results=False, intermediates=chosen)
@@ -71,6 +73,10 @@ def _with_gradients(d, results):
     calls = autograd.expected(alone)
     require((alone.float_inputs and any(x.any() for call in calls for x in call.results)) or d.chance(0.1))
     return replace(d.case, gradients=replace(d.case.gradients, intermediates=d.case.gradients.intermediates + chosen))
+
+
+def _holds(statements, pattern):
+    return any(re.search(pattern, line) for statement in statements for line in statement.lines())
 
 
 def _domain(seed, rng, large):
@@ -220,7 +226,7 @@ def loop(d):
                 results.append(digest)
             else:
                 results.append(carry if d.chance(0.1) else _shaped_as(d, carry))
-        if growth or any("set_state" in line for statement in statements for line in statement.lines()):
+        if growth or _holds(statements, "set_state"):
             results = [x if i in dict(growth) else _kept_from_growing(d, x, carries[i]) for i, x in enumerate(results)]
         for _ in range(d.rng.choice([0, 0, 1, 2])):
             collected = _shaped_as(d, carries[0])
@@ -283,7 +289,7 @@ def differentiate(d):
         d.depth -= 1
     y = d.pick(dtypes=[x.dtype])
     # A gradient that passes through 16 bits is rounded, though the oracle would take the result for exact.
-    require(not any("float16" in line for statement in d.statements[start:] for line in statement.lines()))
+    require(not _holds(d.statements[start:], f"float16|{_ATTENTION}"))
     d.let(f"F.grad({y}, [{x}], {d.like(d.shape(y), y.dtype)})[0]", x.dtype)
 
 
