@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from nox import symbolic as S
-from nox.autodiff.draft import Draft, Sweep
+from nox.autodiff.draft import Draft, Sweep, behind_checks
 from nox.autodiff.recompute import split
 from nox.autodiff.sums import zeros_like
 from nox.ir.control import If, Merge
@@ -38,6 +38,7 @@ def through_branch(
         forward, behind, kept = split(draft, region.nodes, (), totals)
         builders[side].nodes[:0] = forward
         local = Region((), tuple(forward), ()).binds
+        behind = behind_checks(behind, forward, local)
         used = frozenset[Sym]().union(*(each.symbols for each in (*behind.nodes, *behind.params, *behind.results)))
         # The other branch gives tensors with no elements, and 0 for each integer.
         extents = [*S.ordered(used & local), *(n for x in kept for n in x.shape if not isinstance(n, int))]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 
+from nox import symbolic as S
 from nox.autodiff.sums import Parts
-from nox.ir.graph import Node, TensorType, Value
+from nox.ir.control import Check
+from nox.ir.graph import Node, Region, TensorType, Value
 from nox.ops.builder import Builder, Context
+from nox.symbolic import Sym
 
 
 @dataclass
@@ -33,6 +36,19 @@ class Draft:
 
 Sweep = Callable[[Draft, Sequence[Node]], None]
 """Takes the gradients that the draft has for results of these nodes back to their operands."""
+
+
+def behind_checks(backward: Region, forward: Sequence[Node], local: Set[Sym]) -> Region:
+    """The backward form of a region, which starts by saying what the region's checks found out about outer dims.
+
+    They hold only where the region ran. Unless passes see them, they may hoist or fold a node that relies on one.
+    """
+    known = [
+        Node(replace(node.op, message=(), is_known=True), (), (), node.origin)
+        for node in forward
+        if isinstance(node.op, Check) and not S.symbols(node.op.condition) <= local
+    ]
+    return replace(backward, nodes=(*known, *backward.nodes))
 
 
 def edited(nodes: Sequence[Node], replaced: Mapping[Node, Sequence[Node]]) -> list[Node]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nox import symbolic as S
-from nox.autodiff.draft import Draft, Sweep
+from nox.autodiff.draft import Draft, Sweep, behind_checks
 from nox.autodiff.recompute import split
 from nox.autodiff.sums import padded, padding_axis, total, zeros_like
 from nox.dtypes import DataType
@@ -70,6 +70,7 @@ def through_loop(
 
     forward, behind, kept = split(draft, body.nodes, body.params, [*nexts, *collected])
     changing |= Region((), tuple(forward), ()).binds
+    behind = behind_checks(behind, forward, changing)
     used = frozenset[Sym]().union(*(each.symbols for each in (*behind.nodes, *behind.results)))
     integers = S.ordered(used & changing - {op.counter})
     node, stacks = _collecting(b, node, forward, kept, integers, changing)

@@ -40,7 +40,8 @@ def _prune(region: Region, params: Sequence[Value], results: Sequence[Value], li
 
 def _must_run(node: Node) -> bool:
     inner = (each for region in node.op.regions for each in region.walk())
-    return node.has_effect or any(isinstance(each.op, Check) for each in (node, *inner))
+    may_fail = any(isinstance(each.op, Check) and not each.op.is_known for each in inner)
+    return node.has_effect or isinstance(node.op, Check) or may_fail
 
 
 def _prune_if(node: Node, op: If, live: Live, pruned: Pruned) -> Node:

@@ -167,3 +167,19 @@ def test_a_loop_with_no_bound_is_refused():
     )
     with pytest.raises(nox.DomainError, match="more than 2 iterations"):
         module(torch.zeros(1))
+
+
+def test_the_gradient_of_a_loop_that_never_runs_reads_nothing_that_its_body_would_check(target):
+    def reads_a_row(x, w, h):
+        return repeat(h.shape[0] - 1, [h], lambda i, h: [(h * w[x.shape[0] * 2**30].sum()).sin()])[0]
+
+    points = [{N: 6, M: 1}, {N: 0, M: 3}]  # at the first, that row lies far outside the process
+    check_gradients(reads_a_row, *SHAPES, domain=DOMAIN, points=points, **target)
+
+
+def test_a_gear_compiles_though_the_gradient_of_a_branch_does_not_fit_it():
+    def reads_a_row(x, w, h):
+        return branch(h.sum() > 1e9, lambda: (h * x[3]).sin(), lambda: h * h)
+
+    points = [{N: 0, M: 1}]
+    check_gradients(reads_a_row, *SHAPES, domain=DOMAIN, points=points, gears=points, backend="c")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import traceback
 from collections import Counter
 
@@ -43,7 +44,7 @@ def tally(case, check, device="cpu"):
             if difference := _latest.difference(name, call, found.cpu(), right, counts):
                 return f"mismatch: {name} at {call.point}: {difference}", counts
     except Exception as error:
-        if isinstance(error, nox.UnsupportedError) and "the gradient of attention has no gradient" in str(error):
+        if isinstance(error, nox.UnsupportedError) and re.search("attention(_gradient)? has no gradient", str(error)):
             return None, Counter(["cases refused for a second gradient of attention"])
         return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}", counts
     return None, counts
