@@ -64,6 +64,9 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz --sanitize --graphs 600 $(ARGS)
 	$(BIN)/python -m tests.fuzz --export --graphs 1000 $(ARGS)
 	$(BIN)/python -m tests.fuzz --export --sanitize --graphs 300 $(ARGS)
+	$(BIN)/python -m tests.fuzz --gradients --backend c --graphs 2000 $(ARGS)
+	$(BIN)/python -m tests.fuzz --gradients --backend triton --graphs 300 $(ARGS)
+	$(BIN)/python -m tests.fuzz --gradients --sanitize --graphs 300 $(ARGS)
 	$(BIN)/python -m tests.fuzz --planted
 	NOX_FUZZ_CASES=20000 $(BIN)/python -m pytest tests/parsers
 

@@ -58,7 +58,7 @@ class Hunt:
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
         backend = self.arguments.backend
         if self.arguments.gradients:
-            return list(dict.fromkeys([backend, "reference"]))
+            return list(dict.fromkeys([backend, "reference", *(["onnx on reference"] if seed % 4 == 0 else [])]))
         importing = {0: [f"onnx on {backend}"], 8: ["onnx on reference"]}.get(seed % 16, [])
         return list(dict.fromkeys([backend, "reference", *(["onnxruntime"] if seed % 2 == 0 else []), *importing]))
 

@@ -44,7 +44,6 @@ class Allowance:
     def __init__(self, case, call, state_before):
         self._arguments, self._right = (case, call.point, call.given, state_before), call.results
         self.of, self.rounds = [torch.zeros(each.shape, dtype=torch.float64) for each in call.results], 0
-        self.widen()
 
     def widen(self):
         """Runs the call with some noise and with its opposite, so that every near tie falls both ways."""

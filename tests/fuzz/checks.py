@@ -35,6 +35,8 @@ def examine(case, check, device="cpu"):
 def tally(case, check, device="cpu"):
     """The same, with a count of each kind of result."""
     global _latest
+    if case.gradients and check.startswith("onnx"):
+        case = onnx_model.differentiable(case)
     if not _latest or (_latest.case, _latest.device) != (case, device):
         _latest = (_GradientTrial if case.gradients else _Trial)(case, device)
     counts = Counter()
@@ -89,6 +91,8 @@ class _Trial:
         if check.startswith("onnx"):
             case = onnx_model.widened(self.case)
             graph = onnx_model.load(self.model, case)
+            if case.gradients:
+                subject.add_gradients_to_imported(graph, case)
         else:
             case, graph = self.case, self.graph
         compile = sanitizers.compile if check.startswith("sanitized") else nox.compile
@@ -137,8 +141,8 @@ class _GradientTrial(_Trial):
     def difference(self, name, call, found, right, counts):
         if name in call.state or not right.is_floating_point() or found.shape != right.shape:
             return _difference(found, right)
-        allowance = self.allowances[id(call)]
-        allowed, error = allowance.of[self.case.outputs.index(name)], (found - right).abs()
+        allowance, error = self.allowances[id(call)], (found - right).abs()
+        allowed = allowance.of[self.case.outputs.index(name)]
         while (is_wrong := ~(error <= allowed) & allowed.isfinite()).any() and allowance.rounds < _MOST_NOISE_ROUNDS:
             allowance.widen()
         if name[0] == "d":

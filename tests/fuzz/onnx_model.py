@@ -1,6 +1,7 @@
 """Writes as an ONNX model those results of a case that ONNX can express, and runs it in ONNX Runtime."""
 
 import copy
+import itertools
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -21,6 +22,14 @@ def widened(case):
     return replace(case, inputs=tuple(replace(x, dtype=widest(x.dtype)) for x in case.inputs if x.role != "state"))
 
 
+def differentiable(case):
+    """The part of a case with gradients that ONNX can express. Its gradients follow the results as outputs."""
+    wish = replace(case.gradients, shows_results=True, intermediates=())
+    written = {each.name for each in write(case).graph.output}
+    results = tuple(name for i, name in enumerate(case.body.results) if f"y{i}" in written)
+    return replace(case, body=replace(case.body, results=results), gradients=wish)
+
+
 def write(case):
     writer, scope, inputs = _Writer(), {}, []
     for x in case.inputs:
@@ -31,7 +40,7 @@ def write(case):
         elif x.role == "constant":
             scope[x.name] = writer.F.lift(oracle.sample(x, case.seed, {}).numpy(), dtype)
     dims = {name: scope[anchor.name].shape[0] for name, anchor in zip(case.ranges, case.inputs)}
-    results = zip(subject.output_names(case), run_block(case.body, scope | dims, writer))
+    results = zip((f"y{i}" for i in itertools.count()), run_block(case.body, scope | dims, writer))
     outputs = [writer.output(value, name) for name, value in results if value]
     graph = helper.make_graph(writer.F.nodes, "fuzz", inputs, outputs)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)

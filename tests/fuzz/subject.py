@@ -48,6 +48,16 @@ def build(case):
     return graph
 
 
+def add_gradients_to_imported(graph, case):
+    """The case is one from `onnx_model.differentiable`. Its model has no state, and so no gradients for any."""
+    found = dict(zip(case.body.results, graph.outputs)) | {each.name: each for each in graph.inputs}
+    with graph:
+        grads = gradients(case, found)
+        for name, label in zip(output_names(case), case.outputs):
+            if label in grads:
+                graph.add_output(grads[label], name)
+
+
 def gradients(case, found):
     """By their names in `case.outputs`. nox may refuse an intermediate that it cannot tell from another tensor."""
 
@@ -61,6 +71,7 @@ def gradients(case, found):
         return total
 
     def of(output, names, prefix):
+        names = [name for name in names if name in found]
         return dict(zip((f"{prefix} {name}" for name in names), nox.grad(output, [found[name] for name in names])))
 
     under_pressure = functools.partial(add_gradients, pressure=case.gradients.pressure)
