@@ -34,7 +34,7 @@ Traced = tuple[Step, list[Value]]
 
 
 def recover_attention(b: Builder, match: Match) -> Value | None:
-    return _recovered(b, *match.inputs, Builder.emit) if isinstance(match.op, Matmul) else None
+    return _recovered(b, *match.inputs, Builder.emit, lambda _: False) if isinstance(match.op, Matmul) else None
 
 
 def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Value | None:
@@ -45,11 +45,13 @@ def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Val
             q, scale = cast(b, (term(b, q) * scale).value, q.dtype), b.scalar(1, scale.dtype, scale.device)
         return _with_statistics(b, node.op, q, k, v, *offsets, scale)
     if isinstance(node.op, Matmul) and not any(0 in x.shape for x in node.inputs):
-        return _recovered(b, *node.inputs, _with_statistics)
+        return _recovered(b, *node.inputs, _with_statistics, varies)
     return None
 
 
-def _recovered(b: Builder, weights: Value, v: Value, emit: Callable[..., Value]) -> Value | None:
+def _recovered(
+    b: Builder, weights: Value, v: Value, emit: Callable[..., Value], varies: Callable[[Value], bool]
+) -> Value | None:
     """`weights @ v` by way of `emit(b, attention, *operands)`, if it is attention."""
     if weights.dtype.compute is not DataType.FLOAT32:
         return None
@@ -69,7 +71,7 @@ def _recovered(b: Builder, weights: Value, v: Value, emit: Callable[..., Value])
         return None
     if q.dtype is not v.dtype or v.shape[-2] == 0:
         return None
-    k, v = (_unwidened(b, x) for x in (k, v))
+    k, v = (x if varies(x) else _unwidened(b, x) for x in (k, v))  # a gradient is summed before it is narrowed
     q, k = (views.reshape(b, x, batch + x.shape[-2:]) for x in (q, views.move_axis(b, k, -1, -2)))
     others = [*(x for _, own in steps for x in own), *factors]
     extras = [views.reshape(b, x, weights.shape) for x in others]

@@ -95,3 +95,14 @@ def test_both_passes_drop_the_same_weights_and_each_call_others(form, backend):
         assert_results(found, [y.detach(), *torch.autograd.grad(y, leaves, grad)], 2e-5, 2e-5)
         assert queries == 1 or abs(kept[..., is_seen].float().mean() - 0.75) < 0.02
     assert abs((masks[0] == masks[1])[..., 40:, :].float().mean() - 0.625) < 0.03
+
+
+def test_the_gradient_of_shared_16_bit_values_is_rounded_only_after_its_sum():
+    def function(F, q, k, v):
+        result = (q @ k.transpose(-1, -2)).softmax(-1) @ v.to(torch.float32).expand([2, -1, -1])
+        return (nox if F is nox else torch.autograd).grad((result[0] * 257 - result[1] * 256).sum(), [v])
+
+    inputs = [torch.zeros(2, 4, 8), torch.zeros(2, 4, 8), torch.ones(1, 4, 8, dtype=torch.bfloat16)]
+    graph = trace(lambda *x: function(nox, *x), (2, 4, 8), (2, 4, 8), ((1, 4, 8), "bfloat16"))
+    (found,) = nox.compile(graph, backend="reference")(*inputs).values()
+    assert torch.equal(found, function(torch, *(x.requires_grad_() for x in inputs))[0])

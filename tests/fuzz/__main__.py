@@ -111,7 +111,7 @@ class Hunt:
 def main():
     arguments = parse()
     with tempfile.TemporaryDirectory(prefix="nox-fuzz-") as os.environ["NOX_CACHE_DIR"]:
-        return planted.main() if arguments.planted else hunt(arguments)
+        return planted.main(arguments.gradients) if arguments.planted else hunt(arguments)
 
 
 def hunt(arguments):

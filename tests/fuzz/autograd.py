@@ -69,7 +69,9 @@ def _call(case, point, given, state, noise=None):
         for order in range(1, case.gradients.order + 1):
             names = case.wanted if order == 1 else case.float_inputs
             grads = _gradients(case.seed, terms, [found[name] for name in names], order < case.gradients.order)
-            found |= {f"{'d' * order} {name}": grad for name, grad in zip(names, grads)}
+            for name, grad in zip(names, grads):  # whose last sum is rounded too
+                error = noise.like(grad, _dtype(found[name])) * grad.detach().abs() if noise else 0
+                found[f"{'d' * order} {name}"] = grad + error
             terms = {f"d {name}": found[f"d {name}"] for name in case.float_inputs}
     except (KeyError, NameError, RuntimeError) as error:
         raise Unfit from error

@@ -92,7 +92,7 @@ class _Trial:
             case = onnx_model.widened(self.case)
             graph = onnx_model.load(self.model, case)
             if case.gradients:
-                subject.add_gradients_to_imported(graph, case)
+                subject.add_gradients_to_imported(graph, self.case)
         else:
             case, graph = self.case, self.graph
         compile = sanitizers.compile if check.startswith("sanitized") else nox.compile

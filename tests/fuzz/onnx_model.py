@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 import nox
 from tests.fuzz import oracle, subject
-from tests.fuzz.case import MAX_LENGTH, variables
+from tests.fuzz.case import MAX_LENGTH, Unfit, variables
 from tests.fuzz.case import run as run_block
 from tests.fuzz.onnx_functions import TYPES, Functions, Inexpressible, Value, widest
 
@@ -25,7 +25,10 @@ def widened(case):
 def differentiable(case):
     """The part of a case with gradients that ONNX can express. Its gradients follow the results as outputs."""
     wish = replace(case.gradients, shows_results=True, intermediates=())
-    written = {each.name for each in write(case).graph.output}
+    try:
+        written = {each.name for each in write(case).graph.output}
+    except KeyError as error:  # the shrinker has dropped a variable
+        raise Unfit from error
     results = tuple(name for i, name in enumerate(case.body.results) if f"y{i}" in written)
     return replace(case, body=replace(case.body, results=results), gradients=wish)
 
