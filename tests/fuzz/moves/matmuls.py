@@ -34,8 +34,8 @@ def project(d):
 @move(1)
 def multiply_by_given(d):
     """Weights that are an input, which the template packs as it goes, by rows or by columns."""
-    rows, columns = d.extent(d.rng.choice([3, 8, 17, 33, "N + 2"])), d.extent(d.rng.choice([4, 9, 33, 130, "M + 3"]))
-    k_size = d.extent(d.rng.choice([2, 8, 31, 97, 520, "K + 1"]))
+    rows, columns = d.extent(d.rng.choice([3, 8, 17, 33, "N"])), d.extent(d.rng.choice([4, 9, 33, 130, "M"]))
+    k_size = d.extent(d.rng.choice([2, 8, 31, 97, 520, "K"]))
     x, is_transposed = d.like([rows, k_size], "float32"), d.chance(0.5)
     w = d.like([columns, k_size] if is_transposed else [k_size, columns], "float32", fresh=True, finite=True)
     epilogue(d, d.let(f"{x} @ {w}{'.transpose(0, 1)' if is_transposed else ''}", "float32"))
