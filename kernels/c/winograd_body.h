@@ -96,6 +96,18 @@ NOX_INLINE void gather(const int outputs, const float *planes, int64_t plane_str
     }
 }
 
+void nox_sort_tiles(int outputs, int64_t height, int64_t breadth, int64_t first, int64_t last, nox_tile *tiles, int64_t *ends) {
+    ends[0] = ends[1] = ends[2] = ends[3] = 0;
+    for (int place = 0; place < last - first; place++) {
+        nox_tile tile = nox_tile_at(outputs, height, breadth, first + place);
+        const int kind = tile.height == outputs ? tile.breadth == outputs : 2 + (tile.breadth < outputs);
+        for (int later = 3; later > kind; later--) /* each makes room by moving its first tile to its end */
+            if (ends[later]++ > ends[later - 1]) tiles[ends[later] - 1] = tiles[ends[later - 1]];
+        tile.place = place;
+        tiles[ends[kind]++] = tile;
+    }
+}
+
 bool nox_winograd_spread(int outputs, int height, int breadth, const float *const *pixels, int64_t channels, float *planes,
                          int64_t plane_stride) {
     if (outputs == 2) return spread(2, height, breadth, pixels, channels, planes, plane_stride);

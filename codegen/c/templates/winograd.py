@@ -92,9 +92,14 @@ def best_tile_at_run_time(op: Conv, x: Shape, weight: Shape) -> int | None:
     batch, ranges = S.bounds(x[0])[1], [S.bounds(n) for n in op.counts(x[2:], (3, 3))]
     sizes = [[max(high - less, low) for low, high in ranges] for less in range(max(_POINTS))]
 
+    def cost_at(outputs: int, size: Sequence[int]) -> float:
+        tiles = [-(-n // outputs) for n in size]
+        points = math.prod(max(n, (outputs - 1) * count) + 2 * count for n, count in zip(size, tiles))
+        transforms = _ROWS_PER_TRANSFORM + batch * math.prod(tiles) * _transform_cost(weight)
+        return batch * points + (outputs + 2) ** 2 * transforms
+
     def cost(outputs: int) -> float:
-        tiles = batch * statistics.fmean(math.prod(-(-n // outputs) for n in each) for each in sizes)
-        return (outputs + 2) ** 2 * (_ROWS_PER_TRANSFORM + tiles * (1 + _transform_cost(weight)))
+        return statistics.fmean(cost_at(outputs, each) for each in sizes)
 
     best, pixels = min(_POINTS, key=cost), batch * statistics.fmean(map(math.prod, sizes))
     return best if cost(best) < 0.85 * 9 * (pixels + 2 * _ROWS_PER_TRANSFORM) else None  # the direct sum packs them
