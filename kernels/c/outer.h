@@ -15,13 +15,6 @@ typedef struct {
 
 NOX_KERNEL void nox_sum_outer_products(const nox_outer_products *products);
 
-/* Adds the sums to as many totals, or starts the totals with them. The sums then hold the totals, rounded. */
-NOX_INLINE void nox_total_outer_products(const nox_outer_products *p, double *totals, bool resume) {
-    for (int64_t line = 0; line < p->rows * p->width; line += p->width)
-#pragma omp simd
-        for (int64_t at = line; at < line + p->columns; at++) p->sums[at] = (float)(totals[at] = (resume ? totals[at] : 0) + p->sums[at]);
-}
-
 /* Copies `rows` elements of each of `k_size` lines into strips, each of which is dense. */
 NOX_KERNEL void nox_pack_strips(const float *const *sources, int64_t k_size, int64_t rows, float *strips);
 

@@ -6,7 +6,7 @@ NOX_INLINE void outer_line(vector (*sums)[NOX_VECTORS], const float *left, const
     vector line[NOX_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) line[v] = ((const vector *)right)[v];
     UNROLLED for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += line[v] * left[r];
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = plus_product(sums[r][v], line[v], in_each_lane(left[r]));
 }
 
 NOX_INLINE void outer_tile(const nox_outer_products *p, const float *left, const float *right, float *target, const int height,
