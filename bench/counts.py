@@ -19,7 +19,7 @@ from nox.graph.freeze import freeze
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
 from nox.ir.kernel import extent
-from nox.ops.attention import Attention
+from nox.ops.attention import Attention, AttentionGradient
 from nox.ops.indexing import Gather
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.passes.dead_code import remove_dead_code
@@ -27,7 +27,7 @@ from nox.passes.precision import lower_precision
 from nox.runtime import program as P
 
 ARCHITECTURES = ("sm_80", "sm_90")
-MULTIPLYING = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention
+MULTIPLYING = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | AttentionGradient
 Work = tuple[P.Launch | P.Call, Mapping[S.Sym, int]]
 """A launch or an external call, and the host's integers at that moment."""
 

@@ -14,7 +14,7 @@ from nox.codegen.attention_masks import LARGEST_SCORE, VisibleKeys, visible_keys
 from nox.codegen.render import indented
 from nox.codegen.triton import spelling
 from nox.codegen.triton.body import TritonBody
-from nox.codegen.triton.frame import defined
+from nox.codegen.triton.frame import conjunction, defined
 from nox.codegen.triton.tile import ACROSS, Side, Tile
 from nox.dtypes import DataType
 from nox.ir.kernel import ScoreModifier
@@ -87,22 +87,23 @@ def visit_queries(
     queries = Side(frame, "m", m.axes, _CHECKED_KEYS, ACROSS)
     own, lines, limits = TritonBody(Tile(frame, queries)), [], []
     if visible.begin is not None:
-        limits.append(f"({frame.dim(visible.begin)} < {first_key} + {n.size})")
+        limits.append(f"{frame.dim(visible.begin)} < {first_key} + {n.size}")
     if visible.end is not None:
-        limits.append(f"({frame.dim(visible.end)} > {first_key})")
-    reasons = [" & ".join(limits)]
+        limits.append(f"{frame.dim(visible.end)} > {first_key}")
+    reasons = [conjunction(limits)]
     if visible.unless:
-        reasons.append(f"(({own.text(visible.unless[0]).code}) == {visible.unless[1]:d})")
+        reasons.append(f"({own.text(visible.unless[0]).code}) == {visible.unless[1]:d}")
     if visible.least_peak is not None:
-        reasons.append(f"({_is_low(peak(queries), visible.least_peak)})")
+        reasons.append(_is_low(peak(queries), visible.least_peak))
     if visible.biases:
         of_keys = TritonBody(Tile(frame, n))
         is_huge = _is_huge(of_keys, visible)
         lines += [*of_keys.lines, f"is_unmasked = {_for_any(n, is_huge)}"]
         reasons.append("is_unmasked")
+    any_reason = reasons[0] if len(reasons) == 1 else " | ".join(f"({each})" for each in reasons)
     scanning = [
         *own.lines,
-        f"sees = ({' | '.join(reasons)}) & (m < {stop})",
+        f"sees = {conjunction([any_reason, f'm < {stop}'])}",
         "earliest = tl.minimum(earliest, tl.min(tl.where(sees, m, earliest)))",
         "end = tl.maximum(end, tl.max(tl.where(sees, m + 1, end)))",
     ]

@@ -49,8 +49,8 @@ _GRADIENT_TILES = {
     (2, 64): [Variant((64, 32), 4, 2), Variant((32, 32), 4, 2)],
     (2, 128): [Variant((64, 16), 4, 2), Variant((32, 32), 4, 2)],
     (2, 256): [Variant((16, 16), 4, 1)],
-    (4, 32): [Variant((32, 32), 4, 2), Variant((64, 16), 4, 2)],
-    (4, 64): [Variant((32, 16), 4, 2), Variant((16, 32), 4, 2)],
+    (4, 32): [Variant((32, 16), 4, 2), Variant((16, 32), 4, 2)],
+    (4, 64): [Variant((32, 16), 4, 2), Variant((16, 16), 4, 2)],
     (4, 128): [Variant((16, 16), 4, 1)],
     (4, 256): [Variant((16, 16), 8, 1)],
 }
@@ -96,18 +96,18 @@ def _high_tiles(kernel: Kernel, settings: Settings) -> list[Variant]:
     return list(map(fitted, options))
 
 
-def gradient_variants(kernel: Kernel, settings: Settings) -> list[Variant]:
-    q, k, v = _operands(kernel)[3:6]
-    sizes = [
-        longest(axes, settings)
-        for axes in (kernel.rows[-2:-1], max(q.axes[-2:-1], k.axes[-2:-1], key=lambda each: each[0].hi))
-    ]
-    scale = 2 if settings.interpreted else 1
+def gradient_variants(kernel: Kernel, settings: Settings, others: Dim, terms: Dim) -> list[Variant]:
+    """A program passes `others` rows for each member of a group, and each of its sums has `terms` in all."""
+    q, _, v = _operands(kernel)[3:6]
     options = _GRADIENT_TILES[_kind_of(q, v, settings)]
-    tiles = (
-        replace(each, tile=tuple(_fitted(side * scale, n) for side, n in zip(each.tile, sizes))) for each in options
+    if q.dtype is DataType.FLOAT32 and template.section(q.dtype, settings.domain.maximum(terms), SMALLEST_SIDE):
+        options = options[-1:]  # a higher one leaves no registers for the banked sums
+    sizes, scale = (
+        (longest(kernel.rows[-2:-1], settings), settings.domain.maximum(others)),
+        2 if settings.interpreted else 1,
     )
-    return list(dict.fromkeys(tiles))
+    tiles = (tuple(_fitted(side * scale, n) for side, n in zip(each.tile, sizes)) for each in options)
+    return list(dict.fromkeys(replace(each, tile=tile) for each, tile in zip(options, tiles)))
 
 
 def by_size(kernel: Kernel, settings: Settings) -> list[tuple[Dim, Variant]]:

@@ -34,7 +34,7 @@ from nox.runtime.program import Launch
 from nox.symbolic import Dim, Sym
 
 _VARIABLES = (
-    "m n other_down d e q k v g start turn member other_begin other_stop scores powers products slopes terms "
+    "m n other_down d e q k v g start turn member other_begin other_stop scores below powers products slopes terms "
     "peak total shift inverse mean sums"
 )
 
@@ -64,6 +64,17 @@ def lower(b: Builder, match: Match) -> Sequence[Value] | None:
     of_queries, *of_keys = (b.emit(OneGradient(op.forward, operand), grad, mean, *others) for operand in range(3))
     merged = (b.emit(views.Reshape((*x.shape[:-3], *x.shape[-2:])), x) for x in of_keys)
     return [of_queries, *(views.move_axis(b, x, -2, -3) for x in merged)]
+
+
+def variants(kernel: Kernel, settings: Settings) -> list[Variant]:
+    return attention_tiles.gradient_variants(kernel, settings, *_passed(kernel))
+
+
+def _passed(kernel: Kernel) -> tuple[Dim, Dim]:
+    """The rows of the side that a program passes: those of one member, and all."""
+    assert kernel.template and isinstance(kernel.template.op, OneGradient)
+    (*_, members, queries, _), keys = kernel.template.operands[3].shape, kernel.template.operands[4].shape[-2]
+    return (keys, keys) if kernel.template.op.operand == 0 else (queries, members * queries)
 
 
 def print_gradient(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
@@ -144,16 +155,15 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
 
     start, order = frame.widened("start"), 1 if owns_queries else -1
     used = "q k g shift inverse" if op.operand == 2 else "q k g v shift inverse mean"
-    terms_in_all = settings.domain.maximum(other.extent * (1 if owns_queries else extent(member)))
     loop = template.lines_of(
         "attention_gradient",
         resident=template.assignments(resident, used),
         height=height,
         width=width if op.operand == 2 else depth,
         step=step,
-        section=template.section(q.dtype, terms_in_all, step),
+        section=template.section(q.dtype, settings.domain.maximum(_passed(kernel)[1]), step),
         members=members,
-        member=frame.widened("turn"),
+        is_wide=frame.is_wide,
         narrowing=visit.narrowing,
         begin=visit.begin,
         stop=visit.stop,
@@ -191,4 +201,4 @@ def _bracketed(text: Text) -> str:
     return text.code if text.code.isidentifier() else f"({text.code})"
 
 
-TEMPLATES.add(TritonTemplate(attention_tiles.gradient_variants, print_gradient), OneGradient, rule=lower)
+TEMPLATES.add(TritonTemplate(variants, print_gradient), OneGradient, rule=lower)
