@@ -50,7 +50,8 @@ endif
 test-oldest-triton: $(INSTALLED) $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 $(ARGS) \
 		tests/codegen/triton/test_triton_hazards.py tests/codegen/test_triton_build.py tests/runtime/test_cuda_layer.py tests/runtime/test_cuda_neighbours.py \
-		tests/codegen/triton/test_triton_attention.py::test_every_tile_builds_without_spills
+		tests/codegen/triton/test_triton_attention.py::test_every_tile_builds_without_spills \
+		tests/autodiff/test_attention.py::test_the_kernels_build_without_spills_or_races
 
 # Real models through their generated Triton, with no GPU, under the newest and the oldest Triton.
 check-triton-models: $(INSTALLED) $(OLDEST_TRITON)

@@ -85,6 +85,21 @@ def with_left_padding(q, k, v, is_real):
     return q, k, v, is_real
 
 
+def biased(F, q, k, v, bias):
+    return eager(q, k, v, lambda s: F.where(distance(F, q, k) >= 0, s, LOWEST) + bias[:, None])
+
+
+def undoing(q, k, v, bias):
+    """The last key's bias takes the mask away from it."""
+    bias[1, -1] = -LOWEST
+    return q, k, v, bias
+
+
+def unmasking(F, q, k, v, is_real):
+    is_seen = (distance(F, q, k) >= 0) & is_real[:, None, :]
+    return attend(F, q, k, v, is_seen | (~is_seen).all(-1, keepdim=True))
+
+
 def capped_window(F, q, k, v):
     behind = distance(F, q, k)
     return eager(q, k, v, lambda s: F.where((behind >= 0) & (behind < 40), (s / 5).tanh() * 5, -math.inf))
@@ -140,11 +155,15 @@ CASES = {
     "a finite causal mask with left padding": Case(
         left_padded, [*qkv([2], 16, keys=M), ((2, M), "bool")], prepare=with_left_padding
     ),
+    "a bias that undoes the mask": Case(biased, [*qkv([2], 8, keys=M), (2, M)], [(70, 1)], undoing),
+    "blind rows that see all keys": Case(
+        unmasking, [*qkv([2], 8, keys=M), ((2, M), "bool")], [(70, 1)], with_left_padding
+    ),
     "a soft cap in a window": Case(capped_window, qkv([1], 16, keys=M)),
     "rows that a mask hides": Case(attend, [*qkv([2], 16), ((M, N), "bool")], [(37, 60)], blind_rows),
     "rows whose NaN become 0": Case(nan_to_zero, [*qkv([2], 8), ((M, N), "bool")], [(37, 60)], blind_rows),
-    "a maximum with ties": Case(
-        lambda F, *x: eager(*x, lambda s: s.maximum(F.ones(()))), qkv([2], 4), [(20, 20)], whole_numbers
+    "a maximum and a clamp with ties": Case(
+        lambda F, *x: eager(*x, lambda s: s.maximum(-F.ones(())).clamp(max=2)), qkv([2], 4), [(20, 20)], whole_numbers
     ),
     "a learned bias and temperature": Case(
         lambda F, q, k, v, bias, t: eager(q, k, v, lambda s: s * t.sigmoid() + bias),

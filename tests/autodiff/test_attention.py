@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import nox
+from bench import cubins
 from tests.autodiff.attention_cases import CASES, Case, attend, eager, llama, qkv
 from tests.support import M, N, assert_results, sample, trace
 
@@ -106,3 +107,23 @@ def test_the_gradient_of_shared_16_bit_values_is_rounded_only_after_its_sum():
     graph = trace(lambda *x: function(nox, *x), (2, 4, 8), (2, 4, 8), ((1, 4, 8), "bfloat16"))
     (found,) = nox.compile(graph, backend="reference")(*inputs).values()
     assert torch.equal(found, function(torch, *(x.requires_grad_() for x in inputs))[0])
+
+
+def training_graph(dtype, head_dim, longest, members):
+    """Causal with grouped heads, or else with a padding mask and dropout."""
+
+    def function(q, k, v, mask, grad):
+        options = {"is_causal": True} if members > 1 else {"attn_mask": mask[:, None, None], "dropout_p": 0.1}
+        y = attend(nox, *(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True, **options).transpose(1, 2)
+        return y, *nox.grad(y, [q, k, v], grad)
+
+    q, k = (((N, M, 4 * heads, head_dim), dtype) for heads in (members, 1))
+    return trace(function, q, k, k, ((N, M), dtype), q, domain={N: (1, 32), M: (1, longest)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [("bfloat16", 64, 512, 1), ("float32", 64, 8192, 3)])
+def test_the_kernels_build_without_spills_or_races(form):
+    checked = cubins.check([cubins.program_of(training_graph(*form))])
+    assert sum("attention_gradient" in each.printed.name for each in checked) == 6
+    assert [each.problems for each in checked if each.problems] == []

@@ -91,6 +91,16 @@ def conv_gradients():
     return trace(net, (2, 48, N, 8), (48, 48, 3, 3), domain={N: (3, 25)}), inputs
 
 
+def attention_gradients():
+    def net(q, k):
+        y = nox.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+        return y, *nox.grad(y.sin().sum(), [q, k])
+
+    return trace(net, (2, N, 21), (1, N, 21), domain={N: (1, 69)}), lambda n: [
+        torch.randn(h, 3 * n, 21) for h in (2, 1)
+    ]
+
+
 @functools.cache
 def compiled(model):
     graph, inputs = model()
@@ -98,7 +108,7 @@ def compiled(model):
 
 
 def test_the_models_reach_every_template_and_microkernel():
-    modules = [compiled(model)[1] for model in (floats, quantised, conv_gradients)]
+    modules = [compiled(model)[1] for model in (floats, quantised, conv_gradients, attention_gradients)]
     text = "".join(kernel.source for module in modules for kernel in module.kernels)
     headers = "".join(read(f"kernels/c/{name}.h") for name in ("tile", "outer", "winograd", "attention"))
     declared = re.findall(r"^NOX_KERNEL \w+ (\w+\()", headers, re.M)
@@ -113,7 +123,7 @@ def test_the_models_reach_every_template_and_microkernel():
     assert [mark for mark in (*declared, *marks) if mark not in text] == []
 
 
-@pytest.mark.parametrize("model", [floats, quantised, conv_gradients])
+@pytest.mark.parametrize("model", [floats, quantised, conv_gradients, attention_gradients])
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_export_gives_the_results_of_the_module(target, model, tmp_path):
     (compiler, arch, emulators), (graph, module, inputs) = TARGETS[target], compiled(model)

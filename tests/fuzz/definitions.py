@@ -3,8 +3,10 @@
 import functools
 import math
 
+import numpy as np
 import torch
 
+from nox.ops.dropout import factors_at
 from tests.fuzz import forests
 from tests.fuzz.case import MAX_LENGTH, require
 
@@ -30,6 +32,11 @@ class Functions:
         require((blocks[:, 0] == 127).all() and (blocks[:, 1] <= 0).all() and (blocks[:, 1:].abs() < 64).all())
         require((blocks % 1 == 0).all())
         return x @ w
+
+    def dropped(self, x, key, p):
+        """Dropout with a given key. Its hash has no definition outside of nox."""
+        factors = factors_at(np.arange(x.numel(), dtype=np.uint64), np.array(key, np.uint64), np.array(p))
+        return x * torch.from_numpy(factors).reshape(x.shape)
 
     def get_state(self, key):
         return self.state[key]

@@ -10,6 +10,7 @@ from nox.autodiff import add_gradients
 from nox.functional.support import emit
 from nox.graph.custom_op import Op
 from nox.graph.scope import current
+from nox.ops.dropout import DropoutFactors
 from nox.ops.linear import Matmul
 from tests.fuzz import autograd, forests, oracle
 from tests.fuzz.case import MAX_LENGTH, Block, run
@@ -115,6 +116,10 @@ class _Functions:
 
     def walk_trees(self, x, trees, targets, op):
         return forests.build(x, forests.grow(*trees), targets, op)
+
+    def dropped(self, x, key, p):
+        operands = nox.full((), key, "uint64"), nox.full((), p, x.dtype)
+        return x * emit(lambda b, *values: b.emit(DropoutFactors(x.dims), *values), *operands)
 
     def matmul_by_blocks(self, x, w):
         return emit(lambda b, *operands: b.emit(Matmul(quantises_rows=True), *operands), x, w)

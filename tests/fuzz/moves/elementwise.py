@@ -44,6 +44,12 @@ def smooth(d):
     d.let(d.rng.choice(forms), x.dtype, "smooth")
 
 
+@move(1)
+def drop_out(d):
+    x = d.pick(dtypes=PRECISE)
+    d.let(f"F.dropped({x}, {d.rng.getrandbits(63)}, {d.rng.choice([0.5, 0.75])})", x.dtype)
+
+
 @move(3)
 def integer(d):
     x = d.pick(dtypes=INTEGERS)

@@ -133,7 +133,12 @@ def attend(d):
         causal = f"F.arange({keys}) > F.arange({rows}).unsqueeze(1) + ({ahead})"
         hidden = d.like([rows, keys], "bool") if d.chance(0.5) else d.let(causal, "bool")
         scores = f"({scores}).masked_fill({hidden}, float('-inf'))"
-    epilogue(d, d.let(f"F.softmax({scores}, -1) @ {v}", "float32", "smooth"))
+    epilogue(d, d.let(f"{_weights(d, scores)} @ {v}", "float32", "smooth"))
+
+
+def _weights(d, scores):
+    weights = f"F.softmax({scores}, -1)"
+    return f"F.dropped({weights}, {d.rng.getrandbits(63)}, 0.25)" if d.chance(0.2) else weights
 
 
 @move(3)
@@ -183,4 +188,4 @@ def attend_in_groups(d):
     for hidden in rng.sample([varying("bool"), f"F.arange({keys}) > {reach}", f"F.arange({keys}) < {reach}"], 2):
         if d.chance(0.6):
             scores = f"{scores}.masked_fill({hidden}, float('-inf'))"
-    epilogue(d, d.let(f"F.softmax({scores}, -1) @ {v}", "float32", "smooth"))
+    epilogue(d, d.let(f"{_weights(d, scores)} @ {v}", "float32", "smooth"))
