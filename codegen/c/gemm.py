@@ -137,7 +137,7 @@ class TransposedGemm(Gemm):
     reads_padding = False
 
     def matrix(self, k_size: int, *parts: Array) -> Array:
-        return self.form.matrix(*ints([self.columns]), *parts).swapaxes(-1, -2)
+        return self.form.matrix(ints([self.columns])[0], *parts).swapaxes(-1, -2)
 
     def packing(self, weights: TensorType) -> Packing | None:
         return self.form.packing(weights)

@@ -87,7 +87,8 @@ def conversion(text: str, source: DataType, target: DataType) -> str:
         return f"nox_to_{target}({text})"
     if target is DataType.BOOL:
         return f"({text} != 0)"
-    if source.is_float and target.is_integer and target.itemsize < 4:
+    # gcc makes a branch of a bool's direct conversion to a float, which can keep the loop from being vectorised.
+    if (source.is_float and target.is_integer and target.itemsize < 4) or (source is DataType.BOOL and target.is_float):
         return f"({value_type(target)})(int32_t){text}"
     return f"({value_type(target)}){text}"
 

@@ -296,7 +296,8 @@ class _Fuser:
     def _goes_across_rows(self, value: Value, demand: Demand) -> bool:
         """Whether the user keeps the innermost axis. The value's own template or reductions could not join it."""
         innermost = next((demand.read.index[axis] for axis in self.order(value)[::-1] if value.shape[axis] != 1), 0)
-        return bool(demand.group.columns) and not S.symbols(innermost).isdisjoint(demand.group.rows or ())
+        is_swept = not S.symbols(*demand.read.index).isdisjoint(demand.group.columns)
+        return is_swept and not S.symbols(innermost).isdisjoint(demand.group.rows or ())
 
     def define(self, node: Node, demand: Demand, partner: Demand | None = None) -> None:
         group, read = demand.group, demand.read

@@ -39,7 +39,8 @@ def through_branch(
         builders[side].nodes[:0] = forward
         local = Region((), tuple(forward), ()).binds
         behind = behind_checks(behind, forward, local)
-        used = frozenset[Sym]().union(*(each.symbols for each in (*behind.nodes, *behind.params, *behind.results)))
+        ends = (*behind.params, *behind.results)
+        used = frozenset[Sym]().union(*(x.symbols for x in behind.nodes), *(x.symbols for x in ends))
         # The other branch gives tensors with no elements, and 0 for each integer.
         extents = [*S.ordered(used & local), *(n for x in kept for n in x.shape if not isinstance(n, int))]
         carried: dict[Dim, Sym] = {}

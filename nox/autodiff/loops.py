@@ -71,7 +71,7 @@ def through_loop(
     forward, behind, kept = split(draft, body.nodes, body.params, [*nexts, *collected])
     changing |= Region((), tuple(forward), ()).binds
     behind = behind_checks(behind, forward, changing)
-    used = frozenset[Sym]().union(*(each.symbols for each in (*behind.nodes, *behind.results)))
+    used = frozenset[Sym]().union(*(x.symbols for x in behind.nodes), *(x.symbols for x in behind.results))
     integers = S.ordered(used & changing - {op.counter})
     node, stacks = _collecting(b, node, forward, kept, integers, changing)
     assert isinstance(node.op, Loop)
@@ -158,7 +158,7 @@ def _deferred(part: Value, counter: Sym, changing: Collection[Sym]) -> _Deferred
     if part.made_by(Matmul) and part.rank == 2:  # of a weight: one long matmul does the work of all the short ones
         left, right = part.operands
         is_short = S.bounds(right.shape[0] * S.total(part.shape))[1] <= S.bounds(part.type.numel)[1]
-        if is_short and left.made_by(views.Transpose):
+        if is_short and left.made_by(views.Transpose) is not None:
             return _Deferred([left.operands[0], right], _all_products)
     if (axis := padding_axis(part)) is not None and (op := part.made_by(Pad)):  # of the iteration's own slice
         (step, first), length = S.split(op.before[axis], counter), part.operands[0].shape[axis]

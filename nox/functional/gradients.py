@@ -78,7 +78,7 @@ def _views_behind(x: Tensor) -> list[Value]:
             f"{b.where}{x.name!r} is a constant, which is folded into its users; make it an input or a state, "
             "or use nox.watch of it in its place"
         )
-    if x.producer is None or chain[0].made_by(Recalled):
+    if x.producer is None or chain[0].made_by(Recalled) is not None:
         return chain
     while chain[-1].made_by(views.Reshape) or chain[-1].made_by(views.Transpose):
         chain.append(chain[-1].operands[0])

@@ -114,7 +114,7 @@ class Attention(Templated):
         peak, total = (views.narrow(b, statistics, -1, place, 1) for place in range(2))
         _, slopes = self._softmax_slopes(scores, products, mean, peak, total, extras)
         found = self.pull_back(scores, extras, slopes, operand - 3)
-        return found and cast(b, found.value, at.inputs[operand].dtype)
+        return None if found is None else cast(b, found.value, at.inputs[operand].dtype)
 
     def _softmax_slopes(
         self, scores: Term, products: Term, mean: Any, peak: Any, total: Any, extras: Sequence[Any]

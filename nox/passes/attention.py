@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -34,7 +34,7 @@ Traced = tuple[Step, list[Value]]
 
 
 def recover_attention(b: Builder, match: Match) -> Value | None:
-    return _recovered(b, *match.inputs, Builder.emit, lambda _: False) if isinstance(match.op, Matmul) else None
+    return _recovered(b, match.inputs, Builder.emit, lambda _: False) if isinstance(match.op, Matmul) else None
 
 
 def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Value | None:
@@ -45,14 +45,15 @@ def for_gradient(b: Builder, node: Node, varies: Callable[[Value], bool]) -> Val
             q, scale = cast(b, (term(b, q) * scale).value, q.dtype), b.scalar(1, scale.dtype, scale.device)
         return _with_statistics(b, node.op, q, k, v, *offsets, scale)
     if isinstance(node.op, Matmul) and not any(0 in x.shape for x in node.inputs):
-        return _recovered(b, *node.inputs, _with_statistics, varies)
+        return _recovered(b, node.inputs, _with_statistics, varies)
     return None
 
 
 def _recovered(
-    b: Builder, weights: Value, v: Value, emit: Callable[..., Value], varies: Callable[[Value], bool]
+    b: Builder, operands: Sequence[Value], emit: Callable[..., Value], varies: Callable[[Value], bool]
 ) -> Value | None:
     """`weights @ v` by way of `emit(b, attention, *operands)`, if it is attention."""
+    weights, v = operands
     if weights.dtype.compute is not DataType.FLOAT32:
         return None
     undropped, factors = _without_dropout(_bare(weights))
@@ -87,7 +88,8 @@ def _recovered(
 def _with_statistics(b: Builder, op: Attention, q: Value, k: Value, v: Value, *extras: Value) -> Value:
     """The result of `op`, from its form that has a gradient. Heads that share keys and values become members."""
     shape = (*q.shape[:-1], v.shape[-1])
-    stack, members = q.shape[:-2], 1
+    stack = q.shape[:-2]
+    members: Dim = 1
     keys, values = _unrepeated(b, k), _unrepeated(b, v)
     if keys and values and keys[1] == values[1]:
         (k, members), v = keys, values[0]

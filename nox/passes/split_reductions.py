@@ -9,14 +9,14 @@ from collections.abc import Collection
 from functools import partial
 
 from nox import symbolic as S
-from nox.ir.graph import Function, Value
+from nox.ir.graph import Function, Node, Value
 from nox.ir.scalar_ops import identity
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import cast
 from nox.ops.indexing import Concat, pad
 from nox.ops.reduction import Reduce, reduce
-from nox.passes.rewrite import Match, rewrite_nodes
+from nox.passes.rewrite import Match, Rule, rewrite_nodes
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
 
@@ -30,7 +30,7 @@ _LEAST_SAMPLES, _LEAST_SAMPLE_LENGTH, _LEAST_SPLIT_ELEMENTS = 2, 16, 1 << 16
 
 def split_long_reductions(function: Function, wide_devices: Collection[str] = ()) -> Function:
     """On `wide_devices`, few rows leave most processors idle, so they are split sooner and more finely."""
-    domain, rules = function.domain, {}
+    domain, rules = function.domain, dict[Node, Rule]()
     for node in function.body.walk():
         if isinstance(node.op, Reduce):
             are_few = node.output.device in wide_devices and has_few_rows(node.op, node.inputs[0], domain)

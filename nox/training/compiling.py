@@ -74,7 +74,7 @@ def compile(
     _require_sound(model, options, max_grad_norm, accumulate, memory_limit, quantize)
     variables = Variables.of(model, optimizer)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        tracing = {"shapes": shapes, "dtypes": dtypes, "domain": domain, "max_data_dim": max_data_dim}
+        tracing: dict[str, Any] = {"shapes": shapes, "dtypes": dtypes, "domain": domain, "max_data_dim": max_data_dim}
         graph = loss_graph(model, variables.parameters, example_args, **tracing, fallback=fallback)
     graph = quantize_graph(graph, quantize) if quantize else graph
     variables = replace(variables, buffers=tuple(graph.initial_state))
@@ -103,7 +103,7 @@ def _require_sound(
         ("memory_limit", limit, Real),
     ):
         is_left_out = given is None and kind is Real
-        if not is_left_out and (isinstance(given, bool) or not isinstance(given, kind) or not given > 0):
+        if not is_left_out and (isinstance(given, bool) or not isinstance(given, kind) or not float(given) > 0):
             raise InputError(f"{name} is {given!r}, but must be a positive {'number' if kind is Real else 'int'}")
     if quantize not in (None, "int8", "int4"):
         raise InputError(f"quantize is {quantize!r}, but gradients pass only through 'int8' and 'int4' weights")

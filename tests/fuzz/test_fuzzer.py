@@ -11,14 +11,15 @@ from nox.compiler import passes
 from nox.graph.freeze import freeze
 from nox.ir.control import Check, If, Loop, ReadDim
 from nox.ir.scalar_ops import SCALAR_OPS
-from nox.ops import elementwise, external, primitive, views
+from nox.ops import conv, conv_gradients, elementwise, external, primitive, views
 from tests.fuzz import checks, generator, planted, shrinker, subject
 from tests.fuzz.workers import ROOT, Died, Worker
 
-ABSTRACT = {primitive.ViewPrimitive, primitive.Decoder, primitive.Templated}
-UNREACHABLE = {external.Transfer}  # which needs a second device
+ABSTRACT = {primitive.ViewPrimitive, primitive.Decoder, primitive.Templated, conv.ConvGradient}
+UNREACHABLE = {external.Transfer, conv_gradients._SizedConv}  # one needs a second device; one never enters a graph
 WITH_MANY_FORMS = ["convert", "unary", "smooth", "integer", "select"]
 LOWERED = ["attend", "multiply_by_quantised", "tied_table", "state"]  # passes make some primitives of these
+WITH_GRADIENTS = ["convolve", "attend detach"]
 
 
 def subclasses(kind):
@@ -39,14 +40,15 @@ def test_the_generator_reaches_every_primitive_scalar_op_and_type(monkeypatch):
 
     monkeypatch.setattr(passes, "lower", lambda function, *rest, lower=passes.lower: lower(note(function), *rest))
     for seed in range(40):
-        for move in WITH_MANY_FORMS + LOWERED if seed else generator.BY_NAME:
+        moves = [(move, False) for move in (WITH_MANY_FORMS + LOWERED if seed else generator.BY_NAME)]
+        for move, gradients in moves + [(move, True) for move in WITH_GRADIENTS]:
             if missing:
-                steps = 30 if move in WITH_MANY_FORMS else 3
-                graph = subject.build(generator.generate(seed, 1, large=0, only=[move], steps=(steps, steps)))
+                steps = (30, 30) if move in WITH_MANY_FORMS else (3, 3)
+                graph = subject.build(generator.generate(seed, 1, 0, [move], steps, gradients))
                 note(freeze(graph))
                 if move in LOWERED:
                     nox.plan(graph, backend="c")
-    assert not missing
+    assert not missing, missing
 
 
 def test_a_seed_always_gives_the_same_case():

@@ -1,5 +1,6 @@
 """A slice of `python -m tests.fuzz --sanitize`, and proof that it sees an overrun inside the arena."""
 
+import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -19,6 +20,7 @@ TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_se
 TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows", "walk_trees"]
 TEMPLATE_MOVES += [*["attend_to_cache"] * 4, "multiply_by_blocks", "multiply_by_widened"]
 TEMPLATE_MOVES += ["multiply_by_given", "multiply_both_ways"]
+GRADIENT_MOVES = ["attend", "convolve_by_given"]
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +44,11 @@ def test_no_template_leaves_its_buffers(worker):
     """Which template a move reaches depends on what it draws, so it takes cases until all have run."""
     left = None
     for seed in range(4, 10):
-        case = generator.generate(seed, len(TEMPLATE_MOVES), large=0, only=TEMPLATE_MOVES, steps=(1, 1))
-        for options in ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"}):
+        cases = [
+            generator.generate(seed, len(moves), large=0, only=moves, steps=(1, 1), gradients=moves is GRADIENT_MOVES)
+            for moves in (TEMPLATE_MOVES, GRADIENT_MOVES)
+        ]
+        for case, options in itertools.product(cases, ({"threads": 3}, {"threads": 1, "arch": "x86-64-v3"})):
             message, unreached = worker.call(f"{HERE}.examine_templates", replace(case, options=options))
             assert message is None, f"\n{case}\n{message}"
             left = set(unreached) if left is None else left & set(unreached)

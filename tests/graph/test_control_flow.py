@@ -69,10 +69,10 @@ def test_a_carry_grows_up_to_a_bound(target):
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_invariant_work_is_hoisted_and_counters_stay_on_the_host(backend):
     def program(x, w, by_hand):
-        before = (w @ w).softmax(-1) if by_hand else None
+        before = (w @ w.tanh()).softmax(-1) if by_hand else None
 
         def step(loop, y):
-            change = before if by_hand else (w @ w).softmax(-1)
+            change = before if by_hand else (w @ w.tanh()).softmax(-1)
             return cond((loop.iteration + N) % 2 == 0, lambda: y + change, lambda: y - change)
 
         return repeat(N, [w], step)
@@ -81,7 +81,7 @@ def test_invariant_work_is_hoisted_and_counters_stay_on_the_host(backend):
     for by_hand in (True, False):
         graph = trace(functools.partial(program, by_hand=by_hand), (N,), (4, 4), domain=DOMAIN)
         module = nox.compile(graph, backend=backend)
-        torch.testing.assert_close(module(torch.ones(7), w)["y0"], w - (w @ w).softmax(-1))
+        torch.testing.assert_close(module(torch.ones(7), w)["y0"], w - (w @ w.tanh()).softmax(-1))
         launches.append(module.stats.launches)
         assert "storage.integers" not in module.source  # which is how the host reads from the device
     assert launches[0] == launches[1]

@@ -104,7 +104,9 @@ def _rule(b: Builder, match: Match) -> Value | None:
 
 def _is_transposed(x: Value) -> bool:
     """Whether the axis before the last is the last one of the value that `x` is a view of."""
-    while x.made_by(Cast) or (x.made_by(views.Reshape | views.Broadcast) and x.operands[0].shape[-2:] == x.shape[-2:]):
+    while x.made_by(Cast) or (
+        (x.made_by(views.Reshape) or x.made_by(views.Broadcast)) and x.operands[0].shape[-2:] == x.shape[-2:]
+    ):
         x = x.operands[0]
     return (op := x.made_by(views.Transpose)) is not None and op.axes[-2] == x.rank - 1
 

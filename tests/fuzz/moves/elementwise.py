@@ -37,7 +37,7 @@ def smooth(d):
     forms = [f"F.{name}({x})" for name in ("tanh", "sigmoid", "erf", "sin", "cos", "gelu", "silu", "atan", "asinh")]
     forms += [f"F.{name}(F.clamp({x}, -2, 2) / 3)" for name in ("tan", "asin", "acos", "atanh", "sinh", "cosh")]
     forms += [f"F.{name}(F.abs({x}) + 2)" for name in ("log", "log1p", "sqrt", "rsqrt", "acosh")]
-    forms += [f"F.exp(-F.abs({x}))", f"F.expm1(-F.abs({x}))", f"{x} / 3", f"F.gelu({x}, 'tanh')"]
+    forms += [f"F.exp(-F.abs({x}))", f"F.expm1(-F.abs({x}))", f"{x} / 3", f"F.gelu({x}, approximate='tanh')"]
     if d.chance(0.15):
         y = f"(F.abs({partner(d, x)}) + 1)"
         forms = [f"{x} / {y}", f"F.atan2({x}, {y})", f"F.pow({y}, F.clamp({x}, -1, 1))"]

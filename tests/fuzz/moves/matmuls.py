@@ -113,6 +113,16 @@ def convolve_widely(d):
     epilogue(d, d.let(f"F.conv2d({x}, {w} / 32, padding={d.rng.choice([0, 1, 1, 1, 2])})", "float32", "smooth"))
 
 
+@move(1)
+def convolve_by_given(d):
+    """Winograd's algorithm on filters that change in each call, as they do in training."""
+    sizes = d.rng.choice([(48, 64, 14, 21), (64, 48, 15, 18), (64, 80, 17, 16), (48, 50, "2 * N", 30)])
+    channels, filters, *sides = map(d.extent, sizes)
+    x = d.like([d.extent(d.rng.choice([2, 3, "K"])), channels, *sides], "float32", fresh=True, finite=True)
+    w = d.like([filters, channels, d.extent(3), d.extent(3)], "float32", fresh=True, finite=True)
+    epilogue(d, d.let(f"F.conv2d({x}, {w} / 32, padding={d.rng.choice([0, 1, 1, 2])})", "float32", "smooth"))
+
+
 @move(3)
 def attend(d):
     shape = [d.any_extent() for _ in range(d.rng.randint(1, 2))]  # the template needs a fixed k_size
