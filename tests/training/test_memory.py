@@ -47,7 +47,7 @@ def test_a_memory_limit_is_met_or_the_least_is_named():
 
 def test_the_step_builds_for_gpus():
     step = nox.training.compile(model := deep(), adam(model), rows(4), **ROWS, arch=["sm_80", "sm_90"])
-    assert step.plan.arena_bytes["cuda:0"] > 3 * sum(x.nbytes for x in model.parameters()) and step.kernels
+    assert step.plan.arena_bytes["cuda"] > 3 * sum(x.nbytes for x in model.parameters()) and step.kernels
     if not torch.cuda.is_available():
         with pytest.raises(nox.DeviceError):
             step(*rows(4))

@@ -60,7 +60,8 @@ def test_siblings_that_are_also_read_transposed_are_kept_once(form, dtype):
 
 
 def test_a_transposed_left_operand_with_a_symbolic_k_is_right():
-    Case(lambda g, x: g.t() @ x, [(N, 24), (N, 40)], at((70,), (1,), (0,))).check(backend="triton")
+    case = Case(lambda g, x: g.t() @ x, [(N, 24), (N, 40)], at((70,), (1,), (0,)))
+    assert not case.check(backend="triton").library_calls
 
 
 @pytest.mark.slow
