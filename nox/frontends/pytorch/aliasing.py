@@ -23,8 +23,11 @@ from nox.frontends.pytorch.operators.strided import reads_strides
 Views = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
-def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta) -> Views:
-    """Makes `traced` return the bases of its results. Gives the function `(arguments, bases) -> results`."""
+def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta | None) -> Views:
+    """Makes `traced` return the bases of its results. Gives the function `(arguments, bases) -> results`.
+
+    A backward graph has no `metadata`.
+    """
     views, output = fx.Graph(), traced.graph.output_node()
     arguments, computed = fx.Proxy(views.placeholder("arguments")), fx.Proxy(views.placeholder("computed"))
     positions = {node: i for i, node in enumerate(traced.graph.find_nodes(op="placeholder"))}
@@ -35,7 +38,7 @@ def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta) -> Vi
         if node not in copies:
             if node in positions:
                 copies[node] = arguments[positions[node]].node  # type: ignore[index]
-            elif _is_view(node) or _is_size_arithmetic(node):
+            elif is_view(node) or _is_size_arithmetic(node):
                 copies[node] = views.node_copy(node, copy)
             else:
                 copies[node] = computed[len(bases)].node  # type: ignore[index]
@@ -45,24 +48,27 @@ def split_off_views(traced: fx.GraphModule, metadata: ViewAndMutationMeta) -> Vi
     # The new values of mutated inputs come first. torch copies those back, and lays out a view of such an input as the
     # result that it gets, so that must be a view of the argument itself.
     traced_results: Any = output.args[0]
-    mutated = dict(zip(metadata.mutated_inp_runtime_indices, traced_results))
-    written = {node: i for i, node in mutated.items() if not metadata.input_info[i].mutates_metadata}
+    written: dict[fx.Node, int] = {}
+    aliases: set[int] = set()
+    if metadata is not None:
+        mutated = dict(zip(metadata.mutated_inp_runtime_indices, traced_results))
+        written = {node: i for i, node in mutated.items() if not metadata.input_info[i].mutates_metadata}
+        outputs = enumerate(metadata.output_info, len(mutated))
+        aliases = {i for i, each in outputs if each.output_type is OutputType.alias_of_input}
 
     def of_argument(node: fx.Node) -> fx.Node:
         if node in written:
             return arguments[written[node]].node  # type: ignore[index, no-any-return]
-        return views.node_copy(node, of_argument) if _is_view(node) else copy(node)
+        return views.node_copy(node, of_argument) if is_view(node) else copy(node)
 
-    kinds = [None] * len(mutated) + [each.output_type for each in metadata.output_info]
-    results = [
-        fx.map_arg(result, of_argument if kind is OutputType.alias_of_input else copy)
-        for result, kind in zip(traced_results, kinds, strict=True)
-    ]
-    views.output(results)
+    for write in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if write.args[0] in positions and not write.users:  # a custom backward function has changed a saved tensor
+            views.node_copy(write, copy)
+            traced.graph.erase_node(write)
+    views.output([fx.map_arg(each, of_argument if i in aliases else copy) for i, each in enumerate(traced_results)])
     output.args = (tuple(bases),)
-    traced.graph.eliminate_dead_code(lambda node: not _is_view(node))
-    # torch calls this with gradients off, and autograd lets nobody change a view taken so while they are on.
-    return torch.enable_grad()(fx.GraphModule(torch.nn.Module(), views).forward)
+    traced.graph.eliminate_dead_code(lambda node: not is_view(node))
+    return fx.GraphModule(torch.nn.Module(), views).forward
 
 
 def split_off_strided_arguments(traced: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
@@ -78,7 +84,7 @@ def split_off_strided_arguments(traced: fx.GraphModule) -> Callable[[Sequence[An
         is_read = node.target in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_copy.default)
         is_size = node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymInt)
         is_size = is_size and node.target is not torch.ops.aten._local_scalar_dense.default
-        if (is_read or is_size or _is_view(node)) and all(each in copies for each in node.all_input_nodes):
+        if (is_read or is_size or is_view(node)) and all(each in copies for each in node.all_input_nodes):
             copies[node] = views.node_copy(node, copies.__getitem__)
             if is_read:
                 reads.append(node)
@@ -145,11 +151,11 @@ def alias_idle_dropouts(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _is_view(node: Any) -> bool:
+def is_view(node: Any) -> bool:
     if not isinstance(node, fx.Node):
         return False
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     is_operator = isinstance(node.target, torch._ops.OpOverload)
     return is_operator and (node.target.is_view or node.target is torch.ops.aten._unsafe_view.default)  # type: ignore[union-attr]
 

@@ -1,11 +1,13 @@
 """The back end of `torch.compile(model, backend="nox")`.
 
 torch splits the model into graphs, guards them, and carries out their writes to inputs and buffers. What arrives here
-is a pure graph whose sizes often have no upper bound, which a nox module needs.
+is a pure graph whose sizes often have no upper bound, which a nox module needs. A call that needs gradients
+gives two such graphs. The values that the forward one saves are ordinary results, and autograd keeps them.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import threading
@@ -18,10 +20,11 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import InputAliasInfo
 from torch._guards import TracingContext
 
 import nox
-from nox.errors import DomainError, InputError, UnsupportedError
+from nox.errors import DomainError, InputError
 from nox.frontends.pytorch.aliasing import (
     Views,
     alias_idle_dropouts,
@@ -31,12 +34,14 @@ from nox.frontends.pytorch.aliasing import (
 )
 from nox.frontends.pytorch.decompositions import decompose
 from nox.frontends.pytorch.effects import remove_tokens
+from nox.frontends.pytorch.frozen_weights import FrozenWeights
 from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.strided import memory_order
+from nox.frontends.pytorch.operators.whole_gradients import differentiated_by_nox
+from nox.frontends.pytorch.partition import ANY_STRIDES, partition, protect_saved
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
 from nox.frontends.pytorch.stand_ins import use_under_dynamo
-from nox.frontends.pytorch.training_mode import dynamo_saw_training, refuse_training_layers
 from nox.frontends.pytorch.walker import Walker, as_output, declare, draws
 from nox.functional.randomness import take_key_as_input
 from nox.graph.graph import Graph
@@ -51,6 +56,11 @@ _WIDEST_RANGE = 4096  # a wider range of torch's is a limit of some kernel or in
 # These need one graph, or a module in the user's hands, and torch may make many and keeps them all.
 _NOT_PASSED = ("graph", "device", "arena", "gears", "defer_index_checks")
 _SOURCE = re.compile(r".*\['(\w+)'\]\.size\(\)\[(\d+)\]")  # as in L['x'].size()[0]
+_TORCH_SETTINGS = {
+    "unlift_effect_tokens": True,
+    "recompute_views": True,  # a module would copy a saved view, such as a transposed weight, to make it dense
+    "force_non_lazy_backward_lowering": True,  # decomposing adds guards, which Dynamo reads before the first call
+}
 
 
 @dataclass(frozen=True)
@@ -82,26 +92,44 @@ def compile_graph(
     """The entry point. `mode` is a setting of torch's own back end, and changes nothing here."""
     settings = DynamoOptions.of(options)
 
-    def for_training(*_: Any) -> Any:
-        raise UnsupportedError(
-            "this call needs gradients, and nox compiles only inference; "
-            "call the model under torch.no_grad() or torch.inference_mode(), or use model.requires_grad_(False)"
-        )
+    weights: set[str] = set()  # the names of their placeholders, which the backward graph shares
 
-    def for_inference(traced: fx.GraphModule, _: Any) -> Runner:
-        if dynamo_saw_training():
-            refuse_training_layers(module)
+    def runner(traced: fx.GraphModule, views: Views) -> Runner:
+        names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
+        return Runner(traced, views, [i for i, name in enumerate(names) if name in weights], settings)
+
+    def for_forward(traced: fx.GraphModule, _: Any, is_inference: bool = False) -> Runner:
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
         remove_tokens(traced)
         guard_memory(traced, metadata, module)
+        if not is_inference:
+            protect_saved(traced, metadata)
         views = split_off_views(traced, metadata)
-        return Runner(traced, views, metadata.static_input_indices, settings)
+        for i, node in enumerate(traced.graph.find_nodes(op="placeholder")):
+            if i in metadata.static_input_indices and (is_inference or _stays(metadata.input_info[i])):
+                weights.add(node.name)
+        # torch calls this with gradients off, and autograd lets nobody change a view taken so while they are on.
+        return runner(traced, torch.enable_grad()(views) if is_inference else views)
+
+    def for_backward(traced: fx.GraphModule, _: Any) -> Runner:
+        remove_tokens(traced)
+        return runner(traced, split_off_views(traced, None))
 
     alias_idle_dropouts(module)
-    backend = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
-    with functorch_config.patch(unlift_effect_tokens=True), kept_whole():
+    backend = aot_autograd(
+        inference_compiler=functools.partial(for_forward, is_inference=True),
+        fw_compiler=for_forward,
+        bw_compiler=for_backward,
+        partition_fn=partition,
+    )
+    with functorch_config.patch(_TORCH_SETTINGS), differentiated_by_nox(), kept_whole():
         return backend(module, example_inputs)
+
+
+def _stays(weight: InputAliasInfo) -> bool:
+    """Whether training leaves it as it is, so that it may be frozen."""
+    return not weight.requires_grad and not weight.mutates_data
 
 
 use_under_dynamo(compile_graph)
@@ -136,22 +164,20 @@ class _Variable:
 class Runner:
     """Runs one of torch's graphs. It compiles at the first call, and again when a size or a frozen weight moves."""
 
-    _boxed_call = True  # torch passes the arguments as one list
-
     def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: DynamoOptions) -> None:
+        self._boxed_call = True  # torch then passes one list. Its wrappers copy only an instance's own attributes.
         self._strided_arguments = split_off_strided_arguments(traced)
         decompose(traced)
         self._traced, self._views, self._options = traced, views, options
         self._inputs = [node.meta.get("val") for node in traced.graph.find_nodes(op="placeholder")]
         results: Any = traced.graph.output_node().args[0]
         self._outputs = [each.meta["val"] for each in results]
-        self._orders = [_memory_order(x) if isinstance(x, torch.Tensor) else None for x in self._outputs]
+        self._orders = [_memory_order(each) for each in results]
         tensors = [x for x in (*self._inputs, *self._outputs) if isinstance(x, torch.Tensor)]
         self._device = device_name(next((x.device for x in tensors if x.device.type != "cpu"), "cpu"))
         self._variables = _variables(traced, options)
         self._draws = draws(traced)
-        self._weights = set(weights) if options.freeze else set()
-        self._frozen: dict[int, tuple[torch.Tensor, int, int]] = {}  # each with its address and version
+        self._frozen = FrozenWeights(weights if options.freeze else ())
         self._module: Module | None = None
         self._has_reported = False
         self._lock = threading.Lock()
@@ -159,9 +185,7 @@ class Runner:
     def __call__(self, args: list[Any]) -> list[Any]:
         args = [*args, *self._strided_arguments(args)]
         with self._lock:
-            changed = {i for i, (_, *stamp) in self._frozen.items() if stamp != _stamp(args[i])}
-            self._weights -= changed  # what has changed once is an input from now on
-            if changed:
+            if self._frozen.thaw_changed(args):
                 self._module = None
             for variable in self._variables.values():
                 if variable.admit(variable.read(args)):
@@ -185,7 +209,7 @@ class Runner:
         )
         device = self._device
         walker, operands = Walker(graph, device, self._options.fallback), list[Any]()
-        self._frozen = {i: (args[i], *_stamp(args[i])) for i in self._weights if _can_freeze(args[i], self._inputs[i])}  # type: ignore[misc]
+        self._frozen.freeze(args, self._inputs)
         with graph:
             for i, each in enumerate(self._inputs):
                 if i in self._frozen:
@@ -268,17 +292,9 @@ def _shifted(values: Sequence[int], offset: int) -> Any:
     return (values[0] - offset, values[-1] - offset) if isinstance(values, range) else [n - offset for n in values]
 
 
-def _memory_order(traced: torch.Tensor) -> list[int] | None:
-    """None if the axes lie in memory in their own order."""
-    order = memory_order(traced)
+def _memory_order(result: fx.Node) -> list[int] | None:
+    """None if the axes may lie in memory in their own order."""
+    if not isinstance(result.meta["val"], torch.Tensor) or result.meta.get(ANY_STRIDES):
+        return None
+    order = memory_order(result.meta["val"])
     return None if order == sorted(order) else order
-
-
-def _can_freeze(weight: Any, traced: Any) -> bool:
-    """A tensor made in inference mode does not count its changes."""
-    is_tensor = isinstance(weight, torch.Tensor)
-    return is_tensor and not weight.is_inference() and all(isinstance(n, int) for n in traced.shape)
-
-
-def _stamp(weight: torch.Tensor) -> list[int]:
-    return [weight.data_ptr(), -1 if weight.is_inference() else weight._version]

@@ -26,20 +26,25 @@ Function = Callable[..., Any]
 
 check: Function = torch._check  # a condition on symbolic sizes, which the trace then relies on
 
+COMPUTED_BY: dict[Any, Function] = {}  # the operators of `define`, as functions that torch can differentiate
+
 _LIBRARY = torch.library.Library("nox", "FRAGMENT")  # type: ignore[no-untyped-call]
 _STAND_INS: dict[Function, Function] = {}
 _BACKENDS: list[Function] = []
 _is_exporting: ContextVar[bool] = ContextVar("is_exporting", default=False)
 
 
-def stands_in_for(original: Function) -> Callable[[Function], Function]:
-    """Registers a function of the same arguments. Where it returns NotImplemented, the original runs."""
+def stands_in_for(original: Function, has_gradient: bool = False) -> Callable[[Function], Function]:
+    """Registers a function of the same arguments. Where it returns NotImplemented, the original runs.
+
+    The original also runs for a call that needs gradients, unless the stand-in `has_gradient`.
+    """
 
     def register(stand_in: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
-            needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-            result = NotImplemented if needs_gradients or "out" in kwargs else stand_in(*args, **kwargs)
+            lacks_gradient = not has_gradient and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+            result = NotImplemented if lacks_gradient or "out" in kwargs else stand_in(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
 
         call.__name__ = call.__qualname__ = original.__name__
@@ -54,7 +59,9 @@ def define(schema: str, compute: Function, infer: Function) -> Any:
     name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"nox::{name}", infer, lib=_LIBRARY)
-    return getattr(torch.ops.nox, name).default
+    operator = getattr(torch.ops.nox, name).default
+    COMPUTED_BY[operator] = compute
+    return operator
 
 
 class _StandingIn(TorchFunctionMode):

@@ -15,8 +15,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import fx
-from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from nox.errors import UnsupportedError
@@ -28,18 +26,14 @@ _SWITCHES = ("train", "training", "use_input_stats", "p", "dropout", "dropout_p"
 
 
 def refuse_training(what: str) -> NoReturn:
-    raise UnsupportedError(f"{what} is in training mode, and nox compiles only inference; call model.eval() first")
+    raise UnsupportedError(
+        f"{what} is in training mode, and this import is for inference; "
+        "call model.eval() first, or train it with nox.training.compile or torch.compile"
+    )
 
 
 def is_training(model: Any) -> bool:
     return isinstance(model, torch.nn.Module) and any(getattr(each, "training", False) for each in model.modules())
-
-
-def dynamo_saw_training() -> bool:
-    """Whether the code that Dynamo is compiling has read a `training` flag that was set."""
-    output = InstructionTranslator.current_tx().output
-    scope = {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
-    return any(eval(guard.name, scope) is True for guard in output.guards if guard.name.endswith(".training"))
 
 
 def refuse_training_layers(module: fx.GraphModule) -> None:

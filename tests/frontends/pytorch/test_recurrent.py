@@ -56,12 +56,6 @@ def test_other_back_ends_still_skip_recurrent_layers():
     assert backend.op_count == 0
 
 
-def test_a_recurrent_layer_that_needs_gradients_is_refused():
-    torch._dynamo.reset()
-    with pytest.raises(Exception, match="needs gradients"):
-        torch.compile(nn.RNN(3, 4), backend="nox")(torch.randn(2, 2, 3))
-
-
 def test_a_layer_of_an_exported_program_is_not_unrolled():
     layer, x = nn.GRU(3, 4).eval(), torch.randn(50, 2, 3)
     module = imported(torch.export.export(layer, (x,)), backend="c")

@@ -79,11 +79,6 @@ def test_mutations_attention_and_strides_survive_a_graph_break():
     torch.testing.assert_close([fast(x), fast(x), model.calls], [2 * once, 3 * once, torch.tensor(3)])
 
 
-def test_a_call_that_needs_gradients_is_refused():
-    with torch.enable_grad(), pytest.raises(Exception, match=r"needs gradients.*torch\.no_grad"):
-        compiled(nn.Linear(2, 2))(torch.ones(2))
-
-
 def test_random_numbers_follow_torchs_generator_across_graph_breaks_and_calls():
     @torch.compile(backend="nox")
     def noise(x):

@@ -1,10 +1,11 @@
-"""A model that was left in training mode is told so. One that asks for dropout in eval mode gets it."""
+"""`from_torch` refuses a model that was left in training mode. One that asks for dropout in eval mode gets it."""
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as T
+from torch.utils import _pytree as pytree
 
 import nox
 from tests.frontends.pytorch.support import assert_matches, imported, model_of
@@ -28,10 +29,19 @@ def run_compiled(model, x):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("route", [nox.from_torch, run_compiled])
-def test_a_layer_in_training_mode_is_refused(layer, route):
+def test_a_layer_in_training_mode_is_refused(layer):
     with pytest.raises(Exception, match=r"in training mode.*model\.eval\(\)"):
-        route(LAYERS[layer]().train(), torch.ones(2, 4, 4))
+        nox.from_torch(LAYERS[layer]().train(), torch.ones(2, 4, 4))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_torch_compile_runs_a_layer_in_training_mode(layer):
+    torch.manual_seed(0)
+    model, x = LAYERS[layer](), torch.randn(2, 4, 4)
+    trained, expected = (pytree.tree_leaves(y)[0] for y in (run_compiled(model.train(), x), model(x)))
+    if "norm" in layer:
+        torch.testing.assert_close(trained, expected)
+    assert trained.shape == expected.shape and not trained.allclose(pytree.tree_leaves(model.eval()(x))[0])
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.rand])

@@ -2,6 +2,7 @@
 
 from nox.frontends.pytorch.operators import (  # noqa: F401
     attention,
+    backward,
     complex_arithmetic,
     control,
     counting,
@@ -24,6 +25,7 @@ from nox.frontends.pytorch.operators import (  # noqa: F401
     segments,
     shaping,
     strided,
+    whole_gradients,
 )
 from nox.frontends.pytorch.operators.table import ModelRefused, kept_whole, name_of, op_map, row_of
 

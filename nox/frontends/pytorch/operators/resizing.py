@@ -79,7 +79,7 @@ def _by_computed_factors(node: fx.Node, name: str, x: Tensor, size: Any, align_c
 op_map["nox.upsample"] = _by_computed_factors
 
 
-@stands_in_for(torch.nn.functional.interpolate)
+@stands_in_for(torch.nn.functional.interpolate, has_gradient=True)
 def _traced_interpolate(
     input: torch.Tensor,
     size: Any = None,

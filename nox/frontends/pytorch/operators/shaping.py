@@ -109,7 +109,6 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: Any = 0, dim1: int = 0, 
     return written.movedim((-2, -1), (dim1, dim2))
 
 
-@aten("unfold_backward")
 def written_windows(windows: Tensor, shape: Sequence[Any], dim: int, size: Any, step: Any) -> Tensor:
     """torch traces a write through `unfold` as this, which would zero the elements that are in no window."""
     if step != size or windows.dims[dim % len(shape)] * size != shape[dim]:

@@ -94,6 +94,10 @@ def keep_whole(name: str, *overloads: str) -> None:
     )
 
 
+def whole_operators() -> list[Any]:
+    return list(_KEPT_WHOLE)
+
+
 def kept_whole() -> AbstractContextManager[None]:
     """Stops torch from decomposing the operators given to `keep_whole`."""
     return _override_composite_implicit_decomp(_KEPT_WHOLE)
