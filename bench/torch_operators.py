@@ -1,11 +1,12 @@
 """Runs torch's own operator samples (`op_db`) through nox, against eager torch.
 
 Usage: python -m bench.torch_operators [--ops add fft.rfft ...] [--dtypes float32 int64 bool] [--no-fallback]
+       python -m bench.torch_operators --gradients [--dynamic]
 
 An operator counts if `torch.compile(backend="aot_eager", fullgraph=True)` takes one of its samples, and matches if all
 such samples do. A match is "native" if nothing ran in torch, which is what `fallback=False` accepts. Random and
 uninitialised results are compared only in shape and type. Where torch leaves the order of equal elements open, an index
-is right if it picks the same value.
+is right if it picks the same value. With `--gradients`, the gradients of the operands are compared as well.
 """
 
 import argparse
@@ -41,6 +42,8 @@ class Settings:
     backend: str = "c"
     fallback: bool = True
     samples: int = 4
+    gradients: bool = False
+    dynamic: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,11 @@ def check(name: str, dtype: torch.dtype, settings: Settings) -> Outcome | None:
     op = operators()[name]
     if dtype not in op.supported_dtypes("cpu"):
         return None
+    if settings.gradients and not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
+        return None
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
-        samples = list(op.sample_inputs("cpu", dtype))
+        samples = list(op.sample_inputs("cpu", dtype, requires_grad=settings.gradients))
         count = min(settings.samples, len(samples))
         chosen = [i * (len(samples) - 1) // max(count - 1, 1) for i in range(count)]
     outcomes = [(i, _check_sample(op, samples[i], settings)) for i in chosen]
@@ -88,6 +93,8 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
 
     def run(call: Callable[..., Any]) -> Any:
         torch._dynamo.reset()
+        if settings.gradients:
+            return _with_gradients(call, [_copy(x.detach()).requires_grad_(x.requires_grad) for x in tensors])
         with torch.no_grad():
             return call(*map(_copy, tensors))
 
@@ -103,7 +110,7 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
             results = run(_through_nox(function, settings))
             if settings.route == "from_torch":
                 expected = _as_outputs(expected)
-            if op.name in UNSTABLE and not sample.kwargs.get("stable"):
+            if op.name in UNSTABLE and not settings.gradients and not sample.kwargs.get("stable"):
                 *values, indices = pytree.tree_leaves(results)
                 results = [*values, _with_ties_as(sample.input, indices, pytree.tree_leaves(expected)[-1])]
             if not (difference := _difference(results, expected, is_exact)):
@@ -115,11 +122,20 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
             verdict = "refused" if isinstance(error, nox.UnsupportedError) else "error"
             outcome = Outcome(verdict, f"{type(error).__name__}: {error}")
         try:
-            reference = run(torch.compile(function, backend="aot_eager", fullgraph=True))
+            reference = run(torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=settings.dynamic))
             reference = _as_outputs(reference) if settings.route == "from_torch" else reference
         except Exception:
             return None
         return None if _difference(reference, expected, is_exact) else outcome
+
+
+def _with_gradients(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> list[Any]:
+    """The results, and then the operands' gradients for random tangents that are the same in each call."""
+    results, generator = pytree.tree_leaves(function(*operands)), torch.Generator().manual_seed(0)
+    reached = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
+    tangents = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in reached]
+    gradients = torch.autograd.grad(reached, [x for x in operands if x.requires_grad], tangents, materialize_grads=True)
+    return [*(y.detach() if isinstance(y, torch.Tensor) else y for y in results), *gradients]
 
 
 def _with_ties_as(x: torch.Tensor, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -146,7 +162,8 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 def _through_nox(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
     options: dict[str, Any] = {"max_data_dim": MAX_DATA_DIM} | ({} if settings.fallback else {"fallback": False})
     if settings.route == "compile":
-        return torch.compile(function, backend="nox", fullgraph=True, options=options | {"backend": settings.backend})
+        options["backend"] = settings.backend
+        return torch.compile(function, backend="nox", fullgraph=True, dynamic=settings.dynamic, options=options)
 
     def imported(*tensors: torch.Tensor) -> list[torch.Tensor]:
         model = type("Model", (torch.nn.Module,), {"forward": lambda _, *given: function(*given)})().eval()
@@ -207,11 +224,17 @@ def main() -> int:
     parser.add_argument("--route", choices=["compile", "from_torch"], default=Settings.route)
     parser.add_argument("--backend", choices=["c", "reference"], default=Settings.backend)
     parser.add_argument("--no-fallback", action="store_true")
+    parser.add_argument("--gradients", action="store_true", help="run under autograd")
+    parser.add_argument("--dynamic", action="store_true", help="have torch.compile make the sizes symbolic")
     parser.add_argument("--samples", type=int, default=Settings.samples, help="of each operator, evenly spread")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth operator")
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
-    settings = Settings(given.route, given.backend, not given.no_fallback, given.samples)
+    if given.route != "compile" and (given.gradients or given.dynamic):
+        parser.error("--gradients and --dynamic need --route compile")
+    settings = Settings(
+        given.route, given.backend, not given.no_fallback, given.samples, given.gradients, given.dynamic
+    )
     _quiet()
     patterns = [each for pattern in given.ops for each in (pattern, f"{pattern}.*")]
     names = [name for name in operators() if any(fnmatch.fnmatch(name, each) for each in patterns)][:: given.every]
