@@ -10,7 +10,7 @@ GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 NEW_GCC := $(abspath $(VENV))/gcc-16
 
-.PHONY: demo test test-slow test-extras test-cross test-compilers test-oldest-triton check-triton-models fuzz lint bench bench-generation gpu-check gpu-packages install
+.PHONY: demo test test-slow test-extras test-cross test-compilers test-oldest-triton check-triton-models fuzz lint bench bench-generation bench-training gpu-check gpu-packages install
 
 demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -86,6 +86,9 @@ bench: $(INSTALLED)
 bench-generation: $(INSTALLED)
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable '.[bench-generation]'
 	$(BIN)/python -m bench.generation $(ARGS)
+
+bench-training: $(INSTALLED)
+	$(BIN)/python -m bench.training $(ARGS)
 
 # Installs nothing, so that it needs no network: without the virtual environment it takes the machine's own torch.
 gpu-check:

@@ -88,7 +88,7 @@ def batch_norm(
 ) -> Tensor:
     """Normalises each channel by given statistics, as in inference."""
     if running_mean is None or running_var is None:
-        raise ShapeError(f"{builder().where}batch_norm needs running_mean and running_var; nox does not train")
+        raise ShapeError(f"{builder().where}batch_norm needs running_mean and running_var")
     mean, variance, weight, bias = per_channel(input, running_mean, running_var, weight, bias)
     scale = _affine((variance + eps).rsqrt(), weight, None)
     return input * scale + _affine(-mean, scale, bias)
