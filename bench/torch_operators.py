@@ -7,6 +7,7 @@ An operator counts if `torch.compile(backend="aot_eager", fullgraph=True)` takes
 such samples do. A match is "native" if nothing ran in torch, which is what `fallback=False` accepts. Random and
 uninitialised results are compared only in shape and type. Where torch leaves the order of equal elements open, an index
 is right if it picks the same value. With `--gradients`, the gradients of the operands are compared as well.
+`--route grad` compares those of `nox.grad` instead: see `bench/torch_gradients.py`.
 """
 
 import argparse
@@ -27,6 +28,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import nox
+from bench import torch_gradients
 
 VERDICTS = ("native", "fallback", "refused", "error", "wrong")  # from best to worst
 MAX_DATA_DIM = 4096
@@ -64,13 +66,14 @@ def operators() -> dict[str, Any]:
 def check(name: str, dtype: torch.dtype, settings: Settings) -> Outcome | None:
     """The worst outcome of an operator's samples. None if torch itself compiles none of them."""
     op = operators()[name]
+    takes_gradients = settings.gradients or settings.route == "grad"
     if dtype not in op.supported_dtypes("cpu"):
         return None
-    if settings.gradients and not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
+    if takes_gradients and not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
         return None
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
-        samples = list(op.sample_inputs("cpu", dtype, requires_grad=settings.gradients))
+        samples = list(op.sample_inputs("cpu", dtype, requires_grad=takes_gradients))
         count = min(settings.samples, len(samples))
         chosen = [i * (len(samples) - 1) // max(count - 1, 1) for i in range(count)]
     outcomes = [(i, _check_sample(op, samples[i], settings)) for i in chosen]
@@ -90,6 +93,9 @@ def _check_sample(op: Any, sample: Any, settings: Settings) -> Outcome | None:
             filled[i] = x
         args, kwargs = pytree.tree_unflatten(filled, structure)
         return operator(*args, **kwargs)
+
+    if settings.route == "grad":
+        return _check_gradients(op, function, tensors, settings)
 
     def run(call: Callable[..., Any]) -> Any:
         torch._dynamo.reset()
@@ -136,6 +142,18 @@ def _with_gradients(function: Callable[..., Any], operands: Sequence[torch.Tenso
     tangents = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in reached]
     gradients = torch.autograd.grad(reached, [x for x in operands if x.requires_grad], tangents, materialize_grads=True)
     return [*(y.detach() if isinstance(y, torch.Tensor) else y for y in results), *gradients]
+
+
+def _check_gradients(op: Any, function: Any, tensors: list[torch.Tensor], settings: Settings) -> Outcome | None:
+    """An operator that runs in torch has no gradient, so it is refused."""
+    has_ties, options = op.name not in (*UNSTABLE, "msort", "median", "nanmedian"), {"max_data_dim": MAX_DATA_DIM}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            difference = torch_gradients.compare(function, tensors, settings.backend, has_ties, **options)
+    except Exception as error:
+        verdict = "refused" if isinstance(error, nox.UnsupportedError) else "error"
+        return Outcome(verdict, f"{type(error).__name__}: {error}")
+    return None if difference is None else Outcome("wrong", difference) if difference else Outcome("native")
 
 
 def _with_ties_as(x: torch.Tensor, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -221,7 +239,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ops", nargs="+", default=["*"], help="names or patterns, such as 'fft.*'")
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
-    parser.add_argument("--route", choices=["compile", "from_torch"], default=Settings.route)
+    parser.add_argument("--route", choices=["compile", "from_torch", "grad"], default=Settings.route)
     parser.add_argument("--backend", choices=["c", "reference"], default=Settings.backend)
     parser.add_argument("--no-fallback", action="store_true")
     parser.add_argument("--gradients", action="store_true", help="run under autograd")
