@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Variables:
     optimizer: torch.optim.Optimizer
     cohorts: tuple[Cohort, ...]
     buffers: tuple[str, ...] = ()  # those that the forward pass changes
+    idle: Mapping[str, torch.Tensor] = field(default_factory=dict)  # parameters that get no gradient, but may be read
 
     @classmethod
     def of(cls, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Variables:
@@ -66,7 +67,8 @@ class Variables:
     def narrowed(self, names: Collection[str]) -> Variables:
         """Only these parameters. Like torch, a step leaves those alone that the loss does not depend on."""
         cohorts = (replace(x, parameters={k: v for k, v in x.parameters.items() if k in names}) for x in self.cohorts)
-        return replace(self, cohorts=tuple(cohort for cohort in cohorts if cohort.parameters))
+        idle = {name: x for name, x in self.parameters.items() if name not in names}
+        return replace(self, cohorts=tuple(cohort for cohort in cohorts if cohort.parameters), idle=idle)
 
     def structure(self) -> Mapping[str, Any]:
         """All that a compiled step has built in, by the words for a change of it."""
@@ -93,6 +95,7 @@ class Variables:
                 yield name, parameter.detach()
                 moments = ((key, held[name].get(key)) for key in cohort.rule.moments)
                 yield from ((moment_of(name, key), x) for key, x in moments if x is not None)
+        yield from ((name, x.detach()) for name, x in self.idle.items())
         yield from ((name, self._buffer(name).detach()) for name in self.buffers)
 
     @torch.no_grad()
