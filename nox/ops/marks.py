@@ -60,5 +60,49 @@ class Detach(Primitive):
         return grad
 
 
+@dataclass(frozen=True)
+class Upstream(Primitive):
+    """A blank for the gradient of its operand. Only the formulas of a `CustomGradient` may use it."""
+
+    folds = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+    def passes_gradient(self, operand: int) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class CustomGradient(Primitive):
+    """The first operand. Then come its `Upstream`, `count` values, and their gradients as formulas of that blank."""
+
+    count: int
+    folds = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+    def passes_gradient(self, operand: int) -> bool:
+        return 2 <= operand < 2 + self.count
+
+    def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
+        blank, formula = at.inputs[1], at.inputs[operand + self.count]
+        done, pending = {blank: grad, at.inputs[0]: at.inputs[0]}, [formula]
+        while pending:
+            x = pending[-1]
+            if x not in done and (first := [each for each in x.operands if each not in done]):
+                pending += first
+                continue
+            if pending.pop() not in done:
+                node, operands = x.producer, tuple(done[each] for each in x.operands)
+                if node is None or operands == tuple(x.operands) or not isinstance(node.op, Primitive):
+                    done[x] = x
+                else:
+                    results = at.b.emit_all(node.op, operands, [each.type for each in node.outputs])
+                    done.update(zip(node.outputs, results))
+        return done[formula]
+
+
 def recalled(b: Builder, x: Value) -> Value:
     return b.emit(Recalled(next(b.context.serials)), x)

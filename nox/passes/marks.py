@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from nox.errors import UnsupportedError
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Map
-from nox.ops.marks import Detach
+from nox.ops.marks import CustomGradient, Detach, Upstream
 from nox.ops.reduction import Reduce
 from nox.passes.rewrite import Match, passing_on, rewrite_nodes
 
 
 def drop_marks(function: Function) -> Function:
-    return rewrite_nodes(function, {x: passing_on(0) for x in function.body.walk() if isinstance(x.op, Detach)})
+    marks = [x for x in function.body.walk() if isinstance(x.op, Detach | CustomGradient | Upstream)]
+    plain = rewrite_nodes(function, {x: passing_on(0) for x in marks if not isinstance(x.op, Upstream)})
+    if marks and any(isinstance(x.op, Upstream) for x in plain.body.walk()):
+        raise UnsupportedError(
+            "the backward of a torch.autograd.Function stores its gradient, or gives it to control flow, to a size or "
+            "to an operator that runs in torch; write that backward with plain operators that only return gradients"
+        )
+    return plain
 
 
 def forget_ties(b: Builder, match: Match) -> Value | None:

@@ -99,4 +99,13 @@ def _is_plain(x: Any) -> bool:
 def _twin(x: FakeTensor) -> FakeTensor:
     """Another tensor with the same metadata, which keeps what torch has proved about its strides."""
     with no_dispatch(), in_kernel_invocation_manager(x.fake_mode), torch._C.DisableTorchFunction():
-        return FakeTensor(x.fake_mode, x.detach(), x.fake_device)
+        twin = FakeTensor(x.fake_mode, x.detach(), x.fake_device)
+        return _Computed.apply(x, [twin]) if x.requires_grad else twin  # type: ignore[no-untyped-call]
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor require a gradient without being a leaf, to which nothing could write."""
+
+    @staticmethod
+    def forward(context: Any, source: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0]

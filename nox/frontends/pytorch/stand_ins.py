@@ -43,7 +43,8 @@ def stands_in_for(original: Function, has_gradient: bool = False) -> Callable[[F
     def register(stand_in: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
-            lacks_gradient = not has_gradient and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+            is_differentiable = has_gradient or is_exporting()  # nox differentiates an export itself
+            lacks_gradient = not is_differentiable and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
             result = NotImplemented if lacks_gradient or "out" in kwargs else stand_in(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
 

@@ -26,7 +26,10 @@ from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.aliasing import alias_idle_dropouts
 from nox.frontends.pytorch.attributes import left_unchanged
+from nox.frontends.pytorch.autograd_functions import requires_grad
 from nox.frontends.pytorch.equivalence import widened
+from nox.frontends.pytorch.gradient_flow import GradientFlow, gradients_traced
+from nox.frontends.pytorch.hidden_writes import refuse_hidden_switches, refuse_hidden_writes
 from nox.frontends.pytorch.in_place import make_plain
 from nox.frontends.pytorch.nodes import SYMBOLIC, calls
 from nox.frontends.pytorch.operators.strided import reads_strides
@@ -51,6 +54,7 @@ class _Export:
     examples: list[torch.Tensor]
     dynamic: ShapesCollection
     changed: set[str]  # the names of the Python variables that the call changed
+    is_plain: bool  # gradients flow wherever values do, which is all that a strict export can say
 
 
 def traces_of(
@@ -127,6 +131,7 @@ def _export(
         torch.set_grad_enabled(call.trains),
         _keywords_named(model, call.arguments(examples)[1]),
         watched(model) as changed,
+        _flow_traced(model, call) as flow,
         progress_bar(f"tracing {type(model).__name__}{f' at {point}' if point else ''}", "ops") as bar,
         results_remembered(recorded.append, lambda _: bar.update()),
         model.register_forward_hook(_require_tensors),
@@ -138,7 +143,16 @@ def _export(
     if is_training(model) and not call.trains:
         refuse_training_layers(program.graph_module)
     alias_idle_dropouts(program.graph_module)
-    return _Export(program, examples, dynamic, changed)
+    if call.trains:
+        refuse_hidden_switches(program.graph_module)
+        pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+        held = {**program.constants, **dict(model.named_parameters(remove_duplicate=False))}
+        refuse_hidden_writes(program.graph, {node for node, spec in pairs if requires_grad(held.get(str(spec.target)))})
+    return _Export(program, examples, dynamic, changed, flow is None or flow.is_plain)
+
+
+def _flow_traced(model: torch.nn.Module, call: ModelCall) -> AbstractContextManager[GradientFlow | None]:
+    return gradients_traced(model) if call.trains else nullcontext()
 
 
 def _masks_unread() -> AbstractContextManager[Any]:
@@ -197,8 +211,9 @@ def _domain_declared(model: torch.nn.Module, call: ModelCall, dims: Dims) -> Rem
 def _trace(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims) -> Trace:
     trace = _read(export.program, call, dims)
     if export.changed:
-        require_repeatable(model, call, export.examples, trace.program, export.changed)
-    elif trace.conditions and fixes_a_size(export.program):
+        with _flow_traced(model, call):
+            require_repeatable(model, call, export.examples, trace.program, export.changed)
+    elif trace.conditions and export.is_plain and fixes_a_size(export.program):
         return _by_dynamo(model, call, export, dims, trace)
     return trace
 
@@ -211,8 +226,9 @@ def _read(program: ExportedProgram, call: ModelCall, dims: Dims) -> Trace:
 
 def _by_dynamo(model: torch.nn.Module, call: ModelCall, export: _Export, dims: Dims, narrow: Trace) -> Trace:
     """Python's `int(n * 0.3)`, `math.sqrt(n)` and `len(x)` need plain numbers. A strict export does not."""
+    gradients = torch.enable_grad if call.trains else torch.no_grad
     try:
-        with calling_torch("export it", ""), torch.no_grad(), left_unchanged(model), exporting(strict=True):
+        with calling_torch("export it", ""), gradients(), left_unchanged(model), exporting(strict=True):
             arguments = call.arguments(export.examples)
             program = torch.export.export(model, *arguments, dynamic_shapes=export.dynamic, strict=True)  # type: ignore[arg-type]
         alias_idle_dropouts(program.graph_module)

@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import pickle
-import random
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import fx
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from nox.errors import UnsupportedError
+from nox.frontends.pytorch.gradient_flow import host_generators
 from nox.frontends.pytorch.nodes import calls, describe
 
 _LAYERS = ("dropout", "batch_norm", "instance_norm", "attention", "rrelu", "lstm", "gru", "rnn_")
@@ -65,7 +63,7 @@ def _traced(argument: Any) -> Any:
 @contextlib.contextmanager
 def training_noticed(model: torch.nn.Module) -> Iterator[None]:
     """Around an export. In training, layers branch on random numbers, or draw them where a trace cannot see it."""
-    before = _host_generators()
+    before = host_generators()
     try:
         yield
     except UnsupportedError as error:
@@ -74,9 +72,5 @@ def training_noticed(model: torch.nn.Module) -> Iterator[None]:
                 f"the model is in training mode, so call model.eval() first. As it is, {error}"
             ) from error
         raise
-    if is_training(model) and _host_generators() != before:
+    if is_training(model) and host_generators() != before:
         refuse_training("the model, which draws random numbers outside of torch,")
-
-
-def _host_generators() -> Any:
-    return random.getstate(), pickle.dumps(np.random.get_state())

@@ -7,6 +7,7 @@ from nox.frontends.pytorch.operators import (  # noqa: F401
     control,
     counting,
     creation,
+    custom_gradients,
     fake_quantisation,
     foreach,
     fourier,

@@ -50,7 +50,8 @@ def uniform(dtype: DataType, size: Any, low: Any = 0.0, high: Any = 1.0) -> Tens
 def normal(dtype: DataType, mean: Any = 0.0, std: Any = 1.0, size: Any = None) -> Tensor:
     if size is None:
         size = broadcast_shape(builder(), *(x.dims for x in (mean, std) if isinstance(x, Tensor)))
-    return F.add(F.randn(size, dtype=dtype.compute) * std, mean)
+    drawn = F.add(F.randn(size, dtype=dtype.compute) * std, mean)
+    return F.detach(drawn) if isinstance(mean, Tensor) or isinstance(std, Tensor) else drawn  # as in torch
 
 
 def _whole_numbers(dtype: DataType, x: Tensor, low: int = 0, high: int | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.frontends.pytorch import packed
 from nox.frontends.pytorch.operators.table import ModelRefused, aten, op_map, with_node
-from nox.frontends.pytorch.stand_ins import check, define, is_exporting, stands_in_for
+from nox.frontends.pytorch.stand_ins import check, define, stands_in_for
 from nox.functional.recurrence import Activation, Cell, Parameters, gru_cell, lstm_cell, plain_cell, recur
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
@@ -117,31 +117,37 @@ _recurrent = define(
 op_map["nox.recurrent"] = _layers
 
 
-def _with_dropout(kind: str, x: Any, hx: Any, weights: Any, has_biases: bool, layers: int, p: float, *rest: Any) -> Any:
-    """One layer at a time, since torch's trace of an LSTM leaves out the dropout between them."""
-    each, finals = len(weights) // layers, []
+def _with_dropout(
+    kind: str, given: Any, hx: Any, weights: Any, has_biases: bool, layers: int, p: float, *rest: Any
+) -> Any:
+    """One layer at a time, since torch's trace of an LSTM leaves out the dropout between them.
+
+    `given` is the input, and for a packed one its batch sizes too.
+    """
+    (x, *batch_sizes), each, finals = given, len(weights) // layers, []
     for layer in range(layers):
         states = [state.chunk(layers)[layer] for state in _listed(hx)]
         own = (states if kind == "lstm" else states[0], weights[layer * each :][:each], has_biases, 1, 0.0, *rest)
         x = torch.dropout(x, p, True) if layer else x
-        results = _stand_in(kind, x, *own)
-        x, *last = getattr(torch, kind)(x, *own) if results is NotImplemented else results
+        results = _stand_in(kind, x, *batch_sizes, *own)
+        x, *last = getattr(torch, kind)(x, *batch_sizes, *own) if results is NotImplemented else results
         finals.append(last)
     return x, *map(torch.cat, zip(*finals))
 
 
 def _stand_in(kind: str, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs and isinstance(args[3], bool) and _drops_out(*args[4:7]) and not is_exporting():
-        return _with_dropout(kind, *args)
-    if kwargs or torch.is_autocast_enabled(args[0].device.type):  # under autocast, torch's own trace has the casts
+    if kwargs:
         return NotImplemented
-    if isinstance(args[3], bool):
-        x, hx, weights, has_biases, layers, dropout, train, *layout = args
-        if _drops_out(layers, dropout, train):
-            return NotImplemented
+    first = 1 if isinstance(args[3], bool) else 2
+    if _drops_out(*args[first + 3 : first + 6]):
+        return _with_dropout(kind, args[:first], *args[first:])
+    if torch.is_autocast_enabled(args[0].device.type):  # torch's own trace has the casts
+        return NotImplemented
+    if first == 1:
+        x, hx, weights, has_biases, layers, _, _, *layout = args
         return tuple(_recurrent(kind, x, _listed(hx), weights, has_biases, layers, *layout))
-    data, batch_sizes, hx, weights, has_biases, layers, dropout, train, bidirectional = args
-    if _drops_out(layers, dropout, train) or (packing := packed.packing_of(batch_sizes)) is None:
+    data, batch_sizes, hx, weights, has_biases, layers, _, _, bidirectional = args
+    if (packing := packed.packing_of(batch_sizes)) is None:
         return NotImplemented
     settings = (has_biases, layers, bidirectional, False, packing.lengths)
     output, *finals = _recurrent(kind, packing.padded(data, batch_sizes.shape[0]), _listed(hx), weights, *settings)

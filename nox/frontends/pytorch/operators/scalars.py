@@ -23,7 +23,7 @@ from nox.symbolic import Dim
 
 aten("sym_size.int")(lambda x, dim: x.dims[dim])
 aten("sym_numel")(lambda x: S.product(x.dims))
-aten("_local_scalar_dense")(lambda x: x.reshape(()).cast("float64") if x.dtype.is_float else as_dim(x))
+aten("_local_scalar_dense")(lambda x: F.detach(x).reshape(()).cast("float64") if x.dtype.is_float else as_dim(x))
 aten("_assert_tensor_metadata")(lambda *args, **kwargs: None)  # about types and devices, which tracing has checked
 op_map["python.sym_sum"] = S.total
 
