@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NOT_RUN = {"scripted.py", "ray_batch_inference.py"}  # a helper module, and one that tests/extras runs
-NOT_RUN |= {"embed.py", "generate.py"}  # they download their models, so tests of their own build tiny ones
+# These download their models, so tests of their own build tiny ones.
+NOT_RUN |= {"embed.py", "generate.py", "finetune_classifier.py", "finetune_lora.py"}
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name not in NOT_RUN)
 
 
