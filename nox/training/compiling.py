@@ -27,6 +27,7 @@ from nox.symbolic.domain import Domain
 from nox.training.program import Recipe, step_function
 from nox.training.step import Step
 from nox.training.variables import Variables
+from nox.training.watch import Watch
 from nox.utils.collector import collector_paused, return_free_memory
 from nox.utils.progress import progress_bar
 from nox.utils.units import human
@@ -75,7 +76,7 @@ def compile(
     variables = Variables.of(model, optimizer)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         tracing: dict[str, Any] = {"shapes": shapes, "dtypes": dtypes, "domain": domain, "max_data_dim": max_data_dim}
-        graph = loss_graph(model, variables.parameters, example_args, **tracing, fallback=fallback)
+        graph, read = loss_graph(model, variables.parameters, example_args, **tracing, fallback=fallback)
     graph = quantize_graph(graph, quantize) if quantize else graph
     variables = replace(variables, buffers=tuple(graph.initial_state))
     recipe = Recipe(replace(freeze(graph), initial_state={}), variables, max_grad_norm, accumulate, max_data_dim)
@@ -87,7 +88,9 @@ def compile(
     (compiled,) = pipeline.build([Job.of(made.function, options, gears, to_build=True)])
     scheme = graph.quantization.scheme if graph.quantization else compiled.quantization
     compiled = replace(compiled, plan=_with_roles(compiled.plan, made.roles), quantization=scheme)
-    step = Step(compiled, graph.domain, made.variables, threads, arena, eager=options.arch is None)
+    step = Step(
+        compiled, graph.domain, made.variables, Watch(variables, read), threads, arena, eager=options.arch is None
+    )
     return_free_memory()
     return step
 

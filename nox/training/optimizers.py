@@ -63,7 +63,7 @@ class Sgd:
 
     def update(self, coefficients: Sequence[Term], parameter: Term, grad: Term, *moments: Term) -> Sequence[Term]:
         rate, decay, momentum, share = coefficients
-        grad = (-grad if self.maximize else grad) + decay * parameter
+        grad = _decayed(-grad if self.maximize else grad, decay, parameter)
         if not self.has_momentum:
             return [parameter - rate * grad]
         velocity = momentum * moments[0] + share * grad
@@ -105,7 +105,7 @@ class Adam:
         if self.decoupled_weight_decay:
             parameter = parameter * decay
         else:
-            grad = grad + decay * parameter
+            grad = _decayed(grad, decay, parameter)
         mean = moments[0] + share1 * (grad - moments[0])
         squares = [beta2 * moments[1] + share2 * grad * grad]
         if self.amsgrad:
@@ -115,6 +115,11 @@ class Adam:
     def counters(self, group: Group, parameter: torch.Tensor, steps_taken: int) -> dict[str, torch.Tensor]:
         device = parameter.device if group["capturable"] or group["fused"] else "cpu"
         return {"step": torch.tensor(float(steps_taken), device=device)}
+
+
+def _decayed(grad: Term, decay: Term, parameter: Term) -> Term:
+    """With no decay, an infinite parameter, such as a forbidden transition of a CRF, must not give NaN."""
+    return decay.equals(0).where(grad, grad + decay * parameter)
 
 
 _RULES: dict[type, type[Sgd | Adam]] = {torch.optim.SGD: Sgd, torch.optim.Adam: Adam, torch.optim.AdamW: Adam}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from nox.artifact import archive
-from nox.errors import InputError
+from nox.errors import InputError, NoxError
 from nox.functional.randomness import DRAWS
 from nox.module.module import Module
 from nox.runtime import randomness
 from nox.runtime.compiled import Compiled
 from nox.runtime.results import Outputs
 from nox.symbolic.domain import Domain
-from nox.training.variables import Variables
+from nox.training.variables import PENDING, Variables, moment_of
+from nox.training.watch import Watch
 from nox.utils.interrupts import interrupts_deferred
 
 
@@ -29,8 +30,16 @@ class Step(Module):
     """
 
     def __init__(
-        self, compiled: Compiled, domain: Domain, variables: Variables, threads: int | None, arena: Any, eager: bool
+        self,
+        compiled: Compiled,
+        domain: Domain,
+        variables: Variables,
+        watch: Watch,
+        threads: int | None,
+        arena: Any,
+        eager: bool,
     ) -> None:
+        self._watch, self._is_ahead = watch, False  # whether it has trained since it last agreed with the model
         self._variables, self._structure = variables, variables.structure()
         self._places = {spec.name: i for i, spec in enumerate(compiled.executable.signature.state)}
         self._settings: dict[str, tuple[float, ...]] = {}  # as the state has them
@@ -40,14 +49,13 @@ class Step(Module):
         """Copies the parameters, the buffers and the optimiser's state into the model and the optimiser."""
         with self.instance.lock, interrupts_deferred():
             self._variables.write(self.state)
+            self._watch.accept([*self._variables.parameters, *self._variables.buffers])
+            self._is_ahead = False
 
     def reset_state(self, /, **dims: int) -> None:
         """Starts again from what the model and the optimiser hold now, as after `load_state_dict`."""
-        values = dict(self._variables.read())
-        with self.instance.lock, interrupts_deferred():
-            super().reset_state(**dims)
-            self._settings = {}
-            self.state.update(values | self._new_settings())
+        self._watch.check_constants()
+        self._restart({}, dims)
 
     def clone(self) -> Module:
         """A plain module that trains on from this state, with the optimiser's present settings."""
@@ -69,15 +77,42 @@ class Step(Module):
             raise InputError(
                 f"{changed} has changed since the step was compiled; undo that, or write_back and compile again"
             )
+        self._watch.check_constants()
+        if change := self._watch.changed():
+            self._follow(change)
         instance, values = self.instance, self._new_settings()
         if randomness.KEY in self._places:  # so torch's generator decides each step's dropout, as it does in torch
             values |= {randomness.KEY: randomness.draw_key(), DRAWS: torch.tensor(0)}
         if values:
             instance.write_state({self._places[name]: x for name, x in values.items()})
             self._settings = self._variables.settings()
-        outputs = super()._run(arguments, out)
+        was_ahead, self._is_ahead = self._is_ahead, True  # Ctrl-C may come when the step is already done
+        try:
+            outputs = super()._run(arguments, out)
+        except NoxError:
+            self._is_ahead = was_ahead
+            raise
         vars(self._variables.optimizer)["_opt_called"] = True  # or a scheduler warns that it steps first
         return outputs
+
+    def _follow(self, change: str) -> None:
+        """Takes over a change of the model or the optimiser, unless that would undo steps."""
+        if self._is_ahead:
+            raise InputError(
+                f"{change} has changed, but the step has trained on since the last write_back; call reset_state() to "
+                "go on from what the model and the optimizer hold, or write_back() to overwrite that"
+            )
+        accumulated = [PENDING, *(moment_of(name, "grad") for name in self._variables.parameters)]
+        self._restart({name: self.state[name] for name in accumulated if name in self._places}, {})
+
+    def _restart(self, kept: Mapping[str, torch.Tensor], dims: Mapping[str, int]) -> None:
+        values = dict(self._variables.read(), **kept)
+        with self.instance.lock, interrupts_deferred():
+            super().reset_state(**dims)
+            self._settings = {}
+            self.state.update(values | self._new_settings())
+            self._watch.accept()
+            self._is_ahead = False
 
     def _load(self) -> Any:
         with torch.random.fork_rng(devices=[]):  # an instance draws a key, which a step does not use

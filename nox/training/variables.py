@@ -54,7 +54,12 @@ class Variables:
                         f"the optimizer has a tensor of shape {list(parameter.shape)} that is no parameter of the "
                         "model; register it in the model, and make the optimizer after any change of the parameters"
                     )
-                members[i, rules[i].steps_taken(optimizer.state.get(parameter, {}))][names[parameter]] = parameter
+                own = members[i, rules[i].steps_taken(optimizer.state.get(parameter, {}))]
+                if names[parameter] in own:
+                    raise ModelError(
+                        f"the optimizer has {names[parameter]!r} twice, so torch would update it twice; list it once"
+                    )
+                own[names[parameter]] = parameter
         if not members:
             raise ModelError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
         cohorts = (Cohort(f"optimizer.{n}", i, rules[i], each) for n, ((i, _), each) in enumerate(members.items()))
@@ -74,10 +79,10 @@ class Variables:
         """All that a compiled step has built in, by the words for a change of it."""
         groups = self.optimizer.param_groups
         return {
-            "the optimizer's formula (momentum on or off, nesterov, amsgrad, maximize)": rules_of(self.optimizer),
             "the set of parameters that are trained": [
                 [id(x) for x in each["params"] if x.requires_grad] for each in groups
             ],
+            "the optimizer's formula (momentum on or off, nesterov, amsgrad, maximize)": rules_of(self.optimizer),
             "the model's mode (train or eval)": [module.training for module in self.model.modules()],
         }
 
@@ -93,11 +98,11 @@ class Variables:
             yield cohort.steps, torch.tensor(counts.pop())
             for name, parameter in cohort.parameters.items():
                 yield name, parameter.detach()
-                moments = ((key, held[name].get(key)) for key in cohort.rule.moments)
-                yield from ((moment_of(name, key), x) for key, x in moments if x is not None)
+                yield from _moments(name, parameter, held[name], cohort.rule)
         yield from ((name, x.detach()) for name, x in self.idle.items())
         yield from ((name, self._buffer(name).detach()) for name in self.buffers)
 
+    @torch.inference_mode(False)  # or torch could not update the moments afterwards
     @torch.no_grad()
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
         for name in self.buffers:
@@ -114,6 +119,18 @@ class Variables:
         owner, _, attribute = name.rpartition(".")
         found: torch.Tensor = getattr(self.model.get_submodule(owner), attribute)
         return found
+
+
+def _moments(
+    name: str, parameter: torch.Tensor, held: Mapping[str, Any], rule: Rule
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for key in (key for key in rule.moments if held.get(key) is not None):
+        if held[key].shape != parameter.shape:
+            raise InputError(
+                f"the optimizer's {key} for {name!r} has the shape {list(held[key].shape)}, but the parameter has "
+                f"{list(parameter.shape)}; load a checkpoint of this model, with its parameters in the same order"
+            )
+        yield moment_of(name, key), held[key]
 
 
 def moment_of(parameter: str, key: str) -> str:

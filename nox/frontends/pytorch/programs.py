@@ -100,6 +100,12 @@ def stored(program: ExportedProgram, name: str) -> torch.Tensor:
     return found
 
 
+def read_by(program: ExportedProgram) -> list[str]:
+    """The names of the parameters, buffers and other tensors of the model that a call reads."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [spec.target for node, spec in pairs if spec.target and node.users]
+
+
 def mutated_by(program: ExportedProgram) -> dict[str, torch.Tensor]:
     """The buffers and parameters that a call changes, as they were at export."""
     names = (str(spec.target) for spec in program.graph_signature.output_specs if spec.kind in MUTATIONS)

@@ -9,12 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
 
 from nox.errors import ModelError, UnsupportedError
 from nox.frontends.pytorch.assembly import assemble
 from nox.frontends.pytorch.gradient_flow import refuse_hook
-from nox.frontends.pytorch.programs import Trace, mutated_by, stored
+from nox.frontends.pytorch.programs import Trace, mutated_by, read_by, stored
 from nox.frontends.pytorch.signature import call_of
 from nox.frontends.pytorch.tracing import traces_of
 from nox.graph.graph import Graph
@@ -35,8 +34,11 @@ def loss_graph(
     domain: Any,
     max_data_dim: int | None,
     fallback: bool,
-) -> Graph:
-    """The states that are named in `trained` have no initial value. The other arguments are those of `from_torch`."""
+) -> tuple[Graph, set[str]]:
+    """The graph, and the names of the model's tensors that it reads.
+
+    The states that are named in `trained` have no initial value. The other arguments are those of `from_torch`.
+    """
     _refuse_hooks(model, trained)
     first = next(iter(trained.values()))
     dtypes = by_input("dtypes", dtypes)
@@ -48,7 +50,8 @@ def loss_graph(
         call, traces = traces_of(model, calls, graph.dims, first.device)
     for trace in traces:
         _require_sole_access(trace, trained)
-    return assemble(graph, call.inputs, traces, device_name(first.device), {}, fallback, trained)
+    read = {name for trace in traces for name in read_by(trace.program)}
+    return assemble(graph, call.inputs, traces, device_name(first.device), {}, fallback, trained), read
 
 
 def _refuse_hooks(model: torch.nn.Module, trained: Mapping[str, torch.Tensor]) -> None:
@@ -74,19 +77,17 @@ def _require_sole_access(trace: Trace, trained: Mapping[str, torch.Tensor]) -> N
     owners = defaultdict(list)
     for name, x in trained.items():
         owners[x.untyped_storage().data_ptr()].append(name)
-    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
-        if spec.kind is InputKind.USER_INPUT or not node.users:
-            continue
-        x = stored(program, str(spec.target))
+    for read in read_by(program):
+        x = stored(program, read)
         if x.grad_fn is not None:
             raise UnsupportedError(
-                f"{spec.target!r} was computed from parameters outside forward, so a step would not update it; "
+                f"{read!r} was computed from parameters outside forward, so a step would not update it; "
                 "compute it in forward, or detach it"
             )
         for name in owners.get(x.untyped_storage().data_ptr(), ()) if x.layout is torch.strided else ():
             if x is not trained[name] and _overlap(x, trained[name]):
                 raise UnsupportedError(
-                    f"{spec.target!r} shares memory with the trained parameter {name!r}; "
+                    f"{read!r} shares memory with the trained parameter {name!r}; "
                     "to tie them assign the Parameter itself to both places, or else clone one"
                 )
 
