@@ -21,9 +21,11 @@ class Watch:
     def __init__(self, variables: Variables, read: Collection[str]) -> None:
         """`read` names the tensors that the forward pass reads."""
         self._optimizer, places = variables.optimizer, _places(variables.model)
-        held = dict.fromkeys([*variables.parameters, *variables.buffers])
-        self._held = {name: places[name] for name in held if name in places}
-        self._frozen = {name: places[name] for name in read if name in places and name not in held}
+        self._held = {name: places[name] for name in (*variables.parameters, *variables.buffers) if name in places}
+        held = {id(owner[key]) for owner, key in self._held.values()}  # a tied weight has other names too
+        self._frozen = {
+            name: (owner, key) for name, (owner, key) in places.items() if name in read and id(owner[key]) not in held
+        }
         self._numbers = {
             name: (owner, key, owner[key])
             for name, (owner, key) in places.items()

@@ -67,6 +67,14 @@ def test_a_frozen_weight_that_is_read_cannot_change():
             use()
 
 
+def test_a_tied_weight_is_not_taken_for_a_frozen_one():
+    model = Classifier(nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 12))
+    model.net[2].weight = model.net[0].weight
+    twins = Twins(model, rows(4), **QUICK)
+    for _ in range(2):
+        twins.train([rows(4)])
+
+
 def test_a_changed_number_gives_one_warning(recwarn):
     step = nox.training.compile(model := small(), adam(model), rows(4), **QUICK)
     recwarn.clear()
