@@ -12,6 +12,7 @@ import torch
 
 from nox.dtypes import DataType
 from nox.errors import ShapeError
+from nox.functional.gradients import stopped
 from nox.functional.promotion import (
     as_float,
     both_in_float32,
@@ -202,7 +203,10 @@ def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
 @factory
 def clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
     """Raises to `min` and then lowers to `max`."""
-    return clamped(input, min, max, passes_at_bounds=True)
+    result = clamped(input, min, max, passes_at_bounds=True)
+    if isinstance(min, Tensor) and isinstance(max, Tensor) and result.dtype.is_float:
+        return stopped(result, (min == max) & lt(input, min))  # torch gives that gradient to neither bound
+    return result
 
 
 def clamped(x: Any, low: Any, high: Any, passes_at_bounds: bool) -> Tensor:

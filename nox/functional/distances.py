@@ -6,6 +6,7 @@ import math
 
 from nox.errors import ShapeError
 from nox.functional.creation import arange
+from nox.functional.gradients import differentiated_as
 from nox.functional.promotion import both_in_float32, in_float32
 from nox.functional.support import builder, emit
 from nox.graph.tensor import Tensor
@@ -18,7 +19,11 @@ def _length(differences: Tensor, p: float) -> Tensor:
     if not p >= 0:
         raise ShapeError(f"{builder().where}p is {p}, but a distance needs 0 or more")
     length = differences.norm(p, -1)
-    return length.maximum(0) if math.isinf(p) else length  # the maximum of no differences would be -inf
+    if not math.isinf(p):
+        return length
+    sizes = differences.abs()
+    largest = sizes.masked_fill(sizes < length.unsqueeze(-1), 0)  # in torch each of them gets the whole gradient
+    return differentiated_as(length.maximum(0), largest.sum(-1))  # the maximum of no differences would be -inf
 
 
 @both_in_float32

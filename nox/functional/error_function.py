@@ -8,6 +8,7 @@ import torch
 
 from nox.dtypes import DataType
 from nox.functional.arithmetic import where
+from nox.functional.gradients import detach, differentiated_as, stopped
 from nox.functional.polynomials import fitted, polynomial
 from nox.functional.promotion import in_float32
 from nox.graph.tensor import Tensor
@@ -28,7 +29,13 @@ def _curve(u: torch.Tensor) -> torch.Tensor:
 def _scaled_tail(x: Tensor) -> Tensor:
     """`erfcx` of numbers that are not negative."""
     t = 2 / (2 + x)
-    return where(x == 0, 1, t * polynomial(2 * t - 1, fitted(_curve, _DEGREES[x.dtype])))
+    tail = t * polynomial(2 * t - 1, fitted(_curve, _DEGREES[x.dtype]))
+    return differentiated_as(where(x == 0, 1, tail), tail)
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    """`abs(x)` for a function that is smooth at 0, where the gradient of `abs` would be lost."""
+    return differentiated_as(x.abs(), where(x < 0, -x, x))
 
 
 def _exp_of_square(x: Tensor, sign: int) -> Tensor:
@@ -42,35 +49,44 @@ def _exp_of_square(x: Tensor, sign: int) -> Tensor:
 def erfc(input: Tensor) -> Tensor:
     """`1 - erf(x)`, with a small relative error even where it is tiny."""
     tail = _exp_of_square(input, -1) * _scaled_tail(input.abs())
-    return where(input < 0, 2 - tail, tail)
+    return differentiated_as(where(input < 0, 2 - tail, tail), -input.erf())
 
 
 @in_float32
 def erfcx(input: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`."""
-    tail = _scaled_tail(input.abs())
-    return where(input < 0, 2 * _exp_of_square(input, 1) - tail, tail)
+    tail = _scaled_tail(_mirrored(input))
+    return where(input < 0, 2 * _exp_of_square(stopped(input, input >= 0), 1) - tail, tail)
 
 
 @in_float32
 def log_ndtr(input: Tensor) -> Tensor:
     """The logarithm of the probability that a standard normal number lies below `x`."""
     t = input * math.sqrt(0.5)
-    scaled = _scaled_tail(t.abs()) / 2
+    scaled = _scaled_tail(_mirrored(t)) / 2
     return where(t < 0, scaled.log() - t * t, (-scaled * _exp_of_square(t, -1)).log1p())
 
 
 @in_float32
 def erfinv(input: Tensor) -> Tensor:
     """The inverse of `erf`."""
-    return _inverse(input.abs(), 1 - input.abs()).copysign(input)
+    return _as_inverse_of(input, _inverse(input.abs(), 1 - input.abs()).copysign(input))
 
 
 @in_float32
 def ndtri(input: Tensor) -> Tensor:
     """The number below which a standard normal one lies with probability `x`."""
     centred = 2 * input - 1
-    return (_inverse(centred.abs(), 2 * input.minimum(1 - input)) * math.sqrt(2)).copysign(centred)
+    return _as_inverse_of(centred, _inverse(centred.abs(), 2 * input.minimum(1 - input)).copysign(centred)) * math.sqrt(
+        2
+    )
+
+
+def _as_inverse_of(erf: Tensor, solution: Tensor) -> Tensor:
+    """The solution, with the first three derivatives of `erfinv` from its Taylor series, not from Newton's steps."""
+    y = detach(solution)
+    u = (erf - detach(erf)) * ((y * y).exp() * _HALF_ROOT_PI)
+    return differentiated_as(solution, u * (1 + u * (y + u * ((1 + 4 * y * y) / 3))))
 
 
 def _inverse(erf: Tensor, erfc: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from nox.dtypes import DataType
 from nox.functional.arithmetic import where
+from nox.functional.gradients import differentiated_as
 from nox.functional.promotion import as_float, promote
 from nox.functional.support import factory
 from nox.graph.tensor import Tensor
@@ -55,7 +56,8 @@ def nextafter(input: Any, other: Any) -> Tensor:
     x, goal = promote(input, other, at_least=DataType.FLOAT32)
     magnitude, grows = _bits(x.abs()), (x == 0) | ((goal > x) == (x > 0))
     moved = copysign(where(grows, magnitude + 1, magnitude - 1).bitcast(x.dtype), where(x == 0, goal, x))
-    return where(x.isnan(), x, where(goal.isnan() | (x == goal), goal, moved))
+    result = where(x.isnan(), x, where(goal.isnan() | (x == goal), goal, moved))
+    return differentiated_as(result, where(x == goal, 0, x))
 
 
 @factory
@@ -68,7 +70,8 @@ def frexp(input: Any) -> Split:
     exponent = ((bits >> _FRACTION_BITS) & 0x7FF) - (_BIAS - 1)
     mantissa = (bits - (exponent << _FRACTION_BITS)).bitcast("float64").cast(x.dtype)
     splits = x.isfinite() & (x != 0)
-    return Split(where(splits, mantissa, x), where(splits, exponent - shift, 0).cast("int32"))
+    exponent = where(splits, exponent - shift, 0).cast("int32")
+    return Split(differentiated_as(where(splits, mantissa, x), ldexp(x, -exponent)), exponent)
 
 
 @factory

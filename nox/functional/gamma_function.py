@@ -8,6 +8,7 @@ import math
 import torch
 
 from nox.functional.arithmetic import add, mul, where
+from nox.functional.gradients import stopped
 from nox.functional.polynomials import fitted, polynomial
 from nox.functional.promotion import in_float32
 from nox.graph.tensor import Tensor
@@ -36,10 +37,11 @@ def lgamma(input: Tensor) -> Tensor:
     rising = functools.reduce(mul, (where(n > k, t + k, 1) for k in range(2, _LARGE)))
     shift = where(n == 0, -t.abs().log(), rising.log()) - where(n < 2, t.log1p(), 0)
     small = t * polynomial(2 * t, fitted(_curve, 17)) + shift
-    series = polynomial(1 / (y * y), [b / (k * (k - 1)) for k, b in _BERNOULLI.items()]) / y
-    large = (y - 0.5) * (y.log() - 1) + (math.log(2 * math.pi) - 1) / 2 + series
+    far = stopped(y, y < _LARGE)
+    series = polynomial(1 / (far * far), [b / (k * (k - 1)) for k, b in _BERNOULLI.items()]) / far
+    large = (far - 0.5) * (far.log() - 1) + (math.log(2 * math.pi) - 1) / 2 + series
     direct = where(y < _LARGE, small, large)
-    reflected = -(y * (math.pi * t).sin().abs() / math.pi).log() - direct
+    reflected = -stopped(y * (math.pi * t).sin().abs() / math.pi, ~is_reflected).log() - direct
     return where(x.isinf() | ((x < 0) & (t == 0)), math.inf, where(is_reflected, reflected, direct))
 
 
@@ -51,5 +53,5 @@ def digamma(input: Tensor) -> Tensor:
     large = y + _LARGE
     series = polynomial(1 / (large * large), [0, *(b / k for k, b in _BERNOULLI.items())])
     direct = large.log() - 0.5 / large - series - functools.reduce(add, (1 / (y + k) for k in range(1, _LARGE)), 1 / y)
-    t = x - x.round()
+    t = stopped(x - x.round(), x >= 0)
     return where(x < 0, where(t == 0, math.nan, direct - math.pi / (math.pi * t).tan()), direct)

@@ -33,6 +33,11 @@ def differentiated_as(result: Tensor, stand_in: Tensor) -> Tensor:
     return Tensor.of(builder().emit(Detach(), value(result), other))
 
 
+def stopped(x: Tensor, mask: Tensor) -> Tensor:
+    """`x`, with no gradient where the mask holds: not even the NaN of a branch that is not taken."""
+    return differentiated_as(x, x.masked_fill(mask, 0))
+
+
 @factory
 def watch(input: Tensor) -> Tensor:
     """The same elements, as a tensor that `grad` can always tell from others: it is never merged or folded."""

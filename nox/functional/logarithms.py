@@ -8,6 +8,7 @@ from typing import Any
 
 from nox.dtypes import DataType
 from nox.functional.arithmetic import cast, pow, round, scalar_op, where
+from nox.functional.gradients import differentiated_as
 from nox.functional.promotion import as_float
 from nox.functional.support import factory, named, value
 from nox.graph.tensor import Tensor
@@ -56,7 +57,9 @@ def _logarithm(base: int) -> Callable[..., Tensor]:
         """A power of the base gives a whole number: by rounding from float64, or in that type by a test."""
         x = as_float(input)
         y = log(cast(x, DataType.FLOAT64)) / math.log(base)
-        return where(pow(base, round(y)) == x, round(y), y) if x.dtype is y.dtype else cast(y, x.dtype)
+        if x.dtype is not y.dtype:
+            return cast(y, x.dtype)
+        return differentiated_as(where(pow(base, round(y)) == x, round(y), y), y)
 
     return named(f"log{base}", f"The logarithm to base {base}.", function)
 

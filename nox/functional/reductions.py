@@ -16,6 +16,7 @@ from nox.errors import ShapeError
 from nox.functional.arithmetic import where
 from nox.functional.creation import positions
 from nox.functional.float_bits import sort_key
+from nox.functional.gradients import stopped
 from nox.functional.logarithms import log_of_shifted_sum
 from nox.functional.promotion import as_float, typed
 from nox.functional.support import Factory, along_axis, as_axes, as_axis, as_count, builder, emit, factory, named
@@ -106,7 +107,12 @@ def var(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = Fals
 def std(input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
     """The standard deviation."""
     x, dtype = _wide_float(input)
-    return var(x, dim, unbiased, keepdim, correction).sqrt().cast(dtype)
+    return _flat_at_zero(var(x, dim, unbiased, keepdim, correction)).sqrt().cast(dtype)
+
+
+def _flat_at_zero(x: Tensor) -> Tensor:
+    """For the operand of a root, whose slope there is infinite. A norm of zeros has the gradient 0, as in torch."""
+    return stopped(x, x == 0)
 
 
 @factory
@@ -120,7 +126,7 @@ def norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tens
         return (amax if float(p) > 0 else amin)(x.abs(), dim, keepdim).cast(dtype)
     if p == 0:
         return sum(x != 0, dim, keepdim).cast(dtype)
-    total = sum((x if p == 2 else x.abs()) ** p, dim, keepdim)
+    total = _flat_at_zero(sum((x if p == 2 else x.abs()) ** p, dim, keepdim))
     return (total.sqrt() if p == 2 else total ** (1 / p)).cast(dtype)
 
 

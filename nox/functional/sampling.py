@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nox import symbolic as S
 from nox.errors import ShapeError
-from nox.functional.arithmetic import add, logical_and, mul, where
+from nox.functional.arithmetic import add, clamped, logical_and, mul, where
 from nox.functional.creation import arange
 from nox.functional.resampling import cubic_weight
 from nox.functional.support import as_dims, builder, emit, factory
@@ -67,7 +67,7 @@ def _brought_inside(position: Tensor, n: Dim, padding_mode: str, align_corners: 
         edge, period = (0.0, 2 * S.maximum(n - 1, 1)) if align_corners else (-0.5, 2 * n)
         phase = (position - edge).abs().fmod(period)
         position = phase.minimum(-phase + period) + edge
-    return position if padding_mode == "zeros" else position.clamp(0, n - 1)
+    return position if padding_mode == "zeros" else clamped(position, 0, n - 1, passes_at_bounds=False)
 
 
 @factory

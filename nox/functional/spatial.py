@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from nox import symbolic as S
@@ -10,6 +10,7 @@ from nox.dtypes import DataType
 from nox.errors import ShapeError
 from nox.functional.arithmetic import where
 from nox.functional.creation import arange, extents, full, zeros
+from nox.functional.gradients import differentiated_as
 from nox.functional.joining import cat
 from nox.functional.normalisation import per_channel
 from nox.functional.phases import Phases, by_phase, overlap_add
@@ -244,12 +245,17 @@ def _adaptive_pool(x: Tensor, output_size: Any, op: str) -> Tensor:
     combine = mean if op == "add" else _first_maximum
     if all(type(size) is int and size == 1 for size in sizes):
         return combine(x, range(2, x.ndim), True)
-    for axis, size in enumerate(sizes, 2):
-        if size is None:
-            continue
-        windows, lengths = _adaptive_windows(x, axis, size, identity(op, x.dtype))
-        x = combine(windows, axis + 1) if lengths is None or op == "max" else windows.sum(axis + 1) / lengths
-    return x
+
+    def pooled(x: Tensor, steps: Iterable[tuple[int, Any]]) -> Tensor:
+        for axis, size in steps:
+            windows, lengths = _adaptive_windows(x, axis, size, identity(op, x.dtype))
+            x = combine(windows, axis + 1) if lengths is None or op == "max" else windows.sum(axis + 1) / lengths
+        return x
+
+    steps = [(axis, size) for axis, size in enumerate(sizes, 2) if size is not None]
+    if op == "max" and x.dtype.is_float:  # of equal elements, the first in row-major order gets the gradient
+        return differentiated_as(pooled(x, steps), pooled(x, reversed(steps)))
+    return pooled(x, steps)
 
 
 def _adaptive_windows(x: Tensor, axis: int, size: Any, fill: float) -> tuple[Tensor, Tensor | None]:
@@ -282,7 +288,7 @@ def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = Fa
             windows, _ = _adaptive_windows(x, axis, size, identity("max", x.dtype))
             places, _ = _adaptive_windows(places, axis, size, identity("min", places.dtype))
             x, places = located_maxima(windows, places, axis + 1)
-    return Picked(x, places)
+    return Picked(differentiated_as(x, _adaptive_pool(input, output_size, "max")), places)
 
 
 def _in_dims(general: Factory[P, R]) -> Sequence[Factory[P, R]]:

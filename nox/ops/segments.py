@@ -23,7 +23,7 @@ from nox.ir.scalar import Scalar
 from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.attention import Attention, Step
-from nox.ops.elementwise import cast, full, term
+from nox.ops.elementwise import cast, full, iota, term
 from nox.ops.indexing import Scatter, take
 from nox.ops.ordering import Scan
 from nox.ops.primitive import Array, Backward, Templated
@@ -106,6 +106,7 @@ class SegmentReduce(Templated):
     """
 
     op: str
+    ties: Literal["shared", "first"] = "shared"
 
     @property
     def label(self) -> str:
@@ -141,7 +142,12 @@ class SegmentReduce(Templated):
             found = of_rows(g) * product_of_others(x, lambda op, f: of_rows(total(op, f(x))))
         else:
             is_extreme = x.equals(of_rows(y)) | x.apply("ne", x)
-            found = is_extreme.where(of_rows(g / total("add", is_extreme.where(1, 0))), 0)
+            if self.ties == "first":
+                places = term(b, iota(b, rows.shape, 0, grad.device))
+                first = total("min", is_extreme.where(places, DataType.INT64.limits[1]))
+                found = places.equals(of_rows(first)).where(of_rows(g), 0)
+            else:
+                found = is_extreme.where(of_rows(g / total("add", is_extreme.where(1, 0))), 0)
         return cast(b, found.value, rows.dtype)
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:

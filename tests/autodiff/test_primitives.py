@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import nox
 from nox.functional.support import emit
 from nox.ir.scalar_ops import SCALAR_OPS
-from nox.ops import conv, elementwise
+from nox.ops import conv, elementwise, marks
 from tests.autodiff.support import check_gradients
 from tests.support import M, N, sample, trace
 
@@ -142,7 +142,8 @@ def test_segments_are_reduced_with_torchs_gradient(op, target):
     )
 
 
-def test_the_scale_of_quantised_values_has_a_gradient(target):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_scale_of_quantised_values_has_a_gradient(dtype, target):
     values = torch.randint(-8, 8, (4, 10), dtype=torch.int8)
 
     def expected(scale):
@@ -150,7 +151,7 @@ def test_the_scale_of_quantised_values_has_a_gradient(target):
 
     check_gradients(
         lambda scale: nox.dequantize_linear(values, scale, axis=1, block_size=4),
-        ((4, 3), "float32"),
+        ((4, 3), dtype),
         expected=expected,
         **target,
     )
@@ -197,3 +198,21 @@ def test_a_value_that_was_merged_or_folded_is_refused_unless_it_is_watched(make)
     with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
         trace(lambda x: function(x, lambda h: h), (2,))
     assert nox.compile(trace(lambda x: function(x, nox.watch), (2,)))(torch.ones(2))["y0"].tolist() == [3, 3]
+
+
+def test_a_copy_and_a_watched_value_pass_their_gradients_on():
+    def function(x):
+        return nox.watch(emit(lambda b, value: b.emit(elementwise.Copy(), value), x)).sin()
+
+    check_gradients(function, (5, 3), expected=torch.sin, backend="reference")
+
+
+def test_a_custom_gradient_replaces_that_of_its_operand():
+    def rounded(b, x):
+        blank = b.emit(marks.Upstream(), y := elementwise.apply(b, "round", x))
+        return b.emit(marks.CustomGradient(1), y, blank, x, elementwise.apply(b, "mul", blank, x))
+
+    def expected(x):
+        return x.round() + (x * x - (x * x).detach()) / 2
+
+    check_gradients(lambda x: emit(rounded, x).sin(), (9,), expected=lambda x: expected(x).sin(), backend="reference")

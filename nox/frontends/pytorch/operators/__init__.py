@@ -12,6 +12,7 @@ from nox.frontends.pytorch.operators import (  # noqa: F401
     foreach,
     fourier,
     indexing,
+    kinks,
     layers,
     normalisation,
     pointwise,

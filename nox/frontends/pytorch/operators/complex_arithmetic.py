@@ -17,6 +17,7 @@ from nox import functional as F
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.complex_values import Complex, complex_map
 from nox.frontends.pytorch.operators.table import Row, aten, op_map, with_node
+from nox.functional.gradients import differentiated_as
 from nox.functional.pairs import conjugate, paired, parts_of, times
 from nox.graph.tensor import Tensor
 
@@ -228,7 +229,8 @@ complex_aten("empty.memory_format empty_strided empty_permuted")(
 complex_aten("view_as_real")(lambda x: x.pairs)
 complex_aten("view_as_complex")(lambda pairs: Complex(pairs.reshape(*pairs.dims[:-1], 2)))
 complex_aten("complex")(_complex)
-complex_aten("polar")(lambda size, angle: _complex(*_polar(size, angle)))
+# torch takes the direction from the result, so a size of 0 gets no gradient.
+complex_aten("polar")(lambda size, angle: _complex(*_polar(differentiated_as(size, size.abs()), angle)))
 complex_aten("real")(lambda x: _part(x, 0))
 complex_aten("imag")(lambda x: _part(x, 1))
 complex_aten("conj _conj conj_physical _conj_physical")(lambda x: Complex(conjugate(x.pairs)))

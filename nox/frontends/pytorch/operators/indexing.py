@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.functional.gradients import differentiated_as
 from nox.graph.tensor import Tensor
 
 same_as_factory("masked_select nonzero")
@@ -70,7 +71,13 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
         sums = scatter_reduce(x.cast(wide), dim, index, src.cast(wide), "sum", False)
         return sums / counts if wide.is_float else sums // counts
     # Any one of the updates is as good a start for a maximum or a minimum as the identity is.
-    return scatter(scatter(x, dim, index, {"sum": 0, "prod": 1}.get(reduce, src)), dim, index, src, reduce)
+    result = scatter(scatter(x, dim, index, {"sum": 0, "prod": 1}.get(reduce, src)), dim, index, src, reduce)
+    if reduce in ("sum", "prod") or not x.dtype.is_float:
+        return result
+    # torch counts an element that it leaves out among the equal extremes, and then drops its share of the gradient.
+    left_out = F.where(x == result, F.detach(x), math.inf if reduce == "amin" else -math.inf)
+    start = F.where(scatter(x.zeros_like(), dim, index, 1) == 1, left_out, x)
+    return differentiated_as(result, scatter(start, dim, index, src, reduce))
 
 
 # torch's decompositions of the rest accept other indices than the operators themselves do.
@@ -114,7 +121,13 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     return weight.index_put([indices.flatten()], F.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
-aten("index_fill.int_Scalar index_fill.int_Tensor")(partial(put_slices, wrap=True))
+@aten("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    result = put_slices(x, dim, index, value, wrap=True)
+    if not isinstance(value, Tensor) or not x.dtype.is_float:
+        return result
+    is_filled = put_slices(x.zeros_like(), dim, index, 1, wrap=True) == 1
+    return differentiated_as(result, F.where(is_filled, value, x))  # a repeated index counts once
 
 
 @aten("max_unpool2d max_unpool3d")

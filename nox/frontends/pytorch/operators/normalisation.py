@@ -33,7 +33,9 @@ def layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps:
 @with_node
 def native_layer_norm(node: fx.Node, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     y = x.layer_norm(shape, weight, bias, eps)
-    return (y, *_statistics(x, range(-len(shape), 0), eps, True)) if _uses_statistics(node) else (y, None, None)
+    if not _uses_statistics(node):
+        return y, None, None
+    return y, *map(F.detach, _statistics(x, range(-len(shape), 0), eps, True))
 
 
 @aten("rms_norm")
@@ -85,7 +87,7 @@ def batch_norm(
     wide, axes = x.cast(x.dtype.compute), [0, *range(2, x.ndim)]
     results = [
         _by_batch(wide, *_statistics(x, axes, eps, True), weight, bias).cast(x.dtype),
-        *_statistics(x, axes, eps),
+        *map(F.detach, _statistics(x, axes, eps)),
     ]
     if mean is None:
         return results

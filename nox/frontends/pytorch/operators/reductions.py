@@ -64,6 +64,11 @@ def var_mean(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool =
     return x.var(_axes(dim), keepdim=keepdim, correction=correction), x.mean(_axes(dim), keepdim)
 
 
+@aten("std_mean.correction")
+def std_mean(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.std(_axes(dim), keepdim=keepdim, correction=correction), x.mean(_axes(dim), keepdim)
+
+
 @aten("linalg_vector_norm")
 def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return x.cast(dtype or x.dtype).norm(ord, _axes(dim), keepdim)

@@ -10,9 +10,11 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.errors import InputError, UnsupportedError
 from nox.frontends.pytorch.operators.table import aten, op_map
-from nox.functional.support import as_dim, builder
+from nox.functional.gradients import differentiated_as
+from nox.functional.support import as_dim, builder, value
 from nox.graph.control import Loop
 from nox.graph.tensor import Tensor
+from nox.ops.segments import SegmentReduce
 
 
 @aten("_embedding_bag _embedding_bag_forward_only embedding_bag")
@@ -38,6 +40,10 @@ def embedding_bag(
         rows = rows.masked_fill((indices == padding_idx).unsqueeze(1), -math.inf if reduce == "max" else 0)
         counts = F.segment_reduce(indices != padding_idx, offsets, "sum")
     bags, counts = F.segment_reduce(rows, offsets, "max" if reduce == "max" else "sum"), counts.unsqueeze(1)
+    if reduce == "max":
+        bags = differentiated_as(
+            bags, Tensor.of(builder().emit(SegmentReduce("max", "first"), value(rows), value(offsets)))
+        )
     return [(bags / counts if reduce == "mean" else bags).masked_fill(counts == 0, 0), None, None, None]
 
 
@@ -63,7 +69,7 @@ def segment_reduce(
         return results
     if reduce == "mean":
         return F.div(results + initial, offsets.diff().clamp_min(1).unsqueeze(range(axis + 1, data.ndim)))
-    combine: dict[str, Callable[..., Tensor]] = {"sum": F.add, "prod": F.mul, "max": F.maximum, "min": F.minimum}
+    combine: dict[str, Callable[..., Tensor]] = {"sum": F.add, "prod": F.mul, "max": F.clamp_min, "min": F.clamp_max}
     return combine[reduce](results, initial)
 
 
