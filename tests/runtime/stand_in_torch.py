@@ -200,6 +200,8 @@ def _gpu(driver, capability):
         "memory_snapshot": lambda: [
             {"segment_pool_id": pool, "total_size": 2**21} for pool in [(0, 0), *driver.allocator.reserved_pools()]
         ],
+        "get_rng_state": lambda: torch.zeros(16, dtype=torch.uint8),  # torch's tracing saves and restores it
+        "set_rng_state": lambda state: None,
         "get_allocator_backend": lambda: "native",
         "graph_pool_handle": lambda: (0, next(driver.handles)),
         "synchronize": lambda device=None: _check(driver.break_captures(list(driver.captures.values()))),
