@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import nox
 from bench.model import Point
+from bench.training.workloads import Workload
 from nox import symbolic as S
 from nox.codegen.target import Options
 from nox.codegen.triton import printer
@@ -15,6 +16,7 @@ from nox.codegen.triton.spec import GPU_SPECS, Settings
 from nox.codegen.triton.templates.matmul import TiledMatmul
 from nox.compiler.job import Job
 from nox.compiler.passes import run_passes
+from nox.frontends.pytorch.training import loss_graph
 from nox.graph.freeze import freeze
 from nox.ir import scalar as K
 from nox.ir.graph import Function, Value
@@ -25,6 +27,8 @@ from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import lower_precision
 from nox.runtime import program as P
+from nox.training.program import Recipe, step_function
+from nox.training.variables import Variables
 
 ARCHITECTURES = ("sm_80", "sm_90")
 MULTIPLYING = TiledMatmul | IntegerMatmul | DecodingMatmul | Attention | AttentionGradient
@@ -41,7 +45,21 @@ class Lowered:
 
 def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
     """What `nox.compile` would launch on such GPUs."""
-    job = Job.of(freeze(graph), Options(arch=architectures, dtype=None if dtype == "float32" else dtype))
+    return _lowered(freeze(graph), dtype, architectures)
+
+
+def step_of(workload: Workload, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
+    """The same for `nox.training.compile`."""
+    model, example = workload.build(), workload.batches()[0]
+    variables = Variables.of(model, workload.optimizer_of(model))
+    tracing = {"shapes": workload.shapes, "domain": workload.domain, "dtypes": None, "max_data_dim": None}
+    graph = loss_graph(model, variables.parameters, example, **tracing, fallback=False)
+    recipe = Recipe(replace(freeze(graph), initial_state={}), variables, None, 1, None)
+    return _lowered(step_function(recipe, 0).function, dtype, architectures)
+
+
+def _lowered(function: Function, dtype: str | None, architectures: Sequence[str]) -> Lowered:
+    job = Job.of(function, Options(arch=architectures, dtype=None if dtype == "float32" else dtype))
     settings = Settings(job.function.domain, tuple(GPU_SPECS[name] for name in architectures))
     return Lowered(job.function, run_passes(job)[0].steps, settings)
 

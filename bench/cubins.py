@@ -7,6 +7,9 @@ Every schedule that a launch may get is built.
 Launches, programs and bytes are counted from the program. A transformer layer fails if it takes more than 8 launches,
 10 with quantised activations, or 6 in Llama's decoding. ResNet-50 fails over 20 library calls. BERT-base and Llama fail
 if they call a library, or if a matmul or an attention has programs for under three quarters of an H100's processors.
+
+The models whose names begin with `train_` are the whole training steps of `make gpu-check`. They are built on request.
+They transpose conv filters of 9 taps, and add up a few partial sums, so a narrow access fails only their templates.
 """
 
 import argparse
@@ -17,7 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import nox
-from bench import cli, counts, hazards, runtimes, transformer_graphs
+from bench import cli, counts, gpu_training, hazards, runtimes, transformer_graphs
 from bench.counts import ARCHITECTURES, Lowered, program_of, traffic
 from bench.model import Point, label
 from bench.models import MODELS
@@ -50,7 +53,9 @@ MOST_PER_DECODING_LAYER = 6
 MOST_LIBRARY_CALLS = {"resnet50": 20, "bert_base": 0, "llama_1b": 0}
 LEAST_PROGRAMS = math.ceil(0.75 * GPU_SPECS["sm_90"].processors)
 MADE = ("bert_base", "llama_1b")  # here, with random weights
+STEPS = gpu_training.cases(tiny=False)
 LEAST_STREAM_BYTES = 4096  # less than this is not worth a wide access
+NARROW_LOAD, NARROW_STORE = "has no 16-byte load", "has no 16-byte store"
 
 _WIDE = r"\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bfsu]16)"
 WIDE_LOAD = re.compile(rf"ld\.global[\w.:]*{_WIDE}|cp\.async\.c[ag]\.shared\.global.*, (?:0x10|16)\b")
@@ -100,12 +105,12 @@ def _problems(launch: P.Launch, settings: Settings, gpu: GpuSpec, built: BuiltKe
     multiplies = form and isinstance(form.op, counts.MULTIPLYING)
     is_wide = multiplies and not (is_quantised and has_narrow_loads(form))
     if (is_wide or any(_streams(kernel, settings, *each) for each in loads)) and not WIDE_LOAD.search(built.ptx):
-        yield "has no 16-byte load"
+        yield NARROW_LOAD
     is_odd = multiplies and not is_multiple(extent(kernel.rows[-1]), 16)  # no one alignment serves a tile's rows
     by_row = multiplies and is_by_row(settings.variant)  # which stores a few elements for all that it reads
     streams_out = any(_streams(kernel, settings, *each) for each in stores) and not (is_odd or by_row)
     if streams_out and not WIDE_STORE.search(built.ptx):
-        yield "has no 16-byte store"
+        yield NARROW_STORE
     has_tiles = multiplies and not by_row
     cores = {1: INTEGER_CORES, 2: TENSOR_CORES}.get(form.operands[0].dtype.itemsize) if has_tiles else None
     if cores and not cores.search(built.ptx):
@@ -145,11 +150,17 @@ def shortfalls(name: str, facts: Mapping[str, int | None], most_per_layer: int) 
         yield f"a matmul or an attention has {found} programs, expected at least {LEAST_PROGRAMS}"
 
 
+def _at_any_width(checked: Checked) -> Checked:
+    return replace(checked, problems=[each for each in checked.problems if each not in (NARROW_LOAD, NARROW_STORE)])
+
+
 def _record(
     result: cli.Result, kind: str, program: Lowered, points: Mapping[str, Point], most_per_layer: int, **more: int
 ) -> None:
     """Checks the kernels, and adds a row for each named point."""
     checked = check([program])
+    if result["model"] in STEPS:
+        checked = [each if each.launch.kernel.template else _at_any_width(each) for each in checked]
     for place, each in enumerate(checked):
         if each.problems:
             result["failures"][f"{kind} {each.gpu.name} {each.printed.name} #{place}"] = ", ".join(each.problems)
@@ -193,13 +204,25 @@ def measure_made(name: str, options: argparse.Namespace) -> cli.Result:
     return result
 
 
+def measure_step(name: str, options: argparse.Namespace) -> cli.Result:
+    print(f"{name} ...", file=sys.stderr, flush=True)
+    result: cli.Result = {"model": name, "failures": {}}
+    workload = STEPS[name]
+    point = dict(zip(workload.domain, workload.sizes[0]))
+    for dtype in ("float32", "bfloat16"):
+        with cli.recording_failure(result, dtype, options):
+            _record(result, dtype, counts.step_of(workload, dtype), {label(point): point}, sys.maxsize)
+    return result
+
+
 def main() -> int:
-    parser = cli.parser("python -m bench.cubins", __doc__, [*MODELS, *MADE])
+    made = {**dict.fromkeys(MADE, measure_made), **dict.fromkeys(STEPS, measure_step)}
+    parser = cli.parser("python -m bench.cubins", __doc__, [*MODELS, *made])
     parser.set_defaults(models=["resnet50", "minilm", "distilgpt2", *MADE])
     options = parser.parse_args()
-    fetched = argparse.Namespace(**vars(options) | {"models": [name for name in options.models if name not in MADE]})
+    fetched = argparse.Namespace(**vars(options) | {"models": [name for name in options.models if name not in made]})
     results = cli.measure_models(fetched, measure)
-    results += [measure_made(name, options) for name in options.models if name in MADE]
+    results += [made[name](name, options) for name in options.models if name in made]
     rows = [
         {
             "model": result["model"],

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the tests that need a GPU, then nox's speed beside torch's, and then its speed in decoding.
+"""`make gpu-check`: the tests that need a GPU, then nox's speed beside torch's, and then in decoding and training.
 
 It needs no network and keeps to a time limit. The report is written as it goes, and each failure is printed at once.
 
@@ -19,8 +19,8 @@ A test that crashes, takes more than 3 minutes or leaves the GPU unusable fails,
 next. In the report, `stages` has the counts, `failures` the errors, and `tests` all others, including those that were
 running or not reached. The run passes if every test was reached, none failed, and no measurement of nox failed.
 
-The remaining time is shared between speed and decoding, and within each among the runtimes, which run one after the
-other with cold caches and TF32 off. A case that takes most of its runtime's time is cut off, and the next goes on. To
+The remaining time is shared among speed, decoding and training, and within each among the runtimes, which run in turn
+with cold caches and TF32 off. A case that takes most of its runtime's time is cut off, and the next goes on. To
 reach every case, give a part a run of its own with --only, and if need be with --runtimes or --cases.
 
 Speed compares nox with torch's `eager`, `dynamic` (torch.compile with dynamic=True) and `compile` (max-autotune). The
@@ -47,6 +47,15 @@ transformers in float16 with a static cache, each step one compiled CUDA graph: 
   share_of_bandwidth              those bytes a second, over `copy_gigabytes_per_s`: what `copy_` reads and writes
   ready_s                         compiling and the first tokens. nox compiles once for both lengths
 
+Training takes whole steps of MiniLM-L6, ResNet-18 and an LSTM tagger, with random weights, in float32, at the four
+shapes that `bench.training` gives each. The peers are `eager` and `dynamic`, both with a fused optimiser. A runtime is
+timed only if its first losses, with dropout off, are those of eager torch. Dropout is then on. Under `training`:
+
+  loss_error                      the largest difference from eager torch's loss
+  ready_s                         compiling, nox's `warm_up`, and one step at each shape
+  step_ms                         one step, as the mean over the shapes. The loss is read after each
+  peak_bytes                      the most that torch's allocator reserved, with the parameters and the moments
+
 A dry run needs no GPU, and its figures mean nothing. It takes a few tests through the stand-in driver, or those that
 `-k` picks from the kernels' and the models' tests.
 """
@@ -67,20 +76,22 @@ from typing import Any
 
 import torch
 
-from bench import gpu_decoding, gpu_jobs, gpu_packages
+from bench import gpu_decoding, gpu_jobs, gpu_packages, gpu_training
 from bench.gpu_jobs import CRASHED, CUT_OFF, HUNG, NOT_REACHED, RUNNING, Results
 
 ROOT = Path(__file__).parents[1]
-WORKERS = {"speed": "bench.gpu_measure", "decoding": "bench.gpu_decoding"}
+WORKERS = {"speed": "bench.gpu_measure", "decoding": "bench.gpu_decoding", "training": "bench.gpu_training"}
 WEIGHTS = {  # by which the runtimes share the time. What one leaves goes to those after it
     "speed": {"nox": 4, "eager": 1, "dynamic": 2, "compile": 3},
     "decoding": {"nox": 5, "compile": 4, "compile_math": 2},
+    "training": {"nox": 5, "eager": 1, "dynamic": 4},
 }
 CASE_SHARE = 0.7  # of its runtime's time, after which a case is cut off
 LEAST_SECONDS = 120  # for a runtime and for a case, so that a short run ends some cases and does not just begin all
 TEST_SECONDS = 180  # after which a test counts as hung
 FAILURES = ("failed", CRASHED, HUNG)
-TIMES, RATES = ("latency_ms", "stream_ms", "stream_first_ms", "fresh_ms"), ("gigabytes_per_s", "tokens_per_s")
+TIMES = ("latency_ms", "stream_ms", "stream_first_ms", "fresh_ms", "step_ms")
+RATES = ("gigabytes_per_s", "tokens_per_s")
 DRY_RUN_TESTS = "one_kernel or (scalar_ops and bool) or (schedules and pool) or (templates and scan) or models_on_a_gpu"
 DRY_RUN_FILES = ("tests/codegen/test_triton_on_a_gpu.py", "tests/test_models_on_a_gpu.py")
 
@@ -95,7 +106,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _check(argv: Sequence[str] | None, folder: Path, start: float) -> int:
     from bench.gpu_models import cases
 
-    names = {"speed": [case.name for case in cases(tiny=True)], "decoding": list(gpu_decoding.SCHEMES)}
+    names = {
+        "speed": [case.name for case in cases(tiny=True)],
+        "decoding": list(gpu_decoding.SCHEMES),
+        "training": list(gpu_training.cases(tiny=True)),
+    }
     runtimes = list(dict.fromkeys(runtime for weights in WEIGHTS.values() for runtime in weights))
     parser = argparse.ArgumentParser(
         prog="python -m bench.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -105,7 +120,7 @@ def _check(argv: Sequence[str] | None, folder: Path, start: float) -> int:
     parser.add_argument("--only", choices=["tests", *WORKERS])
     parser.add_argument("-k", help="picks tests, as in pytest")
     parser.add_argument("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="for the tests")
-    parser.add_argument("--cases", nargs="+", default=[], choices=[*names["speed"], *names["decoding"]])
+    parser.add_argument("--cases", nargs="+", default=[], choices=[x for each in names.values() for x in each])
     parser.add_argument("--runtimes", nargs="+", default=runtimes, choices=runtimes)
     parser.add_argument("--dry-run", action="store_true", help="a few tests and tiny models, with no GPU")
     args = parser.parse_args(argv)

@@ -56,7 +56,7 @@ def measure(runtime: str, case: Case, dtype: str, device: str) -> Iterator[Figur
     checked = [(each, network(each) if oracle is None else oracle(each)["y"]) for each in (x, *stream[:1], *fresh[:1])]
     fresh = [_for_runtime(each, runtime, dtype, device) for each in fresh[1:]]
     x, *stream = (_for_runtime(each, runtime, dtype, device) for each in (x, *stream))
-    idle_bytes = _reset_memory(on_gpu)
+    idle_bytes = reset_memory(on_gpu)
 
     def error(call: Call, place: int) -> float:
         given, expected = checked[place]
@@ -155,7 +155,7 @@ def _pass_ms(call: Call, inputs: Sequence[torch.Tensor], on_gpu: bool, waits: bo
     return (time.perf_counter() - start) * 1e3 / len(inputs)
 
 
-def _reset_memory(on_gpu: bool) -> int:
+def reset_memory(on_gpu: bool) -> int:
     if not on_gpu:
         return 0
     gc.collect()

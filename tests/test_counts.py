@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import counts, cubins, transformer_graphs
+from bench import counts, cubins, gpu_training, transformer_graphs
 
 pytest.importorskip("transformers")
 
@@ -21,6 +21,13 @@ def test_llama_keeps_the_processors_busy_in_decoding(quantize):
         point = transformer_graphs.decoding_at(tokens)
         assert len(counts.programs(program, point)) == 2 * 5 + 1
         assert list(cubins.shortfalls("llama_1b", cubins.counted(program, point), cubins.MOST_PER_DECODING_LAYER)) == []
+
+
+@pytest.mark.slow
+def test_a_training_step_of_bert_calls_no_library():
+    workload = gpu_training.cases(tiny=True)["train_minilm"]
+    program = counts.step_of(workload)
+    assert counts.library_calls(program, dict(zip(workload.domain, workload.sizes[0]))) == 0
 
 
 def test_each_count_that_misses_its_target_is_reported():

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import nox
-from bench import gpu, gpu_decoding, gpu_jobs, gpu_measure, gpu_packages, gpu_pytest
+from bench import gpu, gpu_decoding, gpu_jobs, gpu_measure, gpu_packages, gpu_pytest, gpu_training
 from bench.gpu_models import Network, cases
+from bench.training.workloads import Workload
 from tests.quantised.stored import dequantised
 from tests.runtime.stand_in_torch import without_a_driver
 
@@ -99,6 +100,40 @@ def test_decoding_is_timed_only_if_its_logits_are_those_of_transformers(runtime,
         monkeypatch.setattr(gpu_decoding, "llama", lambda device: other)
         with pytest.raises(ValueError, match="the logits are off"):  # the runtime keeps the weights from before
             next(gpu_decoding.measure(runtime, scheme, 20, "cpu"))
+
+
+@pytest.mark.slow
+def test_a_dry_run_reports_training(tmp_path):
+    path, options = tmp_path / "report.json", ["--only", "training", "--cases", "train_lstm", "--runtimes", "eager"]
+    gpu.main(["--dry-run", *options, "--report", str(path)])
+    figures = json.loads(path.read_text())["training"]["train_lstm"]["eager"]
+    assert figures["status"] == "ok" and {"loss_error", "ready_s", "step_ms", "peak_bytes"} <= figures.keys()
+
+
+class Fit(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(12, 4)
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def test_training_is_timed_only_if_its_updates_are_those_of_torch():
+    def workload(*rates):
+        remaining = iter(rates)
+
+        def optimizer(parameters, fused):
+            return torch.optim.SGD(parameters, next(remaining))
+
+        def batch(count, size):
+            return {"x": torch.randn(count, size, 12)}
+
+        return Workload("fit", Fit, optimizer, batch, {"x": ["batch", "size", 12]}, [(4, 3), (2, 2)], (2, 2))
+
+    checked, timed = gpu_training.measure("nox", workload(0.1, 0.1, 0.1), "cpu")
+    assert checked["loss_error"] < 1e-5 and timed["step_ms"] > 0
+    with pytest.raises(ValueError, match="a loss is off"):
+        next(gpu_training.measure("nox", workload(0.1, 0.2), "cpu"))
 
 
 @needs_transformers

@@ -70,25 +70,30 @@ class _BasicBlock(nn.Module):
         return y.add_(self.downsample(x)).relu_()
 
 
-class _ResNet18(nn.Module):
-    """Its layers have the names of timm's checkpoint, whose weights it starts from."""
+class ResNet18(nn.Module):
+    """Its layers have the names of timm's checkpoint."""
 
     def __init__(self) -> None:
-        from huggingface_hub import hf_hub_download
-        from safetensors.torch import load_file
-
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
         for i, (before, after) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
             self.add_module(f"layer{i}", nn.Sequential(_BasicBlock(before, after), _BasicBlock(after, after)))
         self.fc = nn.Linear(512, 1000)
-        self.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
 
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         x = nn.functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
         for i in range(1, 5):
             x = self.get_submodule(f"layer{i}")(x)
         return nn.functional.cross_entropy(self.fc(x.mean((2, 3))), labels)
+
+
+def _resnet18() -> nn.Module:
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    model = ResNet18()
+    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return model
 
 
 def _images(batch: int, side: int) -> Batch:
@@ -134,7 +139,7 @@ _ALL = [
         [(16, 128), (8, 97), (16, 42), (11, 64)], (1, 4),
     ),
     Workload(
-        "resnet18", _ResNet18, partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4), _images,
+        "resnet18", _resnet18, partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4), _images,
         {"images": ["batch", 3, "size", "size"], "labels": ["batch"]},
         [(16, 160), (8, 128), (12, 112), (16, 96)], (2, 64),
     ),

@@ -127,10 +127,16 @@ class TritonBody:
             self.lines.append(access.store(spelling.convert(value, dtype, spelling.stored_type(dtype)).code))
 
     def _may_overtake(self, store: Store, stores: Sequence[Store]) -> bool:
-        """Whether the store may overwrite what another thread has yet to load. It waits for the loads that it uses."""
+        """Whether the store may overwrite what another thread has yet to load.
+
+        It waits for the loads that it uses. But Triton may repeat a small load in other threads for another store,
+        and the tile of an update in place, such as that of a bias and its moments, is often small.
+        """
         kernel, buffers = self.kernel, self.frame.launch.buffers
-        unused = set(needs(kernel, store_roots(kernel, stores))) - set(needs(kernel, store_roots(kernel, [store])))
-        slots = (each.slot for each in unused if isinstance(each, K.Load) and buffers[each.slot].kind != "weight")
+        others = set(needs(kernel, store_roots(kernel, [each for each in stores if each is not store])))
+        if not buffers[store.slot].is_updated_in_place:
+            others -= set(needs(kernel, store_roots(kernel, [store])))
+        slots = (each.slot for each in others if isinstance(each, K.Load) and buffers[each.slot].kind != "weight")
         return any(kernel.may_overwrite(slot, store.slot) for slot in slots)
 
     def _spell(self, scalar: Scalar) -> Argument:

@@ -29,7 +29,7 @@ _GENERIC = TritonTemplate(schedule.variants, generic.print_generic)
 
 def identity(launch: Launch) -> Hashable:
     """Equal for launches that can share one printed kernel."""
-    return launch.kernel, tuple(map(home, launch.buffers))
+    return launch.kernel, tuple((home(each), each.is_updated_in_place) for each in launch.buffers)
 
 
 def candidates(launch: Launch, settings: Settings) -> list[Variant]:

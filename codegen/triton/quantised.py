@@ -115,7 +115,7 @@ class TransposedDecodingMatmul(DecodingMatmul):
         return inputs[0].with_shape((*inputs[0].shape[:-1], self.columns))
 
     def evaluate(self, *inputs: Array) -> Array:
-        return Matmul().evaluate(inputs[0], self.decoded(*ints([self.columns]), *inputs[1:]))
+        return Matmul().evaluate(inputs[0], self.decoded(ints([self.columns])[0], *inputs[1:]))
 
 
 def multiply(b: Builder, op: Matmul | Conv, x: Value, y: Value) -> Value:

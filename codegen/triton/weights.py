@@ -26,7 +26,7 @@ class TemplateMatmuls:
             op = TransposedDecodingMatmul(decoding.bits, decoding.blocks, y.shape[-1]) if decoding else TiledMatmul()
             return b.emit(op, x, *(stacked_like(b, each, x) for each in parts))
         result = decoding_matmul(b, x, y) or tiled_matmul(b, TiledMatmul(), x, y)
-        if matrix and result and result.made_by(DecodingMatmul | TiledMatmul):
+        if matrix and result and (result.made_by(DecodingMatmul) or result.made_by(TiledMatmul)):
             parts = list(map(unbroadcast, result.operands[1:]))
             if all(each.is_literal for each in parts):
                 self._kept.add(matrix, (result.made_by(DecodingMatmul), parts))

@@ -127,7 +127,7 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
     of_keys = [("k", load(k, keys, d)), ("v", load(v, keys, e))]
     resident, passing = (of_queries, of_keys) if owns_queries else (of_keys, of_queries)
 
-    block, finding, ends = own, [], ("0", frame.dim(other.extent))
+    block, finding, ends = own, list[str](), ("0", frame.dim(other.extent))
     if offsets:
         own_offsets, other_offsets = offsets if owns_queries else offsets[::-1]
         block, segment, finding = segments.find_segment(frame, own_offsets, own.extent, height)

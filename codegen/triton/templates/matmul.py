@@ -29,6 +29,7 @@ from nox.ops.builder import Builder
 from nox.ops.elementwise import Copy
 from nox.ops.linear import Matmul
 from nox.ops.primitive import Array, Packing
+from nox.ops.views import Transpose
 from nox.runtime.program import Launch
 from nox.symbolic import Dim, Shape
 from nox.symbolic.domain import Domain
@@ -88,14 +89,14 @@ def tiled_matmul(b: Builder, op: TiledMatmul, x: Value, y: Value) -> Value | Non
     """`x @ y` by the template, if it prefers that."""
     weights = unstacked(b, y)
     is_constant = weights.constant is not None and 0 not in y.shape
-    if not prefers_template(x.type, y.type, b.context.domain, is_constant):
+    if not prefers_template(x, y, b.context.domain, is_constant):
         return None
     if not is_constant:
         return b.emit(op, x, y)
     return b.emit(replace(op, is_packed=True), x, stacked_like(b, b.emit(Copy(), transposed(b, weights)), x))
 
 
-def prefers_template(x: TensorType, y: TensorType, domain: Domain, is_packed: bool = False) -> bool:
+def prefers_template(x: Value, y: Value, domain: Domain, is_packed: bool = False) -> bool:
     """Whether `x @ y` should go to the template, which takes its epilogue along, rather than to cuBLAS.
 
     The template saves a launch and the result's way to memory and back, and unlike a library call it can stay in one
@@ -109,8 +110,19 @@ def prefers_template(x: TensorType, y: TensorType, domain: Domain, is_packed: bo
     if is_too_long(x.dtype, k_size, domain) and min(domain.maximum(n) for n in (x.shape[-2], width)) > CHUNK // 4:
         return True
     lengths = (k_size,) if is_packed else (k_size, width)
-    is_aligned = all(is_multiple(n * x.dtype.itemsize, VECTOR_BYTES) and n != 0 for n in lengths)
+    is_aligned = _are_whole_words(lengths, x.dtype)
+    if not is_packed and k_size != 0 and _is_transposed(x) and not _is_transposed(y):  # no row lies along K
+        is_aligned |= _are_whole_words((x.shape[-2], width), x.dtype)
     return is_aligned and (is_packed or domain.maximum(k_size) <= max(LONG_K, domain.maximum(width)))
+
+
+def _are_whole_words(lengths: Shape, dtype: DataType) -> bool:
+    return all(is_multiple(n * dtype.itemsize, VECTOR_BYTES) and n != 0 for n in lengths)
+
+
+def _is_transposed(matrix: Value) -> bool:
+    view = matrix.made_by(Transpose)
+    return view is not None and view.axes[-2] == matrix.rank - 1
 
 
 def print_matmul(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
