@@ -61,3 +61,18 @@ def test_each_has_autograds_gradient(name):
 
 def test_the_inverse_error_function_has_higher_derivatives():
     check_gradients(lambda x: (x / 4).tanh().erfinv(), (9,), order=3, backend="reference")
+
+
+def test_fake_quantisation_passes_gradients_straight_through():
+    """torch has these only in float32."""
+
+    def function(x, scales, zeros):
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.3, 2, -4, 7),
+            torch.fake_quantize_per_channel_affine(x, scales.detach(), zeros.detach().int(), 1, -4, 7),
+            torch._fake_quantize_learnable_per_tensor_affine(x, scales[:1], zeros[:1], -4, 7, 0.5),
+            torch._fake_quantize_learnable_per_channel_affine(x, scales, zeros, 1, -4, 7, 0.25),
+        )
+
+    operands = [torch.randn(20, 3) * 2, torch.tensor([0.3, 0.2, 0.5]), torch.tensor([1.0, -2.2, 3.0])]
+    assert compare(function, [x.requires_grad_() for x in operands], "reference", has_ties=False) == ""

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize, rnn
 from torch.utils.checkpoint import checkpoint
 
@@ -136,7 +137,13 @@ def in_autocast(m, h):
         return (m.middle(h) / scale).float()
 
 
+def logging(m, h):
+    m.latest = h.detach()
+    return h
+
+
 FOLLOWED = {
+    "an attribute for a log": logging,
     "no_grad": without_gradients,
     "no_grad and a write": with_statistics,
     "inference_mode": in_inference_mode,
@@ -216,6 +223,12 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_that_compute_their_weights_or_keep_statistics(name):
     follows_eager(Classifier(LAYERS[name](), nn.Tanh(), nn.Linear(12, 5)))
+
+
+def test_quantisation_aware_training():
+    observer = quantization.FusedMovingAvgObsFakeQuantize()
+    observer(torch.randn(4, 8))
+    follows_eager(Around(lambda m, h: m.observer(h), observer=observer))
 
 
 def test_an_embedding_with_sparse_gradients_and_padding():
@@ -307,6 +320,16 @@ def cond_without_gradients(m, h):
     return torch.cond(h.sum() > 0, branch, torch.sin, (h,))
 
 
+def with_lossy_saving(m, h):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.round(), lambda x: x):
+        return m.middle(h)
+
+
+def counting(m, h):
+    m.calls += 1
+    return h * m.calls
+
+
 def hooked(register):
     register(model := Around(lambda m, h: m.middle(h)))
     return model
@@ -327,6 +350,9 @@ REFUSED = {
     "'middle' has a backward hook": lambda: hooked(lambda m: m.middle.register_full_backward_hook(print)),
     "'last.bias' has a hook": lambda: hooked(lambda m: m.last.bias.register_hook(torch.neg)),
     "'first.bias' has a hook": lambda: hooked(lambda m: m.first.bias.register_post_accumulate_grad_hook(print)),
+    "grad_fn.register_prehook": lambda: Around(lambda m, h: (h.grad_fn.register_prehook(print), h)[1]),
+    "saved_tensors_hooks": lambda: Around(with_lossy_saving),
+    "forward changes .*calls": lambda: Around(counting, calls=0),
     "autograd's grad": lambda: Around(lambda m, h: torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0]),
     "requires_grad off": lambda: Around(lambda m, h: m.middle.requires_grad_(False)(h)),
     "under no_grad": lambda: Around(written_without_gradients),

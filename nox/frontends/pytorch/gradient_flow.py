@@ -26,6 +26,7 @@ from nox.frontends.pytorch.running_statistics import cumulative_averages_traced,
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"]
+_GRAD_FN = vars(torch._C.TensorBase)["grad_fn"]
 _BELOW, _ABOVE = ("lt", "le", "__lt__", "__le__"), ("gt", "ge", "__gt__", "__ge__")
 
 
@@ -34,6 +35,18 @@ def refuse_hook(what: str) -> NoReturn:
         f"{what}, which a compiled step would never call; remove the hook, and to change a gradient use a "
         "torch.autograd.Function in forward"
     )
+
+
+class _Node:
+    """What a model finds as a tensor's `grad_fn`. Hooks could be hung on the real one, or on those behind it."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UnsupportedError(
+            f"forward uses grad_fn.{name}, but a compiled step has no autograd graph; "
+            "to change a gradient use a torch.autograd.Function"
+        )
 
 
 class GradientFlow(TorchFunctionMode):
@@ -60,6 +73,8 @@ class GradientFlow(TorchFunctionMode):
         if function is torch.nn.functional.instance_norm:
             function = instance_norm
         name = getattr(function, "__name__", "")
+        if name == "__get__" and function.__self__ is _GRAD_FN:
+            return None if function(*args) is None else _Node()
         if name in ("detach", "detach_") and requires_grad(args[0]):
             self.is_plain = False
         if torch.is_grad_enabled() or name in ("__set__", "requires_grad_"):
@@ -157,6 +172,22 @@ def _inference_mode_as_no_grad() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.multiple(torch.inference_mode, __enter__=enter, __exit__=leave)
 
 
+def _saved_tensors_kept() -> contextlib.AbstractContextManager[Any]:
+    """torch's own hooks only move or recompute what is saved. A model's may change it."""
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    original = hooks.__enter__
+
+    def enter(self: Any) -> None:
+        if not (getattr(self.pack_hook, "__module__", None) or "").startswith(("torch.autograd.", "torch.utils.")):
+            raise UnsupportedError(
+                "forward uses saved_tensors_hooks, which a compiled step would never call; "
+                "remove them, and to save memory give a memory_limit"
+            )
+        original(self)
+
+    return mock.patch.object(hooks, "__enter__", enter)
+
+
 @contextlib.contextmanager
 def gradients_traced(model: torch.nn.Module) -> Iterator[GradientFlow]:
     """Around an export. The modes are entered with `forward`, so that they see each call before the export's own do."""
@@ -168,6 +199,7 @@ def gradients_traced(model: torch.nn.Module) -> Iterator[GradientFlow]:
             modes.enter_context(_DrawsDecided())
             modes.enter_context(flow)
             modes.enter_context(_inference_mode_as_no_grad())
+            modes.enter_context(_saved_tensors_kept())
 
     def leave(*_: Any) -> None:
         nonlocal depth

@@ -212,6 +212,11 @@ for _name in ("bool", "int", "float", "index", "len", "iter", "contains", "hash"
 _UNKNOWN = _Unknown()
 
 
+def is_unknown(x: Any) -> bool:
+    """Whether it depends on what earlier calls changed, in the trace of `require_repeatable`."""
+    return x is _UNKNOWN
+
+
 def _calls_are_alike(program: ExportedProgram) -> bool:
     """Whether each call's results are the same expressions of its own operands, with random numbers of its own."""
     operands = user_inputs(program)

@@ -15,6 +15,7 @@ from nox.frontends.pytorch.assembly import assemble
 from nox.frontends.pytorch.gradient_flow import refuse_hook
 from nox.frontends.pytorch.programs import Trace, mutated_by, read_by, stored
 from nox.frontends.pytorch.signature import call_of
+from nox.frontends.pytorch.statefulness import is_unknown
 from nox.frontends.pytorch.tracing import traces_of
 from nox.graph.graph import Graph
 from nox.graph.importing import by_input
@@ -99,7 +100,9 @@ def _overlap(*tensors: torch.Tensor) -> bool:
 
 
 def _only_loss(model: torch.nn.Module, args: Any, result: Any) -> dict[str, torch.Tensor]:
-    loss = result.get(LOSS) if isinstance(result, Mapping) else getattr(result, LOSS, result)
+    loss: Any = result.get(LOSS) if isinstance(result, Mapping) else getattr(result, LOSS, result)
+    if is_unknown(loss):
+        return {LOSS: loss}
     if not isinstance(loss, torch.Tensor) or not loss.is_floating_point() or loss.ndim > 1 or loss.numel() != 1:
         found = (
             f"{loss.dtype}{list(loss.shape)}"

@@ -10,6 +10,7 @@ from nox import functional as F
 from nox import symbolic as S
 from nox.errors import UnsupportedError
 from nox.frontends.pytorch.operators.table import aten
+from nox.functional.gradients import differentiated_as
 from nox.graph.tensor import Tensor
 from nox.ops.views import replaced
 
@@ -41,11 +42,29 @@ def fake_quantise(x: Tensor, scale: Any, zero_point: Any, least: int, most: int)
     """Also says which elements were not clamped. A NaN becomes the least value."""
     scale = F.cast(scale, "float32")
     quantised = (x.cast(x.dtype.compute) * (1 / scale)).round() + zero_point
-    return _restored(quantised, scale, zero_point, least, most)
+    return _restored(x, quantised, scale, zero_point, least, most)
 
 
-def _restored(quantised: Tensor, scale: Tensor, zero_point: Any, least: int, most: int) -> tuple[Tensor, Tensor]:
-    return (quantised.fmax(least).minimum(most) - zero_point) * scale, (quantised >= least) & (quantised <= most)
+def _restored(
+    x: Tensor, quantised: Tensor, scale: Tensor, zero_point: Any, least: int, most: int
+) -> tuple[Tensor, Tensor]:
+    """The gradient passes straight through to the elements of `x` that were not clamped."""
+    result, mask = (
+        (quantised.fmax(least).minimum(most) - zero_point) * scale,
+        (quantised >= least) & (quantised <= most),
+    )
+    return differentiated_as(result, F.where(mask, x, 0)), mask
+
+
+def _learnt(x: Tensor, result: Tensor, mask: Tensor, scale: Tensor, zero_point: Tensor, factor: float) -> Tensor:
+    """The result, with the gradients of learned step size quantisation for the scale and the zero point."""
+    passed = F.where(mask, x, 0)
+    learnt = scale * F.detach((result - passed) / scale) - F.where(mask, 0, zero_point * F.detach(scale))
+    return differentiated_as(result, passed + learnt * factor)
+
+
+def _along(x: Tensor, axis: int, vector: Tensor) -> Tensor:
+    return vector.reshape(replaced((1,) * x.ndim, axis % x.ndim, -1))
 
 
 @aten("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
@@ -57,22 +76,24 @@ def switched(x: Tensor, scale: Tensor, zero_point: Tensor, is_on: Tensor, *limit
 
 @aten("fake_quantize_per_channel_affine_cachemask")
 def per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> tuple[Tensor, Tensor]:
-    scale, zero_point = (each.reshape(replaced((1,) * x.ndim, axis % x.ndim, -1)) for each in (scale, zero_point))
+    scale, zero_point = _along(x, axis, scale), _along(x, axis, zero_point)
     if not zero_point.dtype.is_float:
         return fake_quantise(x, scale, zero_point, *limits)
-    return _restored((x.cast(x.dtype.compute) * (1 / scale) + zero_point).round(), scale, zero_point, *limits)
+    return _restored(x, (x.cast(x.dtype.compute) * (1 / scale) + zero_point).round(), scale, zero_point, *limits)
 
 
 @aten("_fake_quantize_learnable_per_tensor_affine")
-def learnt_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor, least: int, most: int, *gradient: float) -> Tensor:
-    return fake_quantise(x, scale[0], zero_point[0].round().clamp(least, most), least, most)[0]
+def learnt_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor, least: int, most: int, factor: float = 1) -> Tensor:
+    result, mask = fake_quantise(x, scale[0], zero_point[0].round().clamp(least, most), least, most)
+    return _learnt(x, result, mask, scale[0], zero_point[0], factor)
 
 
 @aten("_fake_quantize_learnable_per_channel_affine")
 def learnt_per_channel(
-    x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, least: int, most: int, *gradient: float
+    x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, least: int, most: int, factor: float = 1
 ) -> Tensor:
-    return per_channel(x, scale, zero_point.round().clamp(least, most).cast("int32"), axis, least, most)[0]
+    result, mask = per_channel(x, scale, zero_point.round().clamp(least, most).cast("int32"), axis, least, most)
+    return _learnt(x, result, mask, _along(x, axis, scale), _along(x, axis, zero_point), factor)
 
 
 @aten("_fused_moving_avg_obs_fq_helper_functional")
