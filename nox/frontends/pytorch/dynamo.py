@@ -34,7 +34,7 @@ from nox.frontends.pytorch.aliasing import (
 )
 from nox.frontends.pytorch.decompositions import decompose
 from nox.frontends.pytorch.effects import remove_tokens
-from nox.frontends.pytorch.frozen_weights import FrozenWeights
+from nox.frontends.pytorch.frozen_weights import FrozenWeights, note_training
 from nox.frontends.pytorch.operators import kept_whole
 from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.operators.strided import memory_order
@@ -94,9 +94,9 @@ def compile_graph(
 
     weights: set[str] = set()  # the names of their placeholders, which the backward graph shares
 
-    def runner(traced: fx.GraphModule, views: Views) -> Runner:
+    def runner(traced: fx.GraphModule, views: Views, trained: Sequence[int] = ()) -> Runner:
         names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
-        return Runner(traced, views, [i for i, name in enumerate(names) if name in weights], settings)
+        return Runner(traced, views, [i for i, name in enumerate(names) if name in weights], trained, settings)
 
     def for_forward(traced: fx.GraphModule, _: Any, is_inference: bool = False) -> Runner:
         metadata = TracingContext.get().fw_metadata
@@ -106,11 +106,12 @@ def compile_graph(
         if not is_inference:
             protect_saved(traced, metadata)
         views = split_off_views(traced, metadata)
+        trained = [] if is_inference else [i for i in metadata.static_input_indices if _trains(metadata.input_info[i])]
         for i, node in enumerate(traced.graph.find_nodes(op="placeholder")):
-            if i in metadata.static_input_indices and (is_inference or _stays(metadata.input_info[i])):
+            if i in metadata.static_input_indices and i not in trained:
                 weights.add(node.name)
         # torch calls this with gradients off, and autograd lets nobody change a view taken so while they are on.
-        return runner(traced, torch.enable_grad()(views) if is_inference else views)
+        return runner(traced, torch.enable_grad()(views) if is_inference else views, trained)
 
     def for_backward(traced: fx.GraphModule, _: Any) -> Runner:
         remove_tokens(traced)
@@ -127,9 +128,8 @@ def compile_graph(
         return backend(module, example_inputs)
 
 
-def _stays(weight: InputAliasInfo) -> bool:
-    """Whether training leaves it as it is, so that it may be frozen."""
-    return not weight.requires_grad and not weight.mutates_data
+def _trains(weight: InputAliasInfo) -> bool:
+    return weight.requires_grad or weight.mutates_data
 
 
 use_under_dynamo(compile_graph)
@@ -164,7 +164,14 @@ class _Variable:
 class Runner:
     """Runs one of torch's graphs. It compiles at the first call, and again when a size or a frozen weight moves."""
 
-    def __init__(self, traced: fx.GraphModule, views: Views, weights: Sequence[int], options: DynamoOptions) -> None:
+    def __init__(
+        self,
+        traced: fx.GraphModule,
+        views: Views,
+        weights: Sequence[int],
+        trained: Sequence[int],
+        options: DynamoOptions,
+    ) -> None:
         self._boxed_call = True  # torch then passes one list. Its wrappers copy only an instance's own attributes.
         self._strided_arguments = split_off_strided_arguments(traced)
         decompose(traced)
@@ -178,12 +185,15 @@ class Runner:
         self._variables = _variables(traced, options)
         self._draws = draws(traced)
         self._frozen = FrozenWeights(weights if options.freeze else ())
+        self._trained = trained
         self._module: Module | None = None
         self._has_reported = False
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> list[Any]:
         args = [*args, *self._strided_arguments(args)]
+        if self._trained:
+            note_training(args[i] for i in self._trained)
         with self._lock:
             if self._frozen.thaw_changed(args):
                 self._module = None

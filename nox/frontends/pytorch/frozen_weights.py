@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -43,13 +43,18 @@ class FrozenWeights:
             self._trained |= stepped | {i for i, (x, _) in self._held.items() if not isinstance(x, torch.nn.Parameter)}
 
 
+def note_training(weights: Iterable[torch.Tensor]) -> None:
+    """Makes them inputs of every graph that froze them, however they are then written to."""
+    if _WATCHED:
+        addresses = {each.data_ptr() for each in weights if type(each.data) is torch.Tensor}
+        for frozen in list(_WATCHED):
+            frozen.note_step(addresses)
+
+
 @functools.cache
 def _watch_optimisers() -> None:
     def after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-        weights = (each for group in optimiser.param_groups for each in group["params"] if each.grad is not None)
-        addresses = {each.data_ptr() for each in weights if type(each.data) is torch.Tensor} if _WATCHED else set()
-        for frozen in list(_WATCHED):
-            frozen.note_step(addresses)
+        note_training(each for group in optimiser.param_groups for each in group["params"] if each.grad is not None)
 
     register_optimizer_step_post_hook(torch.compiler.disable(after_step))  # type: ignore[no-untyped-call]
 

@@ -105,6 +105,20 @@ def test_frozen_weights_follow_training_in_eager_torch():
             torch.testing.assert_close(model.eval()(x), fast(x))
 
 
+def test_frozen_weights_follow_a_loop_with_no_optimiser():
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), torch.randn(5, 4)
+    fast = compiled(model, freeze=True)
+    for needs_gradients in (False, False, True, True):
+        with torch.set_grad_enabled(needs_gradients):
+            model.train()
+            loss = fast(x).exp().sum()
+        if needs_gradients:
+            for weight, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+                weight.data -= 0.1 * grad
+        with torch.no_grad():
+            torch.testing.assert_close(model.eval()(x), fast(x))
+
+
 def test_an_input_gets_its_gradient_in_eval_mode():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout(), nn.Tanh()).double()
     model(torch.randn(9, 4).double())
