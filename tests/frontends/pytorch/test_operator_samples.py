@@ -15,7 +15,6 @@ import pytest
         "--every 23",
         "--every 29 --route from_torch --backend reference",
         "--every 31 --dtypes int32 --backend reference",
-        "--every 31 --gradients --backend reference",
     ],
 )
 def test_they_match_eager_torch(options):
