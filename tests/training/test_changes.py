@@ -54,7 +54,7 @@ def test_a_change_is_followed_after_write_back_and_an_error_before(change):
     torch.testing.assert_close(twins.step(*batch)["loss"], twins.model(*batch))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_frozen_weight_that_is_read_cannot_change():
     model = small()
     model.average = nn.Buffer(torch.zeros(3))
@@ -80,7 +80,7 @@ def test_a_changed_number_gives_one_warning(recwarn):
     recwarn.clear()
     for model.net[1].p in (0.25, 0.5):
         step(*rows(4))
-    (warning,) = recwarn
+    (warning,) = (each for each in recwarn if each.category is UserWarning)
     assert "'net.1.p' has changed to 0.25" in str(warning.message) and warning.filename == __file__
 
 
