@@ -2,7 +2,7 @@
 
     python examples/finetune_classifier.py --save router
 
-It needs `transformers`, and downloads the model (90 MB) on first use.
+It needs `transformers` (the extra `finetune`), and downloads the model (90 MB) on first use.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python examples/finetune_lora.py --save adapter
 
-It needs `transformers` and `peft`, and downloads the model (270 MB) on first use.
+It needs `transformers` and `peft` (the extra `finetune`), and downloads the model (270 MB) on first use.
 """
 
 import argparse
