@@ -18,6 +18,7 @@ from nox.codegen.triton.quantised import DecodingMatmul, IntegerMatmul, Transpos
 from nox.codegen.triton.schedule import coarsening
 from nox.codegen.triton.spec import Settings, Variant
 from nox.codegen.triton.tile import SMALLEST_SIDE, power_of_two
+from nox.ir import scalar as K
 from nox.ir.kernel import Kernel, extent
 from nox.symbolic import Dim
 
@@ -30,6 +31,7 @@ _SHORTEST_PART = 128  # of K, below which a program's partial sums would be more
 # A step of one row is 4 to 16 KiB of weights. With two in flight for each program, and three programs, a processor has
 # asked for more than DRAM can send it within its latency.
 _ROW_STAGES, _ROW_PROGRAMS = 3, 3
+_LONG_FUNCTIONS = ("erf", "exp", "log", "tanh")
 
 # By the bytes of an element, the largest first. The last is the small tile.
 _TILES = {
@@ -108,10 +110,17 @@ class _Matmul:
         # A long epilogue needs the registers of a large tile, and so do the banked sums of a 16-bit one.
         dtype = self.form.operands[0].dtype
         is_banked = dtype.itemsize == 2 and template.section(dtype, self.most[2], 1) is not None
-        tiles = self.tiles[1:] if len(self.kernel.scalars) > 32 or is_banked else self.tiles
+        tiles = self.tiles[1:] if self.has_long_epilogue() or is_banked else self.tiles
         filling = (each for each in tiles if self.most_programs(each) >= splitting.processors(self.settings))
         is_short = self.most[0] <= self.tiles[-1].tile[0]
         return self.fitted(self.tiles[-1] if is_short else next(filling, self.tiles[-1]))
+
+    def has_long_epilogue(self) -> bool:
+        """Many steps, or in 16 bits several functions beside a second tile, as in the gradient of a GELU."""
+        kernel, scalars = self.kernel, self.kernel.scalars
+        calls = sum(isinstance(x, K.Apply) and x.op in _LONG_FUNCTIONS for x in scalars)
+        loads_tile = any(isinstance(x, K.Load) and kernel.axes_of(x) >= {*kernel.rows[-2:]} for x in scalars)
+        return len(scalars) > 32 or (calls > 1 and loads_tile and self.form.operands[0].dtype.itemsize == 2)
 
     def fitted(self, variant: Variant) -> Variant:
         scale = coarsening(self.most_programs(variant), 4) if self.settings.interpreted else 1

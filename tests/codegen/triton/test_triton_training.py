@@ -8,12 +8,14 @@ import torch
 from torch.nn import AdaptiveAvgPool2d, Conv2d, Flatten, Linear
 
 import nox
+from bench import cubins
 from nox.runtime.cuda.graphs import SIGHTINGS
 from tests.autodiff.test_control_flow import stops_by_data
 from tests.codegen.triton import races
 from tests.codegen.triton.training_cases import TRAININGS, Transformer, momentum
 from tests.interpreter import surplus_programs
 from tests.runtime.stand_in_torch import without_a_driver
+from tests.support import N, trace
 from tests.training.support import ROWS, Classifier, rows
 
 
@@ -74,6 +76,17 @@ def test_no_thread_updates_a_parameter_before_all_have_loaded_it_and_its_moments
     assert len(updates) == 2
     for source in updates:
         assert source.rindex("tl.load(") < source.rindex("tl.debug_barrier()") < source.index("tl.store(")
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_16_bit_gelu_is_an_epilogue_that_does_not_spill():
+    def gradient(g, w, x, bias):
+        v = x.cast("float32") + bias
+        return nox.grad(nox.gelu(v), [v], (g @ w).cast("float32"))[0].cast("bfloat16")
+
+    halves = ((shape, "bfloat16") for shape in ((N, 384), (384, 1536), (N, 1536)))
+    program = cubins.program_of(trace(gradient, *halves, (1536,), domain={N: (2000, 2048)}))
+    assert [each.problems for each in cubins.check([program])] == [[], []]
 
 
 def launched_replayed_and_warmed_up(case):
