@@ -18,6 +18,8 @@ from nox.ops.primitive import ViewPrimitive
 from nox.runtime import program as P
 from nox.runtime.program import Buffer, Step, Version
 
+_GROUP = "the process group"  # which each collective writes, so that they keep their order
+
 
 def computed_before_updates(function: Function) -> set[Value]:
     """What reads the old value of such a state and is used after the update. Fusion must not put it off until then."""
@@ -119,7 +121,8 @@ def postpone_updates(version: Version) -> Version:
 def commit_updates(version: Version, may_copy: bool) -> Version:
     """It comes after `coalesce`, which has merged the next value of each such state into the state where it could."""
     updated = {buffer for buffer in version.state if buffer.is_updated_in_place}
-    first = next((i for i, step in enumerate(version.steps) if not updated.isdisjoint(_writes(step))), None)
+    starts = (i for i, step in enumerate(version.steps) if _is_late(step) or not updated.isdisjoint(_writes(step)))
+    first = next(starts, None)
     if first is None:
         return version
     steps = list(version.steps)
@@ -143,6 +146,8 @@ def commit_updates(version: Version, may_copy: bool) -> Version:
             late.insert(0, step)
         elif state:
             raise _refusal(state, "a check, an index from data or a custom op depends on its new value")
+        elif _is_late(step):  # the other ranks may have it in their commits
+            raise _refusal(next(iter(updated)), "a step that can fail depends on a collective behind the update")
         else:
             early.insert(0, step)
             used, changed = used | reads, changed | writes
@@ -158,13 +163,19 @@ def _reads(outer: Step, version: Version) -> set[Any]:
 
 
 def _writes(outer: Step) -> set[Any]:
-    return {item for step in P.walk([outer]) for item in (*P.writes(step), *P.binds(step))}
+    steps = list(P.walk([outer]))
+    group = [_GROUP for step in steps if isinstance(step, P.Call) and step.external.is_collective]
+    return {*group, *(item for step in steps for item in (*P.writes(step), *P.binds(step)))}
+
+
+def _is_late(outer: Step) -> bool:
+    return any(isinstance(step, P.Call) and step.external.is_late for step in P.walk([outer]))
 
 
 def _can_fail(step: Step) -> bool:
     """An endless loop counts, because Ctrl-C waits for the commit."""
     if isinstance(step, P.Call):
-        return step.external.has_effect
+        return step.external.has_effect and not step.external.is_late
     return isinstance(step, P.Require | P.CheckFaults | P.Allocate) or (
         isinstance(step, P.Repeat) and step.trips is None
     )

@@ -18,6 +18,7 @@ from nox import symbolic as S
 from nox.errors import InputError
 from nox.ir.control import Check, If, Loop, Merge, ReadDim
 from nox.ir.graph import Function, Node, Region, Value
+from nox.ops.collectives import Collective
 from nox.ops.external import Custom
 from nox.ops.primitive import Primitive, ViewPrimitive
 from nox.runtime import storage
@@ -39,12 +40,12 @@ class Interpreter(External):
     state_slots: Sequence[ArenaSlot]
 
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
-        return functools.partial(self._forward, code["commit"])
+        return functools.partial(self._forward, code["commit"], code.get("ranks"))
 
-    def _forward(self, commit: Any, arenas: Mapping[str, torch.Tensor], *arguments: Any) -> tuple[Any, ...]:
+    def _forward(self, commit: Any, ranks: Any, arenas: Mapping[str, torch.Tensor], *arguments: Any) -> tuple[Any, ...]:
         body, given = self.function.body, len(self.function.input_names)
         *dims, new_output = arguments[given:]
-        run = _Evaluation(dict(zip(self.dims, dims)), {})
+        run = _Evaluation(dict(zip(self.dims, dims)), {}, ranks)
 
         def in_slot(slot: ArenaSlot, value: Value) -> torch.Tensor:
             data = storage.typed(arenas[slot.device][slot.offset_bytes :], value.dtype.torch)
@@ -59,6 +60,8 @@ class Interpreter(External):
         for target, result in zip(outputs, results):
             target.copy_(result)
         shapes = [tuple(tensor.shape) for tensor in state]
+        if ranks:
+            ranks.agree(is_last=True)
         commit(lambda: [target.copy_(result) for target, result in zip(state, results[count:])], shapes)
         return outputs, shapes, run.launches
 
@@ -67,6 +70,7 @@ class Interpreter(External):
 class _Evaluation:
     dims: dict[Sym, int]
     values: dict[Value, torch.Tensor]
+    ranks: Any = None
     launches: int = 0
 
     def dim(self, dim: Dim) -> int:
@@ -111,12 +115,14 @@ class _Evaluation:
         if isinstance(op, Loop):
             return self.loop(node, op, inputs[: len(op.body.params)])
         self.launches += 1
-        if isinstance(op, Custom):
+        if isinstance(op, Custom | Collective):
+            if self.ranks:  # here any op raises at once
+                self.ranks.agree()
             kinds = [(self.shape(value), value.dtype.torch, torch_device(value.device)) for value in node.outputs]
             outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in kinds]
             dense = torch.contiguous_format
             copies = [t.to(torch_device(v.device), copy=True, memory_format=dense) for t, v in zip(inputs, node.inputs)]
-            work = op.external.load({})(copies, outputs)
+            work = op.external.load({"ranks": self.ranks})(copies, outputs)
             if op.external.can_start:
                 work.wait()
             return [output.cpu() for output in outputs]

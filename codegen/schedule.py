@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from nox.codegen.agreements import has_agreements
 from nox.codegen.poison import with_poison
 from nox.codegen.target import Target
 from nox.memory.planner import Placement
@@ -45,9 +46,9 @@ def schedule(
         def on_host(step: Step) -> Iterator[Step]:
             """Data that follows from a bad index is meaningless: no effect may see it, and it may never end a loop."""
             step = P.map_blocks(step, lambda inner: tuple(block(inner)))
-            if isinstance(step, P.Call) and step.external.has_effect:
+            if isinstance(step, P.Call) and step.external.has_effect and not step.external.is_collective:
                 yield from fault_checks
-            is_endless = isinstance(step, P.Repeat) and step.trips is None
+            is_endless = isinstance(step, P.Repeat) and step.trips is None and not has_agreements(version)
             yield P.map_blocks(step, lambda body: (*body, *fault_checks)) if is_endless else step
 
         version = with_poison(version.renamed(placed)) if debug else version.renamed(placed)

@@ -12,6 +12,7 @@ import torch
 from nox.codegen.target import Options
 from nox.compiler import pipeline
 from nox.compiler.job import Job
+from nox.compiler.mesh import Mesh
 from nox.errors import InputError
 from nox.graph.freeze import freeze
 from nox.graph.graph import Graph
@@ -41,6 +42,8 @@ def compile(
     tf32: bool = False,
     tune: bool = False,
     defer_index_checks: bool = False,
+    mesh: Any = None,
+    shard: Mapping[str, int | None] | None = None,
 ) -> Module:
     """Compiles a graph once for its whole domain.
 
@@ -56,12 +59,15 @@ def compile(
         tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
         tune: Times each CUDA kernel's schedules on the GPU that is present, and caches the choice.
         defer_index_checks: A call does not wait for the GPU to learn of a bad index; `module.check_indices` does.
+        mesh: A one-dimensional `DeviceMesh`. Each of its ranks compiles its own part, and all call it together.
+        shard: With a mesh, the axis along which to split some inputs, states or weights, or None to keep one whole.
     """
-    require_threads(threads)
     options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
-    job = Job.of(freeze(graph), options, gears, to_build=True)
-    (compiled,) = pipeline.build([job])
-    return _module(graph, job, compiled, threads, arena)
+    with Mesh.of(mesh, shard).compiling() as team:
+        require_threads(threads)
+        job = Job.of(freeze(graph), team.placed(options), gears, to_build=True, split=team.request(graph))
+        (compiled,) = team.built([job])
+    return _module(graph, job, compiled, threads, arena, team)
 
 
 @collector_paused()
@@ -71,20 +77,28 @@ def compile_together(
     gears: Mapping[str, Sequence[Mapping[Any, int]]] | None = None,
     threads: int | None = None,
     arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    mesh: Any = None,
+    shard: Mapping[str, Mapping[str, int | None]] | None = None,
     **options: Any,
 ) -> dict[str, Module]:
     """A module for each graph, by name. They share one copy of the weights. The options are those of `compile`."""
     require_threads(threads)
     if not isinstance(graphs, Mapping) or not isinstance(gears or {}, Mapping) or (gears or {}).keys() - graphs.keys():
         raise InputError("compile_together takes a dict of graphs by name, and gears as a dict by the same names")
-    jobs = [Job.of(freeze(x), Options(**options), (gears or {}).get(name), to_build=True) for name, x in graphs.items()]
-    built = zip(graphs.items(), jobs, pipeline.build(jobs))
-    return {name: _module(graph, job, compiled, threads, arena) for (name, graph), job, compiled in built}
+    if not isinstance(shard or {}, Mapping) or (shard or {}).keys() - graphs.keys():
+        raise InputError("compile_together takes shard as a dict by the names of the graphs")
+    with Mesh.of(mesh, shard).compiling() as team:
+        placed, jobs = team.placed(Options(**options)), []
+        for name, graph in graphs.items():
+            split = replace(team, shard=(shard or {}).get(name)).request(graph)
+            jobs.append(Job.of(freeze(graph), placed, (gears or {}).get(name), to_build=True, split=split))
+        built = zip(graphs.items(), jobs, team.built(jobs))
+    return {name: _module(graph, job, compiled, threads, arena, team) for (name, graph), job, compiled in built}
 
 
-def _module(graph: Graph, job: Job, compiled: Compiled, threads: int | None, arena: Any) -> Module:
+def _module(graph: Graph, job: Job, compiled: Compiled, threads: int | None, arena: Any, mesh: Mesh) -> Module:
     compiled = replace(compiled, quantization=graph.quantization.scheme) if graph.quantization else compiled
-    return Module(compiled, graph.domain, aliases(graph), threads, arena, eager=job.options.arch is None)
+    return Module(compiled, graph.domain, aliases(graph), threads, arena, job.options.arch is None, mesh.ranks)
 
 
 @collector_paused()
@@ -101,10 +115,16 @@ def plan(
     tf32: bool = False,
     tune: bool = False,
     defer_index_checks: bool = False,
+    mesh: Any = None,
+    shard: Mapping[str, int | None] | None = None,
 ) -> Plan:
-    """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device."""
+    """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device.
+
+    `mesh` may be a number of ranks, which needs no processes. The plan is then for rank 0, the largest part.
+    """
     options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
-    return pipeline.plan(Job.of(freeze(graph), options, gears))
+    team = Mesh.of(mesh, shard, may_be_number=True)
+    return pipeline.plan(Job.of(freeze(graph), team.placed(options), gears, split=team.request(graph)))
 
 
 def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nox.codegen.target import Options, Target
 from nox.compiler.interface import signature_of
 from nox.compiler.targets import default_on, target_type
-from nox.errors import CompileError, DeviceError
+from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.ir.graph import Function
 from nox.ir.verify import verify_function
 from nox.passes.rewrite import rewrite
 from nox.runtime.signature import Signature
+from nox.sharding.splitting import Parted, Request, split_function
 from nox.symbolic import Sym
 from nox.utils.devices import device_name
 
@@ -26,6 +27,7 @@ class Job:
     options: Options
     gears: Sequence[Mapping[Sym, int]]
     targets: Mapping[str, Target]  # by device; the reference back end has none
+    parted: Parted | None = None  # if the function is one rank's part
 
     @classmethod
     def of(
@@ -35,12 +37,22 @@ class Job:
         gears: Any = None,
         to_build: bool = False,
         signature: Signature | None = None,
+        split: Request | None = None,
     ) -> Job:
         function = _placed(function, options)
         verify_function(function)
-        signature = signature or signature_of(function)
+        signature, parted = signature or signature_of(function), None
         points = () if gears is None else signature.points(gears)
-        return cls(function, signature, options, points, _targets(function, options, to_build))
+        if split and split.member.ranks > 1:
+            if options.defer_index_checks:
+                raise UnsupportedError(
+                    "ranks must agree on a bad index in each call, so they cannot defer_index_checks"
+                )
+            parted = split_function(function, split, repr((options.backend == "reference", options.dtype, points)))
+            function, given = parted.function, len(signature.inputs)
+            state = tuple(replace(x, dims=dims) for x, dims in zip(signature.state, function.declared[given:]))
+            signature = replace(signature, state=state)
+        return cls(function, signature, options, points, _targets(function, options, to_build), parted)
 
 
 def _devices(function: Function) -> list[str]:

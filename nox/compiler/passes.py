@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nox.codegen.agreements import add_agreements
 from nox.codegen.coalesce import coalesce
 from nox.codegen.commit import commit_updates, postpone_updates
 from nox.codegen.fusion.siblings import merge_sibling_reductions
@@ -77,6 +78,7 @@ PASSES = (
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version, job.function.may_copy_updates)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
     Pass("merge small launches", _by_targets(lambda target: target.merge_launches)),
+    Pass("agree on errors", lambda version, job, gear: add_agreements(version) if job.parted else version),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),
     Pass("arrange runs", _by_targets(lambda target: target.arrange)),
     Pass("add workspaces", _by_targets(lambda target: target.add_workspaces)),

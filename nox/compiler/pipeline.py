@@ -68,6 +68,8 @@ def plan_memory(job: Job, versions: Sequence[Version], layout: WeightLayout | No
     sizes = (S.total(S.product(view.shape) * view.dtype.itemsize for view in views) for views in results)
     outside = max(map(job.function.domain.maximum, sizes), default=0)
     plan = replace(placement.plan, thread_scratch_bytes=max(needs, default=0), fallback_bytes=outside)
+    if part := job.parted:
+        plan = replace(plan, ranks=part.sharding.ranks, splits=part.splits, collectives=part.collectives)
     return replace(placement, plan=plan)
 
 
@@ -90,6 +92,7 @@ def _generate(job: Job, versions: Sequence[Version], placement: Placement, weigh
         _state_slots(job, versions[0].state, placement),
         tuple(_slot(buffer, placement) for buffer in placement.offsets if buffer.kind in ("faults", "counters")),
         function.initial_state,
+        sharding=job.parted.sharding if job.parted else None,
     )
     calls = (step for step in P.walk(program.versions[0].steps) if isinstance(step, P.Call))
     listed = [LibraryCall(call.name, call.origin) for call in calls if call.external.is_listed]
@@ -107,6 +110,7 @@ def interpret(job: Job) -> Compiled:
     source = render("templates/reference.py.j2", listing=listing)
     externals, sizes = [Interpreter(function, tuple(job.signature.values), slots)], placement.plan.arena_bytes
     executable = Executable(source, job.signature, sizes, Weights(), {}, externals, slots, (), function.initial_state)
+    executable = replace(executable, sharding=job.parted.sharding if job.parted else None)
     return Compiled(function.name, executable, placement.plan)
 
 

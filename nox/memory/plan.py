@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nox.memory.units import aligned
 from nox.utils.units import human
@@ -23,6 +25,29 @@ class PlannedBuffer:
     end_step: int  # it is live on `first_step <= step < end_step`
 
 
+@dataclass(frozen=True)
+class PlannedSplit:
+    name: str
+    role: Literal["input", "state", "weight", "result"]
+    type: str  # of the whole tensor, whose axes `axis` counts
+    kind: Literal["whole", "split", "partial"]
+    axis: int | None
+    reason: str
+
+    def __str__(self) -> str:
+        placed = {"whole": "whole", "split": f"split along axis {self.axis}", "partial": "a partial sum"}[self.kind]
+        return f"{self.name}: {self.type} is {placed}, because {self.reason}"
+
+
+@dataclass(frozen=True)
+class PlannedCollective:
+    kind: str  # all_reduce, reduce_scatter, all_gather or all_to_all
+    max_bytes: int  # of the whole tensors
+    sent_bytes: int  # by each rank, at that size
+    tensors: tuple[str, ...]
+    is_in_loop: bool  # so it runs once in each iteration
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The dicts are keyed by device, and always have "cpu"."""
@@ -36,6 +61,9 @@ class Plan:
     fallback_bytes: int = 0  # outside the arena: the largest results of one operator that runs in torch
     training_bytes: Mapping[str, int] = field(default_factory=dict)
     """How a training step's arena is divided: parameters, moments, any accumulated gradients, and activations."""
+    ranks: int = 1  # with several, the sizes are those of one rank
+    splits: tuple[PlannedSplit, ...] = ()
+    collectives: tuple[PlannedCollective, ...] = ()
 
     def at_peak(self, device: str = "cpu") -> list[PlannedBuffer]:
         """The buffers that are live when most bytes are, largest first."""
@@ -73,7 +101,20 @@ class Plan:
                 f"operators that run in torch take up to {human(self.fallback_bytes)} outside the arena for their "
                 "results, and their own workspace besides"
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *(self._division() if self.ranks > 1 else ())])
+
+    def _division(self) -> Iterator[str]:
+        kinds = Counter(each.kind for each in self.collectives)
+        sent = human(sum(each.sent_bytes for each in self.collectives))
+        exchanges = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        in_loops = ", counting each loop once" if any(each.is_in_loop for each in self.collectives) else ""
+        yield f"that is one of {self.ranks} ranks, " + (
+            f"which sends up to {sent} in {exchanges}{in_loops}" if kinds else "which exchange no tensors"
+        )
+        held = sorted((x for x in self.splits if x.role != "result"), key=lambda x: x.kind == "whole")
+        yield from (f"  {each}" for each in held[:_SHOWN_BUFFERS])
+        if (others := len(self.splits) - len(held[:_SHOWN_BUFFERS])) > 0:
+            yield f"  and {others} more tensors in plan.splits"
 
     def _summary(self, device: str) -> Iterator[str]:
         size, peak = self.arena_bytes[device], self.at_peak(device)

@@ -24,7 +24,7 @@ class WeightLayout:
         self._distinct: dict[Any, list[tuple[torch.Tensor, int]]] = defaultdict(list)  # each with its offset
         for buffer in (each for each in buffers if each.kind == "weight"):
             bits = buffer.data.squeeze().view(_BITS[buffer.data.itemsize])
-            alike = self._distinct[buffer.device, bits.dtype, bits.numel(), _sample(bits)]
+            alike = self._distinct[buffer.device, bits.dtype, bits.numel(), sample_of(bits)]
             offset = next((at for other, at in alike if _are_equal(bits, other)), None)
             if offset is None:
                 alike.append((bits, offset := self.sizes_bytes[buffer.device]))
@@ -44,6 +44,7 @@ def _are_equal(bits: torch.Tensor, other: torch.Tensor) -> bool:
     return bits.is_set_to(other) or torch.equal(bits.reshape(other.shape), other)
 
 
-def _sample(bits: torch.Tensor) -> bytes:
-    array = bits.numpy()
+def sample_of(data: torch.Tensor) -> bytes:
+    """The bits of some evenly spaced elements."""
+    array = data.view(_BITS[data.itemsize]).numpy()
     return array.flat[:: max(array.size // _SAMPLED, 1)].tobytes()

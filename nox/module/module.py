@@ -27,6 +27,7 @@ from nox.utils.named import Named
 if TYPE_CHECKING:  # what a call does not need is imported where it is used, so that loading stays quick
     from nox.module.warm_up import LibraryWorkspace
     from nox.runtime.profile import Profile
+    from nox.runtime.ranks import Ranks
     from nox.symbolic.domain import Domain
 
 HIDDEN_STATE_PREFIX = "_nox"
@@ -62,8 +63,10 @@ class Module:
         threads: int | None = None,
         arena: Any = None,
         eager: bool = True,
+        ranks: Ranks | None = None,
     ) -> None:
         require_threads(threads)
+        self._ranks = ranks if compiled.executable.sharding else None
         self.compiled, self._domain = compiled, domain
         self._aliases, self._threads, self._arena = aliases, threads, arena
         self._signature = compiled.executable.signature
@@ -230,7 +233,9 @@ class Module:
 
     def clone(self) -> Module:
         """A new instance, with its own arena, state and random key, that shares this one's weights and code."""
-        return Module(self.compiled, self._domain, self._aliases, self._threads, eager=self._instance is not None)
+        return Module(
+            self.compiled, self._domain, self._aliases, self._threads, None, self._instance is not None, self._ranks
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         compiled = replace(self.compiled, compilations=0)
@@ -252,8 +257,21 @@ class Module:
         if unused := set(arenas or ()) - set(sizes):
             raise InputError(f"an arena was given for {sorted(unused)}, but the module uses {list(sizes)}")
         with torch.inference_mode(False):
-            self._instance = Instance(self.compiled.executable, self._threads, arenas)
+            self._instance = self._new_instance(arenas)
         return self._instance
+
+    def _new_instance(self, arenas: Mapping[str, torch.Tensor] | None) -> Instance:
+        executable = self.compiled.executable
+        if executable.sharding is None:
+            return Instance(executable, self._threads, arenas)
+        if self._ranks is None:
+            raise DeviceError(
+                f"the module is one part of {executable.sharding.ranks}, and runs only with the others; "
+                "save it, and give nox.load their mesh"
+            )
+        from nox.runtime.shared_instance import SharedInstance
+
+        return SharedInstance(executable, self._ranks, self._threads, arenas)
 
 
 class State(MutableMapping[str, torch.Tensor]):

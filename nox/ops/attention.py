@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +23,7 @@ from nox.ops.elementwise import cast, term
 from nox.ops.linear import matmul, matrix_product
 from nox.ops.primitive import Array, Backward, Lowering, ModifierBody, Order, Templated, has_dense_rows
 from nox.ops.reduction import reduce
+from nox.ops.splits import Along, Factor, common_axes, factor
 from nox.symbolic import Dim, Shape
 
 SCORE, SLOPE = K.Hole(DataType.FLOAT32, "score"), K.Hole(DataType.FLOAT32, "slope")
@@ -103,6 +104,9 @@ class Attention(Templated):
         if operand > 0:
             found = views.reshape(b, views.move_axis(b, found, -3, -2), at.inputs[operand].shape)
         return cast(b, found, at.inputs[operand].dtype)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, range(len(tensors[0].shape) - 2))
 
     def _modifier_gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         """That of a learned bias or scale, from scores that are stored for as long as it takes."""
@@ -220,6 +224,13 @@ class AttentionGradient(Templated):
         raise UnsupportedError(
             f"{at.b.where}the gradient of attention has no gradient of its own; compute the attention in float64"
         )
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        heads = len(tensors[0].shape) - 4
+        for size, places in self.forward.factors(*tensors[3:-3], *tensors[1:3]):
+            if isinstance(at := places[0], Along) and at.axis <= heads:
+                of_keys = at.axis + (at.axis == heads)
+                yield factor(size, at, at, at, *places[:-2], at, of_keys, of_keys)
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
         """Both of the forward matmuls twice, and that of the scores once more."""

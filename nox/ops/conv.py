@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from nox.ops.indexing import pad
 from nox.ops.linear import LONGEST_SUM
 from nox.ops.primitive import Array, Backward, Templated, ints
 from nox.ops.reduction import reduce
+from nox.ops.splits import PARTIAL, Along, Factor, Part, factor
 from nox.symbolic import Dim, Shape
 from nox.utils.chunks import CHUNK_ELEMENTS
 
@@ -52,6 +54,24 @@ class Conv(Templated):
             return at.b.emit(ConvInputGradient(self, x.shape), grad, w)
         return at.b.emit(ConvWeightGradient(self, w.shape), x, grad)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """The samples, and the groups or else the filters and the channels."""
+        (samples, *_), (filters, channels, *_) = (x.shape for x in tensors[:2])
+        yield factor(samples, 0, None, 0)
+        if self.groups > 1:
+            each = filters // self.groups
+            yield factor(self.groups, Along(1, inner=channels), Along(0, inner=each), Along(1, inner=each))
+        else:
+            yield from (factor(filters, None, 0, 1), factor(channels, 1, 1, PARTIAL))
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        return at.b.emit_all(self.for_part(*(x.shape for x in at.inputs)), at.inputs, at.results)
+
+    def for_part(self, x: Shape, w: Shape) -> Conv:
+        """The conv of a rank's operands, which may have fewer groups."""
+        groups = S.exact_quotient(x[1], w[1])
+        return replace(self, groups=groups) if self.groups > 1 and isinstance(groups, int) else self
+
     def evaluate(self, *inputs: Array) -> Array:
         x, w = inputs
         shape = ints((len(x), len(w), *self.counts(x.shape[2:], w.shape[2:])))
@@ -75,9 +95,22 @@ class ConvGradient(Templated):
 
     conv: Conv
     shape: Shape
+    roles: ClassVar[tuple[int, int, int]]
+    """Which of its operands and result has the shape of the conv's input, of its weight and of its result."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape(self.shape)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """Those of the conv. The result is a partial sum if the factor is not in it."""
+        for size, places in self.conv.factors(*(tensors[i] for i in self.roles)):
+            *operands, result = (at if isinstance(at := places[self.roles.index(i)], Along) else None for i in range(3))
+            yield factor(size, *operands, result or PARTIAL)
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        shapes = [*(x.shape for x in at.inputs), at.results[0].shape]
+        conv = self.conv.for_part(shapes[self.roles[0]], shapes[self.roles[1]])
+        return at.b.emit_all(replace(self, conv=conv, shape=shapes[2]), at.inputs, at.results)
 
     def _by_torch(self, grad: Array, x: Array, w: Array, operand: int) -> Array:
         """For the padded `x`. Only the shape of the operand itself is used."""
@@ -98,6 +131,8 @@ class ConvGradient(Templated):
 @dataclass(frozen=True)
 class ConvInputGradient(ConvGradient):
     """From the gradient of the conv's result, and its weight."""
+
+    roles = (2, 1, 0)
 
     @property
     def label(self) -> str:
@@ -121,6 +156,8 @@ class ConvInputGradient(ConvGradient):
 @dataclass(frozen=True)
 class ConvWeightGradient(ConvGradient):
     """From the conv's input, and the gradient of its result."""
+
+    roles = (0, 2, 1)
 
     @property
     def label(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ints
+from nox.ops.splits import Factor, common_axes
 from nox.ops.widen import Widen, stays_narrow
 from nox.symbolic import Dim, Shape
 
@@ -153,6 +154,9 @@ class Copy(Primitive):
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         return grad
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         return at.read(0, index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +21,7 @@ from nox.ops.builder import Builder
 from nox.ops.elementwise import Iota, apply, cast, full, iota, term, unbroadcast, uniform
 from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, Writing, ints
 from nox.ops.reduction import product_of_others
+from nox.ops.splits import PARTIAL, Along, Factor, Part, Split, common_axes, factor
 from nox.symbolic import Dim, Shape
 
 _MOST_MASKED_PARTS = 4  # of a concat that its users read through masks
@@ -54,6 +55,9 @@ class Pad(Primitive):
         inside = at.pad(full(b, shape, 1, DataType.BOOL, grad.device), self.before, grad.shape)
         outside = apply(b, "where", inside, b.scalar(0, grad.dtype, grad.device), grad)
         return b.emit(views.Reshape(()), at.sum(outside, range(grad.rank)))
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, [i for i, sides in enumerate(zip(self.before, self.after)) if sides == (0, 0)])
 
     def source_index(self, index: Shape, source: Shape) -> tuple[Shape, Dim]:
         """Which element of the operand appears at `index`, and the condition that one does."""
@@ -89,6 +93,11 @@ class Concat(Primitive):
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         start = self.starts([x.type for x in at.inputs])[operand]
         return views.narrow(at.b, grad, self.axis, start, at.inputs[operand].shape[self.axis])
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        count = len(tensors) - 1
+        yield from common_axes(tensors, [axis for axis in range(len(tensors[0].shape)) if axis != self.axis])
+        yield factor(tensors[0].shape[self.axis], *[self.axis] * count, Along(self.axis, outer=count))
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         starts, position = self.starts(at.inputs), index[self.axis]
@@ -176,6 +185,26 @@ class Gather(Primitive):
         is_taken = index.equals(iota(b, views.replaced(shape, axis, x.shape[axis]), axis, x.device))
         return at.pad(cast(b, is_taken.where(g, 0).value, x.dtype), (0,) * x.rank, x.shape)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """Each axis of the result, and the rows of a table, of which each rank then looks up its own."""
+        indices = len(tensors) - 2
+        for axis, n in enumerate(tensors[-1].shape):
+            if self.sources.count(axis) < 2:
+                yield factor(n, self.sources.index(axis) if axis in self.sources else None, *[axis] * indices, axis)
+        if indices == 1 and tensors[0].dtype.is_float and not self.problem:
+            yield factor(tensors[0].shape[(rows := self.sources.index(None))], rows, None, PARTIAL)
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        if at.way[-1] != PARTIAL:
+            return super().emit_part(at)
+        b, (table, index), split = at.b, at.inputs, at.way[0]
+        assert isinstance(split, Split)
+        every_row = b.emit(Iota(at.wholes[0].shape[split.axis], index.device))
+        rows = b.emit(replace(self, sources=(None,)), every_row, unbroadcast(index))  # which checks them
+        is_own, own_rows = _dealt(b, rows, split, at.rank, at.ranks)
+        found = b.emit(Gather(self.sources, False, is_known=True), table, views.broadcast(b, own_rows, index.shape))
+        return [apply(b, "where", is_own, found, b.scalar(-0.0, found.dtype, found.device))]
+
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         position, _ = _locate(at, self.sources, index, first=1, report=not self.is_known, wrap=self.wrap)
         looked_up = (n for n, source in zip(at.inputs[0].shape, self.sources) if source is None)
@@ -260,6 +289,14 @@ class Scatter(Primitive):
                 found = ((index >= (-n if self.wrap else 0)) & (index < n)).where(found, 0)
         return cast(b, found.value, grad.dtype)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        for axis, n in enumerate(tensors[1].shape):
+            moved = [axis] * (len(tensors) - 2)
+            if self.sources.count(axis) == 1:
+                yield factor(n, self.sources.index(axis), *moved, self.sources.index(axis))
+            elif axis not in self.sources and self.combine == "add" and tensors[0].dtype is not DataType.BOOL:
+                yield factor(n, PARTIAL, *moved, PARTIAL)
+
     def needs_storage(self, inputs: Sequence[TensorType]) -> bool:
         return True
 
@@ -277,6 +314,20 @@ class Scatter(Primitive):
 
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
         return orders[0]
+
+
+def _dealt(b: Builder, positions: Value, split: Split, rank: int, ranks: int) -> tuple[Value, Value]:
+    """Whether each position along a split axis is in a rank's part, and its position there, or else 0."""
+
+    def divided(x: Term, n: Dim) -> tuple[Term, Term]:
+        quotient = x.apply("quotient", S.maximum(n, 1))
+        return quotient, x - quotient * n
+
+    blocks, within = divided(term(b, positions), split.inner)
+    group, block = divided(blocks, split.count)
+    turn, owner = divided(block, ranks)
+    own = (group * split.share(rank, ranks) + turn) * split.inner + within
+    return owner.equals(rank).value, owner.equals(rank).where(own, 0).value
 
 
 def _counted_axes(index: Value) -> tuple[int, ...] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from nox.ops.elementwise import apply
 from nox.ops.indexing import Gather
 from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import reduce
+from nox.ops.splits import PARTIAL, Along, Factor, common_axes, factor
 from nox.symbolic import Dim, Shape
 
 LONGEST_SUM = 2048
@@ -60,6 +61,15 @@ class Matmul(Templated):
         if (view := at.inputs[operand].made_by(views.Transpose)) and view.axes[-2] == grad.rank - 1:
             return turned(b.emit(Matmul(), turned(right), turned(left)))
         return b.emit(Matmul(), left, right)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        *stack, rows, k_size = tensors[0].shape
+        i, j = len(stack), len(stack) + 1
+        block = ROW_BLOCK if self.quantises_rows else 1
+        yield from common_axes(tensors, range(i))
+        yield factor(rows, i, None, i)
+        yield factor(tensors[1].shape[j], None, j, j)
+        yield factor(k_size // block, Along(j, inner=block), Along(i, inner=block), PARTIAL)
 
 
 def matrix_product(a: Array, b: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from nox.ops.elementwise import apply, cast, full, iota, term
 from nox.ops.indexing import Scatter
 from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import reduce
+from nox.ops.splits import Factor, common_axes
 from nox.symbolic import Dim, Shape
 
 
@@ -57,6 +58,9 @@ class Scan(Templated):
         at_zero = from_the_end(with_one + with_two * zeros) - zero * from_the_end(with_two)
         return cast(b, is_zero.where(at_zero, from_the_end(g * y) / safe).value, grad.dtype)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, [0])
+
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True
 
@@ -78,6 +82,9 @@ class Argsort(Templated):
         if not self.descending:
             return np.argsort(x, axis=1, kind="stable")[:, : self.count]
         return np.asarray(x.shape[1] - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1])[:, : self.count]
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, [0])
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True

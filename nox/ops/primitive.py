@@ -1,8 +1,8 @@
-"""What a primitive defines: its type rule, its reference evaluation, its gradient, and its lowering into a kernel."""
+"""What a primitive defines: its type rule, its reference evaluation, its gradient, its splits, and its lowering."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
@@ -14,6 +14,7 @@ from nox.dtypes import as_torch
 from nox.errors import UnsupportedError
 from nox.ir.graph import Operation, TensorType, Value
 from nox.ir.scalar import Scalar
+from nox.ops.splits import Factor, Part, common_axes
 from nox.symbolic import Dim, Shape
 
 if TYPE_CHECKING:
@@ -151,6 +152,14 @@ class Primitive(Operation):
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         """The gradient of a float operand, from that of the first result. None is zero."""
         raise UnsupportedError(f"{at.b.where}{self.label} has no gradient; detach its operands, or freeze them")
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """How ranks can divide its work, given its operands and then its results. With none, each rank does all."""
+        return common_axes(tensors) if self.is_elementwise else ()
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        """The results of one rank's part, for a way that one of the factors gives."""
+        return at.b.emit_all(self, at.inputs, at.results)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         """The element of the result at `index`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import Cast, cast, full, term, unbroadcast
 from nox.ops.primitive import Array, Backward, Decoder, Lowering, Order, ViewPrimitive, ints
+from nox.ops.splits import Along, Factor, Part, common_axes, factor
 from nox.symbolic import Dim, Shape
 
 _MAX_VIEWS = 16  # between a matmul and the `Dequantize` behind it
@@ -59,6 +60,13 @@ class Dequantize(Decoder):
         sums = at.sum(b.emit(views.Reshape(sum(grid, ())), terms), range(1, 2 * grad.rank, 2))
         return cast(b, b.emit(views.Reshape(scale.shape), sums), scale.dtype)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        values, scale, zero = (x.shape for x in tensors[:3])
+        for axis, n in enumerate(values):
+            block = 1 if scale[axis] == zero[axis] == 1 else self.blocks[axis]
+            own = Along(axis, inner=block)
+            yield factor(n // block, own, *(None if x[axis] == 1 else axis for x in (scale, zero)), own)
+
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         def parameter(operand: int) -> Scalar:
             shape = at.inputs[operand].shape
@@ -91,6 +99,13 @@ class Nibbles(Decoder):
         at = np.arange(self.length)
         shifts = (at % 2 * 4).astype(np.uint8).reshape(-1, *[1] * (inputs[0].ndim - 1 - self.axis))
         return np.asarray(inputs[0].take(at // 2, self.axis) >> shifts & 15)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        yield from common_axes(tensors, [axis for axis in range(len(tensors[0].shape)) if axis != self.axis])
+        yield factor(self.length // 2, self.axis, Along(self.axis, inner=2))
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        return at.b.emit_all(Nibbles(self.axis, ints([at.results[0].shape[self.axis]])[0]), at.inputs, at.results)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         position = index[self.axis]

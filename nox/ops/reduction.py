@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,6 +18,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply, cast, full, iota, term
 from nox.ops.primitive import Array, Backward, Lowering, Primitive
+from nox.ops.splits import PARTIAL, Factor, factor
 from nox.symbolic import Shape
 
 Ties = Literal["shared", "first", "none"]
@@ -69,6 +70,11 @@ class Reduce(Primitive):
         places = term(b, b.emit(views.Reshape(tuple(swept)), cast(b, iota(b, [count], 0, grad.device), small)))
         first = reduce(b, "min", is_extreme.where(places, small.limits[1]).value, self.axes)
         return cast(b, places.equals(first).where(g, 0).value, grad.dtype)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        for axis, n in enumerate(tensors[0].shape):
+            if axis not in self.axes or self.op == "add":
+                yield factor(n, axis, PARTIAL if axis in self.axes else axis)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         def element(inner: Shape) -> Scalar:

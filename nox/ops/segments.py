@@ -7,7 +7,7 @@ not, so each clamps them: its result is then meaningless, but it stays inside it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -28,6 +28,7 @@ from nox.ops.indexing import Scatter, take
 from nox.ops.ordering import Scan
 from nox.ops.primitive import Array, Backward, Templated
 from nox.ops.reduction import Reduce, product_of_others
+from nox.ops.splits import Factor, factor
 from nox.symbolic import Dim, Shape
 
 
@@ -55,6 +56,10 @@ class SegmentAttention(Attention):
             for result, part in zip(results, self._dense.evaluate_all(*operands)):
                 result[..., rows, :] = part
         return results
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        for axis, n in enumerate(tensors[0].shape[:-2]):
+            yield factor(n, *(axis if len(x.shape) > 1 else None for x in tensors))
 
     def evaluate_gradients(self, grad: Array, result: Array, statistics: Array, *inputs: Array) -> Sequence[Array]:
         gradients = [np.zeros(x.shape, grad.dtype) for x in inputs[:3]]
@@ -149,6 +154,9 @@ class SegmentReduce(Templated):
             else:
                 found = is_extreme.where(of_rows(g / total("add", is_extreme.where(1, 0))), 0)
         return cast(b, found.value, rows.dtype)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        yield factor(tensors[0].shape[1], *(1 if len(x.shape) > 1 else None for x in tensors))
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from nox.dtypes import DataType
 from nox.ir.graph import TensorType
 from nox.ir.scalar_ops import SCALAR_OPS, identity
 from nox.ops.primitive import Array, Templated
+from nox.ops.splits import Factor, factor
 
 FEATURE, THRESHOLD, IF_AT_MOST, IF_ABOVE, IF_NAN = range(5)
 """The fields of a node. A table may lack the last, and a NaN then counts as above."""
@@ -50,3 +52,6 @@ class WalkTrees(Templated):
                 links = nodes[at, np.where(np.isnan(feature), fields - 1, way)]
             result = SCALAR_OPS[self.op].reference(result, values[links // fields])
         return result
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        yield factor(tensors[0].shape[0], 0, None, None, None, 0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from nox.ir.graph import TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ops.builder import Builder
 from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ViewPrimitive, ints
+from nox.ops.splits import Along, Factor, Part, Split, common_axes, factor
 from nox.symbolic import Dim, Shape
 
 
@@ -32,6 +34,20 @@ class Reshape(ViewPrimitive):
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         return at.b.emit(Reshape(at.inputs[0].shape), grad)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """Where an old axis and a new one cover the same strides."""
+        source = tensors[0].shape
+        for old, new in matching_runs(source, self.shape):
+            for i, j in itertools.product(old, new):
+                strides = S.product(source[k] for k in old if k > i), S.product(self.shape[k] for k in new if k > j)
+                inner = _multipliers(*strides)
+                outer = _multipliers(strides[0] * source[i], strides[1] * self.shape[j])
+                if inner and outer and (size := S.exact_quotient(source[i], outer[1] * inner[0])) is not None:
+                    yield factor(size, Along(i, outer[1], inner[0]), Along(j, outer[0], inner[1]))
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        return at.b.emit_all(replace(self, shape=at.results[0].shape), at.inputs, at.results)
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         found: list[Dim] = [0] * len(source)
@@ -74,6 +90,9 @@ class Transpose(ViewPrimitive):
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         return transpose(at.b, grad, [self.axes.index(axis) for axis in range(grad.rank)])
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return (factor(tensors[0].shape[old], old, new) for new, old in enumerate(self.axes))
+
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
 
@@ -108,6 +127,13 @@ class Broadcast(ViewPrimitive):
                 long_enough = at.pad(grad, (0,) * grad.rank, replaced(grad.shape, axis, S.maximum(old, new)))
                 grad = at.where(repeats, at.sum(grad, [axis]), narrow(b, long_enough, axis, 0, old))
         return grad
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        pairs = enumerate(zip(tensors[0].shape, self.shape))
+        return (factor(new, None if old == 1 else axis, axis) for axis, (old, new) in pairs)
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        return at.b.emit_all(replace(self, shape=at.results[0].shape), at.inputs, at.results)
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(i if old == new else i * S.ge(old, 2) for i, old, new in zip(index, source, self.shape))
@@ -153,6 +179,20 @@ class Slice(ViewPrimitive):
             before.append(start if S.at_most(1, count) else S.minimum(S.maximum(start, 0), source[axis]))
         return at.pad(grad, tuple(before), source)
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """Also an axis of which it takes one of several equal pieces, as of the projection of Q, K and V together."""
+        for axis, (n, start, step, length) in enumerate(zip(tensors[0].shape, self.starts, self.steps, self.shape)):
+            pieces = S.exact_quotient(n, length)
+            if step == 1 and pieces is not None and S.exact_quotient(start, length) is not None:
+                yield factor(length, Along(axis, outer=pieces), axis)
+
+    def emit_part(self, at: Part) -> Sequence[Value]:
+        assert isinstance(at.way[1], Split)
+        axis, shape = at.way[1].axis, at.results[0].shape
+        piece = S.exact_quotient(self.starts[axis], self.shape[axis])
+        assert piece is not None
+        return at.b.emit_all(Slice(replaced(self.starts, axis, piece * shape[axis]), self.steps, shape), at.inputs)
+
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return tuple(start + i * step for i, start, step in zip(index, self.starts, self.steps))
 
@@ -190,6 +230,9 @@ class Window(ViewPrimitive):
         terms = at.b.emit(Unwindow(x.shape[-len(self.sizes) :], self.strides, self.dilations), grad)
         return at.b.emit(Reshape(x.shape), at.sum(terms, range(x.rank, terms.rank)))
 
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, range(len(tensors[0].shape) - len(self.sizes)))
+
     def source_index(self, index: Shape, source: Shape) -> Shape:
         n = len(self.sizes)
         moved = zip(index[-2 * n : -n], self.strides, index[-n:], self.dilations)
@@ -225,6 +268,9 @@ class Unwindow(Primitive):
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         return at.scattered(grad)
+
+    def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        return common_axes(tensors, range(len(tensors[0].shape) - 2 * len(self.spatial)))
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:
         n, source = len(self.spatial), at.inputs[0].shape
@@ -330,6 +376,15 @@ def replaced(shape: Sequence[Dim], axis: int, dim: Dim) -> Shape:
 def spell(shape: Sequence[Dim]) -> list[str | Dim]:
     """A shape as the parts of a message."""
     return ["[", *[part for dim in shape for part in (", ", dim)][1:], "]"]
+
+
+def _multipliers(first: Dim, second: Dim) -> tuple[Dim, Dim] | None:
+    """What takes each of two numbers to the larger one, if that is a multiple of the other."""
+    if isinstance(first, int) and isinstance(second, int) and 0 in (first, second):
+        return None
+    if (ratio := S.exact_quotient(first, second)) is not None:
+        return 1, ratio
+    return None if (ratio := S.exact_quotient(second, first)) is None else (ratio, 1)
 
 
 def matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

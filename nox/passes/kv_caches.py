@@ -211,7 +211,7 @@ class _Twins:
             b.nodes.append(node)
         elif isinstance(op, Concat):
             cache = self._caches[node.output]
-            capacity = _require_capacity(b, cache, node.output.shape[op.axis])
+            capacity = require_capacity(b, cache, node.output.shape[op.axis])
             rows = [_as_stored(b, part, op.axis, cache) for part in node.inputs[1:]]
             kind = node.output.type.with_shape((node.output.shape[op.axis], *_row(cache)))
             (self._twins[node.output],) = b.append(Append(0, capacity), [self._twins[node.inputs[0]], *rows], [kind])
@@ -251,7 +251,7 @@ def _as_stored(b: Builder, value: Value, axis: int, cache: Cache) -> Value:
     return views.reshape(b, views.move_axis(b, value, axis, 0), (value.shape[axis], *_row(cache)))
 
 
-def _require_capacity(b: Builder, cache: Cache, length: Dim) -> Dim:
+def require_capacity(b: Builder, cache: Cache, length: Dim) -> Dim:
     """The check at the end of the call or the iteration would come too late for the buffer. Returns the capacity."""
     axis = cache.members[cache.root]
     dim = cache.root.shape[axis]

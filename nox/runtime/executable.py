@@ -17,6 +17,7 @@ from nox.dtypes import DataType
 from nox.runtime import cache, storage
 from nox.runtime.external import External
 from nox.runtime.listing import KernelInfo
+from nox.runtime.sharding import Sharding
 from nox.runtime.signature import Signature
 from nox.runtime.stored import Count, DeviceName
 
@@ -96,6 +97,7 @@ class Executable:
     fault_slots: Sequence[ArenaSlot]  # and the counters, which must also be zero when a call begins
     initial_state: Mapping[str, torch.Tensor]  # on the CPU; other states start at zero
     is_edited: bool = False  # its host code may not be what nox printed
+    sharding: Sharding | None = None  # if it is one rank's part
 
     @cached_property
     def module(self) -> types.ModuleType:

@@ -20,6 +20,8 @@ class External:
     device: str | None = None  # set if it only enqueues work there, so that it can lie among that device's launches
     has_effect = False  # it then runs where it stands, and only if no earlier kernel has noted a fault
     can_start = False  # its function then returns at once, with something whose `wait()` completes the work
+    is_collective = False  # every rank makes the call, in one order, even after a fault
+    is_late = False  # a collective that may lie in the commit
     allocates_results = False  # outside the arena, before it copies them into the outputs
     is_listed = True  # in `module.library_calls`
     is_launch = True  # it counts in `module.stats` and in the profile

@@ -92,10 +92,14 @@ class Instance:
     def versions(self, instantiate: Callable[..., Any], commit: Any, stand_in: Any = None) -> Mapping[Any, Any]:
         """The `forward` of each gear, and of None. `stand_in` is called in the place of what has effects."""
         defer = functools.partial(_defer, None if self._shares_arena else self._deferred)
-        code = _ByDevice({**self.code, "commit": commit, "started": self._started, "defer": defer})
+        code = _ByDevice({**self.code, "commit": commit, "started": self._started, "defer": defer, **self.services()})
         functions = [stand_in if stand_in and x.has_effect else x.load(code) for x in self.executable.externals]
         weights = _ByDevice(self.executable.weights.on_devices(self.code))
         return instantiate(_ByDevice(self.arenas), weights, code, functions)  # type: ignore[no-any-return]
+
+    def services(self) -> dict[str, Any]:
+        """What else the generated module and its external calls find in `code`."""
+        return {}
 
     def instantiate(self, instantiate: Callable[..., Any]) -> None:
         """Runs calls by the generated module's function of this name, or by an evaluator's."""

@@ -14,6 +14,7 @@ import torch
 from nox.codegen.target import Options
 from nox.compiler import pipeline
 from nox.compiler.job import Job
+from nox.compiler.mesh import Mesh
 from nox.dtypes import DataType
 from nox.errors import DomainError, InputError, ModelError, UnsupportedError
 from nox.frontends.pytorch.training import loss_graph
@@ -56,6 +57,8 @@ def compile(
     gears: Sequence[Mapping[Any, int]] | None = None,
     threads: int | None = None,
     arena: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    mesh: Any = None,
+    shard: Mapping[str, int | None] | None = None,
     **compile_options: Any,
 ) -> Step:
     """Compiles the forward pass, the backward pass and the update, once for a whole domain.
@@ -70,27 +73,30 @@ def compile(
 
     The other arguments are those of `nox.from_torch` and `nox.compile`.
     """
-    require_threads(threads)
-    options, model = Options(**compile_options), getattr(model, "_orig_mod", model)
-    _require_sound(model, options, max_grad_norm, accumulate, memory_limit, quantize)
-    variables = Variables.of(model, optimizer)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        tracing: dict[str, Any] = {"shapes": shapes, "dtypes": dtypes, "domain": domain, "max_data_dim": max_data_dim}
-        graph, read = loss_graph(model, variables.parameters, example_args, **tracing, fallback=fallback)
-    graph = quantize_graph(graph, quantize) if quantize else graph
-    variables = replace(variables, buffers=tuple(graph.initial_state))
-    recipe = Recipe(replace(freeze(graph), initial_state={}), variables, max_grad_norm, accumulate, max_data_dim)
+    with Mesh.of(mesh, shard).compiling() as team:
+        require_threads(threads)
+        options, model = team.placed(Options(**compile_options)), getattr(model, "_orig_mod", model)
+        _require_sound(model, options, max_grad_norm, accumulate, memory_limit, quantize)
+        variables = Variables.of(model, optimizer)
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            tracing: dict[str, Any] = {"shapes": shapes, "dtypes": dtypes, "domain": domain, "fallback": fallback}
+            graph, read = loss_graph(model, variables.parameters, example_args, **tracing, max_data_dim=max_data_dim)
+        graph = quantize_graph(graph, quantize) if quantize else graph
+        variables = replace(variables, buffers=tuple(graph.initial_state))
+        recipe = Recipe(replace(freeze(graph), initial_state={}), variables, max_grad_norm, accumulate, max_data_dim)
 
-    def planned(pressure: float) -> Plan:
-        return pipeline.plan(Job.of(step_function(recipe, pressure).function, options, gears))
+        def planned(pressure: float) -> Plan:
+            """That of the first rank, whose part is the largest, so that all ranks recompute the same."""
+            tried, first = step_function(recipe, pressure), replace(team, member=replace(team.member, rank=0))
+            return pipeline.plan(Job.of(tried.function, options, gears, split=first.request(graph, tried.moments)))
 
-    made = step_function(recipe, 0 if memory_limit is None else _least_pressure(planned, memory_limit))
-    (compiled,) = pipeline.build([Job.of(made.function, options, gears, to_build=True)])
+        made = step_function(recipe, 0 if memory_limit is None else _least_pressure(planned, memory_limit))
+        job = Job.of(made.function, options, gears, to_build=True, split=team.request(graph, made.moments))
+        (compiled,) = team.built([job])
     scheme = graph.quantization.scheme if graph.quantization else compiled.quantization
     compiled = replace(compiled, plan=_with_roles(compiled.plan, made.roles), quantization=scheme)
-    step = Step(
-        compiled, graph.domain, made.variables, Watch(variables, read), threads, arena, eager=options.arch is None
-    )
+    watch = Watch(variables, read)
+    step = Step(compiled, graph.domain, made.variables, watch, threads, arena, options.arch is None, team.ranks)
     return_free_memory()
     return step
 

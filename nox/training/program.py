@@ -40,6 +40,7 @@ class StepFunction:
     function: Function
     variables: Variables  # those that the loss depends on
     roles: Mapping[str, str]  # of its large states
+    moments: Mapping[str, Sequence[str]]  # the states that go with each parameter, its accumulated gradient included
 
 
 def step_function(recipe: Recipe, pressure: float) -> StepFunction:
@@ -57,6 +58,7 @@ class _StepBuilder:
         self._old = dict(zip(forward.state_names, params[len(self._inputs) :]))
         self._new = dict(zip(forward.state_names, following))
         self._roles: dict[str, str] = {}
+        self._moments: dict[str, list[str]] = {name: [] for name in recipe.variables.parameters}
 
     def build(self, pressure: float) -> StepFunction:
         b, recipe, forward = self._b, self._recipe, self._recipe.loss
@@ -94,7 +96,7 @@ class _StepBuilder:
             updated_in_place=frozenset(self._roles),
             may_copy_updates=True,
         )
-        return StepFunction(remove_dead_code(function), variables, self._roles)
+        return StepFunction(remove_dead_code(function), variables, self._roles, self._moments)
 
     def _state(self, name: str, kind: TensorType, role: str | None = None) -> Value:
         self._old[name] = self._new[name] = Value(kind, name)
@@ -130,7 +132,7 @@ class _StepBuilder:
         if is_due is None:
             return grad
         with self._b.on_behalf_of((f"{name}.update",)):
-            key = moment_of(name, "grad")
+            self._moments[name].append(key := moment_of(name, "grad"))
             total = grad + self._state(key, grad.value.type, "gradients")
             self._new[key] = is_due.where(0, total).value
         return total
@@ -150,6 +152,7 @@ class _StepBuilder:
     ) -> None:
         b, kind = self._b, self._old[name].type
         keys = [name, *(moment_of(name, key) for key in cohort.rule.moments)]
+        self._moments[name] += keys[1:]
         olds = [term(b, x) for x in (self._old[name], *(self._state(key, kind, "moments") for key in keys[1:]))]
         numbers = [term(b, cast(b, x, kind.dtype.compute)) for x in coefficients]
         for key, old, new in zip(keys, olds, cohort.rule.update(numbers, olds[0], grad, *olds[1:]), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,10 @@ from nox.functional.randomness import DRAWS
 from nox.module.module import Module
 from nox.runtime import randomness
 from nox.runtime.compiled import Compiled
+from nox.runtime.instance import Instance
+from nox.runtime.ranks import Claim, Ranks
 from nox.runtime.results import Outputs
+from nox.runtime.shared_instance import SharedInstance
 from nox.symbolic.domain import Domain
 from nox.training.variables import PENDING, Variables, moment_of
 from nox.training.watch import Watch
@@ -38,12 +42,13 @@ class Step(Module):
         threads: int | None,
         arena: Any,
         eager: bool,
+        ranks: Ranks | None,
     ) -> None:
         self._watch, self._is_ahead = watch, False  # whether it has trained since it last agreed with the model
         self._variables, self._structure = variables, variables.structure()
         self._places = {spec.name: i for i, spec in enumerate(compiled.executable.signature.state)}
         self._settings: dict[str, tuple[float, ...]] = {}  # as the state has them
-        super().__init__(compiled, domain, {}, threads, arena, eager)
+        super().__init__(compiled, domain, {}, threads, arena, eager, ranks)
 
     def write_back(self) -> None:
         """Copies the parameters, the buffers and the optimiser's state into the model and the optimiser."""
@@ -59,7 +64,7 @@ class Step(Module):
 
     def clone(self) -> Module:
         """A plain module that trains on from this state, with the optimiser's present settings."""
-        return Module(self._snapshot(), self._domain, {}, self._threads, eager=self._instance is not None)
+        return Module(self._snapshot(), self._domain, {}, self._threads, None, self._instance is not None, self._ranks)
 
     @property
     def contents(self) -> archive.Contents:
@@ -72,6 +77,10 @@ class Step(Module):
         return Module, (replace(self._snapshot(), compilations=0), self._domain, {}, self._threads, None, False)
 
     def _run(self, arguments: Sequence[Any], out: Any) -> Outputs:
+        with self._together():
+            return self._train(arguments, out)
+
+    def _train(self, arguments: Sequence[Any], out: Any) -> Outputs:
         if (now := self._variables.structure()) != self._structure:
             changed = next(what for what, value in now.items() if value != self._structure[what])
             raise InputError(
@@ -82,10 +91,13 @@ class Step(Module):
             self._follow(change)
         instance, values = self.instance, self._new_settings()
         if randomness.KEY in self._places:  # so torch's generator decides each step's dropout, as it does in torch
-            values |= {randomness.KEY: randomness.draw_key(), DRAWS: torch.tensor(0)}
-        if values:
-            instance.write_state({self._places[name]: x for name, x in values.items()})
+            values |= self._of_first_rank("a step", {randomness.KEY: randomness.draw_key()}) | {DRAWS: torch.tensor(0)}
+        if values:  # on its own, as one rank may be alone in having new settings; the call then compares them
+            Instance.write_state(instance, {self._places[name]: x for name, x in values.items()})
             self._settings = self._variables.settings()
+        if isinstance(instance, SharedInstance):
+            problem = "the ranks' optimizers have different settings, but need the same scheduler"
+            instance.claims[:] = [Claim(str(self._variables.settings()), InputError, problem)]
         was_ahead, self._is_ahead = self._is_ahead, True  # Ctrl-C may come when the step is already done
         try:
             outputs = super()._run(arguments, out)
@@ -106,13 +118,23 @@ class Step(Module):
         self._restart({name: self.state[name] for name in accumulated if name in self._places}, {})
 
     def _restart(self, kept: Mapping[str, torch.Tensor], dims: Mapping[str, int]) -> None:
-        values = dict(self._variables.read(), **kept)
-        with self.instance.lock, interrupts_deferred():
+        with self._together(), self.instance.lock, interrupts_deferred():
+            values = self._of_first_rank("a restart", dict(self._variables.read(), **kept))
             super().reset_state(**dims)
             self._settings = {}
             self.state.update(values | self._new_settings())
             self._watch.accept()
             self._is_ahead = False
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return self._ranks.together() if self._ranks else contextlib.nullcontext()
+
+    def _of_first_rank(self, purpose: str, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """As under torch's DistributedDataParallel, ranks that were seeded differently still train one model."""
+        if not isinstance(instance := self.instance, SharedInstance):
+            return values
+        instance.ranks.agree([instance.doing(f"{purpose} with {len(values)} tensors")])
+        return {name: instance.ranks.first(x) for name, x in values.items()}
 
     def _load(self) -> Any:
         with torch.random.fork_rng(devices=[]):  # an instance draws a key, which a step does not use
@@ -128,4 +150,6 @@ class Step(Module):
         """The compiled step, with the present state as its initial one."""
         held = dict(self.state) if self._instance else {name: x.clone() for name, x in self._variables.read()}
         initial = {name: x.cpu().contiguous() for name, x in (held | self._new_settings()).items()}
-        return replace(self.compiled, executable=replace(self.compiled.executable, initial_state=initial))
+        executable = self.compiled.executable
+        initial = executable.sharding.parts(initial) if executable.sharding else initial
+        return replace(self.compiled, executable=replace(executable, initial_state=initial))

@@ -28,7 +28,9 @@ class Died(Exception):
 
 
 class Worker:
-    def __init__(self, environment=None, patience_seconds=300):
+    def __init__(self, environment=None, patience_seconds=300, is_lasting=False):
+        """One that `is_lasting` is not replaced when it has grown, as a member of a process group cannot be."""
+        self._is_lasting = is_lasting
         self._environment = {**os.environ, "OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "1000", **(environment or {})}
         self.patience_seconds, self._process = patience_seconds, None
 
@@ -43,7 +45,8 @@ class Worker:
 
     def call(self, function, *arguments, **options):
         """`function` is a dotted path, so that the caller need not import it."""
-        if not self._process or self._calls >= _CALLS_IN_A_LIFE or self._peak_kib * 1024 > _MOST_BYTES // 2:
+        is_worn = self._process and (self._calls >= _CALLS_IN_A_LIFE or self._peak_kib * 1024 > _MOST_BYTES // 2)
+        if not self._process or (is_worn and not self._is_lasting):
             self._start()
         self._calls += 1
         self._log.truncate(0)

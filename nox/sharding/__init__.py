@@ -1,0 +1,1 @@
+"""Splits a function among ranks: `sites` lists the choices, `choice` makes them, and `partition` emits a part."""
