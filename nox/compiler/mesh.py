@@ -51,7 +51,7 @@ class Mesh:
         return replace(options, device=str(self.ranks.device)) if self.ranks and is_on_gpu else options
 
     def request(self, graph: Graph, trained: Mapping[str, Collection[str]] | None = None) -> Request:
-        tensors = graph.tensors if self.shard else ()
+        tensors = (x for part in graph.walk() for op in part.ops for x in op.inputs) if self.shard else ()
         values = ((x.name, graph.declare(x) if x.is_declared else x.value) for x in tensors)
         weights = {name: x.constant for name, x in values if x is not None and x.constant is not None}
         return Request(self.member, self.shard, weights, trained)

@@ -119,8 +119,7 @@ class _Chooser:
                     yield family
 
     def splits_weights(self, family: Ways) -> bool:
-        heavy = ((site, way) for site, way in family.items() if site.is_heavy)
-        split = (x for site, way in heavy for x, each in zip(site.values, way) if isinstance(each, Split))
+        split = (x for site, way in family.items() for x, each in zip(site.values, way) if isinstance(each, Split))
         return any(map(self._sites.is_weight, split))
 
     def pin(self, choice: Choice, pin: Pin) -> None:
@@ -138,7 +137,7 @@ class _Chooser:
 
         families = [x for x in self.families(choice.ways) if heavy(x) and not self.splits_weights(x)]
         works = [sum(site.work for site in heavy(family)) for family in families]
-        offers = [self._offer(x, choice.ways, heavy(x)) for x, work in zip(families, works) if work > 0.9 * max(works)]
+        offers = [self._offer(x, choice.ways, heavy(x)) for x, work in zip(families, works) if work >= max(works)]
         if offers:
             self._accept(choice, min(offers, key=lambda offer: offer.cost), "a training step is split by its batch")
 

@@ -21,6 +21,7 @@ _SENT_BYTE = 100
 _START_BYTES = 32 << 10  # could be sent while one collective starts
 _HELD_BYTE = 18  # in a small model
 _LARGE_MODEL_BYTES = 2**30  # each that a model has adds that price again: in a large one, memory is what counts
+_UNEVENNESS = 0.25  # how much of the busiest rank's surplus counts
 
 Ways = Mapping[Site, Way]
 """The sites that are divided. Each rank does all of the others."""
@@ -71,9 +72,11 @@ class Costs:
         return max(self.sites.typical_bytes(value), self.sites.max_bytes(value) * self._typical_share)
 
     def gain(self, site: Site, way: Way) -> float:
-        """What the busiest rank saves at a site. The unevenness of an extent that varies averages out."""
+        """What a rank saves at a site. An uneven split counts little less, or it would lose to more exchanges."""
         count = next((each.count for each in way if isinstance(each, Split)), 1)
-        share = -(-count // self.ranks) / count if isinstance(count, int) else 1 / min(S.bounds(count)[1], self.ranks)
+        share = 1 / min(S.bounds(count)[1], self.ranks)
+        if isinstance(count, int):
+            share += _UNEVENNESS * (-(-count // self.ranks) / count - share)
         return (site.work + site.held_bytes * self._held_byte) * (1 - share)
 
     def exchange(self, value: Value, source: Placement, target: Placement | None) -> float:

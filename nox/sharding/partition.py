@@ -1,8 +1,8 @@
 """Emits one rank's part of a function, with the exchanges between its placements.
 
 Every decision is made on the whole function, so all ranks get the same collectives in the same order. Only their
-extents and their weights differ. An exchange starts as soon as its operand exists. Sums that only lead to outputs and
-to state, as gradients do, are collected into buckets, and each bucket's users wait until the next has been started.
+extents and their weights differ. An exchange starts as soon as its operand exists. Sums that lead to the next state
+with little work, as gradients do, are collected into buckets, whose users wait until the next bucket has been started.
 """
 
 from __future__ import annotations
@@ -43,6 +43,7 @@ class Exchanged(NamedTuple):
 class _Bucket:
     sums: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)  # those that wait for the sums
+    states: list[Value] = field(default_factory=list)  # next values, which only the commit needs
     size_bytes: int = 0
 
 
@@ -192,20 +193,30 @@ class _Emitter:
 
     def _in_buckets(self, b: Builder, forms: Forms) -> None:
         """Emits the nodes of the function's own region."""
-        urgent, waiting = _leading_to(self._whole.body.nodes, _is_urgent), set[Value]()
-        filling, unfinished = _Bucket(), list[Callable[[], None]]()
+        body, count = self._whole.body, len(self._whole.output_names)
+        nexts = set(body.results[count:])
+        may_wait = _leading_to(body.nodes, lambda node: not nexts.isdisjoint(node.outputs)) | nexts
+        may_wait -= _leading_to(body.nodes, _is_urgent)
+        filling, waiting, unfinished = _Bucket(), set[Value](), list[Callable[[], None]]()
+
+        def emit(node: Node, bucket: _Bucket, takes_sums: bool) -> None:
+            self._node(b, forms, node)
+            for x in filter(self._target, node.outputs):
+                if x in may_wait and all(end.site.node is None for end in self._sites.users[x]):
+                    bucket.states.append(x)
+                elif x in may_wait and takes_sums and self._source(x) == PARTIAL:
+                    bucket.sums.append(x)
+                    waiting.add(x)
+                else:
+                    self._exchange(b, forms, [x])()
+                    continue
+                bucket.size_bytes += self._sites.max_bytes(x)
 
         def use(bucket: _Bucket, end: Callable[[], None]) -> None:
             end()
-            for_state = []
             for node in bucket.nodes:
-                self._node(b, forms, node)
-                are_last = all(end.site.node is None for x in node.outputs for end in self._sites.users[x])
-                if are_last:
-                    for_state += node.outputs
-                else:
-                    self._exchange(b, forms, node.outputs)()
-            unfinished.append(self._exchange(b, forms, for_state))
+                emit(node, bucket, takes_sums=False)
+            unfinished.append(self._exchange(b, forms, bucket.states))
 
         def start(bucket: _Bucket) -> None:
             end, earlier = self._exchange(b, forms, bucket.sums), unfinished[:]
@@ -214,17 +225,12 @@ class _Emitter:
                 finish()
             unfinished.append(lambda: use(bucket, end))
 
-        for node in self._whole.body.nodes:
-            if not waiting.isdisjoint(node.inputs):
+        for node in body.nodes:
+            if waiting.isdisjoint(node.inputs):
+                emit(node, filling, takes_sums=True)
+            else:
                 filling.nodes.append(node)
                 waiting.update(node.outputs)
-                continue
-            self._node(b, forms, node)
-            sums = [x for x in node.outputs if self._source(x) == PARTIAL and self._target(x) and x not in urgent]
-            self._exchange(b, forms, (x for x in node.outputs if x not in sums))()
-            waiting.update(sums)
-            filling.sums += sums
-            filling.size_bytes += sum(map(self._sites.max_bytes, sums))
             if filling.size_bytes >= BUCKET_BYTES:
                 start(filling)
                 filling = _Bucket()

@@ -56,7 +56,7 @@ class Sites:
         self._typical: dict[Sym, int] = {}
         body, given, count = function.body, len(function.input_names), len(function.output_names)
         self.outputs = set(body.results[:count])
-        self.from_inputs = set(body.params[:given])
+        self._states = set(body.params[given:])
         self._region(body, 1)
         for old, new in zip(body.params[given:], body.results[count:]):
             fixed = (x for x in common_axes([new.type, old.type]) if isinstance(x.size, int))
@@ -77,8 +77,8 @@ class Sites:
         return self.function.domain.maximum(value.type.numel) * value.dtype.itemsize
 
     def is_weight(self, value: Value) -> bool:
-        """Whether it is a matrix of weights or of state, or is computed from those alone."""
-        return value not in self.from_inputs and sum(n != 1 for n in value.shape) > 1
+        """Whether it is a matrix that lasts from call to call: a constant or a state."""
+        return (value.constant is not None or value in self._states) and sum(n != 1 for n in value.shape) > 1
 
     def _add(
         self, operands: Sequence[Value], results: Sequence[Value], factors: Iterable[Factor], **rest: object
@@ -97,8 +97,6 @@ class Sites:
         for node in region.nodes:
             op = node.op
             self.repeats.update(dict.fromkeys(node.outputs, repeats))
-            if op.regions or not self.from_inputs.isdisjoint(node.inputs):
-                self.from_inputs.update(node.outputs)
             if isinstance(op, If):
                 self._region(op.then, repeats)
                 self._region(op.otherwise, repeats)
@@ -115,7 +113,6 @@ class Sites:
     def _loop(self, node: Node, op: Loop, repeats: float) -> None:
         body, count = op.body, len(op.body.params)
         repeats *= _ENDLESS_ITERATIONS if op.iterations is None else self.typical(op.iterations)
-        self.from_inputs.update(body.params)
         self.repeats.update(dict.fromkeys(body.params, repeats))
         self._region(body, repeats)
         for values in zip(node.inputs, body.results, body.params, node.outputs):

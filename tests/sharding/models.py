@@ -25,7 +25,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width=96, heads=6, shared=3, layers=2, vocabulary=101):
+    def __init__(self, width=96, heads=6, shared=3, layers=2, vocabulary=501):
         super().__init__()
         self.table = nn.Embedding(vocabulary, width)
         self.blocks = nn.Sequential(*(Block(width, heads, shared) for _ in range(layers)))

@@ -9,7 +9,7 @@ from tests.sharding.team import on_ranks
 
 
 def run_transformer(mesh, **options):
-    calls = [(torch.randint(-101, 101, shape).abs() % 101,) for shape in [(1, 1), (3, 7), (4, 32)]]
+    calls = [(torch.randint(501, shape),) for shape in [(1, 1), (3, 7), (4, 32)]]
     return assert_as_one_process(mesh, transformer_graph(), calls, 1e-4, **options).plan
 
 

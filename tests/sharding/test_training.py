@@ -37,7 +37,7 @@ TEXT = {"shapes": dict.fromkeys(("ids", "labels"), ("batch", "length")), "domain
 CASES = {
     "perceptron": (perceptron, rows, ROWS),
     "conv net": (lambda: Classifier(*conv_net()), images, ROWS | {"shapes": {"x": ["n", 3, 24, 24], "labels": ["n"]}}),
-    "transformer": (lambda: LanguageModel(24, 6, 3, 1), tokens, TEXT),
+    "transformer": (lambda: LanguageModel(24, 6, 3, 1, 101), tokens, TEXT),
     "lstm": (Tagger, tokens, TEXT),
 }
 OPTIMIZERS = {"adam": adam, "sgd": lambda model: torch.optim.SGD(model.parameters(), lr=0.1)}
