@@ -63,8 +63,8 @@ class Ranks:
 
     def all_to_all(self, sent: torch.Tensor, received: torch.Tensor) -> Started:
         """Row `i` of each goes to rank `i`, or comes from it."""
-        as_bytes = [x.reshape(-1).view(torch.uint8) for x in (received, sent)] if sent.numel() else None
-        return Started(self, as_bytes and (lambda: self.group.alltoall_base(*as_bytes, [], [])))
+        as_bytes = (x.view(-1).view(torch.uint8) for x in (received, sent))
+        return Started(self, (lambda: self.group.alltoall_base(*as_bytes, [], [])) if sent.numel() else None)
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> Started:
         options = distributed.AllreduceOptions()
@@ -190,7 +190,7 @@ def _summarised(tensors: Sequence[torch.Tensor]) -> tuple[str, float]:
     for tensor in (x for x in tensors if x.numel()):
         sample = tensor.reshape(-1)[:: -(-tensor.numel() // _SAMPLED) | 1].cpu()
         if not sample.is_floating_point():
-            checksum = zlib.crc32(sample.contiguous().numpy(), checksum)
+            checksum = zlib.crc32(sample.numpy().tobytes(), checksum)
             continue
         squashed = sample.double().nan_to_num(0.5, 3, -3).asinh()  # so that a mask of -1e38 does not drown the rest
         weighted = squashed * torch.arange(1, len(sample) + 1, dtype=torch.float64).sin()

@@ -23,13 +23,13 @@ class StateSplit(Struct, frozen=True):
         return (*part[: self.axis], self.outer * self.count * self.inner, *part[self.axis + 1 :])
 
     def part(self, whole: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
-        blocks = whole.unflatten(self.axis, (self.outer, self.count, self.inner))
+        blocks = torch.unflatten(whole, self.axis, (self.outer, self.count, self.inner))
         return blocks[(slice(None),) * (self.axis + 1) + (slice(rank, None, ranks),)].flatten(self.axis, self.axis + 2)
 
     def padded(self, part: torch.Tensor, ranks: int) -> torch.Tensor:
         """A part with its axis as `[outer, the largest share, inner]`."""
         share = part.shape[self.axis] // (self.outer * self.inner)
-        blocks = part.unflatten(self.axis, (self.outer, share, self.inner))
+        blocks = torch.unflatten(part, self.axis, (self.outer, share, self.inner))
         shape = list(blocks.shape)
         shape[self.axis + 1] = -(-self.count // ranks) - share
         return torch.cat([blocks, blocks.new_zeros(shape)], self.axis + 1)

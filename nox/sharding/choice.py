@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from nox.ir.graph import Value
 from nox.ops.elementwise import Cast, Map
-from nox.ops.primitive import Decoder, ViewPrimitive
 from nox.ops.splits import PARTIAL, WHOLE, Split, Way
 from nox.ops.views import Broadcast, Reshape
 from nox.sharding.costs import Costs, Ways, placement, target_of
@@ -70,17 +69,7 @@ def choose(costs: Costs, pins: Sequence[Pin], splits_batch: bool) -> Choice:
 class _Chooser:
     def __init__(self, costs: Costs, kept_whole: Collection[Value]) -> None:
         self._costs, self._sites = costs, costs.sites
-        self._kept_whole = self._with_views(kept_whole)
-
-    def _with_views(self, values: Iterable[Value]) -> set[Value]:
-        """These values, and those that only show them in another form."""
-        found, pending = set(values), list(values)
-        while pending:
-            for site, _ in self._sites.users[pending.pop()]:
-                if site.node and isinstance(site.node.op, ViewPrimitive | Decoder | Cast):
-                    pending += set(site.results) - found
-                    found.update(site.results)
-        return found
+        self._kept_whole = self._sites.with_views(kept_whole)
 
     def _allows(self, site: Site, way: Way) -> bool:
         """A broadcast of a whole tensor joins no family, because each user can have it in any placement for free."""
@@ -127,8 +116,10 @@ class _Chooser:
         splits = {value: split for value, split in pin.values if split is not None}
         makers, users = self._sites.makers, self._sites.users
         seeds = [seed for x, split in splits.items() for seed in self._ways_at([makers.get(x), *users[x]], split)]
-        family, shown = self._spread(seeds, choice.ways), self._with_views(splits)
-        forced = {x for x in family if not (splits.keys().isdisjoint(x.results) and shown.isdisjoint(x.operands))}
+        family, shown = self._spread(seeds, choice.ways), self._sites.with_views(splits)
+        forced = {
+            x for x in family if not (splits.keys().isdisjoint(x.results) and shown.keys().isdisjoint(x.operands))
+        }
         self._accept(choice, self._offer(family, choice.ways, forced), pin.reason)
 
     def split_most_work(self, choice: Choice) -> None:
@@ -167,11 +158,14 @@ class _Chooser:
         for site in self._sites.all:
             if site in choice.ways or site.node is None or not self._is_linear(site):
                 continue
-            makers = [self._sites.makers.get(x) for x in site.operands]
-            is_only_user = all(len(self._sites.users[x]) == 1 and x not in self._sites.outputs for x in site.operands)
-            if is_only_user and all(placement(choice.ways, end) == PARTIAL for end in makers):
-                choice.ways[site] = (PARTIAL,) * len(site.values)
-                choice.reasons[site] = choice.reasons[makers[0].site]  # type: ignore[union-attr]
+            makers = {
+                x: end for x in site.operands if placement(choice.ways, end := self._sites.makers.get(x)) == PARTIAL
+            }
+            is_only_user = all(len(self._sites.users[x]) == 1 and x not in self._sites.outputs for x in makers)
+            takes_whole = site.results[0].type.numel == 1  # so that a sum of many numbers, such as a norm, goes on
+            if makers and is_only_user and (takes_whole or len(makers) == len(site.operands)):
+                choice.ways[site] = tuple(PARTIAL for _ in site.values)
+                choice.reasons[site] = next(choice.reasons[end.site] for end in makers.values() if end)
 
     def _is_linear(self, site: Site) -> bool:
         assert site.node is not None
@@ -196,14 +190,14 @@ class _Chooser:
         return self._priced(self._trimmed(free, taken, forced), taken)
 
     def _priced(self, ways: dict[Site, Way], taken: Ways) -> _Offer:
-        values, both = dict.fromkeys(x for site in ways for x in site.values), ChainMap(ways, taken)  # type: ignore[arg-type]
+        values, both = dict.fromkeys(x for site in ways for x in site.values), _merged(ways, taken)
         cost = sum(self._costs.of_value(x, both) - self._costs.of_value(x, taken) for x in values)
         return _Offer(ways, sum(self._costs.gain(site, way) for site, way in ways.items()), cost)
 
     def _trimmed(self, family: Ways, taken: Ways, forced: Collection[Site]) -> dict[Site, Way]:
         """The sites on the source's side of the cut are divided. An edge is what it costs to part its ends."""
         edges: dict[tuple[Any, Any], float] = {("split", x): self._costs.gain(x, way) for x, way in family.items()}
-        both = ChainMap(family, taken)  # type: ignore[arg-type]
+        both = _merged(family, taken)
         for value in dict.fromkeys(x for site in family for x in site.values):
             maker, users = self._sites.makers.get(value), self._sites.users[value]
             source, wanted = placement(both, maker), [placement(both, end) for end in users]
@@ -224,6 +218,10 @@ class _Chooser:
             return dict(family)
         whole = _sink_side(edges)
         return {site: way for site, way in family.items() if site not in whole}
+
+
+def _merged(first: Any, second: Any) -> Ways:
+    return ChainMap(first, second)
 
 
 def _order(offer: _Offer) -> tuple[float, float]:

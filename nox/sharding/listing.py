@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from nox.ir.graph import Value
 from nox.memory.plan import PlannedCollective, PlannedSplit
@@ -18,7 +20,7 @@ from nox.sharding.sites import End, Sites
 def list_splits(sites: Sites, choice: Choice, kept_whole: set[Value]) -> Iterator[PlannedSplit]:
     """The inputs, the states, the matrices of weights, and the last result of each of the model's nodes."""
 
-    def entry(name: str, role: str, value: Value, end: End | None) -> PlannedSplit:
+    def entry(name: str, role: Any, value: Value, end: End | None) -> PlannedSplit:
         placed: Placement = placement(choice.ways, end)
         if end and placed != WHOLE:
             reason = choice.reasons[end.site]
@@ -28,13 +30,16 @@ def list_splits(sites: Sites, choice: Choice, kept_whole: set[Value]) -> Iterato
             reason = "no split of it pays in the cheapest strategy"
         else:
             reason = "it has no axis that can be split"
-        kind, axis = ("split", placed.axis) if isinstance(placed, Split) else (placed, None)
-        return PlannedSplit(name, role, str(value.type.with_shape(value.shape)), kind, axis, reason)
+        kind = str(replace(value.type, device="cpu"))
+        if isinstance(placed, Split):
+            return PlannedSplit(name, role, kind, "split", placed.axis, reason)
+        return PlannedSplit(name, role, kind, placed, None, reason)
 
     function = sites.function
     for name, value in zip(function.input_names, function.body.params):
-        ends = [end for end in sites.users[value] if isinstance(placement(choice.ways, end), Split)]
-        yield entry(name, "input", value, ends[0] if ends else None)
+        end, split = next(_parts_read(sites, choice, value), (None, None))
+        found = entry(name, "input", value, end)
+        yield replace(found, axis=split.axis) if split else found
     for name, value in zip(function.state_names, function.body.params[len(function.input_names) :]):
         yield entry(name, "state", value, sites.makers[value])
     results: dict[str, Value] = {}
@@ -46,6 +51,21 @@ def list_splits(sites: Sites, choice: Choice, kept_whole: set[Value]) -> Iterato
             if is_new or site in choice.ways or not isinstance(site.node.op, ViewPrimitive):
                 results[site.node.origin[0]] = site.results[0]
     yield from (entry(name, "result", value, sites.makers[value]) for name, value in results.items())
+
+
+def _parts_read(sites: Sites, choice: Choice, value: Value) -> Iterator[tuple[End, Split]]:
+    """The users that read only a part of an input, through any views, each with that part."""
+    for shown in sites.with_views([value]):
+        for end in sites.users[shown]:
+            split, source = placement(choice.ways, end), shown
+            while isinstance(split, Split) and source is not value:
+                site, place = sites.makers[source]
+                way = next(filter(None, (each.way_with(place, split) for each in site.factors)), (WHOLE,))
+                split, source = way[0], site.operands[0]
+                if source is not value and source not in sites.makers:
+                    split = WHOLE
+            if isinstance(split, Split):
+                yield end, split
 
 
 def list_collectives(sites: Sites, exchanges: Sequence[Exchanged], ranks: int) -> Iterator[PlannedCollective]:

@@ -65,8 +65,9 @@ class _Emitter:
         params = self._parameters(b, forms, whole.body.params)
         self._in_buckets(b, forms)
         count, given = len(whole.output_names), len(whole.input_names)
-        placements = [*[WHOLE] * count, *map(self._source, whole.body.params[given:])]
-        body = b.region(params, [self._form(b, forms, *each) for each in zip(whole.body.results, placements)])
+        outputs = [self._form(b, forms, x, WHOLE) for x in whole.body.results[:count]]
+        states = zip(whole.body.params[given:], whole.body.results[count:])
+        body = b.region(params, [*outputs, *(self._form(b, forms, new, self._source(old)) for old, new in states)])
         declared = tuple(
             each.part(shape, self._member.rank, self._member.ranks) if isinstance(each, Split) else shape
             for shape, each in zip(whole.declared, map(self._source, whole.body.params))

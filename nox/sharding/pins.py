@@ -23,7 +23,7 @@ def pins_of(shard: Any, sites: Sites, weights: Mapping[str, torch.Tensor], ranks
     function = sites.function
     params = dict(zip((*function.input_names, *function.state_names), function.body.params))
     for key, axis in (shard or {}).items():
-        name = getattr(key, "name", key)
+        name: Any = getattr(key, "name", key)
         if name not in params and name not in weights:
             near = difflib.get_close_matches(str(name), [*params, *weights]) or list(params)[:8]
             raise UnknownNameError(f"shard names {name!r}, which is no input, state or weight; there are {near}")

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from nox import symbolic as S
 from nox.ir.control import If, Loop
 from nox.ir.graph import Function, Node, Region, Value
+from nox.ops.elementwise import Cast
 from nox.ops.indexing import Gather
-from nox.ops.primitive import Primitive, Templated, ViewPrimitive
+from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
 from nox.ops.splits import Along, Factor, common_axes, factor
 from nox.symbolic import Dim, Sym
 
@@ -79,6 +80,21 @@ class Sites:
     def is_weight(self, value: Value) -> bool:
         """Whether it is a matrix that lasts from call to call: a constant or a state."""
         return (value.constant is not None or value in self._states) and sum(n != 1 for n in value.shape) > 1
+
+    def with_views(self, values: Iterable[Value]) -> dict[Value, None]:
+        """These values, and those that only show them in another form."""
+        found = dict.fromkeys(values)
+        pending = list(found)
+        while pending:
+            for site, _ in self.users[pending.pop()]:
+                if (
+                    site.node
+                    and isinstance(site.node.op, ViewPrimitive | Decoder | Cast)
+                    and site.results[0] not in found
+                ):
+                    pending += site.results
+                    found[site.results[0]] = None
+        return found
 
     def _add(
         self, operands: Sequence[Value], results: Sequence[Value], factors: Iterable[Factor], **rest: object
