@@ -29,6 +29,7 @@ CASES = {
     "erfc": lambda x, y: (x.erfc(), torch.special.erfcx(x / 3), torch.special.log_ndtr(y)),
     "erfinv": lambda x, y: ((x / 4).tanh().erfinv(), torch.special.ndtri(y.sigmoid())),
     "gamma": lambda x, y: ((x.abs() + 1).lgamma(), (y.abs() + 1).digamma()),
+    "ramps": lambda x, y: x * torch.linspace(y[0, 0], 2, 4) + torch.logspace(y.mean(), y[1, 1] / 9, 4),
     "sinc": lambda x, y: x.sinc(),
     "polar": lambda x, y: torch.polar(x, y),
     "a softmax of nothing": lambda x, y: torch._safe_softmax(x + HALVES[:, :1].log() + (INDEX[:, None] * 1.0).log(), 1),

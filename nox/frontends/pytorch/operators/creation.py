@@ -36,4 +36,12 @@ aten("empty.memory_format empty_strided empty_permuted")(_typed(lambda size, *_,
 aten("scalar_tensor")(_typed(lambda number, dtype: F.full((), wrapped(number, dtype), dtype)))
 aten("full")(_typed(lambda size, number, dtype: F.full(size, wrapped(number, dtype), dtype)))
 aten("full_like")(_typed(lambda x, number, dtype: x.full_like(wrapped(number, dtype), dtype)))
-aten("linspace")(_typed(F.linspace))
+
+
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """In torch, the ends get no gradient."""
+    start, end = (F.detach(x) if isinstance(x, Tensor) else x for x in (start, end))
+    return F.linspace(start, end, steps, **options)
+
+
+aten("linspace")(_typed(linspace))

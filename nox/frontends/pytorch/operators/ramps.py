@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nox import functional as F
+from nox.frontends.pytorch.operators.creation import linspace
 from nox.frontends.pytorch.operators.table import op_map
 from nox.frontends.pytorch.stand_ins import define, stands_in_for
 
@@ -17,7 +17,9 @@ _linspace_like = define(
     lambda like, start, end: torch.linspace(start.item(), end.item(), len(like), dtype=like.dtype, device=like.device),
     lambda like, start, end: torch.empty_like(like),
 )
-op_map["nox.linspace_like"] = lambda like, start, end: F.linspace(start, end, like.dims[0], like.dtype, like.device)
+op_map["nox.linspace_like"] = lambda like, start, end: linspace(
+    start, end, like.dims[0], dtype=like.dtype, device=like.device
+)
 
 
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
