@@ -139,7 +139,7 @@ _ALL = [
         [(16, 128), (8, 97), (16, 42), (11, 64)], (1, 4),
     ),
     Workload(
-        "resnet18", _resnet18, partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4), _images,
+        "resnet18", _resnet18, partial(torch.optim.SGD, lr=2e-6, momentum=0.9, weight_decay=1e-4), _images,
         {"images": ["batch", 3, "size", "size"], "labels": ["batch"]},
         [(16, 160), (8, 128), (12, 112), (16, 96)], (2, 64),
     ),
@@ -149,7 +149,7 @@ _ALL = [
         [(32, 64), (32, 23), (17, 40), (32, 37)], (1, 2),
     ),
     Workload(
-        "lora", _lora, partial(torch.optim.AdamW, lr=1e-4), _continuations, _TEXT | {"labels": ("batch", "size")},
+        "lora", _lora, partial(torch.optim.AdamW, lr=2e-5), _continuations, _TEXT | {"labels": ("batch", "size")},
         [(4, 128), (2, 97), (4, 42), (3, 64)], (1, 4),
     ),
 ]  # fmt: skip
