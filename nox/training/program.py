@@ -15,12 +15,14 @@ from nox.ir.graph import Function, Node, TensorType, Value
 from nox.ir.terms import Term
 from nox.ops import views
 from nox.ops.builder import Builder, Context
-from nox.ops.elementwise import Cast, Map, cast, term
+from nox.ops.elementwise import Cast, Map, cast, full, term
 from nox.ops.indexing import Gather
 from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import reduce
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.rewrite import replay
+from nox.symbolic import Dim
+from nox.training.usage import conditions_of_use
 from nox.training.variables import PENDING, Cohort, Variables, moment_of
 
 _NORM_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -66,25 +68,28 @@ class _StepBuilder:
             outputs = {"loss": self._finite(self._loss, "it is not finite, so the step has changed nothing")}
         names = list(recipe.variables.parameters)
         seed = b.scalar(1 / recipe.accumulate, self._loss.dtype, self._loss.device)
-        found = add_gradients(b, self._loss, seed, [self._old[name] for name in names], pressure)
-        grads = {name: grad for name, grad in zip(names, found) if grad}
-        if not grads:
+        reached = conditions_of_use(b.nodes, {self._loss: 1})
+        uses = {name: b.simplify(reached[x]) for name in names if (x := self._old[name]) in reached}
+        found = add_gradients(b, self._loss, seed, [self._old[name] for name in uses], pressure)
+        grads = {name: grad or self._zeros_like(self._old[name]) for name, grad in zip(uses, found)}
+        if not any(found):
             raise ModelError("the loss depends on none of the parameters that the optimizer trains")
-        variables, movable = recipe.variables.narrowed(grads), _finishing(b.nodes, grads.values())
+        variables, movable = recipe.variables.narrowed(uses), _finishing(b.nodes, grads.values())
         self._roles |= dict.fromkeys(names, "parameters")
 
         start = len(b.nodes)
         with b.on_behalf_of(("optimizer",)):
             is_due = self._count_calls() if recipe.accumulate > 1 else None
-            coefficients = [self._coefficients(cohort, is_due) for cohort in variables.cohorts]
+            dues = [self._is_updated(x, uses[next(iter(x.parameters))], is_due) for x in variables.cohorts]
+            coefficients = list(map(self._coefficients, variables.cohorts, dues))
         totals = {name: self._accumulated(name, term(b, grad), is_due) for name, grad in grads.items()}
         if recipe.max_grad_norm is not None:
             with b.on_behalf_of(("grad_norm",)):
                 outputs["grad_norm"], totals = self._clipped(totals, recipe.max_grad_norm)
-        for cohort, own in zip(variables.cohorts, coefficients):
+        for cohort, own, due in zip(variables.cohorts, coefficients, dues):
             for name in cohort.parameters:
                 with b.on_behalf_of((f"{name}.update",)):
-                    self._update(cohort, own, name, totals[name], is_due)
+                    self._update(cohort, own, name, totals[name], due)
 
         b.nodes[:] = _as_early_as_possible(b.nodes, {*movable, *b.nodes[start:]})
         function = replace(
@@ -120,8 +125,22 @@ class _StepBuilder:
         self._new[PENDING] = is_due.where(0, count).value
         return is_due
 
+    def _zeros_like(self, x: Value) -> Value:
+        return full(self._b, x.shape, 0, x.dtype, x.device)
+
+    def _is_updated(self, cohort: Cohort, use: Dim, is_due: Term | None) -> Term | None:
+        """Whether this call updates a cohort that only some shapes use. None is always."""
+        if use == 1:
+            return is_due
+        calls = term(self._b, self._b.scalar(use, DataType.INT64, self._loss.device))
+        if is_due is None:
+            return calls > 0
+        calls = calls + self._counter(cohort.uses)
+        self._new[cohort.uses] = is_due.where(0, calls).value
+        return is_due & (calls > 0)
+
     def _coefficients(self, cohort: Cohort, is_due: Term | None) -> Sequence[Value]:
-        b, count = self._b, len(self._recipe.variables.settings()[cohort.settings])
+        b, count = self._b, len(cohort.rule.settings(self._recipe.variables.optimizer.param_groups[cohort.group]))
         vector = self._state(cohort.settings, TensorType((count,), DataType.FLOAT64, self._loss.device))
         settings = [term(b, views.reshape(b, views.narrow(b, vector, 0, i, 1), ())) for i in range(count)]
         steps = self._counter(cohort.steps)

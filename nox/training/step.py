@@ -114,7 +114,11 @@ class Step(Module):
                 f"{change} has changed, but the step has trained on since the last write_back; call reset_state() to "
                 "go on from what the model and the optimizer hold, or write_back() to overwrite that"
             )
-        accumulated = [PENDING, *(moment_of(name, "grad") for name in self._variables.parameters)]
+        accumulated = [
+            PENDING,
+            *(x.uses for x in self._variables.cohorts),
+            *(moment_of(name, "grad") for name in self._variables.parameters),
+        ]
         self._restart({name: self.state[name] for name in accumulated if name in self._places}, {})
 
     def _restart(self, kept: Mapping[str, torch.Tensor], dims: Mapping[str, int]) -> None:

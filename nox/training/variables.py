@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,11 @@ class Cohort:
     @property
     def steps(self) -> str:
         return f"{self.name}.steps"
+
+    @property
+    def uses(self) -> str:
+        """Counts the accumulated calls that have used the parameters, if not all do."""
+        return f"{self.name}.uses"
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,18 @@ class Variables:
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: x for cohort in self.cohorts for name, x in cohort.parameters.items()}
 
-    def narrowed(self, names: Collection[str]) -> Variables:
-        """Only these parameters. Like torch, a step leaves those alone that the loss does not depend on."""
-        cohorts = (replace(x, parameters={k: v for k, v in x.parameters.items() if k in names}) for x in self.cohorts)
-        idle = {name: x for name, x in self.parameters.items() if name not in names}
-        return replace(self, cohorts=tuple(cohort for cohort in cohorts if cohort.parameters), idle=idle)
+    def narrowed(self, uses: Mapping[str, Hashable]) -> Variables:
+        """Only the parameters that the loss uses, as in torch. Those that other shapes use count their own steps."""
+        members: dict[tuple[int, Hashable], dict[str, torch.Tensor]] = defaultdict(dict)
+        for i, cohort in enumerate(self.cohorts):
+            for name in (each for each in cohort.parameters if each in uses):
+                members[i, uses[name]][name] = cohort.parameters[name]
+        cohorts = (
+            replace(self.cohorts[i], name=f"optimizer.{n}", parameters=each)
+            for n, ((i, _), each) in enumerate(members.items())
+        )
+        idle = {name: x for name, x in self.parameters.items() if name not in uses}
+        return replace(self, cohorts=tuple(cohorts), idle=idle)
 
     def structure(self) -> Mapping[str, Any]:
         """All that a compiled step has built in, by the words for a change of it."""

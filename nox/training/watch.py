@@ -67,7 +67,7 @@ class Watch:
                 warnings.warn(
                     f"the model's {name!r} has changed to {new!r}, but the step was compiled with {old!r}; if forward "
                     "reads it, write_back and compile again, or pass it to forward as a tensor",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
 
     def _optimizer_stamps(self) -> list[tuple[int, int]]:

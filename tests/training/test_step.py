@@ -208,3 +208,33 @@ def test_a_saved_or_copied_step_trains_on_from_where_it_was(tmp_path):
     for batch in data[1:3]:
         assert [each(*batch)["loss"] for each in copies] == [step(*batch)["loss"]] * 3
     assert copies[0].plan.training_bytes == step.plan.training_bytes
+
+
+class Choosy(nn.Module):
+    """`rounded` gets a gradient of zero, and `rare` none in a small batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare, self.rounded = (nn.Parameter(torch.randn(12)) for _ in range(3))
+
+    def forward(self, x, labels):
+        y = x * self.usual + self.rounded.round()
+        return (y * self.rare if len(x) > 5 else y).square().mean() + labels.float().mean()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_parameter_is_updated_exactly_when_torch_gives_it_a_gradient(accumulate):
+    twins = Twins(Choosy(), rows(7), **ROWS, accumulate=accumulate, backend="reference")
+    twins.train(map(rows, [3, 2, 8, 3, 4, 4, 2, 9]))
+
+
+def test_a_target_of_binary_cross_entropy_must_be_a_probability():
+    class Binary(nn.Linear):
+        def forward(self, x, targets):
+            return nn.functional.binary_cross_entropy(super().forward(x).sigmoid(), targets)
+
+    x, targets = torch.randn(4, 3), torch.tensor([[0], [1], [0.5], [1]])
+    step = nox.training.compile(model := Binary(3, 1), adam(model), (x, targets), backend="reference")
+    with pytest.raises(nox.InputError, match="between 0 and 1"):
+        step(x, targets * -100)
+    torch.testing.assert_close(step(x, targets)["loss"], model(x, targets).detach())

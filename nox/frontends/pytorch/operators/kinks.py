@@ -13,6 +13,7 @@ from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, with_node
 from nox.functional.gradients import differentiated_as, stopped
 from nox.functional.promotion import as_float, typed
+from nox.functional.selection import checked
 from nox.graph.tensor import Tensor
 
 _LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12  # as in torch's binary cross-entropy
@@ -58,7 +59,8 @@ def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 @aten("binary_cross_entropy")
 def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1) -> Tensor:
     """The gradient is `(x - target) / (x * (1 - x))`, with a least divisor, which a saturated sigmoid needs."""
-    x, target = _widened(x), _widened(target)
+    problem = "the inputs and the targets of binary cross-entropy must lie between 0 and 1"
+    x, target = (checked(each, (each >= 0) & (each <= 1), problem) for each in (_widened(x), _widened(target)))
     is_saturated = x * (1 - x) < _LEAST_VARIANCE
     inner = stopped(x, is_saturated)
     losses = (target - 1) * (-inner).log1p().maximum(_LEAST_LOG) - target * inner.log().maximum(_LEAST_LOG)
