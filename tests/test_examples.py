@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 NOT_RUN = {"scripted.py", "ray_batch_inference.py"}  # a helper module, and one that tests/extras runs
 # These download their models, so tests of their own build tiny ones.
 NOT_RUN |= {"embed.py", "generate.py", "finetune_classifier.py", "finetune_lora.py"}
+NOT_RUN |= {"distributed_inference.py", "distributed_training.py"}  # tests/sharding runs these
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name not in NOT_RUN)
 
 

@@ -11,50 +11,19 @@ limit      MiniLM at 16x256, with a memory limit that halves its activations.
 
 import argparse
 import itertools
-import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import nn
 
-import nox.training
 from bench import timing
 from bench.endurance import resident_bytes
+from bench.training.trainers import Trainer, compiled, in_torch, of_step, random_sizes
 from bench.training.workloads import WORKLOADS, Batch, Workload
 
-Trainer = Callable[[Batch], torch.Tensor]
-"""Takes one step, and returns the loss."""
-
 _MIB = 2**20
-
-
-def compiled(workload: Workload, model: nn.Module, **options: Any) -> nox.training.Step:
-    example, optimizer = workload.batches()[0], workload.optimizer_of(model)
-    return nox.training.compile(model, optimizer, example, shapes=workload.shapes, domain=workload.domain, **options)
-
-
-def of_step(step: nox.training.Step) -> Trainer:
-    return lambda batch: step(**batch)["loss"]
-
-
-def in_torch(workload: Workload, model: nn.Module, compiles: bool = False) -> Trainer:
-    optimizer = workload.optimizer_of(model.to(memory_format=torch.channels_last))
-    forward = torch.compile(model, dynamic=True) if compiles else model
-
-    def train(batch: Batch) -> torch.Tensor:
-        result = forward(**batch)
-        loss = getattr(result, "loss", result)
-        del result
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return train
 
 
 def times_ms(trainers: dict[str, Trainer], batches: Sequence[Batch], rounds: int) -> dict[str, timing.Timing]:
@@ -96,7 +65,7 @@ def memory(workload: Workload, args: argparse.Namespace) -> None:
 
 def losses(workload: Workload, args: argparse.Namespace) -> None:
     trainers = of_step(compiled(workload, workload.build(False))), in_torch(workload, workload.build(False))
-    batches = itertools.islice(itertools.cycle(workload.batches(_random_sizes(workload, 10))), 50)
+    batches = itertools.islice(itertools.cycle(workload.batches(random_sizes(workload, 10))), 50)
     found, expected = torch.tensor([[train(batch) for train in trainers] for batch in batches]).T
     first, last = expected[:10].mean(), expected[-10:].mean()
     apart = (found - expected).abs().max()
@@ -110,7 +79,7 @@ def endurance(workload: Workload, args: argparse.Namespace) -> None:
     train, sizes = of_step(compiled(workload, workload.build())), list[int]()
     small = replace(workload, sizes=[(workload.least[0] + 1, workload.least[1] + 16)])
     for _ in range(10):
-        for batch in workload.batches([workload.sizes[0], *_random_sizes(small, 99)]):
+        for batch in workload.batches([workload.sizes[0], *random_sizes(small, 99)]):
             train(batch)
         sizes.append(resident_bytes())
     print(
@@ -130,11 +99,6 @@ def limit(args: argparse.Namespace) -> None:
         print(
             f"{name}: {size:.0f} MiB of activations, {ms:.0f} ms ({ms / found['free'].median_ms - 1:+.0%})", flush=True
         )
-
-
-def _random_sizes(workload: Workload, count: int) -> list[tuple[int, int]]:
-    rng, (batches, sizes) = random.Random(0), workload.domain.values()
-    return [(rng.randint(*batches), rng.randint(*sizes)) for _ in range(count)]
 
 
 def main() -> None:
