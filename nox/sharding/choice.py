@@ -156,7 +156,7 @@ class _Chooser:
     def add_partial_sums(self, choice: Choice) -> None:
         """Adds partial sums to each other before they are exchanged, so that many exchanges become one."""
         for site in self._sites.all:
-            if site in choice.ways or site.node is None or not self._is_linear(site):
+            if site in choice.ways or site.node is None or not site.results or not self._is_linear(site):
                 continue
             makers = {
                 x: end for x in site.operands if placement(choice.ways, end := self._sites.makers.get(x)) == PARTIAL
