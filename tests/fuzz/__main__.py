@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.fuzz import planted, shrinker
+from tests.fuzz.crews import Crew
 from tests.fuzz.workers import Died, Worker
 
 _SHRUNK_OF_A_KIND = 3
@@ -36,12 +37,18 @@ def parse():
     parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan")
     parser.add_argument("--export", action="store_true", help="export to C, build with make, and call the C API")
     parser.add_argument("--gradients", action="store_true", help="compare nox.grad with torch's autograd")
+    parser.add_argument("--ranks", type=int, default=1, help="split each graph at random among so many processes")
     parser.add_argument("--planted", action="store_true", help="instead, see that the tests catch each planted fault")
     arguments = parser.parse_args()
     ways = [way for way, is_on in (("sanitized", arguments.sanitize), ("exported", arguments.export)) if is_on]
     if ways and arguments.backend != "c":
         parser.error("--sanitize and --export need --backend c")
+    if arguments.ranks < 1 or (arguments.ranks > 1 and (ways or arguments.device != "cpu")):
+        parser.error("--ranks needs a positive number, and does not go with --sanitize, --export or --device")
     arguments.subject = " ".join([*ways, arguments.backend])
+    if arguments.ranks > 1:
+        arguments.subject += f" on {arguments.ranks} ranks"
+        arguments.jobs = max(arguments.jobs // arguments.ranks, 1)
     return arguments
 
 
@@ -55,6 +62,8 @@ class Hunt:
     def checks(self, seed):
         if self.arguments.sanitize or self.arguments.export:
             return [self.arguments.subject]
+        if self.arguments.ranks > 1:
+            return ["reference", self.arguments.subject]
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.
         backend = self.arguments.backend
         if self.arguments.gradients:
@@ -63,7 +72,8 @@ class Hunt:
         return list(dict.fromkeys([backend, "reference", *(["onnxruntime"] if seed % 2 == 0 else []), *importing]))
 
     def work(self, seeds, environment):
-        with Worker(environment, self.arguments.hang_seconds) as worker:
+        settings = environment, self.arguments.hang_seconds
+        with Crew(self.arguments.ranks, *settings) if self.arguments.ranks > 1 else Worker(*settings) as worker:
             for seed in seeds:
                 if time.monotonic() > self.deadline:
                     return
@@ -96,6 +106,8 @@ class Hunt:
 
     def examine(self, worker, case, check):
         try:
+            if check.endswith("ranks"):
+                return worker.tally(case, self.arguments.backend)
             return worker.call("tests.fuzz.checks.tally", case, check, self.arguments.device)
         except Died as death:
             return str(death), Counter()
@@ -135,7 +147,7 @@ def hunt(arguments):
             state.deadline = 0  # after Ctrl-C or an error, the other jobs end too
     print(f"{state.done} {title} in {time.monotonic() - start:.0f} s; failing seeds: {sorted(state.failed)}")
     for check, counts in state.compared.items():
-        print(f"compared in {check}: {', '.join(f'{n} {kind}' for kind, n in counts.items())}")
+        print(f"compared in {check}: {', '.join(f'{n} {kind}' for kind, n in sorted(counts.items()))}")
     return int(bool(state.failed))
 
 

@@ -32,8 +32,8 @@ def examine(case, check, device="cpu"):
     return message, counts["results"]
 
 
-def tally(case, check, device="cpu"):
-    """The same, with a count of each kind of result."""
+def tally(case, check, device="cpu", compile=None):
+    """The same, with a count of each kind of result. `compile` stands in for nox's, on one rank of several."""
     global _latest
     if case.gradients and check.startswith("onnx"):
         case = onnx_model.differentiable(case)
@@ -41,7 +41,10 @@ def tally(case, check, device="cpu"):
         _latest = (_GradientTrial if case.gradients else _Trial)(case, device)
     counts = Counter()
     try:
-        for name, call, found, right in _latest.pairs(check):
+        pairs = _latest.pairs(check, compile)
+        if compile:  # the other ranks make all the calls, whatever this one finds
+            pairs = [(name, call, found.clone(), right) for name, call, found, right in pairs]
+        for name, call, found, right in pairs:
             counts["results"] += 1
             if difference := _latest.difference(name, call, found.cpu(), right, counts):
                 return f"mismatch: {name} at {call.point}: {difference}", counts
@@ -71,13 +74,13 @@ class _Trial:
     def model(self):
         return onnx_model.write(self.case)
 
-    def pairs(self, check):
+    def pairs(self, check, compile):
         names = dict(zip(subject.output_names(self.case), self.case.outputs))
-        for call, found in self._outcomes(check):
+        for call, found in self._outcomes(check, compile):
             right = dict(zip(names, call.results)) | call.state
             yield from ((names.get(name, name), call, tensor, right[name]) for name, tensor in found.items())
 
-    def _outcomes(self, check):
+    def _outcomes(self, check, compile):
         """Each call with the results and the state that it left, by name."""
         backend = check.split()[-1]
         if check.startswith("onnx") and not self.model.graph.output:
@@ -95,7 +98,7 @@ class _Trial:
                 subject.add_gradients_to_imported(graph, self.case)
         else:
             case, graph = self.case, self.graph
-        compile = sanitizers.compile if check.startswith("sanitized") else nox.compile
+        compile = compile or (sanitizers.compile if check.startswith("sanitized") else nox.compile)
         module = compile(graph, **self._options(case, backend))
         for turn, call in enumerate(self.calls, case.seed):
             given = {x.name: _laid_out(call.given[x.name], x, turn) for x in case.inputs if x.role == "input"}

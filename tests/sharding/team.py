@@ -19,9 +19,10 @@ _mesh = None
 
 
 class Team:
-    def __init__(self, count, timeout_seconds=120, patience_seconds=300):
+    def __init__(self, count, timeout_seconds=120, patience_seconds=300, environment=None):
         self._folder, self._pool = tempfile.TemporaryDirectory(), ThreadPoolExecutor(count)
-        self.workers = [Worker(_ENVIRONMENT, patience_seconds, is_lasting=True) for _ in range(count)]
+        environment = _ENVIRONMENT | (environment or {})
+        self.workers = [Worker(environment, patience_seconds, is_lasting=True) for _ in range(count)]
         store = os.path.join(self._folder.name, "store")
         self._each(lambda rank, worker: worker.call(f"{__name__}._join", store, rank, count, timeout_seconds))
 
