@@ -53,7 +53,7 @@ def step_of(workload: Workload, dtype: str | None = None, architectures: Sequenc
     model, example = workload.build(), workload.batches()[0]
     variables = Variables.of(model, workload.optimizer_of(model))
     tracing = {"shapes": workload.shapes, "domain": workload.domain, "dtypes": None, "max_data_dim": None}
-    graph = loss_graph(model, variables.parameters, example, **tracing, fallback=False)
+    graph, _ = loss_graph(model, variables.parameters, example, **tracing, fallback=False)
     recipe = Recipe(replace(freeze(graph), initial_state={}), variables, None, 1, None)
     return _lowered(step_function(recipe, 0).function, dtype, architectures)
 
