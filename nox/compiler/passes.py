@@ -33,6 +33,7 @@ from nox.passes.precision import lower_precision
 from nox.passes.rewrite import Match, rewrite
 from nox.passes.split_reductions import split_long_reductions
 from nox.passes.tied_tables import tie_tables
+from nox.passes.unused_rows import skip_unused_rows
 from nox.runtime.program import Version
 from nox.symbolic import Sym
 from nox.utils.logging import get_logger, is_enabled
@@ -59,6 +60,7 @@ PASSES = (
     Pass("remove dead code", lambda f, job, gear: remove_dead_code(f), for_reference=True),
     Pass("drop the marks for gradients", lambda f, job, gear: drop_marks(f), for_reference=True),
     Pass("fold scales into weights", lambda f, job, gear: fold_scales(f)),
+    Pass("skip unused rows", lambda f, job, gear: skip_unused_rows(f)),
     Pass("partition", _by_targets(lambda target: target.partition)),
     Pass("narrow to 16 bits", lambda f, job, gear: lower_precision(f, job.options.dtype), for_reference=True),
     Pass("simplify indexing", lambda f, job, gear: simplify_indexing(f)),
