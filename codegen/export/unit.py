@@ -161,6 +161,11 @@ def _largest(sizes: Sequence[S.Dim]) -> S.Dim:
 
 
 def _exportable(compiled: Compiled) -> tuple[P.Program, CBinary]:
+    if sharding := compiled.executable.sharding:
+        raise UnsupportedError(
+            f"the module is split among {sharding.ranks} ranks, which exchange tensors through torch.distributed, "
+            "so it has no form in C; compile it without mesh= to export it"
+        )
     binaries, program = list(compiled.executable.binaries.values()), compiled.program
     if len(binaries) != 1 or not isinstance(binaries[0], CBinary):
         found = " and ".join(f"{each.backend!r} on {each.device}" for each in binaries) or "'reference'"

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -15,7 +16,7 @@ import torch
 
 import nox
 from nox import symbolic as S
-from nox.artifact import externals, weights
+from nox.artifact import externals, parts, weights
 from nox.artifact import manifest as M
 from nox.artifact.folder import Json, Reader, Writer, blaming_manifest, checksum, reading, replacing
 from nox.errors import CompileError, DeviceError, ModelError, UnsupportedError
@@ -28,9 +29,13 @@ from nox.runtime.signature import Signature
 from nox.utils.devices import device_name
 
 if TYPE_CHECKING:
+    from nox.runtime.ranks import Ranks
     from nox.symbolic.domain import Domain
 
 SOURCE, PROGRAM = "module.py", "program.json"
+
+Reading = Callable[[Any, bool, Callable[[Reader], Any]], Any]
+"""As `folder.reading`. It chooses the part to read of an artifact that is split."""
 
 
 class Contents(NamedTuple):
@@ -51,21 +56,36 @@ class _Bundle(msgspec.Struct):
     generator: Json
 
 
-def save(path: str | os.PathLike[str], contents: Contents) -> None:
-    with replacing(path) as writer:
-        writer.finish(_write(writer, contents, _weight_writer(writer, contents)))
+def save(path: str | os.PathLike[str], contents: Contents, ranks: Ranks | None = None) -> None:
+    """With ranks, the contents are this one's part, and all of them save together."""
+    _save(path, ranks, lambda writer: _write(writer, contents, _weight_writer(writer, contents)))
 
 
 def save_together(
-    path: str | os.PathLike[str], modules: Mapping[str, Contents], files: Mapping[str, bytes], generator: Json
+    path: str | os.PathLike[str],
+    modules: Mapping[str, Contents],
+    files: Mapping[str, bytes],
+    generator: Json,
+    ranks: Ranks | None = None,
 ) -> None:
     """Writes modules from one `compile_together`, and other files, as one artifact."""
-    with replacing(path) as writer:
+
+    def write(writer: Writer) -> Json:
         write_weights = _weight_writer(writer, next(iter(modules.values())))
         records = {name: _write(writer.within(name), contents, write_weights) for name, contents in modules.items()}
         for name, data in files.items():
             writer.add(name, data)
-        writer.finish(msgspec.to_builtins(_Bundle(records, generator)))
+        return msgspec.to_builtins(_Bundle(records, generator))  # type: ignore[no-any-return]
+
+    _save(path, ranks, write)
+
+
+def _save(path: str | os.PathLike[str], ranks: Ranks | None, write: Callable[[Writer], Json]) -> None:
+    if ranks:
+        parts.save(path, ranks, write)
+        return
+    with replacing(path) as writer:
+        writer.finish(write(writer))
 
 
 def _weight_writer(writer: Writer, contents: Contents) -> Callable[[str], str]:
@@ -115,6 +135,7 @@ def _write(writer: Writer, contents: Contents, write_weights: Callable[[str], st
         fault_slots=executable.fault_slots,
         plan=M.PlanRecord.of(compiled.plan),
         sites=program if isinstance(program, formats.Sites) else None,
+        sharding=executable.sharding,
     )
     if isinstance(program, Program):
         record = msgspec.to_builtins(_ProgramRecord(program.versions, program.is_checked), enc_hook=encode)
@@ -124,7 +145,11 @@ def _write(writer: Writer, contents: Contents, write_weights: Callable[[str], st
 
 
 def load(
-    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None, rebuild: bool = False
+    path: str | os.PathLike[str],
+    binary_type: Callable[[str], type[Binary]],
+    device: Any = None,
+    rebuild: bool = False,
+    read_by: Reading = reading,
 ) -> Contents:
     """Reads and checks every file. No kernel is loaded yet, so this works on any machine."""
 
@@ -133,15 +158,19 @@ def load(
             raise ModelError(f"{str(reader.path)!r} is a generator; load it with nox.generation.load")
         return _read(reader, binary_type, device, _weight_reader(reader))
 
-    return reading(path, rebuild, read)
+    return read_by(path, rebuild, read)  # type: ignore[no-any-return]
 
 
 def load_together(
-    path: str | os.PathLike[str], binary_type: Callable[[str], type[Binary]], device: Any = None, rebuild: bool = False
-) -> tuple[dict[str, Contents], Json]:
-    """The modules and the record that `save_together` wrote. Its other files are checked, and left where they are."""
+    path: str | os.PathLike[str],
+    binary_type: Callable[[str], type[Binary]],
+    device: Any = None,
+    rebuild: bool = False,
+    read_by: Reading = reading,
+) -> tuple[dict[str, Contents], Json, Path]:
+    """The modules and the record that `save_together` wrote, and the folder of its other files, which are checked."""
 
-    def read(reader: Reader) -> tuple[dict[str, Contents], Json]:
+    def read(reader: Reader) -> tuple[dict[str, Contents], Json, Path]:
         if "generator" not in reader.manifest:
             raise ModelError(f"{str(reader.path)!r} is a module and no generator; load it with nox.load")
         with blaming_manifest():
@@ -150,10 +179,11 @@ def load_together(
             if "/" not in name:
                 reader.data(name)
         read_weights = _weight_reader(reader)
-        parts = {name: reader.within(name, record) for name, record in bundle.modules.items()}
-        return {name: _read(part, binary_type, device, read_weights) for name, part in parts.items()}, bundle.generator
+        readers = {name: reader.within(name, record) for name, record in bundle.modules.items()}
+        modules = {name: _read(each, binary_type, device, read_weights) for name, each in readers.items()}
+        return modules, bundle.generator, reader.path
 
-    return reading(path, rebuild, read)
+    return read_by(path, rebuild, read)  # type: ignore[no-any-return]
 
 
 def _weight_reader(reader: Reader) -> Callable[[tuple[tuple[str, str], ...]], Weights]:
@@ -195,6 +225,7 @@ def _read(
         tuple(manifest.fault_slots),
         initial_state,
         is_edited=program is None,
+        sharding=manifest.sharding,
     )
     compiled = Compiled(
         manifest.name, executable, plan, program, manifest.library_calls, sum(compilations), manifest.quantization

@@ -8,6 +8,7 @@ import ctypes
 import json
 import mmap
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -198,19 +199,36 @@ class Writer:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Writer]:
     """Gives a draft beside `path`, which takes its place once it is whole. Files that nox did not write are kept."""
+    with drafting(path) as (target, draft):
+        yield Writer(draft)
+        put_in_place(draft, target)
+
+
+@contextlib.contextmanager
+def drafting(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    """The folder to replace, and an empty one beside it."""
     target = Path(os.path.realpath(_as_path(path)))
     try:
         if not target.exists() and _set_aside(target).exists():
-            _set_aside(target).rename(target)
+            with contextlib.suppress(FileNotFoundError):  # another rank was first
+                _set_aside(target).rename(target)
         with locked(target):
             _strangers_in(target)  # refuses before the work
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(".nox-draft-", target.parent, mode=0o777) as draft:
-            yield Writer(draft)
-            with locked(target):  # or the files of another save would be taken for the user's
-                _put_in_place(draft, target)
+            yield target, draft
     except OSError as error:
         raise InputError(f"cannot save to {str(target)!r}: {error.strerror or error}; choose another place") from None
+
+
+def part_name(rank: int) -> str:
+    return f"rank{rank}"
+
+
+def parts_in(path: Path) -> list[Path]:
+    """The folders of an artifact that is split, by rank."""
+    found = (each for each in path.iterdir() if re.fullmatch("rank[0-9]+", each.name) and (each / MANIFEST).exists())
+    return sorted(found, key=lambda each: (len(each.name), each.name))
 
 
 def require_replaceable(path: str | os.PathLike[str]) -> None:
@@ -221,23 +239,31 @@ def require_replaceable(path: str | os.PathLike[str]) -> None:
         raise InputError(f"cannot save to {str(target)!r}: {str(parent)!r} is no writable folder; choose another place")
 
 
-def _put_in_place(draft: Path, target: Path) -> None:
-    for each in _strangers_in(target):
-        if os.path.lexists(kept := draft / each.relative_to(target)):
+def put_in_place(draft: Path, target: Path) -> None:
+    with locked(target):  # or the files of another save would be taken for the user's
+        for each, kept in strangers_for(draft, target).items():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(each, kept, follow_symlinks=False)
+        for folder, _, _ in os.walk(draft):
+            _flush(folder)
+        if target.exists():
+            shutil.copymode(target, draft)
+        try:
+            draft.rename(target)
+        except OSError:
+            if not target.is_dir():
+                raise
+            _exchange(draft, target)
+        _flush(target.parent)
+
+
+def strangers_for(draft: Path, target: Path) -> dict[Path, Path]:
+    """Where in the draft each of the user's files will be kept."""
+    places = {each: draft / each.relative_to(target) for each in _strangers_in(target)}
+    for each, kept in places.items():
+        if os.path.lexists(kept):
             raise InputError(f"saving would overwrite {str(each)!r}, which nox did not write; move it away")
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(each, kept, follow_symlinks=False)
-    for folder, _, _ in os.walk(draft):
-        _flush(folder)
-    if target.exists():
-        shutil.copymode(target, draft)
-    try:
-        draft.rename(target)
-    except OSError:
-        if not target.is_dir():
-            raise
-        _exchange(draft, target)
-    _flush(target.parent)
+    return places
 
 
 def _strangers_in(target: Path) -> list[Path]:
@@ -247,7 +273,10 @@ def _strangers_in(target: Path) -> list[Path]:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return []
     try:
-        own = {MANIFEST, *_read_manifest(target)["files"]}
+        manifest = _read_manifest(target)
+        own = {MANIFEST, *manifest["files"]}
+        for part in parts_in(target) if "ranks" in manifest else ():
+            own |= {f"{part.name}/{name}" for name in (MANIFEST, *_read_manifest(part)["files"])}
     except (ModelError, KeyError, TypeError):
         raise InputError(f"{str(target)!r} exists and is no nox artifact; choose another path, or remove it") from None
     files = (each for each in target.rglob("*") if each.is_symlink() or not each.is_dir())

@@ -9,10 +9,11 @@ from msgspec import Meta, Struct, field
 
 from nox import symbolic as S
 from nox.dtypes import DataType
-from nox.memory.plan import Plan, PlannedBuffer
+from nox.memory.plan import Plan, PlannedBuffer, PlannedCollective, PlannedSplit
 from nox.runtime.executable import ArenaSlot
 from nox.runtime.formats import Sites
 from nox.runtime.listing import LibraryCall
+from nox.runtime.sharding import Sharding
 from nox.runtime.signature import Signature, TensorSpec
 from nox.runtime.stored import Count, DeviceName, Dim, Path, Shape
 from nox.symbolic.expr import call
@@ -142,6 +143,9 @@ class PlanRecord(Struct):
     thread_scratch_bytes: Count = 0
     fallback_bytes: Count = 0
     training_bytes: dict[str, Count] = {}
+    ranks: Count = 1
+    splits: tuple[PlannedSplit, ...] = ()
+    collectives: tuple[PlannedCollective, ...] = ()
 
     @classmethod
     def of(cls, plan: Plan) -> PlanRecord:
@@ -151,7 +155,8 @@ class PlanRecord(Struct):
             BufferRecord(b.name, b.device, b.offset, b.max_bytes, b.size, b.dims, (b.first_step, b.end_step))
             for b in plan.buffers
         ]
-        return cls(arenas, buffers, plan.thread_scratch_bytes, plan.fallback_bytes, dict(plan.training_bytes))
+        sizes = plan.thread_scratch_bytes, plan.fallback_bytes, dict(plan.training_bytes)
+        return cls(arenas, buffers, *sizes, plan.ranks, plan.splits, plan.collectives)
 
     def read(self) -> Plan:
         total, live, unshared, weights = (
@@ -169,6 +174,9 @@ class PlanRecord(Struct):
             self.thread_scratch_bytes,
             self.fallback_bytes,
             self.training_bytes,
+            self.ranks,
+            self.splits,
+            self.collectives,
         )
 
 
@@ -210,6 +218,7 @@ class Manifest(Struct, kw_only=True):
     plan: PlanRecord
     program: ProgramFile | None = None
     sites: Sites | None = None
+    sharding: Sharding | None = None
 
     def __post_init__(self) -> None:
         sizes = {arena.device: arena.bytes for arena in self.plan.arenas}

@@ -12,6 +12,7 @@ from typing import Any
 from nox import symbolic as S
 from nox.artifact import archive
 from nox.artifact.folder import Reader
+from nox.artifact.parts import parts_here
 from nox.cli import models
 from nox.cli.outcome import Outcome, table, with_hints
 from nox.cli.suggestion import is_a_mistake, suggest
@@ -30,13 +31,15 @@ def inspect(args: Namespace) -> Outcome:
 
 def describe(module: Module, path: str, part: str | None = None) -> Outcome:
     """A compiled module, and the artifact in which it is saved: alone, or as this part of a generator."""
-    manifest, signature, plan = Reader(path).manifest, module.compiled.executable.signature, module.plan
+    manifest, signature, plan = Reader(parts_here(path)[0]).manifest, module.compiled.executable.signature, module.plan
+    sharding = module.compiled.executable.sharding
     if part:
         manifest |= manifest["modules"][part]
     targets = [
         {"device": t["device"], "backend": t["backend"], "arch": [each["name"] for each in t.get("architectures", ())]}
         for t in manifest["targets"]
     ]
+    signature = sharding.whole(signature) if sharding else signature
     state = [spec for spec in signature.state if not spec.name.startswith(HIDDEN_STATE_PREFIX)]
     facts, lines = _tensors(inputs=signature.inputs, state=state, outputs=signature.outputs)
     facts |= {
@@ -47,6 +50,8 @@ def describe(module: Module, path: str, part: str | None = None) -> Outcome:
         "dims": {sym.name: _values(values) for sym, values in signature.values.items()},
         "where": [text for _, text in signature.constraints],
         "quantization": module.compiled.quantization,
+        "ranks": plan.ranks,
+        "collectives": dict(Counter(each.kind for each in plan.collectives)),
         "kernels": len(module.kernels),
         "library_calls": len(module.library_calls),
         "arena_bytes": dict(plan.arena_bytes),
@@ -54,6 +59,9 @@ def describe(module: Module, path: str, part: str | None = None) -> Outcome:
     }
     lines = [f"{path}: an artifact of {_build_text(facts)}", *lines]
     lines += _section("dims", [*facts["dims"].items(), *(("where", text) for text in facts["where"])])
+    lines += _section("collectives", list(facts["collectives"].items()))
+    if sharding:
+        lines.append(f"the part of rank {sharding.rank} has")
     lines.append(f"kernels: {facts['kernels']}, library calls: {facts['library_calls']}")
     lines += [
         f"{device}: an arena of {human(size)}, and {human(plan.weight_bytes[device])} of weights"
@@ -69,18 +77,22 @@ def _build_text(facts: Mapping[str, Any]) -> str:
     )
     if facts["quantization"]:
         built += f", quantised to {facts['quantization']}"
+    if facts["ranks"] > 1:
+        built += f", split among {facts['ranks']} ranks"
     return f"nox {facts['versions']['nox']}, {built}"
 
 
 def _artifact(args: Namespace) -> Outcome:
     module = models.load_artifact(args, args.model)
+    for part in parts_here(args.model)[1:]:
+        archive.load(part, binary_type)  # checks its files
     return _with_verdict(describe(module, args.model), [module])
 
 
 def _generator(args: Namespace) -> Outcome:
     """Needs no transformers."""
     models.refuse_options(args, args.model, models.IMPORT_OPTIONS)
-    parts, record = archive.load_together(args.model, binary_type)
+    (parts, record, _), *_ = (archive.load_together(each, binary_type) for each in parts_here(args.model))
     modules = {name: Module(*part, None, eager=False) for name, part in parts.items()}
     described = {name: describe(module, args.model, name).facts for name, module in modules.items()}
     limits, companions = record["limits"], record["companions"]

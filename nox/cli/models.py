@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import nox
 from nox import symbolic as S
 from nox.artifact.folder import MANIFEST, Reader
+from nox.artifact.parts import parts_here
 from nox.cli import arrays, notation
 from nox.errors import DomainError, InputError
 from nox.loading import open_artifact
@@ -40,7 +41,7 @@ def is_saved(name: str) -> bool:
 
 def is_generator(path: str) -> bool:
     """Of an artifact."""
-    return "generator" in Reader(path).manifest
+    return "generator" in Reader(parts_here(path)[0]).manifest
 
 
 def domain_of(args: Namespace, more: Mapping[str, Any] | None = None) -> Domain:
@@ -158,7 +159,13 @@ def open_module(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> 
 
 def open_with_graph(args: Namespace, more_dims: Mapping[str, Any] | None = None) -> tuple[Module, Graph | None]:
     if is_artifact(args.model):
-        return load_artifact(args, args.model), None
+        module = load_artifact(args, args.model)
+        if module.plan.ranks > 1:
+            raise InputError(
+                f"{args.model!r} is split among {module.plan.ranks} ranks, and noxc is one process; compile the model "
+                "without a mesh, or call nox.load(path, mesh=mesh) in a script that torchrun starts"
+            )
+        return module, None
     if args.rebuild:
         raise InputError(f"--rebuild applies to the folder of an artifact, but {args.model!r} is none")
     graph = quantised(args, bounded_graph(args, domain_of(args, more_dims)))

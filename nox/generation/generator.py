@@ -14,7 +14,7 @@ import msgspec
 import torch
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, GenerationConfig
 
-from nox.artifact import archive
+from nox.artifact import archive, parts
 from nox.artifact.externals import import_path, imported
 from nox.artifact.folder import blaming_manifest
 from nox.compiler.targets import binary_type
@@ -86,7 +86,7 @@ class Generator:
             module.warm_up()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder for `nox.generation.load`. An older one is replaced in one step."""
+        """Writes a folder for `nox.generation.load`, replacing an older one in one step. On a mesh, all call it."""
         companions = {name: part for name in _COMPANIONS if (part := getattr(self, name)) is not None}
         record = _Record(self._limits, import_path(self._model_class, "a generator's model class"), list(companions))
         with tempfile.TemporaryDirectory() as folder:
@@ -94,8 +94,8 @@ class Generator:
                 part.save_pretrained(folder)
             self.generation_config.to_json_file(Path(folder, "generation_config.json"))
             files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
-        parts = {name: module.contents for name, module in self.modules.items()}
-        archive.save_together(path, parts, files, msgspec.to_builtins(record))
+        contents = {name: module.contents for name, module in self.modules.items()}
+        archive.save_together(path, contents, files, msgspec.to_builtins(record), self.modules["decoder"].ranks)
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
         """Writes a C library that needs no Python. Its defaults are those of `generation_config`, as it is now."""
@@ -123,17 +123,27 @@ def _as_batch(name: str, given: Any) -> torch.Tensor:
 
 
 def load(
-    path: str | os.PathLike[str], device: Any = None, threads: int | None = None, rebuild: bool = False
+    path: str | os.PathLike[str],
+    device: Any = None,
+    threads: int | None = None,
+    rebuild: bool = False,
+    mesh: Any = None,
 ) -> Generator:
     """Loads what `generator.save` wrote. It is code: load only one that you would also run as a program."""
-    parts, stored = archive.load_together(path, binary_type, device, rebuild)
+    with parts.loading(mesh, device) as (ranks, device):
+        read_by = functools.partial(parts.reading, ranks)
+        contents, stored, folder = archive.load_together(path, binary_type, device, rebuild, read_by)
+        modules = {name: Module(*each, threads, ranks=ranks) for name, each in contents.items()}
+        return _generator(modules, stored, os.path.abspath(folder))
+
+
+def _generator(modules: Mapping[str, Module], stored: Any, folder: str) -> Generator:
     with blaming_manifest():
         record = msgspec.convert(stored, _Record)
-    kind, folder = imported(record.model_class), os.path.abspath(path)
+    kind = imported(record.model_class)
     config = kind.config_class.from_pretrained(folder) if kind.config_class else AutoConfig.from_pretrained(folder)
 
     def companion(name: str) -> Any:
         return _COMPANIONS[name].from_pretrained(folder) if name in record.companions else None
 
-    modules = {name: Module(*part, threads) for name, part in parts.items()}
     return Generator(modules, record.limits, kind, config, GenerationConfig.from_pretrained(folder), companion)

@@ -112,6 +112,16 @@ class Module:
         return self._instance or self._load()
 
     @property
+    def ranks(self) -> Ranks | None:
+        """The processes among which it is split."""
+        if (sharding := self.compiled.executable.sharding) and self._ranks is None:
+            raise DeviceError(
+                f"the module is split among {sharding.ranks} ranks; start that many, as with torchrun, "
+                "and on each call nox.load(path, mesh=mesh)"
+            )
+        return self._ranks
+
+    @property
     def domain(self) -> Domain:
         """A loaded module makes it on first use, because that imports sympy."""
         if callable(self._domain):
@@ -217,8 +227,11 @@ class Module:
         return write_report(self.compiled, None if inputs is None else self.profile(inputs), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the artifact, a folder for `nox.load`, without the state. An older one is replaced in one step."""
-        archive.save(path, self.contents)
+        """Writes the artifact, a folder for `nox.load`, without the state. An older one is replaced in one step.
+
+        On a mesh, all ranks call it, and each writes its own part.
+        """
+        archive.save(path, self.contents, self.ranks)
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
         """Writes a C library that needs no Python, with weights and build files. The state is left out."""
@@ -238,12 +251,20 @@ class Module:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._require_whole()
         compiled = replace(self.compiled, compilations=0)
         return Module, (compiled, self._domain, self._aliases, self._threads, None, False)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self._signature.inputs, self._signature.outputs))
         return f"<Module ({inputs}) -> ({outputs})>"
+
+    def _require_whole(self) -> None:
+        if sharding := self.compiled.executable.sharding:
+            raise UnsupportedError(
+                f"the module is split among {sharding.ranks} ranks, so one of them cannot pickle or copy it; "
+                "on all ranks, call clone(), or save(path) and nox.load(path, mesh=mesh)"
+            )
 
     def _ports(self, specs: Sequence[TensorSpec]) -> Named[Port]:
         return Named(Port(s.name, tuple(map(self.domain.spell, s.dims)), s.dtype, s.device) for s in specs)
@@ -262,16 +283,11 @@ class Module:
 
     def _new_instance(self, arenas: Mapping[str, torch.Tensor] | None) -> Instance:
         executable = self.compiled.executable
-        if executable.sharding is None:
+        if (ranks := self.ranks) is None:
             return Instance(executable, self._threads, arenas)
-        if self._ranks is None:
-            raise DeviceError(
-                f"the module is one part of {executable.sharding.ranks}, and runs only with the others; "
-                "save it, and give nox.load their mesh"
-            )
         from nox.runtime.shared_instance import SharedInstance
 
-        return SharedInstance(executable, self._ranks, self._threads, arenas)
+        return SharedInstance(executable, ranks, self._threads, arenas)
 
 
 class State(MutableMapping[str, torch.Tensor]):

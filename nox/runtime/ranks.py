@@ -84,6 +84,16 @@ class Ranks:
             Started(self, lambda: self.group.broadcast(own.view(-1).view(torch.uint8), 0)).wait()
         return own.to(tensor.device)
 
+    def objects(self, own: Any) -> list[Any]:
+        """Every rank's small Python object."""
+        found: list[Any] = [None] * self.count
+        with self.transport():
+            distributed.all_gather_object(found, own, self.group)
+        return found
+
+    def doing(self, what: str) -> Claim:
+        return Claim(what, InputError, "every rank must make the same calls in the same order")
+
     @contextlib.contextmanager
     def together(self, defers_interrupts: bool = True) -> Iterator[None]:
         """For work that calls `agree`. An error on one rank is raised on all, and Ctrl-C waits for an agreement."""
@@ -132,9 +142,7 @@ class Ranks:
             if max(row[1] for row in rows) - min(row[1] for row in rows) > _TOLERANCE:
                 raise InputError(_OTHER_VALUES)
             return
-        reports: list[Any] = [None] * self.count
-        with self.transport():
-            distributed.all_gather_object(reports, (error and (type(error).__name__, str(error)), texts), self.group)
+        reports = self.objects((error and (type(error).__name__, str(error)), texts))
         if error:
             return
         for rank, (failure, _) in enumerate(reports):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from msgspec import Struct
 
+from nox.runtime.signature import Signature
 from nox.runtime.stored import Count
 
 
@@ -45,6 +47,14 @@ class Sharding(Struct, frozen=True):
     ranks: Count
     checksum: str  # of what all ranks must have in common
     state: dict[str, StateSplit]  # the states of which each rank holds a part
+
+    def whole(self, signature: Signature) -> Signature:
+        """A part's signature, as callers see it."""
+        state = (
+            replace(x, dims=self.state[x.name].whole_shape(x.dims)) if x.name in self.state else x
+            for x in signature.state
+        )
+        return replace(signature, state=tuple(state))
 
     def parts(self, states: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """What this rank holds of these whole states."""

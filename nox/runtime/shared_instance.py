@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 
-from nox.errors import DeviceError, InputError, ShapeError
+from nox.errors import DeviceError, ShapeError
 from nox.runtime import randomness
 from nox.runtime.arguments import as_tensor
 from nox.runtime.executable import Executable
 from nox.runtime.instance import Instance
 from nox.runtime.ranks import Claim, Ranks
-
-_OTHER_CALLS = "every rank must make the same calls in the same order"
 
 
 class SharedInstance(Instance):
@@ -81,7 +79,7 @@ class SharedInstance(Instance):
             super().write_state(dict(zip(specs, self.sharding.parts(wholes).values())))
 
     def doing(self, what: str) -> Claim:
-        return Claim(f"{what} of module {self.sharding.checksum[:8]}", InputError, _OTHER_CALLS)
+        return self.ranks.doing(f"{what} of module {self.sharding.checksum[:8]}")
 
 
 def same_program(checksum: str) -> Claim:

@@ -74,6 +74,7 @@ class Step(Module):
         return Module(self._snapshot(), self._domain, {}, eager=False).export_c(folder, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._require_whole()
         return Module, (replace(self._snapshot(), compilations=0), self._domain, {}, self._threads, None, False)
 
     def _run(self, arguments: Sequence[Any], out: Any) -> Outputs:
