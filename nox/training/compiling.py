@@ -21,9 +21,7 @@ from nox.frontends.pytorch.training import loss_graph
 from nox.graph.freeze import freeze
 from nox.memory.plan import Plan
 from nox.memory.units import aligned
-from nox.passes.dead_code import remove_dead_code
 from nox.passes.precision import narrow_type
-from nox.passes.unused_rows import skip_unused_rows
 from nox.quantisation import quantize as quantize_graph
 from nox.runtime.cpu.native import require_threads
 from nox.symbolic.domain import Domain
@@ -85,8 +83,7 @@ def compile(
             graph, read = loss_graph(model, variables.parameters, example_args, **tracing, max_data_dim=max_data_dim)
         graph = quantize_graph(graph, quantize) if quantize else graph
         variables = replace(variables, buffers=tuple(graph.initial_state))
-        loss = skip_unused_rows(remove_dead_code(replace(freeze(graph), initial_state={})))  # and so their gradients
-        recipe = Recipe(loss, variables, max_grad_norm, accumulate, max_data_dim)
+        recipe = Recipe(replace(freeze(graph), initial_state={}), variables, max_grad_norm, accumulate, max_data_dim)
 
         def planned(pressure: float) -> Plan:
             """That of the first rank, whose part is the largest, so that all ranks recompute the same."""

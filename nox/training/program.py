@@ -21,6 +21,7 @@ from nox.ops.primitive import ViewPrimitive
 from nox.ops.reduction import reduce
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.rewrite import replay
+from nox.passes.unused_rows import skip_unused_rows
 from nox.symbolic import Dim
 from nox.training.usage import conditions_of_use
 from nox.training.variables import PENDING, Cohort, Variables, moment_of
@@ -52,7 +53,7 @@ def step_function(recipe: Recipe, pressure: float) -> StepFunction:
 
 class _StepBuilder:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, forward = recipe, recipe.loss
+        self._recipe, forward = recipe, skip_unused_rows(remove_dead_code(recipe.loss))  # and so their gradients
         self._b = Builder(Context(forward.domain, recipe.max_data_dim))
         params = [Value(x.type, x.name) for x in forward.body.params]
         self._loss, *following = replay(self._b, forward, params)
