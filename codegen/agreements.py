@@ -24,6 +24,18 @@ def has_agreements(version: Version) -> bool:
     return any(isinstance(step, P.Call) and isinstance(step.external, Agreement) for step in version.steps)
 
 
+def effects_of(steps: Sequence[Step]) -> Iterator[object]:
+    """The collectives, agreements and other effects, nested as their blocks are. All ranks must have the same."""
+    for step in steps:
+        inner = [list(effects_of(block)) for block in P.blocks(step)]
+        if isinstance(step, P.Call) and step.external.has_effect:
+            yield step.name, [str(x.dtype) for x in step.inputs]
+        elif isinstance(step, P.Branch | P.Repeat | P.Commit) and any(inner):
+            yield type(step).__name__, inner
+        else:
+            yield from (each for block in inner for each in block)
+
+
 def _agreeing(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         step = P.map_blocks(step, lambda block: tuple(_agreeing(block)))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from nox.codegen.agreements import effects_of
 from nox.codegen.target import Options
 from nox.compiler import pipeline
 from nox.compiler.job import Job
-from nox.errors import InputError
+from nox.errors import InputError, UnsupportedError
 from nox.graph.graph import Graph
 from nox.ops.collectives import Member
 from nox.runtime.compiled import Compiled
-from nox.runtime.ranks import Ranks
+from nox.runtime.program import Program
+from nox.runtime.ranks import Claim, Ranks
 from nox.runtime.shared_instance import same_program
 from nox.sharding.splitting import Request
 
@@ -59,5 +62,17 @@ class Mesh:
     def built(self, jobs: Sequence[Job]) -> list[Compiled]:
         compiled = pipeline.build(jobs)
         if self.ranks:
-            self.ranks.agree([same_program(job.parted.sharding.checksum) for job in jobs if job.parted], is_last=True)
+            claims = [same_program(job.parted.sharding.checksum) for job in jobs if job.parted]
+            self.ranks.agree([*claims, _same_effects(compiled)], is_last=True)
         return compiled
+
+
+def _same_effects(compiled: Sequence[Compiled]) -> Claim:
+    """Each rank runs the passes on its own part. If they dropped a collective on one alone, a call would hang."""
+    versions = (version for x in compiled if isinstance(x.program, Program) for version in x.program.versions)
+    checksum = zlib.crc32(repr([list(effects_of(version.steps)) for version in versions]).encode())
+    problem = (
+        "the ranks would not make the same exchanges, as when a branch always has a bad index in one rank's part; "
+        "correct that branch, or keep its tensors whole with shard="
+    )
+    return Claim(f"the exchanges {checksum:08x}", UnsupportedError, problem)

@@ -72,8 +72,10 @@ class Reduce(Primitive):
         return cast(b, places.equals(first).where(g, 0).value, grad.dtype)
 
     def factors(self, *tensors: TensorType) -> Iterable[Factor]:
+        """A sum in 16 bits is rounded only once. Its parts might even overflow where it does not."""
+        has_parts = self.op == "add" and tensors[0].dtype not in (DataType.FLOAT16, DataType.BFLOAT16)
         for axis, n in enumerate(tensors[0].shape):
-            if axis not in self.axes or self.op == "add":
+            if axis not in self.axes or has_parts:
                 yield factor(n, axis, PARTIAL if axis in self.axes else axis)
 
     def lower(self, at: Lowering, index: Shape) -> Scalar:

@@ -26,6 +26,10 @@ class External:
     is_listed = True  # in `module.library_calls`
     is_launch = True  # it counts in `module.stats` and in the profile
 
+    def __repr__(self) -> str:
+        """It has no address in it, because ranks compare their functions as text."""
+        return self.name
+
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         """Gives one instance its `function(inputs, outputs, **options)`, which fills the outputs."""
         raise NotImplementedError

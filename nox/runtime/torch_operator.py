@@ -29,6 +29,9 @@ class TorchOperator(External):
     def __init__(self, name: str, arguments: str, open_axes: list[list[int] | None]) -> None:
         self.name, self.arguments, self.open_axes = name, arguments, open_axes
 
+    def __repr__(self) -> str:
+        return f"{self.name}{self.arguments}"
+
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         return functools.partial(self._run, _operator(self.name), *json.loads(self.arguments))
 

@@ -55,15 +55,15 @@ def list_splits(sites: Sites, choice: Choice, kept_whole: set[Value]) -> Iterato
 
 def _parts_read(sites: Sites, choice: Choice, value: Value) -> Iterator[tuple[End, Split]]:
     """The users that read only a part of an input, through any views, each with that part."""
-    for shown in sites.with_views([value]):
+    views = sites.with_views([value])
+    for shown in views:
         for end in sites.users[shown]:
             split, source = placement(choice.ways, end), shown
             while isinstance(split, Split) and source is not value:
                 site, place = sites.makers[source]
-                way = next(filter(None, (each.way_with(place, split) for each in site.factors)), (WHOLE,))
-                split, source = way[0], site.operands[0]
-                if source is not value and source not in sites.makers:
-                    split = WHOLE
+                way = next(filter(None, (each.way_with(place, split) for each in site.factors)), None)
+                operand, source = next((i, x) for i, x in enumerate(site.operands) if x in views)
+                split = way[operand] if way else WHOLE
             if isinstance(split, Split):
                 yield end, split
 

@@ -263,8 +263,8 @@ class _Emitter:
 
 
 def _is_urgent(node: Node) -> bool:
-    """Whether what it reads must not wait in a bucket."""
-    return not isinstance(node.op, Primitive) or isinstance(node.op, Templated)
+    """Whether what it reads must not wait in a bucket. A check of indices must stay ahead of later effects."""
+    return not isinstance(node.op, Primitive) or isinstance(node.op, Templated) or _can_fail(node)
 
 
 def _can_fail(outer: Node) -> bool:

@@ -50,4 +50,4 @@ class Crew:
 
 
 def _has_broken_up(message):
-    return message.startswith(("crash", "hang", "DeviceError", "RuntimeError"))
+    return message.startswith(("crash", "hang", "RuntimeError")) or "lost the other" in message

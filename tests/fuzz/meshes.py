@@ -11,12 +11,12 @@ from torch import distributed
 
 import nox
 from nox import symbolic as S
+from nox.codegen.agreements import effects_of
 from nox.compiler import pipeline
 from nox.ir.control import If, Loop
 from nox.ir.graph import Function
 from nox.ops.collectives import Collective
 from nox.ops.splits import PARTIAL, WHOLE, Split
-from nox.runtime import program as P
 from nox.sharding import choice, costs, partition, splitting
 from nox.sharding.sites import can_be_dealt
 from tests.fuzz import checks
@@ -49,7 +49,7 @@ def _compile(mesh, case, reached, graph, **options):
                 in_place = in_place - {refused[2]}
                 reached["refused updates in place"] += 1
     sequences = [None] * mesh.size()
-    distributed.all_gather_object(sequences, list(map(sequence, forms)), mesh.get_group())
+    distributed.all_gather_object(sequences, list(map(_effects, forms)), mesh.get_group())
     assert all(each == sequences[0] for each in sequences), "the ranks differ:\n" + "\n".join(map(str, sequences))
     reached.update(found, pins=len(pins))
     reached["updates in place"] += len(in_place)
@@ -146,24 +146,13 @@ def _is_collective(node):
     return isinstance(node.op, Collective)
 
 
-def sequence(form):
-    """The collectives, agreements and other effects of a function or a version, nested as its blocks are."""
+def _effects(form):
+    """Those of a version, or of the function that the reference back end evaluates."""
 
     def of_nodes(region):
         for node in region.nodes:
-            if node.op.regions and node.has_effect:
-                yield node.op.label, [list(of_nodes(part)) for part in node.op.regions]
-            elif node.has_effect:
-                yield node.op.label, [str(x.dtype) for x in node.inputs]
+            if node.has_effect:
+                inner = [list(of_nodes(part)) for part in node.op.regions]
+                yield node.op.label, inner or [str(x.dtype) for x in node.inputs]
 
-    def of_steps(steps):
-        for step in steps:
-            inner = [list(of_steps(block)) for block in P.blocks(step)]
-            if isinstance(step, P.Call) and step.external.has_effect:
-                yield step.name, [str(x.dtype) for x in step.inputs]
-            elif isinstance(step, P.Branch | P.Repeat | P.Commit) and any(inner):
-                yield type(step).__name__, inner
-            else:
-                yield from (each for block in inner for each in block)
-
-    return list(of_nodes(form.body) if isinstance(form, Function) else of_steps(form.steps))
+    return list(of_nodes(form.body) if isinstance(form, Function) else effects_of(form.steps))
