@@ -40,7 +40,7 @@ def _compile(mesh, case, reached, graph, **options):
                 module = nox.compile(graph, mesh=mesh, shard=pins, **options)
             break
         except nox.NoxError as error:
-            refused = re.search(r"shard (?:names|cannot split) '(.*?)'|'(\w+)' cannot be updated in place", str(error))
+            refused = re.search(r"shard (?:names|cannot split) '(.+?)'|'(\w+)' cannot be updated in place", str(error))
             if not refused:
                 raise
             if refused[1]:
@@ -57,8 +57,10 @@ def _compile(mesh, case, reached, graph, **options):
 
 
 def _pins(rng, case, graph):
-    constants = (x for part in graph.walk() for op in part.ops for x in op.inputs if x.producer is None)
-    named = {x.name: len(x.shape) for x in (*case.inputs[3:], *constants) if getattr(x, "role", "") != "constant"}
+    used = {x.name for part in graph.walk() for op in part.ops for x in op.inputs}
+    weights = [op.outputs[0] for part in graph.walk() for op in part.ops if op.type == "constant"]
+    tensors = (*(x for x in case.inputs if x.role != "constant"), *weights)
+    named = {x.name: len(x.shape) for x in tensors if x.name in used}
     return {name: rng.choice([None, *range(n), *range(n)]) for name, n in named.items() if n and rng.random() < 0.3}
 
 

@@ -27,6 +27,7 @@ class Fault:
 
 
 _in_gradient = functools.partial(Fault, tests="test_random_gradients.py -k reference")
+_in_split = functools.partial(Fault, tests="test_random_splits.py -k reference")
 
 FAULTS = [
     Fault(
@@ -82,6 +83,18 @@ FAULTS = [
         "nox/memory/sizes.py",
         "max(self._search(buffer.numel), 0)",
         "max(self._search(buffer.numel) - 1, 0)",
+    ),
+    _in_split(
+        "split: every rank adds a whole tensor to a partial sum",
+        "nox/ops/collectives.py",
+        "placement == PARTIAL and self.rank > 0",
+        "placement == PARTIAL and self.rank > 1",
+    ),
+    _in_split(
+        "split: gathered parts are joined, though they were dealt in turn",
+        "nox/ops/collectives.py",
+        "views.move_axis(b, x, 0, axis + 2)",
+        "views.move_axis(b, x, 0, axis + 1)",
     ),
     _in_gradient(
         "gradient: equal operands of a maximum each get all of it",
