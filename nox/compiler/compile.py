@@ -62,8 +62,8 @@ def compile(
         mesh: A one-dimensional `DeviceMesh`. Each of its ranks compiles its own part, and all call it together.
         shard: With a mesh, the axis along which to split some inputs, states or weights, or None to keep one whole.
     """
-    options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
     with Mesh.of(mesh, shard).compiling() as team:
+        options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
         require_threads(threads)
         job = Job.of(freeze(graph), team.placed(options), gears, to_build=True, split=team.request(graph))
         (compiled,) = team.built([job])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,8 +66,9 @@ class Module:
         eager: bool = True,
         ranks: Ranks | None = None,
     ) -> None:
-        require_threads(threads)
         self._ranks = ranks if compiled.executable.sharding else None
+        with self._together():
+            require_threads(threads)
         self.compiled, self._domain = compiled, domain
         self._aliases, self._threads, self._arena = aliases, threads, arena
         self._signature = compiled.executable.signature
@@ -75,7 +77,8 @@ class Module:
         self._permuted = [spec.name for spec in self._signature.outputs if spec.channels_last]
         self._instance: Instance | None = None
         try:
-            self._load()
+            with self._together():
+                self._load()
         except DeviceError:
             if eager:  # a module that was built for other hardware can still be inspected
                 raise
@@ -97,7 +100,12 @@ class Module:
                 return [named[name] for name in self._input_names]
             except KeyError:
                 pass
-        return in_order(self._signature.inputs, args, named)
+        with self._together():
+            return in_order(self._signature.inputs, args, named)
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        """For what may fail on one rank alone, while the others go on to an agreement."""
+        return self._ranks.together() if self._ranks else contextlib.nullcontext()
 
     def _run(self, arguments: Sequence[Any], out: Any) -> Outputs:
         outputs = Outputs(zip(self._output_names, (self._instance or self._load())(arguments, out)))
@@ -306,7 +314,8 @@ class State(MutableMapping[str, torch.Tensor]):
 
     def update(self, other: Any = (), /, **named: Any) -> None:
         """Assigns all of these, or if one is refused, none."""
-        self._instance.write_state({self._place(name): value for name, value in dict(other, **named).items()})
+        with self._instance.together():
+            self._instance.write_state({self._place(name): value for name, value in dict(other, **named).items()})
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

@@ -38,7 +38,8 @@ class _Item:
 
 def write_report(compiled: Compiled, profile: Profile | None, path: str | os.PathLike[str]) -> Path:
     executable, plan = compiled.executable, compiled.plan
-    launches = _launches(compiled.program)
+    sharding, launches = executable.sharding, _launches(compiled.program)
+    signature = sharding.whole(executable.signature) if sharding else executable.signature
     covers = launches or [(part.name, part.ops) for part in compiled.kernels]
     nodes = _numbered("node", (name for _, ops in covers for name in ops))
     kernels = _numbered("kernel", (name for name, _ in covers))
@@ -63,8 +64,10 @@ def write_report(compiled: Compiled, profile: Profile | None, path: str | os.Pat
         "templates/report.html.j2",
         title=compiled.name,
         version=nox.__version__,
-        facts=executable.signature.facts(),
+        facts=signature.facts(),
         plan=plan,
+        sharding=sharding,
+        node_of=nodes,
         pictures={device: _picture(plan, device, buffers) for device, size in plan.arena_bytes.items() if size},
         nodes=list(nodes.values()),
         kernels=sorted(kernels.values(), key=lambda kernel: -kernel.seconds),

@@ -101,6 +101,10 @@ class Instance:
         """What else the generated module and its external calls find in `code`."""
         return {}
 
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around work whose errors other processes must learn of."""
+        return contextlib.nullcontext()
+
     def instantiate(self, instantiate: Callable[..., Any]) -> None:
         """Runs calls by the generated module's function of this name, or by an evaluator's."""
         itself: Any = weakref.proxy(self)  # a cycle would keep the arena alive

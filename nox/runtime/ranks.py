@@ -11,7 +11,7 @@ import signal
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,7 @@ class Ranks:
         self.device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
         self._lock = threading.RLock()
         self._is_interrupted = self._is_settled = self._is_together = False
+        self._postponed: Exception | None = None
         self._loss: str | None = None  # why the group cannot be used any more
 
     @classmethod
@@ -84,10 +85,20 @@ class Ranks:
             Started(self, lambda: self.group.broadcast(own.view(-1).view(torch.uint8), 0)).wait()
         return own.to(tensor.device)
 
+    @contextlib.contextmanager
+    def seeded_alike(self, devices: Collection[torch.device]) -> Iterator[None]:
+        """Inside, torch's generators give all ranks the same numbers, which follow from rank 0's."""
+        seed, gpus = int(self.first(torch.randint(2**62, ()))), [x.index for x in devices if x.type == "cuda"]
+        with torch.random.fork_rng(gpus):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+                generator.manual_seed(seed)
+            yield
+
     def objects(self, own: Any) -> list[Any]:
         """Every rank's small Python object."""
         found: list[Any] = [None] * self.count
-        with self.transport():
+        on_gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        with self.transport(), on_gpu:  # torch sends objects from the current GPU
             distributed.all_gather_object(found, own, self.group)
         return found
 
@@ -106,7 +117,7 @@ class Ranks:
             is_main = threading.current_thread() is threading.main_thread()
             defers = defers_interrupts and is_main and handler is signal.default_int_handler
             try:
-                self._is_together, self._is_settled = True, False
+                self._is_together, self._is_settled, self._postponed = True, False, None
                 if defers:
                     signal.signal(signal.SIGINT, lambda *_: setattr(self, "_is_interrupted", True))
                 yield
@@ -128,6 +139,9 @@ class Ranks:
         """
         if self._is_interrupted:
             raise KeyboardInterrupt
+        if error := self._postponed:
+            self._postponed = None
+            raise error
         exact, summary = _summarised(tensors)
         self._is_settled = True
         self._compare([*claims, Claim(exact, InputError, _OTHER_VALUES)], summary, None)
@@ -154,6 +168,14 @@ class Ranks:
                 shown = f": rank 0 has {theirs[0]}, and rank {other} has {theirs[other]}"
                 raise claim.error(claim.problem + ("" if claim.problem is _OTHER_VALUES else shown))
         raise DeviceError("the ranks are at different steps; every rank must make the same calls in the same order")
+
+    def postpone(self, error: Exception) -> None:
+        """For an error that arises between two collectives. The next agreement raises it."""
+        self._postponed = self._postponed or error
+
+    def leave(self, error: Exception) -> None:
+        """For one after which this rank cannot reach the next agreement. The others wait until the group's timeout."""
+        self._loss = f"rank {self.rank} could not finish a call; start all ranks again ({error})"
 
     def require_alive(self) -> None:
         if self._loss:

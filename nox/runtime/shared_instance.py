@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ import torch
 
 from nox.errors import DeviceError, ShapeError
 from nox.runtime import randomness
-from nox.runtime.arguments import as_tensor
+from nox.runtime.arguments import as_tensor, torch_device
 from nox.runtime.executable import Executable
 from nox.runtime.instance import Instance
 from nox.runtime.ranks import Claim, Ranks
+from nox.runtime.results import Results
 
 
 class SharedInstance(Instance):
@@ -32,6 +34,12 @@ class SharedInstance(Instance):
                     f"the module is for rank {self.sharding.rank} of {self.sharding.ranks}, "
                     f"but this is rank {ranks.rank} of {ranks.count}; compile it again for this mesh"
                 )
+            own = set(map(torch_device, executable.binaries))
+            if ranks.device.type == "cuda" and own and ranks.device not in own:
+                raise DeviceError(
+                    f"the module runs on {list(executable.binaries)}, but the mesh exchanges only tensors on "
+                    f"{ranks.device}; leave out device=, or give a mesh of that kind of device"
+                )
             super().__init__(executable, threads, arenas)
             ranks.agree([same_program(self.sharding.checksum)], is_last=True)
             if randomness.KEY in self._initial:
@@ -39,6 +47,9 @@ class SharedInstance(Instance):
 
     def services(self) -> dict[str, Any]:
         return {"ranks": self.ranks}
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        return self.ranks.together()
 
     def __call__(self, arguments: Sequence[Any], out: Any = None) -> Sequence[torch.Tensor]:
         with self.ranks.together():
@@ -48,10 +59,11 @@ class SharedInstance(Instance):
         forward, dims = super()._bind(key)
         bound = ", ".join(f"{sym} = {n}" for sym, n in zip(self.signature.values, dims))
         claims = [
-            self.doing("a first call" if None in key else "a call"),
+            self.doing(f"a call with {key.count(None)} fresh states" if None in key else "a call"),
             Claim(bound, ShapeError, "the ranks were given different shapes"),
         ]
-        agreeing = functools.partial(_agreeing, self.ranks, claims, self.claims, len(self.signature.inputs), forward)
+        count = len(self.signature.inputs)
+        agreeing = functools.partial(_agreeing, self.ranks, claims, self.claims, count, self._results, forward)
         self._bindings[key] = agreeing, dims
         return self._bindings[key]
 
@@ -88,7 +100,27 @@ def same_program(checksum: str) -> Claim:
 
 
 def _agreeing(
-    ranks: Ranks, claims: Sequence[Claim], more: Sequence[Claim], count: int, forward: Any, *arguments: Any
+    ranks: Ranks,
+    claims: Sequence[Claim],
+    more: Sequence[Claim],
+    count: int,
+    results: Results,
+    forward: Any,
+    *arguments: Any,
 ) -> Any:
     ranks.agree([*claims, *more], arguments[:count])
-    return forward(*arguments)
+    *given, new_output = arguments
+    return forward(*given, functools.partial(_new_output, ranks, results, new_output))
+
+
+def _new_output(ranks: Ranks, results: Results, new: Any, index: int, shape: Sequence[int]) -> Any:
+    """It may be called between two collectives, where a rank must not raise on its own."""
+    try:
+        try:
+            return new(index, shape)
+        except ShapeError as error:  # a tensor of `out` does not fit
+            ranks.postpone(error)
+            return results.new(index, shape)
+    except DeviceError as error:
+        ranks.leave(error)
+        raise

@@ -33,7 +33,16 @@ class TorchOperator(External):
         return f"{self.name}{self.arguments}"
 
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
-        return functools.partial(self._run, _operator(self.name), *json.loads(self.arguments))
+        operator = _operator(self.name)
+        run = functools.partial(self._run, operator, *json.loads(self.arguments))
+        if not (ranks := code.get("ranks")) or torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+            return run
+
+        def draw_alike(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+            with ranks.seeded_alike({x.device for x in (*inputs, *outputs)}):
+                run(inputs, outputs)
+
+        return draw_alike
 
     def _run(
         self, operator: Any, args: Any, kwargs: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]

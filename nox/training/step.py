@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -71,7 +70,8 @@ class Step(Module):
         return archive.Contents(self._snapshot(), lambda: self.domain, {})
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> Path:
-        return Module(self._snapshot(), self._domain, {}, eager=False).export_c(folder, name)
+        compiled = self.compiled if self._ranks else self._snapshot()  # a split one is refused, with no exchange
+        return Module(compiled, self._domain, {}, eager=False).export_c(folder, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_whole()
@@ -97,8 +97,7 @@ class Step(Module):
             Instance.write_state(instance, {self._places[name]: x for name, x in values.items()})
             self._settings = self._variables.settings()
         if isinstance(instance, SharedInstance):
-            problem = "the ranks' optimizers have different settings, but need the same scheduler"
-            instance.claims[:] = [Claim(str(self._variables.settings()), InputError, problem)]
+            instance.claims[:] = [self._same_settings()]
         was_ahead, self._is_ahead = self._is_ahead, True  # Ctrl-C may come when the step is already done
         try:
             outputs = super()._run(arguments, out)
@@ -131,8 +130,9 @@ class Step(Module):
             self._watch.accept()
             self._is_ahead = False
 
-    def _together(self) -> contextlib.AbstractContextManager[None]:
-        return self._ranks.together() if self._ranks else contextlib.nullcontext()
+    def _same_settings(self) -> Claim:
+        problem = "the ranks' optimizers have different settings, but need the same scheduler"
+        return Claim(str(self._variables.settings()), InputError, problem)
 
     def _of_first_rank(self, purpose: str, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """As under torch's DistributedDataParallel, ranks that were seeded differently still train one model."""
@@ -153,6 +153,9 @@ class Step(Module):
 
     def _snapshot(self) -> Compiled:
         """The compiled step, with the present state as its initial one."""
+        if self._ranks:
+            with self._together():
+                self._ranks.agree([self._ranks.doing("a copy of a step"), self._same_settings()], is_last=True)
         held = dict(self.state) if self._instance else {name: x.clone() for name, x in self._variables.read()}
         initial = {name: x.cpu().contiguous() for name, x in (held | self._new_settings()).items()}
         executable = self.compiled.executable

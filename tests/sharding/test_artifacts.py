@@ -60,6 +60,9 @@ def use_every_feature(mesh, path):
     before = dict(module.state)
     assert any(kernel.name.startswith("all_") for kernel in module.profile([torch.ones(2, 4)], 1).kernels)
     torch.testing.assert_close(dict(module.state), before)
+    page = module.report(path / f"{mesh.get_rank()}.html").read_text()
+    assert "<td>cache</td><td>state</td><td>float32[length, 7]</td><td>a part of axis 1</td><td>shard= pins" in page
+    assert f"<td>{module.plan.collectives[0].kind}</td>" in page.partition('id="collectives"')[2]
     arena = torch.empty(1 << 16, dtype=torch.uint8)
     assert_as_whole(nox.compile(cache_graph(), mesh=mesh, shard=SHARD, debug=True, arena=arena))
     for refused in (pickle.dumps, copy.deepcopy, lambda m: m.export_c(path / "c")):
