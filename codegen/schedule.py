@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -54,6 +54,13 @@ def schedule(
         version = with_poison(version.renamed(placed)) if debug else version.renamed(placed)
         for target in targets.values():
             target.begin(version, signature)
-        return replace(version, steps=tuple(block(version.steps)))
+        return replace(version, steps=tuple(_checking_once(block(version.steps))))
 
     return Program(name, signature, tuple(map(finished, versions)), placement.plan.thread_scratch_bytes, debug)
+
+
+def _checking_once(steps: Iterable[Step]) -> Iterator[Step]:
+    """Of two checks in a row the second finds nothing, but would make the host wait for a GPU again."""
+    for before, step in itertools.pairwise((None, *steps)):
+        if step and not (isinstance(before, P.CheckFaults) and before.may_wait and isinstance(step, P.CheckFaults)):
+            yield step

@@ -115,7 +115,8 @@ class _Printer:
             case P.Call():
                 return self._call(step)
             case P.Wait():
-                return [f"{self._started()}.popleft().wait()"]
+                awaited = one_line(", ".join(buffer.name for buffer in step.outputs), 60)
+                return [f"{self._started()}.popleft().wait(){f'  # for {awaited}' if awaited else ''}"]
             case P.Run():
                 return self._run(step)
             case P.NativeRun():
@@ -161,13 +162,13 @@ class _Printer:
         return ["", "def change_state():", *indented(body), "", f"{commit}({', '.join(arguments)})"]
 
     def _call(self, step: P.Call) -> list[str]:
-        stem = f"{step.external.library.lower()}_{step.name}"
+        stem = step.name if step.external.is_collective else f"{step.external.library.lower()}_{step.name}"
         function = self._at_load(stem, f"externals[{self._externals.index(step.external)}]")
         arguments = [f"[{', '.join(map(self._view, views))}]" for views in (step.inputs, step.outputs)]
         arguments += [f"{name}={self._shape(dims)}" for name, dims in step.options.items()]
         line = f"{function}({', '.join([*arguments, *(f'{name}={value}' for name, value in step.flags.items())])})"
         line = f"{self._started()}.append({line})" if step.is_started else line
-        return [*comment(step.origin, step.external.library), line]
+        return [*comment(step.origin, step.external.remark or step.external.library), line]
 
     def _started(self) -> str:
         return self._at_load("started", "code['started']")

@@ -63,7 +63,7 @@ class Mesh:
         compiled = pipeline.build(jobs)
         if self.ranks:
             claims = [same_program(job.parted.sharding.checksum) for job in jobs if job.parted]
-            self.ranks.agree([*claims, _same_effects(compiled)], is_last=True)
+            self.ranks.agree([self.ranks.doing("a compilation"), *claims, _same_effects(compiled)], is_last=True)
         return compiled
 
 

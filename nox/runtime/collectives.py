@@ -28,6 +28,7 @@ class Agreement(External):
     """Raises if another rank has an error."""
 
     name, library, has_effect, is_listed, is_launch = "agree", "ranks", True, False, False
+    remark = "If any rank has met an error, all raise it here."
 
     def __init__(self, is_last: bool = False) -> None:
         self.is_last = is_last

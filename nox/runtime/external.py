@@ -17,6 +17,7 @@ class External:
 
     name: str  # in the profile and in `module.library_calls`
     library = ""  # for the reader of the generated module
+    remark = ""  # what that reader is told at each call, if not the library
     device: str | None = None  # set if it only enqueues work there, so that it can lie among that device's launches
     has_effect = False  # it then runs where it stands, and only if no earlier kernel has noted a fault
     can_start = False  # its function then returns at once, with something whose `wait()` completes the work

@@ -41,7 +41,7 @@ class SharedInstance(Instance):
                     f"{ranks.device}; leave out device=, or give a mesh of that kind of device"
                 )
             super().__init__(executable, threads, arenas)
-            ranks.agree([same_program(self.sharding.checksum)], is_last=True)
+            ranks.agree([ranks.doing("a new instance"), same_program(self.sharding.checksum)], is_last=True)
             if randomness.KEY in self._initial:
                 self._initial[randomness.KEY] = ranks.first(self._initial[randomness.KEY])
 

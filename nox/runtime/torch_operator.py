@@ -34,7 +34,8 @@ class TorchOperator(External):
 
     def load(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         operator = _operator(self.name)
-        run = functools.partial(self._run, operator, *json.loads(self.arguments))
+        args, kwargs = json.loads(self.arguments)
+        run = functools.partial(self._run, operator, args, kwargs)
         if not (ranks := code.get("ranks")) or torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
             return run
 
