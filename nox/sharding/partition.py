@@ -198,6 +198,8 @@ class _Emitter:
         nexts = set(body.results[count:])
         may_wait = _leading_to(body.nodes, lambda node: not nexts.isdisjoint(node.outputs)) | nexts
         may_wait -= _leading_to(body.nodes, _is_urgent)
+        if any(node.has_effect for node in body.nodes):  # a check of indices must stay ahead of later effects
+            may_wait -= _leading_to(body.nodes, _can_fail)
         filling, waiting, unfinished = _Bucket(), set[Value](), list[Callable[[], None]]()
 
         def emit(node: Node, bucket: _Bucket, takes_sums: bool) -> None:
@@ -263,8 +265,8 @@ class _Emitter:
 
 
 def _is_urgent(node: Node) -> bool:
-    """Whether what it reads must not wait in a bucket. A check of indices must stay ahead of later effects."""
-    return not isinstance(node.op, Primitive) or isinstance(node.op, Templated) or _can_fail(node)
+    """Whether what it reads must not wait in a bucket."""
+    return not isinstance(node.op, Primitive) or isinstance(node.op, Templated)
 
 
 def _can_fail(outer: Node) -> bool:

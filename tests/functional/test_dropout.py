@@ -94,4 +94,4 @@ def test_a_torch_model_drops_weights_inside_the_kernel(is_fused):
     (found,) = module(q, k, v).values()
     torch.testing.assert_close(found, (q @ k.mT / 8**0.5).softmax(-1) * (found != 0) / 0.75)
     assert (found == 0).float().mean() == pytest.approx(0.25, abs=0.03)
-    assert [kernel.name for kernel in module.kernels if "dropout" in kernel.name] == ["attention_dropout_kernel"]
+    assert module.kernels[0].name.startswith("attention") and module.plan.arena_bytes["cpu"] < 30 * 40  # no mask

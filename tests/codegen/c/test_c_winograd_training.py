@@ -10,7 +10,7 @@ import nox
 from tests.support import K, M, N, trace
 
 CHANNELS, FILTERS = 80, 144  # neither is whole blocks
-SIZES = {"tiles of 2": (20, 2), "filters by task": (4, 14), "filters once": (9, 30)}  # the largest batch and side
+SIZES = {"tiles of 2": (12, 4), "filters by task": (4, 14), "filters once": (9, 30)}  # the largest batch and side
 
 
 @functools.cache
