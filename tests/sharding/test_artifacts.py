@@ -121,7 +121,9 @@ def refuse_load(mesh, path, error, text):
 
 
 def test_an_artifact_that_does_not_fit_is_refused_on_all_ranks(tmp_path):
-    on_ranks(2, save, path := tmp_path / "m.nox")
+    on_ranks(3, save, path := tmp_path / "m.nox")
+    on_ranks(2, save, path)
+    assert names_in(path) == ["manifest.json", "rank0", "rank1"]
     on_ranks(2, save, other := tmp_path / "other.nox")
     for given in (path, path / "rank0"):
         with pytest.raises(nox.InputError, match=r"saved for 2 ranks.*mesh="):
