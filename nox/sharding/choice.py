@@ -3,7 +3,8 @@
 A split of one factor spreads through the rules of its neighbours as far as it needs no exchange. Such a *family* is,
 for example, all that has an attention's heads, or all that has the batch. A minimum cut trims a family to the part
 that pays. There are two strategies, which take the families that split weights or those that do not, each in the order
-of what it sends for what it saves. The cheaper strategy wins.
+of what it sends for what it saves. The cheaper strategy wins. With a key-value cache only the first is tried, because
+the second would leave all of the cache on each rank.
 """
 
 from __future__ import annotations
@@ -57,7 +58,8 @@ def choose(costs: Costs, pins: Sequence[Pin], splits_batch: bool) -> Choice:
         chooser.pin(start, pin)
     families = list(chooser.families(start.ways))
     choices = []
-    for splits_weights in (False,) if splits_batch else (False, True):
+    keeps_cache = any(isinstance(cache.owner, str) for cache in costs.sites.caches.values())
+    for splits_weights in (False,) if splits_batch else (True,) if keeps_cache else (False, True):
         choices.append(choice := Choice(dict(start.ways), dict(start.reasons)))
         own = _Chooser(replace(costs, gathers_outputs_freely=not splits_weights), kept_whole)
         own.improve(choice, [x for x in families if own.splits_weights(x) == splits_weights])
@@ -108,8 +110,9 @@ class _Chooser:
                     yield family
 
     def splits_weights(self, family: Ways) -> bool:
-        split = (x for site, way in family.items() for x, each in zip(site.values, way) if isinstance(each, Split))
-        return any(map(self._sites.is_weight, split))
+        """Along a symbolic axis, such as its batch, a state is only read in parts, and not held in parts."""
+        splits = (pair for site, way in family.items() for pair in zip(site.values, way) if isinstance(pair[1], Split))
+        return any(self._sites.is_weight(x) and isinstance(x.shape[each.axis], int) for x, each in splits)  # type: ignore[union-attr]
 
     def pin(self, choice: Choice, pin: Pin) -> None:
         """The tensor's users take its split if they can, and the family that follows from it is trimmed as any is."""

@@ -6,6 +6,7 @@ same everywhere, so that every rank, and a plan on paper, makes the same choice.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _SENT_BYTE = 100
 _START_BYTES = 32 << 10  # could be sent while one collective starts
 _HELD_BYTE = 18  # in a small model
 _LARGE_MODEL_BYTES = 2**30  # each that a model has adds that price again: in a large one, memory is what counts
+_MOVED_CACHE = 1e15  # no gain pays for it, because the cache could not be appended to in place any more
 _UNEVENNESS = 0.25  # how much of the busiest rank's surplus counts
 
 Ways = Mapping[Site, Way]
@@ -57,19 +59,13 @@ class Costs:
         return min(statistics.median([*map(self._bytes, self._results)] or [4]) / 4, _START_BYTES)
 
     @cached_property
-    def _typical_share(self) -> float:
-        """Of the largest call's size."""
-        return statistics.median(
-            [self.sites.typical_bytes(x) / max(self.sites.max_bytes(x), 1) for x in self._results] or [1]
-        )
-
-    @cached_property
     def _results(self) -> list[Value]:
         return [x for site in self.sites.all if site.node and site.is_heavy for x in site.results]
 
     def _bytes(self, value: Value) -> float:
-        """More than in a typical call for a tensor that grows faster than most, as attention's scores do."""
-        return max(self.sites.typical_bytes(value), self.sites.max_bytes(value) * self._typical_share)
+        """More than in a typical call for a tensor that grows faster than its dims, as attention's scores do."""
+        share = math.prod(map(self.sites.typical_share, S.ordered(S.symbols(value.type.numel))))
+        return max(self.sites.typical_bytes(value), self.sites.max_bytes(value) * share)
 
     def gain(self, site: Site, way: Way) -> float:
         """What a rank saves at a site. An uneven split counts little less, or it would lose to more exchanges."""
@@ -82,6 +78,8 @@ class Costs:
     def exchange(self, value: Value, source: Placement, target: Placement | None) -> float:
         if target is None:
             return 0
+        if value in self.sites.caches:
+            return _MOVED_CACHE
         sent = self._bytes(value) * sent_share(kind_of(source, target), self.ranks) + self._start_bytes
         return sent * _SENT_BYTE * self.sites.repeats.get(value, 1)
 

@@ -22,7 +22,7 @@ from nox.ops.elementwise import full
 from nox.ops.indexing import Concat
 from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
 from nox.ops.splits import PARTIAL, WHOLE, Part, Placement, Split, Way
-from nox.passes.kv_caches import find_caches, require_capacity
+from nox.passes.kv_caches import require_capacity
 from nox.sharding.costs import Ways, placement, target_of
 from nox.sharding.sites import Sites
 from nox.symbolic import Sym
@@ -56,7 +56,7 @@ class _Emitter:
     def __init__(self, sites: Sites, ways: Ways, member: Member) -> None:
         self._sites, self._ways, self._member, self._whole = sites, ways, member, sites.function
         self._of_nodes = {site.node: site for site in sites.all if site.node}
-        self._caches = find_caches(self._whole)
+        self._caches = sites.caches
         self.exchanges: dict[Collective, Exchanged] = {}
 
     def function(self) -> Function:

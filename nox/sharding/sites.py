@@ -14,6 +14,7 @@ from nox.ops.elementwise import Cast
 from nox.ops.indexing import Gather
 from nox.ops.primitive import Decoder, Primitive, Templated, ViewPrimitive
 from nox.ops.splits import Along, Factor, common_axes, factor
+from nox.passes.kv_caches import find_caches
 from nox.symbolic import Dim, Sym
 
 _ELEMENT_WORK = 4  # operations that one element of a pass over memory takes as long as
@@ -54,7 +55,9 @@ class Sites:
         self.users: dict[Value, list[End]] = defaultdict(list)
         self.repeats: dict[Value, float] = {}  # how often a typical call makes a value, if more than once
         self.held_whole: set[Value] = set()  # states whose users may still take parts of them
-        self._typical: dict[Sym, int] = {}
+        self.caches = find_caches(function)
+        lengths = (x.shape[cache.members[x]] for x, cache in self.caches.items())
+        self._typical = {n: min(-(-n.hi // 2), _LONGEST_TYPICAL) for n in lengths if isinstance(n, Sym)}  # half full
         body, given, count = function.body, len(function.input_names), len(function.output_names)
         self.outputs = set(body.results[:count])
         self._states = set(body.params[given:])
@@ -70,6 +73,10 @@ class Sites:
             low, high = max(sym.lo, 1), max(min(sym.hi, _LONGEST_TYPICAL), 1)
             self._typical[sym] = min(round(low * (high / low) ** (1 / 3)), sym.hi)
         return max(S.evaluate(dim, self._typical), 1)
+
+    def typical_share(self, sym: Sym) -> float:
+        """Of its greatest value."""
+        return self.typical(sym) / max(sym.hi, 1)
 
     def typical_bytes(self, value: Value) -> int:
         return self.typical(value.type.numel) * value.dtype.itemsize
@@ -156,7 +163,10 @@ class Sites:
         for alike in views.values():
             layouts = list(map(_layout, alike))
             factors = (Factor(key[1], tuple(Along(each[key]) for each in layouts)) for key in layouts[0])
-            self._add([], alike, factors, held_bytes=self.max_bytes(alike[0]))
+            users = (end.site for x in self.with_views(alike) for end in self.users[x])
+            rereads = sum(self.repeats[x.results[0]] - 1 for x in users if x.node and x.is_heavy)  # as in decoding
+            work = _ELEMENT_WORK * self.typical(alike[0].type.numel) * rereads
+            self._add([], alike, factors, work=work, held_bytes=self.max_bytes(alike[0]))
 
 
 def can_be_dealt(size: Dim) -> bool:
