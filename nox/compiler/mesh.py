@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from nox.codegen.agreements import effects_of
 from nox.codegen.target import Options
 from nox.compiler import pipeline
@@ -54,10 +56,7 @@ class Mesh:
         return replace(options, device=str(self.ranks.device)) if self.ranks and is_on_gpu else options
 
     def request(self, graph: Graph, trained: Mapping[str, Collection[str]] | None = None) -> Request:
-        tensors = (x for part in graph.walk() for op in part.ops for x in op.inputs) if self.shard else ()
-        values = ((x.name, graph.declare(x) if x.is_declared else x.value) for x in tensors)
-        weights = {name: x.constant for name, x in values if x is not None and x.constant is not None}
-        return Request(self.member, self.shard, weights, trained)
+        return Request(self.member, self.shard, weights_by_name(graph) if self.shard else {}, trained)
 
     def built(self, jobs: Sequence[Job]) -> list[Compiled]:
         compiled = pipeline.build(jobs)
@@ -76,3 +75,10 @@ def _same_effects(compiled: Sequence[Compiled]) -> Claim:
         "correct that branch, or keep its tensors whole with shard="
     )
     return Claim(f"the exchanges {checksum:08x}", UnsupportedError, problem)
+
+
+def weights_by_name(graph: Graph) -> dict[str, torch.Tensor]:
+    """The constants that `shard` may name."""
+    tensors = (x for part in graph.walk() for op in part.ops for x in op.inputs)
+    values = ((x.name, graph.declare(x) if x.is_declared else x.value) for x in tensors)
+    return {name: x.constant for name, x in values if x is not None and x.constant is not None}

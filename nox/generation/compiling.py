@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import difflib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from nox.compiler.compile import compile_together
-from nox.errors import InputError
+from nox.compiler.mesh import Mesh, weights_by_name
+from nox.errors import InputError, UnknownNameError
 from nox.generation import models, stand_in
 from nox.generation.decoding import Limits
 from nox.generation.generator import Generator
@@ -33,6 +36,8 @@ def compile(
     quantize: str | None = None,
     activations: str = "int8",
     fallback: bool = True,
+    mesh: Any = None,
+    shard: Mapping[str, int | None] | None = None,
     **compile_options: Any,
 ) -> Generator:
     """Compiles a decoder, or an encoder with a decoder. Without `dtype` it computes in float32.
@@ -44,32 +49,49 @@ def compile(
         quantize: A scheme of `nox.quantize` that needs no calibration. The cache is then float16.
         activations: For "int8" and "int4", as in `nox.quantize`. "float" is slower, and a little more exact.
         fallback: As in `nox.from_torch`.
+        mesh: As in `nox.compile`. Each rank holds its part of the weights and of the cache, and all generate together.
+        shard: As in `nox.compile`, by the names of the model's parameters, or of a cache such as "cache.0.keys".
         compile_options: Those of `nox.compile`. With `dtype`, the cache has that type too.
     """
-    for name, given in (("context", context), ("batch", batch)):
-        if isinstance(given, bool) or not isinstance(given, int) or given < 1:
-            raise InputError(f"{name} is {given!r}, but must be a positive int")
-    scheme = None if quantize is None else scheme_of(quantize)
-    if scheme and scheme.activations == "static":
-        raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
-    activations = activations if scheme and scheme.activations == "float" else "float"
-    narrow = narrow_type(compile_options.get("dtype"))
-    cache_dtype = narrow.torch if narrow else torch.float16 if quantize else torch.float32
-    model = models.resolve(model)
-    origin = model.name_or_path, model.main_input_name == "input_ids"
-    description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
-    if model.device.type != "cpu":
-        compile_options.setdefault("device", model.device)
-    limits, graphs = _graphs(model, context, batch, bool(quantize), fallback, cache_dtype)
-    del model  # so that a checkpoint that was loaded here goes once it is quantised
-    free_leftovers()
-    if quantize:
-        graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
+    with Mesh.of(mesh, shard).compiling():
+        for name, given in (("context", context), ("batch", batch)):
+            if isinstance(given, bool) or not isinstance(given, int) or given < 1:
+                raise InputError(f"{name} is {given!r}, but must be a positive int")
+        scheme = None if quantize is None else scheme_of(quantize)
+        if scheme and scheme.activations == "static":
+            raise InputError(f"a generator takes no calibration data, which {quantize!r} needs; use 'int8' or 'int4'")
+        activations = activations if scheme and scheme.activations == "float" else "float"
+        narrow = narrow_type(compile_options.get("dtype"))
+        cache_dtype = narrow.torch if narrow else torch.float16 if quantize else torch.float32
+        model = models.resolve(model)
+        origin = model.name_or_path, model.main_input_name == "input_ids"
+        description = (type(model), *copy.deepcopy((model.config, model.generation_config)))
+        if model.device.type != "cpu":
+            compile_options.setdefault("device", model.device)
+        limits, graphs = _graphs(model, context, batch, bool(quantize), fallback, cache_dtype)
+        del model  # so that a checkpoint that was loaded here goes once it is quantised
         free_leftovers()
-    modules = compile_together(graphs, **compile_options)
+        if quantize:
+            graphs = {name: quantize_graph(graph, quantize, activations=activations) for name, graph in graphs.items()}
+            free_leftovers()
+        modules = compile_together(graphs, mesh=mesh, shard=_by_graph(shard, graphs), **compile_options)
     del graphs
     free_leftovers()
     return Generator(modules, limits, *description, models.companions(*origin).get)
+
+
+def _by_graph(shard: Any, graphs: Mapping[str, Graph]) -> dict[str, dict[str, int | None]] | None:
+    """Each pin goes to the graphs that have its tensor."""
+    if not isinstance(shard, Mapping | None):
+        raise InputError(f"shard is {shard!r}, but must be a dict from names to axes, such as {{'cache.0.keys': 1}}")
+    if not shard:
+        return None
+    names = {key: [*graph.state_tensors, *weights_by_name(graph)] for key, graph in graphs.items()}
+    known = list(dict.fromkeys(name for each in names.values() for name in each))
+    if unknown := [name for name in shard if name not in known]:
+        near = difflib.get_close_matches(str(unknown[0]), known) or known[:8]
+        raise UnknownNameError(f"shard names {unknown[0]!r}, which is no weight or cache; there are {near}")
+    return {key: {name: axis for name, axis in shard.items() if name in own} for key, own in names.items()}
 
 
 def _graphs(

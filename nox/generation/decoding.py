@@ -47,7 +47,11 @@ class Decoding:
     def begin(self, length: int) -> None:
         """For a new prompt. Rows from before are no use to it if either has passed the rotary switch."""
         if (switch := self._limits.rotary_switch) and max(length, self._cached.shape[1]) > switch:
-            self._cached = self._cached[:, :0]
+            self.forget()
+
+    def forget(self) -> None:
+        """The next call starts with an empty cache."""
+        self._cached = self._cached[:, :0]
 
     def extend(
         self,
@@ -70,7 +74,7 @@ class Decoding:
         uniforms = uniforms[: limits.context - length + 1]
         if limits.restarts_at_switch and limits.rotary_switch and self._cached.shape[1] <= limits.rotary_switch:
             if length > limits.rotary_switch:
-                self._cached = self._cached[:, :0]
+                self.forget()
             else:
                 uniforms = uniforms[: limits.rotary_switch - length + 1]
         inputs |= {**memory, **self._positions(mask), "is_finished": is_finished, "pad": pad}

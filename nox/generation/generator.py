@@ -64,13 +64,16 @@ class Generator:
     def generate(
         self, inputs: Any = None, attention_mask: Any = None, *, seed: int | None = None, **settings: Any
     ) -> Any:
-        """Takes and returns what the model's own `generate` does. Without `seed`, it draws from torch's generator."""
-        settings |= {"attention_mask": attention_mask} if attention_mask is not None else {}
-        for name in (self.main_input_name, "decoder_input_ids", "attention_mask", "decoder_attention_mask"):
-            if settings.get(name) is not None:
-                settings[name] = _as_batch(name, settings[name])
-        inputs = None if inputs is None else _as_batch(self.main_input_name, inputs)
-        with self._lock:
+        """Takes and returns what the model's own `generate` does. Without `seed`, it draws from torch's generator.
+
+        On a mesh, all ranks call it alike, and rank 0's draws count. Any of them may have a streamer.
+        """
+        with self._lock, self._engine.generating():
+            settings |= {"attention_mask": attention_mask} if attention_mask is not None else {}
+            for name in (self.main_input_name, "decoder_input_ids", "attention_mask", "decoder_attention_mask"):
+                if settings.get(name) is not None:
+                    settings[name] = _as_batch(name, settings[name])
+            inputs = None if inputs is None else _as_batch(self.main_input_name, inputs)
             self._model.generation_config = self.generation_config
             self._engine.random = None if seed is None else torch.Generator().manual_seed(seed)
             try:

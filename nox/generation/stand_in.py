@@ -5,6 +5,7 @@ So each model keeps its defaults and its habits: Whisper's, for one, finds the l
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from nox.errors import DomainError, InputError, UnsupportedError
 from nox.generation import loops
 from nox.generation.decoding import ContextFull, Decoding, Limits, Memory
 from nox.generation.settings import Settings
+from nox.generation.team import Team
 from nox.module.module import Module
 
 _HANDLED = (
@@ -56,7 +58,16 @@ class Engine:
         self._encoder, self._limits = modules.get("encoder"), limits
         self._decoding = Decoding(modules["decoder"], limits)
         self._last: tuple[dict[str, torch.Tensor], _Encoded] | None = None  # the encoder's inputs and results
+        self._team = Team(modules["decoder"].ranks)
         self.random: torch.Generator | None = None
+
+    def generating(self) -> contextlib.AbstractContextManager[None]:
+        """For all of a call of `generate`."""
+        return self._team.generating(self._forget)
+
+    def _forget(self) -> None:
+        self._last = None
+        self._decoding.forget()
 
     def stand_in(self, kind: Any, config: Any) -> Any:
         def sample(_: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
@@ -132,9 +143,16 @@ class Engine:
             steps = loops.stepwise(self._decoding, request, logits_processor, stopping_criteria, config.do_sample, kept)
         self._decoding.begin(int(request.mask.sum(1).max()))
         try:
+            self._team.require_same_request(
+                prompt=request.sequences.masked_fill(~request.mask, -1),
+                max_length=request.max_length,
+                pad=request.pad,
+                settings=settings,
+            )
             for tokens in steps:
                 for step in tokens.unbind(1) if streamer is not None else ():
                     streamer.put(step)
+            self._team.require_same_tokens(request.sequences.masked_fill(~request.mask, -1))
         except ContextFull:
             error = DomainError(
                 f"the context of {self._limits.context} tokens is full, and the text has not ended; ask for fewer "
@@ -185,7 +203,7 @@ class Engine:
         pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         memory = self._memory(inputs["encoder_outputs"]) if self._encoder else {}
         lengths = (each.max_length for each in criteria if hasattr(each, "max_length"))
-        return loops.Request(prompt, mask, memory, min(lengths, default=2**62), pad, self.random)
+        return loops.Request(prompt, mask, memory, min(lengths, default=2**62), pad, self.random, self._team)
 
     def _memory(self, encoded: Any) -> Memory:
         if not isinstance(encoded, _Encoded):
