@@ -121,10 +121,12 @@ def plan(
     """The plan that `compile` would make with the same options. It builds nothing, and needs no arena or device.
 
     `mesh` may be a number of ranks, which needs no processes. The plan is then for rank 0, the largest part.
+    Weights may be meta tensors, which take no memory.
     """
     options = Options(backend, device, arch, debug, dtype, tf32, tune, defer_index_checks)
     team = Mesh.of(mesh, shard, may_be_number=True)
-    return pipeline.plan(Job.of(freeze(graph), team.placed(options), gears, split=team.request(graph)))
+    function = freeze(graph, on_paper=True)
+    return pipeline.plan(Job.of(function, team.placed(options), gears, split=team.request(graph)))
 
 
 def execute_graph(graph: Graph, input_tensors: Mapping[Any, Any] | None = None, **compile_options: Any) -> Outputs:

@@ -16,10 +16,14 @@ from nox.ops.control import state_out_of_range
 from nox.passes.control_edges import respect_edges
 from nox.runtime.signature import channels_last_order
 from nox.symbolic import Sym
+from nox.utils.blanks import WAY_OUT, is_blank
 
 
-def freeze(graph: Graph, with_formats: bool = True) -> Function:
-    """Without formats, inputs and outputs keep the order of axes that the user sees."""
+def freeze(graph: Graph, with_formats: bool = True, on_paper: bool = False) -> Function:
+    """Without formats, inputs and outputs keep the order of axes that the user sees.
+
+    Only a function that is `on_paper` may have weights without data.
+    """
     if not isinstance(graph, Graph):
         raise ModelError(f"expected a nox.Graph, not {type(graph).__name__}; import a model file with nox.load_onnx")
     if graph.parent:
@@ -49,6 +53,8 @@ def freeze(graph: Graph, with_formats: bool = True) -> Function:
             channels_last.add(("output", tensor.name))
             results[i] = views.move_axis(tail, results[i], 1, -1)
     body = Region(tuple(params), (*head.nodes, *graph.builder.nodes, *tail.nodes), tuple(results))
+    if not on_paper:
+        _require_data(graph, body)
     return Function(
         graph.name,
         graph.domain,
@@ -83,6 +89,15 @@ def freeze_subgraph(graph: Graph) -> Function:
         tuple(f"output{i}" for i in range(len(body.results))),
         declared=tuple(value.shape for value in body.params),
     )
+
+
+def _require_data(graph: Graph, body: Region) -> None:
+    used = [*body.results]
+    for node in body.walk():
+        used += [*node.inputs, *(x for region in node.op.regions for x in region.results)]
+    named = [*((x.name, x.constant) for x in used if x.constant is not None), *graph.initial_state.items()]
+    if blanks := [name for name, data in named if is_blank(data)]:
+        raise ModelError(f"the graph has weights without data, such as {blanks[0] or 'a constant'!r}; {WAY_OUT}")
 
 
 def _late_constants(graph: Graph) -> list[Node]:

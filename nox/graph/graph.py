@@ -20,6 +20,7 @@ from nox.ops.external import Custom
 from nox.runtime.external import CustomFunction
 from nox.symbolic import Sym
 from nox.symbolic.domain import Domain, Point
+from nox.utils.blanks import own_copy
 from nox.utils.named import Named
 
 if TYPE_CHECKING:
@@ -279,9 +280,10 @@ class Graph(Recorder):
 
     def _data_for(self, tensor: Tensor, value: Any) -> torch.Tensor:
         """A copy of the value on the CPU, in the type of a declared tensor."""
-        declared, given = self.root.declare(tensor), self.data_of(value).cpu()
-        data = given.to(tensor.dtype.torch, copy=True)
-        if tensor.dtype.is_integer and given.dtype is not data.dtype and not torch.equal(data.double(), given.double()):
+        declared, given = self.root.declare(tensor), self.data_of(value)
+        data = own_copy(given, tensor.dtype.torch)
+        may_round = tensor.dtype.is_integer and given.dtype is not data.dtype and not given.is_meta
+        if may_round and not torch.equal(data.double(), given.cpu().double()):
             raise ShapeError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold its value; round it or widen it")
         return data.reshape((1,) * declared.rank) if data.numel() == 1 == declared.type.numel else data
 

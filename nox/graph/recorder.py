@@ -23,6 +23,7 @@ from nox.symbolic import Dim
 from nox.symbolic.bridge import condition_from_sympy
 from nox.symbolic.domain import Domain
 from nox.symbolic.lazy_sympy import is_sympy
+from nox.utils.blanks import own_copy
 from nox.utils.named import Named, Namer
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Recorder:
         data = self.data_of(x)
         plain_floats = data.dtype is torch.float64 and not hasattr(x, "dtype")
         kind = dtype.torch if dtype else torch.float32 if plain_floats else data.dtype
-        return self.builder.constant(data.to("cpu", kind, copy=True), device)
+        return self.builder.constant(own_copy(data, kind), device)
 
     def extremes_of(self, x: Any) -> list[float]:
         """The least and the greatest value of a number, a dim or an array. A tensor has none."""
@@ -107,7 +108,9 @@ class Recorder:
         if is_dim(x):  # the host computes it as an int64, whatever its bounds
             least, most = DataType.INT64.limits
             return [max(least, min(n, most)) for n in S.bounds(self.dim_of(x))]
-        data = self.data_of(x).cpu()
+        if (data := self.data_of(x)).is_meta:
+            return []
+        data = data.cpu()
         array = (data.float() if data.dtype is torch.bfloat16 else data).numpy()
         return [array.min().item(), array.max().item()] if array.size else []
 

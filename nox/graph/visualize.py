@@ -178,7 +178,8 @@ class _Drawing:
             return known or self._nodes[state]  # type: ignore[index]
         value = value or graph.root.declare(tensor)
         data = value.constant
-        text = f"{data.item():g}" if data is not None and not tensor.name and data.numel() == 1 else tensor.name
+        is_number = data is not None and not tensor.name and data.numel() == 1 and not data.is_meta
+        text = f"{data.item():g}" if data is not None and is_number else tensor.name
         return self._declare(box, graph, tensor, "input" if data is None else "constant", text)
 
     def _declare(self, box: Any, graph: Graph, tensor: Tensor, style: str, text: str) -> str:

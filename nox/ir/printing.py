@@ -20,7 +20,7 @@ def print_function(function: Function) -> str:
     def name(value: Value) -> str:
         if value.contents is not None:
             return str(list(value.contents) if value.rank else value.contents[0])
-        if value.constant is not None and value.type.numel == 1:
+        if value.constant is not None and value.type.numel == 1 and not value.constant.is_meta:
             return f"{value.constant.item():g}"
         if value not in names:
             names[value] = ("$" if value.is_literal else "%") + namer.identifier(value.name)

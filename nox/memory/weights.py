@@ -11,6 +11,7 @@ import torch
 from nox.memory.units import aligned
 from nox.runtime import storage
 from nox.runtime.program import Buffer, Version
+from nox.utils.blanks import identity, is_blank
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLED = 256  # elements that are compared before all are
@@ -46,5 +47,7 @@ def _are_equal(bits: torch.Tensor, other: torch.Tensor) -> bool:
 
 def sample_of(data: torch.Tensor) -> bytes:
     """The bits of some evenly spaced elements."""
+    if is_blank(data):
+        return identity(data)
     array = data.view(_BITS[data.itemsize]).numpy()
     return array.flat[:: max(array.size // _SAMPLED, 1)].tobytes()

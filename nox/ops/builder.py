@@ -22,6 +22,7 @@ from nox.ops import float_formulas, float_ranges, folding, widen
 from nox.ops.primitive import Primitive
 from nox.symbolic import Dim, Shape, Sym
 from nox.symbolic.domain import Domain
+from nox.utils.blanks import is_blank
 
 SHARED_CONSTANT_BYTES = 4096
 _DEEPEST_LIMIT = 16
@@ -118,7 +119,7 @@ class Builder:
     def constant(self, data: torch.Tensor, device: str, name: str = "") -> Value:
         """A literal that holds `data`, which must not change afterwards."""
         kind = TensorType(tuple(data.shape), DataType.of(data.dtype), device)
-        if data.numel() * data.itemsize > SHARED_CONSTANT_BYTES:
+        if data.numel() * data.itemsize > SHARED_CONSTANT_BYTES or is_blank(data):
             self.context.given_bytes += min(data.nbytes, data.untyped_storage().nbytes())
             return Value(kind, name or next(iter(self.context.origin), ""), constant=data)
         flat = data.reshape(-1).clone(memory_format=torch.contiguous_format)
@@ -133,7 +134,8 @@ class Builder:
         """The literal that a primitive makes of constants. The total size of such literals is limited."""
         context, given = self.context, self.context.given_bytes
         (data,) = op.run([result], operands)
-        if not any(0 <= data.data_ptr() - (own := x.untyped_storage()).data_ptr() < own.nbytes() for x in operands):
+        storages = (x.untyped_storage() for x in operands)
+        if not is_blank(data) and not any(0 <= data.data_ptr() - own.data_ptr() < own.nbytes() for own in storages):
             context.folded_bytes += data.nbytes  # it is no view
         limits.require_computed(context.folded_bytes, given, self.where)
         value, context.given_bytes = self.constant(data, result.device, name), given

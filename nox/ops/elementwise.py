@@ -23,6 +23,7 @@ from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ints
 from nox.ops.splits import Factor, common_axes
 from nox.ops.widen import Widen, stays_narrow
 from nox.symbolic import Dim, Shape
+from nox.utils.blanks import is_blank
 
 # The operand that changes nothing, and on which sides. The sign of a float zero counts: -0.0 + 0.0 is 0.0.
 _NEUTRAL = {"add": (-0.0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,)), "pow": (1, (1,))}
@@ -233,7 +234,8 @@ def uniform(value: Value) -> float | None:
     source = unbroadcast(value)
     if source.contents and len(set(source.contents)) == 1 and isinstance(source.contents[0], int):
         return source.contents[0]
-    return source.constant.item() if source.constant is not None and source.type.numel == 1 else None
+    data = source.constant
+    return data.item() if data is not None and source.type.numel == 1 and not is_blank(data) else None
 
 
 def unbroadcast(value: Value) -> Value:

@@ -27,6 +27,7 @@ from nox.ops import float_dims
 from nox.ops.primitive import Decoder, Primitive, ViewPrimitive, ints
 from nox.ops.widen import Widen
 from nox.symbolic import Dim, Shape
+from nox.utils.blanks import is_blank
 
 if TYPE_CHECKING:
     from nox.ops.builder import Builder
@@ -174,7 +175,9 @@ class _Elements:
         value = self.values[operand]
         if mask == 0 or value.contents is not None:
             return K.const(0, value.dtype) if mask == 0 else element(value, index)
-        if not all(isinstance(i, int) and S.within(i, n) for i, n in zip(index, value.shape)):
+        if is_blank(value.constant) or not all(
+            isinstance(i, int) and S.within(i, n) for i, n in zip(index, value.shape)
+        ):
             raise NotImplementedError
         if value.constant is not None:
             return K.const(value.constant[ints(index)].item(), value.dtype)

@@ -16,6 +16,7 @@ from nox.ir.graph import Operation, TensorType, Value
 from nox.ir.scalar import Scalar
 from nox.ops.splits import Factor, Part, common_axes
 from nox.symbolic import Dim, Shape
+from nox.utils.blanks import computed, is_blank
 
 if TYPE_CHECKING:
     from nox.ops.builder import Builder
@@ -185,12 +186,18 @@ class Primitive(Operation):
 
     def run(self, results: Sequence[TensorType], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`evaluate_all` on torch tensors that lie on the CPU."""
+        if any(map(is_blank, inputs)):
+            return [self.run_blank(kind, place, inputs) for place, kind in enumerate(results)]
         if self.moves_elements and (dtype := results[0].dtype) is not dtype.compute:  # as bits, so a view stays a view
             bits = [(t.view(torch.int16) if t.is_floating_point() else t).numpy() for t in inputs]
             return [as_torch(self.evaluate(*bits)).view(dtype.torch)]
         arrays = [(t.float() if t.is_floating_point() and t.itemsize == 2 else t).numpy() for t in inputs]
         with np.errstate(all="ignore"), torch.autocast("cpu", enabled=False):
             return [as_torch(x).to(kind.dtype.torch) for x, kind in zip(self.evaluate_all(*arrays), results)]
+
+    def run_blank(self, result: TensorType, place: int, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """One result, if an operand has no data. It is a view where that of `evaluate` is, for passes that look."""
+        return computed((self, place), inputs, ints(result.shape), result.dtype.torch)
 
 
 ModifierBody: TypeAlias = Callable[[Lowering, Shape], tuple[Scalar, Scalar | None, Scalar | None]]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from nox import symbolic as S
 from nox.dtypes import DataType
@@ -30,6 +31,9 @@ class Reshape(ViewPrimitive):
         return inputs[0].with_shape(self.shape)
 
     def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].reshape(ints(self.shape))
+
+    def run_blank(self, result: TensorType, place: int, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         return inputs[0].reshape(ints(self.shape))
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
@@ -86,6 +90,9 @@ class Transpose(ViewPrimitive):
 
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.axes)
+
+    def run_blank(self, result: TensorType, place: int, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return inputs[0].permute(self.axes)
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         return transpose(at.b, grad, [self.axes.index(axis) for axis in range(grad.rank)])
@@ -162,6 +169,12 @@ class Slice(ViewPrimitive):
     def evaluate(self, *inputs: Array) -> Array:
         ahead = inputs[0][tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps))]
         return np.asarray(ahead[tuple(map(slice, self.shape))])
+
+    def run_blank(self, result: TensorType, place: int, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        if min(ints(self.steps), default=1) < 1:  # torch has no such views
+            return super().run_blank(result, place, inputs)
+        ahead = inputs[0][tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps))]
+        return ahead[tuple(map(slice, self.shape))]
 
     def gradient(self, at: Backward, operand: int, grad: Value) -> Value | None:
         if S.symbols(*self.steps) or 0 in self.steps:

@@ -22,6 +22,7 @@ from nox.ops.linear import Matmul
 from nox.passes.patterns import per_channel
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 from nox.passes.transposed_weights import sharing_transposed
+from nox.utils.blanks import computed, is_blank
 from nox.utils.chunks import chunks
 
 _HEADROOM = 64  # how far above the smallest normal number a channel's largest weight must stay
@@ -66,8 +67,9 @@ def _fold(node: Node, users: Users) -> dict[Node, Rule]:
             combine(shift, step.numbers),
         )
     weights, bias = _scaled(data, scale, weight_axis), shift.to(last.node.output.dtype.torch)
-    if weights is None or not bias.isfinite().all():
+    if weights is None or not (is_blank(bias) or bias.isfinite().all()):
         return {}
+    has_bias = any(step.op in ("add", "sub") for step in steps) if is_blank(bias) else bias.any()
 
     def scaled(b: Builder, match: Match) -> Sequence[Value]:
         x, old = match.inputs
@@ -76,13 +78,15 @@ def _fold(node: Node, users: Users) -> dict[Node, Rule]:
     def shifted(b: Builder, match: Match) -> Value:
         x = match.inputs[last.place]
         lined_up = bias.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)])
-        return apply(b, "add", x, b.constant(lined_up, x.device)) if bias.any() else x
+        return apply(b, "add", x, b.constant(lined_up, x.device)) if has_bias else x
 
     return {node: scaled, **{step.node: passing_on(step.place) for step in steps}, last.node: shifted}
 
 
 def _scaled(data: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor | None:
     """The weights times each channel's scale, rounded once, unless a channel would leave the type's range."""
+    if is_blank(data) or is_blank(scale):
+        return computed(("scaled", axis), [data, scale], data.shape, data.dtype)
     weights, channels = torch.empty_like(data), data.movedim(axis, 0)
     factors = scale.reshape(-1, *[1] * (data.ndim - 1))
     for chunk, factor, place in chunks(channels, factors, weights.movedim(axis, 0)):

@@ -27,6 +27,7 @@ from nox.ops.ordering import Scan
 from nox.ops.primitive import Primitive, ints
 from nox.passes.rewrite import Match, Rule, rewrite_nodes
 from nox.symbolic import Dim, Shape
+from nox.utils.blanks import is_blank
 
 _MOST_STEPS = 200  # that are followed for one formula
 
@@ -198,6 +199,8 @@ def _affine(value: Value, index: Shape) -> Dim:
     """An element of a literal that changes evenly along each axis, as the folded range of a static dim does."""
     if value.constant is None:
         data = np.array(value.contents, object).reshape(ints(value.shape))
+    elif is_blank(value.constant):
+        raise NotImplementedError
     else:
         data = value.constant.numpy()
         if not -(2**31) <= int(data.min()) <= int(data.max()) < 2**31:  # or the check below could overflow

@@ -35,6 +35,7 @@ from nox.passes.dead_code import remove_dead_code
 from nox.passes.narrow_caches import can_attend_in, narrow_caches
 from nox.passes.patterns import leading_to, makes_indices
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite, rewrite_nodes
+from nox.utils.blanks import is_blank
 
 _WIDE = DataType.FLOAT32
 _STAYING_NARROW = {"add", "sub", "neg", "abs", "min", "max", "where"}
@@ -152,7 +153,7 @@ class _Narrower:
     def _fits(self, op: Primitive, value: Value) -> bool:
         """False for a constant that is out of the narrow type's range, or holds positions. Infinities are in range."""
         data, limits = stored(unbroadcast(value)), torch.finfo(self._dtype.torch)
-        if data is None or not data.numel():
+        if data is None or not data.numel() or is_blank(data):
             return True
         ends = torch.stack((data.min(), data.max()))
         peak = (ends if ends.isfinite().all() else data.nan_to_num(0, 0, 0)).abs().max().item()

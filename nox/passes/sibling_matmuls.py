@@ -30,6 +30,7 @@ from nox.passes.gated_matmuls import ACCESS_BYTES, is_gated, split_gated_matmuls
 from nox.passes.patterns import bias_after, is_private, source_of
 from nox.passes.rewrite import Match, Rule, passing_on, rewrite_nodes
 from nox.passes.transposed_weights import sharing_transposed
+from nox.utils.blanks import is_blank
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +137,9 @@ class _Merged:
     def rules(self, family: _Family, users: Users) -> dict[Node, Rule]:
         """For a family that has all of the matrices, or some."""
         nodes, adders = [each.node for each in family.values()], list[Node]()
-        bias = torch.zeros(1, self._width, dtype=self._kind.dtype.torch)
+        added = [bias_after(node.output, users) for node in nodes]
+        blank = next((found[2] for found in added if found and is_blank(found[2])), None)
+        bias = (torch.zeros if blank is None else blank.new_zeros)((1, self._width), dtype=self._kind.dtype.torch)
         biases = self._literal(bias, f"{nodes[0].output.name} biases")
 
         def part(columns: range, b: Builder, match: Match) -> Value:
@@ -145,13 +148,13 @@ class _Merged:
             with b.on_behalf_of(tuple(name for node in nodes for name in node.origin)):
                 wide = b.emit(Matmul(), match.inputs[0], cast(b, weight, dtype))  # made once for the family
             with b.on_behalf_of(tuple(name for node in adders for name in node.origin)):
-                wide = apply(b, "add", wide, biases) if bias.any() else wide
+                wide = apply(b, "add", wide, biases) if is_blank(bias) or bias.any() else wide
             return b.emit(views.Slice((0, columns.start), (1, columns.step), (wide.shape[0], len(columns))), wide)
 
         rules: dict[Node, Rule] = {}
-        for node, columns in zip(nodes, map(self._columns.__getitem__, family)):
+        for node, columns, found in zip(nodes, map(self._columns.__getitem__, family), added):
             rules[node] = partial(part, columns)
-            if found := bias_after(node.output, users):
+            if found:
                 adder, place, bias[0, columns.start : columns.stop : columns.step] = found
                 rules[adder] = passing_on(place)
                 adders.append(adder)
@@ -159,7 +162,9 @@ class _Merged:
 
     def _joined(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
         """A scale or a zero point that has one row or one column is repeated to match the others."""
-        joined = matrices[0].new_empty(self._width, max(map(len, matrices))).T  # as a linear layer's weights lie
+        joined = (
+            next(filter(is_blank, matrices), matrices[0]).new_empty(self._width, max(map(len, matrices))).T
+        )  # as a linear layer's weights lie
         for matrix, columns in zip(matrices, self._columns.values(), strict=True):
             joined[:, columns.start : columns.stop : columns.step] = matrix
         return joined

@@ -20,6 +20,7 @@ from nox.ops.quantised import Dequantize
 from nox.ops.unpack import Unpack
 from nox.ops.widen import Widen
 from nox.passes.rewrite import Match, Rule, rewrite_nodes
+from nox.utils.blanks import have_same_sources, is_blank
 
 _COMPARED_AT_ONCE = 2**18  # elements
 _MOST_PADDING = 32  # along K, which is filled up to whole vectors or blocks
@@ -65,6 +66,9 @@ def _reading(table: Value, weights: Value, packing: Packing) -> Rule | None:
     if not 0 <= lines * packing.interleaved - (-(-k // 2) if packing.has_nibbles else k) < _MOST_PADDING:
         return None
     panels = weights.constant.reshape(panel_count, lines, packing.width, packing.interleaved)
+    if is_blank(panels) or is_blank(table.constant):
+        rule = partial(_lookup, Unpack((rows, k), table.dtype, packing.has_nibbles, 0), panels, weights.name)
+        return rule if have_same_sources(panels, table.constant) else None
     first = 0 if table.dtype.is_float else int(panels[0, 0, 0, 0])
     offset = 0 if table.dtype.is_float else int(table.constant[0, 0]) - (first & 15 if packing.has_nibbles else first)
     step = max(_COMPARED_AT_ONCE // (packing.width * k), 1)

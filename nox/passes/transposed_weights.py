@@ -21,6 +21,7 @@ from nox.ops.linear import Matmul
 from nox.ops.quantised import quantised
 from nox.ops.widen import stored
 from nox.symbolic import Dim
+from nox.utils.blanks import identity, is_blank
 
 T = TypeVar("T")
 
@@ -55,8 +56,9 @@ class StoredMatrix:
     @property
     def key(self) -> Hashable:
         """What equal matrices have in common."""
-        bits = _bits(self.parts[0]).numpy()[(0,) * (self.parts[0].ndim - 2)]
-        sample = bits[:: -(-bits.shape[0] // _SAMPLED), :: -(-bits.shape[1] // _SAMPLED)].tobytes()
+        bits = _bits(self.parts[0])[(0,) * (self.parts[0].ndim - 2)]
+        some = bits[:: -(-bits.shape[0] // _SAMPLED), :: -(-bits.shape[1] // _SAMPLED)]
+        sample = identity(some) if is_blank(some) else some.numpy().tobytes()
         return self.type, self.blocks, sample, *((part.dtype, part.shape) for part in self.parts)
 
     def equals(self, other: StoredMatrix) -> bool:

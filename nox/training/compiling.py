@@ -29,6 +29,7 @@ from nox.training.program import Recipe, step_function
 from nox.training.step import Step
 from nox.training.variables import Variables
 from nox.training.watch import Watch
+from nox.utils.blanks import WAY_OUT
 from nox.utils.collector import collector_paused, return_free_memory
 from nox.utils.progress import progress_bar
 from nox.utils.units import human
@@ -106,6 +107,8 @@ def _require_sound(
 ) -> None:
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ModelError(f"a step needs an nn.Module that is not TorchScript, not a {type(model).__name__}")
+    if blank := next((name for name, x in model.named_parameters() if x.is_meta), None):
+        raise ModelError(f"the parameter {blank!r} has no data; {WAY_OUT}")
     for name, given, kind in (
         ("accumulate", accumulate, Integral),
         ("max_grad_norm", max_grad_norm, Real),

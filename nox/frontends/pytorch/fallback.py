@@ -23,6 +23,7 @@ from nox.ir.graph import TensorType, Value
 from nox.ops.external import Custom
 from nox.runtime.torch_operator import TorchOperator
 from nox.symbolic import Dim
+from nox.utils.blanks import is_blank
 
 _READS_STRIDES = ("as_strided", "_reshape_alias", "resize", "set", "sym_stride", "sym_storage_offset")
 _NUMBERS: dict[type, torch.dtype] = {
@@ -141,7 +142,8 @@ def _can_fold(node: fx.Node, inputs: list[Value], kinds: list[TensorType]) -> bo
     target = node.target
     if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims") or not kinds:
         return False
-    is_fixed = all(x.constant is not None for x in inputs) and not S.symbols(*(n for x in kinds for n in x.shape))
+    is_fixed = all(x.constant is not None and not is_blank(x.constant) for x in inputs)
+    is_fixed = is_fixed and not S.symbols(*(n for x in kinds for n in x.shape))
     return is_fixed and torch.Tag.nondeterministic_seeded not in target.tags and builder().parent is None
 
 

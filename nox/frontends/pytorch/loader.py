@@ -44,7 +44,7 @@ def from_torch(
             become constants. By default there is a tensor for each key of `shapes`.
         shapes: Shapes by parameter name, with a name for each dim that varies. Others are as in the examples.
         domain: The bounds of the dims. An `ExportedProgram` has its own for those that are left out.
-        device: Where the graph is placed; by default where the weights are.
+        device: Where the graph is placed; by default where the weights are. Meta weights serve only `nox.plan`.
         dtypes: Element types by parameter name, for inputs that have no example.
         max_data_dim: Bounds each extent that only data decides.
         state: Maps an input to the output that is its next value. The module keeps it, and starts it at zero.
@@ -60,7 +60,7 @@ def from_torch(
     weights = [] if isinstance(model, torch.jit.ScriptFunction) else [*model.parameters(), *model.buffers()]
     tensors = itertools.chain(weights, pytree.tree_leaves(example_args))
     home = next((x.device for x in tensors if isinstance(x, torch.Tensor)), torch.device("cpu"))
-    place = device_name(home if device is None else device)
+    place = device_name(device if device is not None else "cpu" if home.type == "meta" else home)
 
     if isinstance(model, ExportedProgram):
         refuse_training_layers(model.graph_module)  # a program does not record the mode that it was exported in

@@ -30,6 +30,7 @@ from nox.graph.graph import Graph
 from nox.graph.importing import root_constant
 from nox.graph.tensor import Tensor
 from nox.runtime.torch_operator import as_pairs
+from nox.utils.blanks import blank_if_meta, own_copy
 
 _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 """Keywords that say where and how a result lies, which is for the compiler to choose."""
@@ -64,10 +65,10 @@ class Walker:
 
     def constant(self, data: torch.Tensor, name: str) -> Tensor | Complex:
         """A copy of `data` that every subgraph can use. Tied weights stay one tensor."""
-        if data.is_meta or data.is_quantized or data.layout is not torch.strided:
-            raise UnsupportedError(f"{name!r} is a meta, quantised or sparse tensor; nox needs plain, loaded weights")
+        if data.is_quantized or data.layout is not torch.strided:
+            raise UnsupportedError(f"{name!r} is a quantised or sparse tensor; nox needs plain weights")
         if (key := _memory_of(data)) not in self._copies:
-            copy = as_pairs(data.detach()).to("cpu", copy=True)
+            copy = own_copy(as_pairs(data.detach()))
             self._copies[key] = data, root_constant(self._graph, copy, self._device, name)
         return Complex(self._copies[key][1]) if data.is_complex() else self._copies[key][1]
 
@@ -167,7 +168,8 @@ class Walker:
 
 
 def _memory_of(data: torch.Tensor) -> Any:
-    return data.device, data.data_ptr(), data.shape, data.stride(), data.dtype, data.is_conj(), data.is_neg()
+    address = blank_if_meta(data).data_ptr()
+    return data.device, address, data.shape, data.stride(), data.dtype, data.is_conj(), data.is_neg()
 
 
 def _apply(row: Callable[..., Any], node: fx.Node, args: Any, kwargs: Any) -> Any:
