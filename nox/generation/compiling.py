@@ -50,7 +50,7 @@ def compile(
         activations: For "int8" and "int4", as in `nox.quantize`. "float" is slower, and a little more exact.
         fallback: As in `nox.from_torch`.
         mesh: As in `nox.compile`. Each rank holds its part of the weights and of the cache, and all generate together.
-        shard: As in `nox.compile`, by the names of the model's parameters, or of a cache such as "cache.0.keys".
+        shard: As in `nox.compile`, by the names of parameters that stay float, or of caches such as "cache.0.keys".
         compile_options: Those of `nox.compile`. With `dtype`, the cache has that type too.
     """
     with Mesh.of(mesh, shard).compiling():
@@ -90,7 +90,7 @@ def _by_graph(shard: Any, graphs: Mapping[str, Graph]) -> dict[str, dict[str, in
     known = list(dict.fromkeys(name for each in names.values() for name in each))
     if unknown := [name for name in shard if name not in known]:
         near = difflib.get_close_matches(str(unknown[0]), known) or known[:8]
-        raise UnknownNameError(f"shard names {unknown[0]!r}, which is no weight or cache; there are {near}")
+        raise UnknownNameError(f"shard names {unknown[0]!r}, which is no cache or float weight; there are {near}")
     return {key: {name: axis for name, axis in shard.items() if name in own} for key, own in names.items()}
 
 

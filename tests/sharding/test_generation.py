@@ -119,9 +119,5 @@ def test_a_pin_goes_to_the_graphs_that_have_its_tensor():
     pins = {"transformer.h.0.mlp.c_fc.weight": None, "cache.0.keys": 1}
     plan = nox.plan(graphs["decoder"], mesh=2, shard=compiling._by_graph(pins, graphs)["decoder"])
     assert [x.kind for x in plan.splits if x.name in pins] == ["split", "whole"]
-    quantised = {"decoder": decoder_of("llama", "int4")}
-    pins = {"model.layers.0.mlp.up_proj.weight": None}
-    plan = nox.plan(quantised["decoder"], mesh=2, shard=compiling._by_graph(pins, quantised)["decoder"])
-    assert {x.kind for x in plan.splits if x.name in pins} == {"whole"}
     with pytest.raises(nox.errors.UnknownNameError, match=r"cache\.0\.keys"):
         compiling._by_graph({"cache.0.key": 1}, graphs)
