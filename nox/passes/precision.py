@@ -144,7 +144,8 @@ class _Narrower:
             # An outer product gains nothing, and is how models multiply positions by frequencies.
             return not (isinstance(op, Matmul) and data[0].shape[-1] == 1)
         if isinstance(op, Gather) and (table := stored(data[0])) is not None:
-            return table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS and bool(table.frac().any())
+            is_large = table.ndim > 1 and table.numel() >= _LEAST_TABLE_ELEMENTS
+            return is_large and (is_blank(table) or bool(table.frac().any()))
         if not op.moves_elements and not (isinstance(op, Map) and op.op in _STAYING_NARROW):
             return False
         known = all(unbroadcast(x).constant is not None or self._existing(b, x) for x in data)
