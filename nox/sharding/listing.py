@@ -8,9 +8,9 @@ from typing import Any
 
 from nox.ir.graph import Value
 from nox.memory.plan import PlannedCollective, PlannedSplit
-from nox.ops.collectives import sent_share
+from nox.ops.collectives import sent_share, sent_type
 from nox.ops.primitive import ViewPrimitive
-from nox.ops.splits import WHOLE, Placement, Split
+from nox.ops.splits import PARTIAL, WHOLE, Placement, Split
 from nox.sharding.choice import Choice
 from nox.sharding.costs import placement
 from nox.sharding.partition import Exchanged
@@ -74,4 +74,6 @@ def list_collectives(sites: Sites, exchanges: Sequence[Exchanged], ranks: int) -
         names = tuple(
             dict.fromkeys(x.producer.origin[0] if x.producer and x.producer.origin else x.name for x in values)
         )
-        yield PlannedCollective(kind, size, round(size * sent_share(kind, ranks)), names, is_in_loop)
+        source: Placement = PARTIAL if kind in ("all_reduce", "reduce_scatter") else WHOLE
+        sent = sum(sites.max_bytes(x) // x.dtype.itemsize * sent_type(x.dtype, source).itemsize for x in values)
+        yield PlannedCollective(kind, size, round(sent * sent_share(kind, ranks)), names, is_in_loop)
