@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import nox
+from bench import plans
 from nox.errors import ModelError
 
 
@@ -87,3 +88,10 @@ def test_all_but_a_plan_refuse_meta_weights():
     ):
         with pytest.raises(ModelError, match=r"only nox\.plan takes"):
             refused()
+
+
+def test_the_sums_of_a_bfloat16_llama_are_counted_as_they_are_sent_in_float32(monkeypatch):
+    monkeypatch.setattr(plans, "VOCABULARY", 1024)
+    graph, head = plans.step_graph(plans.MODELS["8B"]._replace(layers=2))
+    in_layers = [x for x in nox.plan(graph, mesh=2).collectives if x.kind == "all_reduce" and x.tensors[0] not in head]
+    assert {(x.max_bytes, x.sent_bytes) for x in in_layers} == {(16 << 20, 32 << 20)}
