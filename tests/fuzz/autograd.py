@@ -124,6 +124,10 @@ class _RoundsItsGradient(torch.autograd.Function):
 class _Functions(Functions):
     noise = None
 
+    def matmul_by_blocks(self, x, weights):
+        """Noise would take the rows off the grid on which quantising them is exact."""
+        return x @ weights if self.noise else super().matmul_by_blocks(x, weights)
+
     def watch(self, x):
         return x if x.requires_grad else x.detach().requires_grad_()
 
