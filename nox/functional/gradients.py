@@ -83,11 +83,16 @@ def _views_behind(x: Tensor) -> list[Value]:
             f"{b.where}{x.name!r} is a constant, which is folded into its users; make it an input or a state, "
             "or use nox.watch of it in its place"
         )
-    if x.producer is None or chain[0].made_by(Recalled) is not None:
+    root = scope.current().root
+    if x.is_declared or chain[0].made_by(Recalled) is not None:
+        return chain
+    if x.producer is None:  # a loop's carry, or a state, which once it is set is the tensor that it was set to
+        if chain[0].producer or any(root.declare(each) is chain[0] for each in root.inputs):
+            raise _indistinct(x)
         return chain
     while chain[-1].made_by(views.Reshape) or chain[-1].made_by(views.Transpose):
         chain.append(chain[-1].operands[0])
-    root, base = scope.current().root, chain[-1]
+    base = chain[-1]
     ops = [op for graph in root.walk() for op in graph.ops] + [
         op for graph in scope.current().ancestry() for op in graph.ops
     ]
@@ -105,11 +110,15 @@ def _views_behind(x: Tensor) -> list[Value]:
     has_twin = any(holds(op.outputs) and not holds(op.inputs) for op in ops if op is not x.producer)
     siblings = [each for each in x.producer.outputs if each is not x]
     if _base(base) is not base or holds([*x.producer.inputs, *siblings]) or is_shared or has_twin:
-        raise UnsupportedError(
-            f"{b.where}{x.name!r} is a view of another tensor, or equal to one, so their gradients cannot be told "
-            "apart; use nox.watch of it in its place"
-        )
+        raise _indistinct(x)
     return chain
+
+
+def _indistinct(x: Tensor) -> UnsupportedError:
+    return UnsupportedError(
+        f"{builder().where}{x.name!r} is a view of another tensor, or equal to one, so their gradients cannot be told "
+        "apart; use nox.watch of it in its place"
+    )
 
 
 def _base(x: Value) -> Value:

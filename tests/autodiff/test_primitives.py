@@ -200,6 +200,18 @@ def test_a_value_that_was_merged_or_folded_is_refused_unless_it_is_watched(make)
     assert nox.compile(trace(lambda x: function(x, nox.watch), (2,)))(torch.ones(2))["y0"].tolist() == [3, 3]
 
 
+def test_a_state_that_was_set_is_not_mistaken_for_its_new_value():
+    with nox.Graph() as graph:
+        graph.add_state("s", nox.Tensor("s", (2,)))
+        old = graph.get_state("s")
+        graph.set_state("s", new := old.sin() + nox.Tensor("x", (2,)))
+        loss = ((read := graph.get_state("s")) * 3 + new).sum()
+        with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+            nox.grad(loss, [read])
+        graph.add_output(nox.grad(loss, [old])[0], "y")
+    assert nox.compile(graph, backend="reference")(torch.ones(2))["y"].tolist() == [4, 4]
+
+
 def test_a_copy_and_a_watched_value_pass_their_gradients_on():
     def function(x):
         return nox.watch(emit(lambda b, value: b.emit(elementwise.Copy(), value), x)).sin()
