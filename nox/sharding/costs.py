@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,7 +82,21 @@ class Costs:
         if value in self.sites.caches:
             return _MOVED_CACHE
         sent = self._bytes(value) * sent_share(kind_of(source, target), self.ranks) + self._start_bytes
-        return sent * _SENT_BYTE * self.sites.repeats.get(value, 1)
+        return sent * _SENT_BYTE * self.sites.repeats.get(value, 1) + self._surplus_bytes(value) * self._held_byte
+
+    def _surplus_bytes(self, value: Value) -> float:
+        """What the two buffers for an exchange of an outsized tensor add to the arena. All layers share them."""
+        size = self.sites.max_bytes(value)
+        return 2 * max(size - self._usual_bytes, 0) / max(self._counts_by_size[size], 1)
+
+    @cached_property
+    def _counts_by_size(self) -> Counter[int]:
+        return Counter(map(self.sites.max_bytes, self._results))
+
+    @cached_property
+    def _usual_bytes(self) -> float:
+        """The arena is taken to have room for a few results of templates in any case."""
+        return 8 * statistics.median(self._counts_by_size.elements()) if self._results else math.inf
 
     def of_value(self, value: Value, ways: Ways) -> float:
         source = placement(ways, self.sites.makers.get(value))

@@ -151,6 +151,7 @@ class Differentiating(oracle.Oracle):
     def __init__(self, state, wanted=(), noise=None):
         self.functions, self._wanted, self._noise = _Functions(state), wanted, noise
         self.functions.noise = noise
+        self.most_rounded *= 2 if noise else 1  # which may push a value just past the limit
 
     def leaf(self, x, dtype, name):
         """A tensor of its own for a variable, whose gradient is therefore not that of any other."""

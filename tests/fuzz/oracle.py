@@ -85,6 +85,7 @@ def require_equal_lengths(case, state):
 
 
 class Oracle:
+    most_rounded = MAX_ROUNDED
     carries_rounding = False  # a loop can magnify an error past any fixed tolerance
 
     def __init__(self, state):
@@ -117,7 +118,7 @@ class Oracle:
             require(statement.dtype in ("float32", "float64"))
             # An infinity would turn the rounding error of a 0 into a sign.
             sizes = [x.abs() for x in (*operands, result) if x.is_floating_point()]
-            require(not any(((x > MAX_ROUNDED) & (inherited | x.isfinite())).any() for x in sizes))
+            require(not any(((x > self.most_rounded) & (inherited | x.isfinite())).any() for x in sizes))
             require(all(x.numel() <= MAX_ROUNDED_TERMS * max(result.numel(), 1) for x in operands if is_rounded(x)))
             result.rounded = True
         elif "float" in statement.dtype:
