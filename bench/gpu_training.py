@@ -12,7 +12,7 @@ from torch import nn
 
 from bench import gpu_jobs
 from bench.gpu_jobs import Figures
-from bench.training.workloads import WORKLOADS, Batch, ResNet18, Workload
+from bench.training.workloads import WORKLOADS, Batch, ResNet18, Workload, torch_step
 
 Trainer = Callable[[Batch], float]
 """Takes one step, and returns the loss."""
@@ -87,17 +87,7 @@ def _open(runtime: str, workload: Workload, device: str, dropout: bool) -> Train
     optimizer = workload.optimizer_of(model.to(device, memory_format=torch.channels_last))
     backend = "aot_eager" if device == "cpu" else "inductor"
     forward = model if runtime == "eager" else torch.compile(model, dynamic=True, backend=backend)
-
-    def train(batch: Batch) -> float:
-        result = forward(**batch)
-        loss = getattr(result, "loss", result)
-        del result
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return train
+    return lambda batch: torch_step(forward, optimizer, batch).item()
 
 
 def _losses(train: Trainer, batches: Sequence[Batch]) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nox.training
-from bench.training.workloads import Batch, Workload
+from bench.training.workloads import Batch, Workload, torch_step
 
 Trainer = Callable[[Batch], torch.Tensor]
 """Takes one step, and returns the loss."""
@@ -26,17 +26,7 @@ def of_step(step: nox.training.Step) -> Trainer:
 def in_torch(workload: Workload, model: nn.Module, compiles: bool = False) -> Trainer:
     optimizer = workload.optimizer_of(model.to(memory_format=torch.channels_last))
     forward = torch.compile(model, dynamic=True) if compiles else model
-
-    def train(batch: Batch) -> torch.Tensor:
-        result = forward(**batch)
-        loss = getattr(result, "loss", result)
-        del result
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return train
+    return lambda batch: torch_step(forward, optimizer, batch)
 
 
 def random_sizes(workload: Workload, count: int) -> list[tuple[int, int]]:

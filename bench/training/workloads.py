@@ -41,6 +41,17 @@ class Workload:
         return [self.batch(*each) for each in sizes or self.sizes]
 
 
+def torch_step(forward: Callable[..., Any], optimizer: torch.optim.Optimizer, batch: Batch) -> torch.Tensor:
+    """Gives the loss. The model's other results are dropped first, or they would count in the peak of memory."""
+    result = forward(**batch)
+    loss: torch.Tensor = getattr(result, "loss", result)
+    del result
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
 def _minilm() -> nn.Module:
     from transformers import BertForSequenceClassification
 

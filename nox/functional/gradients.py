@@ -109,7 +109,8 @@ def _views_behind(x: Tensor) -> list[Value]:
     is_shared = any(node.origin and node.origin[0] in names - readers for node in users)
     has_twin = any(holds(op.outputs) and not holds(op.inputs) for op in ops if op is not x.producer)
     siblings = [each for each in x.producer.outputs if each is not x]
-    if _base(base) is not base or holds([*x.producer.inputs, *siblings]) or is_shared or has_twin:
+    is_own = base.producer is not None and _base(base) is base  # a branch may hand on an input as it is
+    if not is_own or holds([*x.producer.inputs, *siblings]) or is_shared or has_twin:
         raise _indistinct(x)
     return chain
 

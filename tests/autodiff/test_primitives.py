@@ -10,6 +10,7 @@ from nox.functional.support import emit
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import conv, elementwise, marks
 from tests.autodiff.support import check_gradients
+from tests.graph.flow import cond
 from tests.support import M, N, sample, trace
 
 DOMAIN, POINTS = {N: (0, 7), M: (1, 6)}, [{N: 5, M: 3}, {N: 1, M: 1}, {N: 0, M: 6}]
@@ -198,6 +199,15 @@ def test_a_value_that_was_merged_or_folded_is_refused_unless_it_is_watched(make)
     with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
         trace(lambda x: function(x, lambda h: h), (2,))
     assert nox.compile(trace(lambda x: function(x, nox.watch), (2,)))(torch.ones(2))["y0"].tolist() == [3, 3]
+
+
+def test_an_input_that_both_branches_return_is_not_mistaken_for_their_result():
+    def function(x):
+        (y,) = cond(x.sum() > 0, lambda: x, lambda: x)
+        return nox.grad((y * 3 + x.sin()).sum(), [y])
+
+    with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+        trace(function, (2,))
 
 
 def test_a_state_that_was_set_is_not_mistaken_for_its_new_value():

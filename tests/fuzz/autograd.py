@@ -50,7 +50,7 @@ class Allowance:
         self.rounds += 1
         for sign in (1, -1):
             try:
-                results, _ = _call(*self._arguments, _Noise(self.rounds, sign))
+                results, _ = _call(*self._arguments, _Noise(self.rounds, sign, self._arguments[0].gradients))
             except Unfit:  # a value went just past one of the oracle's limits
                 continue
             for allowed, noisy, right in zip(self.of, results, self._right):
@@ -90,14 +90,15 @@ def _gradients(seed, terms, wanted, is_differentiated):
 
 
 class _Noise:
-    def __init__(self, seed, sign):
+    def __init__(self, seed, sign, wish):
+        self._sizes = _NOISE if wish.has_float64 else _NOISE | {"float64": _NOISE["float32"]}
         self._generator, self._sign = torch.Generator().manual_seed(seed), sign
         self.is_paused = False
 
     def like(self, x, dtype):
         """Never near 0, so that a single draw shows its effect."""
         uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64) - 0.5
-        return (uniform + 0.5 * uniform.sign()) * (self._sign * _NOISE[dtype])
+        return (uniform + 0.5 * uniform.sign()) * (self._sign * self._sizes[dtype])
 
 
 class _RoundsItsGradient(torch.autograd.Function):

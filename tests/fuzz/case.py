@@ -105,6 +105,7 @@ class Gradients:
     pressure: float = 0
     shows_results: bool = True  # without which the backward pass alone decides what is kept
     intermediates: tuple = ()  # variables whose gradients are each asked for in a call of their own
+    has_float64: bool = True  # an ONNX model has float32 in its place
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def widened(case):
 
 def differentiable(case):
     """The part of a case with gradients that ONNX can express. Its gradients follow the results as outputs."""
-    wish = replace(case.gradients, shows_results=True, intermediates=())
+    wish = replace(case.gradients, shows_results=True, intermediates=(), has_float64=False)
     try:
         written = {each.name for each in write(case).graph.output}
     except KeyError as error:  # the shrinker has dropped a variable
