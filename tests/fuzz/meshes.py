@@ -116,7 +116,7 @@ def _split(rng, size, ranks):
 
 def _features(sites, ways, ranks, function, exchanges):
     states = set(sites.function.body.params[len(sites.function.input_names) :])
-    caches = partition.find_caches(sites.function)
+    caches = sites.caches
     for site, way in ways.items():
         if site.node:
             kind = type(site.node.op).__name__
