@@ -12,6 +12,9 @@ Point = Mapping[str, int]
 Feeds = dict[str, np.ndarray]
 Fill = Callable[[np.random.Generator, tuple[int, ...], Point], np.ndarray]
 
+HELD_OUT = "arithmetic, held out"
+"""These models are never profiled, and no schedule is chosen for them. They show what other models can expect."""
+
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], point: Point) -> np.ndarray:
     return rng.standard_normal(shape, dtype=np.float32)
@@ -46,7 +49,7 @@ class Model:
     # Makes the same model in torch. It takes the inputs in order, and returns a tuple of the outputs.
     network: Callable[[], torch.nn.Module] | None = None
     load_options: Mapping[str, Any] = field(default_factory=dict)
-    # The targets that its rows count for, if any: "arithmetic" or "overhead" (which includes memory-bound rows).
+    # The targets that its rows count for, if any: "arithmetic", `HELD_OUT`, or "overhead" (memory-bound ones too).
     bound_by: str | None = None
 
     def points(self, values: Sequence[tuple[int, ...]]) -> list[Point]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench import networks, synthetic
-from bench.model import Fill, Input, Model, Point
-from bench.networks import Positional, pretrained
+from bench import conv_nets, networks, synthetic
+from bench.model import HELD_OUT, Fill, Input, Model, Point
+from bench.networks import Positional, configured, pretrained, untrained
 from bench.sources import Exported, Generated, InWheel, Published
 
 
@@ -49,6 +49,20 @@ def _exported(
     name: str, load: Callable[[], torch.nn.Module], inputs: Mapping[str, Input], outputs: tuple[str, ...], **rest: Any
 ) -> Model:
     return Model(name, Exported(outputs), inputs, network=lambda: Positional(load(), list(inputs), outputs), **rest)
+
+
+def _image_model(
+    name: str,
+    load: Callable[[], torch.nn.Module],
+    side: int = 224,
+    outputs: tuple[str, ...] = ("logits",),
+    bound_by: str = "arithmetic",
+) -> Model:
+    """Timed on one image."""
+    inputs = {"pixel_values": Input(("batch", 3, side, side))}
+    return _exported(
+        name, load, inputs, outputs, domain={"batch": (1, 4)}, bound_by=bound_by, timed=[(1,)], checked=[(2,)]
+    )
 
 
 _IMAGES = {"pixel_values": Input(("batch", 3, 224, 224))}
@@ -115,6 +129,26 @@ _ENTRIES = [
         network=synthetic.ElementwiseChain,
     ),
     Model(
+        "tanh_pooling",
+        Generated(synthetic.tanh_pooling),
+        {"x": Input(("rows", synthetic.CHAIN_WIDTH))},
+        domain={"rows": (1, 4096)},
+        bound_by="overhead",
+        timed=[(1024,)],
+        checked=[(1,), (37,), (4096,)],
+        network=synthetic.TanhPooling,
+    ),
+    Model(
+        "gated_softmax",
+        Generated(synthetic.gated_softmax),
+        dict.fromkeys(("x", "gate"), Input(("rows", synthetic.CLASSES))),
+        domain={"rows": (1, 1024)},
+        bound_by="overhead",
+        timed=[(256,)],
+        checked=[(1,), (37,), (1024,)],
+        network=synthetic.GatedSoftmax,
+    ),
+    Model(
         "box_decoding",
         Generated(synthetic.box_decoding),
         {
@@ -158,7 +192,7 @@ _ENTRIES = [
     ),
     _exported(
         "mobilenetv2",
-        networks.mobilenet_v2,
+        partial(configured, "MobileNetV2ForImageClassification", num_labels=1001),
         _IMAGES,
         ("logits",),
         domain={"batch": (1, 8)},
@@ -184,6 +218,47 @@ _ENTRIES = [
         bound_by="arithmetic",
         timed=[(1, 48_000)],
         checked=[(1, 400), (2, 12_345)],
+    ),
+    _exported(
+        "whisper_encoder",
+        networks.whisper_encoder,
+        {"input_features": Input(("batch", 80, 3000))},
+        ("last_hidden_state",),
+        domain={"batch": (1, 2)},
+        bound_by="arithmetic",
+        timed=[(1,)],
+        checked=[(2,)],
+    ),
+    _image_model(
+        "convnext", partial(configured, "ConvNextForImageClassification", num_labels=1000, layer_scale_init_value=0.5)
+    ),
+    _image_model("unet", partial(untrained, conv_nets.UNet), 256),
+    _image_model("detector", partial(untrained, conv_nets.Detector), 640, ("boxes", "scores")),
+    _exported(
+        "distilbert",
+        partial(pretrained, "DistilBertModel", "distilbert/distilbert-base-uncased"),
+        _tokens(30522),
+        ("last_hidden_state",),
+        domain={"batch": (1, 8), "seq": (1, 512)},
+        bound_by=HELD_OUT,
+        timed=[(1, 384)],
+        checked=[(1, 1), (3, 37)],
+    ),
+    _image_model("swin", partial(configured, "SwinForImageClassification", num_labels=1000), bound_by=HELD_OUT),
+    _image_model(
+        "efficientnet",
+        partial(
+            configured,
+            "EfficientNetForImageClassification",
+            width_coefficient=1.0,
+            depth_coefficient=1.0,
+            hidden_dim=1280,
+            num_labels=1000,
+        ),
+        bound_by=HELD_OUT,
+    ),
+    _image_model(
+        "segformer", partial(configured, "SegformerForSemanticSegmentation", num_labels=150), 512, bound_by=HELD_OUT
     ),
     Model(
         "piper",

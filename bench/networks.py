@@ -1,6 +1,6 @@
 """The torch side of the models that come from `transformers`: what is exported, and what torch's runtimes run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,20 +55,31 @@ def detr() -> torch.nn.Module:
     return pretrained("DetrForObjectDetection", repository, config=config, key_mapping=renames)
 
 
-def mobilenet_v2() -> torch.nn.Module:
-    """Seeded random weights, with batch norm statistics taken from one random batch.
+def whisper_encoder() -> torch.nn.Module:
+    return pretrained("WhisperModel", "openai/whisper-tiny").encoder
+
+
+def untrained(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """A model of images with seeded random weights, and batch norm statistics taken from one random batch.
 
     With the default statistics the activations shrink to denormals, which would spoil both the check and the timing.
     """
-    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
-
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1001))
+        model = make()
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
+                layer.weight.fill_(1.0)
                 # A positive shift keeps most units active, so that rounding errors do not grow from layer to layer.
                 layer.bias.fill_(1.0)
         model.train()(torch.randn(4, 3, 224, 224))
     return model
+
+
+def configured(class_name: str, **settings: Any) -> torch.nn.Module:
+    """An architecture of `transformers`, untrained."""
+    import transformers
+
+    kind = getattr(transformers, class_name)
+    return untrained(lambda: kind(kind.config_class(**settings)))

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from bench import cli
 from bench.check import CheckError, compare
 from bench.cli import Result, mebibytes
-from bench.model import Point, label
+from bench.model import HELD_OUT, Point, label
 from bench.models import MODELS
 from bench.runtimes import NOX, ORACLE, RUNTIMES, Job, Nox, Session
 from bench.timing import alternate, compile_seconds, in_fresh_process
@@ -106,7 +106,7 @@ def _print(results: list[Result]) -> None:
         "Median ms a call, with the rounds' interquartile range (vs: the peer's time over nox's, so above 1 nox wins)",
         [_timing_row(name, timing) for name, timing in timed],
     )
-    for kind in ("arithmetic", "overhead"):
+    for kind in ("arithmetic", HELD_OUT, "overhead"):
         rows = [timing["speedups"] for name, timing in timed if MODELS[name].bound_by == kind]
         if against_best := [min(speedups.values()) for speedups in rows if speedups]:
             mean, worst = statistics.geometric_mean(against_best), min(against_best)

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 CELL_WIDTH = 64
 CHAIN_WIDTH = 768
+CLASSES = 1000
 
 
 def _node(op: str, inputs: str, outputs: str, **attributes: Any) -> onnx.NodeProto:
@@ -127,6 +128,41 @@ class ElementwiseChain(_Twin):
     def forward(self, x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, ...]:
         summed = torch.nn.functional.silu(x * self.scale + self.shift) + residual
         return (torch.nn.functional.layer_norm(summed, (CHAIN_WIDTH,), self.gamma, self.beta),)
+
+
+def tanh_pooling() -> onnx.ModelProto:
+    """An affine map and a tanh, into the mean of each column."""
+    nodes = [
+        _node("Mul", "x scale", "scaled"),
+        _node("Add", "scaled shift", "shifted"),
+        _node("Tanh", "shifted", "squashed"),
+        _node("ReduceMean", "squashed", "y", axes=[0], keepdims=0),
+    ]
+    weights = {name: _chain_weights()[name] for name in ("scale", "shift")}
+    return _model("tanh_pooling", nodes, [_value("x", "rows", CHAIN_WIDTH)], [_value("y", CHAIN_WIDTH)], weights)
+
+
+class TanhPooling(ElementwiseChain):
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return ((x * self.scale + self.shift).tanh().mean(0),)
+
+
+def gated_softmax() -> onnx.ModelProto:
+    """A tanh times a sigmoid, into a softmax."""
+    nodes = [
+        _node("Tanh", "x", "squashed"),
+        _node("Sigmoid", "gate", "opened"),
+        _node("Mul", "squashed opened", "gated"),
+        _node("Mul", "gated sharpness", "logits"),
+        _node("Softmax", "logits", "y"),
+    ]
+    x, gate, y = (_value(name, "rows", CLASSES) for name in ("x", "gate", "y"))
+    return _model("gated_softmax", nodes, [x, gate], [y], {"sharpness": np.float32(4)})
+
+
+class GatedSoftmax(torch.nn.Module):
+    def forward(self, x: torch.Tensor, gate: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return ((x.tanh() * gate.sigmoid() * 4).softmax(-1),)
 
 
 def box_decoding() -> onnx.ModelProto:
