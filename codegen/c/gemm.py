@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nox import symbolic as S
-from nox.codegen.c.toolchain import Architecture
+from nox.codegen.c import inner_products
+from nox.codegen.c.toolchain import LONG_SUM, Architecture
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ops import views
@@ -23,17 +24,23 @@ from nox.ops.indexing import Pad, pad
 from nox.ops.linear import ROW_BLOCK, rounded_by_block
 from nox.ops.primitive import Array, Packing, Templated, ints, is_dense
 from nox.ops.quantised import Dequantize, Nibbles, Quantised, quantised
-from nox.ops.widen import Widen
+from nox.ops.widen import Widen, stored
 from nox.passes.pack_int4 import two_to_a_byte, unsigned
 from nox.passes.transposed_weights import KeptMatrices, StoredMatrix
 from nox.symbolic import Dim, Shape
+from nox.utils.blanks import is_blank
 
 WORD_BYTES = 4  # a vector lane: one float, or that many bytes of one column's quantised values
+LEAST_PAIRED_ROWS = 48  # fewer are bound by reading the weights
+_LEAST_PAIRED_K, _LEAST_PAIRED_COLUMNS = 192, 192  # of a matmul that repays the preparation of its rows
 
 
 @dataclass(frozen=True)
 class Gemm(Templated):
-    """`[..., M, taps, K]` times packed weights `[..., panels, lines, width, interleaved]`, to `[..., M, columns]`."""
+    """`[..., M, taps, K]` times packed weights `[..., panels, lines, width, interleaved]`, to `[..., M, columns]`.
+
+    Weights that are floats may be followed by the two tables of `inner_products`.
+    """
 
     columns: Dim
     name: str
@@ -42,6 +49,10 @@ class Gemm(Templated):
     @property
     def label(self) -> str:
         return self.name
+
+    @property
+    def takes_tables(self) -> bool:
+        return type(self) in (Gemm, WideningGemm)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0].with_shape((*inputs[0].shape[:-2], self.columns))
@@ -155,6 +166,7 @@ class Packer:
     """
 
     target: Architecture
+    pairs_lines: bool  # whether matmuls get the tables for Winograd's inner product
     _done: dict[Hashable, tuple[Quantised, Form | None]] = field(default_factory=dict)
     _kept: KeptMatrices[Form] = field(default_factory=KeptMatrices)
 
@@ -176,7 +188,22 @@ class Packer:
             and (matrix := StoredMatrix.of(b, weights))
         ):
             self._kept.add(matrix, (op, list(map(unbroadcast, parts))))
-        return b.emit(op, rows, *_taken(b, parts, chosen))
+        tables = [] if chosen else self._tables(b, op, rows, y, parts[0])
+        return b.emit(op, rows, *_taken(b, parts, chosen), *tables)
+
+    def _tables(self, b: Builder, op: Gemm, rows: Value, y: Value, panels: Value) -> list[Value]:
+        """Those for Winograd's inner product, if the processor, the sizes and the weights suit it."""
+        data, width = stored(unbroadcast(y)), ints(panels.shape[-2:])[0]
+        if not self.pairs_lines or not op.takes_tables or data is None or is_blank(data):
+            return []
+        k_size, columns = data.shape[-2:]
+        is_large = _LEAST_PAIRED_K <= k_size <= LONG_SUM and columns >= _LEAST_PAIRED_COLUMNS
+        if not is_large or data.numel() != k_size * columns or y.shape[-2:] != (k_size, columns):
+            return []
+        if S.at_most(rows.shape[-3], LEAST_PAIRED_ROWS - 1) or rows.is_literal:
+            return []
+        found = inner_products.tables(data.reshape(k_size, columns), width) or ()
+        return [views.broadcast(b, b.constant(each, y.device), (*y.shape[:-2], *each.shape)) for each in found]
 
     def _transposed_form(self, b: Builder, y: Value, rows: Dim) -> Form | None:
         """Also for weights that are quantised in blocks along their columns, which can only be packed transposed."""

@@ -28,7 +28,7 @@ class MatmulLowering:
     """A rule for `rewrite`."""
 
     def __init__(self, target: Architecture) -> None:
-        self._target, self._packer = target, Packer(target)
+        self._target, self._packer = target, Packer(target, target.processor.has_spare_adders)
         self._convs = ConvLowering(target, self._packer)
         self._integers = IntegerMatmuls(self._multiply, target.activation_dtype)
         self._updates: set[Value] | None = None

@@ -11,6 +11,7 @@ from nox.codegen.render import read
 _HEADERS = {
     "attention_gradient_body.h": ("vectors.h",),
     "staged_body.h": ("vectors.h",),
+    "inner_products_body.h": ("vectors.h",),
     "quantised_body.h": ("vectors.h", "panels.h"),
     "blockwise_body.h": ("vectors.h", "panels.h", "dot_products.h"),
     "integer_body.h": ("vectors.h", "tiling.h", "dot_products.h"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from nox.codegen.c import microkernels
 from nox.codegen.c.compiler import MACHINES, MISSING_COMPILER, confined, find_compiler, machine_of, probe
 from nox.codegen.c.processes import MAKE_ROOM, CompilerProcesses, cores
+from nox.codegen.c.processor import Processor, this_processor, usual_processor
 from nox.codegen.render import read
 from nox.dtypes import DataType
 from nox.errors import CompileError, UnsupportedError
@@ -22,6 +23,7 @@ from nox.utils.scratch import scratch_folder
 
 TILE_ROWS = 6  # of the matmul's register tile; kernels/c/tiling.h spells out each height up to it
 LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are added up in double
+PAIRED_LINES = 96  # of a panel, that Winograd's inner product takes at a time
 KEY_BLOCK = 96  # that attention takes at a time; at least its widest block of queries
 GRADIENT_KEYS = 48  # that the gradient of attention takes at a time
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
@@ -37,6 +39,11 @@ class Architecture:
     lanes: int  # floats in a vector
     vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
     activation_dtype: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
+    is_native: bool = False  # its code is scheduled for this very machine
+
+    @property
+    def processor(self) -> Processor:
+        return (this_processor if self.is_native else usual_processor)(self.lanes)
 
     @property
     def decoded_floats(self) -> int:
@@ -82,7 +89,8 @@ def architectures(names: Sequence[str]) -> list[Architecture]:
         each for each in ARCHITECTURES if each.name in names or (each is native and (not names or "native" in names))
     ]
     # They share the kernels, which are printed for the first.
-    return [replace(each, activation_dtype=chosen[0].activation_dtype) for each in chosen]
+    dtype, is_native = chosen[0].activation_dtype, {*names} <= {"native"}
+    return [replace(each, activation_dtype=dtype, is_native=is_native) for each in chosen]
 
 
 def prelude(architecture: Architecture) -> str:
@@ -94,6 +102,7 @@ def prelude(architecture: Architecture) -> str:
         "SIGNED_ACTIVATIONS": int(not architecture.activation_dtype.is_unsigned),
         "GRAIN": GRAIN_CYCLES,
         "LONG_SUM": LONG_SUM,
+        "PAIRED_LINES": PAIRED_LINES,
         "KEY_BLOCK": KEY_BLOCK,
         "GRADIENT_KEYS": GRADIENT_KEYS,
         "MOST_HEAD_DIM": MAX_HEAD_DIM,
@@ -102,7 +111,7 @@ def prelude(architecture: Architecture) -> str:
         "PAIR_SHARE": f"{PAIR_SHARE}f",
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
-    names = ("nox", "math", "tile", "staged", "outer", "winograd", "attention", "segments", "sort", "debug")
+    names = ("nox", "math", "tile", "inner_products", "staged", "outer", "winograd", "attention", "segments", "sort", "debug")
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
 
 

@@ -252,9 +252,9 @@ NOX_INLINE void multiply_blockwise(const nox_blockwise_matmul *p, const int bits
     }
 }
 
-void nox_multiply_blockwise(const nox_blockwise_matmul *p, NOX_UNUSED int dot_kind) {
+void nox_multiply_blockwise(const nox_blockwise_matmul *p, NOX_UNUSED int traits) {
 #ifdef DOT
-    if (dot_kind & DOT_KIND) {
+    if (traits & DOT_KIND) {
         p->panel->bits == 4 ? multiply_blockwise(p, 4, BY_DOT_PRODUCTS) : multiply_blockwise(p, 8, BY_DOT_PRODUCTS);
         return;
     }

@@ -1,6 +1,6 @@
 /* DOT(sums, unsigned_bytes, signed_bytes) adds the dot product of each lane's four bytes. On Arm both are signed.
  *
- * These instructions are not part of any target. They are written in assembly and used if `nox_dot_kind` has DOT_KIND,
+ * These instructions are not part of any target. They are written in assembly and used if `nox_traits` has DOT_KIND,
  * so one build serves processors with and without them. -DNOX_NO_DOT_PRODUCTS leaves them out. */
 
 typedef int16_t halves __attribute__((vector_size(NOX_LANES * 4)));

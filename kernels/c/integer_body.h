@@ -41,16 +41,16 @@ NOX_INLINE vector add_dotted(vector sums, vector weights, const float *four, NOX
 DEFINE_TILES(dotted, 1, false)
 #endif
 
-NOX_INLINE tile_function *const *integer_tiles(NOX_UNUSED int dot_kind, bool pairs_fit) {
+NOX_INLINE tile_function *const *integer_tiles(NOX_UNUSED int traits, bool pairs_fit) {
 #ifdef DOT
-    if (dot_kind & DOT_KIND) return dotted_tiles;
+    if (traits & DOT_KIND) return dotted_tiles;
 #endif
     return pairs_fit ? paired_tiles : widened_tiles;
 }
 
-void nox_multiply_integers(const nox_integer_matmul *p, int dot_kind) {
+void nox_multiply_integers(const nox_integer_matmul *p, int traits) {
     const nox_matmul words = {.rows = (const float *const *)p->rows, .row_count = p->row_count, .taps = p->taps, .k_size = p->k_size / 4,
                               .step = 1, .panel = (const float *)p->panel, .width = p->width, .columns = p->columns,
                               .sums = (float *)p->sums, .prefetch = true};
-    multiply(&words, integer_tiles(dot_kind, p->pairs_fit), false);
+    multiply(&words, integer_tiles(traits, p->pairs_fit), false);
 }

@@ -53,7 +53,7 @@
 typedef struct {
     int id, size;
     void *scratch; /* this thread's own, for arrays too large for its stack */
-    int dot_kind;  /* what `nox_dot_kind` gave */
+    int traits;  /* what `nox_traits` gave */
 } nox_team;
 
 typedef struct { int64_t begin, end; } nox_range;

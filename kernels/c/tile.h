@@ -30,7 +30,7 @@ typedef struct nox_matmul {
     bool prefetch; /* what follows the panel in memory comes next, and is probably not in the cache */
     const nox_quantised_panel *quantised; /* in place of `panel` */
     double *totals;         /* as many as `sums`, where there may be more than NOX_LONG_SUM terms; not with `resume` */
-    void (*decode)(const struct nox_matmul *, int64_t first, int64_t count, float *target); /* set by `nox_multiply_quantised` */
+    void (*decode)(const struct nox_matmul *, int64_t first, int64_t count, float *target); /* `nox_multiply_quantised` sets it */
 } nox_matmul;
 
 NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
@@ -54,9 +54,10 @@ NOX_INLINE void nox_add_to_totals(float *sums, double *totals, int64_t row_count
 #define NOX_CODE uint8_t
 #endif
 
-/* The processor's dot-product instructions for 8-bit integers, as a set of these bits. Asking is slow, above all in a
- * virtual machine, so the host asks once and keeps the answer in each `nox_team`. With 0, none is used. */
-enum { NOX_AVX_VNNI = 1, NOX_AVX512_VNNI = 2, NOX_NEON_DOT = 4 };
+/* What the processor has beyond the architecture that the code was built for, as a set of these bits: instructions for
+ * dot products, and adders that work while the multipliers do. Asking is slow, above all in a virtual machine, so the
+ * host asks once and keeps the answer in each `nox_team`. With 0, none is used. */
+enum { NOX_AVX_VNNI = 1, NOX_AVX512_VNNI = 2, NOX_NEON_DOT = 4, NOX_BFLOAT16_DOT = 8, NOX_SPARE_ADDERS = 16 };
 
 #if defined(__x86_64__)
 typedef struct { uint32_t a, b, c, d; } nox_cpu_leaf;
@@ -67,19 +68,23 @@ NOX_INLINE nox_cpu_leaf nox_cpuid(uint32_t leaf, uint32_t subleaf) {
     return found;
 }
 
-NOX_INLINE int nox_dot_kind(void) {
-    if (nox_cpuid(0, 0).a < 7) return 0;
+NOX_INLINE int nox_traits(void) {
+    const nox_cpu_leaf maker = nox_cpuid(0, 0);
+    if (maker.a < 7) return 0;
     const nox_cpu_leaf features = nox_cpuid(7, 0);
-    return (features.c >> 11 & 1 ? NOX_AVX512_VNNI : 0) | (features.a >= 1 && nox_cpuid(7, 1).a >> 4 & 1 ? NOX_AVX_VNNI : 0);
+    const uint32_t more = features.a >= 1 ? nox_cpuid(7, 1).a : 0, family = 15 + (nox_cpuid(1, 0).a >> 20 & 255);
+    const bool is_recent_amd = maker.b == 0x68747541 /* "Auth" */ && family >= 26;
+    return (features.c >> 11 & 1 ? NOX_AVX512_VNNI : 0) | (more >> 4 & 1 ? NOX_AVX_VNNI : 0) | (more >> 5 & 1 ? NOX_BFLOAT16_DOT : 0) |
+           (is_recent_amd ? NOX_SPARE_ADDERS : 0);
 }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
-NOX_INLINE int nox_dot_kind(void) { return NOX_NEON_DOT; }
+NOX_INLINE int nox_traits(void) { return NOX_NEON_DOT; }
 #elif defined(__aarch64__) && defined(__linux__)
 unsigned long getauxval(unsigned long type);
 
-NOX_INLINE int nox_dot_kind(void) { return getauxval(16 /* AT_HWCAP */) >> 20 & 1 ? NOX_NEON_DOT : 0; }
+NOX_INLINE int nox_traits(void) { return getauxval(16 /* AT_HWCAP */) >> 20 & 1 ? NOX_NEON_DOT : 0; }
 #else
-NOX_INLINE int nox_dot_kind(void) { return 0; }
+NOX_INLINE int nox_traits(void) { return 0; }
 #endif
 
 /* `nox_matmul`, exactly, for 8-bit integers. `k_size` is a multiple of 4, and a column has four weights in each line. */
@@ -92,7 +97,7 @@ typedef struct {
     bool pairs_fit; /* no two neighbouring products can leave 16 bits */
 } nox_integer_matmul;
 
-NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul, int dot_kind);
+NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul, int traits);
 
 /* Consecutive elements of a row, as `values * scale`. `sum` is that of the values. */
 typedef struct {
@@ -113,7 +118,7 @@ typedef struct {
     float *sums;
 } nox_blockwise_matmul;
 
-NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul, int dot_kind);
+NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul, int traits);
 
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,

@@ -13,7 +13,7 @@ static bool is_right(int bits, int width, bool is_bfloat16) {
     const nox_quantised_panel panel = {bits == 16 ? (uint8_t *)narrow : words, bits, 32, narrow, zeros, 0, is_bfloat16, room};
     const int count = bits == 16 && width == NOX_LANES ? 2 : ROWS;
     if (bits == 16) nox_multiply_quantised(&(nox_matmul){rows, count, 1, K, 1, 0, width, width, sums, .quantised = &panel});
-    else nox_quantise_rows(rows, count, K, bits, blocks), nox_multiply_blockwise(&(nox_blockwise_matmul){blocks, count, K, &panel, width, sums}, nox_dot_kind());
+    else nox_quantise_rows(rows, count, K, bits, blocks), nox_multiply_blockwise(&(nox_blockwise_matmul){blocks, count, K, &panel, width, sums}, nox_traits());
     for (int r = 0; r < count; r++)
         for (int c = 0; c < width; c++) {
             for (int k = 0, each = 32 / bits; k < K; k++) {

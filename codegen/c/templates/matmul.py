@@ -11,12 +11,12 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.gemm import WORD_BYTES, BlockwiseGemm, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
+from nox.codegen.c.gemm import LEAST_PAIRED_ROWS, WORD_BYTES, BlockwiseGemm, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
-from nox.codegen.c.toolchain import LONG_SUM, TILE_ROWS
+from nox.codegen.c.toolchain import LONG_SUM, PAIRED_LINES, TILE_ROWS
 from nox.dtypes import DataType
-from nox.ir.kernel import Kernel, extent
+from nox.ir.kernel import Kernel, Template, extent
 from nox.ops.linear import ROW_BLOCK
 from nox.symbolic import Dim
 
@@ -47,11 +47,13 @@ def cycles(kernel: Kernel) -> Dim:
 def fill(f: Filler) -> dict[str, Any]:
     op, (a, w, *_), dim, row = f.template.op, f.template.operands, f.body.dim, f.body.kernel.rows[-2]
     taps, k_size, columns = *a.shape[-2:], extent(f.body.kernel.rows[-1])
+    assert isinstance(op, Gemm)
     width = S.bounds(w.shape[-2])[1]
     most_taps, most_k = (max(S.bounds(n)[1], 1) for n in (taps, k_size * a.dtype.itemsize // WORD_BYTES))
     is_blockwise = isinstance(op, BlockwiseGemm)
     # A block of a row or of a column is that many bytes, and two floats.
     row_floats = -(-most_k // ROW_BLOCK) * (ROW_BLOCK // WORD_BYTES + 2) if is_blockwise else most_k
+    row_floats *= most_taps if has_tables(f.template) else 1
     block_rows = min(
         _MOST_QUANTISED_ROWS if is_blockwise else _MOST_BLOCK_ROWS,
         max(_ROW_BLOCK_VECTORS * f.architecture.lanes // row_floats, 48),
@@ -60,10 +62,9 @@ def fill(f: Filler) -> dict[str, Any]:
     )
     is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
     if S.at_most(S.product(w.shape[-4:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
-        block_rows = min(block_rows, _NEAR_BLOCK_ROWS)
+        block_rows = min(block_rows, 60 if has_tables(f.template) else _NEAR_BLOCK_ROWS)
     decoded_floats = min(f.architecture.decoded_floats, most_taps * most_k * width)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
-    assert isinstance(op, Gemm)
     panel = S.axis("panel", w.shape[-4])
     return {
         "op": op,
@@ -81,14 +82,30 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
         "block_rows": block_rows - block_rows % TILE_ROWS,
         "row_start": f.row_or_zeros(a, *at),
+        "pairs": _pairs(f, panel, most_taps * most_k) if has_tables(f.template) else None,
         "panels": panel_pointers(f, panel),
         "quantised": quantised_panel(f, op, panel) if is_decoded else None,
     }
 
 
+def has_tables(template: Template) -> bool:
+    return isinstance(template.op, Gemm) and template.op.takes_tables and len(template.operands) > 2
+
+
+def _pairs(f: Filler, panel: Dim, k_size: int) -> dict[str, Any]:
+    table, sizes = f.template.operands[-2:]
+    return {
+        "condition": f"team.traits & NOX_SPARE_ADDERS && NOX_LANES == 16 && rows >= {LEAST_PAIRED_ROWS}",
+        "k_size": -(-k_size // PAIRED_LINES) * PAIRED_LINES,
+        "lines": PAIRED_LINES,
+        "table": f.pointer(table, *f.stack, panel, 0, 0, 0, reach=S.product(table.shape[-3:])),
+        "sizes": f.pointer(sizes, *f.stack, 0, 0, 0, 0, reach=sizes.shape[-2]),
+    }
+
+
 def panel_pointers(f: Filler, panel: Dim) -> list[str]:
     """Where one panel begins in each operand that holds the weights."""
-    parts = f.template.operands[1:]
+    parts = f.template.operands[1 : -2 if has_tables(f.template) else None]
     return [f.pointer(each, *f.stack, panel, 0, 0, 0, reach=S.product(each.shape[-3:])) for each in parts]
 
 

@@ -33,12 +33,16 @@ def usable_threads(wanted: int) -> int:
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """The machine's kind, and its instruction sets as Linux names them."""
+    return frozenset([machine(), *cpu_field("flags", "Features").split()])
+
+
+def cpu_field(*names: str) -> str:
+    """What Linux says of the first processor under one of these names, or nothing."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    flags = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset([machine(), *flags.split()])
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), "")
 
 
 def machine() -> str:

@@ -55,13 +55,13 @@ int main(void) {
     for (int i = 0; i < sizeof x; i++) ((NOX_CODE *)x)[i] = i % 3 ? rand() : -128;
     for (int i = 0; i < sizeof w; i++) ((int8_t *)w)[i] = i % 5 ? rand() : -128;
     for (int r = 0; r < ROWS; r++) rows[r] = x[r];
-    nox_multiply_integers(&(nox_integer_matmul){rows, ROWS, 1, K_SIZE, **w, WIDTH, WIDTH, *sums}, nox_dot_kind());
+    nox_multiply_integers(&(nox_integer_matmul){rows, ROWS, 1, K_SIZE, **w, WIDTH, WIDTH, *sums}, nox_traits());
     for (int r = 0; r < ROWS; r++)
         for (int c = 0; c < WIDTH; c++) {
             for (int k = 0; k < K_SIZE; k++) sums[r][c] -= x[r][k] * w[k / 4][c][k % 4];
             if (sums[r][c]) return 1;
         }
-    return nox_dot_kind() ? 20 : 10;
+    return nox_traits() & (NOX_AVX_VNNI | NOX_AVX512_VNNI | NOX_NEON_DOT) ? 20 : 10;
 }
 """
 

@@ -1,0 +1,40 @@
+"""What schedules need to know about this machine's processor, beyond its instruction sets."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from nox.runtime.cpu.native import cpu_features, cpu_field
+
+_FIRST_FAMILY_WITH_SPARE_ADDERS = 26  # AMD's Zen 5; `nox_traits` has the same test
+
+
+@dataclass(frozen=True)
+class Processor:
+    cache_bytes: int  # of the second level, for each core
+    has_spare_adders: bool  # it adds vectors at full speed while its multipliers are busy
+    has_bfloat16_dots: bool
+
+
+def usual_processor(lanes: int) -> Processor:
+    """What code for a named architecture is prepared for. It asks for the last two when it starts."""
+    return Processor(lanes << 16, lanes == 16, lanes == 16)
+
+
+@functools.cache
+def this_processor(lanes: int) -> Processor:
+    is_recent_amd = cpu_field("vendor_id") == "AuthenticAMD" and int(cpu_field("cpu family")) >= _FIRST_FAMILY_WITH_SPARE_ADDERS
+    return Processor(
+        _cache_bytes() or usual_processor(lanes).cache_bytes,
+        lanes == 16 and is_recent_amd,
+        lanes == 16 and "avx512_bf16" in cpu_features(),
+    )
+
+
+def _cache_bytes() -> int | None:
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        if (cache / "size").exists() and (cache / "level").read_text().strip() == "2":
+            return int((cache / "size").read_text().strip().removesuffix("K")) << 10
+    return None
