@@ -5,6 +5,7 @@ from __future__ import annotations
 from nox import symbolic as S
 from nox.codegen.c.gemm import Packer, in_words, is_fixed, packed
 from nox.codegen.c.templates import winograd, winograd_gradient
+from nox.codegen.c.templates.depthwise import depthwise
 from nox.codegen.c.templates.outer_products import outer_products, sum_of_parts
 from nox.codegen.c.templates.staged_winograd import StagedWinograd
 from nox.codegen.c.toolchain import Architecture
@@ -50,6 +51,8 @@ class ConvLowering:
         is_staged = x.dtype is DataType.FLOAT32 and not (is_fixed(b, w) or quantised(b, w))
         if is_staged and (outputs := winograd.best_tile_at_run_time(op, x.shape, w.shape)):
             return self._staged_winograd(b, op, x, w, outputs)
+        if w.shape[1] == 1 and op.groups > 1 and (result := depthwise(b, op, _channels_last(b, x), w)):
+            return result
         if w.shape[1] != 1 or op.groups == 1:
             x, w = in_words(b, x, 1, op.groups), in_words(b, w, 1)
         taps, channels, filters = w.shape[2:], w.shape[1], w.shape[0] // op.groups

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.body import CBody
-from nox.codegen.c.schedule import Schedule, cycles, schedule
+from nox.codegen.c.schedule import Schedule, cost_of, cycles, schedule
+from nox.codegen.c.toolchain import STEALING_CYCLES
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Store, extent, strides_of
 from nox.ir.scalar import Scalar
-from nox.ir.scalar_ops import SCALAR_OPS, identity
+from nox.ir.scalar_ops import identity
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT
 
@@ -66,14 +67,19 @@ def _share_of_rows(body: CBody, plan: Schedule) -> Iterator[tuple[str, str]]:
         return
     # Rows that may collide run in order, on one thread.
     work = 0 if kernel.collides else cycles(kernel)
-    body.line(f"const nox_range share = nox_share(team, {dim(S.product(extents))}, {dim(work)});")
-    if len(names) == 1:
-        header = [f"for (int64_t {names[0]} = share.begin; {names[0]} < share.end; {names[0]}++)"]
-    else:
-        start = S.symbol("share.begin", 0, S.product(extents) - 1, "axis")
-        digits = ", ".join(f"{name} = {dim(digit)}" for name, digit in zip(names, S.unflatten(start, extents)))
-        header = [f"int64_t {digits};", "for (int64_t row = share.begin; row < share.end; row++)"]
-    with body.scope(header, (axis for axis in plan.outer if axis is not None)):
+    tasks = f"team, {dim(S.product(extents))}, {dim(work)}"
+    with contextlib.ExitStack() as stack:
+        if S.at_most(work, 2 * STEALING_CYCLES):
+            body.line(f"const nox_range share = nox_share({tasks});")
+        else:
+            stack.enter_context(body.scope([f"for (nox_tasks share = nox_deal({tasks}); nox_next(&share);)"]))
+        if len(names) == 1:
+            header = [f"for (int64_t {names[0]} = share.begin; {names[0]} < share.end; {names[0]}++)"]
+        else:
+            start = S.symbol("share.begin", 0, S.product(extents) - 1, "axis")
+            digits = ", ".join(f"{name} = {dim(digit)}" for name, digit in zip(names, S.unflatten(start, extents)))
+            header = [f"int64_t {digits};", "for (int64_t row = share.begin; row < share.end; row++)"]
+        stack.enter_context(body.scope(header, (axis for axis in plan.outer if axis is not None)))
         if None in plan.outer:
             whole = S.exact_quotient(width, plan.block) is not None
             end = f"begin + {plan.block}" if whole else f"nox_min(begin + {plan.block}, {dim(width)})"
@@ -241,7 +247,7 @@ class _Passes:
         kept: list[Scalar] = []
         for scalar in (each for each in self.kernel.scalars if each in wanted):  # operands first
             parts = self._frontier([scalar], set(kept))[0]
-            cost = sum(SCALAR_OPS[p.op].cost if isinstance(p, K.Apply) and p.op in SCALAR_OPS else 1 for p in parts)
+            cost = sum(map(cost_of, parts))
             size = self._row_length() * sum(each.dtype.itemsize for each in (*self.in_arrays, *kept, scalar))
             if cost > 2 and size <= _KEPT_BYTES:
                 kept.append(scalar)

@@ -17,6 +17,7 @@ _HEADERS = {
     "integer_body.h": ("vectors.h", "tiling.h", "dot_products.h"),
     "float_body.h": ("vectors.h", "tiling.h"),
     "transpose_body.h": ("vectors.h",),
+    "depthwise_body.h": ("vectors.h",),
     "outer_body.h": ("vectors.h",),
     "winograd_body.h": ("vectors.h", "winograd_points.h"),
     "winograd_filters_body.h": ("vectors.h", "winograd_points.h"),

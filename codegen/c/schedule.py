@@ -72,11 +72,17 @@ def schedule(kernel: Kernel) -> Schedule:
     return Schedule(tuple(outer), lane, _STREAM_BLOCK, tuple(unrolled))
 
 
+def cost_of(scalar: K.Scalar) -> int:
+    """Of this node alone, in additions."""
+    op = scalar.op.removeprefix("one_plus_") if isinstance(scalar, K.Apply) else ""
+    return SCALAR_OPS[op].cost if op in SCALAR_OPS else 1
+
+
 def cost_per_element(kernel: Kernel) -> int:
     """In additions, roughly."""
-    applied = [s.op for s in kernel.scalars if isinstance(s, K.Apply)]
+    applied = [s for s in kernel.scalars if isinstance(s, K.Apply)]
     accesses = len(kernel.stores) + sum(isinstance(scalar, K.Load) for scalar in kernel.scalars)
-    return sum(SCALAR_OPS[op].cost if op in SCALAR_OPS else 1 for op in applied) + 4 * accesses
+    return sum(map(cost_of, applied)) + 4 * accesses
 
 
 def cycles(kernel: Kernel) -> Dim:

@@ -14,7 +14,7 @@ _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
 }  # fmt: skip
-_VECTORISED = ("exp", "expm1", "log", "log1p", "erf", "tanh")  # in math.h, for float32
+_VECTORISED = ("exp", "expm1", "log", "log1p", "erf", "tanh", "one_plus_erf", "one_plus_tanh")  # in math.h, for float32
 _LIBM = {"abs": "fabs", "remainder": "fmod", "round": "rint"}  # the others have libm's own names
 
 

@@ -13,6 +13,7 @@ from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.codegen.c.loops import print_loops
 from nox.codegen.c.matmuls import MatmulLowering
 from nox.codegen.c.schedule import cycles
+from nox.codegen.c.shortcuts import with_shortcuts
 from nox.codegen.c.template import TEMPLATES, print_template
 from nox.codegen.c.unroll import unrolled
 from nox.codegen.c.unused import without_unused
@@ -103,7 +104,7 @@ class CTarget(Target):
 
     def _printed(self, kernel: Kernel) -> _Printed:
         if kernel not in self._kernels:
-            body = CBody(unrolled(kernel), self.options.debug)
+            body = CBody(with_shortcuts(unrolled(kernel)), self.options.debug)
             if kernel.template:
                 print_template(body, self._architectures[0])
             else:

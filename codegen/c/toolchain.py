@@ -29,6 +29,7 @@ GRADIENT_KEYS = 48  # that the gradient of attention takes at a time
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
 _FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
+STEALING_CYCLES = 3 * GRAIN_CYCLES  # for each thread, from which those that finish early take over the others' tasks
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ def prelude(architecture: Architecture) -> str:
         "TILE_ROWS": TILE_ROWS,
         "SIGNED_ACTIVATIONS": int(not architecture.activation_dtype.is_unsigned),
         "GRAIN": GRAIN_CYCLES,
+        "STEALING_CYCLES": STEALING_CYCLES,
         "LONG_SUM": LONG_SUM,
         "PAIRED_LINES": PAIRED_LINES,
         "KEY_BLOCK": KEY_BLOCK,
@@ -111,8 +113,8 @@ def prelude(architecture: Architecture) -> str:
         "PAIR_SHARE": f"{PAIR_SHARE}f",
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
-    names = ("nox", "math", "tile", "inner_products", "staged", "outer", "winograd", "attention", "segments", "sort", "debug")
-    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names)])
+    names = "nox team math tile inner_products staged outer winograd depthwise attention segments sort debug"
+    return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names.split())])
 
 
 def flags_for(architecture: Architecture) -> tuple[str, ...]:

@@ -90,7 +90,6 @@ NOX_INLINE float nox_log1pf(float x) {
     return ((sum == 1.0f) | (x == NOX_INF)) ? x : y;
 }
 
-/* erf and tanh are computed as 1 minus a small tail, because GELU adds 1 to them where they are near -1. */
 NOX_INLINE float nox_erff(float x) {
     const float a = nox_at_mostf(__builtin_fabsf(x), 3.93f); /* from here on it rounds to 1 */
     float p = nox_fma(7.756214005e-6f, a, -1.041731875e-4f); /* log(erfc(a)) / a */
@@ -104,13 +103,40 @@ NOX_INLINE float nox_erff(float x) {
     return __builtin_copysignf(nox_exp_plus(nox_split_exp(p * a), -1.0f), x);
 }
 
+/* 2^x for x <= 0, to a relative error of 2e-7. It is 0 from `least` down, which is -125 or more. */
+NOX_INLINE float nox_exp2_above(float x, float least) {
+    const float shifter = 12583039.0f; /* 1.5 * 2^23, and the bias of an exponent */
+    const float shifted = x + shifter, f = x - (shifted - shifter);
+    float p = nox_fma(1.326473873e-3f, f, 9.671516668e-3f);
+    p = nox_fma(p, f, 5.550733753e-2f);
+    p = nox_fma(p, f, 2.402224202e-1f);
+    p = nox_fma(p, f, 6.931469776e-1f);
+    const float y = nox_fma(p, f, 1.0f) * nox_float(nox_bits(shifted) << 23);
+    return x <= least ? 0.0f : y;
+}
+
 NOX_INLINE float nox_tanhf(float x) {
-    const float a = nox_at_mostf(__builtin_fabsf(x), 10.0f);
-    const nox_power power = nox_split_exp(-2.0f * a);
-    const float tail = nox_exp_plus(power, 0.0f), small = nox_exp_plus(power, -1.0f);
-    const bool is_large = a > 0.55f;
-    const float ratio = (is_large ? tail + tail : small) / (1.0f + tail);
-    return __builtin_copysignf((is_large ? 1.0f : 0.0f) - ratio, x);
+    const float less_one = nox_exp_plus(nox_split_exp(-2.0f * nox_at_mostf(__builtin_fabsf(x), 10.0f)), -1.0f);
+    return __builtin_copysignf(less_one / (less_one + 2.0f), x);
+}
+
+/* These two are the middles of GELU. Their absolute error is within 2e-7, and where 1 + erf would cancel, far less. */
+NOX_INLINE float nox_one_plus_erff(float x) {
+    const float a = __builtin_fabsf(x);
+    float p = nox_fma(-4.535855565e-5f, a, 4.455073217e-4f); /* log2(erfc(a)) / a, which falls for all a */
+    p = nox_fma(p, a, -1.489440666e-3f);
+    p = nox_fma(p, a, -7.746310923e-4f);
+    p = nox_fma(p, a, 2.825368220e-2f);
+    p = nox_fma(p, a, -1.484816155e-1f);
+    p = nox_fma(p, a, -9.184163932e-1f);
+    p = nox_fma(p, a, -1.627908593f);
+    const float tail = nox_exp2_above(p * a, -32.0f);
+    return x > 0.0f ? 2.0f - tail : tail;
+}
+
+NOX_INLINE float nox_one_plus_tanhf(float x) {
+    const float power = nox_exp2_above(__builtin_fabsf(x) * -2.885390082f, -32.0f), tail = (power + power) / (power + 1.0f);
+    return x > 0.0f ? 2.0f - tail : tail;
 }
 
 /* 16-bit floats are stored as their bits. Narrowing rounds to the nearest, ties to even. */

@@ -1,4 +1,4 @@
-/* What every generated C file starts with: the sharing of work among threads, and integer arithmetic that never traps. */
+/* What every generated C file starts with: attributes, and integer arithmetic that never traps. */
 
 /* The x87 unit keeps surplus digits and alters some NaNs that it copies, and the kernels allow for neither. */
 #if defined(__i386__) && !defined(__SSE2_MATH__)
@@ -50,12 +50,6 @@
 #endif
 #define NOX_KERNEL __attribute__((visibility("hidden"))) NOX_ONCE
 
-typedef struct {
-    int id, size;
-    void *scratch; /* this thread's own, for arrays too large for its stack */
-    int traits;  /* what `nox_traits` gave */
-} nox_team;
-
 typedef struct { int64_t begin, end; } nox_range;
 
 NOX_INLINE int64_t nox_min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -63,28 +57,6 @@ NOX_INLINE int64_t nox_max(int64_t a, int64_t b) { return a > b ? a : b; }
 NOX_INLINE int64_t nox_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 NOX_INLINE int64_t nox_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }
 NOX_INLINE int64_t nox_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-NOX_INLINE void *nox_scratch(nox_team team, int64_t offset) { return __builtin_assume_aligned((char *)team.scratch + offset, 64); }
-
-/* Waits for the other threads. A team of one may be inside a parallel region of its caller, and must not wait for that. */
-NOX_INLINE void nox_barrier(NOX_UNUSED nox_team team) {
-#ifdef _OPENMP
-    if (team.size > 1) {
-#pragma omp barrier
-    }
-#endif
-}
-
-/* How many threads are worth using for this much work: each should get NOX_GRAIN cycles. */
-NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }
-
-/* This thread's part of `count` equal items that take `cycles` in all. */
-NOX_INLINE nox_range nox_share(nox_team team, int64_t count, int64_t cycles) {
-    const int workers = nox_workers(team, cycles);
-    if (team.id >= workers) return (nox_range){0, 0};
-    if (workers == 1) return (nox_range){0, count};
-    return (nox_range){count * team.id / workers, count * (team.id + 1) / workers};
-}
 
 /* Hides a constant from gcc 12, which miscompiles four kinds of load. One whose mask is a constant can become a whole
  * load, which may fault. Masked ones of a constant stride can give wrong elements. Those of a constant backward stride

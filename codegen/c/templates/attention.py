@@ -31,7 +31,7 @@ from nox.symbolic.printer import PRIMARY
 _FEW_QUERIES = 4  # which are quicker one by one than in the lanes of a vector
 _LARGEST_GROUP = 16  # of heads that meet their keys together
 _LEAST_SPLIT_KEYS, _MOST_PARTS, _MOST_TASKS = 128, 8, 32  # where few queries split their keys
-_MOST_SLOTS, _SLOTS_BYTES = 16, 192 << 10  # the blocks of queries that share a block of keys stay in the second cache
+_MOST_SLOTS, _SLOTS_SHARE = 16, 3 / 8  # of the second cache, for the blocks of queries that share a block of keys
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def fill(f: Filler) -> dict[str, Any]:
     width, few = f.architecture.lanes * f.architecture.vectors, min(_FEW_QUERIES, f.architecture.lanes // 2)
     group, is_long = group_size(body.kernel, _LARGEST_GROUP), S.bounds(keys)[1] > LONG_SUM
     slot_bytes = width * (4 * head_dim + (12 if is_long else 4) * value_dim)
-    slots = min(max(_SLOTS_BYTES // slot_bytes, 1), _MOST_SLOTS, group * -(-S.bounds(queries)[1] // width))
+    fitting = int(f.architecture.processor.cache_bytes * _SLOTS_SHARE) // slot_bytes
+    slots = min(max(fitting, 1), _MOST_SLOTS, group * -(-S.bounds(queries)[1] // width))
     few = 0 if _only_many(op) else few
     has_many = not few or not S.at_most(queries, few)
     result = f"line[{body.kernel.rows[-1].name}] * scale"

@@ -28,7 +28,7 @@ BLOCK_TILES = 30
 PLANE_GAP = 16  # floats; the first gap holds a flag for each tile of the block
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in kernels/c/winograd_points.h
-_LEAST_CHANNELS = 48
+_LEAST_CHANNELS = 16
 _MOST_TAP_CONTRAST = 64
 _ROWS_PER_TRANSFORM = 8  # transforming the weights takes about as long as using them for this many rows
 _ROWS_PER_FETCH = 24  # fetching a weight from memory takes about as long as using it for this many rows
