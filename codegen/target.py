@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nox import symbolic as S
 from nox.codegen.cost import bytes_moved, operations
 from nox.ir.graph import Function, Value
 from nox.ops.builder import Builder
@@ -97,6 +98,9 @@ class Target(ABC):
         """The scheduled kernels, built, and how many of them were not in the cache."""
 
 
-def dispatch(launch: P.Launch, name: str, grid: Shape, arguments: Sequence[P.Argument]) -> P.Dispatch:
-    costs = bytes_moved(launch), operations(launch)
+def dispatch(
+    launch: P.Launch, name: str, grid: Shape, arguments: Sequence[P.Argument], parts: Sequence[P.Launch] = ()
+) -> P.Dispatch:
+    """Its costs are those of `parts`, if it only runs those."""
+    costs = (S.total(map(cost, parts or [launch])) for cost in (bytes_moved, operations))
     return P.Dispatch(name, grid, tuple(arguments), launch.buffers, launch.dims, launch.origin, *costs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
@@ -36,8 +36,9 @@ class Scope:
 
 
 class CBody:
-    def __init__(self, kernel: Kernel, debug: bool = False) -> None:
+    def __init__(self, kernel: Kernel, debug: bool = False, banded: Collection[int] = ()) -> None:
         self.kernel, self.debug = kernel, debug
+        self.banded = banded  # the slots of which only a band exists, in a part of a chain
         reads, writes = itertools.count(), itertools.count()
         self.slots = [f"out{next(writes)}" if slot.written else f"in{next(reads)}" for slot in kernel.slots]
         # A dim keeps its user's name behind a prefix, which keeps it apart from everything that C or a template names.

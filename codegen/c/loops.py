@@ -69,7 +69,12 @@ def _share_of_rows(body: CBody, plan: Schedule) -> Iterator[tuple[str, str]]:
     work = 0 if kernel.collides else cycles(kernel)
     tasks = f"team, {dim(S.product(extents))}, {dim(work)}"
     with contextlib.ExitStack() as stack:
-        if S.at_most(work, 2 * STEALING_CYCLES):
+        if body.banded:
+            count, each = "band.end - band.begin", dim(work // S.maximum(S.product(extents), 1) + 1, PRIMARY)
+            header = [f"for (nox_tasks share = nox_deal(team, {count}, ({count}) * {each}); nox_next(&share);)"]
+            stack.enter_context(body.scope(header))
+            body.line("share.begin += band.begin, share.end += band.begin;")
+        elif S.at_most(work, 2 * STEALING_CYCLES):
             body.line(f"const nox_range share = nox_share({tasks});")
         else:
             stack.enter_context(body.scope([f"for (nox_tasks share = nox_deal({tasks}); nox_next(&share);)"]))

@@ -25,10 +25,10 @@ def usual_processor(lanes: int) -> Processor:
 
 @functools.cache
 def this_processor(lanes: int) -> Processor:
-    is_recent_amd = cpu_field("vendor_id") == "AuthenticAMD" and int(cpu_field("cpu family")) >= _FIRST_FAMILY_WITH_SPARE_ADDERS
+    amd_family = int(cpu_field("cpu family")) if cpu_field("vendor_id") == "AuthenticAMD" else 0
     return Processor(
         _cache_bytes() or usual_processor(lanes).cache_bytes,
-        lanes == 16 and is_recent_amd,
+        lanes == 16 and amd_family >= _FIRST_FAMILY_WITH_SPARE_ADDERS,
         lanes == 16 and "avx512_bf16" in cpu_features(),
     )
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from nox import symbolic as S
 from nox.codegen.c import microkernels, toolchain
+from nox.codegen.c.bands import chain_launches, launches_of
 from nox.codegen.c.binary import CBinary, CKernel, Library
-from nox.codegen.c.body import CBody
 from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
-from nox.codegen.c.loops import print_loops
 from nox.codegen.c.matmuls import MatmulLowering
+from nox.codegen.c.printed import Printed, print_kernel
 from nox.codegen.c.schedule import cycles
-from nox.codegen.c.shortcuts import with_shortcuts
-from nox.codegen.c.template import TEMPLATES, print_template
-from nox.codegen.c.unroll import unrolled
-from nox.codegen.c.unused import without_unused
+from nox.codegen.c.template import TEMPLATES
 from nox.codegen.host.c import CPrinter
-from nox.codegen.render import indented
 from nox.codegen.target import Options, Target, dispatch
 from nox.errors import DeviceError
 from nox.ir.graph import Value
@@ -34,29 +29,12 @@ from nox.utils.named import Namer
 _LONGEST_RUN = 512  # launches; the C compiler's time grows faster than a function's length
 
 
-@dataclass
-class _Printed:
-    lines: list[str]
-    parameters: dict[str, P.Argument]  # the declaration of each that follows the team, and what it is given
-    scratch_bytes: int
-    name: str = ""  # given at its first launch
-    ops: dict[str, None] = field(default_factory=dict)
-
-    @property
-    def prototype(self) -> str:
-        return f"NOX_KERNEL void {self.name}({', '.join(['nox_team team', *self.parameters])})"
-
-    @property
-    def source(self) -> str:
-        return "\n".join([f"{self.prototype} {{", *indented(self.lines), "}\n"])
-
-
 class CTarget(Target):
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)
         self._architectures = toolchain.architectures(options.architectures(cuda=False))
         self._matmuls = MatmulLowering(self._architectures[0])
-        self._kernels: dict[Kernel, _Printed] = {}
+        self._kernels: dict[Kernel, Printed] = {}
         self._runs = 0
 
     @classmethod
@@ -71,6 +49,10 @@ class CTarget(Target):
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         return TEMPLATES.lower(b, match) or self._matmuls(b, match)
 
+    def merge_launches(self, version: P.Version) -> P.Version:
+        """`debug` checks each access against a whole buffer, which a chain does not have."""
+        return version if self.options.debug else chain_launches(version, self._architectures[0].processor.cache_bytes)
+
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
         return max((self._printed(launch.kernel).scratch_bytes for launch in launches), default=0)
 
@@ -79,7 +61,8 @@ class CTarget(Target):
         most = 1 if self.options.debug else _LONGEST_RUN
         for own in (launches[start : start + most] for start in range(0, len(launches), most)):
             # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
-            work = (each for each in map(_shared_cycles, own) if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
+            parts = (part for launch in own for part in launches_of(launch))
+            work = (each for each in map(_shared_cycles, parts) if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
             dispatches = tuple(self._dispatch(launch, namer) for launch in own)
             runs.append(P.NativeRun(f"run_{self._runs}", dispatches, 0 if self.options.debug else S.total(work)))
             self._runs += 1
@@ -102,31 +85,19 @@ class CTarget(Target):
         tiles = microkernels.source(kernel.source.content for kernel in kernels)
         return CBinary("cpu", "c", libraries, kernels, runs, Source("cpu/tiles.c", tiles) if tiles else None).built("")
 
-    def _printed(self, kernel: Kernel) -> _Printed:
+    def _printed(self, kernel: Kernel) -> Printed:
         if kernel not in self._kernels:
-            body = CBody(with_shortcuts(unrolled(kernel)), self.options.debug)
-            if kernel.template:
-                print_template(body, self._architectures[0])
-            else:
-                print_loops(body)
-            self._kernels[kernel] = _finished(body)
+            self._kernels[kernel] = print_kernel(kernel, self._architectures[0], self.options.debug)
         return self._kernels[kernel]
 
     def _dispatch(self, launch: P.Launch, namer: Namer) -> P.Dispatch:
         printed = self._printed(launch.kernel)
         printed.name = printed.name or namer.identifier(f"{launch.label}_kernel")
         printed.ops.update(dict.fromkeys(launch.origin))
-        return dispatch(launch, printed.name, (), list(printed.parameters.values()))
+        return dispatch(launch, printed.name, (), list(printed.parameters.values()), launches_of(launch))
 
 
 TARGET = CTarget
-
-
-def _finished(body: CBody) -> _Printed:
-    """The kernel, less the variables and the parameters that it never reads."""
-    lines, names = without_unused("\n".join(body.scopes[0].lines))
-    parameters = {f"{kind}{name}": argument for kind, name, argument in body.parameters() if name in names}
-    return _Printed(lines if "team" in names else ["(void)team;", *lines], parameters, body.scratch_bytes)
 
 
 def _shared_cycles(launch: P.Launch) -> Dim:

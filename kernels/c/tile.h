@@ -31,6 +31,8 @@ typedef struct nox_matmul {
     const nox_quantised_panel *quantised; /* in place of `panel` */
     double *totals;         /* as many as `sums`, where there may be more than NOX_LONG_SUM terms; not with `resume` */
     void (*decode)(const struct nox_matmul *, int64_t first, int64_t count, float *target); /* `nox_multiply_quantised` sets it */
+    const void *ahead; /* what to prefetch instead, unless it has no bytes; it need not be valid memory */
+    int64_t ahead_bytes;
 } nox_matmul;
 
 NOX_KERNEL void nox_multiply(const nox_matmul *matmul);
@@ -123,6 +125,12 @@ NOX_KERNEL void nox_multiply_blockwise(const nox_blockwise_matmul *matmul, int t
 /* target[c * target_stride + r] = source[r * source_stride + c] */
 NOX_KERNEL void nox_transpose(const float *source, int64_t source_stride, int64_t rows, int64_t columns, float *target,
                               int64_t target_stride);
+
+/* About how many bytes apart these rows of `k_size` floats lie. Some may be padding, and so lie anywhere. */
+NOX_INLINE int64_t nox_row_step(const float *const *rows, int64_t count, int64_t k_size) {
+    const uintptr_t step = count < 4 ? 0 : (uintptr_t)rows[count / 2 + 1] - (uintptr_t)rows[count / 2];
+    return step > 0 && step <= (uintptr_t)k_size * 16 ? (int64_t)step : k_size * 4;
+}
 
 /* Into how many blocks to cut the rows: none longer than `most_rows`, and so that the threads get equal shares. */
 NOX_INLINE int64_t nox_row_blocks(int64_t rows, int64_t most_rows, int64_t tasks_per_block, int workers) {

@@ -47,12 +47,13 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         const float *rows[NOX_TILE_ROWS];
         UNROLLED for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->matmul->row_count + r];
         int64_t k = t->first * step, left = t->k_size;
-        /* With narrow vectors a line is so little work that counting would take a good part of the time. */
-        if (NOX_LANES < 16 && parts == 1 && vectors == NOX_VECTORS && step == 1 && width == NOX_TILE_COLUMNS)
-            for (; left >= 4; left -= 4, k += 4, line += 4 * NOX_TILE_COLUMNS, ahead += 4 * ahead_step) {
+        /* A narrow line is so little work that counting would take a good part of the time. */
+        const bool is_narrow = NOX_LANES < 16 ? vectors == NOX_VECTORS : vectors <= 2 && height == NOX_TILE_ROWS;
+        if (is_narrow && parts == 1 && step == 1 && width == vectors * NOX_LANES)
+            for (; left >= 4; left -= 4, k += 4, line += 4 * vectors * NOX_LANES, ahead += 4 * ahead_step) {
                 __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
                 __asm__("" : "+r"(k)); /* one index for all rows, and no pointer for each */
-                UNROLLED for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * NOX_TILE_COLUMNS, height, vectors, add, parts);
+                UNROLLED for (int i = 0; i < 4; i++) multiply_line(sums, rows, k + i, line + i * vectors * NOX_LANES, height, vectors, add, parts);
             }
         for (; left; left--, k += step, line += width, ahead += ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
@@ -101,6 +102,11 @@ static void multiply_chunk(const nox_matmul *p, tile_function *const *tiles, int
     tile t = {.matmul = p, .taps = taps, .first = first, .k_size = k_size, .resume = resume,
               .ahead = (const char *)(p->prefetch ? panel + taps * k_size * p->width : panel),
               .ahead_step = p->prefetch ? nox_min(p->width > 2 * NOX_LANES ? 128 : 64, nox_ceil_div(p->width * 4, count * passes)) : 0};
+    if (p->ahead_bytes) { /* or the chunk's part of what the caller names */
+        const int64_t lines = nox_max(p->taps * p->k_size, 1);
+        t.ahead = (const char *)((uintptr_t)p->ahead + (uintptr_t)(p->ahead_bytes * (first_tap * p->k_size + first) / lines));
+        t.ahead_step = nox_min(p->width > 2 * NOX_LANES ? 128 : 32, nox_ceil_div(p->ahead_bytes, lines * count * passes));
+    }
     for (int64_t column = 0; column < p->columns; column += NOX_TILE_COLUMNS) {
         const int64_t vectors = nox_min(NOX_VECTORS, nox_ceil_div(p->columns - column, NOX_LANES));
         for (int64_t i = 0, row = 0; i < count; i++) {

@@ -11,22 +11,30 @@ from typing import Any
 from nox import symbolic as S
 from nox.codegen.c import spelling
 from nox.codegen.c.filler import Filler
-from nox.codegen.c.gemm import LEAST_PAIRED_ROWS, WORD_BYTES, BlockwiseGemm, Gemm, IntegerGemm, QuantisedGemm, WideningGemm
+from nox.codegen.c.gemm import (
+    LEAST_PAIRED_ROWS,
+    WORD_BYTES,
+    BlockwiseGemm,
+    Gemm,
+    IntegerGemm,
+    QuantisedGemm,
+    WideningGemm,
+)
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.toolchain import LONG_SUM, PAIRED_LINES, TILE_ROWS
 from nox.dtypes import DataType
-from nox.ir.kernel import Kernel, Template, extent
+from nox.ir.kernel import Kernel, Template, extent, strides_of
 from nox.ops.linear import ROW_BLOCK
 from nox.symbolic import Dim
+from nox.symbolic.printer import PRODUCT
 
 _MOST_BLOCK_ROWS = 252
-_ROW_BLOCK_VECTORS = 8192  # a block's rows stay in the second-level cache, which is larger where vectors are wider
-_NEAR_WEIGHT_BYTES = 1 << 18  # weights that stay in the cache are better served by short blocks, whose sums do too
-_NEAR_BLOCK_ROWS = 24
+_LEAST_BLOCK_ROWS = 48  # also where the weights stay in the cache, so that the sums do too
+_ROWS_SHARE, _NEAR_WEIGHTS_SHARE = 1 / 2, 1 / 4  # of the second cache: a block's rows, and weights that stay
 _MOST_POINTERS = 12288
 _MOST_QUANTISED_ROWS = 132  # threads that share a block each quantise it, so there should be several
-_FORMS = {
+FORMS = {
     Gemm: "floats",
     IntegerGemm: "integers",
     QuantisedGemm: "quantised",
@@ -54,21 +62,25 @@ def fill(f: Filler) -> dict[str, Any]:
     # A block of a row or of a column is that many bytes, and two floats.
     row_floats = -(-most_k // ROW_BLOCK) * (ROW_BLOCK // WORD_BYTES + 2) if is_blockwise else most_k
     row_floats *= most_taps if has_tables(f.template) else 1
+    cache_bytes = f.architecture.processor.cache_bytes
+    is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
+    weight_bytes = S.bounds(S.product(w.shape[-4:]))[1] * w.dtype.itemsize
+    is_near = not is_decoded and weight_bytes <= cache_bytes * _NEAR_WEIGHTS_SHARE
     block_rows = min(
         _MOST_QUANTISED_ROWS if is_blockwise else _MOST_BLOCK_ROWS,
-        max(_ROW_BLOCK_VECTORS * f.architecture.lanes // row_floats, 48),
+        max(0 if is_near else int(cache_bytes * _ROWS_SHARE) // (4 * row_floats), _LEAST_BLOCK_ROWS),
         _MOST_POINTERS // most_taps,
         row.hi + TILE_ROWS,
     )
-    is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
-    if S.at_most(S.product(w.shape[-4:]) * w.dtype.itemsize, _NEAR_WEIGHT_BYTES) and not is_decoded:
-        block_rows = min(block_rows, 60 if has_tables(f.template) else _NEAR_BLOCK_ROWS)
+    block_rows -= block_rows % TILE_ROWS
+    fitting_rows = cache_bytes // (4 * (most_k + max(S.bounds(columns)[1], 1)))
+    may_stream = is_near and type(op) is Gemm and not has_tables(f.template) and row.hi >= fitting_rows
     decoded_floats = min(f.architecture.decoded_floats, most_taps * most_k * width)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     panel = S.axis("panel", w.shape[-4])
     return {
         "op": op,
-        "form": _FORMS[type(op)],
+        "form": FORMS[type(op)],
         "row_type": spelling.storage_type(a.dtype),
         "sum_type": "float" if a.dtype.is_float else "int32_t",
         "taps": dim(taps),
@@ -80,7 +92,9 @@ def fill(f: Filler) -> dict[str, Any]:
         "decoded_floats": row_floats * width if is_blockwise else decoded_floats if is_decoded else 0,
         "row_floats": row_floats,
         "is_long": a.dtype.is_float and not is_blockwise and most_taps * most_k > LONG_SUM,
-        "block_rows": block_rows - block_rows % TILE_ROWS,
+        "block_rows": block_rows,
+        "is_banded": bool(f.body.banded),
+        "streaming": _streaming(f, fitting_rows, block_rows) if may_stream else None,
         "row_start": f.row_or_zeros(a, *at),
         "pairs": _pairs(f, panel, most_taps * most_k) if has_tables(f.template) else None,
         "panels": panel_pointers(f, panel),
@@ -88,14 +102,27 @@ def fill(f: Filler) -> dict[str, Any]:
     }
 
 
+def _streaming(f: Filler, fitting_rows: int, block_rows: int) -> dict[str, Any] | None:
+    """What to prefetch for the next block: its rows, and the places that the epilogue will store to."""
+    kernel, banded = f.body.kernel, f.body.banded
+    row, column = kernel.rows[-2:]
+    plain = (s for s in kernel.stores if s.slot not in banded and strides_of(s.offset, [column]) == (1,))
+    ahead = [
+        (f.body.slots[s.slot], S.substitute(s.offset, {row: row + block_rows})) for s in plain if not kernel.lookups
+    ]
+    results = [f"__builtin_prefetch({name} + {f.body.dim(offset, PRODUCT)}, 1, 2)" for name, offset in ahead]
+    reads = f.template.operands[0].slot not in banded
+    return {"rows": fitting_rows, "reads": reads, "results": results} if reads or results else None
+
+
 def has_tables(template: Template) -> bool:
     return isinstance(template.op, Gemm) and template.op.takes_tables and len(template.operands) > 2
 
 
 def _pairs(f: Filler, panel: Dim, k_size: int) -> dict[str, Any]:
-    table, sizes = f.template.operands[-2:]
+    (table, sizes), rows = f.template.operands[-2:], "all_rows" if f.body.banded else "rows"
     return {
-        "condition": f"team.traits & NOX_SPARE_ADDERS && NOX_LANES == 16 && rows >= {LEAST_PAIRED_ROWS}",
+        "condition": f"team.traits & NOX_SPARE_ADDERS && NOX_LANES == 16 && {rows} >= {LEAST_PAIRED_ROWS}",
         "k_size": -(-k_size // PAIRED_LINES) * PAIRED_LINES,
         "lines": PAIRED_LINES,
         "table": f.pointer(table, *f.stack, panel, 0, 0, 0, reach=S.product(table.shape[-3:])),
@@ -121,4 +148,4 @@ def quantised_panel(f: Filler, form: Gemm, panel: Dim) -> str:
     return f"{{{fields}, .is_bfloat16 = {str(is_bfloat16).lower()}, .decoded = decoded}}"
 
 
-TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), *_FORMS)
+TEMPLATES.add(CTemplate("kernels/c/gemm.c.j2", cycles, fill), *FORMS)
