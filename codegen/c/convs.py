@@ -34,7 +34,7 @@ class ConvLowering:
         """With `is_integer`, the operands are 8-bit integers and the sums are int32."""
         suits = S.at_most(S.product(w.shape[2:]), MOST_TAPS) and S.at_most(1, w.shape[1])
         is_depthwise = w.shape[1] == 1 and op.groups > 1
-        if suits and (is_integer or x.dtype is DataType.FLOAT32 or is_depthwise):
+        if suits and (is_integer or x.dtype.compute is DataType.FLOAT32 or is_depthwise):
             return self._conv(b, op, x, w)
         x, w = (cast(b, each, DataType.INT32) if is_integer else each for each in (x, w))
         return conv_as_reduction(b, op, x, w)

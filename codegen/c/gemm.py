@@ -91,6 +91,14 @@ class IntegerGemm(Gemm):
 
 
 @dataclass(frozen=True)
+class Bfloat16Gemm(Gemm):
+    """Both operands in bfloat16, summed in float32. K is even."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return super().infer(*inputs).with_dtype(DataType.FLOAT32)
+
+
+@dataclass(frozen=True)
 class WideningGemm(Gemm):
     """Floats times 16-bit floats."""
 
@@ -183,7 +191,7 @@ class Packer:
         weights = chosen[0] if chosen else y
         op, parts = self._form(b, name, weights, quantises_rows)
         if (
-            y.dtype.is_float
+            y.dtype is DataType.FLOAT32
             and all(unbroadcast(x).is_literal for x in parts)
             and (matrix := StoredMatrix.of(b, weights))
         ):
@@ -198,7 +206,8 @@ class Packer:
             return []
         k_size, columns = data.shape[-2:]
         is_large = _LEAST_PAIRED_K <= k_size <= LONG_SUM and columns >= _LEAST_PAIRED_COLUMNS
-        if not is_large or data.numel() != k_size * columns or y.shape[-2:] != (k_size, columns):
+        fills_tile = width >= self.target.lanes * (self.target.vectors - 1)
+        if not is_large or not fills_tile or data.numel() != k_size * columns or y.shape[-2:] != (k_size, columns):
             return []
         if S.at_most(rows.shape[-3], LEAST_PAIRED_ROWS - 1) or rows.is_literal:
             return []
@@ -207,7 +216,7 @@ class Packer:
 
     def _transposed_form(self, b: Builder, y: Value, rows: Dim) -> Form | None:
         """Also for weights that are quantised in blocks along their columns, which can only be packed transposed."""
-        matrix = StoredMatrix.of(b, y) if y.dtype.is_float else None
+        matrix = StoredMatrix.of(b, y) if y.dtype is DataType.FLOAT32 else None
         if matrix is None:
             return None
         form = self._kept.transpose_of(matrix, rows)
@@ -221,6 +230,8 @@ class Packer:
     def _form(self, b: Builder, name: str, y: Value, quantises_rows: bool) -> Form:
         if y.dtype is DataType.INT8:
             return IntegerGemm(y.shape[-1], name, _pairs_fit(y)), [packed(b, self.target, y)]
+        if y.dtype is DataType.BFLOAT16:
+            return Bfloat16Gemm(y.shape[-1], name), [packed(b, self.target, y)]
         if (q := quantised(b, y)) and (form := self._quantised_form(b, name, q, quantises_rows)):
             return form
         if unbroadcast(y).made_by(Widen):
@@ -305,7 +316,7 @@ def packed(b: Builder, target: Architecture, y: Value, interleaved: int | None =
 
 
 def in_words(b: Builder, x: Value, axis: int, groups: int = 1) -> Value:
-    """Pads each group of an axis of quantised values with zeros, to whole words."""
+    """Pads each group of an axis of narrow values with zeros, to whole words."""
     axis, each = axis % x.rank, WORD_BYTES // x.dtype.itemsize
     size = x.shape[axis] // groups
     if (whole := S.ceildiv(size, each) * each) == size:

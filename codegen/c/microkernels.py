@@ -15,6 +15,7 @@ _HEADERS = {
     "quantised_body.h": ("vectors.h", "panels.h"),
     "blockwise_body.h": ("vectors.h", "panels.h", "dot_products.h"),
     "integer_body.h": ("vectors.h", "tiling.h", "dot_products.h"),
+    "bfloat16_body.h": ("vectors.h", "tiling.h", "dot_products.h"),
     "float_body.h": ("vectors.h", "tiling.h"),
     "transpose_body.h": ("vectors.h",),
     "depthwise_body.h": ("vectors.h",),

@@ -1,4 +1,4 @@
-"""What schedules need to know about this machine's processor, beyond its instruction sets."""
+"""What schedules need to know about a processor, beyond its instruction sets."""
 
 from __future__ import annotations
 
@@ -14,22 +14,24 @@ _FIRST_FAMILY_WITH_SPARE_ADDERS = 26  # AMD's Zen 5; `nox_traits` has the same t
 @dataclass(frozen=True)
 class Processor:
     cache_bytes: int  # of the second level, for each core
-    has_spare_adders: bool  # it adds vectors at full speed while its multipliers are busy
-    has_bfloat16_dots: bool
+    has_spare_adders: bool | None  # it adds at full speed while it multiplies; with None the code asks when it starts
+    may_have_bfloat16_dots: bool
 
 
 def usual_processor(lanes: int) -> Processor:
-    """What code for a named architecture is prepared for. It asks for the last two when it starts."""
-    return Processor(lanes << 16, lanes == 16, lanes == 16)
+    """What code for a named architecture is prepared for."""
+    return Processor(lanes << 16, None if lanes == 16 else False, lanes == 16)
 
 
 @functools.cache
 def this_processor(lanes: int) -> Processor:
+    """Its code may still be saved, and run on another."""
+    usual = usual_processor(lanes)
     amd_family = int(cpu_field("cpu family")) if cpu_field("vendor_id") == "AuthenticAMD" else 0
     return Processor(
-        _cache_bytes() or usual_processor(lanes).cache_bytes,
-        lanes == 16 and amd_family >= _FIRST_FAMILY_WITH_SPARE_ADDERS,
-        lanes == 16 and "avx512_bf16" in cpu_features(),
+        _cache_bytes() or usual.cache_bytes,
+        usual.has_spare_adders if amd_family >= _FIRST_FAMILY_WITH_SPARE_ADDERS else False,
+        usual.may_have_bfloat16_dots and "avx512_bf16" in cpu_features(),
     )
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
+import torch
+
 from nox import symbolic as S
-from nox.codegen.c import microkernels, toolchain
+from nox.codegen.c import microkernels, toolchain, tuning
 from nox.codegen.c.bands import chain_launches, launches_of
 from nox.codegen.c.binary import CBinary, CKernel, Library
 from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
@@ -15,12 +18,15 @@ from nox.codegen.c.schedule import cycles
 from nox.codegen.c.template import TEMPLATES
 from nox.codegen.host.c import CPrinter
 from nox.codegen.target import Options, Target, dispatch
+from nox.codegen.tuning import safe_launches, typical_point
 from nox.errors import DeviceError
 from nox.ir.graph import Value
 from nox.ir.kernel import Kernel
 from nox.ops.builder import Builder
 from nox.passes.rewrite import Match
 from nox.runtime import program as P
+from nox.runtime.cpu.native import cpu_features
+from nox.runtime.signature import Signature
 from nox.runtime.stored import Built, Source
 from nox.symbolic import Dim
 from nox.symbolic.domain import Domain
@@ -33,8 +39,10 @@ class CTarget(Target):
     def __init__(self, device: str, options: Options, domain: Domain) -> None:
         super().__init__(device, options, domain)
         self._architectures = toolchain.architectures(options.architectures(cuda=False))
-        self._matmuls = MatmulLowering(self._architectures[0])
+        self._matmuls = MatmulLowering(self._architectures[0], options.tune)
         self._kernels: dict[Kernel, Printed] = {}
+        self._variants: dict[Kernel, list[Printed]] = {}  # of the kernels that are still to be tuned
+        self._weights: dict[Kernel, list[torch.Tensor | None]] = {}  # of a launch of each of those
         self._runs = 0
 
     @classmethod
@@ -54,7 +62,30 @@ class CTarget(Target):
         return version if self.options.debug else chain_launches(version, self._architectures[0].processor.cache_bytes)
 
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
-        return max((self._printed(launch.kernel).scratch_bytes for launch in launches), default=0)
+        for launch in launches if self.options.tune else ():
+            if launch.kernel not in self._variants:
+                default = self._printed(launch.kernel)
+                self._variants[launch.kernel] = tuning.variants(launch, default, self._architectures[0])
+                self._weights[launch.kernel] = [buffer.data for buffer in launch.buffers]
+        printed = (x for each in launches for x in self._variants.get(each.kernel) or [self._printed(each.kernel)])
+        return max((each.scratch_bytes for each in printed), default=0)
+
+    def begin(self, version: P.Version, signature: Signature) -> None:
+        if not self.options.tune:
+            return
+        if self.options.debug or not self._architectures[0].features <= cpu_features():
+            warnings.warn(
+                "tune=True times kernels on this processor, which must be able to run the first arch, and without "
+                "debug; this module has the default schedules",
+                stacklevel=2,
+            )
+            return
+        if (point := typical_point(version, signature)) is None:
+            return
+        launches = {each.kernel: each for each in reversed(safe_launches(version, self.device, point))}
+        contests = {x: found for kernel, x in launches.items() if len(found := self._variants.pop(kernel, ())) > 1}
+        unnamed = {launch: found for launch, found in contests.items() if not self._printed(launch.kernel).name}
+        self._kernels |= tuning.choose(unnamed, self._weights, self._architectures[0], point)
 
     def schedule(self, steps: Sequence[P.Launch | P.Call], namer: Namer) -> list[P.NativeRun]:
         launches, runs = [step for step in steps if isinstance(step, P.Launch)], []

@@ -30,6 +30,7 @@ STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
 _FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
 STEALING_CYCLES = 3 * GRAIN_CYCLES  # for each thread, from which those that finish early take over the others' tasks
+_SMALL_PROCESSOR = usual_processor(4)
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,7 @@ class Architecture:
     lanes: int  # floats in a vector
     vectors: int  # in one row of a matmul tile: six rows of them, and one of weights, fill the registers
     activation_dtype: DataType = DataType.UINT8  # what its dot-product instruction multiplies by int8 weights
-    is_native: bool = False  # its code is scheduled for this very machine
-
-    @property
-    def processor(self) -> Processor:
-        return (this_processor if self.is_native else usual_processor)(self.lanes)
+    processor: Processor = _SMALL_PROCESSOR  # that schedules are made for
 
     @property
     def decoded_floats(self) -> int:
@@ -90,8 +87,8 @@ def architectures(names: Sequence[str]) -> list[Architecture]:
         each for each in ARCHITECTURES if each.name in names or (each is native and (not names or "native" in names))
     ]
     # They share the kernels, which are printed for the first.
-    dtype, is_native = chosen[0].activation_dtype, {*names} <= {"native"}
-    return [replace(each, activation_dtype=dtype, is_native=is_native) for each in chosen]
+    processor = (this_processor if {*names} <= {"native"} else usual_processor)(chosen[0].lanes)
+    return [replace(each, activation_dtype=chosen[0].activation_dtype, processor=processor) for each in chosen]
 
 
 def prelude(architecture: Architecture) -> str:

@@ -20,6 +20,7 @@ from nox.codegen.triton import printer
 from nox.codegen.triton.build import BuiltKernel, build_cubins, toolchain_key
 from nox.codegen.triton.gpus import own_gpu
 from nox.codegen.triton.spec import Choices, Parameter, PrintedKernel, Settings, Variant
+from nox.codegen.tuning import Point, safe_launches, typical_point, winner
 from nox.errors import DeviceError
 from nox.runtime import cache, storage
 from nox.runtime import program as P
@@ -29,8 +30,6 @@ from nox.runtime.cuda.launch import LoadedKernel
 from nox.runtime.signature import Signature
 
 _ROUNDS, _LAUNCHES = 5, 20
-_WORTHWHILE = 0.97  # the default stays unless another takes less than this share of its time
-Point = Mapping[S.Sym, int]
 
 
 @dataclass(frozen=True)
@@ -42,27 +41,20 @@ class _Contest:
 
 
 def tune(version: P.Version, signature: Signature, device: str, settings: Settings) -> dict[Hashable, Choices]:
-    """The choices by `printer.identity`, with the best variant for the size that a typical point has.
-
-    Only launches that are sure to be in bounds at a known point take part: those outside control flow whose extents
-    do not come from data. The others keep their default.
-    """
+    """The choices by `printer.identity`, with the best variant for the size that a typical point has."""
     gpu = own_gpu(device)
     if gpu is None or [each.capability for each in settings.gpus] != [gpu.capability] or settings.debug:
         raise DeviceError(
             f"tune=True times kernels on the GPU that they are built for, so {device!r} must be a CUDA device that "
             "is present, with no other arch and without debug; drop tune to get the default schedules"
         )
-    point = _typical_point(version, signature)
+    point = typical_point(version, signature)
     if point is None:
         return {}
     machine = toolchain_key(), torch.cuda.get_device_name(index_of(device))
     launches = {
         printer.identity(step): structs.replace(step, kernel=replace(step.kernel, table=None))
-        for step in version.steps
-        if isinstance(step, P.Launch)
-        and step.device == device
-        and S.symbols(*step.dims, *(buffer.numel for buffer in step.buffers)) <= point.keys()
+        for step in safe_launches(version, device, point)
     }
     choices: dict[Hashable, Choices] = {}
     defaults: dict[Hashable, Variant] = {}
@@ -98,17 +90,6 @@ def _is_usable(built: BuiltKernel, shared_bytes: int, place: int) -> bool:
     return built.cubin.shared_bytes <= shared_bytes and (place == 0 or not built.spill_bytes)
 
 
-def _typical_point(version: P.Version, signature: Signature) -> Point | None:
-    """The middle of the domain, or else the first point below it that meets the constraints and the checks."""
-    conditions = [condition for condition, _ in signature.constraints]
-    conditions += [step.condition for step in version.steps if isinstance(step, P.Require)]
-    for share in (1 / 2, 1 / 4, 1 / 8, 1 / 16, 0):
-        point = {sym: values[int(len(values) * share)] for sym, values in signature.values.items()}
-        if all(S.evaluate(condition, point) for condition in conditions if S.symbols(condition) <= point.keys()):
-            return point
-    return None
-
-
 def _fastest(contest: _Contest, usable: Mapping[int, BuiltKernel], device: str, point: Point) -> int:
     launch, times = contest.launch, dict.fromkeys(range(len(contest.kernels)), math.inf)
     values = _values(launch, point)
@@ -131,8 +112,7 @@ def _fastest(contest: _Contest, usable: Mapping[int, BuiltKernel], device: str, 
             grid = tuple(S.evaluate(dim, values) for dim in printed.grid)
             kernel = LoadedKernel(built.cubin, gpu.queue)
             times[place] = _milliseconds(gpu, partial(kernel, grid, *map(argument, printed.parameters)))
-    best = min(times, key=times.__getitem__)
-    return best if times[best] < _WORTHWHILE * times[0] else 0
+    return winner(times)
 
 
 def _milliseconds(gpu: CudaDevice, launch: Callable[[], None]) -> float:

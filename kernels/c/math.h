@@ -90,6 +90,7 @@ NOX_INLINE float nox_log1pf(float x) {
     return ((sum == 1.0f) | (x == NOX_INF)) ? x : y;
 }
 
+/* erf and tanh are computed as 1 minus a small tail, so that they are right to the last place near their limits. */
 NOX_INLINE float nox_erff(float x) {
     const float a = nox_at_mostf(__builtin_fabsf(x), 3.93f); /* from here on it rounds to 1 */
     float p = nox_fma(7.756214005e-6f, a, -1.041731875e-4f); /* log(erfc(a)) / a */
@@ -116,8 +117,12 @@ NOX_INLINE float nox_exp2_above(float x, float least) {
 }
 
 NOX_INLINE float nox_tanhf(float x) {
-    const float less_one = nox_exp_plus(nox_split_exp(-2.0f * nox_at_mostf(__builtin_fabsf(x), 10.0f)), -1.0f);
-    return __builtin_copysignf(less_one / (less_one + 2.0f), x);
+    const float a = nox_at_mostf(__builtin_fabsf(x), 10.0f);
+    const nox_power power = nox_split_exp(-2.0f * a);
+    const float tail = nox_exp_plus(power, 0.0f), small = nox_exp_plus(power, -1.0f);
+    const bool is_large = a > 0.55f;
+    const float ratio = (is_large ? tail + tail : small) / (1.0f + tail);
+    return __builtin_copysignf((is_large ? 1.0f : 0.0f) - ratio, x);
 }
 
 /* These two are the middles of GELU. Their absolute error is within 2e-7, and where 1 + erf would cancel, far less. */

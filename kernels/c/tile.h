@@ -101,6 +101,9 @@ typedef struct {
 
 NOX_KERNEL void nox_multiply_integers(const nox_integer_matmul *matmul, int traits);
 
+/* `nox_multiply` where each float of the rows and of the panel stands for two neighbours along K, in bfloat16. */
+NOX_KERNEL void nox_multiply_bfloat16(const nox_matmul *matmul, int traits);
+
 /* Consecutive elements of a row, as `values * scale`. `sum` is that of the values. */
 typedef struct {
     int8_t values[NOX_ROW_BLOCK];

@@ -57,7 +57,7 @@ def compile(
         arena: A uint8 buffer of yours to use as the arena, or one for each device.
         debug: Checks every access against the plan, and poisons dead buffers.
         tf32: Lets float32 matmuls and convs on CUDA round their operands to 10 bits of mantissa, for tensor cores.
-        tune: Times each CUDA kernel's schedules on the GPU that is present, and caches the choice.
+        tune: Times the schedules of kernels on the processor or the GPU that is present, and caches the choice.
         defer_index_checks: A call does not wait for the GPU to learn of a bad index; `module.check_indices` does.
         mesh: A one-dimensional `DeviceMesh`. Each of its ranks compiles its own part, and all call it together.
         shard: With a mesh, the axis along which to split some inputs, states or weights, or None to keep one whole.

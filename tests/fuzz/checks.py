@@ -14,6 +14,7 @@ from nox.runtime.cpu.native import cpu_features
 from tests.fuzz import autograd, exports, onnx_model, oracle, sanitizers, subject
 from tests.guard_pages import between_guard_pages
 from tests.interpreter import surplus_programs
+from tests.processors import tiny_processor
 
 TOLERANCE = 1e-4
 """For results that went through a rounding op. All others must be exact."""
@@ -99,7 +100,8 @@ class _Trial:
         else:
             case, graph = self.case, self.graph
         compile = compile or (sanitizers.compile if check.startswith("sanitized") else nox.compile)
-        module = compile(graph, **self._options(case, backend))
+        with _processor(case):
+            module = compile(graph, **self._options(case, backend))
         for turn, call in enumerate(self.calls, case.seed):
             given = {x.name: _laid_out(call.given[x.name], x, turn) for x in case.inputs if x.role == "input"}
             with surplus_programs() if backend == "triton" else contextlib.nullcontext():
@@ -109,7 +111,8 @@ class _Trial:
 
     def _exported(self, is_sanitized):
         case = self.case
-        export = exports.Export(self.graph, self._options(case, "c"), is_sanitized, is_optimised=case.seed % 4 == 3)
+        with _processor(case):
+            export = exports.Export(self.graph, self._options(case, "c"), is_sanitized, is_optimised=case.seed % 4 == 3)
         inputs = [each for each in case.inputs if each.role == "input"]
         for turn, call in enumerate(self.calls, case.seed):
             yield call, export.run({x.name: call.given[x.name].to(getattr(torch, x.dtype)) for x in inputs}, turn)
@@ -160,6 +163,10 @@ class _GradientTrial(_Trial):
         first = f"{found[at].item()} is not within {allowed[at].item():.2g} of {right[at].item()}"
         shown = f"\nfound {found.tolist()}\nright {right.tolist()}" if right.numel() <= 32 else ""
         return f"{int(is_wrong.sum())} of {right.numel()} elements differ; at {at}, {first}{shown}"
+
+
+def _processor(case):
+    return tiny_processor() if case.seed % 3 == 1 else contextlib.nullcontext()
 
 
 def _laid_out(data, declared, turn):

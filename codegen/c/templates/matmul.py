@@ -14,6 +14,7 @@ from nox.codegen.c.filler import Filler
 from nox.codegen.c.gemm import (
     LEAST_PAIRED_ROWS,
     WORD_BYTES,
+    Bfloat16Gemm,
     BlockwiseGemm,
     Gemm,
     IntegerGemm,
@@ -37,6 +38,7 @@ _MOST_QUANTISED_ROWS = 132  # threads that share a block each quantise it, so th
 FORMS = {
     Gemm: "floats",
     IntegerGemm: "integers",
+    Bfloat16Gemm: "bfloat16",
     QuantisedGemm: "quantised",
     WideningGemm: "widening",
     BlockwiseGemm: "blockwise",
@@ -61,7 +63,8 @@ def fill(f: Filler) -> dict[str, Any]:
     is_blockwise = isinstance(op, BlockwiseGemm)
     # A block of a row or of a column is that many bytes, and two floats.
     row_floats = -(-most_k // ROW_BLOCK) * (ROW_BLOCK // WORD_BYTES + 2) if is_blockwise else most_k
-    row_floats *= most_taps if has_tables(f.template) else 1
+    pairs = has_tables(f.template) and f.architecture.processor.has_spare_adders is not False
+    row_floats *= most_taps if pairs else 1
     cache_bytes = f.architecture.processor.cache_bytes
     is_decoded = isinstance(op, QuantisedGemm | WideningGemm)  # again for each block, so their blocks stay long
     weight_bytes = S.bounds(S.product(w.shape[-4:]))[1] * w.dtype.itemsize
@@ -74,7 +77,7 @@ def fill(f: Filler) -> dict[str, Any]:
     )
     block_rows -= block_rows % TILE_ROWS
     fitting_rows = cache_bytes // (4 * (most_k + max(S.bounds(columns)[1], 1)))
-    may_stream = is_near and type(op) is Gemm and not has_tables(f.template) and row.hi >= fitting_rows
+    may_stream = is_near and type(op) is Gemm and not pairs and row.hi >= fitting_rows
     decoded_floats = min(f.architecture.decoded_floats, most_taps * most_k * width)
     at = (*f.stack, row, 0 if taps == 1 else S.axis("tap", taps), 0)
     panel = S.axis("panel", w.shape[-4])
@@ -96,7 +99,7 @@ def fill(f: Filler) -> dict[str, Any]:
         "is_banded": bool(f.body.banded),
         "streaming": _streaming(f, fitting_rows, block_rows) if may_stream else None,
         "row_start": f.row_or_zeros(a, *at),
-        "pairs": _pairs(f, panel, most_taps * most_k) if has_tables(f.template) else None,
+        "pairs": _pairs(f, panel, most_taps * most_k) if pairs else None,
         "panels": panel_pointers(f, panel),
         "quantised": quantised_panel(f, op, panel) if is_decoded else None,
     }
@@ -121,8 +124,9 @@ def has_tables(template: Template) -> bool:
 
 def _pairs(f: Filler, panel: Dim, k_size: int) -> dict[str, Any]:
     (table, sizes), rows = f.template.operands[-2:], "all_rows" if f.body.banded else "rows"
+    asks = "" if f.architecture.processor.has_spare_adders else "team.traits & NOX_SPARE_ADDERS && "
     return {
-        "condition": f"team.traits & NOX_SPARE_ADDERS && NOX_LANES == 16 && {rows} >= {LEAST_PAIRED_ROWS}",
+        "condition": f"{asks}NOX_LANES == {f.architecture.lanes} && {rows} >= {LEAST_PAIRED_ROWS}",
         "k_size": -(-k_size // PAIRED_LINES) * PAIRED_LINES,
         "lines": PAIRED_LINES,
         "table": f.pointer(table, *f.stack, panel, 0, 0, 0, reach=S.product(table.shape[-3:])),

@@ -72,7 +72,7 @@ def count_tiles(batch: Dim, counts: Sequence[Dim], outputs: int) -> Dim:
 
 def best_tile(op: Conv, x: Value, w: Value) -> int | None:
     """The side of the output tile that is fastest for one image of the largest size, if any gains enough."""
-    if not _suits(op, w.shape) or w.constant is None or x.constant is not None:
+    if not suits(op, w.shape) or w.constant is None or x.constant is not None:
         return None
     sizes = [S.bounds(n)[1] for n in op.counts(x.shape[2:], (3, 3))]
 
@@ -87,7 +87,7 @@ def best_tile(op: Conv, x: Value, w: Value) -> int | None:
 
 def best_tile_at_run_time(op: Conv, x: Shape, weight: Shape) -> int | None:
     """The same if each call transforms the weights or their gradient: for the largest batch and few sizes."""
-    if not _suits(op, weight):
+    if not suits(op, weight):
         return None
     batch, ranges = S.bounds(x[0])[1], [S.bounds(n) for n in op.counts(x[2:], (3, 3))]
     sizes = [[max(high - less, low) for low, high in ranges] for less in range(max(_POINTS))]
@@ -105,7 +105,7 @@ def best_tile_at_run_time(op: Conv, x: Shape, weight: Shape) -> int | None:
     return best if cost(best) < 0.85 * 9 * (pixels + 2 * _ROWS_PER_TRANSFORM) else None  # the direct sum packs them
 
 
-def _suits(op: Conv, weight: Shape) -> bool:
+def suits(op: Conv, weight: Shape) -> bool:
     plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and weight[2:] == (3, 3)
     return plain and not S.symbols(*weight) and min(ints(weight[:2])) >= _LEAST_CHANNELS and weight[1] % 16 == 0
 

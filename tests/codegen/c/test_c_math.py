@@ -58,3 +58,13 @@ def test_erf_and_tanh_are_right_to_the_last_place_near_their_limits():
     x = torch.linspace(-12, -2, 100_000)
     erf, tanh = compiled(lambda x: (x.erf(), x.tanh()), "float32")(x).values()
     assert (erf - x.double().erf()).abs().max() < 2**-24 and (tanh - x.double().tanh()).abs().max() < 2**-24
+
+
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+def test_the_middle_of_gelu_is_as_accurate_as_its_parts(name):
+    x = torch.cat([torch.linspace(-14, 14, 400_001), torch.logspace(-38, 38, 999), torch.tensor(SPECIAL)])
+    module = compiled(lambda x: (1 + getattr(nox, name)(x), x * (getattr(nox, name)(x / 1.5) + 1)), "float32")
+    assert all(f"nox_one_plus_{name}f" in kernel.source for kernel in module.kernels)
+    alone, scaled = module(x).values()
+    torch.testing.assert_close(alone.double(), 1 + getattr(x.double(), name)(), rtol=0, atol=2e-7, equal_nan=True)
+    torch.testing.assert_close(scaled, x * (getattr(x / 1.5, name)() + 1), rtol=1e-6, atol=1e-6, equal_nan=True)

@@ -41,6 +41,34 @@ def multiply_by_given(d):
     epilogue(d, d.let(f"{x} @ {w}{'.transpose(0, 1)' if is_transposed else ''}", "float32"))
 
 
+@move(1)
+def feed_forward(d):
+    """Weights with no zeros, for Winograd's inner product, and a hidden layer that may run band by band."""
+    rows = d.extent(d.rng.choice([7, 50, 70, "N", "N * 9"]))
+    y = d.like([rows, d.extent(d.rng.choice([8, 17, 31, 100]))], "float32")
+    for columns in (d.rng.choice([16, 48, 64, 120]), d.rng.choice([5, 16, 64])):
+        w = d.like([d.shape(y)[-1], d.extent(columns)], "float32", finite=True, constant=True)
+        y = d.let(f"F.relu({y} @ (({w} + 0.5) / 16))", "float32", "smooth")
+    epilogue(d, y)
+
+
+@move(1)
+def invert_bottleneck(d):
+    """A conv into a depthwise one, whose taps may be enough for its template, and perhaps into a third."""
+    rng, one = d.rng, d.extent(1)
+    sides = [d.extent(rng.choice(each)) for each in ([9, 23, "N + 4"], [5, 6, 15, "K + 4"])][rng.choice([0, 0, 1]) :]
+    x, wide = d.like([d.extent(rng.choice([1, 2, "K"])), d.extent(3), *sides], "float32"), rng.choice([16, 24, 40])
+    conv, taps = f"F.conv{len(sides)}d", [d.extent(rng.choice([2, 3, 4, 5] if sides[1:] else [3, 15])) for _ in sides]
+    shapes = [d.extent(wide), d.extent(3), *[one] * len(sides)], [d.extent(wide), one, *taps]
+    expand, window = (d.like(shape, "float32", finite=True) for shape in shapes)
+    steps = f"stride={rng.randint(1, 2)}, padding={rng.choice([0, 1, 2, 7])}, dilation={rng.choice([1, 1, 2])}"
+    y = d.let(f"{conv}(F.relu({conv}({x}, {expand})), {window}, {steps}, groups={wide})", "float32")
+    if d.chance(0.6):
+        project = d.like([d.extent(8), d.extent(wide), *[one] * len(sides)], "float32", finite=True)
+        y = d.let(f"{conv}({y}, {project})", "float32")
+    epilogue(d, y)
+
+
 def deep(d):
     """Rows, a K and columns for which a GPU's programs share each sum, in tiles or for one row."""
     rows = d.rng.choice([1, 1, 2, 9, 33, "N", "K"])
@@ -105,7 +133,14 @@ def convolve_pointwise(d):
 def convolve_widely(d):
     """Enough channels for Winograd's algorithm, which rounds."""
     sizes = d.rng.choice(
-        [(48, 50, 14, 21), (48, 65, 17, 16), (64, 48, 15, 18), (64, 130, 9, 11), (48, 64, "2 * N", 21)]
+        [
+            (48, 50, 14, 21),
+            (48, 65, 17, 16),
+            (64, 48, 15, 18),
+            (64, 130, 9, 11),
+            (48, 64, "2 * N", 21),
+            (32, 24, 20, 19),
+        ]
     )
     channels, filters, *sides = map(d.extent, sizes)
     x = d.like([d.extent(d.rng.choice([1, 2, "K"])), channels, *sides], "float32", fresh=True, finite=True)
