@@ -4,6 +4,8 @@ One thread runs each kernel with the largest share that its schedule gives any o
 So work that every thread repeats counts, but memory bandwidth and the time to meet do not. It is no measured speed-up.
 """
 
+import functools
+import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from unittest import mock
 
 import torch
 
+import nox
 from bench import cli
 from bench.model import label
 from bench.models import MODELS
@@ -18,16 +21,20 @@ from bench.runtimes import Job, Nox
 from nox.codegen.c import toolchain
 from nox.codegen.host.c import CPrinter
 
+_ROUNDS = 2  # the least time counts
 _TEAMS = (8, 16, 32, 64)
 _PRELUDE = {
+    "#include <stdint.h>": "#include <stdint.h>\n#include <stdlib.h>",
     "#ifdef _OPENMP\nNOX_INLINE nox_tasks": "#if 0\nNOX_INLINE nox_tasks",
     "count * team.id / workers, count * (team.id + 1) / workers}": "0, nox_ceil_div(count, workers)}",
     "(nox_tasks){0, count, 0": "(nox_tasks){0, nox_share(team, count, cycles).end, 0",
 }
-_RUNS = {
-    "(nox_team){0, 1,": '(nox_team){0, atoi(getenv("NOX_TEAM")),',
-    "#include <time.h>": "#include <stdlib.h>\n#include <time.h>",
-}
+_PRETEND = ("team.size = 1;", 'team.size = atoi(getenv("NOX_TEAM")), since = nox_now();')
+
+
+def _twice(step: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """Runs each kernel whole before its share is timed, so that it and the later ones see real values."""
+    return lambda *args: [line for setting in _PRETEND for line in (setting, *step(*args))]
 
 
 def _edited(function: Callable[..., str], edits: dict[str, str]) -> Callable[..., str]:
@@ -42,20 +49,25 @@ def _edited(function: Callable[..., str], edits: dict[str, str]) -> Callable[...
     return edited
 
 
+def _seconds(module: nox.Module, feeds: dict[str, torch.Tensor], team: int) -> Counter[str]:
+    found = Counter[str]()
+    os.environ["NOX_TEAM"] = str(team)
+    for kernel in module.profile(feeds, repeats=1).kernels:
+        found[kernel.name] += kernel.seconds
+    return found
+
+
 def _measure(job: Job, options: object, result: cli.Result) -> None:
     with (
         mock.patch.object(toolchain, "prelude", _edited(toolchain.prelude, _PRELUDE)),
-        mock.patch.object(CPrinter, "source", _edited(CPrinter.source, _RUNS)),
+        mock.patch.object(CPrinter, "step", _twice(CPrinter.step)),
     ):
         module = Nox(Job(job.name, job.path, 1)).module
     result["rows"] = []
     for point in job.model.points(job.model.timed):
-        feeds, seconds = {name: torch.from_numpy(x) for name, x in job.model.feeds(point).items()}, {}
-        for team in (1, *_TEAMS):
-            os.environ["NOX_TEAM"] = str(team)
-            seconds[team] = Counter[str]()
-            for kernel in module.profile(feeds, repeats=3).kernels:
-                seconds[team][kernel.name] += kernel.seconds
+        feeds = {name: torch.from_numpy(x) for name, x in job.model.feeds(point).items()}
+        rounds = [{team: _seconds(module, feeds, team) for team in (1, *_TEAMS)} for _ in range(_ROUNDS)]
+        seconds = {team: functools.reduce(operator.and_, (each[team] for each in rounds)) for team in (1, *_TEAMS)}
         row = {"model": job.name, "shape": label(point)}
         row |= {f"{team} threads": f"{seconds[1].total() / seconds[team].total() / team:.0%}" for team in _TEAMS}
         lost = Counter({name: each - seconds[1][name] / _TEAMS[-1] for name, each in seconds[_TEAMS[-1]].items()})

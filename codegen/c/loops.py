@@ -22,6 +22,7 @@ from nox.symbolic.printer import PRIMARY, PRODUCT
 _KEPT_BYTES = 1 << 18  # for each thread
 _LONGEST_FLOAT_SUM = 512  # terms in one lane; a longer sum runs in double, so that it loses no digits
 _USUAL_LANES = 8
+_COSTLY = 16  # additions, as an exponential
 _PREFETCHED_ROWS = range(64, 4097)  # lengths
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
@@ -159,14 +160,14 @@ class _Passes:
             yield
 
     @contextlib.contextmanager
-    def _sweep(self, clauses: str = "") -> Iterator[None]:
+    def _sweep(self, clauses: str = "", span: tuple[str, ...] = ()) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for axis in self.kernel.columns:
                 vectorised = self.plan.lane is None and axis is self.kernel.columns[-1]
                 pragma = f"omp simd{clauses}" if vectorised else None
                 if self.plan.lane is not None and isinstance(axis.limit, int) and axis.limit < 3:
                     pragma = f"GCC unroll {axis.limit + 1}"
-                scope = stack.enter_context(self.body.loop(axis, pragma=pragma))
+                scope = stack.enter_context(self.body.loop(axis, *span, pragma=pragma))
             if self.plan.lane is None:
                 scope.names.update(self.in_arrays.items())
             stack.enter_context(self._lane_loop())
@@ -195,14 +196,24 @@ class _Passes:
         arrays = {scalar: f"{self._array(scalar, self._row_length())}[{column}]" for scalar in kept}
 
         clauses = [f" reduction({_CLAUSES[r.op]}:{total})" for total, r in zip(totals, members)]
-        with self._sweep("".join([*clauses, *(f" reduction(|:{total}_nan)" for total in watched)])):
-            for scalar, element in arrays.items():
-                body.line(f"{element} = {body.named(scalar)};")
-            for total, member in zip(totals, members):
-                body.line(*self._accumulate(total, member, total in watched))
+        for span in self._spans([each.body for each in members]):
+            with self._sweep("".join([*clauses, *(f" reduction(|:{total}_nan)" for total in watched)]), span):
+                for scalar, element in arrays.items():
+                    body.line(f"{element} = {body.named(scalar)};")
+                for total, member in zip(totals, members):
+                    body.line(*self._accumulate(total, member, total in watched))
         body.line(*(f"if ({total}_nan) {total} = NOX_NAN;" for total in watched))
         self.in_arrays.update(arrays)
         (self.in_arrays if in_lanes else body.scopes[-1].names).update(zip(members, results))
+
+    def _spans(self, roots: Sequence[Scalar]) -> list[tuple[str, ...]]:
+        """gcc leaves the rest of a reduction scalar unless it is a loop itself, which matters for costly steps."""
+        length = extent(self.kernel.columns[-1])
+        if self.plan.lane is not None or len(self.kernel.columns) > 1 or not isinstance(length, int):
+            return [()]
+        if length < 16 or length % 16 < 4 or sum(map(cost_of, self._frontier(roots)[0])) < _COSTLY:
+            return [()]
+        return [("0", str(length - length % 16)), (str(length - length % 16),)]
 
     def _accumulate(self, total: str, member: K.Reduce, is_watched: bool) -> list[str]:
         body, element = self.body, member.body

@@ -14,11 +14,6 @@ NOX_INLINE nox_rows nox_rows_from(nox_rows rows, int64_t first) {
     return rows;
 }
 
-NOX_INLINE nox_range nox_part_of(nox_range whole, int64_t part, int64_t parts) {
-    const int64_t length = whole.end - whole.begin;
-    return (nox_range){whole.begin + length * part / parts, whole.begin + length * (part + 1) / parts};
-}
-
 /* Into how many parts to cut the keys of each group of heads. It does not depend on the threads, so no result does.
  * Each part has a fixed cost, so their number grows with the root of the keys: there are two from `least_keys` on. */
 NOX_INLINE int64_t nox_key_parts(int64_t groups, int64_t keys, int64_t least_keys, int64_t most_parts, int64_t most_tasks) {

@@ -22,6 +22,11 @@ NOX_INLINE void nox_open_meeting(nox_meeting *meeting, int64_t threads) {
     for (int64_t id = 0; id < nox_min(threads, NOX_MOST_QUEUES); id++) meeting->queues[id].value = 0;
 }
 
+NOX_INLINE nox_range nox_part_of(nox_range whole, int64_t part, int64_t parts) {
+    const int64_t length = whole.end - whole.begin;
+    return (nox_range){whole.begin + length * part / parts, whole.begin + length * (part + 1) / parts};
+}
+
 /* How many threads are worth using for this much work: each should get NOX_GRAIN cycles. */
 NOX_INLINE int nox_workers(nox_team team, int64_t cycles) { return (int)nox_max(1, nox_min(team.size, cycles / NOX_GRAIN)); }
 

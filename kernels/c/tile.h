@@ -135,12 +135,17 @@ NOX_INLINE int64_t nox_row_step(const float *const *rows, int64_t count, int64_t
     return step > 0 && step <= (uintptr_t)k_size * 16 ? (int64_t)step : k_size * 4;
 }
 
-/* Into how many blocks to cut the rows: none longer than `most_rows`, and so that the threads get equal shares. */
+/* Into how many blocks to cut the rows: none longer than `most_rows`, and so that the busiest thread has the least to do.
+ * A task costs its tiles, and about one more for fetching its weights. */
 NOX_INLINE int64_t nox_row_blocks(int64_t rows, int64_t most_rows, int64_t tasks_per_block, int workers) {
-    const int64_t tiles = nox_ceil_div(rows, NOX_TILE_ROWS);
-    int64_t blocks = nox_ceil_div(tiles, most_rows / NOX_TILE_ROWS);
-    while (blocks * tasks_per_block % workers && blocks * tasks_per_block < 16 * workers && blocks * 2 < tiles) blocks++;
-    return blocks;
+    const int64_t tiles = nox_ceil_div(rows, NOX_TILE_ROWS), fewest = nox_ceil_div(tiles, most_rows / NOX_TILE_ROWS);
+    int64_t best = fewest, least_cost = INT64_MAX;
+    for (int64_t blocks = fewest; workers > 1 && blocks <= tiles && blocks * tasks_per_block < 16 * workers; blocks++) {
+        const int64_t cost = nox_ceil_div(blocks * tasks_per_block, workers) * (nox_ceil_div(tiles, blocks) + 1);
+        if (cost < least_cost) best = blocks, least_cost = cost;
+        if (blocks * tasks_per_block % workers == 0) break;
+    }
+    return best;
 }
 
 NOX_INLINE int64_t nox_block_start(int64_t rows, int64_t blocks, int64_t block) {
