@@ -2,8 +2,10 @@
 
 Of a parametrised test, one case for each back end stays in `make test`, and the others are marked `slow`. A hash of
 their names chooses, so each run chooses alike. Tests that are picked by a path or by `-k` are not sampled.
+`NOX_SLOW_ONE_IN=N` keeps one in N of the slow tests, by the same hash.
 """
 
+import os
 import zlib
 from collections import defaultdict
 
@@ -23,3 +25,5 @@ def pytest_collection_modifyitems(config, items):
     for cases in groups.values():
         for item in sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[1:]:
             item.add_marker(pytest.mark.slow)
+    every = int(os.environ.get("NOX_SLOW_ONE_IN", 1))
+    items[:] = [x for x in items if not x.get_closest_marker("slow") or zlib.crc32(x.name.encode()) % every == 0]

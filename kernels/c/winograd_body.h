@@ -41,10 +41,11 @@ NOX_INLINE float sum_of_squares(const float *pixel, int64_t channels) {
     return sum_of_lanes(sum);
 }
 
-/* Whether the squares in each window add up to at least `least`. */
+/* Whether the squares in each window add up to at least `least`, and those of the tile too without its largest pixel. */
 static bool windows_reach(float least, int side, int height, int breadth, const float *const *pixels, int64_t channels) {
-    float squares[36];
-    for (int at = 0; at < side * side; at++) squares[at] = sum_of_squares(pixels[at], channels);
+    float squares[36], total = 0, largest = 0;
+    for (int at = 0; at < side * side; at++) total += squares[at] = sum_of_squares(pixels[at], channels), largest = nox_at_leastf(largest, squares[at]);
+    if (total - largest < least) return false; /* all windows may hold it, and one meet it with a small tap */
     for (int top = 0; top < height; top++)
         for (int left = 0; left < breadth; left++) {
             float window = 0;
@@ -72,12 +73,15 @@ NOX_INLINE bool spread(const int outputs, int height, int breadth, const float *
             UNROLLED for (int y = 0; y < side; y++) *(vector *)(planes + (y * side + x) * plane_stride + c) = line[y];
         }
     }
-    const float least = sum_of_lanes(squares) / MOST_CONTRAST;
+    const float total = sum_of_lanes(squares), least = total / MOST_CONTRAST;
     if (!(least < NOX_INF)) return false;
     /* Each window holds one of the pixels in the middle, and in most tiles that pixel alone is enough. */
     bool is_even = true;
     for (int y = nox_min(height, 2); y <= nox_min(height, 3); y++)
-        for (int x = nox_min(breadth, 2); x <= nox_min(breadth, 3); x++) is_even &= sum_of_squares(pixels[y * side + x], channels) >= least;
+        for (int x = nox_min(breadth, 2); x <= nox_min(breadth, 3); x++) {
+            const float own = sum_of_squares(pixels[y * side + x], channels);
+            is_even &= own >= least && total - own >= least;
+        }
     return is_even || windows_reach(least, side, height, breadth, pixels, channels);
 }
 

@@ -69,6 +69,7 @@ def compile(graph, **options):
         mock.patch("nox.codegen.c.target.CPrinter", _Isolating),
         mock.patch.object(P, "needs", lambda run, needs=P.needs: [*needs(run), *_sizing_symbols(run)]),
         mock.patch.object(toolchain, "flags_for", lambda *arguments: (*flags_for(*arguments), *_FLAGS)),
+        mock.patch.object(toolchain, "_FRAME_BYTES", 1 << 20),  # unoptimised, every inlined vector has its own place
         mock.patch.object(toolchain, "prelude", lambda *arguments: prelude(*arguments) + _COPYING),
     ):
         return nox.compile(graph, **{**options, "debug": False})  # which would turn a stray access aside
