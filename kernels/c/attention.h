@@ -28,11 +28,8 @@ NOX_INLINE int64_t nox_key_step(nox_range keys) {
     return nox_ceil_div(vectors, nox_max(nox_ceil_div(vectors, NOX_KEY_BLOCK / NOX_LANES), 1)) * NOX_LANES;
 }
 
-/* exp(x) for an x that is NaN or at most 0. */
-NOX_INLINE float nox_softmax_weight(float x) {
-    const float y = nox_exp_plus(nox_split_exp(x), -0.0f);
-    return x <= -87.3f ? 0.0f : y;
-}
+/* exp(x) for an x that is NaN or at most 0. Its relative error grows as the weight falls, by 6e-8 times -x. */
+NOX_INLINE float nox_softmax_weight(float x) { return nox_exp2_above(x * 1.442695041f, -125.0f); }
 
 /* Whether all elements of these rows are finite and under 2^40 in size, so that no score of them passes 2^89. */
 NOX_KERNEL bool nox_are_moderate(nox_rows rows, nox_range range);

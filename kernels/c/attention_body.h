@@ -161,9 +161,16 @@ void nox_softmax_step(float *restrict scores, int64_t stride, int64_t keys, floa
                       float *restrict decay) {
     float top[NOX_LANES], sum[NOX_LANES] = {0};
     __builtin_memcpy(top, peak, sizeof top);
-    for (int64_t key = 0; key < keys; key++)
+    /* Four at a time, so that each comparison need not wait for the last. One that meets NaN may lose others, but the row is NaN. */
+    for (int64_t key = 0; key < keys; key += 4) {
+        const float *lines[4];
+        UNROLLED for (int i = 0; i < 4; i++) lines[i] = scores + nox_min(key + i, keys - 1) * stride;
 #pragma omp simd
-        for (int lane = 0; lane < NOX_LANES; lane++) top[lane] = nox_at_leastf(top[lane], scores[key * stride + lane]);
+        for (int lane = 0; lane < NOX_LANES; lane++) {
+            const float first = nox_at_leastf(lines[0][lane], lines[1][lane]), second = nox_at_leastf(lines[2][lane], lines[3][lane]);
+            top[lane] = nox_at_leastf(top[lane], nox_at_leastf(first, second));
+        }
+    }
 #pragma omp simd
     for (int lane = 0; lane < NOX_LANES; lane++) {
         const float old = peak[lane];

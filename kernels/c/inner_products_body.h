@@ -89,7 +89,7 @@ typedef struct {
     int64_t k_size;
     bool is_first, is_last;
     const char *ahead;
-    int64_t ahead_step; /* four times in each group of lines */
+    int64_t ahead_step; /* twice in each group of lines */
 } paired_tile;
 
 /* The order is fixed, because the compiler's own needs more registers than there are. */
@@ -136,10 +136,10 @@ NOX_INLINE void multiply_paired_tile(const paired_tile *t, const int height, con
     const vector *line = (const vector *)t->lines;
     const char *ahead = t->ahead;
 #pragma GCC unroll 1
-    for (; end - column >= NOX_PAIR_GROUP; column += NOX_PAIR_GROUP, line += NOX_PAIR_GROUP * vectors, ahead += 4 * ahead_step) {
-        __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + ahead_step, 0, 2);
+    for (; end - column >= NOX_PAIR_GROUP; column += NOX_PAIR_GROUP, line += NOX_PAIR_GROUP * vectors, ahead += 2 * ahead_step) {
+        __builtin_prefetch(ahead, 0, 2);
         add_pair(sums, column, line, false, height, vectors), add_line(sums, column + 2, line + 2 * vectors, height, vectors);
-        __builtin_prefetch(ahead + 2 * ahead_step, 0, 2), __builtin_prefetch(ahead + 3 * ahead_step, 0, 2);
+        __builtin_prefetch(ahead + ahead_step, 0, 2);
         add_pair(sums, column + 3, line + 3 * vectors, true, height, vectors), add_line(sums, column + 5, line + 5 * vectors, height, vectors);
     }
 #pragma GCC unroll 1
@@ -189,7 +189,7 @@ static void multiply_paired_rows(const nox_matmul *p, const nox_paired_rows *row
     const int64_t width = p->width, k_size = p->taps * p->k_size, item_bytes = p->quantised ? 2 : 4;
     const int64_t count = nox_ceil_div(rows->paired, PAIRED_HEIGHT), high_tiles = rows->paired - count * (PAIRED_HEIGHT - 1);
     const char *const stored = p->quantised ? (const char *)p->quantised->words : (const char *)p->panel;
-    paired_tile t = {.table = table, .ahead_step = nox_min(64, nox_ceil_div(NOX_PAIR_GROUP * width * item_bytes, 4 * count))};
+    paired_tile t = {.table = table, .ahead_step = nox_min(64, nox_ceil_div(NOX_PAIR_GROUP * width * item_bytes, 2 * count))};
     for (int64_t first = 0; first < k_size; first += NOX_PAIRED_LINES) {
         t.k_size = nox_min(NOX_PAIRED_LINES, k_size - first), t.is_first = first == 0, t.is_last = first + t.k_size == k_size;
         t.lines = even_lines(p, table, first, t.k_size, room);
@@ -198,7 +198,7 @@ static void multiply_paired_rows(const nox_matmul *p, const nox_paired_rows *row
             t.rows = rows->packed + first * (p->row_count + PAIRED_HEIGHT) + row * NOX_PAIRED_LINES, t.sums = p->sums + row * width;
             t.products = rows->products + row, t.scales = rows->scales + row;
             (width == NOX_TILE_COLUMNS ? wide_pairs : narrow_pairs)[i < high_tiles](&t);
-            t.ahead += 4 * t.ahead_step * (t.k_size / NOX_PAIR_GROUP);
+            t.ahead += 2 * t.ahead_step * (t.k_size / NOX_PAIR_GROUP);
         }
     }
 }
