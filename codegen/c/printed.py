@@ -40,7 +40,7 @@ class Printed:
         lines = []
         for place, part in enumerate(self.parts):
             parameters = ", ".join(["nox_team team", "nox_range band", *part.parameters])
-            lines += [f"static NOX_ONCE void {_OWN_NAME}_{place}({parameters}) {{", *indented(part.lines), "}\n"]
+            lines += [f"static NOX_ONCE void {_OWN_NAME}_part{place}({parameters}) {{", *indented(part.lines), "}\n"]
         return "\n".join([*lines, f"{self.prototype} {{", *indented(self.lines), "}\n"]).replace(_OWN_NAME, self.name)
 
 
@@ -68,7 +68,7 @@ def _print_chain(body: CBody, chain: Chain, architecture: Architecture) -> Print
             bands.get(part.slots[i], body.slots[part.slots[i]]) if role == "address" else body.dim(part.dims[i])
             for role, i in parts[place].parameters.values()
         ]
-        return f"{_OWN_NAME}_{place}({', '.join(['team', 'led' if place else 'first', *arguments])});"
+        return f"{_OWN_NAME}_part{place}({', '.join(['team', 'led' if place else 'first', *arguments])});"
 
     types = [spelling.storage_type(slot.dtype) for slot in body.kernel.slots]
     last = chain.passed[-1]
