@@ -10,7 +10,7 @@ GPU_PLATFORM ?= manylinux2014_x86_64
 OLDEST_TRITON := $(abspath $(VENV))/triton-3.6
 NEW_GCC := $(abspath $(VENV))/gcc-16
 
-.PHONY: demo test test-slow test-extras test-cross test-compilers test-oldest-triton check-triton-models fuzz lint bench bench-generation bench-training gpu-check gpu-packages install
+.PHONY: demo test test-slow test-extras test-cross test-tensorrt test-compilers test-oldest-triton check-triton-models fuzz lint bench bench-generation bench-training gpu-check gpu-packages install
 
 demo: $(NOX_INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,11 @@ test-extras:
 # Exports for other processors, under QEMU. A test whose compiler or emulator is missing is skipped, and says so.
 test-cross: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -rs tests/cross $(ARGS)
+
+# Builds real engines, and runs their regions in a stand-in. It downloads TensorRT for RTX and two models.
+test-tensorrt: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable '.[tensorrt]'
+	$(BIN)/python -m pytest -n 2 tests/tensorrt $(ARGS)
 
 # The fuzzer's slice with clang, and with a current gcc where micromamba can install one. A warning fails it too.
 # clang's OpenMP threads would spin beside torch's.

@@ -242,6 +242,8 @@ def _encode(writer: Writer, functions: Sequence[External], item: Any) -> Any:
 def _decode(reader: Reader, functions: Sequence[External], kind: type, record: Any) -> Any:
     if kind is stored.Source:
         return stored.Source(path := msgspec.convert(record, stored.Path), reader.text(path))
+    if kind is stored.Kept:
+        return stored.Kept(path := msgspec.convert(record, stored.Path), reader.data(path))
     if kind is stored.Built:
         return stored.Built(
             path := msgspec.convert(record, stored.Path), b"" if reader.allows_edits else reader.data(path)

@@ -110,7 +110,11 @@ def _add_import_options(add: Callable[..., Any]) -> None:
 
 
 def _add_compile_options(add: Callable[..., Any]) -> None:
-    add("--backend", choices=["auto", "c", "triton", "reference"], help="default: C on the CPU, Triton on CUDA")
+    add(
+        "--backend",
+        choices=["auto", "c", "triton", "tensorrt", "reference"],
+        help="default: C on the CPU, Triton on CUDA",
+    )
     add("--device", help="cpu (the default), cuda or cuda:1")
     add("--arch", action="append", default=[], help="hardware that need not be present: sm_90, x86-64-v3; or several")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="run a float32 model in this type")

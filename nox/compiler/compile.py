@@ -48,7 +48,7 @@ def compile(
     """Compiles a graph once for its whole domain.
 
     Args:
-        backend: "triton", "c" or "reference". "auto" is Triton on CUDA and C on the CPU.
+        backend: "triton", "c", "tensorrt" or "reference". "auto" is Triton on CUDA and C on the CPU.
         device: Places the whole graph there, wherever its tensors were declared.
         arch: Hardware to build for, which need not be present: "sm_90", "x86-64-v3", or a list.
         gears: Points of the domain that get a fully static version.

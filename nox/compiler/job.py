@@ -9,7 +9,7 @@ from typing import Any
 
 from nox.codegen.target import Options, Target
 from nox.compiler.interface import signature_of
-from nox.compiler.targets import default_on, target_type
+from nox.compiler.targets import default_on, implied_device, target_type
 from nox.errors import CompileError, DeviceError, UnsupportedError
 from nox.ir.graph import Function
 from nox.ir.verify import verify_function
@@ -62,10 +62,10 @@ def _devices(function: Function) -> list[str]:
 
 
 def _placed(function: Function, options: Options) -> Function:
-    """The function on the device that was asked for. A CUDA architecture asks for CUDA."""
+    """The function on the device that was asked for. A CUDA architecture or TensorRT asks for CUDA."""
     device = options.device and device_name(options.device)
-    if options.architectures(cuda=True) and _devices(function) == ["cpu"]:
-        device = device or "cuda"
+    if _devices(function) == ["cpu"]:
+        device = device or ("cuda" if options.architectures(cuda=True) else implied_device(options.backend))
     return rewrite(function, device=device) if device and _devices(function) != [device] else function
 
 

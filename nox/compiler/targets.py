@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 class Row(NamedTuple):
     package: str  # which has `target.TARGET`, and `binary.BINARY` for what that builds, saves and loads
     default_on: str | None = None  # the kind of device on which `backend="auto"` picks it
+    moves_to: str | None = None  # the device for a graph on the CPU, if the user names none
 
 
 TARGETS = {
     "triton": Row("nox.codegen.triton", default_on="cuda"),
+    "tensorrt": Row("nox.codegen.tensorrt", moves_to="cuda"),
     "c": Row("nox.codegen.c", default_on="cpu"),
 }
 
@@ -29,6 +31,10 @@ def target_type(name: str) -> type[Target]:
 
 def binary_type(name: str) -> type[Binary]:
     return importlib.import_module(f"{_row(name).package}.binary").BINARY  # type: ignore[no-any-return]
+
+
+def implied_device(name: str) -> str | None:
+    return None if name in ("auto", "reference") else _row(name).moves_to
 
 
 def default_on(device: str) -> str:

@@ -199,7 +199,7 @@ class Module:
 
     @property
     def library_workspace(self) -> dict[str, LibraryWorkspace]:
-        """For each GPU, the memory that cuDNN and cuBLAS use outside the arena."""
+        """For each GPU, the memory that cuDNN, cuBLAS and TensorRT use outside the arena."""
         from nox.module.warm_up import library_workspace
 
         return library_workspace(self.instance)

@@ -29,10 +29,11 @@ Point = Mapping[S.Sym, int]
 
 @dataclass(frozen=True)
 class LibraryWorkspace:
-    """The memory on one GPU that cuDNN and cuBLAS take from torch's allocator, outside the arena."""
+    """The memory on one GPU that cuDNN, cuBLAS and TensorRT take from torch's allocator, outside the arena."""
 
     graph_pool_bytes: int  # held now, for all of the module's CUDA graphs together
     largest_call_bytes: int  # the most that one library call took while warming up; 0 before that
+    tensorrt_bytes: int = 0  # the one workspace of all the module's engines
 
 
 class _LongEnough(Exception):
@@ -41,7 +42,12 @@ class _LongEnough(Exception):
 
 def library_workspace(instance: Instance) -> dict[str, LibraryWorkspace]:
     with instance.lock:
-        return {c.name: LibraryWorkspace(c.graphs.pool_bytes(), c.library_peak_bytes) for c in _gpus(instance)}
+        return {
+            c.name: LibraryWorkspace(
+                c.graphs.pool_bytes(), c.library_peak_bytes, c.engines.workspace_bytes if c.engines else 0
+            )
+            for c in _gpus(instance)
+        }
 
 
 def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
@@ -53,7 +59,9 @@ def warm_up(instance: Instance, points: Sequence[Point] | None) -> None:
         with instance.lock, gpu:
             for buckets in gpu.buckets.values():
                 buckets.prepare()
-    if all(gpu.buckets for gpu in gpus) and not any(isinstance(x, LibraryFunction) for x in executable.externals):
+    if all(gpu.buckets and not gpu.engines for gpu in gpus) and not any(
+        isinstance(x, LibraryFunction) for x in executable.externals
+    ):
         return
     with instance.lock, contextlib.ExitStack() as stack:
         for gpu in gpus:

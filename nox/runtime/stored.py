@@ -47,5 +47,9 @@ class Built(File[bytes]):
     """What a compiler made of the sources. It is left empty when an artifact is read to be built again."""
 
 
+class Kept(File[bytes]):
+    """What a compiler made of something that the artifact does not hold. It is never built again."""
+
+
 def folder_of(device: str) -> str:
     return device.replace(":", "")

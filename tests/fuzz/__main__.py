@@ -38,6 +38,7 @@ def parse():
     parser.add_argument("--export", action="store_true", help="export to C, build with make, and call the C API")
     parser.add_argument("--gradients", action="store_true", help="compare nox.grad with torch's autograd")
     parser.add_argument("--ranks", type=int, default=1, help="split each graph at random among so many processes")
+    parser.add_argument("--regions", choices=["run", "build"], help="run TensorRT's regions as ONNX; also build them")
     parser.add_argument("--planted", action="store_true", help="instead, see that the tests catch each planted fault")
     arguments = parser.parse_args()
     ways = [way for way, is_on in (("sanitized", arguments.sanitize), ("exported", arguments.export)) if is_on]
@@ -62,6 +63,8 @@ class Hunt:
     def checks(self, seed):
         if self.arguments.sanitize or self.arguments.export:
             return [self.arguments.subject]
+        if self.arguments.regions:
+            return [f"{'built ' if self.arguments.regions == 'build' else ''}regions on reference"]
         if self.arguments.ranks > 1:
             return ["reference", self.arguments.subject]
         # ONNX takes turns: an imported model costs a second build, and its kernels are much like the others.

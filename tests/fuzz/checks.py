@@ -11,7 +11,7 @@ import torch
 import nox
 from nox.codegen.c.toolchain import ARCHITECTURES
 from nox.runtime.cpu.native import cpu_features
-from tests.fuzz import autograd, exports, onnx_model, oracle, sanitizers, subject
+from tests.fuzz import autograd, exports, onnx_model, oracle, regions, sanitizers, subject
 from tests.guard_pages import between_guard_pages
 from tests.interpreter import surplus_programs
 from tests.processors import tiny_processor
@@ -27,7 +27,8 @@ _latest = None
 def examine(case, check, device="cpu"):
     """What is wrong, or None; and how many results were compared. Raises `Unfit` if the case has no right result.
 
-    A check is a back end, "sanitized c", "exported c", "sanitized exported c", "onnxruntime", or "onnx on" a back end.
+    A check is a back end, "sanitized c", "exported c", "sanitized exported c", "onnxruntime", "onnx on" a back end,
+    or "regions on reference", perhaps after "built".
     """
     message, counts = tally(case, check, device)
     return message, counts["results"]
@@ -99,6 +100,7 @@ class _Trial:
                 subject.add_gradients_to_imported(graph, self.case)
         else:
             case, graph = self.case, self.graph
+        compile = regions.compiler(check) if "regions" in check else compile
         compile = compile or (sanitizers.compile if check.startswith("sanitized") else nox.compile)
         with _processor(case):
             module = compile(graph, **self._options(case, backend))

@@ -54,3 +54,9 @@ def test_generated_triton_agrees_with_torch(seed):
 def test_an_imported_model_and_onnx_runtime_agree_with_torch(seed):
     case = generator.generate(seed, graphs=6, large=0)
     assert compared(case, "onnx on reference") >= compared(case, "onnxruntime") > 0
+
+
+@pytest.mark.parametrize("seed", range(300, 302))
+def test_the_regions_for_tensorrt_agree_with_torch_as_onnx(seed):
+    moves = "matmul convolve attend reduce slice_axis pad arithmetic unary loop branch"
+    assert compared(generator.generate(seed, graphs=6, large=0, only=[moves]), "regions on reference")

@@ -56,6 +56,7 @@ class CudaDevice(Device):
         for function, pool in libraries.POOLS.items():
             setattr(self, function, partial(self.queue.call_library, pool, getattr(self, function)))
         self.library_peak_bytes = 0
+        self.engines: Any = None  # TensorRT's, which have a `workspace`
         self.debug, self._context = debug, driver.context(self.index)
         self._replays = not debug and os.environ.get("NOX_CUDA_GRAPHS") != "0"
         self._done = self.queue.resources.done
@@ -95,6 +96,7 @@ class CudaDevice(Device):
 
     def using(self, arenas: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> Self:
         self._memory = [table[self.name] for table in (arenas, weights) if self.name in table]
+        self._memory += [self.engines.workspace] if self.engines else []
         self._streams.clear()
         return self
 
