@@ -74,6 +74,7 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz --gradients --backend triton --graphs 300 $(ARGS)
 	$(BIN)/python -m tests.fuzz --gradients --sanitize --graphs 300 $(ARGS)
 	$(BIN)/python -m tests.fuzz --ranks 2 --graphs 500 $(ARGS)
+	$(BIN)/python -m tests.fuzz --regions run --graphs 500 $(ARGS)
 	$(BIN)/python -m tests.fuzz --planted
 	NOX_FUZZ_CASES=20000 $(BIN)/python -m pytest tests/parsers
 
