@@ -10,7 +10,6 @@ from nox.codegen.c import spelling
 from nox.codegen.c.bands import Chain, Part, chain_of
 from nox.codegen.c.body import CBody
 from nox.codegen.c.loops import print_loops
-from nox.codegen.c.shortcuts import with_shortcuts
 from nox.codegen.c.template import print_template
 from nox.codegen.c.toolchain import Architecture
 from nox.codegen.c.unroll import unrolled
@@ -48,7 +47,7 @@ def print_kernel(kernel: Kernel, architecture: Architecture, debug: bool, banded
     """With slots that are `banded`, it is part of a chain, and computes only the rows in the range `band`."""
     if chain := chain_of(kernel):
         return _print_chain(CBody(kernel), chain, architecture)
-    body = CBody(with_shortcuts(unrolled(kernel)), debug, banded)
+    body = CBody(unrolled(kernel), debug, banded)
     if kernel.template:
         print_template(body, architecture)
     else:

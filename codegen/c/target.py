@@ -15,6 +15,7 @@ from nox.codegen.c.compiler import MISSING_COMPILER, find_compiler
 from nox.codegen.c.matmuls import MatmulLowering
 from nox.codegen.c.printed import Printed, print_kernel
 from nox.codegen.c.schedule import cycles
+from nox.codegen.c.shortcuts import shortcut
 from nox.codegen.c.template import TEMPLATES
 from nox.codegen.host.c import CPrinter
 from nox.codegen.target import Options, Target, dispatch
@@ -55,7 +56,7 @@ class CTarget(Target):
         return None if find_compiler() else MISSING_COMPILER
 
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
-        return TEMPLATES.lower(b, match) or self._matmuls(b, match)
+        return TEMPLATES.lower(b, match) or self._matmuls(b, match) or shortcut(b, match)
 
     def merge_launches(self, version: P.Version) -> P.Version:
         """`debug` checks each access against a whole buffer, which a chain does not have."""

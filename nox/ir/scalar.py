@@ -236,7 +236,7 @@ def rewriter(leaf: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
                     done[scalar] = Reduce(scalar.dtype, scalar.op, args[0])
                 elif not isinstance(scalar, Apply):
                     done[scalar] = leaf(scalar)
-                elif scalar.op == "bitcast":
+                elif scalar.op not in SCALAR_OPS and scalar.op != "cast":  # a bitcast, or a target's own function
                     done[scalar] = Apply(scalar.dtype, scalar.op, tuple(args))
                 else:
                     done[scalar] = cast(args[0], scalar.dtype) if scalar.op == "cast" else apply(scalar.op, *args)

@@ -68,3 +68,14 @@ def test_the_middle_of_gelu_is_as_accurate_as_its_parts(name):
     alone, scaled = module(x).values()
     torch.testing.assert_close(alone.double(), 1 + getattr(x.double(), name)(), rtol=0, atol=2e-7, equal_nan=True)
     torch.testing.assert_close(scaled, x * (getattr(x / 1.5, name)() + 1), rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+def test_the_gradient_of_a_maximum_finds_a_gelu_that_is_computed_again(name):
+    def pooled(x):
+        y = (x * (1 + getattr(nox, name)(x / 1.5))).amax(1)
+        return y, *nox.grad(y.sum(), [x])
+
+    x = torch.randn(300, 40, requires_grad=True)
+    (expected,) = torch.autograd.grad((x * (1 + getattr(x / 1.5, name)())).amax(1).sum(), x)
+    torch.testing.assert_close(nox.compile(trace(pooled, x.shape), backend="c")(x.detach())["y1"], expected)
