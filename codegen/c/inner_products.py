@@ -45,11 +45,11 @@ def tables(weights: torch.Tensor, width: int) -> Tables | None:
         return np.pad(values, (0, -count % width), constant_values=fill).reshape(-1, width)
 
     is_empty = gaps < 0
-    is_paired = by_panel((is_usual & (gaps <= _MOST_GAPS)) | is_empty, True).all(1)
+    is_paired = np.asarray(by_panel((is_usual & (gaps <= _MOST_GAPS)) | is_empty, True).all(1))
     is_paired[-1] &= -count % width < width / 4  # the tile is as wide as the panel
     if is_paired.mean() < _LEAST_PAIRED_SHARE:
         return None
-    is_scaled = (np.abs(by_panel(octaves, 0)) > _MOST_OCTAVES).any(1)
+    is_scaled = np.abs(by_panel(octaves, 0)).max(1) > _MOST_OCTAVES
     scales = np.where(is_scaled[:, None], 2.0 ** np.round(by_panel(octaves, 0)), 1)
     own_sums = by_panel(np.where(is_usual, products, 0), 0) / scales**2
     kinds = np.zeros_like(scales)
@@ -64,8 +64,8 @@ def _statistics(weights: torch.Tensor) -> tuple[Array, Array, Array, Array]:
     columns'; and how many weights of each column are far below both, or -1 if all are 0.
     """
     k_size = len(weights)
-    parts = weights.split(max(_ELEMENTS_AT_ONCE // k_size, 64), 1)
-    signs = np.resize(np.float32([1, -1]), k_size // _PAIR_GROUP * 2)
+    parts = torch.split(weights, max(_ELEMENTS_AT_ONCE // k_size, 64), 1)
+    signs = np.resize(np.array([1, -1], np.float32), k_size // _PAIR_GROUP * 2)
     means, products, shares = [], [], np.zeros(k_size, np.float32)
     for part in parts:
         block = part.float().numpy()

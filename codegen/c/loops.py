@@ -24,6 +24,8 @@ _LONGEST_FLOAT_SUM = 512  # terms in one lane; a longer sum runs in double, so t
 _USUAL_LANES = 8
 _COSTLY = 16  # additions, as an exponential
 _PREFETCHED_ROWS = range(64, 4097)  # lengths
+_Span = tuple[str, str | None]
+_WHOLE = "0", None
 _CLAUSES = {"add": "+", "mul": "*", "and": "&", "or": "|", "min": "min", "max": "max"}
 
 
@@ -160,14 +162,14 @@ class _Passes:
             yield
 
     @contextlib.contextmanager
-    def _sweep(self, clauses: str = "", span: tuple[str, ...] = ()) -> Iterator[None]:
+    def _sweep(self, clauses: str = "", span: _Span = _WHOLE) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for axis in self.kernel.columns:
                 vectorised = self.plan.lane is None and axis is self.kernel.columns[-1]
                 pragma = f"omp simd{clauses}" if vectorised else None
                 if self.plan.lane is not None and isinstance(axis.limit, int) and axis.limit < 3:
                     pragma = f"GCC unroll {axis.limit + 1}"
-                scope = stack.enter_context(self.body.loop(axis, *span, pragma=pragma))
+                scope = stack.enter_context(self.body.loop(axis, span[0], span[1], pragma=pragma))
             if self.plan.lane is None:
                 scope.names.update(self.in_arrays.items())
             stack.enter_context(self._lane_loop())
@@ -206,14 +208,14 @@ class _Passes:
         self.in_arrays.update(arrays)
         (self.in_arrays if in_lanes else body.scopes[-1].names).update(zip(members, results))
 
-    def _spans(self, roots: Sequence[Scalar]) -> list[tuple[str, ...]]:
+    def _spans(self, roots: Sequence[Scalar]) -> list[_Span]:
         """gcc leaves the rest of a reduction scalar unless it is a loop itself, which matters for costly steps."""
         length = extent(self.kernel.columns[-1])
         if self.plan.lane is not None or len(self.kernel.columns) > 1 or not isinstance(length, int):
-            return [()]
+            return [_WHOLE]
         if length < 16 or length % 16 < 4 or sum(map(cost_of, self._frontier(roots)[0])) < _COSTLY:
-            return [()]
-        return [("0", str(length - length % 16)), (str(length - length % 16),)]
+            return [_WHOLE]
+        return [("0", str(length - length % 16)), (str(length - length % 16), None)]
 
     def _accumulate(self, total: str, member: K.Reduce, is_watched: bool) -> list[str]:
         body, element = self.body, member.body

@@ -95,7 +95,7 @@ class OnnxGraph:
             return self.shape([dim])
         assert not isinstance(dim, Sym), f"{dim} has no source"
         if not isinstance(dim, S.CallAtom):
-            products = ([*factors, *([] if number == 1 and factors else [number])] for factors, number in terms(dim))
+            products: list[Sequence[Dim]] = [x if number == 1 and x else (*x, number) for x, number in terms(dim)]
             return self._all("Add", [self._all("Mul", list(map(self.dim, each))) for each in products])
         operands = list(map(self.dim, dim.args))
         if dim.kind in ("min", "max"):

@@ -80,8 +80,8 @@ def is_valid_at(node: Node, point: Point) -> bool:
         axes = zip(at(op.starts), at(op.steps), result, shapes[0])
         return all(0 <= x < n for start, step, count, n in axes if count for x in (start, start + (count - 1) * step))
     if isinstance(op, views.Window):
-        axes = zip(at(op.counts), at(op.strides), at(op.sizes), at(op.dilations), shapes[0][-len(op.sizes) :])
-        return all(count and size and (count - 1) * step + (size - 1) * gap < n for count, step, size, gap, n in axes)
+        walks = zip(at(op.counts), at(op.strides), at(op.sizes), at(op.dilations), shapes[0][-len(op.sizes) :])
+        return all(count and size and (count - 1) * step + (size - 1) * gap < n for count, step, size, gap, n in walks)
     if isinstance(op, Concat):
         return len({tuple(views.replaced(tuple(shape), op.axis, 0)) for shape in shapes}) == 1
     if isinstance(op, Matmul):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import structs
 
@@ -73,7 +74,7 @@ class TensorRTTarget(TritonTarget):
         name, own = package.installed(), own_gpu(self.device)
         assert name is not None
         capabilities = [each.capability for each in self.settings.gpus]
-        tools = Toolchain.of(name, self.device, capabilities, own and own.capability, self.options.tf32)
+        tools = Toolchain.of(name, self.device, capabilities, own.capability if own else None, self.options.tf32)
         kernels, compilations = super().build(program)
         used = {x.number for x in program.externals() if isinstance(x, EngineCall) and x.gpu == self.device}
         files = []
@@ -85,7 +86,7 @@ class TensorRTTarget(TritonTarget):
                 EngineFile(part.number, Kept(f"{folder_of(self.device)}/engines/{part.number}.plan", plan), gears)
             )
             compilations += is_new
-        fields = structs.asdict(kernels) | {"backend": "tensorrt", "engines": files}
+        fields: dict[str, Any] = structs.asdict(kernels) | {"backend": "tensorrt", "engines": files}
         built_by = {key: getattr(tools, key) for key in ("package", "version", "capabilities", "gpu_name")}
         return TensorRTBinary(**fields, **built_by), compilations
 

@@ -64,7 +64,7 @@ def depthwise(b: Builder, op: Conv, x: Value, w: Value) -> Value | None:
     if x.dtype is not DataType.FLOAT32 or x.rank > 4 or S.symbols(*w.shape) or x.is_literal or quantised(b, w):
         return None
     (channels, each, *taps), flat = ints(w.shape), (1,) * (4 - x.rank)
-    counts = op.counts(x.shape[2:], taps)
+    counts = op.counts(x.shape[2:], w.shape[2:])
     template = Depthwise((*flat, *counts), (*flat, *taps), (*flat, *op.strides), (*flat, *op.dilations))
     is_plain = each == 1 and channels == op.groups >= _CHANNELS // 2 and _LEAST_TAPS <= math.prod(taps) <= _MOST_TAPS
     if not is_plain or template.reach(0, 1) * template.reach(1, _STRIP) > _MOST_PATCH_PIXELS:
