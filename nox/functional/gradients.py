@@ -17,6 +17,7 @@ from nox.ops import views
 from nox.ops.elementwise import full
 from nox.ops.marks import Detach, Recalled, recalled
 from nox.ops.primitive import ViewPrimitive
+from nox.ops.widen import Widen
 
 __all__ = ["detach", "grad", "watch"]
 
@@ -78,7 +79,7 @@ def _views_behind(x: Tensor) -> list[Value]:
     The builder also merges equal results, so `x` is refused unless its own users are all that read that last value.
     """
     chain, b = [value(x)], builder()
-    if chain[0].is_literal:
+    if _is_constant(chain[0]):
         raise UnsupportedError(
             f"{b.where}{x.name!r} is a constant, which is folded into its users; make it an input or a state, "
             "or use nox.watch of it in its place"
@@ -113,6 +114,13 @@ def _views_behind(x: Tensor) -> list[Value]:
     if not is_own or holds([*x.producer.inputs, *siblings]) or is_shared or has_twin:
         raise _indistinct(x)
     return chain
+
+
+def _is_constant(x: Value) -> bool:
+    """Also a view of one, or a 16-bit one that is widened as it is read."""
+    while (x.made_by(ViewPrimitive) and not x.made_by(Recalled)) or x.made_by(Widen):
+        x = x.operands[0]
+    return x.is_literal
 
 
 def _indistinct(x: Tensor) -> UnsupportedError:

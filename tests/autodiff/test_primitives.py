@@ -238,3 +238,16 @@ def test_a_custom_gradient_replaces_that_of_its_operand():
         return x.round() + (x * x - (x * x).detach()) / 2
 
     check_gradients(lambda x: emit(rounded, x).sin(), (9,), expected=lambda x: expected(x).sin(), backend="reference")
+
+
+@pytest.mark.parametrize("form", [lambda w: w, lambda w: w.transpose(0, 1), lambda w: w.expand([2, 80, 80])])
+def test_a_widened_constant_is_refused_and_has_its_gradient_once_it_is_watched(form):
+    def gradient(mark):
+        with nox.Graph("widened") as graph:
+            w = mark(form(nox.constant(torch.randn(80, 80).half()).cast("float32")))
+            graph.add_output(nox.grad((w * nox.Tensor("x", ())).sum(), [w])[0], "y")
+        return nox.compile(graph, backend="reference")(3.0)["y"]
+
+    assert (gradient(nox.watch) == 3).all()
+    with pytest.raises(nox.UnsupportedError, match="is a constant"):
+        gradient(lambda w: w)

@@ -66,7 +66,8 @@ def generate(seed, graphs=4, large=0.15, only=(), steps=(3, 10), gradients=False
 def _with_gradients(d, results):
     """The case, which may now ask for some intermediates of the draft. Most drafts with no gradient are refused."""
     require(d.case.gradients.order == 1 or not _holds(d.statements, _ATTENTION))
-    made = {name for statement in d.statements for name in statement.names}
+    # A state's gradient is that of all its reads together, and the oracle would give each read its own.
+    made = {name for each in d.statements if "_state(" not in getattr(each, "text", "") for name in each.names}
     chosen = tuple(x.name for x in d.pool if x.name in made and "float" in x.dtype and d.chance(0.06))
     wish = replace(d.case.gradients, shows_results=False, intermediates=chosen)
     alone = replace(d.case, inputs=tuple(d.inputs), body=Block(tuple(d.statements), results), gradients=wish)
