@@ -68,6 +68,7 @@ def _with_gradients(d, results):
     require(d.case.gradients.order == 1 or not _holds(d.statements, _ATTENTION))
     # A state's gradient is that of all its reads together, and the oracle would give each read its own.
     made = {name for each in d.statements if "_state(" not in getattr(each, "text", "") for name in each.names}
+    made = {name for name in made if not _holds(d.statements, rf"walk_trees\({name},")}  # which has no gradient
     chosen = tuple(x.name for x in d.pool if x.name in made and "float" in x.dtype and d.chance(0.06))
     wish = replace(d.case.gradients, shows_results=False, intermediates=chosen)
     alone = replace(d.case, inputs=tuple(d.inputs), body=Block(tuple(d.statements), results), gradients=wish)
