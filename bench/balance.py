@@ -25,9 +25,9 @@ _ROUNDS = 2  # the least time counts
 _TEAMS = (8, 16, 32, 64)
 _PRELUDE = {
     "#include <stdint.h>": "#include <stdint.h>\n#include <stdlib.h>",
-    "#ifdef _OPENMP\nNOX_INLINE nox_tasks": "#if 0\nNOX_INLINE nox_tasks",
+    "#if defined(_OPENMP) && __GCC_ATOMIC": "#if 0 && __GCC_ATOMIC",
+    "    if (team.size > 1) nox_meet": "    if (0) nox_meet",
     "count * team.id / workers, count * (team.id + 1) / workers}": "0, nox_ceil_div(count, workers)}",
-    "(nox_tasks){0, count, 0": "(nox_tasks){0, nox_share(team, count, cycles).end, 0",
 }
 _PRETEND = ("team.size = 1;", 'team.size = atoi(getenv("NOX_TEAM")), since = nox_now();')
 

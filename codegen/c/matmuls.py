@@ -8,7 +8,7 @@ from nox.codegen.c.gemm import Packer, StagedGemm, in_words, is_fixed
 from nox.codegen.c.templates import winograd
 from nox.codegen.c.toolchain import Architecture
 from nox.dtypes import DataType
-from nox.ir.graph import Function, Node, Value
+from nox.ir.graph import Node, Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.conv import Conv, ConvGradient
@@ -18,7 +18,7 @@ from nox.ops.primitive import ViewPrimitive
 from nox.ops.quantised import quantised
 from nox.ops.widen import folded
 from nox.passes.integer_matmuls import IntegerMatmuls
-from nox.passes.patterns import leading_to
+from nox.passes.patterns import updates_in_place
 from nox.passes.rewrite import Match
 from nox.passes.transposed_weights import sharing_transposed
 
@@ -90,7 +90,7 @@ class MatmulLowering:
         if any(isinstance(node.op, Matmul) and node.inputs[1] is old for node in others):
             return False
         if self._updates is None:
-            self._updates = _updates_in_place(match.function)
+            self._updates = updates_in_place(match.function)
         return _suits_template(b, x, y) and match.node.output not in self._updates
 
 
@@ -101,12 +101,6 @@ def _suits_template(b: Builder, x: Value, y: Value) -> bool:
 
 def _with_one_tap(b: Builder, x: Value) -> Value:
     return views.reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
-
-
-def _updates_in_place(function: Function) -> set[Value]:
-    """The values whose kernels may write state in place."""
-    states = zip(function.state_names, function.body.results[len(function.output_names) :])
-    return leading_to(value for name, value in states if name in function.updated_in_place)
 
 
 def _widened(b: Builder, x: Value) -> Value:

@@ -101,7 +101,7 @@ def timed(
         arena = storage.allocate(offsets[-1], "cpu", "tuning").zero_()
         for buffer, data, start in zip(launch.buffers, weights[launch.kernel], offsets):
             place = arena[start:][: S.evaluate(buffer.size_bytes, point)].view(buffer.dtype.torch)
-            if data is not None:
+            if data is not None and data.numel() == len(place):  # it may be of another launch
                 place.view(data.shape).copy_(data)
             elif buffer.dtype.is_float:
                 place.normal_(generator=torch.Generator().manual_seed(0))

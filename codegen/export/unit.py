@@ -170,7 +170,7 @@ def _exportable(compiled: Compiled) -> tuple[P.Program, CBinary]:
     if len(binaries) != 1 or not isinstance(binaries[0], CBinary):
         found = " and ".join(f"{each.backend!r} on {each.device}" for each in binaries) or "'reference'"
         raise UnsupportedError(f"the module's back end is {found}; to export C, compile with backend='c' on the CPU")
-    if not isinstance(program, P.Program):
+    if not isinstance(program, P.Program) or "nox_meeting" not in binaries[0].architectures[0].prelude.content:
         cause = "its host code was edited" if program is None else "an older release saved it"
         raise UnsupportedError(f"the module has no program to print as C, because {cause}; compile the model again")
     if program.is_checked:

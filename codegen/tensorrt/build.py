@@ -77,6 +77,7 @@ def _built(trt: Any, path: str, model: onnx.ModelProto, profiles: Sequence[Profi
     config.set_flag(trt.BuilderFlag.STRICT_NANS)
     config.max_aux_streams = 0
     if tools.package == package.RTX:
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # without which a caller cannot capture a call
         config.num_compute_capabilities = len(tools.capabilities)
         for place, capability in enumerate(tools.capabilities):
             config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), place)

@@ -24,6 +24,7 @@ from nox.ops.linear import Matmul
 from nox.ops.reduction import Reduce
 from nox.ops.widen import Widen
 from nox.symbolic import Dim
+from nox.utils.blanks import is_blank
 
 _MOST_AXES = 8
 _OF_NUMBERS = {"add": "Add", "sub": "Sub", "mul": "Mul", "neg": "Neg", "abs": "Abs", "min": "Min", "max": "Max"}
@@ -69,7 +70,7 @@ class NodeWriter:
             first, second = names
             loses = self.g.add("Less", *(names if op == "max" else names[::-1]))
             known = self.g.constants.get(second)
-            if known is None or known.isnan().any():
+            if known is None or is_blank(known) or known.isnan().any():
                 loses = self.g.add("Or", loses, self.scalar_op(dtype, "ne", second, second))
             return self.g.add("Where", loses, second, first)
         if op not in table and (definition := SCALAR_OPS[op].definition):
@@ -184,7 +185,7 @@ def _conv(w: NodeWriter, op: Conv, result: Value, x: Value, weights: Value) -> s
 
 
 def _attention(w: NodeWriter, op: Attention, result: Value, q: Value, k: Value, v: Value, *extras: Value) -> str:
-    """In the form that TensorRT fuses. The scores are float32, so that a mask of -3.4e38 stays finite."""
+    """The scores are float32, so that they neither overflow nor lose digits, and a mask of -3.4e38 stays finite."""
     require(not op.drops and not op.keeps_statistics and S.at_most(1, k.shape[-2]))
     g, wide = w.g, DataType.FLOAT32
 
@@ -194,10 +195,8 @@ def _attention(w: NodeWriter, op: Attention, result: Value, q: Value, k: Value, 
     def do(name: str, *operands: Any) -> str:
         return w.scalar_op(wide, name, *operands)
 
-    # The product of two float16 vectors can overflow before it is scaled.
-    scored = wide if q.dtype is DataType.FLOAT16 else q.dtype
-    keys = g.add("Transpose", typed(w.name(k), k.dtype, scored), perm=[*range(k.rank - 2), k.rank - 1, k.rank - 2])
-    scores = typed(g.add("MatMul", typed(w.name(q), q.dtype, scored), keys), scored, wide)
+    keys = g.add("Transpose", typed(w.name(k), k.dtype, wide), perm=[*range(k.rank - 2), k.rank - 1, k.rank - 2])
+    scores = g.add("MatMul", typed(w.name(q), q.dtype, wide), keys)
     operands = [typed(w.unexpanded(x), x.dtype, x.dtype.compute) for x in extras]
     scores = op.adjust(Term(scores, do), operands).value
     weights = g.add("Softmax", scores, axis=-1)

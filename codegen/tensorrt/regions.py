@@ -27,6 +27,8 @@ from nox.ops.quantised import Dequantize
 from nox.ops.widen import Widen
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.kv_caches import find_caches
+from nox.passes.patterns import updates_in_place
+from nox.passes.precision import making_indices
 from nox.passes.rewrite import rewrite
 from nox.runtime.program import Call, View
 from nox.symbolic import Shape
@@ -69,9 +71,12 @@ class Engine(Templated):
         return tuple(S.substitute(dim, dict(zip(self.part.symbols, self.dims))) for dim in dims)
 
 
-def with_engines(function: Function, device: str, new_part: Callable[[Function], Part]) -> Function:
+def with_engines(function: Function, device: str, new_part: Callable[[Function], Part], narrows: bool) -> Function:
+    """With `narrows`, the parts will run in 16 bits."""
     function = rewrite(function)  # its values are about to get new producers
     users, kept = Users(function), _kept_by_nox(function)
+    # Only a kernel can write state in place, and only the whole function shows which floats become indices.
+    barred = {x.producer for x in updates_in_place(function)} | (making_indices(function) if narrows else set())
 
     def block(region: Region) -> Region:
         own = [
@@ -82,6 +87,7 @@ def with_engines(function: Function, device: str, new_part: Callable[[Function],
         taken = {
             node for node in own if kept.isdisjoint((*node.inputs, *node.outputs)) and onnx_model.is_writable(node)
         }
+        taken -= barred
         shared = {node for node in taken if isinstance(node.op, ViewPrimitive | Iota | Widen)}
         stages = _stages(region.nodes, taken, shared)
         while idle := set(_without_heavy_work(stages, shared)):

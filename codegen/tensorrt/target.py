@@ -23,7 +23,7 @@ from nox.ir.graph import Function
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.index_formulas import simplify_indexing
-from nox.passes.precision import lower_precision
+from nox.passes.precision import lower_precision, narrow_type
 from nox.passes.rewrite import rewrite
 from nox.runtime import program as P
 from nox.runtime.signature import Signature
@@ -57,7 +57,7 @@ class TensorRTTarget(TritonTarget):
             return self.parts[-1]
 
         function = remove_dead_code(rewrite(simplify_indexing(function), recover_attention))
-        return regions.with_engines(function, self.device, new_part)
+        return regions.with_engines(function, self.device, new_part, narrow_type(self.options.dtype) is not None)
 
     def begin(self, version: P.Version, signature: Signature) -> None:
         super().begin(version, signature)

@@ -40,6 +40,14 @@ NOX_INLINE float scale_of_row(const float *row, int64_t k_size, const float *siz
     return sizes[0] * nox_float((uint32_t)(127 + exponent) << 23);
 }
 
+#define FROM_ONE 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16
+#ifdef __clang__
+#define ONE_ON(a, b) __builtin_shufflevector(a, b, FROM_ONE)
+#else
+typedef int32_t sixteen_picks __attribute__((vector_size(64)));
+#define ONE_ON(a, b) __builtin_shuffle(a, b, (sixteen_picks){FROM_ONE})
+#endif
+
 #define SIGNS 1, 0, 0, -1, 0, 0
 static const float pair_signs[48] NOX_ALIGNED = {SIGNS, SIGNS, SIGNS, SIGNS, SIGNS, SIGNS, SIGNS, SIGNS};
 
@@ -50,7 +58,7 @@ NOX_INLINE float pack_row(const float *row, int64_t k_size, float scale, float *
         UNROLLED for (int at = 0; at < NOX_PAIRED_LINES; at += 16) {
             sixteen next = {0};
             if ((k += 16) < k_size) next = *(const sixteen *)(row + k) * scale;
-            const sixteen neighbours = __builtin_shufflevector(x, next, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16);
+            const sixteen neighbours = ONE_ON(x, next);
             products += x * neighbours * *(const sixteen *)(pair_signs + at % 48);
             *(sixteen *)(target + at) = x, x = next;
         }
@@ -94,13 +102,13 @@ typedef struct {
 
 /* The order is fixed, because the compiler's own needs more registers than there are. */
 #if defined(__FMA__) && NOX_LANES >= 8
-#define IN_ORDER(name, instruction, constraint) \
+#define FIXED_ORDER(name, instruction, constraint) \
     NOX_INLINE vector name(NOX_UNUSED vector result, vector a, vector b) { \
         __asm__ volatile(instruction " %2, %1, %0" : constraint(result) : "v"(a), "v"(b)); \
         return result; \
     }
-IN_ORDER(sum_of, "vaddps", "=v") IN_ORDER(difference_of, "vsubps", "=v") IN_ORDER(with_product, "vfmadd231ps", "+v")
-IN_ORDER(less_product, "vfnmadd231ps", "+v")
+FIXED_ORDER(sum_of, "vaddps", "=v") FIXED_ORDER(difference_of, "vsubps", "=v") FIXED_ORDER(with_product, "vfmadd231ps", "+v")
+FIXED_ORDER(less_product, "vfnmadd231ps", "+v")
 #else
 #define sum_of(unused, a, b) ((a) + (b))
 #define difference_of(unused, a, b) ((a) - (b))
@@ -108,7 +116,7 @@ IN_ORDER(less_product, "vfnmadd231ps", "+v")
 #define less_product(sum, a, b) ((sum) - (a) * (b))
 #endif
 
-NOX_INLINE void add_line(vector (*sums)[NOX_VECTORS], const float *column, const vector *line, const int height, const int vectors) {
+NOX_INLINE void add_unpaired(vector (*sums)[NOX_VECTORS], const float *column, const vector *line, const int height, const int vectors) {
     vector y[NOX_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) y[v] = line[v];
     UNROLLED for (int r = 0; r < height; r++)
@@ -138,12 +146,12 @@ NOX_INLINE void multiply_paired_tile(const paired_tile *t, const int height, con
 #pragma GCC unroll 1
     for (; end - column >= NOX_PAIR_GROUP; column += NOX_PAIR_GROUP, line += NOX_PAIR_GROUP * vectors, ahead += 2 * ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        add_pair(sums, column, line, false, height, vectors), add_line(sums, column + 2, line + 2 * vectors, height, vectors);
+        add_pair(sums, column, line, false, height, vectors), add_unpaired(sums, column + 2, line + 2 * vectors, height, vectors);
         __builtin_prefetch(ahead + ahead_step, 0, 2);
-        add_pair(sums, column + 3, line + 3 * vectors, true, height, vectors), add_line(sums, column + 5, line + 5 * vectors, height, vectors);
+        add_pair(sums, column + 3, line + 3 * vectors, true, height, vectors), add_unpaired(sums, column + 5, line + 5 * vectors, height, vectors);
     }
 #pragma GCC unroll 1
-    for (; column < end; column++, line += vectors) add_line(sums, column, line, height, vectors);
+    for (; column < end; column++, line += vectors) add_unpaired(sums, column, line, height, vectors);
 
     __asm__("" : "+r"(t)); /* as in tiling.h */
     vector *const target = (vector *)t->sums;

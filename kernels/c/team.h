@@ -2,10 +2,12 @@
 
 enum { NOX_MOST_QUEUES = 64 }; /* further threads keep to their own shares */
 
+typedef uint64_t nox_word __attribute__((aligned(8))); /* which 32-bit x86 would not be by itself */
+
 /* What they have in common, each in a cache line of its own. A queue holds the tasks that its thread has not yet taken, as
  * their begin and their end in 32 bits each. It is empty between kernels. */
 typedef struct {
-    struct { uint64_t value; } NOX_ALIGNED arrivals, barriers, queues[NOX_MOST_QUEUES];
+    struct { nox_word value; } NOX_ALIGNED arrivals, barriers, queues[NOX_MOST_QUEUES];
 } nox_meeting;
 
 typedef struct {
@@ -46,7 +48,8 @@ typedef struct {
     int id, size, victims;
 } nox_tasks;
 
-#ifdef _OPENMP
+#if defined(_OPENMP) && __GCC_ATOMIC_LLONG_LOCK_FREE == 2
+#define NOX_HAS_ATOMICS
 NOX_INLINE nox_tasks nox_deal(nox_team team, int64_t count, int64_t cycles) {
     const nox_range own = nox_share(team, count, cycles);
     const bool pays = team.size > 1 && team.id < NOX_MOST_QUEUES && count > team.size && count >> 31 == 0 && cycles >= NOX_STEALING_CYCLES * team.size;
@@ -58,7 +61,7 @@ static NOX_UNUSED NOX_ONCE bool nox_take_tasks(nox_tasks *tasks) {
     /* Its own queue first, and then up to four others, near and far. */
     for (; tasks->victims < nox_min(tasks->size, 5); tasks->victims++) {
         const int64_t apart = tasks->victims ? 1 + (tasks->victims - 1) * nox_max(tasks->size / 4, 1) : 0;
-        uint64_t *const queue = &tasks->meeting->queues[(tasks->id + apart) % tasks->size].value;
+        nox_word *const queue = &tasks->meeting->queues[(tasks->id + apart) % tasks->size].value;
         for (uint64_t seen = __atomic_load_n(queue, __ATOMIC_RELAXED); seen >> 32 < (uint32_t)seen;) {
             const int64_t begin = (int64_t)(seen >> 32), end = (uint32_t)seen, taken = apart ? (end - begin + 1) / 2 : (end - begin + 2) / 3;
             const uint64_t left = apart ? seen - (uint64_t)taken : seen + ((uint64_t)taken << 32);
@@ -71,8 +74,16 @@ static NOX_UNUSED NOX_ONCE bool nox_take_tasks(nox_tasks *tasks) {
 }
 
 NOX_INLINE bool nox_next(nox_tasks *tasks) { return tasks->meeting ? nox_take_tasks(tasks) : !tasks->victims++; }
+#else
+NOX_INLINE nox_tasks nox_deal(nox_team team, int64_t count, int64_t cycles) {
+    const nox_range own = nox_share(team, count, cycles);
+    return (nox_tasks){own.begin, own.end, 0, team.id, team.size, 0};
+}
 
-#if defined(__unix__) || defined(__APPLE__)
+NOX_INLINE bool nox_next(nox_tasks *tasks) { return !tasks->victims++; }
+#endif
+
+#if defined(NOX_HAS_ATOMICS) && (defined(__unix__) || defined(__APPLE__))
 int sched_yield(void);
 
 /* OpenMP's own barrier spins for milliseconds, so where threads must share a core, each step would take a time slice. */
@@ -93,7 +104,9 @@ static NOX_UNUSED NOX_ONCE void nox_meet(nox_meeting *meeting, int size) {
 }
 #else
 NOX_INLINE void nox_meet(NOX_UNUSED nox_meeting *meeting, NOX_UNUSED int size) {
+#ifdef _OPENMP
 #pragma omp barrier
+#endif
 }
 #endif
 
@@ -101,8 +114,3 @@ NOX_INLINE void nox_meet(NOX_UNUSED nox_meeting *meeting, NOX_UNUSED int size) {
 NOX_INLINE void nox_barrier(nox_team team) {
     if (team.size > 1) nox_meet(team.meeting, team.size);
 }
-#else
-NOX_INLINE nox_tasks nox_deal(NOX_UNUSED nox_team team, int64_t count, NOX_UNUSED int64_t cycles) { return (nox_tasks){0, count, 0, 0, 1, 0}; }
-NOX_INLINE bool nox_next(nox_tasks *tasks) { return !tasks->victims++; }
-NOX_INLINE void nox_barrier(NOX_UNUSED nox_team team) {}
-#endif

@@ -79,6 +79,8 @@ def _views_behind(x: Tensor) -> list[Value]:
     The builder also merges equal results, so `x` is refused unless its own users are all that read that last value.
     """
     chain, b = [value(x)], builder()
+    if chain[0].type.numel == 0:  # even a watched one is a constant, and has only one gradient
+        return chain
     if _is_constant(chain[0]):
         raise UnsupportedError(
             f"{b.where}{x.name!r} is a constant, which is folded into its users; make it an input or a state, "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from nox.dtypes import DataType
-from nox.ir.graph import Node, Operation, Value
+from nox.ir.graph import Function, Node, Operation, Value
 from nox.ir.users import Users
 from nox.ops import views
 from nox.ops.elementwise import Cast, Map, unbroadcast
@@ -67,3 +67,9 @@ def is_private(weight: Value, matmuls: Collection[Node], users: Users) -> bool:
         return node in matmuls and node.inputs[0] is not value
 
     return only_feeds(source_of(weight))
+
+
+def updates_in_place(function: Function) -> set[Value]:
+    """The values whose kernels may write state in place."""
+    states = zip(function.state_names, function.body.results[len(function.output_names) :])
+    return leading_to(value for name, value in states if name in function.updated_in_place)

@@ -60,7 +60,7 @@ def lower_precision(function: Function, dtype: Any) -> Function:
     function = _scaled_early(function) if narrow is DataType.FLOAT16 else function
     function = narrow_caches(function, narrow)
     mixed = {x for x in function.body.walk() if isinstance(x.op, Attention) and not can_attend_in(narrow, x)}
-    narrower = _Narrower(narrow, mixed | _making_indices(function))
+    narrower = _Narrower(narrow, mixed | making_indices(function))
     return remove_dead_code(rewrite(function, narrower.rule))
 
 
@@ -92,7 +92,7 @@ def _is_weight(value: Value) -> bool:
     return value.is_literal
 
 
-def _making_indices(function: Function) -> set[Node]:
+def making_indices(function: Function) -> set[Node]:
     """The nodes, back to the nearest matmul, whose floats become integers. 16 bits count only to 256 or 2048."""
     floats = leading_to(node.inputs[0] for node in function.body.walk() if makes_indices(node))
     return {x.producer for x in floats if x.producer}

@@ -251,3 +251,13 @@ def test_a_widened_constant_is_refused_and_has_its_gradient_once_it_is_watched(f
     assert (gradient(nox.watch) == 3).all()
     with pytest.raises(nox.UnsupportedError, match="is a constant"):
         gradient(lambda w: w)
+
+
+def test_a_tensor_with_no_elements_has_an_empty_gradient():
+    with nox.Graph("empty") as graph:
+        x = nox.Tensor("x", (2,))
+        nothing = nox.watch(x[2:])
+        for i, each in enumerate(nox.grad(nothing.sum() + (x * x).sum(), [nothing, x])):
+            graph.add_output(each, f"y{i}")
+    empty, doubled = nox.compile(graph, backend="reference")(torch.ones(2)).values()
+    assert empty.shape == (0,) and doubled.tolist() == [2, 2]

@@ -52,3 +52,9 @@ def test_without_tensorrt_a_plan_can_be_made_and_compiling_says_what_to_install(
         nox.compile(graph, backend="tensorrt", arch="sm_80")
     with pytest.raises(nox.DeviceError, match="pass device='cuda'"):
         nox.plan(graph, backend="tensorrt", device="cpu")
+
+
+def test_weights_without_data_can_be_planned():
+    w, least = torch.empty(8, 8, device="meta"), torch.empty(8, device="meta")
+    graph = trace(lambda x: nox.maximum(x @ nox.constant(w), nox.constant(least)).cumsum(0), (4, 8))
+    assert nox.plan(graph, backend="tensorrt").arena_bytes["cuda"] > 0

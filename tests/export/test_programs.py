@@ -1,5 +1,7 @@
 """An export does what its module does: the same results, bit for bit, and the same refusals."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import sympy
@@ -116,3 +118,9 @@ def test_random_numbers_follow_the_seed(tmp_path):
     draws = [model(np.zeros(4))["y0"].tolist() for model in (first, same, other, first)]
     first.reset_state()
     assert draws[0] == draws[1] == first(np.zeros(4))["y0"].tolist() and draws[0] not in draws[2:]
+
+
+def test_an_artifact_from_before_exports_is_refused(tmp_path):
+    module = nox.load(Path(__file__).parents[1] / "artifact" / "format3", rebuild=True)
+    with pytest.raises(nox.UnsupportedError, match="an older release saved it"):
+        module.export_c(tmp_path / "c")

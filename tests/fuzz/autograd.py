@@ -5,7 +5,9 @@ on every gradient, so it grows where a sum cancels or a kink may fall on either 
 """
 
 import math
+import re
 import zlib
+from dataclasses import replace
 
 import torch
 
@@ -165,6 +167,7 @@ class Differentiating(oracle.Oracle):
     def let(self, statement, scope):
         largest = [0] if statement.nature == "smooth" else None
         if self._noise and "F.grad(" not in statement.text:
+            statement, scope = _with_a_name_for_each_use(statement, scope)
             scope = {**scope, **{name: self._marked(scope[name], largest) for name in variables(statement.text)}}
         (result,) = super().let(statement, scope)
         require(result.isfinite().all())
@@ -189,6 +192,17 @@ class Differentiating(oracle.Oracle):
         marked = _RoundsItsGradient.apply(x, self._noise, _dtype(x), largest)
         marked.rounded = oracle.is_rounded(x)
         return marked
+
+
+def _with_a_name_for_each_use(statement, scope):
+    """The two gradients of `x - x` may be rounded differently, and then do not cancel."""
+    names = {}
+
+    def renamed(use):
+        names[new := f"{use[0]}0000{len(names)}"] = scope[use[0]]
+        return new
+
+    return replace(statement, text=re.sub(r"\bv\d+\b(?!\.shape)", renamed, statement.text)), {**scope, **names}
 
 
 def _dtype(x):

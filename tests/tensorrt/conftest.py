@@ -48,7 +48,7 @@ def like(real):
 def engines(monkeypatch, tmp_path):
     """Two GPUs of sm_89 behind the stand-in driver. `built` has what TensorRT was given, and `runs` each execution."""
     monkeypatch.setenv("NOX_CACHE_DIR", str(tmp_path / "cache"))
-    built, runs = {}, []
+    built, runs, loads = {}, [], []
 
     def building(trt, path, model, profiles, tools, real=build._built):
         plan = real(trt, path, model, profiles, tools)
@@ -119,13 +119,14 @@ def engines(monkeypatch, tmp_path):
             assert isinstance(logger, trt.ILogger)
 
         def deserialize_cuda_engine(self, plan):
+            loads.append(plan)
             return Engine(built[plan]) if plan in built else None
 
     monkeypatch.setattr(build, "_built", building)
     monkeypatch.setattr("nox.codegen.tensorrt.engines._ALIGNMENT_BYTES", ALIGNMENT_BYTES)
     monkeypatch.setattr(trt, "Runtime", Runtime)
     with stand_in(monkeypatch, (8, 9), 99 * 1024) as driver:
-        yield SimpleNamespace(built=built, runs=runs, driver=driver)
+        yield SimpleNamespace(built=built, runs=runs, loads=loads, driver=driver)
 
 
 def _array_at(address, shape, dtype):

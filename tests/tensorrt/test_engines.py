@@ -164,3 +164,29 @@ def test_engines_build_with_no_gpu_for_the_architectures_that_the_package_has(tm
     assert (tmp_path / "layer.nox/cuda/engines/0.plan").stat().st_size > W.nbytes
     with pytest.raises(nox.DeviceError, match="has no sm_90"):
         layer(arch="sm_90")
+
+
+def test_a_clone_shares_the_engines_and_has_its_own_workspace(engines):
+    module, x = layer(), torch.randn(3, 16)
+    for each in (module, module.clone()):
+        assert_results(each(x), (x @ W).relu())
+    assert len(engines.loads) == 1 and engines.runs[0].workspace != engines.runs[1].workspace
+
+
+def test_floats_that_become_indices_are_not_narrowed(engines):
+    def look_up(x):
+        position = x @ W.abs()
+        return nox.embedding((position - nox.remainder(position, 1.0)).cast("int64"), torch.arange(9000.0)[:, None])
+
+    graph, x = trace(look_up, (4, 16)), torch.rand(4, 16) * 1000
+    assert_matches_reference(nox.compile(graph, backend="tensorrt", dtype="float16"), graph, x)
+
+
+def test_a_state_is_still_updated_in_place(engines):
+    with nox.Graph("moments", state_tensors={"sum": nox.Tensor("sum", (16, 16))}) as graph:
+        y = graph.add_output(nox.Tensor("x", (4, 16)) @ W, "y")
+        nox.update_state("sum", nox.get_state("sum") + y.transpose(0, 1) @ y)
+    module, x = nox.compile(graph, backend="tensorrt"), torch.randn(4, 16)
+    module(x), module(x)
+    assert calls(module)[0] == "tensorrt"
+    torch.testing.assert_close(module.state["sum"], 2 * (x @ W).T @ (x @ W), rtol=1e-5, atol=1e-4)

@@ -124,9 +124,10 @@ def has_tables(template: Template) -> bool:
 
 def _pairs(f: Filler, panel: Dim, k_size: int) -> dict[str, Any]:
     (table, sizes), rows = f.template.operands[-2:], "all_rows" if f.body.banded else "rows"
+    tile = f"NOX_LANES == {f.architecture.lanes} && NOX_VECTORS == {f.architecture.vectors}"  # that the panels fit
     asks = "" if f.architecture.processor.has_spare_adders else "team.traits & NOX_SPARE_ADDERS && "
     return {
-        "condition": f"{asks}NOX_LANES == {f.architecture.lanes} && {rows} >= {LEAST_PAIRED_ROWS}",
+        "condition": f"{asks}{tile} && {rows} >= {LEAST_PAIRED_ROWS}",
         "k_size": -(-k_size // PAIRED_LINES) * PAIRED_LINES,
         "lines": PAIRED_LINES,
         "table": f.pointer(table, *f.stack, panel, 0, 0, 0, reach=S.product(table.shape[-3:])),

@@ -1,6 +1,7 @@
 """The C is fit to ship: it holds what the model calls and nothing unused, and it serves other processors."""
 
 import re
+import subprocess
 
 import pytest
 import torch
@@ -79,3 +80,12 @@ def test_a_module_for_arm_is_saved_and_exported_without_a_compiler_for_it(tmp_pa
     monkeypatch.setattr(native, "cpu_features", lambda: frozenset(["aarch64"]))
     with pytest.raises(nox.DeviceError, match=r"cannot build for armv8-a.*rebuild=True"):
         nox.load(tmp_path / "saved")
+
+
+@on_x86
+@pytest.mark.parametrize("name", ["x86-64-v4", "x86-64-v3", "portable"])
+def test_all_microkernels_can_lie_in_one_file_as_in_an_export(name):
+    (architecture,) = toolchain.architectures([name])
+    text = toolchain.prelude(architecture) + microkernels._joined(list(microkernels._HEADERS))
+    flags = [*architecture.flags, "-fopenmp", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([*toolchain.find_compiler(), *flags, "-x", "c", "-"], input=text, text=True, check=True)
