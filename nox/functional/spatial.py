@@ -153,14 +153,21 @@ def _padded(x: Tensor, amounts: dict[int, tuple[Dim, Dim]], fill: float = 0) -> 
 def pooling_windows(
     x: Tensor, fill: float, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, ceil_mode: bool = False
 ) -> Tensor:
-    """`[N, C, *counts, *kernel_size]`: the window behind each element of a pooling, with `fill` outside the input."""
+    """`[N, C, *counts, *kernel_size]`: the window behind each element of a pooling, with `fill` outside the input.
+
+    Under `ceil_mode` a window may be far larger than the input. It is then cut after its first tap beyond the end.
+    """
     rank = _spatial_rank(x)
     sizes, strides, dilations = _geometry(rank, kernel_size, stride, dilation)
-    amounts = {}
+    amounts, taps = {}, list(sizes)
     for axis, (low, high, size, step, gap) in enumerate(zip(*_sides(padding, rank), sizes, strides, dilations), 2):
-        # Under `ceil_mode` one more window may hang over the end, unless it would start in the padding.
-        amounts[axis] = (low, S.minimum(high + step - 1, gap * (size - 1)) if ceil_mode else high)
-    return emit(primitives.windows, _padded(x, amounts, fill), sizes, strides, dilations)
+        if ceil_mode:  # one more window may hang over the end, unless it would start in the padding
+            high = S.minimum(high + step - 1, gap * (size - 1))
+            needed = S.ceildiv(S.maximum(low + x.dims[axis], 0), gap) + 1
+            if S.bounds(needed)[1] < S.bounds(size)[0]:
+                taps[axis - 2], high = needed, high - gap * (size - needed)
+        amounts[axis] = (low, high)
+    return emit(primitives.windows, _padded(x, amounts, fill), tuple(taps), strides, dilations)
 
 
 def _geometry(

@@ -1,5 +1,7 @@
 """Convolution and pooling, against torch."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,15 @@ CASES = [
         f"T.avg_pool2d(image, (3, 2), (2, 3), 1, {ceil}, {include})"
         for ceil in (False, True)
         for include in (False, True)
+    ),
+    *(
+        f"T.avg_pool2d(image, (300, 40), None, {pad}, True, {include}), T.max_pool2d(image, 40, 200, {pad}, 3, True)"
+        for pad in (0, 7)
+        for include in (False, True)
+    ),
+    (
+        "T.max_pool2d(image.round(), 50, None, 3, ceil_mode=True, return_indices=True)",
+        "F.max_pool2d(image.round(), 50, None, 3, ceil_mode=True, return_indices=True)",
     ),
     ("T.avg_pool(line.to('float16'), 2)", "F.avg_pool1d(line.half(), 2)"),
     "T.adaptive_avg_pool1d(line, 4), T.adaptive_avg_pool2d(image, 1), T.adaptive_avg_pool2d(image, (None, 20))",
@@ -122,3 +133,8 @@ def test_a_transposed_conv_by_an_input_stores_no_term_for_each_tap():
     module = nox.compile(trace(nox.conv_transpose2d, x.shape, weight.shape), backend="c")
     assert module.plan.arena_bytes["cpu"] < 4 * x.nbytes
     assert_results(module(x, weight), [F.conv_transpose2d(x, weight)], atol=1e-4)
+
+
+def test_a_window_far_larger_than_its_input_is_cut():
+    graph = trace(lambda x: x.avg_pool2d(1280, ceil_mode=True), (1, 2, 7, 7))
+    assert max(math.prod(value.shape) for node in graph.builder.nodes for value in node.outputs) <= 2 * 16 * 16

@@ -92,6 +92,8 @@ def convolve(d):
     if d.chance(0.25):
         size = rng.randint(1, 3)
         window = f"{x}, {size}, {rng.randint(1, 2)}, {rng.randint(0, size // 2)}, ceil_mode={d.chance(0.3)}"
+        if size == 3 and window.endswith("True") and d.chance(0.5):
+            window = f"{x}, 40, 40, {rng.randint(0, 3)}, ceil_mode=True"
         if d.chance(0.7):
             d.let(f"F.max_pool{n}d({window})", x.dtype)
         else:
