@@ -56,7 +56,7 @@ def _image_model(
     load: Callable[[], torch.nn.Module],
     side: int = 224,
     outputs: tuple[str, ...] = ("logits",),
-    bound_by: str = "arithmetic",
+    bound_by: str | None = "arithmetic",
 ) -> Model:
     """Timed on one image."""
     inputs = {"pixel_values": Input(("batch", 3, side, side))}
@@ -255,7 +255,7 @@ _ENTRIES = [
             hidden_dim=1280,
             num_labels=1000,
         ),
-        bound_by=HELD_OUT,
+        bound_by=None,
     ),
     _image_model(
         "segformer", partial(configured, "SegformerForSemanticSegmentation", num_labels=150), 512, bound_by=HELD_OUT
