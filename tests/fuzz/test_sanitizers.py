@@ -19,7 +19,7 @@ HERE = "tests.fuzz.test_sanitizers"
 TEMPLATE_MOVES = ["project", "convolve_widely", "attend", "suppress", "reduce_segments", "attend_in_segments"]
 TEMPLATE_MOVES += ["multiply_quantised", "multiply_by_quantised", "quantised_conv", "along_rows", "walk_trees"]
 TEMPLATE_MOVES += [*["attend_to_cache"] * 4, "multiply_by_blocks", "multiply_by_widened"]
-TEMPLATE_MOVES += ["multiply_by_given", "multiply_both_ways"]
+TEMPLATE_MOVES += ["multiply_by_given", "multiply_both_ways", *["invert_bottleneck"] * 4]
 GRADIENT_MOVES = ["attend", "convolve_by_given"]
 
 
@@ -33,7 +33,7 @@ def worker():
 
 def examine_templates(case):
     """What is wrong, and the templates that the case never reached."""
-    with mock.patch("nox.codegen.c.target.print_template", wraps=template.print_template) as printer:
+    with mock.patch("nox.codegen.c.printed.print_template", wraps=template.print_template) as printer:
         message, _ = checks.examine(case, "sanitized c")
     reached = {type(call.args[0].kernel.template.op) for call in printer.call_args_list}
     return message, [kind.__name__ for kind in template.TEMPLATES._templates if kind not in reached]
