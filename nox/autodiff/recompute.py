@@ -35,8 +35,17 @@ class Split(NamedTuple):
     kept: list[Value]  # those of its captures that the forward nodes, or their region's parameters, give
 
 
-def split(draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results: Sequence[Value]) -> Split:
-    """Divides the work between the forward `nodes` of a region and the part of their draft that `results` need."""
+def split(
+    draft: Draft,
+    nodes: Sequence[Node],
+    params: Sequence[Value],
+    results: Sequence[Value],
+    unique: Collection[Value] = (),
+) -> Split:
+    """Divides the work between the forward `nodes` of a region and the part of their draft that `results` need.
+
+    The `unique` values are never computed again.
+    """
     forward = edited(nodes, draft.replaced)
     places = {node: i for i, node in enumerate(forward)}
     behind = without_dead_code(draft.b.region(draft.params, results))
@@ -45,7 +54,7 @@ def split(draft: Draft, nodes: Sequence[Node], params: Sequence[Value], results:
     makers = {value: node for node in (*forward, *early) for value in node.outputs}
     needed = [x for x in (*(x for node in late for x in node.inputs), *results) if x in makers or x in params]
 
-    cut = _Cut(draft, forward, early, params, needed)
+    cut = _Cut(draft, forward, early, params, needed, unique)
     again = cut.solve(0, ())
     if draft.pressure and forward:
         again = cut.solve(draft.pressure, cut.checkpoints(forward, again))
@@ -105,7 +114,9 @@ class _Cut:
         early: Sequence[Node],
         params: Sequence[Value],
         needed: Sequence[Value],
+        unique: Collection[Value],
     ) -> None:
+        self._unique = unique
         self._domain, self._params, self._needed = draft.b.context.domain, params, needed
         self._early = set(early)
         # Of the pressure. It falls, so that like layers give way one by one, from the first on.
@@ -166,10 +177,11 @@ class _Cut:
         last = min((self._shares[self._makers[x]] for x in fixed), default=0)  # what follows is needed again at once
         for node in self._nodes:
             graph.add_edges_from((x, node) for x in node.inputs if x in self._makers or x in self._params)
-            if _has_no_storage(node):
+            is_unique = any(x in self._unique for x in node.outputs)
+            if _has_no_storage(node) and not is_unique:
                 graph.add_edge(node, node.output)  # it has no storage, so only its operands can be kept
                 continue
-            if not isinstance(node.op, Primitive) or node.output in fixed:
+            if is_unique or not isinstance(node.op, Primitive) or node.output in fixed:
                 graph.add_edge("forward", node)
             elif node not in self._early:
                 graph.add_edge("forward", node, capacity=self._work(node, node.op))

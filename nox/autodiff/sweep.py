@@ -21,7 +21,7 @@ from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.elementwise import apply, cast, full, iota, term
 from nox.ops.indexing import Scatter
-from nox.ops.marks import recalled
+from nox.ops.marks import Recalled, recalled
 from nox.ops.primitive import Primitive
 from nox.passes.attention import for_gradient
 from nox.passes.rewrite import inline
@@ -39,23 +39,39 @@ def add_gradients(
     while scopes[0].parent:
         scopes.insert(0, scopes[0].parent)
     nodes, varying = [node for scope in scopes for node in scope.nodes], set(wanted)
+    _refuse_skipped(b, nodes, output, wanted)
     mark_varying(nodes, varying)
     draft = Draft.new(b.context, pressure)
     if output in varying:
         draft.parts.add(output, draft.parameter(output.type))
     _sweep(varying, wanted, draft, nodes)
     totals = {x: found for x in wanted if (found := draft.parts.total(x))}
-    forward, backward, _ = split(draft, b.nodes, (), list(totals.values()))
+    # A later gradient for one of these would miss the path through its copy.
+    unique = {*wanted, *(node.output for node in b.nodes if isinstance(node.op, Recalled))}
+    forward, backward, _ = split(draft, b.nodes, (), list(totals.values()), unique)
 
     behind = b.child()
     behind.repeats_checks = True
     leaves = {x: recalled(behind, x) for x in backward.captures}
     results = inline(behind, backward, leaves | dict.fromkeys(draft.params, grad), {})
+    starts = [*leaves.values(), *results]
+    for x in (x for node in set(backward.nodes).intersection(forward) for x in node.outputs):
+        b.context.skipping.setdefault(x, []).append(starts)
     for scope in scopes:
         scope.nodes[:] = [*forward, *behind.nodes] if scope is b else edited(scope.nodes, draft.replaced)
     for node in (node for scope in scopes for node in scope.region((), ()).walk() if isinstance(node.op, Primitive)):
         node.output.producer = node
     return list(map(dict(zip(totals, results)).get, wanted))
+
+
+def _refuse_skipped(b: Builder, nodes: Sequence[Node], output: Value, wanted: Sequence[Value]) -> None:
+    reached = {each for x in wanted for starts in b.context.skipping.get(x, ()) for each in starts}
+    mark_varying(nodes, reached)
+    if output in reached:
+        raise UnsupportedError(
+            f"{b.where}an earlier gradient has fused one of these tensors away, or computes it again, so its own "
+            "gradient would be incomplete; use nox.watch of it in its place"
+        )
 
 
 def _sweep(varying: set[Value], wanted: Sequence[Value], draft: Draft, nodes: Sequence[Node]) -> None:
@@ -76,8 +92,10 @@ def _keeping_form(varying: set[Value], wanted: Sequence[Value], b: Builder, node
     own = Builder(b.context)
     with own.on_behalf_of(node.origin):
         result = for_gradient(own, node, varying.__contains__)
-    if result is None or not _bypassed(node, own.region((), [result]).captures).isdisjoint(wanted):
+    if result is None or not (skipped := _bypassed(node, own.region((), [result]).captures)).isdisjoint(wanted):
         return [node]
+    for x in skipped:
+        b.context.skipping.setdefault(x, []).append(node.outputs)
     mark_varying(own.nodes, varying)
     return [*own.nodes, Node(views.Reshape(node.output.shape), (result,), node.outputs, node.origin)]
 

@@ -40,6 +40,8 @@ class Context:
     serials: Iterator[int] = field(default_factory=itertools.count)
     abbreviations: dict[Sym, Dim] = field(default_factory=dict)  # the formula that each stands for
     broadcasts: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # the extents that each was made from
+    # For a value that a gradient has fused away or computes again, the starts of the paths that go round it.
+    skipping: dict[Value, list[Sequence[Value]]] = field(default_factory=dict)
     given_bytes: int = 0  # of constants
     folded_bytes: int = 0
 

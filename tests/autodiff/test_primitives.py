@@ -261,3 +261,41 @@ def test_a_tensor_with_no_elements_has_an_empty_gradient():
             graph.add_output(each, f"y{i}")
     empty, doubled = nox.compile(graph, backend="reference")(torch.ones(2)).values()
     assert empty.shape == (0,) and doubled.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(("watched", "first"), [(True, "x"), (True, "y"), (False, "y"), (False, "x")])
+def test_a_second_gradient_for_an_intermediate_follows_the_paths_that_the_first_computes_again(watched, first):
+    def function(x, grad, watch):
+        y = watch(x + x)
+        z = y + y
+        slope = grad(z.erf(), {"x": x, "y": y}[first], z)
+        return grad(slope.sum(), y, None)
+
+    def graph():
+        watch = nox.watch if watched else lambda y: y
+        return trace(lambda x: function(x, lambda *args: nox.grad(*args)[0], watch), (2,))
+
+    if not watched and first == "x":
+        with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+            graph()
+        return
+    x = torch.tensor([1.0, 0.25], requires_grad=True)
+    expected = function(x, lambda *args: torch.autograd.grad(*args, create_graph=True)[0], lambda y: y)
+    torch.testing.assert_close(nox.compile(graph())(x.detach())["y0"], expected.detach(), rtol=1e-5, atol=0)
+
+
+def test_attention_weights_that_an_earlier_gradient_fused_away_are_refused_unless_they_are_watched():
+    def function(q, k, v, grad, watch):
+        weights = watch((q @ k.transpose(-1, -2)).softmax(-1))
+        loss = (weights @ v).sin().sum()
+        return grad(loss, q), grad(loss, weights)
+
+    def graph(watch):
+        return trace(lambda *xs: function(*xs, lambda *args: nox.grad(*args)[0], watch), *[(1, 2, 20, 16)] * 3)
+
+    with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+        graph(lambda y: y)
+    xs = [torch.randn(1, 2, 20, 16, requires_grad=True) for _ in range(3)]
+    expected = function(*xs, lambda *args: torch.autograd.grad(*args, retain_graph=True)[0], lambda y: y)
+    found = nox.compile(graph(nox.watch))(*(x.detach() for x in xs))
+    torch.testing.assert_close(tuple(found.values()), expected, rtol=1e-4, atol=1e-4)
