@@ -11,7 +11,7 @@ from nox import symbolic as S
 from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
-from nox.ops.elementwise import Map, apply, cast, full, unbroadcast, uniform
+from nox.ops.elementwise import Cast, Map, apply, cast, full, unbroadcast, uniform
 from nox.ops.indexing import Concat, Pad, Scatter
 from nox.ops.reduction import reduce
 from nox.symbolic import Shape
@@ -90,6 +90,9 @@ def total(b: Builder, parts: Sequence[Value]) -> Value:
 
 
 def _plus(b: Builder, earlier: Value, part: Value) -> Value:
+    wide = [x.operands[0] for x in (earlier, part) if x.made_by(Cast) and x.operands[0].dtype is x.dtype.compute]
+    if len(wide) == 2:  # as from a cast and its recomputed copy. They may cancel, so they are rounded once.
+        return cast(b, _plus(b, *wide), part.dtype)
     op = part.made_by(Scatter)
     if op and op.combine == "add" and uniform(part.operands[0]) == 0:  # it needs no zeros of its own
         return b.emit(op, earlier, *part.operands[1:])

@@ -299,3 +299,15 @@ def test_attention_weights_that_an_earlier_gradient_fused_away_are_refused_unles
     expected = function(*xs, lambda *args: torch.autograd.grad(*args, retain_graph=True)[0], lambda y: y)
     found = nox.compile(graph(nox.watch))(*(x.detach() for x in xs))
     torch.testing.assert_close(tuple(found.values()), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_paths_through_a_recomputed_cast_are_summed_before_they_are_rounded():
+    def function(x, weights, grad):
+        slope = grad((x.to(torch.float32).log_softmax(0) * weights).sum(), x)
+        return grad((slope.to(torch.float32) * weights).sum(), x)
+
+    torch.manual_seed(0)
+    x, weights = torch.randn(6, 512).half().requires_grad_(), torch.randint(-8, 8, (6, 512)).float()
+    expected = function(x, weights, lambda *args: torch.autograd.grad(*args, create_graph=True)[0])
+    graph = trace(lambda *xs: function(*xs, lambda *args: nox.grad(*args)[0]), ((6, 512), "float16"), (6, 512))
+    torch.testing.assert_close(nox.compile(graph)(x.detach(), weights)["y0"], expected.detach(), rtol=2e-3, atol=1e-4)
