@@ -81,8 +81,7 @@ def test_no_thread_updates_a_parameter_before_all_have_loaded_it_and_its_moments
 @pytest.mark.slow
 def test_the_gradient_of_a_16_bit_gelu_is_an_epilogue_that_does_not_spill():
     def gradient(g, w, x, bias):
-        v = x.cast("float32") + bias
-        return nox.grad(nox.gelu(v), [v], (g @ w).cast("float32"))[0].cast("bfloat16")
+        return nox.grad(nox.gelu(x.cast("float32") + bias), [x], (g @ w).cast("float32"))[0]
 
     halves = ((shape, "bfloat16") for shape in ((N, 384), (384, 1536), (N, 1536)))
     program = cubins.program_of(trace(gradient, *halves, (1536,), domain={N: (2000, 2048)}))
