@@ -47,9 +47,9 @@ NOX_INLINE void multiply_tile(const tile *t, const int height, const int vectors
         const float *rows[NOX_TILE_ROWS];
         UNROLLED for (int r = 0; r < height; r++) rows[r] = t->rows[tap * t->matmul->row_count + r];
         int64_t k = t->first * step, left = t->k_size;
-        /* A narrow line is so little work that counting would take a good part of the time. */
-        const bool is_narrow = NOX_LANES < 16 ? vectors == NOX_VECTORS : vectors <= 2 && height == NOX_TILE_ROWS;
-        if (is_narrow && parts == 1 && step == 1 && width == vectors * NOX_LANES)
+        /* Counting and prefetching take a good part of a line's time, so the usual tiles do them once in four lines. */
+        const bool is_usual = NOX_LANES < 16 ? vectors == NOX_VECTORS : height == NOX_TILE_ROWS && (vectors <= 2 || ahead_step <= 32);
+        if (is_usual && parts == 1 && step == 1 && width == vectors * NOX_LANES)
             for (; left >= 4; left -= 4, k += 4, line += 4 * vectors * NOX_LANES, ahead += 4 * ahead_step) {
                 __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 2 * ahead_step, 0, 2);
                 __asm__("" : "+r"(k)); /* one index for all rows, and no pointer for each */
