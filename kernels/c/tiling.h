@@ -1,7 +1,7 @@
 /* Cuts a matmul of floats or of integers into chunks, and those into register tiles. */
 
-/* How much of a panel is used by every tile of a block before the next part is: it stays in the nearest caches. */
-#define CHUNK_FLOATS (2048 * NOX_LANES)
+/* How much of a panel is used by every tile of a block before the next part is: it stays in the first cache. */
+#define CHUNK_FLOATS 8192
 
 /* A float sum loses digits with each term. So each chunk is summed from zero and then added to the earlier ones, and in
  * a long sum those move into a double after each NOX_LONG_SUM terms. */

@@ -51,7 +51,7 @@ def cycles(kernel: Kernel) -> Dim:
     left = kernel.template.operands[0]
     *stack, rows, taps, k_size = left.shape
     steps = taps * k_size // (WORD_BYTES // left.dtype.itemsize) + cost_per_element(kernel)
-    return S.product(stack) * extent(kernel.rows[-1]) * (rows + 3) * steps // 24
+    return S.product(stack) * extent(kernel.rows[-1]) * (rows + 5) * steps // 24
 
 
 def fill(f: Filler) -> dict[str, Any]:
