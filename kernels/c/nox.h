@@ -8,6 +8,12 @@
 #pragma GCC target("sse2,fpmath=sse")
 #endif
 
+/* Where one selection feeds another, as in log(exp(x)), these passes make branches that keep the loop from being
+ * vectorised. Before gcc 12 the pragma would also undo the command's options. */
+#if !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("no-thread-jumps", "no-tree-pre")
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
 
