@@ -14,7 +14,10 @@ _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
 }  # fmt: skip
-_VECTORISED = ("exp", "expm1", "log", "log1p", "erf", "tanh", "one_plus_erf", "one_plus_tanh")  # in math.h, for float32
+_VECTORISED = (  # for float32
+    *("exp", "expm1", "log", "log1p", "erf", "tanh", "one_plus_erf", "one_plus_tanh"),  # in math.h
+    *("pow", "sin", "cos", "tan", "atan2", "atan", "asin", "acos"),  # in wide_math.h
+)
 _LIBM = {"abs": "fabs", "remainder": "fmod", "round": "rint"}  # the others have libm's own names
 
 
@@ -104,5 +107,5 @@ def _float_function(node: K.Apply, args: Sequence[str]) -> str:
                 return f"nox_{'at_least' if op == 'max' else 'at_most'}{'f' if single else 'd'}({other}, {bound})"
         return f"nox_{op}{'f' if single else 'd'}({', '.join(args)})"
     if single and op in _VECTORISED:
-        return f"nox_{op}f({args[0]})"
+        return f"nox_{op}f({', '.join(args)})"
     return f"__builtin_{_LIBM.get(op, op)}{'f' if single else ''}({', '.join(args)})"

@@ -26,6 +26,7 @@ LONG_SUM = 8192  # terms of a matmul, or keys, beyond which partial sums are add
 PAIRED_LINES = 96  # of a panel, that Winograd's inner product takes at a time
 KEY_BLOCK = 96  # that attention takes at a time; at least its widest block of queries
 GRADIENT_KEYS = 48  # that the gradient of attention takes at a time
+PATCH_CHANNELS, STRIP = 32, 7  # the channels and the pixels that a depthwise conv sums at a time
 STACK_BYTES = 64 << 10  # the most that a thread needs for generated code
 _FRAME_BYTES = STACK_BYTES * 3 // 4  # of one kernel; the rest is for its caller and for the microkernels
 GRAIN_CYCLES = 16000  # the work below which another thread costs more than it saves
@@ -104,13 +105,15 @@ def prelude(architecture: Architecture) -> str:
         "PAIRED_LINES": PAIRED_LINES,
         "KEY_BLOCK": KEY_BLOCK,
         "GRADIENT_KEYS": GRADIENT_KEYS,
+        "PATCH_CHANNELS": PATCH_CHANNELS,
+        "STRIP": STRIP,
         "MOST_HEAD_DIM": MAX_HEAD_DIM,
         "DECODED_FLOATS": architecture.decoded_floats,
         "ROW_BLOCK": ROW_BLOCK,
         "PAIR_SHARE": f"{PAIR_SHARE}f",
     }
     sizes = "".join(f"#define NOX_{name} {number}\n" for name, number in settings.items())
-    names = "nox team math tile inner_products staged outer winograd depthwise attention segments sort debug"
+    names = "nox team math wide_math tile inner_products staged outer winograd depthwise attention segments sort debug"
     return "\n".join([sizes, *(read(f"kernels/c/{name}.h") for name in names.split())])
 
 

@@ -74,13 +74,21 @@ NOX_INLINE float nox_expm1f(float x) {
     return __builtin_fabsf(x) < 17.0f ? __builtin_copysignf(near, x) : far;
 }
 
-NOX_INLINE float nox_logf(float x) {
+/* x = mantissa * 2^exponent, with a mantissa between sqrt(1/2) and sqrt(2). */
+typedef struct { float mantissa, exponent; } nox_parts;
+
+NOX_INLINE nox_parts nox_split_float(float x) {
     const bool subnormal = x < 0x1p-126f;
     const uint32_t bits = nox_bits(x * (subnormal ? 0x1p24f : 1.0f));
-    const int32_t exponent = (int32_t)(bits - 0x3f3504f3u) >> 23; /* leaves a mantissa between sqrt(1/2) and sqrt(2) */
-    const float m = nox_float(bits - ((uint32_t)exponent << 23)), s = (m - 1.0f) / (m + 1.0f), u = s * s;
+    const int32_t exponent = (int32_t)(bits - 0x3f3504f3u) >> 23;
+    return (nox_parts){nox_float(bits - ((uint32_t)exponent << 23)), (float)exponent - (subnormal ? 24.0f : 0.0f)};
+}
+
+NOX_INLINE float nox_logf(float x) {
+    const nox_parts parts = nox_split_float(x);
+    const float s = (parts.mantissa - 1.0f) / (parts.mantissa + 1.0f), u = s * s;
     const float series = nox_fma(nox_fma(nox_fma(2.0f / 9, u, 2.0f / 7), u, 2.0f / 5), u, 2.0f / 3);
-    const float y = nox_fma((float)exponent - (subnormal ? 24.0f : 0.0f), 6.931471806e-1f, nox_fma(series * u, s, s + s));
+    const float y = nox_fma(parts.exponent, 6.931471806e-1f, nox_fma(series * u, s, s + s));
     const float special = x == 0.0f ? -NOX_INF : x < 0.0f ? NOX_NAN : x;
     return ((x > 0.0f) & (x < NOX_INF)) ? y : special;
 }

@@ -7,7 +7,7 @@ import nox
 from tests.support import N, trace
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 1e-30, 88.7, 88.8, -87.0, 3.4e38, -3.4e38]
-FUNCTIONS = ["exp", "expm1", "log", "log1p", "erf", "tanh"]
+FUNCTIONS = ["exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "tan", "atan", "asin", "acos"]
 
 
 def compiled(function, *dtypes):
@@ -17,7 +17,15 @@ def compiled(function, *dtypes):
 def test_the_vectorised_functions_keep_their_stated_error():
     sizes = torch.logspace(-12, 2, 200_000)
     x = torch.cat(
-        [sizes, -sizes, torch.linspace(-10, 10, 200_001), torch.logspace(-38, 38, 999), torch.tensor(SPECIAL)]
+        [sizes, -sizes, torch.linspace(-10, 10, 200_001), torch.logspace(-38, 38, 99_999), torch.tensor(SPECIAL)]
+    )
+    # Multiples of pi / 2, and the two floats that lie nearest to any.
+    x = torch.cat(
+        [
+            x,
+            torch.arange(9999).double().mul(math.pi / 2).float(),
+            torch.tensor([16367173 * 2.0**72, 10741887 * 2.0**11]),
+        ]
     )
     results = compiled(lambda x: [getattr(nox, name)(x) for name in FUNCTIONS], "float32")(x)
     for name, found in zip(FUNCTIONS, results.values()):
@@ -25,6 +33,27 @@ def test_the_vectorised_functions_keep_their_stated_error():
         torch.testing.assert_close(
             found, expected, rtol=6e-7, atol=1.3e-38, equal_nan=True, msg=lambda m, n=name: n + m
         )
+
+
+@pytest.mark.parametrize("name", ["pow", "atan2"])
+def test_the_vectorised_functions_of_two_operands_agree_with_libm(name):
+    plain = torch.cat([torch.randn(300) * 3, torch.logspace(-38, 38, 100), torch.arange(-9, 10) / 2])
+    edges = torch.tensor([*SPECIAL, 1 + 2**-23, 1 - 2**-24, 2**24 - 1, 1e8, -1e8, 1e-45])
+    a, b = torch.cartesian_prod(*[torch.cat([plain, edges])] * 2).T.contiguous()
+    found = compiled(getattr(nox, name), "float32", "float32")(a, b)["y0"]
+    expected = getattr(torch, name)(a.double(), b.double()).float()
+    torch.testing.assert_close(found, expected, rtol=6e-7, atol=2e-45, equal_nan=True)
+    assert torch.equal(found.signbit()[~found.isnan()], expected.signbit()[~found.isnan()])
+
+
+def test_powers_and_angles_are_exact_where_a_float_can_be():
+    bases, exponents = torch.cartesian_prod(torch.arange(-15.0, 16), torch.arange(7.0)).T.contiguous()
+    found = compiled(nox.pow, "float32", "float32")(bases, exponents)["y0"]
+    assert found.tolist() == [int(a) ** int(b) for a, b in zip(bases, exponents)]
+    sines, cosines = compiled(lambda x: (x.sin(), x.cos()), "float32")(
+        torch.tensor([-0.0, math.pi / 2, math.pi])
+    ).values()
+    assert sines[0].signbit() and sines[:2].tolist() == [0, 1] and cosines[::2].tolist() == [1, -1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
