@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 from nox import symbolic as S
 from nox.codegen.c.gemm import Packer, in_words, is_fixed, packed
 from nox.codegen.c.templates import winograd, winograd_gradient
@@ -14,7 +17,7 @@ from nox.ir.graph import Value
 from nox.ops import views
 from nox.ops.builder import Builder
 from nox.ops.conv import Conv, ConvGradient, ConvInputGradient, ConvWeightGradient, conv_as_reduction
-from nox.ops.conv_gradients import input_gradient_as_convs, weight_gradient_as_reduction
+from nox.ops.conv_gradients import SizedConv, input_gradient_as_convs, weight_gradient_as_reduction
 from nox.ops.elementwise import Copy, apply, cast
 from nox.ops.indexing import pad
 from nox.ops.primitive import ints
@@ -24,6 +27,7 @@ from nox.symbolic import Shape
 
 MOST_TAPS = 1024  # each row of a block has a pointer for each
 _FEW_CHANNELS = 16
+_LEAST_TERMS, _MOST_SHIFTED_TAPS = 32, 16  # of a conv with few filters
 
 
 class ConvLowering:
@@ -46,12 +50,14 @@ class ConvLowering:
         return input_gradient_as_convs(b, op, _channels_last(b, first), second, self.conv)
 
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
+        if x.dtype is DataType.FLOAT32 and self._has_few_filters(op, w.shape) and not quantised(b, w):
+            return self._by_taps(b, op, x, w)
         if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
             return self._winograd(b, op, x, w, outputs)
         is_staged = x.dtype is DataType.FLOAT32 and not (is_fixed(b, w) or quantised(b, w))
         if is_staged and (outputs := winograd.best_tile_at_run_time(op, x.shape, w.shape)):
             return self._staged_winograd(b, op, x, w, outputs)
-        if w.shape[1] == 1 and op.groups > 1 and (result := depthwise(b, op, _channels_last(b, x), w)):
+        if op.groups > 1 and (result := depthwise(b, op, _channels_last(b, x), w, self._target.lanes)):
             return result
         if w.shape[1] != 1 or op.groups == 1:
             x, w = in_words(b, x, 1, op.groups), in_words(b, w, 1)
@@ -66,6 +72,29 @@ class ConvLowering:
         matrix = views.reshape(b, weights, (op.groups, S.product(taps) * channels, filters))
         result = views.move_axis(b, self._packer.gemm(b, "conv", rows, matrix), 0, 1)
         return views.move_axis(b, b.emit(Copy(), views.reshape(b, result, (batch, *counts, w.shape[0]))), -1, 1)
+
+    def _has_few_filters(self, op: Conv, weight: Shape) -> bool:
+        """Whether they leave so much of a vector empty that `_by_taps` needs at most half as many vectors."""
+        if op.groups != 1 or op.strides[-1] != 1 or S.symbols(*weight):
+            return False
+        filters, channels, *others, taps = ints(weight)
+        vectors = -(-filters * taps // self._target.lanes)
+        is_deep = channels >= _FEW_CHANNELS and channels * math.prod(others) >= _LEAST_TERMS
+        return is_deep and 0 < 2 * vectors <= taps <= _MOST_SHIFTED_TAPS
+
+    def _by_taps(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
+        """Makes each tap along the last axis a filter of its own, and adds up their shifted results."""
+        (filters, channels, *others, taps), n = w.shape, x.rank - 2
+        counts, none = op.counts(x.shape[2:], w.shape[2:]), (0,) * (n + 1)
+        padded = pad(b, _channels_last(b, x), (*none, op.before[-1]), (*none, op.after[-1]))
+        apart = views.reshape(b, views.move_axis(b, w, -1, 0), (taps * filters, channels, *others, 1))
+        paddings = (*op.before[:-1], 0), (*op.after[:-1], 0)
+        single = SizedConv(op.strides, op.dilations, *paddings, 1, (*counts[:-1], padded.shape[-1]))
+        terms = self._conv(b, single, padded, apart)
+        shape = (x.shape[0], filters, *counts)
+        starts = ((0, tap * filters, *none[2:], tap * op.dilations[-1]) for tap in range(*ints([taps])))
+        shifted = (b.emit(views.Slice(start, (1,) * x.rank, shape), terms) for start in starts)
+        return functools.reduce(lambda total, term: apply(b, "add", total, term), shifted)
 
     def _winograd(self, b: Builder, op: Conv, x: Value, w: Value, outputs: int) -> Value:
         assert w.constant is not None

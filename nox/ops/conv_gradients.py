@@ -25,7 +25,7 @@ Convolve = Callable[[Builder, Conv, Value, Value], Value]
 
 
 @dataclass(frozen=True)
-class _SizedConv(Conv):
+class SizedConv(Conv):
     """A conv that is told the extents of its result, so that they need no proof. It may have padding to spare."""
 
     extents: Shape
@@ -137,7 +137,7 @@ def _windows_on(b: Builder, grad: Value, runs: Sequence[_Run], counts: Shape, gr
     before = tuple(S.maximum(-run.start, 0) for run in runs)
     needed = (count + (run.taps - 1) * run.dilation for count, run in zip(counts, runs))
     after = tuple(S.maximum(extent - low - size, 0) for extent, low, size in zip(needed, before, sizes))
-    op = _SizedConv((1,) * len(runs), tuple(run.dilation for run in runs), before, after, groups, counts)
+    op = SizedConv((1,) * len(runs), tuple(run.dilation for run in runs), before, after, groups, counts)
     return op, b.emit(views.Slice((0, 0, *skipped), (1,) * grad.rank, (*grad.shape[:2], *sizes)), grad)
 
 

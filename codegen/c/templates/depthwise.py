@@ -1,4 +1,7 @@
-"""Depthwise convs with many taps, along one or two axes. Those with few are plain fused reductions."""
+"""Convs along one or two axes whose groups have few channels. Depthwise ones with few taps are fused reductions.
+
+Each input channel of a group counts as further taps of a depthwise conv.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from nox.codegen.c.filler import Filler
 from nox.codegen.c.schedule import cost_per_element
 from nox.codegen.c.template import TEMPLATES, CTemplate
 from nox.codegen.c.templates.winograd import pixel_of
+from nox.codegen.c.toolchain import PATCH_CHANNELS, STRIP
 from nox.dtypes import DataType
 from nox.ir.graph import TensorType, Value
 from nox.ir.kernel import Kernel, extent
@@ -25,17 +29,19 @@ from nox.ops.quantised import quantised
 from nox.symbolic import Dim, Shape
 from nox.symbolic.printer import PRODUCT
 
-_CHANNELS, _STRIP = 32, 7  # as in kernels/c/depthwise.h
-_LEAST_TAPS, _MOST_TAPS = 15, 1024
+_LEAST_TERMS, _MOST_TERMS = 15, 1024
 _PATCH_PIXELS = 208  # with the weights, they fit into the first cache
 _MOST_PATCH_PIXELS = 2048
+_MOST_INPUTS = 8  # of a group
 
 
 @dataclass(frozen=True)
 class Depthwise(Templated):
-    """Padded `[N, H, W, C]` and weights `[groups of channels, taps, channels]`, to `[N, *counts, C]`."""
+    """Padded `[N, H, W, C]` and weights `[blocks of filters, terms, filters]`, to `[N, *counts, groups * outputs]`."""
 
     counts: Shape
+    inputs: int  # channels of each group
+    outputs: int
     taps: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -46,37 +52,45 @@ class Depthwise(Templated):
         return "conv"
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return inputs[0].with_shape((inputs[0].shape[0], *self.counts, inputs[0].shape[-1]))
+        batch, *_, channels = inputs[0].shape
+        return inputs[0].with_shape((batch, *self.counts, channels // self.inputs * self.outputs))
 
     def accepts(self, operand: int, shape: Shape, strides: Sequence[Dim | None]) -> bool:
         return is_dense(shape, strides) if operand else is_dense(shape[-1:], strides[-1:])
 
     def multiplications(self, operands: Sequence[Shape], result: Shape) -> Dim:
-        return S.product(result) * math.prod(self.taps)
+        return S.product(result) * math.prod(self.taps) * self.inputs
 
     def reach(self, axis: int, outputs: int) -> int:
         """How many inputs along an axis so many neighbouring outputs need."""
         return (outputs - 1) * self.strides[axis] + (self.taps[axis] - 1) * self.dilations[axis] + 1
 
 
-def depthwise(b: Builder, op: Conv, x: Value, w: Value) -> Value | None:
-    """The conv of a channels-last `x`, if the template suits it."""
+def depthwise(b: Builder, op: Conv, x: Value, w: Value, lanes: int) -> Value | None:
+    """The conv of a channels-last `x`, if the template suits it. A group that fills a vector suits a matmul."""
     if x.dtype is not DataType.FLOAT32 or x.rank > 4 or S.symbols(*w.shape) or x.is_literal or quantised(b, w):
         return None
-    (channels, each, *taps), flat = ints(w.shape), (1,) * (4 - x.rank)
-    counts = op.counts(x.shape[2:], w.shape[2:])
-    template = Depthwise((*flat, *counts), (*flat, *taps), (*flat, *op.strides), (*flat, *op.dilations))
-    is_plain = each == 1 and channels == op.groups >= _CHANNELS // 2 and _LEAST_TAPS <= math.prod(taps) <= _MOST_TAPS
-    if not is_plain or template.reach(0, 1) * template.reach(1, _STRIP) > _MOST_PATCH_PIXELS:
+    (filters, inputs, *taps), flat = ints(w.shape), (1,) * (4 - x.rank)
+    counts, outputs, terms = op.counts(x.shape[2:], w.shape[2:]), filters // op.groups, inputs * math.prod(taps)
+    template = Depthwise(
+        (*flat, *counts), inputs, outputs, (*flat, *taps), (*flat, *op.strides), (*flat, *op.dilations)
+    )
+    if (
+        filters < PATCH_CHANNELS // 2
+        or lanes // 2 % outputs
+        or inputs > _MOST_INPUTS
+        or S.at_most(counts[-1], STRIP // 2)
+    ):
         return None
-    if S.at_most(counts[-1], _STRIP // 2):
+    pixels = template.reach(0, 1) * template.reach(1, STRIP) * inputs
+    if not _LEAST_TERMS <= terms <= _MOST_TERMS or pixels > _MOST_PATCH_PIXELS:
         return None
     padded = views.move_axis(b, pad(b, x, (0, 0, *op.before), (0, 0, *op.after)), 1, -1)
-    filled = pad(b, views.reshape(b, w, (channels, math.prod(taps))), (0, 0), (-channels % _CHANNELS, 0))
-    grouped = views.reshape(b, filled, (-(-channels // _CHANNELS), _CHANNELS, math.prod(taps)))
+    filled = pad(b, views.reshape(b, w, (filters, terms)), (0, 0), (-filters % PATCH_CHANNELS, 0))
+    blocks = views.reshape(b, filled, (-(-filters // PATCH_CHANNELS), PATCH_CHANNELS, terms))
     images = views.reshape(b, padded, (x.shape[0], *flat, *padded.shape[1:]))
-    result = b.emit(template, images, b.emit(Copy(), views.move_axis(b, grouped, 1, 2)))
-    return views.move_axis(b, views.reshape(b, result, (x.shape[0], *counts, channels)), -1, 1)
+    result = b.emit(template, images, b.emit(Copy(), views.move_axis(b, blocks, 1, 2)))
+    return views.move_axis(b, views.reshape(b, result, (x.shape[0], *counts, filters)), -1, 1)
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -87,17 +101,22 @@ def cycles(kernel: Kernel) -> Dim:
 def fill(f: Filler) -> dict[str, Any]:
     op, (x, w), (image, line, _, channel) = f.template.op, f.template.operands, f.body.kernel.rows
     assert isinstance(op, Depthwise)
-    span = op.reach(1, _STRIP)
+    span = op.reach(1, STRIP)
     band = min(max((_PATCH_PIXELS // span - op.reach(0, 1)) // op.strides[0] + 1, 4), line.hi + 1)
+    plane = op.reach(0, max(band, 1)) * span * PATCH_CHANNELS
     rows, columns = (range(0, op.reach(axis, 1), op.dilations[axis]) for axis in range(2))
     return {
         "band": max(band, 1),
         "span": span,
         "strides": op.strides,
         "window_height": op.reach(0, 1),
-        "offsets": [(y * span + x) * _CHANNELS for y in rows for x in columns],
-        "patch_floats": op.reach(0, max(band, 1)) * span * _CHANNELS,
-        "whole_groups": S.exact_quotient(extent(channel), _CHANNELS) is not None,
+        "offsets": [
+            i * plane + (y * span + x) * PATCH_CHANNELS for i in range(op.inputs) for y in rows for x in columns
+        ],
+        "inputs": op.inputs,
+        "outputs": op.outputs,
+        "plane": plane,
+        "whole_groups": S.exact_quotient(extent(channel), PATCH_CHANNELS) is not None,
         "image": image.name,
         "line": line.name,
         "images": f.body.dim(extent(image), PRODUCT),

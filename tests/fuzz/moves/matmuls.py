@@ -69,6 +69,20 @@ def invert_bottleneck(d):
     epilogue(d, y)
 
 
+@move(1)
+def convolve_narrowly(d):
+    """Groups of a few channels, or so few filters that their taps go side by side."""
+    rng, n = d.rng, d.rng.randint(1, 2)
+    grouped = [(8, 4, 4), (5, 8, 8), (9, 3, 2), (17, 2, 1), (20, 1, 2)]
+    groups, channels, filters = rng.choice(grouped if d.chance(0.6) else [(1, 16, 1), (1, 33, 2), (1, 40, 3)])
+    sides = [d.extent(rng.choice(each)) for each in ([3, 9, "N + 2"], [6, 15, "K + 4"])][-n:]
+    x = d.like([d.extent(rng.choice([1, 2, "K"])), d.extent(groups * channels), *sides], "float32")
+    taps = [rng.choice([2, 3, 3, 5]) for _ in sides]
+    w = d.like([*map(d.extent, (groups * filters, channels, *taps))], "float32", finite=True)
+    steps = f"stride={rng.choice([1, 1, 2])}, padding={rng.randint(0, 3)}, dilation={rng.choice([1, 1, 2])}, {groups=}"
+    epilogue(d, d.let(f"F.conv{n}d({x}, {w}, {steps})", "float32"))
+
+
 def deep(d):
     """Rows, a K and columns for which a GPU's programs share each sum, in tiles or for one row."""
     rows = d.rng.choice([1, 1, 2, 9, 33, "N", "K"])
