@@ -34,12 +34,8 @@ def computed_before_updates(function: Function) -> set[Value]:
         leading.update(() if leading.isdisjoint(node.outputs) else node.inputs)
     for node in earlier:
         reading.update(() if reading.isdisjoint(node.inputs) else node.outputs)
-    found = set()
-    for value in reading & {*body.results, *(x for node in body.nodes[len(earlier) :] for x in node.inputs)}:
-        while value.made_by(ViewPrimitive):
-            value = value.operands[0]
-        found.add(value)
-    return found - leading - updates.keys()
+    needed = reading & {*body.results, *(x for node in body.nodes[len(earlier) :] for x in node.inputs)}
+    return {value.behind(ViewPrimitive) for value in needed} - leading - updates.keys()
 
 
 def in_order_of_writing(function: Function, places: Sequence[int]) -> list[int]:

@@ -120,9 +120,8 @@ def _views_behind(x: Tensor) -> list[Value]:
 
 def _is_constant(x: Value) -> bool:
     """Also a view of one, or a 16-bit one that is widened as it is read."""
-    while (x.made_by(ViewPrimitive) and not x.made_by(Recalled)) or x.made_by(Widen):
-        x = x.operands[0]
-    return x.is_literal
+    base = _base(x)
+    return _is_constant(base.operands[0]) if base.made_by(Widen) else base.is_literal
 
 
 def _indistinct(x: Tensor) -> UnsupportedError:

@@ -94,6 +94,13 @@ class Value:
         op = self.producer.op if self.producer else None
         return op if isinstance(op, kind) else None
 
+    def behind(self, *kinds: builtins.type) -> Value:
+        """The value from which this one follows by operations of these kinds alone, each on its first operand."""
+        value = self
+        while value.producer and isinstance(value.producer.op, kinds):
+            value = value.operands[0]
+        return value
+
     @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs of the node that produced this value."""

@@ -171,10 +171,7 @@ def _row_reduction_of(value: Value, op: str) -> Value | None:
 
 def _without_dropout(weights: Value) -> tuple[Value, list[Value]]:
     for undropped, factors in itertools.permutations(_operands(weights, "mul"), 2):
-        source = factors
-        while source.made_by(ViewPrimitive):  # as when only one query is used
-            source = source.operands[0]
-        if source.made_by(DropoutFactors):
+        if factors.behind(ViewPrimitive).made_by(DropoutFactors):  # a view, as when only one query is used
             return _bare(undropped), [factors]
     return weights, []
 

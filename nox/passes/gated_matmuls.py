@@ -30,11 +30,9 @@ def is_gated(x: Value, results: Sequence[Value], users: Users) -> bool:
     """Whether nothing is kept of these two projections of `x` but an elementwise combination, in floats."""
     if len(results) != 2 or results[0].shape != results[1].shape or x.dtype.compute is not DataType.FLOAT32:
         return False
-    while x.made_by(ViewPrimitive):
-        x = x.operands[0]
     first, second = (_elementwise_from(result, users) for result in results)
     are_combined = all(_is_elementwise(node) for value in first ^ second for node in users.of(value))
-    return are_combined and bool(first & second) and not x.made_by(Dequantize)
+    return are_combined and bool(first & second) and not x.behind(ViewPrimitive).made_by(Dequantize)
 
 
 def _elementwise_from(value: Value, users: Users) -> set[Value]:

@@ -87,9 +87,7 @@ def _scaled_early(function: Function) -> Function:
 
 
 def _is_weight(value: Value) -> bool:
-    while value.made_by(ViewPrimitive) or value.made_by(Dequantize) or value.made_by(Widen):
-        value = value.operands[0]
-    return value.is_literal
+    return value.behind(ViewPrimitive, Dequantize, Widen).is_literal
 
 
 def making_indices(function: Function) -> set[Node]:

@@ -139,10 +139,7 @@ def _refusal(use: Use) -> str | None:
 
 
 def _why_no_weight(node: Node) -> str:
-    for value in node.inputs:
-        while value.made_by(ViewPrimitive) or value.made_by(Cast):
-            value = value.operands[0]
-        if value.made_by(Dequantize):
-            return "already quantised"
+    if any(value.behind(ViewPrimitive, Cast).made_by(Dequantize) for value in node.inputs):
+        return "already quantised"
     use = _weight_of(node, 0) if isinstance(node.op, Matmul) else None
     return (use and _refusal(use)) or "it has no constant weights"
