@@ -23,6 +23,7 @@ from nox.ops.builder import Builder
 from nox.passes.attention import recover_attention
 from nox.passes.dead_code import remove_dead_code
 from nox.passes.fold_scales import fold_scales
+from nox.passes.group_statistics import reduce_by_channel
 from nox.passes.hoist import hoist_invariants
 from nox.passes.index_formulas import simplify_indexing
 from nox.passes.kv_caches import store_caches
@@ -70,6 +71,7 @@ PASSES = (
     Pass("look up in packed weights", lambda f, job, gear: tie_tables(f)),
     Pass("pack 4-bit weights", lambda f, job, gear: pack_int4(f)),
     Pass("fix dims", lambda f, job, gear: remove_dead_code(rewrite(f, dims=gear)) if gear else f, splits_gears=True),
+    Pass("reduce groups by channel", lambda f, job, gear: reduce_by_channel(f, _wide_devices(job))),
     Pass("split long sums", lambda f, job, gear: split_long_reductions(f, _wide_devices(job))),
     Pass("choose layouts", lambda f, job, gear: remove_dead_code(choose_layouts(f))),
     Pass("hoist out of loops", lambda f, job, gear: hoist_invariants(f)),

@@ -21,6 +21,8 @@ from nox.ops.primitive import Array, Backward, Lowering, Order, Primitive, ViewP
 from nox.ops.splits import Along, Factor, Part, Split, common_axes, factor
 from nox.symbolic import Dim, Shape
 
+FEW_REPETITIONS = 8
+
 
 @dataclass(frozen=True)
 class Reshape(ViewPrimitive):
@@ -152,7 +154,17 @@ class Broadcast(ViewPrimitive):
         return b.emit(self, x.operands[0]) if x.made_by(Broadcast) else None
 
     def memory_order(self, inputs: Sequence[TensorType], orders: Sequence[Order | None]) -> Order | None:
-        return None
+        """A few repetitions, as of an enlarged image, keep the layout. They lie just inside the axis before them."""
+        repeated = [axis for axis, (old, new) in enumerate(zip(inputs[0].shape, self.shape)) if old != new]
+        times = S.product(self.shape[axis] for axis in repeated)
+        if orders[0] is None or not isinstance(times, int) or times > FEW_REPETITIONS:
+            return None
+        order = [axis for axis in orders[0] if axis not in repeated]
+        if order == sorted(order):
+            return None
+        for axis in repeated:
+            order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+        return tuple(order)
 
 
 @dataclass(frozen=True)

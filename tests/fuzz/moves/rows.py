@@ -28,6 +28,21 @@ def reduce(d):
         d.let(f"{x if d.chance(0.7) else d.like(d.shape(x), x.dtype)} - {y}", x.dtype)
 
 
+@move(1)
+def reduce_groups(d):
+    """Groups of channels that lie innermost, as in a group norm behind a conv, perhaps of an enlarged image."""
+    rng, dtype = d.rng, d.rng.choice(NUMBERS)
+    groups, each = rng.choice([2, 3, 8, "K"]), rng.choice([2, 3, 4, 10])
+    batch, height, width = rng.choice([1, 2, "K"]), rng.choice([1, 3, "N"]), rng.choice([4, 9, "M"])
+    x = d.like([*map(d.extent, (batch, height, width, groups, each))], dtype)
+    x = d.let(f"{x}.permute([0, 3, 4, 1, 2])", dtype)
+    if d.chance(0.3):
+        repeated = f"{x}.unsqueeze(5).expand([-1, -1, -1, -1, -1, 2])"
+        x = d.let(f"{repeated}.reshape([{batch}, {groups}, {each}, {height}, 2 * {width}])", dtype)
+    y = d.let(f"F.amax({x}, [2, 3, 4], True)" if d.chance(0.3) else f"F.sum({x}, [2, 3, 4], True, {dtype!r})", dtype)
+    epilogue(d, d.let(f"{x} - ({y} + {y})", dtype))
+
+
 @move(2)
 def normalise(d):
     x = d.pick(1, PRECISE)
