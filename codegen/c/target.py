@@ -63,13 +63,8 @@ class CTarget(Target):
         return version if self.options.debug else chain_launches(version, self._architectures[0].processor.cache_bytes)
 
     def thread_scratch_bytes(self, launches: Sequence[P.Launch]) -> int:
-        for launch in launches if self.options.tune else ():
-            if launch.kernel not in self._variants:
-                default = self._printed(launch.kernel)
-                self._variants[launch.kernel] = tuning.variants(launch, default, self._architectures[0])
-                self._weights[launch.kernel] = [buffer.data for buffer in launch.buffers]
-        printed = (x for each in launches for x in self._variants.get(each.kernel) or [self._printed(each.kernel)])
-        return max((each.scratch_bytes for each in printed), default=0)
+        """Enough for whichever schedule the tuner will choose."""
+        return max((each.scratch_bytes for launch in launches for each in self._candidates(launch)), default=0)
 
     def begin(self, version: P.Version, signature: Signature) -> None:
         if not self.options.tune:
@@ -94,7 +89,7 @@ class CTarget(Target):
         for own in (launches[start : start + most] for start in range(0, len(launches), most)):
             # Threads are worth waking for the steps that can be shared, not for a long row of tiny ones.
             parts = (part for launch in own for part in launches_of(launch))
-            work = (each for each in map(_shared_cycles, parts) if S.bounds(each)[1] >= 2 * toolchain.GRAIN_CYCLES)
+            work = (each * S.ge(each, 2 * toolchain.GRAIN_CYCLES) for each in map(_shared_cycles, parts))
             dispatches = tuple(self._dispatch(launch, namer) for launch in own)
             runs.append(P.NativeRun(f"run_{self._runs}", dispatches, 0 if self.options.debug else S.total(work)))
             self._runs += 1
@@ -121,6 +116,13 @@ class CTarget(Target):
         if kernel not in self._kernels:
             self._kernels[kernel] = print_kernel(kernel, self._architectures[0], self.options.debug)
         return self._kernels[kernel]
+
+    def _candidates(self, launch: P.Launch) -> list[Printed]:
+        default = self._printed(launch.kernel)
+        if self.options.tune and launch.kernel not in self._variants:
+            self._variants[launch.kernel] = tuning.variants(launch, default, self._architectures[0])
+            self._weights[launch.kernel] = [buffer.data for buffer in launch.buffers]
+        return self._variants.get(launch.kernel) or [default]
 
     def _dispatch(self, launch: P.Launch, namer: Namer) -> P.Dispatch:
         printed = self._printed(launch.kernel)
