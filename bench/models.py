@@ -260,6 +260,10 @@ _ENTRIES = [
     _image_model(
         "segformer", partial(configured, "SegformerForSemanticSegmentation", num_labels=150), 512, bound_by=HELD_OUT
     ),
+    _image_model("pvt", partial(configured, "PvtForImageClassification", num_labels=1000), bound_by=HELD_OUT),
+    _image_model(
+        "mobilenetv1", partial(configured, "MobileNetV1ForImageClassification", num_labels=1001), bound_by=HELD_OUT
+    ),
     Model(
         "piper",
         Published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),

@@ -138,7 +138,7 @@ def tanh_pooling() -> onnx.ModelProto:
         _node("Tanh", "shifted", "squashed"),
         _node("ReduceMean", "squashed", "y", axes=[0], keepdims=0),
     ]
-    weights = {name: _chain_weights()[name] for name in ("scale", "shift")}
+    weights = {name: weight for name, weight in _chain_weights().items() if name in ("scale", "shift")}
     return _model("tanh_pooling", nodes, [_value("x", "rows", CHAIN_WIDTH)], [_value("y", CHAIN_WIDTH)], weights)
 
 
