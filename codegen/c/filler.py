@@ -73,11 +73,15 @@ class Filler:
             return self._store_in_runs(period, begin, end, result)
         return self._store((begin, end), result, ordered)
 
-    def _store(self, span: tuple[str, str], result: str, ordered: bool = False) -> str:
+    def store_across(self, begin: str, end: str, result: str) -> str:
+        """The same for a run of the axis before the last."""
+        return self._store((begin, end), result, along=-2)
+
+    def _store(self, span: tuple[str, str], result: str, ordered: bool = False, along: int = -1) -> str:
         kernel = self.body.kernel
         hole = next((s for s in kernel.scalars if isinstance(s, K.Hole) and s.name == "result"), None)
         return self.spliced(
-            kernel.rows, kernel.rows[-1], span, hole, result, lambda: self.body.stores(kernel.stores), ordered
+            kernel.rows, kernel.rows[along], span, hole, result, lambda: self.body.stores(kernel.stores), ordered
         )
 
     def _store_in_runs(self, period: int, begin: str, end: str, result: str) -> str:

@@ -19,7 +19,7 @@ from nox.ir.scalar_ops import identity
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRIMARY, PRODUCT
 
-_KEPT_BYTES = 1 << 18  # for each thread
+_KEPT_BYTES, _KEPT_LANE_BYTES = 1 << 18, 1 << 15  # for each thread: of one row, and of rows side by side
 _LONGEST_FLOAT_SUM = 512  # terms in one lane; a longer sum runs in double, so that it loses no digits
 _USUAL_LANES = 8
 _COSTLY = 16  # additions, as an exponential
@@ -195,7 +195,8 @@ class _Passes:
             with self._lane_loop():
                 body.line(*(f"{total} = {start};" for total, start in zip(totals, starts)))
         column = body.dim(S.flatten(self.kernel.columns, [extent(axis) for axis in self.kernel.columns]))
-        arrays = {scalar: f"{self._array(scalar, self._row_length())}[{column}]" for scalar in kept}
+        place = f"({column}) * {self.plan.block} + {self.slot}" if in_lanes else column
+        arrays = {scalar: f"{self._array(scalar, self._swept_elements())}[{place}]" for scalar in kept}
 
         clauses = [f" reduction({_CLAUSES[r.op]}:{total})" for total, r in zip(totals, members)]
         for span in self._spans([each.body for each in members]):
@@ -238,6 +239,9 @@ class _Passes:
         length: Dim = S.product(axis.hi + 1 for axis in self.kernel.columns)
         return S.bounds(length)[1]
 
+    def _swept_elements(self) -> int:
+        return self._row_length() * max(self.plan.block, 1)
+
     def _varies(self, scalar: Scalar) -> bool:
         return bool(self.kernel.axes_of(scalar) & self.columns)
 
@@ -257,19 +261,20 @@ class _Passes:
 
     def _worth_keeping(self, roots: Sequence[Scalar], later: Sequence[Scalar]) -> list[Scalar]:
         """The values of this pass that later ones need, and that cost more to compute again than to load."""
-        if self.plan.lane is not None:
-            return []
-        now = set(self._frontier(roots)[0])
-
-        wanted = set(self._frontier(later, now)[1]) & now
+        now, lane = set(self._frontier(roots)[0]), self.plan.lane
+        wanted = {each for each in self._frontier(later, now)[1] if lane in (None, *self.kernel.axes_of(each))} & now
         kept: list[Scalar] = []
         for scalar in (each for each in self.kernel.scalars if each in wanted):  # operands first
             parts = self._frontier([scalar], set(kept))[0]
-            cost = sum(map(cost_of, parts))
-            size = self._row_length() * sum(each.dtype.itemsize for each in (*self.in_arrays, *kept, scalar))
-            if cost > 2 and size <= _KEPT_BYTES:
+            size = self._swept_elements() * sum(each.dtype.itemsize for each in (*self.in_arrays, *kept, scalar))
+            is_costly = sum(map(cost_of, parts)) > 2 or any(map(self._is_scattered, parts))
+            if is_costly and size <= (_KEPT_BYTES if lane is None else _KEPT_LANE_BYTES):
                 kept.append(scalar)
         return kept
+
+    def _is_scattered(self, scalar: Scalar) -> bool:
+        along = self.kernel.columns[-1] if self.plan.lane is None else self.plan.lane
+        return isinstance(scalar, K.Load) and strides_of(scalar.offset, [along])[0] not in (0, 1)
 
     def _prepare_lanes(self, roots: Sequence[Scalar]) -> None:
         """Computes once for each lane what a sweep would otherwise compute again for each column."""

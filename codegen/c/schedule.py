@@ -14,6 +14,7 @@ _STREAM_BLOCK = 4096
 _TRANSPOSE_BLOCK = 32
 _LANE_BLOCKS = (64, 96, 48, 80, 32)
 _SHORT = 4
+_SHORT_SWEEP = 32
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ def schedule(kernel: Kernel) -> Schedule:
         last = kernel.columns[-1]
         swept = [load for load in loads if kernel.axes_of(load).intersection(kernel.columns)]
         lane = max(reversed(rows), key=lambda axis: contiguous(axis, swept) if axis.hi >= _SHORT else 0, default=None)
-        if lane is None or not (last.hi < 2 * _SHORT <= lane.hi or beats(lane, last, swept)):
+        # Each sweep of a short row ends in scalar steps, which cost more than gathering the rows into lanes once.
+        sweeps = sum(isinstance(scalar, K.Reduce) for scalar in kernel.scalars)
+        is_short = last.hi < 2 * _SHORT or (len(kernel.columns) == 1 and sweeps > 1 and last.hi + 1 < _SHORT_SWEEP)
+        if lane is None or not ((is_short and lane.hi >= 2 * _SHORT) or beats(lane, last, swept)):
             return Schedule(tuple(rows), None, 0)
         size = lane.hi + 1
         block = size if size <= 96 else next((n for n in _LANE_BLOCKS if size % n == 0), _LANE_BLOCKS[0])

@@ -15,6 +15,7 @@ from nox.ops.ordering import Argsort, Scan, Suppress
 from nox.symbolic import Dim
 
 _CYCLES_PER_RESULT: dict[type, int] = {Scan: 3, Argsort: 30, Suppress: 60}
+_LEAST_SCANNED_ROWS = 8  # that go side by side
 
 
 def cycles(kernel: Kernel) -> Dim:
@@ -29,12 +30,16 @@ def fill_scan(f: Filler) -> dict[str, Any]:
     assert isinstance(op, Scan)
     running = DataType.FLOAT64 if x.dtype.is_float else x.dtype
     term = f.element(x, *f.body.kernel.rows)
-    updates = {"add": f"+= {term}", "mul": f"*= {term}", "max": f"= {term} > running ? {term} : running"}
+    row = f.body.kernel.rows[0]
+    is_across = x.strides[-1] != 1 and row.hi >= _LEAST_SCANNED_ROWS
+    total = f"running[{row.name} - begin]" if is_across else "running"
+    updates = {"add": f"+= {term}", "mul": f"*= {term}", "max": f"= {term} > {total} ? {term} : {total}"}
+    result = f"({spelling.value_type(x.dtype.compute)})({total} {updates[op.op]})"
     return {
         "running_type": spelling.value_type(running),
-        "result_type": spelling.value_type(x.dtype.compute),
         "start": spelling.constant(identity(op.op, running), running),
-        "update": f"running {updates[op.op]}",
+        "result": result,
+        "across": f.store_across("begin", "end", result) if is_across else None,
     }
 
 
