@@ -48,12 +48,12 @@ def weighted_corners(x: Tensor, samples: Tensor, taps: Sequence[Sequence[Tap]]) 
     `[rows, 1, *points]`.
     """
     ones = [1] * (taps[0][0].position.ndim - 2)
-    leading = [samples.reshape(samples.dims[0], 1, *ones), arange(x.dims[1], device=x.device).reshape(x.dims[1], *ones)]
+    pixels, rows = x.movedim(1, -1), samples.reshape(samples.dims[0], *ones)
     for corner in itertools.product(*taps):
         axes = [(tap.position, n) for tap, n in zip(corner, x.dims[2:])]
         inside = [(position >= 0) & (position < n) for position, n in axes]
-        indices = [where(holds, position, 0).cast("int64") for holds, (position, _) in zip(inside, axes)]
-        found = where(functools.reduce(logical_and, inside), x.index([*leading, *indices]), 0)
+        indices = [where(holds, position, 0).cast("int64").squeeze(1) for holds, (position, _) in zip(inside, axes)]
+        found = where(functools.reduce(logical_and, inside), pixels.index([rows, *indices]).movedim(-1, 1), 0)
         yield found * functools.reduce(mul, (tap.weight for tap in corner))
 
 
