@@ -36,13 +36,11 @@ def batch_normalization(
 def instance_normalization(node: ONNXNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """torch exports a group norm as this, on a reshape that would put a channels-last tensor into another order."""
     whole = Tensor.of(value(x).behind(Reshape))
-    if x.ndim == 3 and whole.ndim > 2 and whole.dims != x.dims:
-        batch, groups, _ = x.dims
-        channels = whole.dims[1]
-        is_fixed = isinstance(groups, int) and isinstance(channels, int) and 0 < groups <= channels
-        if whole.dims[0] == batch and is_fixed and channels % groups == 0:
-            scale, bias = (vector.repeat_interleave(channels // groups) for vector in (scale, bias))
-            return whole.group_norm(groups, scale, bias, node["epsilon"]).reshape(x.dims)
+    if x.ndim == 3 and whole.ndim > 2 and whole.dims != x.dims and whole.dims[0] == x.dims[0]:
+        match x.dims[1], whole.dims[1]:
+            case int(groups), int(channels) if 0 < groups <= channels and channels % groups == 0:
+                scale, bias = (vector.repeat_interleave(channels // groups) for vector in (scale, bias))
+                return whole.group_norm(groups, scale, bias, node["epsilon"]).reshape(x.dims)
     return x.instance_norm(weight=scale, bias=bias, eps=node["epsilon"])
 
 
