@@ -50,7 +50,7 @@ class ConvLowering:
         return input_gradient_as_convs(b, op, _channels_last(b, first), second, self.conv)
 
     def _conv(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
-        if x.dtype is DataType.FLOAT32 and self._has_few_filters(op, w.shape) and not quantised(b, w):
+        if x.dtype is DataType.FLOAT32 and self._has_few_filters(op, x.shape, w.shape) and not quantised(b, w):
             return self._by_taps(b, op, x, w)
         if x.dtype is DataType.FLOAT32 and (outputs := winograd.best_tile(op, x, w)):
             return self._winograd(b, op, x, w, outputs)
@@ -73,14 +73,16 @@ class ConvLowering:
         result = views.move_axis(b, self._packer.gemm(b, "conv", rows, matrix), 0, 1)
         return views.move_axis(b, b.emit(Copy(), views.reshape(b, result, (batch, *counts, w.shape[0]))), -1, 1)
 
-    def _has_few_filters(self, op: Conv, weight: Shape) -> bool:
+    def _has_few_filters(self, op: Conv, image: Shape, weight: Shape) -> bool:
         """Whether they leave so much of a vector empty that `_by_taps` needs at most half as many vectors."""
         if op.groups != 1 or op.strides[-1] != 1 or S.symbols(*weight):
             return False
         filters, channels, *others, taps = ints(weight)
         vectors = -(-filters * taps // self._target.lanes)
         is_deep = channels >= _FEW_CHANNELS and channels * math.prod(others) >= _LEAST_TERMS
-        return is_deep and 0 < 2 * vectors <= taps <= _MOST_SHIFTED_TAPS
+        # It multiplies the whole padded line, also the end of it at which no window begins.
+        is_short = S.at_most(op.counts(image[2:], weight[2:])[-1], (taps - 1) * op.dilations[-1])
+        return is_deep and not is_short and 0 < 2 * vectors <= taps <= _MOST_SHIFTED_TAPS
 
     def _by_taps(self, b: Builder, op: Conv, x: Value, w: Value) -> Value:
         """Makes each tap along the last axis a filter of its own, and adds up their shifted results."""
