@@ -55,7 +55,8 @@ NOX_KERNEL void nox_multiply_values(const float *weights, int64_t query_count, n
 /* Adds up what the parts of one query's keys gave: each `width` sums, their total and their peak. Returns the total. */
 NOX_KERNEL float nox_merge_parts(const float *partials, int64_t parts, int64_t width, float *sums);
 
-/* The parts of attention's gradient. */
+/* The parts of attention's gradient. `block` is how many queries the kernel takes at a time. That suits the best of the
+ * module's architectures, so it may be more than this one's tile is wide. */
 
 NOX_INLINE float nox_dot(const float *a, const float *b, int64_t count) {
     float sum = 0;
@@ -64,15 +65,16 @@ NOX_INLINE float nox_dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-/* Lays at most NOX_TILE_COLUMNS dense rows out for `nox_multiply` twice, padded with zeros to whole vectors: as the
+/* Lays at most `block` dense rows out for `nox_multiply` twice, padded with zeros to whole vectors: as the
  * columns of one panel, and as lines of as many panels as their width needs. */
-NOX_KERNEL void nox_pack_both_ways(const float *rows, int64_t count, int64_t width, float *transposed, float *panels, int64_t panel_stride);
+NOX_KERNEL void nox_pack_both_ways(int block, const float *rows, int64_t count, int64_t width, float *transposed, float *panels, int64_t panel_stride);
 
 /* For NOX_LANES queries side by side, turns scores into weights, and the gradients of the weights into those of the scores.
- * `mean` is the weighted mean of the former. `factors` are dropout's, or null; they and `slopes` have NOX_TILE_COLUMNS to a line. */
-NOX_KERNEL void nox_softmax_slopes(float *scores, int64_t stride, float *slopes, const float *factors, int64_t keys, const float *shift,
+ * `mean` is the weighted mean of the former. `factors` are dropout's, or null; they and `slopes` have `block` to a line. */
+NOX_KERNEL void nox_softmax_slopes(int block, float *scores, int64_t stride, float *slopes, const float *factors, int64_t keys, const float *shift,
                                    const float *inverse, const float *mean);
 
-/* target[key][d] += the sum over `queries` of lines[key][query] * the query's line of `panels`, for at most NOX_GRADIENT_KEYS keys. */
-NOX_KERNEL void nox_add_to_keys(const float *lines, int64_t line_stride, int64_t keys, nox_range queries, const float *panels,
-                                int64_t panel_stride, int64_t width, float *target, int64_t target_stride);
+/* target[key][d] += the sum over `queries` of lines[key][query] * the query's line of `panels`, for at most NOX_GRADIENT_KEYS keys.
+ * `sums` is room for `block` floats for each key. */
+NOX_KERNEL void nox_add_to_keys(int block, const float *lines, int64_t line_stride, int64_t keys, nox_range queries, const float *panels,
+                                int64_t panel_stride, int64_t width, float *target, int64_t target_stride, float *sums);
