@@ -26,7 +26,7 @@ def floats():
             nox.conv2d(image, filters, padding=1),
             nox.conv2d(image, small, stride=2, padding=1),
             nox.pow(x.abs(), x) + nox.atan2(x, x.cos()) + (x * 1e30).sin(),
-            x.round().cast("bfloat16") @ narrow,
+            (x.round().cast("bfloat16") @ narrow).cast("float32"),
             nox.conv2d(image, grouped, groups=16),
             nox.conv2d(image, depthwise, padding=1, groups=64),
             nox.scaled_dot_product_attention(x[None], cache, cache),
