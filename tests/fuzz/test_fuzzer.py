@@ -16,7 +16,7 @@ from tests.fuzz import checks, generator, planted, shrinker, subject
 from tests.fuzz.workers import ROOT, Died, Worker
 
 ABSTRACT = {primitive.ViewPrimitive, primitive.Decoder, primitive.Templated, conv.ConvGradient}
-UNREACHABLE = {external.Transfer, conv_gradients._SizedConv}  # one needs a second device; one never enters a graph
+UNREACHABLE = {external.Transfer, conv_gradients.SizedConv}  # one needs a second device; one never enters a graph
 UNREACHABLE |= {marks.CustomGradient, marks.Upstream}  # only an autograd.Function makes them, and no back end sees them
 WITH_MANY_FORMS = ["convert", "unary", "smooth", "integer", "select"]
 LOWERED = ["attend", "multiply_by_quantised", "tied_table", "state"]  # passes make some primitives of these
