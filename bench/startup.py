@@ -34,7 +34,7 @@ loaded = time.perf_counter()
 results = module.run(feeds)
 done, busy = time.perf_counter(), time.process_time() - busy
 np.savez("results.npz", *(tensor.numpy() for tensor in results.values()))
-heavy = [name for name in ("onnx", "jinja2", "sympy", "nox.codegen") if name in sys.modules]
+heavy = [name for name in ("onnx", "jinja2", "sympy", "nox.ir") if name in sys.modules]
 seconds = {"load": loaded - start, "first call": done - loaded, "total": done - start, "cpu": busy}
 print(json.dumps({**seconds, "heavy": heavy}))
 """
