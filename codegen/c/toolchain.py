@@ -154,9 +154,10 @@ def build_sources(
     units[0] += f"\n{runs}"
     try:
         with scratch_folder("nox-build-") as folder, contextlib.closing(CompilerProcesses(folder)) as build:
-            objects = [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
-            for unit in tiles:
-                objects.append(build.pool.submit(build.tiles, identity, [*command, _CONTRACT], f"{head}\n{unit}"))
+            # The long microkernels take longest, so they start first and the kernels fill the other cores.
+            shared = [f"{head}\n{unit}" for unit in sorted(tiles, key=len, reverse=True)]
+            objects = [build.pool.submit(build.tiles, identity, [*command, _CONTRACT], unit) for unit in shared]
+            objects += [build.pool.submit(build.compile, command, unit, f"unit{i}.o") for i, unit in enumerate(units)]
             wait_with_progress(objects, f"building {len(kernels)} kernels")
             paths, target = [str(each.result()) for each in objects], folder / "module.so"
             _require_small_frames(folder)
