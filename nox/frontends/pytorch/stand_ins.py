@@ -1,4 +1,4 @@
-"""Stand-ins for the functions of torch that fix a size while they are traced, as `linspace` does its count.
+"""Stand-ins for the functions of torch that get a size wrong while they are traced, as `linspace` fixes its count.
 
 A stand-in computes the same with operators that take symbolic sizes. It is used only while torch traces for nox.
 """

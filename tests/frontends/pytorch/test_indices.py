@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import nox
-from tests.frontends.pytorch.support import imported, model_of
+from tests.frontends.pytorch.support import assert_matches, imported, model_of
 
 OPERATORS = {
     "embedding": lambda x, i: F.embedding(i, x),
@@ -73,3 +73,13 @@ def test_dividing_by_a_size_of_zero_is_refused():
     assert module(torch.ones(4))["output"].tolist() == [3, -4]
     with pytest.raises(nox.InputError, match="divided by 0"):
         module(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "select", [torch.masked_select, lambda x, mask: x.masked_select(mask)], ids=["torch", "method"]
+)
+def test_a_mask_may_select_more_elements_than_the_tensor_has(select):
+    model, x = model_of(lambda self, x, mask: select(x, mask)), torch.randn(5)
+    module = imported(model, (x, torch.rand(4, 5) > 0.5), shapes={"mask": ("n", 5)}, domain={"n": (1, 6)})
+    for mask in torch.ones(6, 5, dtype=torch.bool), torch.rand(1, 5) > 0.5:
+        assert_matches(module, model, x, mask)

@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from nox import functional as F
 from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.frontends.pytorch.operators.table import aten, same_as_factory
+from nox.frontends.pytorch.stand_ins import stands_in_for
 from nox.functional.gradients import differentiated_as
 from nox.graph.tensor import Tensor
 
@@ -18,6 +21,13 @@ aten("masked_scatter")(lambda x, mask, source: F.masked_scatter(F.broadcast_tens
 aten("index _unsafe_index")(lambda x, indices: x.index(_keys(indices)))
 aten("index_put _unsafe_index_put")(lambda x, indices, *args: x.index_put(_keys(indices), *args))
 aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(counts.dims[0]).repeat_interleave(counts))
+
+
+@stands_in_for(torch.masked_select)
+@stands_in_for(torch.Tensor.masked_select)
+def _traced_masked_select(input: torch.Tensor, mask: torch.Tensor) -> Any:
+    """A trace bounds the result by the size of `input`, which is too little if the mask is larger."""
+    return torch.ops.aten.masked_select.default(input.expand(torch.broadcast_shapes(input.shape, mask.shape)), mask)
 
 
 def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
