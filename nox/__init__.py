@@ -20,7 +20,7 @@ from nox.errors import (
 )
 from nox.utils.collector import collector_paused
 
-__version__ = "0.1.2"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "nox.dtypes": ["DataType"],
