@@ -23,6 +23,9 @@ USED_BY_MODULES = {
     "nox.runtime.external:DeviceCopy": "staging_bytes",
     "nox.runtime.external:Poison": "",
     "nox.runtime.torch_operator:TorchOperator": "name arguments open_axes",
+    "nox.runtime.collectives:Exchange": "name op is_late",
+    "nox.runtime.collectives:Agreement": "is_last",
+    "nox.codegen.tensorrt.engines:EngineCall": "gpu number",
     # What a module reaches through `code`, so these may move.
     "nox.runtime.external:StartedCalls.popleft": "self",
     "nox.runtime.cpu.native:Native.make_frame": "self layout addresses",

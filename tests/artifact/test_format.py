@@ -21,6 +21,7 @@ from nox.artifact import externals, folder
 from nox.artifact import manifest as records
 from nox.artifact.manifest import ObjectRecord
 from nox.runtime.formats import USED_BY_MODULES
+from tests.sharding.team import on_ranks
 
 FORMAT1, FORMAT2, FORMAT3 = (Path(__file__).parent / f"format{n}" for n in (1, 2, 3))
 
@@ -141,3 +142,24 @@ def test_an_artifact_of_format_3_keeps_its_rounds_its_split_keys_and_its_narrow_
     cache = torch.cat([past, *((x + step) @ weights for step in range(3))])
     torch.testing.assert_close(module.state["cache"], cache, rtol=0, atol=2e-3)
     torch.testing.assert_close(result, F.scaled_dot_product_attention(cache[-1:], cache, cache), rtol=0, atol=2e-3)
+
+
+def train_on(mesh):
+    """The step was saved after one batch of ones."""
+    step = nox.load(Path(__file__).parent / "format3-ranks", mesh=mesh, rebuild=True)
+    weight, batches = (
+        (torch.arange(6.0) / 4).requires_grad_(),
+        [torch.ones(3, 6), torch.randn(4096, 6), torch.randn(1, 6)],
+    )
+    optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.5)
+    for x in batches:
+        optimizer.zero_grad()
+        (loss := (x * weight - 1).square().mean()).backward()
+        optimizer.step()
+        if x is not batches[0]:
+            torch.testing.assert_close(step(x)["loss"], loss)
+        torch.testing.assert_close(step.state["weight"], weight)
+
+
+def test_a_step_of_format_3_trains_on_with_its_momentum_on_two_ranks():
+    on_ranks(2, train_on)
