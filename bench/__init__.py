@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m bench` checks and times models, and `python -m bench.memory` measures their memory."""
+"""Every measurement. `python -m bench` checks and times models; the other commands are `python -m bench.NAME`."""

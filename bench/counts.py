@@ -48,14 +48,14 @@ def program_of(graph: nox.Graph, dtype: str | None = None, architectures: Sequen
     return _lowered(freeze(graph), dtype, architectures)
 
 
-def step_of(workload: Workload, dtype: str | None = None, architectures: Sequence[str] = ARCHITECTURES) -> Lowered:
+def step_of(workload: Workload, dtype: str | None = None) -> Lowered:
     """The same for `nox.training.compile`."""
     model, example = workload.build(), workload.batches()[0]
     variables = Variables.of(model, workload.optimizer_of(model))
     tracing = {"shapes": workload.shapes, "domain": workload.domain, "dtypes": None, "max_data_dim": None}
     graph, _ = loss_graph(model, variables.parameters, example, **tracing, fallback=False)
     recipe = Recipe(replace(freeze(graph), initial_state={}), variables, None, 1, None)
-    return _lowered(step_function(recipe, 0).function, dtype, architectures)
+    return _lowered(step_function(recipe, 0).function, dtype, ARCHITECTURES)
 
 
 def _lowered(function: Function, dtype: str | None, architectures: Sequence[str]) -> Lowered:

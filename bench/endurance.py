@@ -61,7 +61,7 @@ def resident_bytes() -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.endurance", description=__doc__)
-    parser.add_argument("--calls", type=cli.at_least(REPORTS), default=1_000_000, metavar="N")
+    parser.add_argument("--calls", type=cli.at_least(REPORTS), default=1_000_000, metavar="N", help="how many to make")
     parser.add_argument("--backend", default="c", choices=["c", "reference"])
     parser.add_argument("--slack", type=cli.at_least(0), default=1024, metavar="KIB", help="growth that passes")
     options = parser.parse_args(arguments)

@@ -115,7 +115,7 @@ def _check(argv: Sequence[str] | None, folder: Path, start: float) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bench.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--report", type=Path, default=ROOT / "bench/results/gpu.json")
+    parser.add_argument("--report", type=Path, default=ROOT / "bench/results/gpu.json", help="the JSON file to write")
     parser.add_argument("--minutes", type=float, default=8.5, help="the time limit")
     parser.add_argument("--only", choices=["tests", *WORKERS])
     parser.add_argument("-k", help="picks tests, as in pytest")

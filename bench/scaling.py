@@ -49,7 +49,7 @@ def measure(nodes: int, backend: str) -> tuple[float, float]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 10000])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 10000], help="the sizes of the models")
     parser.add_argument("--backend", choices=("c", "triton"), default="c")
     args = parser.parse_args(argv)
     measure(_LAYER_NODES, args.backend)  # loads the compiler

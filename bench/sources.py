@@ -19,6 +19,7 @@ EXPORTERS = ("torchscript", "dynamo")
 
 
 def cache_folder() -> Path:
+    """For downloaded and exported models: `NOX_BENCH_DIR`, or nox-bench in the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("NOX_BENCH_DIR") or user_cache / "nox-bench")
 

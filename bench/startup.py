@@ -53,7 +53,7 @@ def start_once(folder: Path, threads: int) -> dict:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.startup", description=__doc__)
     parser.add_argument("--model", default="minilm", choices=list(MODELS))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=5, help="fresh processes to time")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     model = MODELS[args.model]

@@ -246,7 +246,7 @@ def main() -> int:
     parser.add_argument("--dynamic", action="store_true", help="have torch.compile make the sizes symbolic")
     parser.add_argument("--samples", type=int, default=Settings.samples, help="of each operator, evenly spread")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth operator")
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=1, help="processes that run at once")
     given = parser.parse_args()
     if given.route != "compile" and (given.gradients or given.dynamic):
         parser.error("--gradients and --dynamic need --route compile")

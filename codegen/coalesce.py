@@ -74,7 +74,7 @@ class _StepSequence:
         ):
             return False
         first = min(self.written_at[source])
-        copied = S.substitute(step.kernel.copied, dict(zip(step.kernel.dims, step.dims)))
+        copied = step.on_host(step.kernel.copied)
         if (
             source.numel != copied
             or max(self.written_at[source]) > at

@@ -19,7 +19,7 @@ def bytes_moved(step: P.Launch) -> Dim:
     operands = kernel.template.operands if kernel.template else ()
     accesses += [(each.slot, frozenset(each.axes)) for each in operands if each.slot != COMPUTED]
     for slot, axes in accesses:
-        reach[slot] = reach.get(slot, 0) + _on_host(step, S.product(map(extent, axes)))
+        reach[slot] = reach.get(slot, 0) + step.on_host(S.product(map(extent, axes)))
     return S.total(S.minimum(n, step.buffers[i].numel) * step.buffers[i].dtype.itemsize for i, n in reach.items())
 
 
@@ -31,8 +31,4 @@ def operations(step: P.Launch) -> Dim:
     if (template := kernel.template) and isinstance(template.op, Templated):
         shapes = [operand.shape for operand in template.operands]
         count += 2 * template.op.multiplications(shapes, tuple(map(extent, kernel.rows)))
-    return _on_host(step, count)
-
-
-def _on_host(launch: P.Launch, dim: Dim) -> Dim:
-    return S.substitute(dim, dict(zip(launch.kernel.dims, launch.dims)))
+    return step.on_host(count)

@@ -116,7 +116,7 @@ def _chained(launches: Sequence[Launch], mentions: Counter[Buffer], cache_bytes:
     if (lines := readings[0]) is None or None in readings or (rest and not rest[0].kernel.template):
         return None
     for user, (buffer, width) in zip(launches[1:], handed):  # a matmul must have just the rows that it is handed
-        if user.kernel.template and _on_host(user, extent(user.kernel.rows[-2])) * width != buffer.numel:
+        if user.kernel.template and user.on_host(extent(user.kernel.rows[-2])) * width != buffer.numel:
             return None
 
     (buffer, width), item_bytes = handed[0], handed[0][0].dtype.itemsize
@@ -126,13 +126,13 @@ def _chained(launches: Sequence[Launch], mentions: Counter[Buffer], cache_bytes:
     capacity, thread_elements = _CACHES_IN_BUFFER * cache_bytes // item_bytes, cache_bytes // 2 // item_bytes
     if sum(S.bounds(each.size_bytes)[1] for each in operands) > cache_bytes // 2:
         capacity = thread_elements = max(capacity, _LEAST_ROWS_FOR_FAR_WEIGHTS * width)
-    window = S.bounds(_on_host(leader, lines.reach[1] - lines.reach[0]))[1] + 2 * width
+    window = S.bounds(leader.on_host(lines.reach[1] - lines.reach[0]))[1] + 2 * width
     thread_elements = max(thread_elements, _LEAST_WINDOWS * window // 2)
     if S.bounds(buffer.numel)[1] <= 3 * thread_elements or _LEAST_WINDOWS * window > capacity:
         return None
     capacities = [capacity]
     if rest:
-        capacities.append(max(capacity, S.bounds(_on_host(leader, lines.rows_per_line))[1] * handed[1][1]))
+        capacities.append(max(capacity, S.bounds(leader.on_host(lines.rows_per_line))[1] * handed[1][1]))
     return _merged(launches, handed, capacities, lines, thread_elements)
 
 
@@ -170,10 +170,6 @@ def _merged(
     return Launch(kernel, tuple(x for x, _ in slots), tuple(values), launches[0].device, f"banded_{label}", origin)
 
 
-def _on_host(launch: Launch, dim: Dim) -> Dim:
-    return S.substitute(dim, dict(zip(launch.kernel.dims, launch.dims)))
-
-
 def _is_matmul(kernel: Kernel) -> bool:
     """Of one matrix, by the template that can take a range of rows."""
     is_single = all(axis.limit == 0 for axis in kernel.rows[:-2])
@@ -195,7 +191,7 @@ def _dense_result(launch: Launch) -> tuple[Buffer, int] | None:
         return None
     (store,), axes = kernel.stores, [axis for axis in kernel.rows if axis.limit != 0]
     buffer, extents = launch.buffers[store.slot], [extent(axis) for axis in axes]
-    is_dense = store.offset == S.flatten(axes, extents) and _on_host(launch, S.product(extents)) == buffer.numel
+    is_dense = store.offset == S.flatten(axes, extents) and launch.on_host(S.product(extents)) == buffer.numel
     return (buffer, width) if is_dense and width and not store.guard and not store.combine else None
 
 

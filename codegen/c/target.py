@@ -140,4 +140,4 @@ def _shared_cycles(launch: P.Launch) -> Dim:
     template = TEMPLATES.of(kernel.template.op) if kernel.template else None
     if kernel.collides or not kernel.rows or (template and template.shares_only_rows and kernel.rows[0].hi == 0):
         return 0
-    return S.substitute((template.cycles if template else cycles)(kernel), dict(zip(kernel.dims, launch.dims)))
+    return launch.on_host((template.cycles if template else cycles)(kernel))

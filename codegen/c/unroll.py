@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from nox import symbolic as S
 from nox.codegen.c.schedule import schedule
-from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.kernel import Kernel
 from nox.ir.scalar import Scalar
@@ -34,7 +33,7 @@ def unrolled(kernel: Kernel) -> Kernel:
     for point in itertools.product(*(range(axis.hi + 1) for axis in columns)):
         values = dict(zip(columns, point))
         term = K.dim_rewriter(lambda dim, values=values: S.substitute(dim, values))(reduction.body)  # type: ignore[misc]
-        if total is not None and reduction.op == "add" and _is_product(term):
+        if total is not None and reduction.op == "add" and K.is_product(term):
             total = K.Apply(term.dtype, "fma", (*term.operands, total))
         else:
             total = term if total is None else K.apply(reduction.op, total, term)
@@ -44,7 +43,3 @@ def unrolled(kernel: Kernel) -> Kernel:
         if isinstance(scalar, K.Apply):
             done[scalar] = K.Apply(scalar.dtype, scalar.op, tuple(done.get(arg, arg) for arg in scalar.args))
     return replace(kernel, columns=()).map_scalars(lambda scalar: done.get(scalar, scalar))
-
-
-def _is_product(term: Scalar) -> bool:
-    return isinstance(term, K.Apply) and term.op == "mul" and term.dtype is DataType.FLOAT32

@@ -1,4 +1,4 @@
-"""Fusion. Nodes are visited from last to first, so each sees all that its consumers demand of it.
+"""Fusion. Nodes are visited from last to first, so each sees all that its users demand of it.
 
 A node joins the kernels that read it if that repeats no work. Otherwise it gets storage and starts a kernel of its own,
 which its producers may join in turn. Work thus only ever moves later, past no check and no binding of a dim.
@@ -362,7 +362,7 @@ class _Writing:
 
     def kernel(self, shape: Shape, collides: bool = False) -> tuple[Site, Shape]:
         fuser, node = self.fuser, self.node
-        axes, index = fresh_axes("i", shape, range(len(shape)) if collides else fuser.order(node.output))
+        axes, index = fresh_axes(shape, range(len(shape)) if collides else fuser.order(node.output))
         fuser.groups[node].append(Group(node, self.region, fuser.positions[node], axes, collides, nodes={node}))
         return Site(fuser, fuser.groups[node][-1], node), index
 

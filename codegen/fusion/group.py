@@ -64,7 +64,7 @@ class Group:
     columns: tuple[Sym, ...] = ()  # some of `axes`, or new ones
     anchor: Anchor | None = None
     writes: list[Write] = field(default_factory=list)
-    definitions: dict[Read, Scalar] = field(default_factory=dict)  # consumers before their producers
+    definitions: dict[Read, Scalar] = field(default_factory=dict)  # users before their producers
     lookups: dict[Sym, Scalar] = field(default_factory=dict)
     faults: dict[Scalar, Fault] = field(default_factory=dict)
     nodes: set[Node] = field(default_factory=set)
@@ -117,9 +117,9 @@ class Fuser(Protocol):
         """Records a read. Whether it is loaded or computed is decided when fusion visits its producer."""
 
 
-def fresh_axes(stem: str, shape: Shape, order: Sequence[int]) -> tuple[tuple[Sym, ...], Shape]:
+def fresh_axes(shape: Shape, order: Sequence[int]) -> tuple[tuple[Sym, ...], Shape]:
     """Loop axes over a shape, outermost first and without those of extent 1, and the index that they make."""
-    axes = {dim: S.axis(f"{stem}{i}", shape[dim]) for i, dim in enumerate(d for d in order if shape[d] != 1)}
+    axes = {dim: S.axis(f"i{i}", shape[dim]) for i, dim in enumerate(d for d in order if shape[d] != 1)}
     return tuple(axes.values()), tuple(axes.get(dim, 0) for dim in range(len(shape)))
 
 

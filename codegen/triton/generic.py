@@ -13,7 +13,6 @@ from nox.codegen.render import indented
 from nox.codegen.triton import schedule, spelling
 from nox.codegen.triton.body import TritonBody, needs, store_roots
 from nox.codegen.triton.frame import Frame, defined
-from nox.codegen.triton.multiply_add import is_product
 from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, spread
@@ -23,6 +22,7 @@ from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import identity
 from nox.runtime.program import Launch
 from nox.symbolic import Sym
+from nox.utils.named import counted
 
 
 def print_generic(launch: Launch, name: str, settings: Settings, variant: Variant) -> PrintedKernel:
@@ -46,7 +46,7 @@ def print_generic(launch: Launch, name: str, settings: Settings, variant: Varian
         summary = f"A program takes {size} by {variant.tile[1]} elements."
     else:
         sides = [Side(frame, "i", kernel.rows, size, group=schedule.group_of(kernel))]
-        lines, summary = _stores(Tile(frame, *sides)), f"A program takes {_counted(size, 'element')}."
+        lines, summary = _stores(Tile(frame, *sides)), f"A program takes {counted(size, 'element')}."
     programs, definitions = spread(frame, sides)
     return frame.finish(name, summary, defined(definitions, lines), programs, variant)
 
@@ -67,10 +67,6 @@ def _nested(frame: Frame, axes: Sequence[Sym], lines: list[str]) -> list[str]:
     return lines
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
 class Reduction:
     """A row that fits the tile is read once. A longer one is swept once for each reduction that needs another."""
 
@@ -81,8 +77,8 @@ class Reduction:
         self.is_held = 1 < columns.size >= self.frame.settings.domain.maximum(columns.reach)
 
     def summary(self) -> str:
-        way = "whole and in registers" if self.is_held else f"{_counted(self.columns.size, 'column')} at a time"
-        return f"A program takes {_counted(self.rows.size, 'row')}, {way}."
+        way = "whole and in registers" if self.is_held else f"{counted(self.columns.size, 'column')} at a time"
+        return f"A program takes {counted(self.rows.size, 'row')}, {way}."
 
     def lines(self) -> list[str]:
         kernel, body = self.kernel, self.body
@@ -146,7 +142,7 @@ class Reduction:
     def _step(self, inner: TritonBody, reduce: K.Reduce, partial: Text) -> Text:
         """The partial result with one more term. A product is added without being rounded first."""
         term = reduce.body
-        if reduce.op != "add" or not is_product(term) or term in inner.known:
+        if reduce.op != "add" or not K.is_product(term) or term in inner.known:
             return spelling.apply(reduce.op, reduce.dtype, [partial, self._term(inner, reduce, spread=False)])
         step = spelling.apply("fma", reduce.dtype, [*map(inner.text, term.args), partial])
         inside = self.columns.inside

@@ -8,9 +8,7 @@ rounding already depends on the order of its terms. The other scales and shifts 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TypeGuard
 
-from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.scalar import Scalar
 from nox.ops.attention import Attention
@@ -18,10 +16,6 @@ from nox.ops.linear import Matmul
 from nox.runtime.program import Launch
 
 _CONTINUOUS = ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "cast", "exp", "tanh", "erf")
-
-
-def is_product(scalar: Scalar) -> TypeGuard[K.Apply]:
-    return isinstance(scalar, K.Apply) and scalar.op == "mul" and scalar.dtype is DataType.FLOAT32
 
 
 def fused_sums(launch: Launch) -> dict[Scalar, K.Apply]:
@@ -59,7 +53,7 @@ def fused_sums(launch: Launch) -> dict[Scalar, K.Apply]:
             for product, other in (scalar.args, scalar.args[::-1]):
                 is_alone = users[product] == [scalar] and kernel.axes_of(product) == kernel.axes_of(scalar)
                 is_unrelated = other not in (from_scores if product in from_scores else from_data)
-                if is_product(product) and product in private and is_alone and is_unrelated:
+                if K.is_product(product) and product in private and is_alone and is_unrelated:
                     fused[scalar] = product
     return fused
 
@@ -69,7 +63,7 @@ def _is_sum_of_products(launch: Launch, scalar: Scalar) -> bool:
         op = launch.kernel.template and launch.kernel.template.op
         is_repeated = isinstance(op, Attention) and op.keeps_statistics  # its gradient must round the scores alike
         return scalar.dtype.is_float and isinstance(op, Matmul | Attention) and not is_repeated
-    return isinstance(scalar, K.Reduce) and scalar.op == "add" and is_product(scalar.body)
+    return isinstance(scalar, K.Reduce) and scalar.op == "add" and K.is_product(scalar.body)
 
 
 def _is_continuous(user: Scalar, operand: Scalar) -> bool:

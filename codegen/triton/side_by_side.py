@@ -63,7 +63,7 @@ def _gathered(launches: Sequence[Launch]) -> list[list[Launch]]:
 
 
 def _count(launch: Launch, axes: Sequence[Sym]) -> Dim:
-    return S.substitute(S.product(map(extent, axes)), dict(zip(launch.kernel.dims, launch.dims)))
+    return launch.on_host(S.product(map(extent, axes)))
 
 
 def _is_small(launch: Launch) -> bool:

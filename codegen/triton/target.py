@@ -143,8 +143,7 @@ class TritonTarget(Target):
             return structs.replace(step, flags={**step.flags, "tf32": True}) if self.options.tf32 else step
         if (key := printer.identity(step)) not in self._choices:
             self._choices[key] = self._tuned.get(key) or printer.choices(step, self.settings)
-        values = dict(zip(step.kernel.dims, step.dims))
-        return self._chosen(step, [(S.substitute(when, values), each) for when, each in self._choices[key]], namer)
+        return self._chosen(step, [(step.on_host(when), each) for when, each in self._choices[key]], namer)
 
     def _chosen(self, launch: P.Launch, choices: Choices, namer: Namer) -> P.Dispatch | P.Branch:
         (condition, variant), *others = (each for each in choices if each[0] != 0)

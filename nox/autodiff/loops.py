@@ -14,6 +14,7 @@ from nox.autodiff.sums import padded, padding_axis, total, zeros_like
 from nox.dtypes import DataType
 from nox.errors import DomainError, UnsupportedError
 from nox.ir.control import Loop, Merge
+from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import Node, Region, Value
 from nox.ops import views
 from nox.ops.builder import Builder
@@ -110,7 +111,7 @@ def _collecting(
     assert isinstance(op, Loop)
     if len(node.outputs) == len(op.body.params):
         most = S.UNBOUNDED if op.iterations is None else S.maximum(op.iterations, 0)
-        if not b.has_natural_bound(most):
+        if not has_natural_bound(most):
             if (capacity := b.context.max_data_dim) is None:
                 raise UnsupportedError(
                     f"{b.where}a gradient keeps values of each iteration, but nothing bounds this loop; "

@@ -17,6 +17,7 @@ from nox.functional.joining import stack
 from nox.functional.pairs import conjugate, parts_of, times
 from nox.functional.support import builder
 from nox.graph.tensor import Tensor
+from nox.ir.data_sizes import has_natural_bound
 from nox.symbolic import Dim
 
 # Splitting saves multiplications, but costs passes over memory. These are multiply-adds for each point of a signal.
@@ -60,7 +61,7 @@ def frames_of(x: Tensor, n: Dim, hop: Dim) -> Tensor:
     total = x.dims[-2]
     fits = S.ge(hop, 1) * S.ge(n, 1) * S.le(n, total)
     builder().require(fits, "cannot take frames of ", n, " points, ", hop, " apart, from a signal of ", total)
-    n = n if isinstance(n, int) or builder().has_natural_bound(n) else S.clamp(n, 1, S.maximum(total, 1))
+    n = n if isinstance(n, int) or has_natural_bound(n) else S.clamp(n, 1, S.maximum(total, 1))
     if isinstance(hop, int):
         return x.unfold(-2, n, hop).transpose(-1, -2)
     starts = arange(S.maximum(total - n, 0) // S.maximum(hop, 1) + 1, device=x.device) * hop

@@ -23,6 +23,7 @@ from nox.functional.support import (
     value,
 )
 from nox.graph.tensor import Tensor
+from nox.ir.data_sizes import has_natural_bound
 from nox.ops import conv, views
 from nox.symbolic import Dim
 
@@ -49,7 +50,7 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
             rest = numel // S.maximum(known, 1)
         new = [S.maximum(n, 0) + flag * rest for n, flag in zip(new, flags)]
     # No dim exceeds the element count unless that is 0, which bounds the dims that come from data.
-    new = [n if b.has_natural_bound(n) or S.bounds(numel)[0] < 1 else _at_most(n, numel, problem) for n in new]
+    new = [n if has_natural_bound(n) or S.bounds(numel)[0] < 1 else _at_most(n, numel, problem) for n in new]
     return emit(views.reshape, input, extents(new))
 
 

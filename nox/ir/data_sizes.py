@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from nox import symbolic as S
 from nox.ir.control import Loop, ReadDim
-from nox.ir.graph import Node, Region, Value
+from nox.ir.graph import Region, Value
 from nox.symbolic import Dim, Sym
 
 _NO_NATURAL_BOUND = 2**28  # reached by an int32 from data even after a division by a step
@@ -33,7 +33,7 @@ def unbounded_sizes(body: Region) -> list[str]:
                 causes = [_cause(readings[sym], body, reported) for sym in new if not sym.context & reported]
                 reported.update(new)
                 if any(causes):
-                    sentences.append(f"{_name(node)!r} makes a size from {_listed(filter(None, causes))}")
+                    sentences.append(f"{node.name!r} makes a size from {_listed(filter(None, causes))}")
     return list(dict.fromkeys(sentences))
 
 
@@ -52,11 +52,7 @@ def _cause(value: Value | None, body: Region, reported: set[Sym]) -> str | None:
     inputs = f"the values in {_listed(names)}" if names else "values that the model computes"
     while value.producer and value.producer.op.label in ("reshape", "slice"):  # these only pick the element
         value = value.operands[0]
-    return f"{inputs}, by way of {_name(value.producer)!r}" if value.producer else inputs
-
-
-def _name(node: Node) -> str:
-    return node.origin[0] if node.origin else node.op.label
+    return f"{inputs}, by way of {value.producer.name!r}" if value.producer else inputs
 
 
 def _listed(items: Iterable[str]) -> str:

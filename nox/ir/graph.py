@@ -167,6 +167,11 @@ class Node:
         """The first result, which for most operations is the only one."""
         return self.outputs[0]
 
+    @property
+    def name(self) -> str:
+        """What messages and reports call it."""
+        return self.origin[0] if self.origin else self.op.label
+
     @classmethod
     def new(
         cls, op: Operation, inputs: Sequence[Value], results: Sequence[TensorType], name: str, origin: tuple[str, ...]

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -143,6 +143,11 @@ def fits(dim: Dim, dtype: DataType) -> bool:
         lacks_bound = any(s.hi == S.UNBOUNDED and s.kind == "dim" for s in dim.context)
         return lacks_bound or (least <= low and high <= most)
     return (least <= low and high <= most) or (S.at_most(least, dim) and S.at_most(dim, most))
+
+
+def is_product(scalar: Scalar) -> TypeGuard[Apply]:
+    """Of float32, so that it can be fused with an addition."""
+    return isinstance(scalar, Apply) and scalar.op == "mul" and scalar.dtype is DataType.FLOAT32
 
 
 def as_dim(scalar: Scalar) -> Dim | None:

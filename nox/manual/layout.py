@@ -22,6 +22,7 @@ from nox.errors import DeviceError, DomainError, InputError, ModelError, ShapeEr
 from nox.graph.freeze import freeze, freeze_subgraph
 from nox.graph.graph import Graph
 from nox.graph.tensor import Tensor
+from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import Value
 from nox.memory.units import aligned
 from nox.module.module import HIDDEN_STATE_PREFIX
@@ -56,7 +57,7 @@ class Layout(dict[str, int]):
         self._aliases = aliases(graph)
         state_capacity = {b.name: b.size_bytes for b in parameter_buffers(freeze(graph)) if b.kind == "state"}
         for role, tensor, spec, value in _ports(graph):
-            if not all(map(graph.builder.has_natural_bound, value.shape)):
+            if not all(map(has_natural_bound, value.shape)):
                 raise DomainError(f"data alone decides the size of the {role} {spec}; pass max_data_dim to the Graph")
             spec = replace(spec, device=device_name(options.get("device") or spec.device))
             offset = aligned(self.total_bytes.get(spec.device, 0))

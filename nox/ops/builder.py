@@ -186,7 +186,7 @@ class Builder:
         """`dim` as the extent of a result: checked not to be negative, and capped if only data bounds it."""
         self.require(S.ge(dim, 0), *message)
         dim, cap = S.maximum(dim, 0), self.context.max_data_dim
-        if cap is None or self.has_natural_bound(dim):
+        if cap is None or has_natural_bound(dim):
             return dim
         problem = ("data asks for an extent of ", dim, f", but max_data_dim is {cap}; compile with a larger one")
         self.require(S.le(dim, cap), *problem, error=DomainError)
@@ -205,10 +205,6 @@ class Builder:
             self.append(ReadDim(symbol), [self.scalar(dim, DataType.INT64, "cpu")], [])
             self._known["abbreviation", dim], self.context.abbreviations[symbol] = symbol, dim
         return self._known["abbreviation", dim]  # type: ignore[no-any-return]
-
-    def has_natural_bound(self, dim: Dim) -> bool:
-        """Whether something other than the range of an integer type limits what data can make of `dim`."""
-        return has_natural_bound(dim)
 
     def read_dim(self, value: Value, within: tuple[int, Dim] | None = None, stem: str = "value") -> Dim:
         """The one integer or bool in `value`, as a host integer. `within` is a range that it is known to lie in."""

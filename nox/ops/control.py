@@ -9,6 +9,7 @@ from nox import symbolic as S
 from nox.dtypes import DataType
 from nox.errors import DomainError, ShapeError
 from nox.ir.control import If, Loop, Merge
+from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import Region, TensorType, Value
 from nox.ops import views
 from nox.ops.builder import Builder
@@ -168,7 +169,7 @@ class LoopBuilder:
 
     def _stack_length(self, merges: list[Merge], condition: Dim, capacity: int | None) -> Dim:
         most = S.UNBOUNDED if self.iterations is None else S.maximum(self.iterations, 0)
-        if capacity is None and not self._outer.has_natural_bound(most):
+        if capacity is None and not has_natural_bound(most):
             capacity = self._outer.context.max_data_dim
         if capacity is not None:
             problem = f"the loop collects more than {capacity} values, which is its bound; raise the bound"

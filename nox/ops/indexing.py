@@ -1,4 +1,4 @@
-"""Primitives that place elements: pad, concat, gather and scatter."""
+"""Primitives that place elements: pad, concat, append, gather and scatter."""
 
 from __future__ import annotations
 

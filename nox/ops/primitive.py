@@ -209,7 +209,7 @@ Order: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class ViewPrimitive(Primitive):
-    """Rearranges one operand. It becomes index arithmetic in its consumers, and never a kernel."""
+    """Rearranges one operand. It becomes index arithmetic in its users, and never a kernel."""
 
     moves_elements = True
 

@@ -29,7 +29,7 @@ from nox.quantisation.changes import Changes
 from nox.quantisation.report import Report
 from nox.quantisation.schemes import Scheme, scheme_of
 from nox.quantisation.static import Calibrator
-from nox.quantisation.survey import Survey, is_among, name_of, survey, with_weights_on_the_right
+from nox.quantisation.survey import Survey, is_among, survey, with_weights_on_the_right
 from nox.quantisation.weights import Encoder, identity
 from nox.utils.collector import collector_paused, return_free_memory
 from nox.utils.progress import progress_bar
@@ -85,7 +85,7 @@ def _rounded(
     expected = list(run(function, samples, calibrator.watchers)) if samples else []
     if calibrator.unreached and len(calibrator.unreached) == sum(use.is_matmul for use in found.uses):
         raise InputError(
-            f"the calibration data gives {name_of(calibrator.unreached[0])!r} and every other matmul an empty input "
+            f"the calibration data gives {calibrator.unreached[0].name!r} and every other matmul an empty input "
             "or none, so there are no ranges; give inputs like those that the model will meet"
         )
     found.left |= dict.fromkeys(calibrator.unreached, "the calibration data never reached it")
@@ -103,7 +103,7 @@ def _rounded(
     result = changes.applied_to(function)
     result = remove_dead_code(rewrite(result, keep_quantised)) if is_static else result
 
-    left = {name_of(node): reason for node, reason in found.left.items()}
+    left = {node.name: reason for node, reason in found.left.items()}
     before, after = _constants(function), _constants(result)
     gone = {_key(use.data) for use in found.uses} - after.keys()
     after_bytes = sum(before[key] for key in before.keys() - gone) + sum(each.bytes_after for each in weights)
@@ -154,4 +154,4 @@ def _rescaled(function: Function, original: Function) -> set[str]:
     """The matmuls into whose weights scales were folded."""
     known = _constants(original)
     weights = ((node, node.inputs[1].constant) for node in function.body.walk() if isinstance(node.op, Matmul | Conv))
-    return {name_of(node) for node, data in weights if data is not None and _key(data) not in known}
+    return {node.name for node, data in weights if data is not None and _key(data) not in known}

@@ -20,7 +20,7 @@ from nox.quantisation.activations import Activation, activations_for, with_fixed
 from nox.quantisation.calibration import Watcher
 from nox.quantisation.changes import RESULT, Changes
 from nox.quantisation.report import TensorReport
-from nox.quantisation.survey import Use, name_of
+from nox.quantisation.survey import Use
 from nox.quantisation.weights import Encoded, Encoder
 from nox.utils.collector import return_free_memory
 
@@ -56,7 +56,7 @@ class Calibrator:
             for user in (node for node in activation.users if node not in unreached):
                 places = (i for i, value in enumerate(user.inputs) if value is activation.value)
                 changes[user] |= dict.fromkeys(places, partial(with_fixed_range, found=best))
-            entries.append(TensorReport(activation.value.name, name_of(activation.matmuls[0]), "uint8", best.error))
+            entries.append(TensorReport(activation.value.name, activation.matmuls[0].name, "uint8", best.error))
         return tuple(entries)
 
     def correct_biases(self, changes: Changes, encoder: Encoder) -> None:
@@ -85,7 +85,7 @@ def _channel_axis(matmul: Node) -> int:
 
 def _note_range(activation: Activation, x: torch.Tensor) -> None:
     if x.numel() and not (x.amin().isfinite() and x.amax().isfinite()):
-        name = name_of(activation.matmuls[0])
+        name = activation.matmuls[0].name
         raise InputError(
             f"the input of {name!r} is not all finite, so it has no range; give other data, or skip=[{name!r}]"
         )
@@ -94,7 +94,7 @@ def _note_range(activation: Activation, x: torch.Tensor) -> None:
 
 def _require_range(activation: Activation) -> None:
     """Only a tensor that no input can change may have one value: any other would be clipped to it."""
-    seen, name = activation.histogram, name_of(activation.matmuls[0])
+    seen, name = activation.histogram, activation.matmuls[0].name
     if seen.is_flat and uniform(activation.value) is None:
         found = f"is {seen.low:g}" if seen.low == seen.high else f"lies between {seen.low:g} and {seen.high:g}"
         raise InputError(

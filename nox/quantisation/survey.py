@@ -54,10 +54,6 @@ class Survey:
     left: dict[Node, str] = field(default_factory=dict)  # in float, and why
 
 
-def name_of(node: Node) -> str:
-    return node.origin[0] if node.origin else node.op.label
-
-
 def is_among(node: Node, names: Collection[str]) -> bool:
     return any(name in names for name in node.origin)
 

@@ -17,7 +17,7 @@ from nox.ops.widen import stored
 from nox.quantisation import rounding
 from nox.quantisation.report import TensorReport
 from nox.quantisation.schemes import Scheme
-from nox.quantisation.survey import Use, name_of
+from nox.quantisation.survey import Use
 from nox.utils.chunks import chunks
 from nox.utils.collector import return_free_memory
 
@@ -96,8 +96,8 @@ class Encoder:
 
         error, energy = energies.sum(0).tolist()
         size_bytes = math.ceil(data.numel() * bits / 8) + parts[1].nbytes + (parts[2].nbytes if bits == 4 else 0)
-        name = use.weight.name or name_of(use.node)
-        entry = TensorReport(name, name_of(use.node), form, math.sqrt(error / energy), data.nbytes, size_bytes)
+        name = use.weight.name or use.node.name
+        entry = TensorReport(name, use.node.name, form, math.sqrt(error / energy), data.nbytes, size_bytes)
         blocks = [block if axis == use.axis else 1 for axis in order]
         return Encoded(list(map(unfolded, parts)), blocks, entry)
 

@@ -89,6 +89,10 @@ class Launch(_Step, frozen=True):
     label: str  # what the kernel does, in a few words joined by underscores
     origin: tuple[str, ...]  # the model's nodes that it computes
 
+    def on_host(self, dim: Dim) -> Dim:
+        """A formula of the kernel's dims, in those of the program."""
+        return S.substitute(dim, dict(zip(self.kernel.dims, self.dims)))
+
 
 class Argument(NamedTuple):
     """What is passed for one parameter of a kernel. `place` counts the launch's dims for "dim", and else its buffers.

@@ -19,6 +19,7 @@ from nox.frontends.pytorch.operators.complex_values import Complex
 from nox.frontends.pytorch.sizes import TracedSizes, formula, limits
 from nox.functional.support import as_dim, builder, value
 from nox.graph.tensor import Tensor
+from nox.ir.data_sizes import has_natural_bound
 from nox.ir.graph import TensorType, Value
 from nox.ops.external import Custom
 from nox.runtime.torch_operator import TorchOperator
@@ -127,7 +128,7 @@ def _bound(node: fx.Node, size: Any, sizes: TracedSizes) -> Dim:
     """The most that data can make of an extent: torch's own limit, or else `max_data_dim`."""
     _, high = limits(size.node.shape_env.bound_sympy(formula(size)))
     cap = builder().context.max_data_dim
-    if high is not None and builder().has_natural_bound(high):
+    if high is not None and has_natural_bound(high):
         return high
     if cap is None:
         raise UnsupportedError(

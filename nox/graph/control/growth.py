@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from nox import symbolic as S
 from nox.errors import DomainError
+from nox.ir.data_sizes import has_natural_bound
 from nox.ops.builder import Builder
 from nox.symbolic import Dim, Sym
 
@@ -27,7 +28,7 @@ def growth_limits(
     most_iterations = S.maximum(S.ceiling(S.UNBOUNDED if iterations is None else iterations), 0)
 
     def is_bound(dim: Dim) -> bool:
-        return ANY_LENGTH not in S.symbols(dim) and b.has_natural_bound(dim)
+        return ANY_LENGTH not in S.symbols(dim) and has_natural_bound(dim)
 
     def is_close(dim: Dim) -> bool:
         """A ceiling may be a plain number that only reflects the range of the trial."""

@@ -27,7 +27,7 @@ aten("repeat_interleave.Tensor")(lambda counts, output_size=None: F.arange(count
 @stands_in_for(torch.Tensor.masked_select)
 def _traced_masked_select(input: torch.Tensor, mask: torch.Tensor) -> Any:
     """A trace bounds the result by the size of `input`, which is too little if the mask is larger."""
-    return torch.ops.aten.masked_select.default(input.expand(torch.broadcast_shapes(input.shape, mask.shape)), mask)
+    return torch.ops.aten.masked_select.default(*torch.ops.aten.broadcast_tensors.default([input, mask]))
 
 
 def _keys(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -145,14 +145,3 @@ def max_unpool(x: Tensor, indices: Tensor, size: Sequence[Any], *stride_and_padd
     planes = x.dims[: -len(size)]
     empty = F.full((*planes, S.product(size)), 0, x.dtype)
     return scatter(empty, -1, indices.flatten(len(planes)), x.flatten(len(planes))).reshape((*planes, *size))
-
-
-@aten("multilabel_margin_loss_forward")
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """The classes end at the first -1, but torch's decomposition counts those after it too."""
-    is_listed = (target == -1).cumsum(-1) == 0
-    classes = F.where(is_listed, target, 0)
-    is_target = scatter(is_listed.zeros_like(), -1, classes, is_listed, "amax")
-    margins = (1 - x.gather(-1, classes, wrap=False).unsqueeze(-1) + x.unsqueeze(-2)).relu()
-    losses = F.where(is_listed.unsqueeze(-1) & ~is_target.unsqueeze(-2), margins, 0).sum((-2, -1)) / x.dims[-1]
-    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum(), is_target

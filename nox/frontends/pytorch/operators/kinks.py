@@ -1,4 +1,4 @@
-"""Operators whose decomposition in torch has the right values, but at some points not the operator's gradient."""
+"""Operators whose decomposition in torch has at some points not the operator's value, or not its gradient."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import fx
 
 from nox import functional as F
 from nox.dtypes import DataType
-from nox.frontends.pytorch.operators.table import aten, with_node
+from nox.frontends.pytorch.operators.table import aten, keep_whole, with_node
 from nox.functional.gradients import differentiated_as, stopped
 from nox.functional.promotion import as_float, typed
 from nox.functional.selection import checked
@@ -83,3 +83,18 @@ def multi_margin_loss(
         terms = terms * weight.flatten().index_select(0, labels, wrap=False)
     losses = _reduced(F.where(labels == F.arange(scores.dims[1], device=x.device), 0, terms).mean(1), reduction)
     return losses if node.meta["val"].ndim else losses.reshape(())
+
+
+@aten("multilabel_margin_loss_forward")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> tuple[Tensor, Tensor]:
+    """The loss, and which classes are labels. A sample's labels end at its first negative one."""
+    scores, labels = (each if each.ndim else each.unsqueeze(0) for each in (_widened(x), target))
+    is_used, count = (labels < 0).cumsum(-1) == 0, scores.dims[-1]
+    own = F.gather(scores, -1, F.where(is_used, labels, 0), wrap=False).unsqueeze(-1)
+    is_label = (is_used.unsqueeze(-1) & (labels.unsqueeze(-1) == F.arange(count, device=x.device))).any(-2, True)
+    terms = F.where(is_used.unsqueeze(-1) & ~is_label, (1 - own + scores.unsqueeze(-2)).relu(), 0)
+    return _reduced(terms.sum((-2, -1)) / count, reduction), is_label.reshape_as(target)
+
+
+keep_whole("multilabel_margin_loss", "default")  # torch's decomposition counts each unused label as class 0
+aten("multilabel_margin_loss")(lambda *args, **options: multilabel_margin_loss(*args, **options)[0])

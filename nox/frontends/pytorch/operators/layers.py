@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nox import functional as F
-from nox.frontends.pytorch.operators.table import aten, keep_whole, same_as_factory
+from nox.frontends.pytorch.operators.table import aten, same_as_factory
 from nox.graph.tensor import Tensor
 
 same_as_factory("bmm dot linear matmul mm mv")
@@ -85,18 +85,3 @@ def nll_loss(x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, 
 def _labels(x: Tensor, target: Tensor) -> Tensor:
     """One sample may have a vector of one class."""
     return target.reshape(()) if x.ndim == 1 and not target.dtype.is_float else target
-
-
-keep_whole("multilabel_margin_loss", "default")  # torch's decomposition counts each unused label as class 0
-
-
-@aten("multilabel_margin_loss")
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
-    """A sample's labels end at its first negative one."""
-    scores, labels = (each if each.ndim else each.unsqueeze(0) for each in (x.cast(x.dtype.compute), target))
-    is_used, count = (labels < 0).cumsum(-1) == 0, scores.dims[-1]
-    own = F.gather(scores, -1, F.where(is_used, labels, 0), wrap=False).unsqueeze(-1)
-    is_label = (is_used.unsqueeze(-1) & (labels.unsqueeze(-1) == F.arange(count, device=x.device))).any(-2, True)
-    terms = F.where(is_used.unsqueeze(-1) & ~is_label, (1 - own + scores.unsqueeze(-2)).relu(), 0)
-    losses = terms.sum((-2, -1)) / count
-    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses
