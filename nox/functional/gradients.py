@@ -9,7 +9,7 @@ from nox import symbolic as S
 from nox.autodiff import add_gradients
 from nox.errors import ModelError, ShapeError, UnsupportedError
 from nox.functional.promotion import typed
-from nox.functional.support import builder, emit, factory, value
+from nox.functional.support import builder, factory, value
 from nox.graph import scope
 from nox.graph.tensor import Tensor
 from nox.ir.graph import Value
@@ -39,10 +39,14 @@ def stopped(x: Tensor, mask: Tensor) -> Tensor:
     return differentiated_as(x, x.masked_fill(mask, 0))
 
 
+class _Watched(Tensor):
+    """The result of `watch` inside another factory, where no op is recorded as its producer."""
+
+
 @factory
 def watch(input: Tensor) -> Tensor:
     """The same elements, as a tensor that `grad` can always tell from others: it is never merged or folded."""
-    return emit(recalled, input)
+    return _Watched.of(recalled(builder(), value(input)))
 
 
 @factory
@@ -87,7 +91,8 @@ def _views_behind(x: Tensor) -> list[Value]:
             "or use nox.watch of it in its place"
         )
     root = scope.current().root
-    if x.is_declared or chain[0].made_by(Recalled) is not None:
+    is_watched = isinstance(x, _Watched) or (x.producer and x.producer.type == watch.__name__)
+    if x.is_declared or (is_watched and chain[0].made_by(Recalled)):
         return chain
     if x.producer is None:  # a loop's carry, or a state, which once it is set is the tensor that it was set to
         if chain[0].producer or any(root.declare(each) is chain[0] for each in root.inputs):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import nox
-from nox.functional.support import emit
+from nox.functional.support import emit, factory
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.ops import conv, elementwise, marks
 from tests.autodiff.support import check_gradients
@@ -199,6 +199,28 @@ def test_a_value_that_was_merged_or_folded_is_refused_unless_it_is_watched(make)
     with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
         trace(lambda x: function(x, lambda h: h), (2,))
     assert nox.compile(trace(lambda x: function(x, nox.watch), (2,)))(torch.ones(2))["y0"].tolist() == [3, 3]
+
+
+ALIASES = {
+    "cast": lambda w: w.cast("float32"),
+    "slice": lambda w: w[:],
+    "gradient": lambda w: nox.grad(w, [w], w)[0],
+    "branches": lambda w: cond(w.sum() > 0, lambda: w, lambda: w)[0],
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, factory], ids=["plain", "in a factory"])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_tensor_that_equals_a_watched_one_does_not_get_its_gradient(alias, wrap):
+    def function(x, mark):
+        w = nox.watch(x)
+        h = mark(ALIASES[alias](w))
+        return nox.grad((h * 3 + w).sum(), [h, w])
+
+    with pytest.raises(nox.UnsupportedError, match=r"nox\.watch"):
+        trace(lambda x: wrap(function)(x, lambda h: h), (2,))
+    found = nox.compile(trace(lambda x: wrap(function)(x, nox.watch), (2,)), backend="reference")(torch.ones(2))
+    assert [each.tolist() for each in found.values()] == [[3, 3], [4, 4]]
 
 
 def test_an_input_that_both_branches_return_is_not_mistaken_for_their_result():
