@@ -211,7 +211,9 @@ class Frame:
         return [*dims, *(argument for call in S.calls(*dims) for argument in call.args)]
 
     def _is_narrow(self, dim: Dim) -> bool:
-        """Whether every partial sum of the terms fits 32 bits, all over the domain."""
+        """Whether every coefficient and every partial sum of the terms fits 32 bits, all over the domain."""
+        if any(abs(c) >= NARROW_LIMIT for _, c in terms(dim)):  # its symbol may be 0 wherever the kernel runs
+            return False
 
         def magnitude(atom: S.Atom) -> Dim:
             return atom if atom.lo >= 0 else max(-atom.lo, atom.hi)

@@ -117,6 +117,12 @@ def test_a_bad_index_is_reported_and_the_next_call_works(function):
     assert_results(module(x, good), function(x, good), 1e-4, 1e-4)
 
 
+def test_a_factor_beyond_32_bits_makes_indices_wide_even_where_it_multiplies_only_0():
+    graph = trace(lambda x: nox.arange(x.nonzero().shape[0]) * (2**31 + 5), (N,), domain={N: (1, 2)})
+    module = nox.compile(graph, backend="triton", gears=[{N: 1}])
+    assert [module(torch.ones(n))["y0"].tolist() for n in (1, 2)] == [[0], [0, 2**31 + 5]]
+
+
 def test_a_causal_mask_saves_the_loads_of_hidden_keys():
     def loaded_bytes(**options):
         graph = trace(lambda *qkv: attend(*qkv, **options), *[(N, 16)] * 3, domain={N: (1, 256)})
