@@ -1,6 +1,6 @@
 """Batch inference in Ray Data: compile once, and let each actor unpickle the module.
 
-Needs `pip install '.[ray]'`. It starts a Ray instance of its own, which stays on this machine.
+Needs `pip install 'nox-compiler[ray]'`. It starts a Ray instance of its own, which stays on this machine.
 """
 
 import os

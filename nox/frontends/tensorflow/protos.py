@@ -23,7 +23,7 @@ def tensorflow(part: str = "") -> Any:
     except ImportError as error:
         raise UnsupportedError(
             f"load_tensorflow needs TensorFlow, which does not import ({error}); "
-            "install it with `pip install '.[tensorflow]'`"
+            "install it with `pip install 'nox-compiler[tensorflow]'`"
         ) from None
 
 
