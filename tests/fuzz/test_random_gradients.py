@@ -25,13 +25,14 @@ def non_zero_gradients(case, check):
     ("moves", "graphs"),
     [
         ("arithmetic smooth", 16),
+        ("smooth", 24),  # enough to reach every such function
         ("slice_axis rearrange pad concatenate reshape", 6),
         ("gather scatter index_by_ranges sized_by_data", 6),
         ("reduce along_rows normalise reduce_segments", 4),
         ("matmul convolve attend multiply_by_quantised", 4),
         ("loop branch state arithmetic smooth differentiate", 3),
     ],
-    ids=["elements", "views", "indices", "rows", "templates", "control"],
+    ids=["elements", "functions", "views", "indices", "rows", "templates", "control"],
 )
 def test_the_reference_agrees_with_autograd(moves, graphs):
     assert non_zero_gradients(generate(1, moves, graphs), "reference") >= graphs
