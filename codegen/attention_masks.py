@@ -23,12 +23,12 @@ from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import SCALAR_OPS
 from nox.symbolic import Dim, Sym
 
-LARGEST_SCORE = 2.0**89  # of a query and a key that `nox_are_moderate` accepts
+LARGEST_ELEMENT = 2.0**40  # below it a number is *moderate*, as in C's `nox_are_moderate`
+LARGEST_SCORE = 2.0**89  # of a moderate query and key
 _HIDING_SCORE = -1024.0  # the exponential of half of it is exactly 0
 _MONOTONE = ("add", "sub", "mul", "div", "min", "max", "neg", "tanh", "log")  # in each operand, if the others are fixed
 _LOGICAL = ("and", "or", "not")
 _LAST_BITS = 2.0**-12  # more than a kernel's tanh or log can differ from NumPy's
-_ANY_FINITE = (-1.0, 1.0)
 
 Interval = tuple[float, float] | None
 """The least and the greatest value. None also allows NaN."""
@@ -53,19 +53,18 @@ class VisibleKeys:
         return self.ceiling / 2 if self.ceiling > -math.inf else None
 
 
-def visible_keys(modifier: ScoreModifier, queries: Sequence[Sym], assume_finite: bool = False) -> VisibleKeys | None:
+def visible_keys(modifier: ScoreModifier, queries: Sequence[Sym]) -> VisibleKeys | None:
     """The keys outside of which all scores are -inf, or if that leaves fewer, as low as a finite mask makes them.
 
-    `queries` are the axes along a block of queries. With `assume_finite`, -inf counts as hiding a key whatever finite
-    numbers from data are added to it.
+    `queries` are the axes along a block of queries.
     """
     flags = (None, *itertools.product(_row_conditions(modifier), (False, True)))
     for biases, flag in itertools.product(dict.fromkeys([(), _key_biases(modifier, queries)]), flags):
         supposed: dict[Scalar, Interval] = dict.fromkeys(biases, (-math.inf, LARGEST_SCORE))
         if flag:
             supposed[flag[0]] = (not flag[1], not flag[1])
-        wholly = _visible(modifier, None, -math.inf, assume_finite, supposed)
-        nearly = _visible(modifier, (-LARGEST_SCORE, LARGEST_SCORE), _HIDING_SCORE, False, supposed)
+        wholly = _visible(modifier, None, -math.inf, supposed)
+        nearly = _visible(modifier, (-LARGEST_SCORE, LARGEST_SCORE), _HIDING_SCORE, supposed)
         if found := max(filter(None, (wholly, nearly)), key=_limited_sides, default=None):
             return replace(found, unless=flag, biases=biases)
     return None
@@ -103,7 +102,7 @@ def _row_conditions(modifier: ScoreModifier) -> list[Scalar]:
 
 
 def _visible(
-    modifier: ScoreModifier, score: Interval, most: float, assume_finite: bool, supposed: Mapping[Scalar, Interval]
+    modifier: ScoreModifier, score: Interval, most: float, supposed: Mapping[Scalar, Interval]
 ) -> VisibleKeys | None:
     key, ceiling = modifier.axes[-1], -math.inf
     limits: dict[Dim, list[Dim]] = {1: [], -1: []}
@@ -112,7 +111,7 @@ def _visible(
     for test, holds in itertools.product(tests, (0, 1)):
         hiding = _margin(test, holds)
         value = K.dim_rewriter(partial(S.substitute, mapping=_implied(hiding, tests) | {test: holds}))(modifier.value)
-        if (found := _interval(value, score, assume_finite, supposed)) is None or found[1] > most:
+        if (found := _interval(value, score, supposed)) is None or found[1] > most:
             continue
         for margin in _conjuncts(-1 - hiding):
             step, rest = S.split(margin, key)
@@ -146,9 +145,8 @@ def _conjuncts(margin: Dim) -> Iterator[Dim]:
     yield margin
 
 
-def _interval(value: Scalar, score: Interval, assume_finite: bool, supposed: Mapping[Scalar, Interval]) -> Interval:
+def _interval(value: Scalar, score: Interval, supposed: Mapping[Scalar, Interval]) -> Interval:
     known: dict[Scalar, Interval] = {}
-    if_finite: dict[Scalar, Interval] = {}  # it only finds more infinities, and decides no comparison
     for scalar in K.walk([value]):
         if scalar in supposed:
             found = supposed[scalar]
@@ -158,11 +156,8 @@ def _interval(value: Scalar, score: Interval, assume_finite: bool, supposed: Map
             found = _applied(scalar, [known[argument] for argument in scalar.args])
         else:
             found = score if isinstance(scalar, K.Hole) else None
-        known[scalar] = if_finite[scalar] = found if scalar.dtype.is_float else found or scalar.dtype.limits
-        if assume_finite and scalar.dtype.is_float and (found is None or found[0] != found[1]):
-            hoped = _applied(scalar, [if_finite[x] for x in scalar.args]) if isinstance(scalar, K.Apply) else None
-            if_finite[scalar] = hoped if hoped in ((-math.inf,) * 2, (math.inf,) * 2) else _ANY_FINITE
-    return if_finite[value]
+        known[scalar] = found if scalar.dtype.is_float else found or scalar.dtype.limits
+    return known[value]
 
 
 def _applied(scalar: K.Apply, operands: list[Interval]) -> Interval:

@@ -66,6 +66,10 @@ class Target(ABC):
     def lower(self, b: Builder, match: Match) -> Value | Sequence[Value] | None:
         """A rule that turns matmul and conv, at least, into templates, external calls or plain primitives."""
 
+    def add_launches(self, version: P.Version) -> P.Version:
+        """Adds the launches that only its own schedules of others need."""
+        return version
+
     def merge_launches(self, version: P.Version) -> P.Version:
         """Joins those of its launches that take less time together."""
         return version

@@ -2,6 +2,7 @@
 
 It visits those that its mask may show to any of them. A finite mask leaves weight to the hidden keys if a query has no
 higher score, as when all its own keys are padding. The block then goes on through the hidden ones, zone by zone.
+Data that undoes the mask, such as a NaN that `attention_scan` finds, makes it visit all keys from the start.
 """
 
 from __future__ import annotations
@@ -10,18 +11,31 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nox import symbolic as S
-from nox.codegen.attention_masks import LARGEST_SCORE, VisibleKeys, visible_keys
+from nox.codegen.attention_masks import LARGEST_ELEMENT, LARGEST_SCORE, VisibleKeys
 from nox.codegen.render import indented
 from nox.codegen.triton import spelling
+from nox.codegen.triton.attention_scan import Scan
 from nox.codegen.triton.body import TritonBody
-from nox.codegen.triton.frame import conjunction, defined
+from nox.codegen.triton.frame import Frame, conjunction, defined
 from nox.codegen.triton.tile import ACROSS, Side, Tile
 from nox.dtypes import DataType
-from nox.ir.kernel import ScoreModifier
+from nox.runtime.program import Launch
 from nox.symbolic import Dim
 
 VARIABLES = ("earliest", "end", "huge", "is_unmasked", "zone", "zone_begin", "zone_stop", "is_low", "sees")
 _CHECKED_KEYS = 512  # whose biases are loaded at once
+
+
+class Skipping(NamedTuple):
+    """What a kernel may skip, and what it must check to do so."""
+
+    visible: VisibleKeys
+    scan: Scan | None  # of the rows that a block passes
+    own: tuple[str, DataType] | None  # the variable that holds the block's own rows, if those must be moderate
+
+
+def with_scan(launch: Launch, skipping: Skipping | None) -> Sequence[Launch]:
+    return skipping.scan.before(launch) if skipping and skipping.scan else [launch]
 
 
 class Visit(NamedTuple):
@@ -33,17 +47,16 @@ class Visit(NamedTuple):
 
 
 def visit(
-    body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, run: int, knows_peak: bool = False
+    body: TritonBody, skipping: Skipping | None, begin: str, stop: str, run: int, knows_peak: bool = False
 ) -> Visit:
     """Of the keys from `begin` to `stop`. Each zone begins at a multiple of `run`, so no step covers two.
 
     With `knows_peak`, the variable `peak` has its final value from the start, and there is one zone.
     """
-    m = body.tile.sides[0]
-    visible = visible_keys(modifier, m.axes, assume_finite=True)
-    if visible is None:
+    if skipping is None:
         return Visit([], 1, [], begin, stop)
-    unmasking = _unmasking(body, visible, stop, knows_peak)
+    m, visible = body.tile.sides[0], skipping.visible
+    unmasking = _unmasking(body, skipping, stop, knows_peak)
     least_peak = None if knows_peak else visible.least_peak
 
     def extreme(limit: Dim, which: str) -> str:
@@ -77,15 +90,15 @@ def visit(
 
 
 def visit_queries(
-    body: TritonBody, modifier: ScoreModifier, begin: str, stop: str, first_key: str, peak: Callable[[Side], str]
+    body: TritonBody, skipping: Skipping | None, begin: str, stop: str, first_key: str, peak: Callable[[Side], str]
 ) -> Visit:
     """Of the queries from `begin` to `stop`, the span that may see a block of keys. `peak` loads their peaks."""
-    (n, m), frame = body.tile.sides, body.frame
-    visible = visible_keys(modifier, m.axes, assume_finite=True)
-    if visible is None:
+    if skipping is None:
         return Visit([], 1, [], begin, stop)
+    (n, m), frame, visible = body.tile.sides, body.frame, skipping.visible
     queries = Side(frame, "m", m.axes, _CHECKED_KEYS, ACROSS)
-    own, lines, limits = TritonBody(Tile(frame, queries)), [], []
+    own, limits = TritonBody(Tile(frame, queries)), []
+    lines, unmasking = _extremes(frame, skipping)
     if visible.begin is not None:
         limits.append(f"{frame.dim(visible.begin)} < {first_key} + {n.size}")
     if visible.end is not None:
@@ -97,8 +110,10 @@ def visit_queries(
         reasons.append(_is_low(peak(queries), visible.least_peak))
     if visible.biases:
         of_keys = TritonBody(Tile(frame, n))
-        is_huge = _is_huge(of_keys, visible)
-        lines += [*of_keys.lines, f"is_unmasked = {_for_any(n, is_huge)}"]
+        unmasking.append(_for_any(n, _is_huge(of_keys, visible)))
+        lines += of_keys.lines
+    if unmasking:
+        lines.append(f"is_unmasked = {' | '.join(unmasking)}")
         reasons.append("is_unmasked")
     any_reason = reasons[0] if len(reasons) == 1 else " | ".join(f"({each})" for each in reasons)
     scanning = [
@@ -124,9 +139,23 @@ def _is_huge(body: TritonBody, visible: VisibleKeys) -> str:
     return " | ".join(f"~({body.text(bias).code} <= {largest})" for bias in visible.biases)
 
 
-def _unmasking(body: TritonBody, visible: VisibleKeys, stop: str, knows_peak: bool) -> list[str]:
+def _extremes(frame: Frame, skipping: Skipping) -> tuple[list[str], list[str]]:
+    """The conditions that some operand is not moderate, after the lines that they need."""
+    lines, reasons = list[str](), []
+    if skipping.scan:
+        lines, is_flagged = skipping.scan.is_flagged(frame)
+        reasons.append(is_flagged)
+    if skipping.own:
+        rows = spelling.convert(spelling.Text(skipping.own[0]), skipping.own[1], DataType.FLOAT32).code
+        is_moderate = f"tl.abs({rows}) < {spelling.literal(LARGEST_ELEMENT, DataType.FLOAT32)}"
+        reasons.append(f"(tl.min(({is_moderate}).to(tl.int32)) == 0)")
+    return lines, reasons
+
+
+def _unmasking(body: TritonBody, skipping: Skipping, stop: str, knows_peak: bool) -> list[str]:
     """The lines that find whether data undoes the mask for any query of the block, if it can."""
-    (m, n), frame, lines, reasons = body.tile.sides, body.frame, [], []
+    (m, n), frame, visible = body.tile.sides, body.frame, skipping.visible
+    lines, reasons = _extremes(frame, skipping)
     if knows_peak and visible.least_peak is not None:
         reasons.append(_for_any(m, _is_low("peak", visible.least_peak)))
     if visible.unless:

@@ -188,6 +188,8 @@ class Frame:
             return self.fresh("scratch" if self._is_scratch(slot) else "faults")
         if (form := self.kernel.template) and slot in (form.partials, form.counters):
             return self.fresh("partials" if slot == form.partials else "counters")
+        if form and slot == form.flags:
+            return self.fresh("flags")
         written = self.kernel.slots[slot].written
         return self.fresh(f"{'out' if written else 'in'}{sum(s.written == written for s in self.kernel.slots[:slot])}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from nox import symbolic as S
@@ -21,6 +21,7 @@ class TritonTemplate(NamedTuple):
     print: Callable[[Launch, str, Settings, Variant], PrintedKernel]
     by_size: Callable[[Kernel, Settings], Choices] | None = None
     split: Callable[[Kernel, Settings, Variant], Split | None] | None = None  # see `splitting`
+    launches: Callable[[Launch], Sequence[Launch]] | None = None  # those that it needs first, and then its own
 
 
 TEMPLATES = Registry[TritonTemplate]("nox.codegen.triton.templates")
@@ -30,6 +31,11 @@ _GENERIC = TritonTemplate(schedule.variants, generic.print_generic)
 def identity(launch: Launch) -> Hashable:
     """Equal for launches that can share one printed kernel."""
     return launch.kernel, tuple((home(each), each.is_updated_in_place) for each in launch.buffers)
+
+
+def launches(launch: Launch) -> Sequence[Launch]:
+    expand = _kind(launch.kernel).launches
+    return expand(launch) if expand else [launch]
 
 
 def candidates(launch: Launch, settings: Settings) -> list[Variant]:

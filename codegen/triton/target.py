@@ -85,6 +85,17 @@ class TritonTarget(Target):
             return chunked_matmul(b, x, y)
         return (library_matmul if x.dtype.is_float else matmul_as_reduction)(b, x, y)
 
+    def add_launches(self, version: P.Version) -> P.Version:
+        def one(step: P.Step) -> Sequence[P.Step]:
+            if isinstance(step, P.Launch) and step.device == self.device:
+                return printer.launches(step)
+            return [P.map_blocks(step, block)]
+
+        def block(steps: Sequence[P.Step]) -> tuple[P.Step, ...]:
+            return tuple(each for step in steps for each in one(step))
+
+        return structs.replace(version, steps=block(version.steps))
+
     def merge_launches(self, version: P.Version) -> P.Version:
         return merge_small_launches(version, self.device)
 

@@ -81,6 +81,7 @@ PASSES = (
     Pass("share buffers", lambda version, job, gear: coalesce(version)),
     Pass("commit updates in place", lambda version, job, gear: commit_updates(version, job.function.may_copy_updates)),
     Pass("order for memory", lambda version, job, gear: order_for_memory(version, job.function.domain)),
+    Pass("add the targets' launches", _by_targets(lambda target: target.add_launches)),
     Pass("merge small launches", _by_targets(lambda target: target.merge_launches)),
     Pass("agree on errors", lambda version, job, gear: add_agreements(version) if job.parted else version),
     Pass("wait for started calls", lambda version, job, gear: place_waits(version)),

@@ -118,6 +118,7 @@ class Template:
     others: tuple[int, ...] = ()  # the slots of the operation's further results, which it fills in row-major order
     partials: int | None = None  # the two slots through which programs share a sum
     counters: int | None = None
+    flags: int | None = None  # the slot in which an earlier launch says where a mask must not be relied on
 
 
 @dataclass(frozen=True)

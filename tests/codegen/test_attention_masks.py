@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import onnx
@@ -15,6 +16,7 @@ from bench import cubins
 from nox.codegen.attention_masks import visible_keys
 from nox.runtime.program import Launch
 from tests.codegen.triton.mask_cases import LOWEST, MASKS
+from tests.codegen.triton.races import watched
 from tests.support import M, N, assert_results, trace
 
 TRIANGLE = torch.ones(1, 1, 256, 256).tril()
@@ -105,12 +107,12 @@ def imported(model, route, folder):
 
 def launches(graph):
     steps = cubins.program_of(graph).steps
-    return [step for step in steps if isinstance(step, Launch) and step.label != "set_dims"]
+    return [step for step in steps if isinstance(step, Launch) and step.label not in ("set_dims", "attention_scan")]
 
 
 def limits(graph):
     modifier = launches(graph)[-1].kernel.template.modifier
-    return [visible_keys(modifier, modifier.axes[-2:-1], assume_finite) for assume_finite in (False, True)]
+    return visible_keys(modifier, modifier.axes[-2:-1])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -120,7 +122,7 @@ def test_a_mask_becomes_a_formula_that_hides_keys(spelling, route, tmp_path):
     model = Attention(spelling)
     graph = imported(model, route, tmp_path)
     assert len(launches(graph)) <= 1 + SPELLINGS[spelling][1]
-    assert all(visible and visible.end is not None for visible in limits(graph))
+    assert limits(graph).end is not None
     module = nox.compile(graph, backend="c")
     for shape in [(150, 170)] if route == "static" else [(150, 170), (200, 200), (2, 9)]:
         given = inputs(*shape)
@@ -152,7 +154,7 @@ def test_keys_that_data_can_bring_back_are_not_skipped(masked):
     def attention(q, k, v, x):
         return masked(q @ k.t(), nox.arange(N) > nox.arange(N)[:, None], x).softmax(-1) @ v
 
-    assert limits(trace(attention, (N, 8), (N, 8), (N, 8), (N, N), domain={N: (1, 99)})) == [None, None]
+    assert limits(trace(attention, (N, 8), (N, 8), (N, 8), (N, N), domain={N: (1, 99)})) is None
 
 
 @pytest.mark.parametrize("name", MASKS)
@@ -174,3 +176,69 @@ def test_triton_visits_hidden_keys_only_for_queries_that_see_no_other():
             module(*torch.randn(3, 3, 1, 512, 16), torch.full((3, 512), is_token))
         steps.append(dot.call_count)
     assert steps[0] <= 0.75 * steps[1]
+
+
+HIDING = {
+    "replaced": lambda ops, s, hidden: ops.where(hidden, -math.inf, s),
+    "added": lambda ops, s, hidden: s + ops.where(hidden, -math.inf, 0.0),
+    "added and finite": lambda ops, s, hidden: s + ops.where(hidden, -1e30, 0.0),
+}
+
+
+def hiding(ops, form, window, q, k, v):
+    behind = ops.arange(q.shape[2])[:, None] + (k.shape[2] - q.shape[2]) - ops.arange(k.shape[2])
+    hidden = (behind < 0) | (behind >= window) if window else behind < 0
+    return HIDING[form](ops, q @ k.transpose(2, 3), hidden).softmax(-1) @ v
+
+
+def outweighing(q, k):
+    """Only the score of the first query and the last key is huge. Either of the two may be the one that is extreme."""
+    q[..., 0] = k[..., 0] = 0
+    q[0, 0, 0, 0], k[0, 0, -1, 0] = 2.0**39, 2.0**70
+    q[1, 1, 0, 0], k[1, 0, -1, 0] = 2.0**70, 2.0**39
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("form", HIDING)
+def test_hidden_keys_and_values_that_are_extreme_reach_the_result(target, form, window):
+    specs = (5, 2, N, 8), (5, 1, M, 8), (5, 1, M, 12)
+    graph = trace(partial(hiding, nox, form, window), *specs, domain={N: (1, 70), M: (1, 100)})
+    module = nox.compile(graph, debug=True, **target)
+    for n, m in [(70, 100), (2, 65), (1, 70)]:
+        q, k, v = torch.randn(5, 2, n, 8), torch.randn(5, 1, m, 8), torch.randn(5, 1, m, 12)
+        outweighing(q, k)
+        k[2, 0, -1, 7], v[3, 0, -1, 11], v[4, 0, 0, 2], v[0, 0, m - n + 1 if n > 1 else 1, 3] = [math.nan, math.inf] * 2
+        assert_results(module(q, k, v), hiding(torch, form, window, q, k, v))
+
+
+def test_a_hidden_nan_in_a_bias_reaches_the_result(target):
+    def biased(ops, q, k, v, bias):
+        return (q @ k.t() + bias + ops.where(ops.arange(99) > ops.arange(99)[:, None], -math.inf, 0.0)).softmax(-1) @ v
+
+    inputs = *torch.randn(3, 99, 8), torch.randn(99, 99)
+    inputs[3][0, -1] = math.nan
+    module = nox.compile(trace(partial(biased, nox), *(x.shape for x in inputs)), **target)
+    assert_results(module(*inputs), biased(torch, *inputs))
+
+
+def test_a_hidden_key_whose_score_outweighs_a_finite_mask_has_its_gradient(target):
+    def gradients(q, k, v, seed):
+        return nox.grad(hiding(nox, "added and finite", None, q, k, v), [q, k, v], seed)
+
+    inputs = [torch.randn(2, heads, 70, 8) for heads in (2, 1, 1, 2)]
+    outweighing(*inputs[:2])
+    graph = trace(gradients, *(x.shape for x in inputs))
+    leaves = [x.clone().requires_grad_() for x in inputs[:3]]
+    expected = torch.autograd.grad(hiding(torch, "added and finite", None, *leaves), leaves, inputs[3])
+    *_, of_values = nox.compile(graph, **target)(*inputs).values()
+    torch.testing.assert_close(of_values, expected[2], rtol=1e-4, atol=1e-4)
+
+
+def test_only_the_keys_that_some_query_cannot_see_are_scanned():
+    specs = (1, 2, N, 8), *[(1, 1, N + M, 8)] * 2
+    graph = trace(partial(hiding, nox, "replaced", None), *specs, domain={N: (1, 8), M: (0, 99)})
+    q, k, v = torch.randn(1, 2, 4, 8), *torch.randn(2, 1, 1, 94, 8)
+    module = nox.compile(graph, backend="triton")
+    with watched() as launched:
+        module(q, k, v)
+    assert sum(part.size for parts in launched[-2].reads.values() for part in parts) == v[:, :, -3:].nbytes

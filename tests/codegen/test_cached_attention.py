@@ -136,4 +136,5 @@ def test_keys_that_may_be_none_are_still_attended_to_in_one_kernel(model, target
     for n, m in [(1, 0), (9, 0), (0, 0), (9, 20)]:
         inputs = torch.randn(2, 2, n, 8), *torch.randn(2, 2, 1, m, 8), torch.ones(2, m).long()
         assert_results(module(*inputs), model(torch, *inputs))
-    assert target["backend"] == "reference" or module.stats.launches == 1
+    if target["backend"] != "reference":
+        assert module.stats.launches == (2 if target["backend"] == "triton" else 1)  # with the scan of hidden keys

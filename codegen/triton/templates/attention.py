@@ -7,13 +7,17 @@ so those are read once. Where the grid is small, several programs share the keys
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
 from nox import symbolic as S
 from nox.codegen.attention_groups import heads_axis
+from nox.codegen.attention_masks import visible_keys
 from nox.codegen.triton import attention_keys, attention_tiles, spelling, splitting, template
+from nox.codegen.triton.attention_keys import Skipping
+from nox.codegen.triton.attention_scan import Scan
 from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
@@ -44,6 +48,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, Attention)
     (q, k, v, *offsets), zeroed = kernel.template.operands, kernel.template.op.zeroed
     score, statistics = kernel.template.modifier.value, kernel.template.others
+    skipping = None if kernel.template.flags is None else _skipping(kernel, rows, index)
     unscaled, scale = (None if statistics else _without_scale(score)) or (score, 1.0)  # they hold the scaled peak
     modifier = replace(kernel.template.modifier, value=unscaled)
     kernel = replace(kernel, template=replace(kernel.template, modifier=modifier))
@@ -81,7 +86,7 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
     run = attention_tiles.KEY_RUN if split else step
     ends = ("key_begin", "key_stop") if offsets else ("0", frame.dim(n.extent))
     before_keys = TritonBody(Tile(frame, m, n))
-    visit = attention_keys.visit(before_keys, modifier, *ends, run)
+    visit = attention_keys.visit(before_keys, skipping, *ends, run)
     sharing, first_key, key_stop = parts.span(visit.begin, visit.stop, run)
     adjusting, dropping = _adjusting(before_keys, modifier)
 
@@ -97,7 +102,6 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         first_key=first_key,
         key_stop=key_stop,
         indices=template.assignments([*n.enter(start), *n_down.enter(start)], keys, values, *adjusting, *dropping),
-        q=load(q, (index[-1], d.position), m, d),
         k=keys,
         v=values,
         adjusting=adjusting,
@@ -120,10 +124,32 @@ def print_attention(launch: Launch, name: str, settings: Settings, variant: Vari
         template.lines_of("attention_merge", rate=rate),
         template.lines_of("attention_result", zeroed=zeroed, epilogue=epilogue),
     )
-    lines = [*finding, *visit.narrowing, *loop, *ending]
+    lines = [*finding, f"q = {load(q, (index[-1], d.position), m, d)}", *visit.narrowing, *loop, *ending]
     lines = defined([*definitions, *d.enter(), *d_down.enter(), *e.enter()], lines)
     summary = f"A program takes {height} queries past {step} keys at a time, and rescales its sums as the peak rises."
     return frame.finish(name, summary, lines, programs, variant)
+
+
+def with_scan(launch: Launch) -> Sequence[Launch]:
+    kernel, _, rows, index = _regrouped(launch.kernel)
+    return attention_keys.with_scan(launch, _skipping(kernel, rows, index))
+
+
+def _skipping(kernel: Kernel, rows: Sequence[Sym], index: Shape) -> Skipping | None:
+    """None also for a single query: the scan would read what it saves."""
+    assert kernel.template and kernel.template.modifier
+    q, k, v, *_ = kernel.template.operands
+    if S.at_most(q.shape[-2], 1) or not (visible := visible_keys(kernel.template.modifier, rows)):
+        return None
+    first_hidden: Dim = 0
+    if visible.end is not None and (visible.begin is None or S.at_most(visible.begin, 0)):
+        least = S.substitute(visible.end, {sym: 0 for sym in S.symbols(visible.end) if sym.kind == "axis"})
+        first_hidden = S.minimum(S.maximum(least, 0), k.shape[-2]) if S.at_most(least, visible.end) else 0
+    if S.at_most(k.shape[-2], first_hidden):
+        return None
+    if visible.needs_moderate_scores:
+        return Skipping(visible, Scan((k, v), index[:-1], first_hidden), ("q", q.dtype))
+    return Skipping(visible, Scan((v,), index[:-1], first_hidden), None)
 
 
 def _regrouped(kernel: Kernel) -> tuple[Kernel, list[Sym], list[Sym], Shape]:
@@ -191,5 +217,7 @@ def _adjusting(outer: TritonBody, modifier: ScoreModifier) -> tuple[list[str], l
     return adjusting, [*body.lines, f"powers *= {factor}"]
 
 
-_TEMPLATE = TritonTemplate(attention_tiles.variants, print_attention, attention_tiles.by_size, attention_tiles.split)
+_TEMPLATE = TritonTemplate(
+    attention_tiles.variants, print_attention, attention_tiles.by_size, attention_tiles.split, with_scan
+)
 TEMPLATES.add(_TEMPLATE, Attention, SegmentAttention)

@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from nox import symbolic as S
+from nox.codegen.attention_masks import visible_keys
 from nox.codegen.triton import attention_keys, attention_tiles, spelling, template
+from nox.codegen.triton.attention_keys import Skipping
+from nox.codegen.triton.attention_scan import Scan
 from nox.codegen.triton.body import TritonBody, loaded
 from nox.codegen.triton.frame import Frame, defined
 from nox.codegen.triton.printer import TEMPLATES, TritonTemplate
@@ -136,12 +139,12 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
         finding.append("other_stop = tl.where(first < stop, other_stop, other_begin)  # an idle block visits nothing")
         finding += [f"{variable} = {value}" for variable, value in own.enter("first")]
     programs, definitions = spread(frame, [*batch, block])
-    outer = TritonBody(Tile(frame, own, other))
+    outer, skipping = TritonBody(Tile(frame, own, other)), _skipping(kernel, stack)
     if owns_queries:
-        visit = attention_keys.visit(outer, modifier, *ends, step, knows_peak=True)
+        visit = attention_keys.visit(outer, skipping, *ends, step, knows_peak=True)
     else:
         first_key = "first" if offsets else own.start or "0"
-        visit = attention_keys.visit_queries(outer, modifier, *ends, first_key, lambda at: statistic(statistics, 0, at))
+        visit = attention_keys.visit_queries(outer, skipping, *ends, first_key, lambda at: statistic(statistics, 0, at))
 
     body = TritonBody(outer.tile, outer)
     body.fill("score", "scores", DataType.FLOAT32)
@@ -188,6 +191,22 @@ def print_gradient(launch: Launch, name: str, settings: Settings, variant: Varia
     return frame.finish(name, summary, lines, programs, variant)
 
 
+def with_scan(launch: Launch) -> Sequence[Launch]:
+    return attention_keys.with_scan(launch, _skipping(*_on_one_set_of_axes(launch.kernel)))
+
+
+def _skipping(kernel: Kernel, stack: Sequence[Dim]) -> Skipping | None:
+    """A skipped key need not pass on a NaN. So only a finite mask needs a scan, for scores that outweigh it."""
+    assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, OneGradient)
+    modifier, (q, k) = kernel.template.modifier, kernel.template.operands[3:5]
+    if not (visible := visible_keys(modifier, modifier.axes[-2:-1])):
+        return None
+    if not visible.needs_moderate_scores or visible.least_peak is None:
+        return Skipping(visible, None, None)
+    own, passed = ("q", k) if kernel.template.op.operand == 0 else ("k", q)
+    return Skipping(visible, Scan((passed,), tuple(stack)), (own, q.dtype))
+
+
 def _on_one_set_of_axes(kernel: Kernel) -> tuple[Kernel, list[Dim]]:
     """The kernel with its modifier over the result's axes, where it has them. Also gives the index of a head."""
     assert kernel.template and kernel.template.modifier and isinstance(kernel.template.op, OneGradient)
@@ -201,4 +220,4 @@ def _bracketed(text: Text) -> str:
     return text.code if text.code.isidentifier() else f"({text.code})"
 
 
-TEMPLATES.add(TritonTemplate(variants, print_gradient), OneGradient, rule=lower)
+TEMPLATES.add(TritonTemplate(variants, print_gradient, launches=with_scan), OneGradient, rule=lower)

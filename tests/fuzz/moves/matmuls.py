@@ -185,7 +185,7 @@ def attend(d):
     else:
         (k, keys), rows = (x, length), d.rng.choice([d.extent(1), d.extent("K"), length, ragged(d)])
         q = d.like([*batch, rows, k_size], "float32")
-    v = d.like([*batch, keys, d.extent(d.rng.choice([1, 4, 17, 32]))], "float32", finite=True)
+    v = d.like([*batch, keys, d.extent(d.rng.choice([1, 4, 17, 32]))], "float32")
     scores = f"{q} @ {k}.transpose(-1, -2) * 0.125"
     if d.chance(0.4):
         scores += f" + {d.like([d.rng.choice([rows, d.extent(1)]), keys], 'float32')}"
@@ -210,13 +210,13 @@ def attend_to_cache(d):
     rows = d.extent(rng.choice([1, 1, 2, 4, "K", "N", 19, 40]))
     keys = d.extent(rng.choice([1, 97, 200, 270, 530, "M", "N + K", "M * 60 + 1"]))
 
-    def cached(finite):
-        x = d.like([keys, d.extent(shared), width], rng.choice(["float32", "float16", "bfloat16"]), finite=finite)
+    def cached():
+        x = d.like([keys, d.extent(shared), width], rng.choice(["float32", "float16", "bfloat16"]))
         x = f"{d.cast(x, 'float32')}.reshape([{keys}, {shared}, 1, {width}]).permute([1, 2, 0, 3])"
         return f"{x}.expand([-1, {group}, -1, -1]).reshape([{shared * group}, {keys}, {width}])"
 
     q = d.like([d.extent(shared * group), rows, width], "float32")
-    scores = f"({q} @ {cached(False)}.transpose(-1, -2) * 0.125)"
+    scores = f"({q} @ {cached()}.transpose(-1, -2) * 0.125)"
     behind = f"(F.arange({rows}).unsqueeze(1) + ({keys}) - ({rows}) - F.arange({keys}))"
     padding = f"({d.like([keys], 'int64')} != 0)[F.arange({keys})]"
     tests = [f"({behind} >= 0)", f"({behind} < {rng.choice([1, 30, 110])})", f"(F.abs({behind}) <= 9)", padding]
@@ -226,7 +226,7 @@ def attend_to_cache(d):
     masked = [scores, f"{scores}.masked_fill(~({seen}), {low})", f"{scores} + {bias}"]
     blind = f"(F.sum(F.cast(({seen}).expand([{rows}, {keys}]), 'int64'), [1], True) == 0)"
     masked += [f"{scores}.masked_fill(~({seen}), -1e4)", f"{scores}.masked_fill(~({seen} | {blind}), {low})"]
-    epilogue(d, d.let(f"F.softmax({rng.choice(masked)}, -1) @ {cached(True)}", "float32", "smooth"))
+    epilogue(d, d.let(f"F.softmax({rng.choice(masked)}, -1) @ {cached()}", "float32", "smooth"))
 
 
 @move(1)
@@ -237,7 +237,7 @@ def attend_in_groups(d):
     rows, width = d.extent(rng.choice([1, 1, 3, "K", 21])), d.extent(rng.choice([4, 17, 32]))
     keys, one = d.extent(rng.choice([65, 129, 200, "M * 60 + 1", "N + 70"])), d.extent(1)
     q = d.like([batch, shared, group, rows, width], "float32")
-    k, v = (d.like([batch, shared, one, keys, width], "float32", finite=finite) for finite in (False, True))
+    k, v = (d.like([batch, shared, one, keys, width], "float32") for _ in range(2))
 
     def varying(dtype):
         return d.like([rng.choice([n, one]) for n in (batch, shared, group, rows, keys)], dtype)

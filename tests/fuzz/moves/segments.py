@@ -40,7 +40,7 @@ def attend_in_segments(d):
     head_dim, value_dim = (d.extent(rng.choice([1, 4, 16, 17])) for _ in range(2))
     q = d.like([total, d.extent(groups * rng.randint(1, 2)), head_dim], "float32")
     k = d.like([keys, d.extent(groups), head_dim], "float32")
-    v = d.like([keys, d.extent(groups), value_dim], "float32", finite=is_causal)
+    v = d.like([keys, d.extent(groups), value_dim], "float32")
     # The head dims must be fixed, and `like` may give a symbol that has the same value at every point of the case.
     q, k, v = (f"{x}.reshape({spell([*d.shape(x)[:2], n])})" for x, n in [(q, head_dim), (k, head_dim), (v, value_dim)])
     others = f"{is_causal}, 0.125, key_offsets={offsets(d, cuts, keys) if is_crossed else None}"
