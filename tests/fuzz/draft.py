@@ -17,6 +17,7 @@ INTEGERS = ("int64",) * 4 + ("int32", "int32", "int16", "int8", "uint8", "uint16
 DTYPES = FLOATS * 2 + INTEGERS + ("bool",) * 2
 
 _INPUT_EXTENTS = ("N", "N", "N", "M", "M", "K", "2 * N", "M + 1", 1, 2, 3, 4, 6, 8)
+_STATE_SHAPES = "state shapes"  # in a scope, under a key that no variable can have
 
 
 @dataclass(frozen=True)
@@ -127,11 +128,13 @@ class Draft:
     def add(self, statement, dtypes):
         """Runs a statement at each point, and keeps it if it is valid at all."""
         block = Block((statement,), statement.names)
-        results = [run(block, scope, machine) for scope, machine in self._machines()]
+        machines = [machine for _, machine in self._machines()]
+        results = [run(block, scope, machine) for scope, machine in zip(self.scopes, machines)]
         if len({tuple(tensor.ndim for tensor in tensors) for tensors in results}) > 1:
             raise Unfit
-        for scope, tensors in zip(self.scopes, results):
+        for scope, tensors, machine in zip(self.scopes, results, machines):
             scope.update(zip(statement.names, tensors))
+            scope[_STATE_SHAPES] = {key: x.shape for key, x in machine.functions.state.items()}
         made = [Variable(*each) for each in zip(statement.names, dtypes, (tensor.ndim for tensor in results[0]))]
         self.statements.append(statement)
         self.pool += made
@@ -140,11 +143,14 @@ class Draft:
     def attempt(self, move):
         """Makes a move, or leaves no trace of it."""
         lengths = [(items, len(items)) for items in (self.inputs, self.statements, self.pool)]
+        state_shapes = [scope.get(_STATE_SHAPES, {}) for scope in self.scopes]
         try:
             move(self)
         except Unfit:
             for items, length in lengths:
                 del items[length:]
+            for scope, shapes in zip(self.scopes, state_shapes):
+                scope[_STATE_SHAPES] = shapes
             return False
         return True
 
@@ -165,10 +171,12 @@ class Draft:
             self._supply_inputs()
 
     def _machines(self):
-        """What the state will hold is not yet known. Its lengths are made up, unlike any other extent."""
+        """What the state will hold is not yet known. Its first lengths are made up, and writes change them."""
         machine = autograd.Differentiating if self.case.gradients else oracle.Oracle
         for scope, point in zip(self.scopes, self.points):
-            yield scope, machine(oracle.zero_state(self.inputs, 5 + 2 * self.case.points.index(point)))
+            state = oracle.zero_state(self.inputs, 5 + 2 * self.case.points.index(point))
+            shapes = scope.get(_STATE_SHAPES, {})
+            yield scope, machine({key: x.new_zeros(shapes.get(key, x.shape)) for key, x in state.items()})
 
     def _supply_inputs(self):
         for scope, point in zip(self.scopes, self.points):
