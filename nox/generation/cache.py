@@ -14,29 +14,35 @@ from nox.frontends.pytorch import op_map
 from nox.frontends.pytorch.nodes import calls
 from nox.frontends.pytorch.operators import ModelRefused
 from nox.frontends.pytorch.programs import Trace
+from nox.functional.support import as_dim, emit
 from nox.graph.graph import get_state, set_state
 from nox.graph.tensor import Tensor
+from nox.ops import views
 
 LENGTH_AXIS = -2
 
 
 @torch.library.custom_op("nox::append_to_cache", mutates_args=())
-def append_to_cache(rows: torch.Tensor, key: str, past: int) -> torch.Tensor:
+def append_to_cache(rows: torch.Tensor, key: str, past: int, is_windowed: bool) -> torch.Tensor:
+    """Gives `past` old rows and the new ones. Unless `is_windowed`, that is all rows."""
     raise UnsupportedError("nox's cache holds no data; it can only be traced")
 
 
 @append_to_cache.register_fake
-def _(rows: torch.Tensor, key: str, past: int) -> torch.Tensor:
+def _(rows: torch.Tensor, key: str, past: int, is_windowed: bool) -> torch.Tensor:
     return rows.new_empty((*rows.shape[:LENGTH_AXIS], past + rows.shape[LENGTH_AXIS], rows.shape[-1]))
 
 
-def _append(rows: Tensor, key: str, past: Any) -> Tensor:
+def _append(rows: Tensor, key: str, past: Any, is_windowed: bool) -> Tensor:
     old = get_state(key)
     try:
         set_state(key, joined := F.cat([old, narrowed(rows, old.dtype.torch)], LENGTH_AXIS))
     except ShapeError as error:
         raise ModelRefused(f"the model appends rows of several shapes to {key}: {error}") from error
-    return joined
+    if not is_windowed:
+        return joined
+    count = as_dim(past) + rows.dims[LENGTH_AXIS]
+    return emit(views.narrow, joined, joined.ndim + LENGTH_AXIS, joined.dims[LENGTH_AXIS] - count, count)
 
 
 op_map["nox.append_to_cache"] = _append
@@ -49,35 +55,45 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _TracedLayer(DynamicLayer):  # type: ignore[misc]
-    """Holds all rows, also for a sliding window: the model's mask hides those outside it."""
+    """Holds all rows. With a sliding window, attention gets only those that the first new token can still see."""
 
-    def __init__(self, name: str, length: Any) -> None:
+    def __init__(self, name: str, length: Any, window: int | None = None) -> None:
         super().__init__()
         self._name, self._length, self.is_initialized = name, length, True
+        self._window, self.is_sliding = window, window is not None
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        self.keys = append_to_cache(keys, f"{self._name}.keys", self._length)
-        self.values = append_to_cache(values, f"{self._name}.values", self._length)
+        self.keys = append_to_cache(keys, f"{self._name}.keys", self._seen, self.is_sliding)
+        self.values = append_to_cache(values, f"{self._name}.values", self._seen, self.is_sliding)
         self._length = self._length + keys.shape[LENGTH_AXIS]
         return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: Any) -> tuple[Any, Any]:
+        return self._seen + query_length, self._length - self._seen
+
+    @property
+    def _seen(self) -> Any:
+        if self._window is None:
+            return self._length
+        return torch.sym_min(self._length, self._window - 1)  # type: ignore[no-untyped-call]
 
     def get_seq_length(self) -> Any:
         return self._length
 
 
-def layer_count(config: Any) -> int:
-    """Refuses a model that keeps anything but keys and values."""
+def windows(config: Any) -> list[int | None]:
+    """The sliding window of each layer. Refuses a model that keeps anything but keys and values."""
     layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
     if others := {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
         raise UnsupportedError(
             f"the model's cache has layers of the kind {min(kind.__name__ for kind in others)}, but nox.generation "
             "keeps only attention's keys and values; import one step with nox.from_torch(state=...)"
         )
-    return len(layers)
+    return [getattr(layer, "sliding_window", None) for layer in layers]
 
 
-def traced_cache(layers: int, past: Any) -> Cache:
-    return Cache(layers=[_TracedLayer(f"cache.{i}", past) for i in range(layers)])
+def traced_cache(windows: Sequence[int | None], past: Any) -> Cache:
+    return Cache(layers=[_TracedLayer(f"cache.{i}", past, window) for i, window in enumerate(windows)])
 
 
 def filled_cache(tensors: Sequence[torch.Tensor]) -> Cache:

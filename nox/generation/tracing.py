@@ -169,12 +169,12 @@ class Decoder(torch.nn.Module):
 
     def __init__(self, twin: Twin) -> None:
         super().__init__()
-        self.model, self._layers = twin.model, cache.layer_count(twin.model.config)
+        self.model, self._windows = twin.model, cache.windows(twin.model.config)
         self.eval()
 
     def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         # torch takes each size to be positive, and would drop the model's own tests for an empty cache.
-        own = cache.traced_cache(self._layers, inputs["past_and_one"].shape[0] - 1)
+        own = cache.traced_cache(self._windows, inputs["past_and_one"].shape[0] - 1)
         accepted, name = inspect.signature(self.model.forward).parameters, cache_parameter(self.model)
         arguments: dict[str, Any] = {"use_cache": True}
         if "encoded" in inputs:

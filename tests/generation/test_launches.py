@@ -8,6 +8,7 @@ import transformers
 
 import nox.generation
 from bench import cubins
+from nox import symbolic as S
 from nox.generation import compiling
 from nox.ops.attention import Attention
 from nox.runtime import program as P
@@ -17,11 +18,11 @@ from tests.generation.support import prompt
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def model_of(name):
+def model_of(name, **settings):
     torch.manual_seed(0)
     sizes = {"n_embd": 64, "n_head": 2} if name == "gpt2" else SIZES | {"head_dim": 32}
-    tokens = {"vocab_size": 128, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(name, num_hidden_layers=2, initializer_range=0.1, **sizes, **tokens)
+    rest = {"vocab_size": 128, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0} | settings
+    config = transformers.AutoConfig.for_model(name, num_hidden_layers=2, initializer_range=0.1, **sizes, **rest)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 8 if parameter.ndim == 1 else 0
@@ -41,7 +42,7 @@ def compiled(model, monkeypatch, **options):
     forms = (step.kernel.template if isinstance(step, P.Launch) else None for step in work)
     places = [i for i, form in enumerate(forms) if form and isinstance(form.op, Attention)]
     ((earlier, later),) = itertools.pairwise(places)
-    return generator, later - earlier
+    return generator, work[earlier:later]
 
 
 def logits(generator, rows):
@@ -61,8 +62,8 @@ def logits(generator, rows):
 )
 def test_a_llama_layer_takes_six_launches_and_keeps_its_weights_once(options, error, monkeypatch):
     model = model_of("llama")
-    generator, count = compiled(model, monkeypatch, backend="triton", **options)
-    assert count == 6
+    generator, layer = compiled(model, monkeypatch, backend="triton", **options)
+    assert len(layer) == 6
     with watched() as launches:
         found, expected = logits(generator, options["batch"]), logits(model, options["batch"])
     assert (found - expected).norm() < error * expected.norm()
@@ -77,6 +78,12 @@ def test_a_llama_layer_takes_six_launches_and_keeps_its_weights_once(options, er
 @pytest.mark.parametrize(("name", "most"), [("gpt2", 6), ("qwen2", 6), ("qwen3", 6), ("phi3", 6), ("gemma2", 8)])
 def test_other_layers_take_as_few_launches(name, most, monkeypatch):
     model = model_of(name)
-    generator, count = compiled(model, monkeypatch, backend="triton", batch=2)
-    assert count == most
+    generator, layer = compiled(model, monkeypatch, backend="triton", batch=2)
+    assert len(layer) == most
     torch.testing.assert_close(logits(generator, 2), logits(model, 2), rtol=1e-4, atol=1e-4)
+
+
+def test_a_sliding_window_bounds_the_keys_of_a_decoding_step(monkeypatch):
+    model = model_of("mistral", sliding_window=5)
+    _, (attention, *_) = compiled(model, monkeypatch, batch=2)
+    assert S.bounds(attention.on_host(attention.kernel.template.operands[1].shape[-2]))[1] == 5
