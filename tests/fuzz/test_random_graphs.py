@@ -25,9 +25,10 @@ def on_two_architectures(case):
         "pad concatenate rearrange reshape unary",
         "reduce permute reshape arithmetic normalise",
         "loop branch state arithmetic permute reduce",
+        "loop reduce arithmetic",
         "matmul permute rearrange normalise",
     ],
-    ids=["views", "masks", "rows", "control", "stored"],
+    ids=["views", "masks", "rows", "control", "loops", "stored"],
 )
 def test_generated_c_agrees_with_torch_where_few_kinds_of_op_meet(moves):
     assert compared(on_two_architectures(generator.generate(0, graphs=6, only=[moves])), "c")
