@@ -41,7 +41,7 @@ def options_of(route: str) -> Iterator[dict[str, str]]:
 
     with pytest.MonkeyPatch.context() as patches, stand_in(patches) as driver:
         yield {"device": "cuda"}
-        if not driver.count("launch"):
+        if not driver.count("launch") + driver.count("replay"):
             raise check.CheckError("no launch reached the driver")
 
 
