@@ -135,11 +135,11 @@ class _Functions(Functions):
         return x if x.requires_grad else x.detach().requires_grad_()
 
     def grad(self, y, inputs, grad_output):
-        """Without noise, because the result may be exact. If it is not, it gets the noise of any rounded value."""
+        """That of an exact value is exact too, and gets no noise. That of a rounded one rounds at each step."""
         if not y.requires_grad:
             return [torch.zeros_like(x) for x in inputs]
         if self.noise:
-            self.noise.is_paused = True
+            self.noise.is_paused = not oracle.is_rounded(y)
         found = torch.autograd.grad(y, inputs, grad_output, create_graph=True, materialize_grads=True)
         if self.noise:
             self.noise.is_paused = False

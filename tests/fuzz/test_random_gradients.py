@@ -65,6 +65,20 @@ def test_only_a_kink_that_rounding_decides_is_left_open():
     assert torch.equal(allowance.of[0] > 1e-3, (call.given["v0"] == 0) & (weights != 0))
 
 
+def test_an_inner_gradient_that_cancels_leaves_only_its_rounding_open():
+    statements = (
+        Let("v1", "F.layer_norm(v0, [8], eps=0.5)", "float32", "smooth"),
+        Let("v2", "F.mean(v1, 1)", "float32", "smooth"),
+        Let("v3", "F.grad(v2, [v0], v2)[0]", "float32"),
+    )
+    inputs, body = (Input("v0", (1, 8), "float32"),), Block(statements, ("v3",))
+    case = Case(0, {}, ({"N": 1},), inputs=inputs, body=body, gradients=Gradients(shows_results=False))
+    (call,) = autograd.expected(case)
+    allowance = autograd.Allowance(case, call, oracle.zero_state(inputs))
+    allowance.widen()
+    assert 2.0**-48 < allowance.of[0].min() <= allowance.of[0].max() < 1e-3  # over a product of two float32 roundings
+
+
 def test_a_wrong_gradient_is_shrunk_to_a_few_lines(monkeypatch):
     def failure(case):
         return checks.examine(case, "reference")[0]
