@@ -13,7 +13,7 @@ from nox.codegen.c.schedule import Schedule, cost_of, cycles, schedule
 from nox.codegen.c.toolchain import STEALING_CYCLES
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Store, extent, strides_of
+from nox.ir.kernel import Store, extent, flattened, strides_of
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import identity
 from nox.symbolic import Dim, Sym
@@ -194,7 +194,7 @@ class _Passes:
             totals = [f"{total}[{self.slot}]" for total in totals]
             with self._lane_loop():
                 body.line(*(f"{total} = {start};" for total, start in zip(totals, starts)))
-        column = body.dim(S.flatten(self.kernel.columns, [extent(axis) for axis in self.kernel.columns]))
+        column = body.dim(flattened(self.kernel.columns))
         place = f"({column}) * {self.plan.block} + {self.slot}" if in_lanes else column
         arrays = {scalar: f"{self._array(scalar, self._swept_elements())}[{place}]" for scalar in kept}
 

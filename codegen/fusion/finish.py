@@ -12,7 +12,7 @@ from nox.codegen.fusion.group import Fault, Group
 from nox.dtypes import DataType
 from nox.ir import scalar as K
 from nox.ir.graph import Node, Value
-from nox.ir.kernel import COMPUTED, Kernel, Lookup, Operand, Slot, Store, Template, extent
+from nox.ir.kernel import COMPUTED, Kernel, Lookup, Operand, Slot, Store, Template, flattened
 from nox.ir.scalar import Scalar
 from nox.ir.verify import verify_kernel
 from nox.ops.elementwise import Copy
@@ -58,7 +58,7 @@ def finish(group: Group, storage: Storage) -> Launch:
 
     operands = []
     if group.anchor and group.anchor.has_prologue and (prologue := group.anchor.modifier):
-        offset = S.flatten(prologue.axes, [extent(axis) for axis in prologue.axes])
+        offset = flattened(prologue.axes)
         operands.append(Operand(COMPUTED, prologue.value.dtype, prologue.axes, offset))
     for address in group.anchor.operands if group.anchor else ():
         view = storage.view(address.base)

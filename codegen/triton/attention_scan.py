@@ -7,7 +7,6 @@ So one pass leaves a few flags for each head, and a head with a flag skips nothi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
@@ -19,7 +18,7 @@ from nox.codegen.triton.frame import Frame
 from nox.codegen.triton.tile import Side, Tile, power_of_two
 from nox.dtypes import DataType
 from nox.ir import scalar as K
-from nox.ir.kernel import Kernel, Operand, Slot, Store, extent
+from nox.ir.kernel import Kernel, Operand, Slot, Store, extent, flattened
 from nox.ir.scalar import Scalar
 from nox.runtime.program import Buffer, Launch
 from nox.symbolic import Dim, Shape, Sym
@@ -52,7 +51,7 @@ class Scan:
         """In the attention's kernel: the lines that it needs, and the condition for its head."""
         assert frame.kernel.template and frame.kernel.template.flags is not None, "the launch has no scan"
         side = Side(frame, "flag", self._axes[-1:], self._count)
-        flags = Tile(frame, side).access(frame.kernel.template.flags, _flattened(self._axes)).load()
+        flags = Tile(frame, side).access(frame.kernel.template.flags, flattened(self._axes)).load()
         return [f"{variable} = {value}" for variable, value in side.enter()], f"(tl.max({flags}) > 0)"
 
     @cached_property
@@ -87,10 +86,6 @@ class Scan:
             return K.apply("and", K.index(inside, DataType.BOOL), K.apply("not", is_moderate))
 
         found = reduce(partial(K.apply, "or"), (is_extreme(*each) for each in enumerate(self.operands)))
-        store = Store(len(self.operands), _flattened(self._axes), K.Reduce(_FLAG, "max", K.cast(found, _FLAG)))
+        store = Store(len(self.operands), flattened(self._axes), K.Reduce(_FLAG, "max", K.cast(found, _FLAG)))
         slots = (*(Slot(each.dtype) for each in self.operands), Slot(_FLAG, written=True))
         return Kernel(self._axes, (turn, column), (store,), (), slots, dims)
-
-
-def _flattened(axes: Sequence[Sym]) -> Dim:
-    return S.flatten(axes, [extent(axis) for axis in axes])

@@ -17,7 +17,7 @@ from nox.codegen.triton.spec import PrintedKernel, Settings, Variant
 from nox.codegen.triton.spelling import Text
 from nox.codegen.triton.tile import ACROSS, DOWN, Side, Tile, spread
 from nox.ir import scalar as K
-from nox.ir.kernel import extent
+from nox.ir.kernel import extent, flattened
 from nox.ir.scalar import Scalar
 from nox.ir.scalar_ops import identity
 from nox.runtime.program import Launch
@@ -176,7 +176,7 @@ class Reduction:
     def _loop(self, lines: list[str]) -> list[str]:
         columns = self.columns
         if columns.size == 1:
-            flat = S.flatten(columns.axes, [extent(axis) for axis in columns.axes])
+            flat = flattened(columns.axes)
             position = [(columns.name, self.frame.dim(flat))] if len(columns.axes) > 1 else []
             return _nested(self.frame, columns.axes, defined(position, lines))
         start = self.frame.variable("start", "start")

@@ -10,7 +10,7 @@ from nox.codegen.triton.body import ATOMICS
 from nox.codegen.triton.spec import Settings, Variant
 from nox.codegen.triton.tile import is_multiple, power_of_two
 from nox.ir import scalar as K
-from nox.ir.kernel import Kernel, extent, strides_of
+from nox.ir.kernel import Kernel, extent, flattened, strides_of
 from nox.symbolic import Dim, Sym
 
 VECTOR_BYTES = 16
@@ -134,7 +134,7 @@ def row_origin(kernel: Kernel, settings: Settings) -> Dim:
     rows, columns = (kernel.rows[:-1], kernel.rows[-1:]) if kernel.template else (kernel.rows, kernel.columns)
     if longest(columns, settings) < SHORTEST_ALIGNED:
         return 0
-    origin = streams(kernel)[0].offset - S.flatten(columns, [extent(axis) for axis in columns])
+    origin = streams(kernel)[0].offset - flattened(columns)
     is_plain = {sym for sym in S.symbols(origin) if sym.kind == "axis"} <= set(rows)
     return origin if is_plain and S.nonnegative(origin) and not is_multiple(origin, group_of(kernel)) else 0
 

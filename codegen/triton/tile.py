@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nox import symbolic as S
 from nox.codegen.triton.frame import Definition, Frame, conjunction, factors
-from nox.ir.kernel import extent
+from nox.ir.kernel import extent, flattened
 from nox.symbolic import Dim, Sym
 from nox.symbolic.printer import PRODUCT, SUM
 
@@ -85,7 +85,7 @@ class Side:
         if len(self.axes) < 2:
             return dim
         step, _ = S.split(dim, self.axes[-1])
-        rest = dim - step * S.flatten(self.axes, [extent(axis) for axis in self.axes])
+        rest = dim - step * flattened(self.axes)
         return dim if S.symbols(step, rest) & set(self.axes) else step * self.position + rest
 
     def start_of(self, offset: Dim) -> Dim | None:

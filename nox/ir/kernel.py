@@ -28,6 +28,11 @@ def extent(axis: Sym) -> Dim:
     return axis.limit + 1
 
 
+def flattened(axes: Sequence[Sym]) -> Dim:
+    """The place among all combinations of the axes, with the last moving fastest."""
+    return S.flatten(axes, [extent(axis) for axis in axes])
+
+
 @dataclass(frozen=True)
 class Slot:
     """A buffer parameter. A slot that is written may be the same memory as one that is read at the same offsets."""
