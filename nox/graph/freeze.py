@@ -65,7 +65,7 @@ def freeze(graph: Graph, with_formats: bool = True, on_paper: bool = False) -> F
         tuple(tuple(map(graph.dims.declared, tensor.written_shape)) for tensor in tensors),
         frozenset(channels_last),
         initial_state=dict(graph.initial_state),
-        updated_in_place=frozenset(graph.updated_in_place),
+        updated_in_place=graph.updated_in_place,
     )
 
 

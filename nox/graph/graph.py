@@ -71,7 +71,7 @@ class Graph(Recorder):
         self.output_values: list[Value] = []
         self.control_edges: list[tuple[Op, Op]] = parent.control_edges if parent else []
         self.initial_state: dict[str, torch.Tensor] = parent.initial_state if parent else {}  # the others start at zero
-        self.updated_in_place: set[str] = set()  # of the root
+        self.updated_in_place: frozenset[str] = frozenset()  # of the root
         self.other_uses: list[tuple[str, Tensor]] = []  # of a Loop's body: what it collects and what ends it
         self.unfinished: list[Op] = parent.unfinished if parent else []  # Ifs that wait for their other branch
         self.dim_values: dict[Sym, int] = parent.dim_values if parent else {}  # see `resolve_symbols`
@@ -249,7 +249,7 @@ class Graph(Recorder):
         All that can fail runs before the first such write. Compiling refuses a graph in which that is impossible.
         """
         self.set_state(key, value)
-        self.root.updated_in_place.add(key)
+        self.root.updated_in_place |= {key}
 
     def plan_memory(self, **options: Any) -> Any:
         """`(buffers, offsets)` for `MemoryManager.initialize`; on a subgraph, its workspace in bytes.

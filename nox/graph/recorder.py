@@ -147,6 +147,19 @@ class Recorder:
         return control.truth(self.builder, self.value_of(x))
 
     @contextmanager
+    def attempt(self, origin: tuple[str, ...] | None = None) -> Iterator[None]:
+        """If the block fails, takes back its nodes and its writes to the state. `origin` names the nodes."""
+        state, in_place = dict(self.state_values), self.root.updated_in_place
+        try:
+            with self.builder.on_behalf_of(origin or self.builder.context.origin):
+                yield
+        except BaseException:
+            for key in self.state_values:  # a state that the block added stays, as it was declared
+                self.state_values[key] = state.get(key) or self.root.declare(self.state_tensors[key])
+            self.root.updated_in_place = in_place
+            raise
+
+    @contextmanager
     def record(self, op: Op) -> Iterator[Op]:
         """Makes all that the block emits the work of one op, which the block gives its `outputs`."""
         if self.is_recording:
@@ -156,7 +169,7 @@ class Recorder:
         op.name = self.claim_name(op.name, op.type)
         self.is_recording = True
         try:
-            with self.builder.on_behalf_of((op.name,)):
+            with self.attempt((op.name,)):
                 yield op
                 for value in filter(None, (output.value for output in op.outputs)):
                     limits.require_shape(list(map(S.nesting, value.shape)), f"{op.name}: its result")

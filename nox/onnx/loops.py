@@ -57,15 +57,15 @@ class _Again(Exception):
 
 def repeat(loop: Repetition, starts: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """The last carries, and the stacks of collected values."""
-    b = scope.current().builder
+    graph = scope.current()
     # A sequence whose elements differ is simplest as a list, so unrolling comes before a loop that can carry one.
     for allows_ragged in (False, True):
         try:
-            with b.on_behalf_of(b.context.origin):
+            with graph.attempt():
                 return _Trials(loop, starts, allows_ragged).run()
         except (_Irregular, values.RaggedError, Divergence) as error:
             problem = str(error)
-        with suppress(_Again, Divergence), b.on_behalf_of(b.context.origin):
+        with suppress(_Again, Divergence), graph.attempt():
             if not allows_ragged:
                 return _unrolled(loop, list(starts))
     way_out = (
@@ -97,10 +97,9 @@ class _Trials:
         self._elements: dict[int, values.Element] = {}  # of the sequences whose form turned out to change
 
     def run(self) -> tuple[list[Any], list[Tensor]]:
-        b = scope.current().builder
         while True:
             try:
-                with b.on_behalf_of(b.context.origin):
+                with scope.current().attempt():
                     return self._attempt()
             except _Again:
                 continue

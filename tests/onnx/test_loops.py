@@ -203,3 +203,13 @@ def test_random_numbers_differ_from_iteration_to_iteration():
     body = "h2 = Identity(h)  out = RandomUniformLike<seed=1.0>(row)"
     module = compiled(over_rows(body, nexts="float[] h2, float[] out", outputs="y, all"), domain=DOMAIN)
     assert len(np.unique(module(x=floats(4, 3), h0=floats(3))["all"])) == 12
+
+
+def test_a_loop_that_draws_numbers_is_built_after_an_attempt_to_unroll_it(target):
+    body = """noise = RandomUniformLike<seed=1.0>(row)  end = Unsqueeze(i, zero)  part = Slice(noise, zero, end)
+        s2 = SequenceInsert(s, part)  top = ReduceMax<keepdims=0>(row)  more = Less(top, limit)"""
+    model = over_rows(body, **SEQUENCE, after="y = ConcatFromSequence<axis=0>(all)")
+    x = np.zeros((4, 3), np.float32)
+    fixed, varying = (compiled(model, target, domain=domain)(x=x, h0=x[0])["y"] for domain in ({"n": 4}, DOMAIN))
+    assert len(np.unique(fixed)) == 0 + 1 + 2 + 3
+    assert_same(fixed, varying)

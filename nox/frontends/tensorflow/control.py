@@ -29,10 +29,9 @@ class _FoundElements(Exception):
 
 def _with_lists_sized(build: Callable[[TFNode, Op, Run, list[Any]], list[Any]]) -> Callable[..., list[Any]]:
     def attempt(node: TFNode, op: Op, run: Run, inputs: list[Any]) -> list[Any]:
-        b = scope.current().builder
         while True:
             try:
-                with b.on_behalf_of(b.context.origin):
+                with scope.current().attempt():
                     return build(node, op, run, inputs)
             except _FoundElements as found:
                 shapes = found.shapes

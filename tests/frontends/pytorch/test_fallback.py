@@ -96,6 +96,21 @@ def test_an_operator_whose_function_refuses_runs_in_torch_and_leaves_no_trace(mo
     assert_matches(module, model, rows(1))
 
 
+def test_a_function_that_refuses_leaves_the_state_as_it_was(monkeypatch):
+    def refuse(x):
+        graph = x.graph.root
+        graph.add_state("calls", nox.Tensor("calls", (), "float32"), 5.0)
+        nox.update_state("calls", nox.get_state("calls") + x.sum())
+        raise nox.UnsupportedError("not these arguments; use others")
+
+    monkeypatch.setitem(op_map, "aten.sin", refuse)
+    model = model_of(lambda self, x: (x + 1).sin())
+    with pytest.warns(UserWarning, match="not these arguments"):
+        module = imported(model, **ROWS)
+    assert_matches(module, model, rows(2))
+    assert module.state["calls"].item() == 5
+
+
 def test_it_saves_loads_and_reports_its_memory(tmp_path):
     model = model_of(lacking)
     quietly_imported(model, backend="c").save(tmp_path / "model")
