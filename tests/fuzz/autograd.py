@@ -18,6 +18,9 @@ from tests.fuzz.definitions import Functions
 MARGIN = 8
 """How many times the largest effect of the noise an error may be."""
 
+MOST_ROUNDS = 32
+"""Two ties whose effects cancel show only when they fall on different sides, which half of the rounds miss."""
+
 # A 16-bit number is rounded once. The others also bear the errors of long sums and of approximated functions.
 _NOISE = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-17, "float64": 2**-40}
 _WEIGHT_COUNT = 61

@@ -20,7 +20,6 @@ TOLERANCE = 1e-4
 """For results that went through a rounding op. All others must be exact."""
 
 _RUNNABLE = {each.name for each in ARCHITECTURES if each.features <= cpu_features()}
-_MOST_NOISE_ROUNDS = 16
 _latest = None
 
 
@@ -151,7 +150,7 @@ class _GradientTrial(_Trial):
             return _difference(found, right)
         allowance, error = self.allowances[id(call)], (found - right).abs()
         allowed = allowance.of[self.case.outputs.index(name)]
-        while (is_wrong := ~(error <= allowed) & allowed.isfinite()).any() and allowance.rounds < _MOST_NOISE_ROUNDS:
+        while (is_wrong := ~(error <= allowed) & allowed.isfinite()).any() and allowance.rounds < autograd.MOST_ROUNDS:
             allowance.widen()
         if name[0] == "d":
             counts["gradients"] += 1

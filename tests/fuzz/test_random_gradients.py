@@ -65,6 +65,21 @@ def test_only_a_kink_that_rounding_decides_is_left_open():
     assert torch.equal(allowance.of[0] > 1e-3, (call.given["v0"] == 0) & (weights != 0))
 
 
+def test_kinks_whose_effects_cancel_are_left_open():
+    statements = (
+        Let("v1", "F.sin(v0 - F.detach(v0)).expand([2, -1])", "float32", "smooth"),
+        Let("v2", "F.relu(v1[0]) - F.relu(v1[1])", "float32"),
+    )
+    inputs, body = (Input("v0", (150_000,), "float32"),), Block(statements, ("v2",))
+    case = Case(0, {}, ({"N": 1},), inputs=inputs, body=body, gradients=Gradients(shows_results=False))
+    (call,) = autograd.expected(case)
+    allowance = autograd.Allowance(case, call, oracle.zero_state(inputs))
+    has_weight = autograd.weights(0, "v2").repeat(2500)[:150_000] != 0
+    while not torch.equal(allowance.of[0] > 1, has_weight):
+        assert allowance.rounds < autograd.MOST_ROUNDS
+        allowance.widen()
+
+
 def test_an_inner_gradient_that_cancels_leaves_only_its_rounding_open():
     statements = (
         Let("v1", "F.layer_norm(v0, [8], eps=0.5)", "float32", "smooth"),
