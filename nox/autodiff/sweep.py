@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nox import symbolic as S
 from nox.autodiff.activity import mark_varying, passes_gradient
@@ -53,15 +53,24 @@ def add_gradients(
     behind = b.child()
     behind.repeats_checks = True
     leaves = {x: recalled(behind, x) for x in backward.captures}
-    results = inline(behind, backward, leaves | dict.fromkeys(draft.params, grad), {})
-    starts = [*leaves.values(), *results]
-    for x in (x for node in set(backward.nodes).intersection(forward) for x in node.outputs):
+    shared = set(forward)
+    again = [x for node in backward.nodes if node in shared for x in node.outputs]
+    with_copies = replace(backward, results=(*backward.results, *again))
+    ends = inline(behind, with_copies, leaves | dict.fromkeys(draft.params, grad), {})
+    results, copies = ends[: len(totals)], ends[len(totals) :]
+    starts, new = [*leaves.values(), *results], _results(behind.nodes)
+    b.context.originals.update((copy, x) for x, copy in zip(again, copies) if copy in new)
+    for x in again:
         b.context.skipping.setdefault(x, []).append(starts)
     for scope in scopes:
         scope.nodes[:] = [*forward, *behind.nodes] if scope is b else edited(scope.nodes, draft.replaced)
     for node in (node for scope in scopes for node in scope.region((), ()).walk() if isinstance(node.op, Primitive)):
         node.output.producer = node
     return list(map(dict(zip(totals, results)).get, wanted))
+
+
+def _results(nodes: Sequence[Node]) -> set[Value]:
+    return {x for node in nodes for x in node.outputs}
 
 
 def _refuse_skipped(b: Builder, nodes: Sequence[Node], output: Value, wanted: Sequence[Value]) -> None:
@@ -75,8 +84,13 @@ def _refuse_skipped(b: Builder, nodes: Sequence[Node], output: Value, wanted: Se
 
 
 def _sweep(varying: set[Value], wanted: Sequence[Value], draft: Draft, nodes: Sequence[Node]) -> None:
-    b = draft.b
+    b, swept = draft.b, _results(nodes)
     for node in reversed(nodes):
+        # The gradients of a value and of its recomputed copy may cancel, so they meet before more is rounded.
+        for copy in node.outputs:
+            if (original := b.context.originals.get(copy)) and original in swept and copy not in wanted:
+                for part in draft.parts.of.pop(copy, ()):
+                    draft.parts.add(original, part)
         if not any(map(draft.parts.of.get, node.outputs)):
             continue
         start = len(b.nodes)

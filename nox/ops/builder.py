@@ -42,6 +42,7 @@ class Context:
     broadcasts: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # the extents that each was made from
     # For a value that a gradient has fused away or computes again, the starts of the paths that go round it.
     skipping: dict[Value, list[Sequence[Value]]] = field(default_factory=dict)
+    originals: dict[Value, Value] = field(default_factory=dict)  # of the copies that a gradient computes again
     given_bytes: int = 0  # of constants
     folded_bytes: int = 0
 

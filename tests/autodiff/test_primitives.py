@@ -323,9 +323,10 @@ def test_attention_weights_that_an_earlier_gradient_fused_away_are_refused_unles
     torch.testing.assert_close(tuple(found.values()), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_paths_through_a_recomputed_cast_are_summed_before_they_are_rounded():
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: -x.flip(0) * 2], ids=["cast", "chain"])
+def test_the_paths_through_recomputed_values_are_summed_before_they_are_rounded(before):
     def function(x, weights, grad):
-        slope = grad((x.to(torch.float32).log_softmax(0) * weights).sum(), x)
+        slope = grad((before(x).to(torch.float32).log_softmax(0) * weights).sum(), x)
         return grad((slope.to(torch.float32) * weights).sum(), x)
 
     torch.manual_seed(0)
