@@ -56,7 +56,7 @@ def through_branch(
             results[1 - side].append(full(builders[1 - side], empty, 0, x.dtype, x.device))
         inner, dims = b.child(), {sym: carried[sym] for sym in used & local}
         values = {
-            x: views.spelt(inner, given[x], [S.substitute(n, dims) for n in x.shape]) for x in (*behind.params, *kept)
+            x: _as_in_branch(inner, given[x], [S.substitute(n, dims) for n in x.shape]) for x in (*behind.params, *kept)
         }
         backward.append(inner.region((), inline(inner, behind, values, dims)))
 
@@ -64,3 +64,9 @@ def through_branch(
         outer.parts.add(value, part)
     then, otherwise = (each.region((), found) for each, found in zip(builders, results))
     return node.with_regions(If(op.condition, then, otherwise, tuple(merges)), [], outputs)
+
+
+def _as_in_branch(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    """A value that has this shape only if the branch ran. A pass that drops the branch must drop its gradient too."""
+    b.require(S.product(map(S.ge, x.shape, shape)))
+    return views.spelt(b, x, shape)

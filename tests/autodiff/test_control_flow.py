@@ -183,3 +183,19 @@ def test_a_gear_compiles_though_the_gradient_of_a_branch_does_not_fit_it():
 
     points = [{N: 0, M: 1}]
     check_gradients(reads_a_row, *SHAPES, domain=DOMAIN, points=points, gears=points, backend="c")
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_gear_compiles_though_a_loop_in_a_branch_does_not_fit_it(is_nested, order):
+    def reads_a_row(x, w, h):
+        def looped():
+            return repeat(x.shape[0], [w @ w], lambda i, v: [v + x[3]])[0].relu()
+
+        def inner():
+            return branch(h.sum() > 1e9, looped, lambda: (w * w)[:1])
+
+        return branch(h.sum() < 1e9, inner, lambda: w) if is_nested else inner()
+
+    points = [{N: 2, M: 3}]
+    check_gradients(reads_a_row, *SHAPES, domain=DOMAIN, points=points, gears=points, order=order, backend="c")
