@@ -75,7 +75,7 @@ def _call(case, point, given, state, noise=None):
             names = case.wanted if order == 1 else case.float_inputs
             grads = _gradients(case.seed, terms, [found[name] for name in names], order < case.gradients.order)
             for name, grad in zip(names, grads):  # whose last sum is rounded too
-                error = noise.like(grad, _dtype(found[name])) * grad.detach().abs() if noise else 0
+                error = noise.like(grad, dtype := _dtype(found[name])) * _sizes(grad, dtype) if noise else 0
                 found[f"{'d' * order} {name}"] = grad + error
             terms = {f"d {name}": found[f"d {name}"] for name in case.float_inputs}
     except (KeyError, NameError, RuntimeError) as error:
@@ -92,6 +92,11 @@ def _gradients(seed, terms, wanted, is_differentiated):
     if not losses or not wanted:
         return [torch.zeros_like(x) for x in wanted]
     return torch.autograd.grad(sum(losses), wanted, create_graph=is_differentiated, materialize_grads=True)
+
+
+def _sizes(grad, dtype):
+    """What rounding errors are relative to. Subnormal numbers lie as far apart as the smallest normal ones."""
+    return grad.detach().abs().clamp(min=torch.finfo(getattr(torch, dtype)).tiny) * (grad != 0)
 
 
 class _Noise:
@@ -118,7 +123,7 @@ class _RoundsItsGradient(torch.autograd.Function):
     def backward(context, grad):
         noise, dtype, largest = context.settings
         if not noise.is_paused and grad.numel():
-            sizes = grad.detach().abs()
+            sizes = _sizes(grad, dtype)
             if largest:
                 largest[0] = max(largest[0], sizes.nan_to_num(0, 0).max().item())
             error = noise.like(grad, dtype) * (sizes + (largest[0] if largest else 0))

@@ -80,6 +80,17 @@ def test_kinks_whose_effects_cancel_are_left_open():
         allowance.widen()
 
 
+def test_a_subnormal_gradient_is_left_open_by_a_few_of_its_steps():
+    statements = Let("v1", "F.cast(v0, 'float64')", "float64"), Let("v2", "v1 / 3e6", "float64", "smooth")
+    inputs, body = (Input("v0", (200,), "float16"),), Block(statements, ("v2",))
+    case = Case(0, {}, ({"N": 1},), inputs=inputs, body=body, gradients=Gradients(shows_results=False))
+    assert checks.examine(case, "reference")[0] is None
+    (call,) = autograd.expected(case)
+    allowance = autograd.Allowance(case, call, oracle.zero_state(inputs))
+    allowance.widen()
+    assert allowance.of[0].max() <= 8 * 2**-24
+
+
 def test_an_inner_gradient_that_cancels_leaves_only_its_rounding_open():
     statements = (
         Let("v1", "F.layer_norm(v0, [8], eps=0.5)", "float32", "smooth"),
