@@ -17,6 +17,7 @@ from nox.graph.freeze import freeze
 from nox.memory.validate import validate
 from nox.runtime import program as P
 from tests.fuzz import generator, subject
+from tests.processors import tiny_processor
 from tests.support import M, N, trace
 
 
@@ -154,10 +155,11 @@ def test_the_validator_rejects_a_capture_that_only_the_next_iteration_misses():
 
 def test_a_joint_limit_sizes_buffers_for_the_product_and_not_for_the_corner():
     ranges = {N: (1, 64), M: (1, 512)}
-    free, joint = (
-        nox.plan(trace(layers, (N, M, 16), domain=nox.Domain(ranges, limits)), backend="c")
-        for limits in ([], [N * M <= 2048])
-    )
+    with tiny_processor(cache_bytes=2 << 20):  # with less, bands would shrink the larger plan's buffers
+        free, joint = (
+            nox.plan(trace(layers, (N, M, 16), domain=nox.Domain(ranges, limits)), backend="c")
+            for limits in ([], [N * M <= 2048])
+        )
     assert max(buffer.max_bytes for buffer in joint.buffers) == 2048 * 48 * 4
     assert free.arena_bytes["cpu"] == 16 * joint.arena_bytes["cpu"]
 
